@@ -1,0 +1,51 @@
+"""Small array and pytree operations that every layer uses."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+
+# Float32 products default to TF32 on NVIDIA GPUs and to bfloat16 on TPUs.
+PRECISION = lax.Precision.HIGHEST
+
+
+def matmul(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=PRECISION)
+
+
+def cross(a: Array, b: Array) -> Array:
+    """`a.T @ b`, without a transposed copy of `a`."""
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=PRECISION)
+
+
+def inner(a: Array, b: Array) -> Array:
+    return jnp.sum(a * b)
+
+
+def along_rows(vector: Array, like: Array) -> Array:
+    """`vector` shaped to multiply the rows of `like`, which may have a class axis."""
+    return vector.reshape(vector.shape + (1,) * (like.ndim - vector.ndim))
+
+
+def divide(top: Array | float, bottom: Array) -> Array:
+    """`top / bottom`, and 0 where `bottom` is not positive."""
+    positive = bottom > 0
+    return jnp.where(positive, top / jnp.where(positive, bottom, 1), 0)
+
+
+def epsilon(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def select(condition: Array, if_true: T, if_false: T) -> T:
+    """`where` over pytrees. Under `vmap`, `lax.cond` would copy X for each lane."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def zeros_like_result(function: Callable[..., T], *args: Any) -> T:
+    """A placeholder that lets a loop hold the only compiled copy of `function`."""
+    return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *args))

@@ -1,0 +1,122 @@
+"""The one meaning of "solved", whatever the solver.
+
+A solver's own idea of its progress only says when to look. The gap is then measured as the Newton
+decrement, by conjugate gradients on the true Hessian.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit._src import models
+from jaxlogit._src.arrays import along_rows, divide, epsilon, inner, matmul
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.models import Linear
+from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.separation import separating_direction
+
+_MAX_STEPS = 500
+_TRUSTED_LOGIT_MOVE = 0.5
+_RELATIVE_GAP = 1e-5
+
+
+class Verdict(NamedTuple):
+    gap: Array
+    solved: Array
+    finished: Array
+    """More steps would gain nothing that is wanted."""
+    separated: Array
+    last_step: Array
+    """A Newton step that is safe to take unchecked, or zeros."""
+    gain: Array
+    """What `last_step` takes off the objective."""
+    separating: Any
+    """The rows of `theta` along which the data separates."""
+
+
+@dataclass(frozen=True)
+class GapCertificate:
+    objective: Objective
+    tol: Array
+    relative: Array
+    """Whether to go on, where the objective is tiny, to a small fraction of it."""
+
+    def goal(self, point: Point) -> Array:
+        tighter = jnp.minimum(self.tol, _RELATIVE_GAP * point.value)
+        return jnp.where(self.relative, tighter, self.tol)
+
+    def estimate(self, point: Point, preconditioner: Preconditioner, cautious: bool) -> Array:
+        gradient = self.objective.centre(point.gradient)
+        if cautious:
+            return preconditioner.bound(gradient)
+        return inner(gradient, preconditioner.solve(gradient)) / 2
+
+    def examine(self, point: Point, preconditioner: Preconditioner, wanted: Array) -> Verdict:
+        objective, goal = self.objective, self.goal(point)
+        curvature = objective.curvature_at(point)
+
+        def unfinished(progress: Progress) -> Array:
+            total = progress.decrease + preconditioner.bound(progress.residual)
+            # Past the goal the answer is no, and only a rough size is of use.
+            rough = (progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
+            return (total > goal) & ~rough
+
+        newton = conjugate_gradients(
+            lambda v: objective.hessian_times(curvature, v),
+            -objective.centre(point.gradient),
+            preconditioner.solve,
+            unfinished,
+            jnp.where(wanted, _MAX_STEPS, 0),
+        )
+        common = objective.penalty.value(point.theta - objective.centre(point.theta))
+        gap = newton.decrease + preconditioner.bound(newton.residual) + common
+        trusted = jnp.isfinite(gap)
+        separated, separating = jnp.zeros((), bool), jnp.zeros(len(point.theta), bool)
+        if not isinstance(objective.model, Linear):
+            trusted &= ~self._outruns_curvature(curvature, newton) | objective.has_empty_class()
+            separated, separating = separating_direction(
+                objective, point, preconditioner.solve, wanted
+            )
+            # Hard labels cannot have a negative loss, and soft ones have a larger.
+            negligible = (point.value <= self.tol) & ~separated
+            gap = jnp.where(negligible, jnp.minimum(gap, point.value), gap)
+            trusted |= negligible
+
+        lost, noise = self._rounding(point, curvature)
+        total = (jnp.sqrt(gap) + jnp.sqrt(lost)) ** 2
+        solved = trusted & (total <= self.tol)
+        out_of_reach = (lost > self.tol / 2) & (gap < lost / 100)
+        safe = solved & (noise < self.tol / 100) & (newton.decrease <= gap)
+        safe &= jnp.max(jnp.abs(newton.image)) < 2 * _TRUSTED_LOGIT_MOVE
+        return Verdict(
+            gap=total,
+            solved=solved,
+            finished=(solved & (gap <= goal)) | (trusted & out_of_reach) | (separated & (gap <= goal)),
+            separated=separated,
+            last_step=jnp.where(safe, newton.solution, 0),
+            gain=jnp.where(safe, newton.decrease, 0),
+            separating=separating,
+        )
+
+    def _outruns_curvature(self, curvature: Array, newton: Progress) -> Array:
+        """Whether the Newton step moves a row so far that the quadratic model says little.
+
+        One wild cell can supply nearly all the curvature, and lose it a few logits on.
+        """
+        objective = self.objective
+        pull = models.row_hessian_times(objective.model, curvature, newton.image)
+        move = divide(pull, models.row_variance(objective.model, curvature))
+        carried = along_rows(objective.weights, pull) * pull * move
+        return jnp.any((jnp.abs(move) > _TRUSTED_LOGIT_MOVE) & (carried > 1e-6 * newton.decrease))
+
+    def _rounding(self, point: Point, curvature: Array) -> tuple[Array, Array]:
+        """What rounding the user's intercept may add to the gap, and rounding all of `theta`."""
+        design = self.objective.design
+        coef, intercept = design.to_user(point.theta)
+        cancelled = matmul(jnp.abs(design.shift), jnp.abs(coef))
+        error = jnp.where(cancelled > 0, jnp.abs(intercept) + cancelled, 0)
+        per_square = self.objective.variance(curvature).sum(axis=0) * epsilon(coef) ** 2 / 8
+        return jnp.sum(per_square * error**2), jnp.sum(per_square * point.theta**2)

@@ -1,0 +1,25 @@
+"""What every kind of preconditioner offers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jax import Array
+
+from jaxlogit._src.objective import Point
+
+Operator = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Preconditioner:
+    """An approximation `M` of the Hessian at one point."""
+
+    solve: Operator
+    """`M^-1 r`."""
+    bound: Operator
+    """A cautious value of `r @ H^-1 @ r / 2`: the gap that a gradient `r` leaves."""
+    rescale: Operator | None = None
+    """`solve` from the columns' means and spreads alone, for solvers that learn the rest."""
+
+
+Builder = Callable[[Point], Preconditioner]

@@ -1,0 +1,72 @@
+"""The Hessian itself, by Cholesky, from all rows or from a sample of them."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlogit._src import models
+from jaxlogit._src.arrays import cross, inner, matmul
+from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.curvature.whitening import damping_for, inverse_factor, whiten
+from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.sampling import draw_rows
+
+
+def from_factor(objective: Objective, factor: Array, trust: float) -> Preconditioner:
+    """`M^-1 = factor @ factor.T`, where the Hessian is taken to be at least `trust * M`."""
+
+    def solve(r: Array) -> Array:
+        return objective.centre(matmul(factor, cross(factor, r.ravel())).reshape(r.shape))
+
+    return Preconditioner(solve, lambda r: inner(r, solve(r)) / (2 * trust))
+
+
+def factored(objective: Objective, sample: tuple[Array, int] | None = None) -> Builder:
+    """`sample` is each row's importance, and how many rows to draw."""
+
+    def build(point: Point) -> Preconditioner:
+        curvature = objective.curvature_at(point)
+        variance = objective.variance(curvature).reshape(len(curvature), -1).sum(axis=1)
+        part, draft = objective, None
+        if sample is not None:
+            rows, boost = draw_rows(variance * sample[0], sample[1])
+            part, curvature = objective.take(rows, objective.weights[rows] * boost), curvature[rows]
+            draft = part.design.gram(variance[rows] * boost)
+        factor = whiten(objective.design, variance, objective.penalty.l2, draft)
+        if curvature.ndim == 1:
+            return from_factor(objective, factor, 0.5 if sample is None else 0.05)
+        return _couple_classes(part, curvature, factor, 0.1 if sample is None else 0.05)
+
+    return build
+
+
+def _couple_classes(
+    objective: Objective, curvature: Array, basis: Array, trust: float
+) -> Preconditioner:
+    """The softmax Hessian, factored in a `basis` that has made the features well conditioned."""
+    width, k = objective.shape
+    classes = jnp.eye(k, dtype=basis.dtype)
+
+    def kernel(block: Array, weights: Array, curvature: Array) -> Array:
+        block = matmul(block, basis)
+
+        def rows_of(one_class: Array) -> Array:
+            pull = weights[:, None] * models.row_hessian_times(objective.model, curvature, one_class)
+            return cross(block, (pull[:, :, None] * block[:, None, :]).reshape(len(block), -1))
+
+        return lax.map(rows_of, classes).reshape(k * width, k * width)
+
+    ridge = cross(basis, objective.penalty.hessian_times(basis))
+    hessian = objective.design.total(kernel, objective.weights, curvature) + jnp.kron(classes, ridge)
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        factor, hidden = inverse_factor(hessian, state[1])
+        return factor, 30 * state[1], jnp.isnan(hidden) & (state[1] < 1)
+
+    start = (hessian, jnp.asarray(damping_for(hessian), basis.dtype), jnp.ones((), bool))
+    factor = lax.while_loop(lambda state: state[2], attempt, start)[0]
+
+    def solve(r: Array) -> Array:
+        step = matmul(factor, cross(factor, cross(objective.centre(r), basis).ravel()))
+        return objective.centre(matmul(basis, step.reshape(k, width).T))
+
+    return Preconditioner(solve, lambda r: inner(r, solve(r)) / (2 * trust))

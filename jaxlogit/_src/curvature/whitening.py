@@ -1,0 +1,90 @@
+"""A basis in which a weighted Gram matrix is the identity.
+
+One Cholesky factor loses every direction whose singular value is below the square root of the
+dtype's precision. Where that happens, the Gram matrix is built again in the basis found so far
+(shifted Cholesky QR), which resolves directions down to the rounding of X itself.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlogit._src.arrays import cross, divide, epsilon, matmul
+from jaxlogit._src.design import Design
+
+_MAX_ROUNDS = 5
+ALIASED_EPSILONS = 3
+"""A combination of columns that cancels to this many roundings counts as exactly zero."""
+
+
+class _Basis(NamedTuple):
+    vectors: Array
+    column_norms: Array
+    """Squared, in the first Gram matrix."""
+    damping: Array
+    resolved: Array
+    rounds: Array
+
+
+def damping_for(matrix: Array) -> float:
+    """Enough to outweigh the rounding in a matrix with a unit diagonal."""
+    return 4 * epsilon(matrix) * len(matrix) ** 0.5
+
+
+def inverse_factor(matrix: Array, damping: Array | float) -> tuple[Array, Array]:
+    """`T` with `T @ T.T = inverse(matrix + damping * its diagonal)`, and the damping's weight.
+
+    The weight nears 1 if the damping hides a direction, and is NaN if the factorization failed.
+    A zero row and column of `matrix` is zero in `T`.
+    """
+    diagonal = jnp.diagonal(matrix)
+    scale = jnp.sqrt(divide(1, jnp.where(diagonal > jnp.finfo(matrix.dtype).tiny, diagonal, 0)))
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+    unit = jnp.where(identity > 0, 1 + damping, scale[:, None] * matrix * scale)
+    lower = lax.linalg.cholesky(unit, symmetrize_input=False)
+    inverse = lax.linalg.triangular_solve(
+        lower, identity, left_side=True, lower=True, transpose_a=True
+    )
+    return scale[:, None] * inverse, damping * jnp.max(jnp.sum(inverse**2, axis=0))
+
+
+def whiten(design: Design, weights: Array, ridge: Array, draft: Array | None = None) -> Array:
+    """`T` with `T.T @ (A.T @ diag(weights) @ A + diag(ridge)) @ T = I`.
+
+    A column of `T` is zero where that column of A is a combination of earlier ones. `draft` is
+    a cheap estimate of the Gram matrix: all rows are read only if it is nearly singular.
+    """
+    identity = jnp.eye(design.width, dtype=weights.dtype)
+    least_damping = damping_for(identity)
+
+    def absorb(basis: _Basis, matrix: Array, is_first: bool) -> _Basis:
+        factor, hidden = inverse_factor(matrix, basis.damping)
+        failed = jnp.isnan(hidden)
+        vectors = factor if is_first else matmul(basis.vectors, factor)
+        norms = jnp.where(basis.rounds == 0, jnp.diagonal(matrix), basis.column_norms)
+        cancellation = jnp.sum(norms[:, None] * vectors**2, axis=0)
+        aliased = cancellation > (ALIASED_EPSILONS * epsilon(matrix)) ** -2
+        return _Basis(
+            jnp.where(failed, basis.vectors, jnp.where(aliased, 0, vectors)),
+            norms,
+            jnp.where(failed, 30 * basis.damping, least_damping),
+            hidden < 0.05,
+            basis.rounds + 1,
+        )
+
+    def refine(basis: _Basis) -> _Basis:
+        vectors = basis.vectors
+        matrix = design.gram(weights, vectors) + cross(vectors, ridge[:, None] * vectors)
+        return absorb(basis, matrix, is_first=False)
+
+    damping = jnp.asarray(least_damping, weights.dtype)
+    basis = _Basis(identity, jnp.zeros_like(ridge), damping, jnp.zeros((), bool), jnp.int32(0))
+    if draft is not None:
+        basis = absorb(basis, draft + jnp.diag(ridge), is_first=True)
+        # A column that the draft saw empty need not be: all rows decide.
+        unseen = jnp.diag(jnp.where(basis.column_norms > 0, 0, jnp.ones_like(ridge)))
+        basis = basis._replace(
+            vectors=basis.vectors + unseen, resolved=basis.resolved & ~unseen.any()
+        )
+    return lax.while_loop(lambda b: ~b.resolved & (b.rounds < _MAX_ROUNDS), refine, basis).vectors

@@ -1,0 +1,93 @@
+"""The link functions, accurate in value and in every derivative far into the tails."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+
+def _floating(x: ArrayLike) -> Array:
+    return jnp.asarray(x) * 1.0
+
+
+def _decay(z: Array) -> Array:
+    """`exp(-|z|)`. Each side is a smooth formula, so derivatives are right at 0 too."""
+    return jnp.exp(jnp.where(z > 0, -z, z))
+
+
+def sigmoid(z: ArrayLike) -> Array:
+    """The probability with log-odds `z`: `1 / (1 + exp(-z))`.
+
+    >>> float(sigmoid(0.0))
+    0.5
+    """
+    z = _floating(z)
+    decay = _decay(z)
+    smaller = decay / (1 + decay)
+    return jnp.where(z > 0, 1 - smaller, smaller)
+
+
+def odds(p: ArrayLike) -> Array:
+    """The odds of a probability: `p / (1 - p)`.
+
+    >>> float(odds(0.75))
+    3.0
+    """
+    p = _floating(p)
+    return p / (1 - p)
+
+
+def logit(p: ArrayLike) -> Array:
+    """The log-odds of a probability, and the inverse of `sigmoid`: `log(p / (1 - p))`.
+
+    >>> float(logit(0.5))
+    0.0
+    """
+    return jnp.log(odds(p))
+
+
+def softmax(z: ArrayLike, axis: int = -1) -> Array:
+    """Class probabilities from logits: `exp(z) / sum(exp(z))` along `axis`.
+
+    >>> softmax([3.0, 3.0]).tolist()
+    [0.5, 0.5]
+    """
+    return jnp.moveaxis(_softmax(jnp.moveaxis(_floating(z), axis, -1)), -1, axis)
+
+
+def binary_cross_entropy(z: Array, y: Array | float) -> Array:
+    """`-y log(p) - (1 - y) log(1 - p)` for `p = sigmoid(z)`."""
+    return jnp.log1p(_decay(z)) + jnp.where(z > 0, 1 - y, -y) * z
+
+
+def _softmax_terms(z: Array) -> tuple[Array, Array, Array]:
+    """Logits less the largest, their exponentials, and the sum of those less 1."""
+    behind = z - z.max(axis=-1, keepdims=True)
+    exponentials = jnp.exp(behind)
+    leading = (behind == 0).astype(z.dtype)
+    ties = leading.sum(axis=-1, keepdims=True) - 1
+    return behind, exponentials, (exponentials - leading).sum(axis=-1, keepdims=True) + ties
+
+
+@jax.custom_jvp
+def _softmax(z: Array) -> Array:
+    _, exponentials, rest = _softmax_terms(z)
+    return exponentials * (1 / (1 + rest))
+
+
+@jax.custom_jvp
+def log_softmax(z: Array) -> Array:
+    behind, _, rest = _softmax_terms(z)
+    return behind - jnp.log1p(rest)
+
+
+def log_softmax_tangent(p: Array, dz: Array) -> Array:
+    """How `log(p)` moves with the logits: `dz` less its mean under `p`."""
+    # The second round restores what the first cancels when one probability is nearly 1.
+    for _ in range(2):
+        dz = dz - (p * dz).sum(axis=-1, keepdims=True)
+    return dz
+
+
+log_softmax.defjvps(lambda dz, _, z: log_softmax_tangent(_softmax(z), dz))
+_softmax.defjvps(lambda dz, p, _: p * log_softmax_tangent(p, dz))

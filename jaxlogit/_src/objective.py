@@ -1,0 +1,133 @@
+"""Design, model and penalty as one problem over working parameters `theta`.
+
+`theta` has one row for each column of the design, and one column for each softmax class.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit._src import models
+from jaxlogit._src.arrays import along_rows, inner
+from jaxlogit._src.design import Design
+from jaxlogit._src.models import Linear, Model, Softmax
+from jaxlogit._src.penalties import Penalty
+from jaxlogit._src.types import Params
+
+
+class Point(NamedTuple):
+    """Parameters, and what one pass over the data tells of them."""
+
+    theta: Array
+    value: Array
+    gradient: Array
+    logits: Any = None
+
+    @property
+    def finite(self) -> Array:
+        return jnp.isfinite(self.value + jnp.sum(0 * self.gradient + 0 * self.theta))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Objective:
+    design: Design
+    targets: Array
+    weights: Array
+    """They sum to 1."""
+    offset: Array | None
+    penalty: Penalty
+    model: Model = field(metadata={"static": True})
+
+    convex = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.design.width, *models.class_shape(self.model))
+
+    def evaluate(self, theta: Array) -> Point:
+        def respond(z: Array, weights: Array, y: Array, offset: Any) -> tuple[Array, Array]:
+            def mean_loss(z: Array) -> Array:
+                return inner(weights, models.row_loss(self.model, _add(z, offset), y))
+
+            value, slope = jax.value_and_grad(mean_loss)(z)
+            return slope, value
+
+        z, gradient, value = self.design.sweep(
+            theta, respond, self.weights, self.targets, self.offset
+        )
+        penalty, pull = jax.value_and_grad(self.penalty.value)(theta)
+        return Point(theta, value + penalty, gradient + pull, _add(z, self.offset))
+
+    def curvature_at(self, point: Point) -> Array:
+        return models.row_curvature(self.model, point.logits)
+
+    def variance(self, curvature: Array) -> Array:
+        """Each row's weighted curvature, class by class."""
+        return along_rows(self.weights, curvature) * models.row_variance(self.model, curvature)
+
+    def hessian_times(self, curvature: Array, direction: Array) -> tuple[Array, Array]:
+        """The Hessian times `direction`, and how `direction` moves the logits."""
+
+        def respond(dz: Array, weights: Array, curvature: Array) -> tuple[Array, None]:
+            pull = models.row_hessian_times(self.model, curvature, dz)
+            return along_rows(weights, dz) * pull, None
+
+        dz, product, _ = self.design.sweep(direction, respond, self.weights, curvature)
+        return product + self.penalty.hessian_times(direction), dz
+
+    def centre(self, theta: Array) -> Array:
+        """Softmax sees only differences between classes: drop the part common to all."""
+        if isinstance(self.model, Softmax):
+            return theta - theta.mean(axis=-1, keepdims=True)
+        return theta
+
+    def take(self, rows: Array, weights: Array) -> "Objective":
+        """The same objective over some rows, under new weights."""
+        targets, offset = jax.tree.map(
+            lambda a: a.at[rows].get(mode="promise_in_bounds"), (self.targets, self.offset)
+        )
+        design = self.design.take(rows)
+        return replace(self, design=design, targets=targets, weights=weights, offset=offset)
+
+    def class_shares(self) -> Array:
+        """The weighted share of each class, with a binary target counted as two classes."""
+        return jnp.sum(self.weights[:, None] * self.class_targets(), axis=0)
+
+    def class_targets(self) -> Array:
+        if isinstance(self.model, Softmax):
+            return self.targets
+        return jnp.stack([1 - self.targets, self.targets], axis=-1)
+
+    def has_empty_class(self) -> Array:
+        """Whether an intercept has no finite optimum."""
+        if isinstance(self.model, Linear) or not self.design.intercept:
+            return jnp.zeros((), bool)
+        return jnp.any(self.class_shares() == 0)
+
+    def base_rate(self) -> Array:
+        """The best parameters that use no feature, if there is no offset."""
+        theta = jnp.zeros(self.shape, self.weights.dtype)
+        if not self.design.intercept:
+            return theta
+        if isinstance(self.model, Linear):
+            level = inner(self.weights, self.targets)
+        else:
+            # The floor puts an empty class within any tolerance of its limit at once.
+            level = jnp.log(jnp.maximum(self.class_shares(), 1e-15))
+            level = level if isinstance(self.model, Softmax) else level[1] - level[0]
+        if self.offset is not None:
+            level -= jnp.sum(along_rows(self.weights, self.offset) * self.offset, axis=0)
+        return theta.at[0].set(self.centre(level))
+
+    def params(self, theta: Array) -> Params:
+        free = along_rows(self.penalty.free, theta)
+        coef, intercept = self.design.to_user(jnp.where(free, self.centre(theta), theta))
+        return Params(coef, self.centre(intercept), self.model)
+
+
+def _add(z: Array, offset: Array | None) -> Array:
+    return z if offset is None else z + offset

@@ -1,0 +1,44 @@
+"""What the driver asks of a solver, and what a solver may ask of a problem."""
+
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
+
+from jax import Array
+
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.objective import Point
+
+
+class Problem(Protocol):
+    @property
+    def convex(self) -> bool: ...
+
+    def evaluate(self, theta: Array) -> Point: ...
+
+    def curvature_at(self, point: Point) -> Any: ...
+
+    def hessian_times(self, curvature: Any, direction: Array) -> tuple[Array, Any]: ...
+
+
+class Step(NamedTuple):
+    point: Point
+    state: Any
+    moved: Array
+    """False if the solver found no way forward."""
+
+
+class Solver:
+    """A frozen dataclass and a pytree: its leaves are traced, and the rest picks the program."""
+
+    hessian: ClassVar[Literal["cholesky", "qr", "none"]] = "none"
+    """The factorization that the driver renews before every step, if any."""
+    has_learning_rate: ClassVar[bool] = False
+    """Such a solver starts from zeros, on the user's own parameters, and need not descend."""
+    default_max_iter: ClassVar[int] = 5000
+
+    def init(self, problem: Problem, point: Point) -> Any:
+        return ()
+
+    def step(
+        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+    ) -> Step:
+        raise NotImplementedError

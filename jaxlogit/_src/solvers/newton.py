@@ -1,0 +1,44 @@
+"""Newton's method, in its two classical forms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.objective import Point
+from jaxlogit._src.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solvers.line_search import line_search
+
+
+class _SecondOrder(Solver):
+    default_max_iter = 200
+
+    def step(
+        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+    ) -> Step:
+        after, moved = line_search(problem, point, -preconditioner.solve(point.gradient))
+        return Step(after, state, moved)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Newton(_SecondOrder):
+    """Newton's method: `theta <- theta - t * H^-1 @ grad J`, by Cholesky, with a line search.
+
+    Where the Hessian is singular, a column that is a combination of earlier ones is left alone.
+    """
+
+    hessian = "cholesky"
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class IRLS(_SecondOrder):
+    """Iteratively reweighted least squares, through a QR decomposition of `sqrt(W) @ X`.
+
+    It takes Newton's steps without forming `X.T @ W @ X`, whose condition number is the square
+    of the design's. Where the design is singular, it takes the shortest step.
+    """
+
+    hessian = "qr"

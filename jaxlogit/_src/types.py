@@ -1,0 +1,100 @@
+"""What a fit returns, and how it warns."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxlogit._src.models import Binary, Model, class_shape
+
+_BINARY = Binary()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Params:
+    """A model's parameters: a pytree with two leaves.
+
+    `coef` and `intercept` are `(d,)` and `()`, or `(d, k)` and `(k,)` for `k` classes. Any
+    further leading axes are a batch of models.
+    """
+
+    coef: Array
+    intercept: Array
+    model: Model = field(default=_BINARY, metadata={"static": True})
+
+    def to_vector(self) -> Array:
+        """The textbook theta, intercept first: `(d + 1,)`, or `(d + 1, k)`."""
+        axis = -1 - len(class_shape(self.model))
+        first = jnp.expand_dims(jnp.asarray(self.intercept), axis)
+        return jnp.concatenate([first, jnp.asarray(self.coef)], axis=axis)
+
+    @classmethod
+    def from_vector(cls, theta: ArrayLike, model: Model = _BINARY) -> "Params":
+        """The inverse of `to_vector`."""
+        axis = -1 - len(class_shape(model))
+        first, coef = jnp.split(jnp.asarray(theta) * 1.0, [1], axis=axis)
+        return cls(coef, first.squeeze(axis), model)
+
+
+class Status(enum.IntEnum):
+    """How a fit ended, from best to worst."""
+
+    CONVERGED = 0
+    """The objective is within `tol` of its minimum."""
+    MAX_ITER = 1
+    """The iterations ran out first."""
+    STALLED = 2
+    """The dtype's rounding stopped progress first."""
+    DIVERGED = 3
+    """The objective stopped being finite. The parameters are the last at which it was."""
+    SEPARATED = 4
+    """There is no finite optimum. The parameters are finite and predict well."""
+    INVALID_INPUT = 5
+    """An argument holds a value that cannot be fitted. The parameters are zero."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Result:
+    """The outcome of a fit: a pytree. Under `vmap`, `result[i]` selects a lane."""
+
+    params: Any
+    """`Params`; from `minimize`, a pytree like `init`."""
+    loss: Array
+    """The objective at `params`."""
+    gap: Array
+    """An estimate of how far `loss` is above its minimum; from `minimize`, the gradient's norm."""
+    n_iter: Array
+    status: Array
+    """A `Status` value, as an integer array."""
+    history: Any = None
+    """If asked for, `max_iter + 1` records from the start on, padded with NaN."""
+
+    @property
+    def converged(self) -> Array:
+        return self.status == Status.CONVERGED.value
+
+    def __getitem__(self, lane: Any) -> "Result":
+        if self.status.ndim == 0:
+            raise TypeError("This Result is one fit and has no lanes: use its attributes.")
+        if isinstance(lane, int) and not -len(self.status) <= lane < len(self.status):
+            # JAX would clamp the index, and a loop over the lanes would never end.
+            raise IndexError(f"Lane {lane} is out of range for {len(self.status)} lanes.")
+        return jax.tree.map(lambda leaf: leaf[lane], self)
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit ended without reaching the optimum."""
+
+
+class SeparationWarning(ConvergenceWarning):
+    """The data is separated, so no finite optimum exists."""
+
+
+class PrecisionWarning(UserWarning):
+    """Float32 cannot hold a column of X."""
