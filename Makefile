@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+PEERS_VENV ?= .venv-peers
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+
+.PHONY: demo test lint bench experiments install peers
+
+demo: install
+	$(BIN)/python -m experiments.demo
+
+test: install
+	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m experiments.bench --peers-python $(PEERS_VENV)/bin/python $(ARGS)
+
+experiments: install
+	$(BIN)/python -m experiments.run_all $(ARGS)
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint,experiments]"
+	touch $@
+
+# Optional, for `make bench`: glmnet and adelie need Python 3.11 and a NumPy that JAX refuses.
+peers: $(PEERS_VENV)/.installed
+
+$(PEERS_VENV)/.installed: experiments/bench/peers/requirements.txt
+	test -x $(PEERS_VENV)/bin/pip || $(PYTHON) -m venv $(PEERS_VENV)
+	$(PEERS_VENV)/bin/python -m pip install --quiet --requirement $<
+	touch $@
