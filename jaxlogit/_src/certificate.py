@@ -36,6 +36,12 @@ class Verdict(NamedTuple):
     separating: Any
     """The rows of `theta` along which the data separates."""
 
+    @classmethod
+    def unexamined(cls, point: Point) -> "Verdict":
+        no, zero = jnp.zeros((), bool), jnp.zeros_like(point.value)
+        no_rows = jnp.zeros(len(point.theta), bool)
+        return cls(zero + jnp.inf, no, no, no, jnp.zeros_like(point.theta), zero, no_rows)
+
 
 @dataclass(frozen=True)
 class GapCertificate:
@@ -71,7 +77,7 @@ class GapCertificate:
             unfinished,
             jnp.where(wanted, _MAX_STEPS, 0),
         )
-        common = objective.penalty.value(point.theta - objective.centre(point.theta))
+        common = objective.penalty.ridge(point.theta - objective.centre(point.theta))
         gap = newton.decrease + preconditioner.bound(newton.residual) + common
         trusted = jnp.isfinite(gap)
         separated, separating = jnp.zeros((), bool), jnp.zeros(len(point.theta), bool)
@@ -94,7 +100,9 @@ class GapCertificate:
         return Verdict(
             gap=total,
             solved=solved,
-            finished=(solved & (gap <= goal)) | (trusted & out_of_reach) | (separated & (gap <= goal)),
+            finished=(solved & (gap <= goal))
+            | (trusted & out_of_reach)
+            | (separated & (gap <= goal)),
             separated=separated,
             last_step=jnp.where(safe, newton.solution, 0),
             gain=jnp.where(safe, newton.decrease, 0),

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows, cross, matmul, zeros_like_result
+from jaxlogit._src.arrays import along_rows, cross, epsilon, matmul, zeros_like_result
 
 PILOT_ROWS = 2048
 _CPU_BLOCK_CELLS = 2**19
@@ -110,6 +110,16 @@ class Design:
         """`A.T @ weights` and `(A**2).T @ weights`."""
         first, second = self.total(lambda a, w: (cross(w, a), cross(w, a * a)), weights)
         return first.T, second.T
+
+    def column_variance(self, weights: Array) -> Array:
+        """Of the columns of X, under weights that sum to 1; exactly 0 for a constant column."""
+        mean = self.moments(weights)[0]
+        first, second = self.total(
+            lambda a, w: (cross(w, a - mean), cross(w, (a - mean) ** 2)), weights
+        )
+        variance = second - first**2
+        variance = jnp.where(variance > (4 * epsilon(mean) * mean) ** 2, variance, 0)
+        return variance[int(self.intercept) :] / self.scale**2
 
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
         """`B.T @ diag(weights) @ B`, for `B = A @ basis`."""

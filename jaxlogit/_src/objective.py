@@ -3,6 +3,7 @@
 `theta` has one row for each column of the design, and one column for each softmax class.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -24,11 +25,15 @@ class Point(NamedTuple):
     theta: Array
     value: Array
     gradient: Array
+    """Of the smooth part: it leaves out L1."""
     logits: Any = None
 
     @property
     def finite(self) -> Array:
-        return jnp.isfinite(self.value + jnp.sum(0 * self.gradient + 0 * self.theta))
+        return (
+            jnp.isfinite(self.value)
+            & (jnp.isfinite(self.gradient) & jnp.isfinite(self.theta)).all()
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -48,6 +53,10 @@ class Objective:
     def shape(self) -> tuple[int, ...]:
         return (self.design.width, *models.class_shape(self.model))
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
     def evaluate(self, theta: Array) -> Point:
         def respond(z: Array, weights: Array, y: Array, offset: Any) -> tuple[Array, Array]:
             def mean_loss(z: Array) -> Array:
@@ -59,8 +68,8 @@ class Objective:
         z, gradient, value = self.design.sweep(
             theta, respond, self.weights, self.targets, self.offset
         )
-        penalty, pull = jax.value_and_grad(self.penalty.value)(theta)
-        return Point(theta, value + penalty, gradient + pull, _add(z, self.offset))
+        gradient += jax.grad(self.penalty.ridge)(theta)
+        return Point(theta, value + self.penalty.value(theta), gradient, _add(z, self.offset))
 
     def curvature_at(self, point: Point) -> Array:
         return models.row_curvature(self.model, point.logits)
@@ -81,9 +90,10 @@ class Objective:
 
     def centre(self, theta: Array) -> Array:
         """Softmax sees only differences between classes: drop the part common to all."""
-        if isinstance(self.model, Softmax):
-            return theta - theta.mean(axis=-1, keepdims=True)
-        return theta
+        if not isinstance(self.model, Softmax):
+            return theta
+        common = theta.mean(axis=-1, keepdims=True)
+        return theta - (common if self.penalty.smooth else self.penalty.plain[:, None] * common)
 
     def take(self, rows: Array, weights: Array) -> "Objective":
         """The same objective over some rows, under new weights."""
@@ -121,12 +131,21 @@ class Objective:
             level = level if isinstance(self.model, Softmax) else level[1] - level[0]
         if self.offset is not None:
             level -= jnp.sum(along_rows(self.weights, self.offset) * self.offset, axis=0)
-        return theta.at[0].set(self.centre(level))
+        return self.centre(theta.at[0].set(level))
 
     def params(self, theta: Array) -> Params:
-        free = along_rows(self.penalty.free, theta)
+        """The user's parameters, with softmax classes centred where that changes nothing."""
+        free = along_rows(self.penalty.unpenalized, theta)
         coef, intercept = self.design.to_user(jnp.where(free, self.centre(theta), theta))
-        return Params(coef, self.centre(intercept), self.model)
+        if isinstance(self.model, Softmax):
+            intercept -= intercept.mean()
+        return Params(coef, intercept, self.model)
+
+    def as_tree(self, theta: Array) -> Params:
+        return Params(*self.design.to_user(theta), self.model)
+
+    def from_tree(self, tree: Params) -> Array:
+        return self.design.to_working(tree.coef, tree.intercept)
 
 
 def _add(z: Array, offset: Array | None) -> Array:

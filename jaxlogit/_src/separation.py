@@ -36,7 +36,7 @@ def separating_direction(
 ) -> tuple[Array, Array]:
     """Whether a separating direction was found, and which rows of `theta` it uses."""
     binary = point.theta.ndim == 1
-    free = along_rows(objective.penalty.free, point.theta)
+    free = along_rows(objective.penalty.unpenalized, point.theta)
     counted = objective.weights > 0
     y = objective.targets
     precision = min(100 * epsilon(y), 1e-9 if y.dtype == jnp.float64 else 1)
@@ -58,7 +58,9 @@ def separating_direction(
     def project(search: _Search) -> Array:
         z = jnp.where(search.held, -capped, -1e4)
         curvature = models.row_curvature(objective.model, z)
-        unpenalized = replace(objective, penalty=objective.penalty._replace(l2=0 * free.ravel()))
+        unpenalized = replace(
+            objective, penalty=objective.penalty._replace(l2=0 * objective.penalty.l2)
+        )
 
         def operator(v: Array) -> tuple[Array, Array]:
             product, dz = unpenalized.hessian_times(curvature, v)

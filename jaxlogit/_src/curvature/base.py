@@ -21,5 +21,9 @@ class Preconditioner:
     rescale: Operator | None = None
     """`solve` from the columns' means and spreads alone, for solvers that learn the rest."""
 
+    @property
+    def by_columns(self) -> Operator:
+        return self.rescale or self.solve
+
 
 Builder = Callable[[Point], Preconditioner]

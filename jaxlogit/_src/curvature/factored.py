@@ -50,13 +50,17 @@ def _couple_classes(
         block = matmul(block, basis)
 
         def rows_of(one_class: Array) -> Array:
-            pull = weights[:, None] * models.row_hessian_times(objective.model, curvature, one_class)
+            pull = weights[:, None] * models.row_hessian_times(
+                objective.model, curvature, one_class
+            )
             return cross(block, (pull[:, :, None] * block[:, None, :]).reshape(len(block), -1))
 
         return lax.map(rows_of, classes).reshape(k * width, k * width)
 
     ridge = cross(basis, objective.penalty.hessian_times(basis))
-    hessian = objective.design.total(kernel, objective.weights, curvature) + jnp.kron(classes, ridge)
+    hessian = objective.design.total(kernel, objective.weights, curvature) + jnp.kron(
+        classes, ridge
+    )
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         factor, hidden = inverse_factor(hessian, state[1])

@@ -43,7 +43,9 @@ def orthogonal(objective: Objective) -> Builder:
         if k > 1:
             # Pin each feature's sum over classes, which no step changes.
             typical = jnp.sqrt(jnp.sum(upper**2, axis=0).reshape(width, k).mean(axis=1) / k)
-            prior = jnp.concatenate([prior, jnp.kron(jnp.diag(typical), jnp.ones_like(classes[:1]))])
+            prior = jnp.concatenate(
+                [prior, jnp.kron(jnp.diag(typical), jnp.ones_like(classes[:1]))]
+            )
         upper = _stack(upper, prior)
         scale = divide(1, jnp.linalg.norm(upper, axis=0))
         _, singular, right = jnp.linalg.svd(jnp.nan_to_num(upper * scale))

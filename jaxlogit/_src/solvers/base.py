@@ -1,5 +1,6 @@
 """What the driver asks of a solver, and what a solver may ask of a problem."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 from jax import Array
@@ -18,6 +19,10 @@ class Problem(Protocol):
 
     def hessian_times(self, curvature: Any, direction: Array) -> tuple[Array, Any]: ...
 
+    def as_tree(self, theta: Array) -> Any: ...
+
+    def from_tree(self, tree: Any) -> Array: ...
+
 
 class Step(NamedTuple):
     point: Point
@@ -31,6 +36,8 @@ class Solver:
 
     hessian: ClassVar[Literal["cholesky", "qr", "none"]] = "none"
     """The factorization that the driver renews before every step, if any."""
+    dense: ClassVar[bool] = False
+    """It holds a matrix with a row and a column for each parameter."""
     has_learning_rate: ClassVar[bool] = False
     """Such a solver starts from zeros, on the user's own parameters, and need not descend."""
     default_max_iter: ClassVar[int] = 5000
@@ -42,3 +49,11 @@ class Solver:
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
         raise NotImplementedError
+
+    def valid(self) -> Array | bool:
+        """Whether its traced settings can be used."""
+        return True
+
+    def user_code(self) -> Callable[[Any], Any] | None:
+        """A function of the parameters that calls whatever functions the user supplied."""
+        return None

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -41,8 +42,8 @@ class Schedule:
     """Its steps. Each later round doubles the total."""
     eager: bool = False
     """Steps cost no more than examining does: go on until the cautious estimate passes too."""
-    record: Callable[[Array, Array], Array] | None = None
-    """What the history keeps, from `theta` and the objective."""
+    record: Callable[[Array, Array], Any] = lambda theta, value: None
+    """The pytree of floats that the history keeps, from `theta` and the objective."""
     tick: Callable[[Array, Array], None] | None = None
     """Told of each iteration and its objective."""
 
@@ -91,9 +92,8 @@ def drive(
     exact_count = judge.tol == 0
 
     def write(history: Any, n_iter: Array, theta: Array, value: Array) -> Any:
-        if schedule.record is None:
-            return None
-        return history.at[n_iter].set(schedule.record(theta, value))
+        entry = schedule.record(theta, value)
+        return jax.tree.map(lambda whole, part: whole.at[n_iter].set(part), history, entry)
 
     def ended(walk: _Walk) -> Array:
         stalled = (walk.idle >= _PATIENCE) & ~exact_count
@@ -140,28 +140,28 @@ def drive(
 
         def stepping(walk: _Walk) -> Array:
             goes_on = ~looks_solved(walk, trigger) & ~ended(walk) & (walk.idle < _PATIENCE // 2)
-            return running & ((walk.n_iter == first) | goes_on) & ~walk.diverged & (
-                walk.n_iter - first < length
+            return (
+                running
+                & ((walk.n_iter == first) | goes_on)
+                & ~walk.diverged
+                & (walk.n_iter - first < length)
             )
 
         walk = lax.while_loop(stepping, lambda walk: advance(walk, preconditioner), walk)
         return _Run(walk, verdict, trigger, running)
 
-    valid &= start.finite
-    history = None
-    if schedule.record is not None:
-        entry = schedule.record(start.theta, start.value)
-        history = jnp.full((schedule.max_iter + 1, *entry.shape), jnp.nan, entry.dtype)
-        history = history.at[0].set(jnp.where(valid, entry, jnp.nan))
+    def first_entry(entry: Array) -> Array:
+        blank = jnp.full((schedule.max_iter + 1, *entry.shape), jnp.nan, entry.dtype)
+        return blank.at[0].set(jnp.where(valid, entry, jnp.nan))
+
+    valid &= start.finite & solver.valid() & (judge.tol >= 0)
+    history = jax.tree.map(first_entry, schedule.record(start.theta, start.value))
     zero, no = jnp.int32(0), jnp.zeros((), bool)
     infinity = jnp.full_like(start.value, jnp.inf)
     state = solver.init(problem, start)
     walk = _Walk(start, state, zero, history, infinity, start.value, infinity, zero, no)
-    unexamined = Verdict(
-        infinity, no, no, no, jnp.zeros_like(start.theta), jnp.zeros_like(start.value),
-        jnp.zeros(len(start.theta), bool),
-    )  # fmt: skip
-    run = lax.while_loop(lambda run: run.running, one_round, _Run(walk, unexamined, infinity, valid))
+    run = _Run(walk, Verdict.unexamined(start), infinity, valid)
+    run = lax.while_loop(lambda run: run.running, one_round, run)
 
     walk, verdict = run.walk, run.verdict
     theta, value, gap, n_iter = walk.point.theta, walk.point.value, verdict.gap, walk.n_iter

@@ -47,7 +47,7 @@ class LBFGS(Solver):
         return Step(after, pairs._replace(weights=jnp.where(moved, pairs.weights, 0)), moved)
 
     def _first_guess(self, preconditioner: Preconditioner) -> Operator:
-        return preconditioner.rescale or preconditioner.solve
+        return preconditioner.by_columns
 
 
 @jax.tree_util.register_dataclass

@@ -56,7 +56,9 @@ def line_search(
         by_value = jnp.where(lower | (short > 0), 1, divide(-first_slope * b.length, 2 * excess))
         least = jnp.where(short > 0, 0.1, 0.1 ** (1 + b.trials.astype(slope.dtype)))
         fraction = jnp.nan_to_num(jnp.minimum(by_slope, by_value))
-        inside = short + width * jnp.clip(jnp.where(b.trials > 1, fraction / 4, fraction), least, 0.9)
+        inside = short + width * jnp.clip(
+            jnp.where(b.trials > 1, fraction / 4, fraction), least, 0.9
+        )
         inside = jnp.where((short > 0) & (b.trials > 2), jnp.sqrt(short * long), inside)
         reach = jnp.where(slope > first_slope, first_slope / (first_slope - slope), jnp.inf)
         beyond = b.length * jnp.clip(reach, 1.2, 10)

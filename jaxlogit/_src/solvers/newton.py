@@ -12,6 +12,7 @@ from jaxlogit._src.solvers.line_search import line_search
 
 
 class _SecondOrder(Solver):
+    dense = True
     default_max_iter = 200
 
     def step(

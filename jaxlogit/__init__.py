@@ -1,0 +1,68 @@
+"""Fast, composable logistic regression in JAX.
+
+The names here are public, and so are the modules `jaxlogit.metrics` and `jaxlogit.plot`.
+Everything under `jaxlogit._src` may change.
+"""
+
+from jaxlogit import metrics
+from jaxlogit._src.features import polynomial_features
+from jaxlogit._src.fitting import fit
+from jaxlogit._src.labels import encode_labels
+from jaxlogit._src.least_squares import normal_equation
+from jaxlogit._src.links import logit, odds, sigmoid, softmax
+from jaxlogit._src.losses import loss, nll
+from jaxlogit._src.minimizing import minimize
+from jaxlogit._src.models import Binary, Linear, OneVsAll, Softmax
+from jaxlogit._src.prediction import logits, predict, predict_log_proba, predict_proba
+from jaxlogit._src.solvers.bfgs import BFGS
+from jaxlogit._src.solvers.conjugate_gradient import ConjugateGradient
+from jaxlogit._src.solvers.gradient_descent import GradientDescent
+from jaxlogit._src.solvers.lbfgs import LBFGS
+from jaxlogit._src.solvers.newton import IRLS, Newton
+from jaxlogit._src.solvers.newton_cg import NewtonCG
+from jaxlogit._src.solvers.optax_adapter import Optax
+from jaxlogit._src.types import (
+    ConvergenceWarning,
+    Params,
+    PrecisionWarning,
+    Result,
+    SeparationWarning,
+    Status,
+)
+
+__all__ = [
+    "BFGS",
+    "IRLS",
+    "LBFGS",
+    "Binary",
+    "ConjugateGradient",
+    "ConvergenceWarning",
+    "GradientDescent",
+    "Linear",
+    "Newton",
+    "NewtonCG",
+    "OneVsAll",
+    "Optax",
+    "Params",
+    "PrecisionWarning",
+    "Result",
+    "SeparationWarning",
+    "Softmax",
+    "Status",
+    "encode_labels",
+    "fit",
+    "logit",
+    "logits",
+    "loss",
+    "metrics",
+    "minimize",
+    "nll",
+    "normal_equation",
+    "odds",
+    "polynomial_features",
+    "predict",
+    "predict_log_proba",
+    "predict_proba",
+    "sigmoid",
+    "softmax",
+]

@@ -1,0 +1,183 @@
+"""`fit`: the host's checks around one compiled program."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogit._src.host import closures, conversion, options, reporting
+from jaxlogit._src.host.progress import ProgressBar
+from jaxlogit._src.implicit import with_derivatives
+from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.models import Binary, Model, OneVsAll, Softmax, class_shape
+from jaxlogit._src.solving import Clues, Controls, Settings, solve
+from jaxlogit._src.types import Params, Result, Status
+
+
+def fit(
+    X: Any,
+    y: Any,
+    *,
+    model: Model | None = None,
+    l2: Any = 0.0,
+    l1: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    standardize: bool = False,
+    bounds: Any = None,
+    init: Params | None = None,
+    solver: Any = None,
+    tol: Any = None,
+    max_iter: int | None = None,
+    history: bool | Callable[[Params], Any] = False,
+    progress: bool = False,
+) -> Result:
+    """Minimize `sum(w * nll_i) / sum(w) + sum(l2 * coef**2) / 2 + sum(l1 * |coef|)`.
+
+    It composes with `jit`, `vmap` and `grad`. Called on concrete arrays, it raises on bad input
+    and warns if the problem was not solved; under a transformation, read `result.status`.
+
+    Args:
+        X: `(n, d)` features, in any units, with no column for the intercept.
+        y: Labels, as `model` describes them.
+        model: `Binary()` (the default), `Softmax(k)`, `OneVsAll(k)` or `Linear()`.
+        l2, l1: Penalties, each a scalar or one value a feature. The intercept has none.
+        weights: One a row. A weight of 2 equals a repeated row, and 0 a dropped one.
+        offset: Added to the logits: `(n,)`, or `(n, k)` for `k` classes.
+        fit_intercept: If false, the intercept is 0.
+        standardize: Penalize as if every column had unit variance, as glmnet does. The
+            parameters are still in the original units.
+        bounds: `(lower, upper)` for `coef`, each None, a scalar or one value a feature.
+        init: Where to start.
+        solver: A solver, or an optax transformation. None picks the fastest for the shape.
+        tol: How far above its minimum the objective may end. The default is
+            `min(1e-6, 0.005 / n)`, or 1e-10 under x64. Zero runs exactly `max_iter` steps.
+        max_iter: The most iterations. The default depends on the solver.
+        history: True records the objective at each iteration; a function records
+            `history(params)`.
+        progress: Show a progress bar, which needs tqdm.
+
+    >>> result = fit([[0.0], [0.0], [0.0], [1.0], [1.0]], [0, 0, 1, 0, 1])
+    >>> bool(result.converged), round(float(result.params.coef[0]), 3)
+    (True, 0.693)
+    """
+    settings, inputs, controls = prepare(
+        X, y, model=model, l2=l2, l1=l1, weights=weights, offset=offset,
+        fit_intercept=fit_intercept, standardize=standardize, bounds=bounds, init=init,
+        solver=solver, tol=tol, max_iter=max_iter, history=history, progress=progress,
+    )  # fmt: skip
+    result, clues = run(compiled_fit, settings, inputs, controls)
+    if reporting.is_concrete(result.status) and int(result.status) != Status.CONVERGED:
+        report(settings, inputs, controls, result, clues, conversion.column_names(X))
+    return result
+
+
+def prepare(
+    X: Any,
+    y: Any,
+    *,
+    model: Model | None = None,
+    l2: Any = 0.0,
+    l1: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    standardize: bool = False,
+    bounds: Any = None,
+    init: Params | None = None,
+    solver: Any = None,
+    tol: Any = None,
+    max_iter: int | None = None,
+    history: Any = False,
+    progress: bool = False,
+) -> tuple[Settings, Inputs, Controls]:
+    """`fit`'s arguments, checked as far as their shapes and types go."""
+    model = conversion.check_model(model)
+    X = conversion.matrix(X)
+    inputs = conversion.gather(
+        model, X, y, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds
+    )
+    d = X.shape[1]
+    if d == 0 and not fit_intercept:
+        raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
+    classes = class_shape(model) if isinstance(model, Softmax) else ()
+    solver = options.as_solver(solver, (d + bool(fit_intercept)) * math.prod(classes))
+    if solver is not None and not inputs.smooth:
+        raise ValueError(
+            f"{type(solver).__name__} needs a smooth objective, so it cannot take `l1` or "
+            "`bounds`. Leave `solver=None`, which can."
+        )
+    settings = Settings(
+        model,
+        bool(fit_intercept),
+        options.iteration_limit(max_iter, solver),
+        bool(standardize),
+        options.history_option(history),
+        bool(progress),
+    )
+    tol = None if tol is None else options.amount(tol, "tol")
+    return settings, inputs, Controls(solver, _starting_point(init, model, d), tol)
+
+
+def _starting_point(init: Any, model: Model, d: int) -> Params | None:
+    if init is None:
+        return None
+    init, shape = conversion.parameters(init, "init")[0], (d, *class_shape(model))
+    if init.coef.shape != shape:
+        raise ValueError(
+            f"`init.coef` has shape {init.coef.shape}, but this problem needs {shape}. "
+            "Start from a fit of the same columns and classes, or leave `init=None`."
+        )
+    return Params(init.coef, init.intercept, model)
+
+
+@partial(jax.jit, static_argnums=0)
+def compiled_fit(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Clues]:
+    inputs = inputs.as_floats()
+    controls = controls._replace(init=jax.tree.map(lambda a: jnp.asarray(a, float), controls.init))
+    bar = ProgressBar(None, "step") if settings.progress else None
+    penalized = inputs.standardized() if settings.standardize else inputs
+    result, clues = solve(settings, penalized, controls, bar.show if bar else None)
+    if bar:
+        bar.close(result.n_iter)
+    return with_derivatives(settings, result, inputs), clues
+
+
+def run(compiled: Any, settings: Settings, inputs: Inputs, controls: Controls, *more: Any) -> Any:
+    """Call `compiled`, past its cache if a function of the user's holds a tracer."""
+    model = settings.model
+    solver_model = Binary() if isinstance(model, OneVsAll) else model
+    solver_code = controls.solver.user_code() if controls.solver else None
+    for function, its_model in [(solver_code, solver_model), (settings.history, model)]:
+        if callable(function):
+            classes, dtype = class_shape(its_model), conversion.float_dtype()
+            zeros = np.zeros((inputs.X.shape[1], *classes), dtype), np.zeros(classes, dtype)
+            if closures.closes_over_tracer(function, Params(*zeros, its_model)):  # type: ignore[arg-type]
+                return closures.uncached(compiled, settings, inputs, controls, *more)
+    return compiled(settings, inputs, controls, *more)
+
+
+def report(
+    settings: Settings,
+    inputs: Inputs,
+    controls: Controls,
+    result: Result,
+    clues: Clues,
+    names: list[str] | None,
+) -> None:
+    """Raise or warn for one concrete fit that did not converge."""
+    status = int(result.status)
+    if status == Status.INVALID_INPUT:
+        reporting.raise_invalid(settings.model, inputs, names)
+    elif status == Status.SEPARATED:
+        reporting.warn_of_separation(
+            settings.model, inputs, clues.separating, settings.intercept, names
+        )
+    elif controls.tol is None or controls.tol > 0 or status == Status.DIVERGED:
+        has_rate = controls.solver is not None and controls.solver.has_learning_rate
+        reporting.warn_unless_converged(result, clues.rose, "the gap to the optimum", has_rate)

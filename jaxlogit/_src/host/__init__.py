@@ -1,0 +1,1 @@
+"""The host boundary: what users hold becomes arrays, and a status becomes words."""

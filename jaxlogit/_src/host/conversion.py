@@ -1,0 +1,196 @@
+"""Arguments as users hold them become arrays of a checked shape. Values are checked later."""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogit._src.design import pilot_rows
+from jaxlogit._src.host.warn import warn
+from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.models import Binary, Model, class_shape
+from jaxlogit._src.types import Params, PrecisionWarning
+
+_ENCODE = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
+
+
+def float_dtype() -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def column_names(X: Any) -> list[str] | None:
+    return [str(name) for name in X.columns] if hasattr(X, "columns") else None
+
+
+def describe_column(index: int, names: list[str] | None) -> str:
+    return f"column {index}" if names is None else f"column {names[index]!r}"
+
+
+def numeric(value: Any, name: str) -> Any:
+    """A JAX or NumPy array of real numbers, in the dtype that it came in."""
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
+    ):
+        value = jnp.asarray(value)
+    if np.ma.is_masked(value):
+        value = value.astype(float).filled(np.nan)
+    if not isinstance(value, jax.Array):
+        try:
+            value = np.asarray(value)
+        except ValueError:
+            raise ValueError(f"The rows of `{name}` differ in length: make them equal.") from None
+        if value.dtype == object and not any(isinstance(cell, str) for cell in value.flat):
+            try:
+                value = value.astype(np.float64)
+            except (TypeError, ValueError):
+                pass
+    if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    remedy = _ENCODE if name == "y" else "Convert it to real numbers first."
+    raise TypeError(f"`{name}` must hold real numbers, but its dtype is {value.dtype}. {remedy}")
+
+
+def floating(value: Any, name: str) -> Any:
+    """Host values go straight to floats, so that 64-bit integers never wrap."""
+    value = numeric(value, name)
+    if isinstance(value, jax.Array):
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(float_dtype(), copy=False)
+
+
+def matrix(X: Any, *, features: int | None = None) -> Any:
+    """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
+    given = numeric(X, "X")
+    if features is not None and given.shape == (features,):
+        return floating(given, "X")
+    if given.ndim == 1:
+        raise ValueError(
+            f"`X` must be (rows, features), but its shape is {given.shape}. Use "
+            "`X.reshape(-1, 1)` for one feature, or `X.reshape(1, -1)` for one row."
+        )
+    if given.ndim != 2:
+        raise ValueError(
+            f"`X` must be (rows, features), but its shape is {given.shape}. Flatten each row "
+            "with `X.reshape(len(X), -1)`, or map over data sets with `jax.vmap`."
+        )
+    if features is not None and given.shape[1] != features:
+        raise ValueError(
+            f"`X` has {given.shape[1]} columns, but the parameters are for {features}. "
+            "Pass the columns of the fit, in the same order, with none for the intercept."
+        )
+    converted = floating(given, "X")
+    if features is None and isinstance(given, np.ndarray) and given.size:
+        _warn_of_rounding(given, converted, column_names(X))
+    return converted
+
+
+def _warn_of_rounding(given: np.ndarray, converted: np.ndarray, names: list[str] | None) -> None:
+    if converted.dtype == np.float64 or (given.dtype.kind == "f" and given.itemsize <= 4):
+        return
+    sample = given[pilot_rows(len(given))].astype(np.float64, copy=False)
+    with warnings.catch_warnings(action="ignore"):
+        step = np.abs(sample[0]) * np.finfo(np.float32).eps
+        # Most tables are cleared by two of their rows, which keeps a small fit quick.
+        suspects = np.flatnonzero(step > 1e-5 * np.abs(sample[0] - sample[-1]))
+        for index in suspects[step[suspects] > 1e-3 * sample[:, suspects].std(axis=0)]:
+            column = given[:, index].astype(np.float64)
+            error = (converted[:, index] - column).std()
+            if error > 1e-4 * column.std() and np.ptp(column) > 1e-14 * np.abs(column[0]):
+                warn(
+                    f"Float32 cannot hold {describe_column(index, names)} of `X`: its mean is "
+                    f"{column.mean():.6g} and its spread only {column.std():.3g}. Subtract the "
+                    "mean first, or enable x64 with `jax.config.update('jax_enable_x64', True)`.",
+                    PrecisionWarning,
+                )
+
+
+def per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
+    """An array with `n` rows, each of one of `shapes`. A column counts as a vector."""
+    array = floating(value, name)
+    if () in shapes and array.shape[1:] == (1,):
+        array = array[:, 0]
+    if array.ndim and len(array) != n:
+        raise ValueError(f"`{name}` has {len(array)} rows, but `X` has {n}: give one for each row.")
+    if array.ndim == 0 or array.shape[1:] not in shapes:
+        wanted = " or ".join(str((n, *shape)) for shape in shapes)
+        hint = " For several classes, pass `model=Softmax(k)` or `OneVsAll(k)`." * (
+            name == "y" and shapes == ((),) and array.ndim == 2
+        )
+        raise ValueError(f"`{name}` must have shape {wanted}, not {array.shape}.{hint}")
+    return array
+
+
+def per_feature(value: Any, name: str, d: int) -> Any:
+    array = floating(value, name)
+    if array.shape not in ((), (d,)):
+        raise ValueError(
+            f"`{name}` must be a scalar or one value a feature, shape {(d,)}, not {array.shape}. "
+            "To try several values, use `jaxlogit.path` or `jax.vmap`."
+        )
+    return array
+
+
+def check_model(model: Any) -> Model:
+    if model is None:
+        return Binary()
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"`model` must be Binary(), Softmax(k), OneVsAll(k) or Linear(), not {model!r}."
+        )
+    return model
+
+
+def gather(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    l2: Any = 0.0,
+    l1: Any = None,
+    bounds: Any = None,
+) -> Inputs:
+    """All the numbers of one problem, from an `X` that has been through `matrix`."""
+    (n, d), classes = X.shape, class_shape(model)
+    if n == 0:
+        raise ValueError("`X` has no rows: there is nothing to fit or score.")
+    lower = upper = None
+    if bounds is not None:
+        if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+            raise TypeError("`bounds` must be a pair `(lower, upper)`, with None for an open side.")
+        lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d)
+        upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d)
+    return Inputs(
+        X,
+        per_row(y, "y", n, *dict.fromkeys([(), classes])),
+        None if weights is None else per_row(weights, "weights", n, ()),
+        None if offset is None else per_row(offset, "offset", n, classes),
+        per_feature(0.0 if l2 is None else l2, "l2", d),
+        None if l1 is None else per_feature(l1, "l1", d),
+        lower,
+        upper,
+    )
+
+
+def parameters(params: Any, name: str = "params") -> tuple[Params, tuple[int, ...]]:
+    """`params` with array leaves, and the shape of its batch."""
+    if not isinstance(params, Params):
+        hint = "Pass `result.params`." if hasattr(params, "params") else "See `Params.from_vector`."
+        raise TypeError(f"`{name}` must be a Params, not a {type(params).__name__}. {hint}")
+    model = check_model(params.model)
+    coef = floating(params.coef, f"{name}.coef")
+    intercept = floating(params.intercept, f"{name}.intercept")
+    classes = class_shape(model)
+    depth = coef.ndim - 1 - len(classes)
+    batch = coef.shape[: max(depth, 0)]
+    if depth < 0 or coef.shape[depth + 1 :] != classes or intercept.shape != batch + classes:
+        raise ValueError(
+            f"`{name}` has coef {coef.shape} and intercept {intercept.shape}, but {model} needs "
+            + (f"(d, {classes[0]}) and {classes}" if classes else "(d,) and ()")
+            + ", after any batch axes that both share."
+        )
+    return Params(coef, intercept, model), batch

@@ -1,0 +1,106 @@
+"""Why an input is invalid, in words. The compiled program only says that it is."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlogit._src.host.conversion import describe_column
+from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.models import Binary, Linear, Model, valid_labels
+
+_ENCODE = "`codes, classes = jaxlogit.encode_labels(y)`"
+
+
+def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
+    if values.ndim == 0:
+        return f"`{name}` is {values:g}"
+    place = tuple(np.argwhere(bad)[0])
+    return f"`{name}` is {values[place]:g} at {unit} {place[0]}"
+
+
+def check_finite_matrix(X: Any, names: list[str] | None) -> None:
+    X = np.atleast_2d(np.asarray(X))
+    bad = ~np.isfinite(X)
+    if bad.any():
+        row, column = np.unravel_index(bad.argmax(), bad.shape)
+        what = "NaN" if np.isnan(X[row, column]) else f"infinite, or too large for {X.dtype},"
+        raise ValueError(
+            f"`X` is {what} at row {row}, {describe_column(column, names)} "
+            f"({bad.sum()} such cells in all). Drop those rows, or fill in the values."
+        )
+
+
+def _check_labels(model: Model, y: np.ndarray) -> None:
+    bad = ~np.asarray(valid_labels(model, y))  # type: ignore[arg-type]
+    if not bad.any():
+        return
+    row = bad.argmax()
+    found = f"`y` is {y[row]:g} at row {row}" if y.ndim == 1 else f"Row {row} of `y` is {y[row]}"
+    if not np.isfinite(y[row]).all():
+        raise ValueError(f"{found}. Drop the rows whose label is missing or infinite.")
+    if y.ndim == 2:
+        raise ValueError(
+            f"{found}, but {model} takes a matrix of numbers in [0, 1], whose rows sum to 1 under "
+            "Softmax. Normalize the rows, or use OneVsAll(k, multilabel=True)."
+        )
+    count = len(np.unique(y))
+    if not isinstance(model, Binary):
+        raise ValueError(
+            f"{found}, but {model} takes the class numbers 0 to k - 1, and `y` has {count} "
+            f"distinct values. Number them with {_ENCODE}, and set k to `len(classes)`."
+        )
+    remedy = f"Turn its two labels into 0 and 1 with {_ENCODE}."
+    if count > 2:
+        remedy = (
+            f"For {count} classes, pass `model=Softmax({count})` or `OneVsAll({count})`, with "
+            f"labels from {_ENCODE}. For counts, pass `y / trials` with `weights=trials`."
+        )
+    raise ValueError(f"{found}, but Binary() takes booleans or numbers in [0, 1]. {remedy}")
+
+
+def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -> None:
+    """Raise for the first value that cannot be fitted or scored."""
+    check_finite_matrix(inputs.X, names)
+    _check_labels(model, np.asarray(inputs.y, float))
+    for name, unit in [("weights", "row"), ("l2", "feature"), ("l1", "feature")]:
+        if getattr(inputs, name) is not None:
+            values = np.asarray(getattr(inputs, name), float)
+            bad = ~(np.isfinite(values) & (values >= 0))
+            if bad.any():
+                found = _first(name, values, bad, unit)
+                raise ValueError(f"{found}. Use finite values that are zero or more.")
+    if inputs.weights is not None and not np.any(inputs.weights):
+        raise ValueError("`weights` are all zero. Give at least one row a positive weight.")
+    if inputs.offset is not None:
+        offset = np.asarray(inputs.offset, float)
+        if not np.isfinite(offset).all():
+            found = _first("offset", offset, ~np.isfinite(offset), "row")
+            raise ValueError(f"{found}. Use finite offsets, or drop those rows.")
+    if inputs.lower is not None:
+        lower, upper = np.broadcast_arrays(*np.atleast_1d(inputs.lower, inputs.upper))
+        bad = ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
+        if bad.any():
+            at = bad.argmax()
+            raise ValueError(
+                f"`bounds` are ({lower[at]:g}, {upper[at]:g}) at feature {at}, which holds no "
+                "finite value. Give `(lower, upper)` with lower <= upper."
+            )
+
+
+def class_totals(model: Model, inputs: Inputs) -> np.ndarray:
+    """The weight of each class; for `Binary`, of class 0 and class 1."""
+    y = np.asarray(inputs.y, float)
+    weights = np.ones(len(y)) if inputs.weights is None else np.asarray(inputs.weights, float)
+    if isinstance(model, Binary | Linear):
+        return np.array([weights @ (1 - y), weights @ y])
+    return weights @ y if y.ndim == 2 else np.bincount(y.astype(int), weights, model.k)
+
+
+def check_two_classes(model: Model, inputs: Inputs) -> None:
+    present = np.flatnonzero(class_totals(model, inputs))
+    if len(present) == 1 and not getattr(model, "multilabel", False):
+        among = "" if inputs.weights is None else " among the rows of positive weight"
+        raise ValueError(
+            f"`y` has one class only ({present[0]}){among}, so there is nothing to tell apart. "
+            "Include rows of at least two classes."
+        )

@@ -1,0 +1,81 @@
+"""The arguments that steer a search, shared by `fit` and `minimize`."""
+
+import operator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogit._src.host.conversion import floating
+from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.solvers.gradient_descent import GradientDescent
+from jaxlogit._src.solvers.optax_adapter import Optax
+
+MAX_DENSE_PARAMETERS = 8192
+_DEFAULT_MAX_ITER = 2000
+
+
+def count(value: Any, name: str, least: int) -> int:
+    """A static whole number."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"`{name}` must be a Python integer, because it shapes the program, not {value!r}."
+        ) from None
+    if number < least:
+        raise ValueError(f"`{name}` must be at least {least}, not {number}.")
+    return number
+
+
+def amount(value: Any, name: str) -> Any:
+    """A scalar that is zero or more, which may be traced."""
+    scalar = floating(value, name)
+    if scalar.ndim:
+        raise ValueError(f"`{name}` must be a scalar. To try several values, use `jax.vmap`.")
+    if is_concrete(scalar) and not 0 <= np.asarray(scalar) < np.inf:
+        raise ValueError(f"`{name}` is {scalar}. Use a finite value that is zero or more.")
+    return scalar
+
+
+def _is_transformation(value: Any) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+def as_solver(solver: Any, n_parameters: int) -> Solver | None:
+    if _is_transformation(solver):
+        return Optax(solver)
+    if isinstance(solver, Optax):
+        if not _is_transformation(solver.transformation):
+            raise TypeError("`Optax` takes an optax transformation, such as `optax.adam(1e-2)`.")
+        if solver.batch_size is not None:
+            count(solver.batch_size, "batch_size", 1)
+    elif isinstance(solver, GradientDescent) and not callable(solver.learning_rate):
+        return replace(solver, learning_rate=amount(solver.learning_rate, "learning_rate"))
+    elif solver is not None and not isinstance(solver, Solver):
+        raise TypeError(
+            "`solver` must be None, an instance such as `jaxlogit.Newton()` or "
+            f"`jaxlogit.LBFGS()`, or an optax transformation, not {solver!r}."
+        )
+    if solver is not None and solver.dense and n_parameters > MAX_DENSE_PARAMETERS:
+        raise ValueError(
+            f"{type(solver).__name__} holds a dense Hessian, and is limited to "
+            f"{MAX_DENSE_PARAMETERS:,} parameters; this problem has {n_parameters:,}. "
+            "Use `solver=None`, `LBFGS()` or `NewtonCG()`."
+        )
+    return solver
+
+
+def iteration_limit(max_iter: Any, solver: Solver | None) -> int:
+    if max_iter is not None:
+        return count(max_iter, "max_iter", 0)
+    return _DEFAULT_MAX_ITER if solver is None else solver.default_max_iter
+
+
+def history_option(history: Any) -> Any:
+    if callable(history):
+        return history
+    if history not in (None, False, True):
+        raise TypeError(f"`history` must be True, False or a function, not {history!r}.")
+    return bool(history)

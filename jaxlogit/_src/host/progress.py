@@ -1,0 +1,44 @@
+"""A progress bar, fed from inside a compiled program."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxlogit._src.lanes import range_over_lanes
+
+
+def new_bar(total: int | None, unit: str) -> Any:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise ImportError("`progress=True` needs tqdm: run `pip install tqdm`.") from None
+    return tqdm(total=total, unit=unit)
+
+
+class ProgressBar:
+    """Made while a program is traced. It opens a fresh bar each time that the program runs."""
+
+    def __init__(self, total: int | None, unit: str) -> None:
+        self._total, self._unit = total, unit
+        self._bar: Any = None
+
+    def show(self, count: Array, loss: Array | None = None) -> None:
+        # Pooled over lanes, so that a vmap makes one call and not one a lane.
+        pooled = jax.tree.map(lambda a: range_over_lanes(a, a)[1], (count, loss))
+        jax.debug.callback(self._update, *pooled)
+
+    def close(self, count: Array) -> None:
+        jax.debug.callback(self._close, range_over_lanes(count, count)[1])
+
+    def _update(self, count: Any, loss: Any = None) -> None:
+        if self._bar is None:
+            self._bar = new_bar(self._total, self._unit)
+        if loss is not None:
+            self._bar.set_postfix(loss=float(loss), refresh=False)
+        self._bar.update(int(count) - self._bar.n)
+
+    def _close(self, count: Any) -> None:
+        self._update(count)
+        self._bar.close()
+        self._bar = None

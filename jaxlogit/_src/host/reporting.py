@@ -1,0 +1,72 @@
+"""A concrete status becomes an error or a warning that names the cause and the remedy."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogit._src.host import diagnosis
+from jaxlogit._src.host.conversion import describe_column
+from jaxlogit._src.host.warn import warn
+from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.models import Binary, Model
+from jaxlogit._src.types import ConvergenceWarning, Result, SeparationWarning, Status
+
+_LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`."
+
+
+def is_concrete(*values: Any) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def warn_unless_converged(result: Result, rose: Any, measure: str, has_rate: bool) -> None:
+    """For the statuses that `fit` and `minimize` share. `measure` names `result.gap`."""
+    status, steps = int(result.status), int(result.n_iter)
+    left = f"{measure} is about {float(result.gap):.2g}"
+    if status == Status.DIVERGED:
+        message = f"The objective stopped being finite after {steps} iterations. {_LOWER_RATE}"
+    elif status == Status.MAX_ITER and has_rate and rose:
+        message = f"The objective was rising when `max_iter` ({steps}) ran out. {_LOWER_RATE}"
+    elif status == Status.MAX_ITER:
+        remedy = ", change the learning rate, scale the columns or leave `solver=None`" * has_rate
+        message = f"Not solved after {steps} iterations: {left}. Raise `max_iter`{remedy}."
+    elif status == Status.STALLED:
+        remedy = "Centre the columns, drop nearly collinear ones or raise `tol`"
+        if result.loss.dtype == np.float32:
+            remedy += "; or enable x64 with `jax.config.update('jax_enable_x64', True)`"
+        message = f"Rounding in {result.loss.dtype} stopped progress where {left}. {remedy}."
+    else:
+        return
+    warn(message, ConvergenceWarning)
+
+
+def raise_invalid(model: Model, inputs: Inputs, names: list[str] | None) -> None:
+    if is_concrete(inputs):
+        diagnosis.check_values(model, inputs, names)
+    raise ValueError(
+        "The objective is not finite at the start. Check that `init` is finite and that `tol` is "
+        "zero or more, and scale down any values of `X`, `y` or `weights` that overflow."
+    )
+
+
+def warn_of_separation(
+    model: Model, inputs: Inputs, separating: Any, intercept: bool, names: list[str] | None
+) -> None:
+    """`separating` marks the features along which the data separates."""
+    if intercept and is_concrete(inputs):
+        diagnosis.check_two_classes(model, inputs)
+        empty = np.flatnonzero(diagnosis.class_totals(model, inputs) == 0)
+        if len(empty):
+            return warn(
+                f"Class {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
+                "optimum; it is given a probability near 0. Add rows of it, or lower k.",
+                SeparationWarning,
+            )
+    columns = [describe_column(index, names) for index in np.flatnonzero(separating)]
+    listed = ", ".join(columns[:10]) + f" and {len(columns) - 10} more" * (len(columns) > 10)
+    remedy = "Add a penalty with `l2`" + ", or pass `firth=True`" * isinstance(model, Binary)
+    warn(
+        f"The data is separated along {listed or 'the intercept'}, so no finite optimum exists. "
+        f"The parameters predict well, but their sizes mean nothing. {remedy}.",
+        SeparationWarning,
+    )

@@ -1,0 +1,79 @@
+"""The numbers that define one problem, in the user's own units."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlogit._src import models
+from jaxlogit._src.arrays import divide
+from jaxlogit._src.design import Design
+from jaxlogit._src.models import Model
+from jaxlogit._src.objective import Objective
+from jaxlogit._src.penalties import Penalty
+
+
+class Inputs(NamedTuple):
+    """A pytree, in which None stands for an argument that was not given."""
+
+    X: Any
+    y: Any
+    weights: Any
+    offset: Any
+    l2: Any
+    l1: Any = None
+    lower: Any = None
+    upper: Any = None
+
+    @property
+    def smooth(self) -> bool:
+        return self.l1 is None and self.lower is None
+
+    def as_floats(self) -> "Inputs":
+        return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(float)), self)
+
+    def shares(self) -> Array:
+        """The weights, scaled to sum to 1."""
+        if self.weights is None:
+            return jnp.full(len(self.y), 1 / len(self.y), self.y.dtype)
+        return self.weights / self.weights.sum()
+
+    def valid(self, model: Model) -> Array:
+        """Whether the values can be fitted. A NaN in X shows later, in the first pass over it."""
+        checks = [models.valid_labels(model, self.y)]
+        for amount in (self.weights, self.l2, self.l1):
+            if amount is not None:
+                checks.append((amount >= 0) & (amount < jnp.inf))
+        if self.weights is not None:
+            checks.append(divide(1, self.weights.sum()) > 0)
+        if self.offset is not None:
+            checks.append(jnp.isfinite(self.offset))
+        if self.lower is not None:
+            checks += [self.lower <= self.upper, self.lower < jnp.inf, self.upper > -jnp.inf]
+        return jnp.stack([check.all() for check in checks]).all()
+
+    def standardized(self) -> "Inputs":
+        """Penalties as if each column had a weighted variance of 1. A constant one keeps its own."""
+        variance = self.design(intercept=True).column_variance(self.shares())
+        variance = jnp.where(variance > 0, variance, 1)
+        l1 = None if self.l1 is None else self.l1 * jnp.sqrt(variance)
+        return self._replace(l2=self.l2 * variance, l1=l1)
+
+    def design(self, intercept: bool) -> Design:
+        fixed = Design.conditioned(
+            lax.stop_gradient(self.X), intercept, weighted=self.weights is not None
+        )
+        return Design(self.X, fixed.shift, fixed.scale, intercept)
+
+    def objective(self, model: Model, design: Design) -> Objective:
+        """The problem in the coordinates of `design`."""
+        scale = design.scale
+        penalty = Penalty(
+            design.pad(self.l2 * scale**2),
+            None if self.l1 is None else design.pad(self.l1 * scale),
+            None if self.lower is None else design.pad(self.lower / scale, -jnp.inf),
+            None if self.upper is None else design.pad(self.upper / scale, jnp.inf),
+        )
+        targets = models.targets(model, self.y)
+        return Objective(design, targets, self.shares(), self.offset, penalty, model)

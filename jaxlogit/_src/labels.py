@@ -1,0 +1,54 @@
+"""Labels of any kind as class numbers."""
+
+from typing import Any
+
+import numpy as np
+
+
+def _is_missing(label: Any) -> bool:
+    # NaN differs from itself, and pandas' NA answers a comparison with NA.
+    same = label == label
+    return label is None or not (isinstance(same, bool | np.bool_) and same)
+
+
+def _vector(values: Any, name: str) -> np.ndarray:
+    # NumPy would turn a list of strings with a NaN in it into the string "nan".
+    array = np.asarray(values)
+    cells = np.asarray(values, object) if array.dtype.kind in "US" else array
+    if array.shape[1:] == (1,):
+        array, cells = array[:, 0], cells[:, 0]
+    if array.ndim != 1:
+        raise ValueError(f"`{name}` must be one label a row, but its shape is {array.shape}.")
+    missing = [_is_missing(cell) for cell in cells] if cells.dtype == object else cells != cells
+    if np.any(missing):
+        raise ValueError(f"`{name}` is missing at row {np.argmax(missing)}. Drop those rows.")
+    return array
+
+
+def encode_labels(y: Any, *, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """Number labels of any kind: returns `(codes, classes)`, with `classes[codes] == y`.
+
+    The classes are sorted. Pass those of the training set as `classes`, so that a test set
+    that lacks some gets the same codes.
+
+    >>> codes, classes = encode_labels(["spam", "ham", "spam"])
+    >>> codes.tolist(), classes.tolist()
+    ([1, 0, 1], ['ham', 'spam'])
+    """
+    try:
+        found, codes = np.unique(_vector(y, "y"), return_inverse=True)
+        known = found if classes is None else np.unique(_vector(classes, "classes"))
+    except TypeError:
+        raise TypeError(
+            "The labels mix kinds that cannot be sorted, such as text and numbers. "
+            "Convert them all to one kind."
+        ) from None
+    position = {label: code for code, label in enumerate(known.tolist())}
+    renumbered = np.array([position.get(label, -1) for label in found.tolist()], np.int32)[codes]
+    if (renumbered < 0).any():
+        row = int(renumbered.argmin())
+        raise ValueError(
+            f"`y` is {found.tolist()[codes[row]]!r} at row {row}, which is not in `classes`. "
+            "Add it to `classes`, or drop those rows."
+        )
+    return renumbered, known

@@ -1,0 +1,67 @@
+"""Linear regression in closed form."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit._src.arrays import cross, divide, epsilon, matmul
+from jaxlogit._src.host import conversion, diagnosis
+from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.implicit import with_derivatives
+from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.models import Linear
+from jaxlogit._src.solving import Settings
+from jaxlogit._src.types import Params, Result, Status
+
+
+def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Params:
+    """The `Linear()` parameters that solve `(X'WX + diag(l2)) coef = X'Wy`, for centred X and y.
+
+    The intercept is not penalized. The system is solved by a singular value decomposition of the
+    design, which never squares its condition number. Where several answers fit equally well,
+    it returns the shortest on columns of unit variance, so duplicated features share equally.
+    Invalid input raises, or gives NaN under a transformation.
+
+    >>> params = normal_equation([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
+    >>> [round(value, 4) for value in params.to_vector().tolist()]
+    [1.0, 2.0]
+    """
+    inputs = conversion.gather(Linear(), conversion.matrix(X), y, weights=weights, l2=l2)
+    params, valid = _compiled(inputs)
+    if is_concrete(valid, inputs) and not valid:
+        diagnosis.check_values(Linear(), inputs, conversion.column_names(X))
+        raise ValueError("The values of `X` or `y` overflow. Scale them down.")
+    return params
+
+
+@jax.jit
+def _compiled(inputs: Inputs) -> tuple[Params, Array]:
+    inputs = inputs.as_floats()
+    params = _solve(jax.lax.stop_gradient(inputs))
+    valid = inputs.valid(Linear()) & jnp.isfinite(params.to_vector()).all()
+    status = jnp.where(valid, Status.CONVERGED.value, Status.INVALID_INPUT.value)
+    # The decomposition's own derivative is infinite where singular values repeat.
+    zero = jnp.zeros_like(params.intercept)
+    result = Result(params, zero, zero, zero, status)
+    params = with_derivatives(Settings(Linear(), True, 0), result, inputs).params
+    return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), params), valid
+
+
+def _solve(inputs: Inputs) -> Params:
+    shares, (n, d) = inputs.shares(), inputs.X.shape
+    table = jnp.column_stack([inputs.X, inputs.y])
+    # Measuring from a row that counts makes a constant column exactly zero.
+    origin = table[shares.argmax()]
+    mean = matmul(shares, table - origin)
+    centred = jnp.sqrt(shares)[:, None] * (table - origin - mean)
+    rows, y = centred[:, :d], centred[:, d]
+    l2 = jnp.broadcast_to(inputs.l2, d)
+    scale = divide(1, jnp.sqrt(jnp.sum(rows**2, axis=0) + l2))
+    system = jnp.concatenate([rows, jnp.diag(jnp.sqrt(l2))]) * scale
+    left, singular, right = jnp.linalg.svd(jnp.nan_to_num(system), full_matrices=False)
+    kept = jnp.where(singular > 16 * epsilon(singular) * singular.max(initial=0), singular, 0)
+    coef = scale * cross(right, divide(cross(left[:n], y), kept))
+    mean += origin
+    return Params(coef, mean[d] - matmul(mean[:d], coef), Linear())

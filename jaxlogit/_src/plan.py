@@ -1,0 +1,46 @@
+"""Which stand-in for the Hessian, and for `solver=None` which solver, suits a problem's shape."""
+
+from typing import NamedTuple
+
+from jaxlogit._src.curvature.base import Builder
+from jaxlogit._src.curvature.diagonal import diagonal
+from jaxlogit._src.curvature.factored import factored
+from jaxlogit._src.curvature.orthogonal import orthogonal
+from jaxlogit._src.curvature.shared import shared
+from jaxlogit._src.objective import Objective
+from jaxlogit._src.sampling import row_importance
+from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
+from jaxlogit._src.solvers.newton import Newton
+
+_CHEAP_HESSIAN_PRODUCTS = 5e7
+_MAX_SAMPLED_PARAMETERS = 512
+_MAX_SHARED_WIDTH = 2048
+
+
+class Plan(NamedTuple):
+    solver: Solver
+    build: Builder
+    first_round: int = 2
+
+
+def _matrix_free(objective: Objective) -> Builder:
+    design = objective.design
+    fits = design.width <= min(_MAX_SHARED_WIDTH, design.n_rows)
+    return shared(objective) if fits else diagonal(objective)
+
+
+def plan(objective: Objective, solver: Solver | None, lanes_share_X: bool) -> Plan:
+    if solver is not None:
+        kinds = {"cholesky": factored, "qr": orthogonal, "none": _matrix_free}
+        return Plan(solver, kinds[solver.hessian](objective))
+    n, size = objective.design.n_rows, objective.size
+    if not lanes_share_X and size <= min(_MAX_SAMPLED_PARAMETERS, max(n, 64)):
+        if n * size**2 <= _CHEAP_HESSIAN_PRODUCTS:
+            return Plan(Newton(), factored(objective))
+        rows = max(2048, 40 * size if len(objective.shape) == 1 else 8 * size)
+        sample = None
+        if 2 * rows < n:
+            sample = (row_importance(objective.design, objective.weights, rows), rows)
+        return Plan(PreconditionedLBFGS(), factored(objective, sample))
+    return Plan(PreconditionedLBFGS(), _matrix_free(objective), 4)

@@ -1,0 +1,60 @@
+"""Gradient descent, exactly as in the textbook."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlogit._src.arrays import divide
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.objective import Point
+from jaxlogit._src.solvers.base import Problem, Solver, Step
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True)
+class GradientDescent(Solver):
+    """`theta <- theta - learning_rate * grad J`, on your own parameters, from zeros.
+
+    `learning_rate` is a number, which may be traced, or an optax schedule. With `normalize`,
+    each step has the length `learning_rate`, along `grad J / |grad J|`.
+    """
+
+    learning_rate: Any
+    normalize: bool = False
+
+    has_learning_rate = True
+    default_max_iter = 10_000
+
+    def init(self, problem: Problem, point: Point) -> Array:
+        return jnp.int32(0)
+
+    def step(
+        self, problem: Problem, point: Point, state: Array, preconditioner: Preconditioner
+    ) -> Step:
+        rate = self.learning_rate(state) if callable(self.learning_rate) else self.learning_rate
+        rate = lax.stop_gradient(jnp.asarray(rate, point.theta.dtype))
+        if self.normalize:
+            rate = divide(rate, jnp.linalg.norm(point.gradient))
+        after = problem.evaluate(point.theta - rate * point.gradient)
+        return Step(after, state + 1, jnp.ones((), bool))
+
+    def valid(self) -> Array | bool:
+        if callable(self.learning_rate):
+            return True
+        return (self.learning_rate >= 0) & (self.learning_rate < jnp.inf)
+
+    def user_code(self) -> Callable[[Any], Any] | None:
+        return (lambda _: self.learning_rate(0)) if callable(self.learning_rate) else None
+
+    def tree_flatten(self) -> tuple[tuple[Any], tuple[Any, bool]]:
+        if callable(self.learning_rate):
+            return (None,), (self.learning_rate, self.normalize)
+        return (self.learning_rate,), (None, self.normalize)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, bool], leaves: tuple[Any]) -> "GradientDescent":
+        return cls(static[0] or leaves[0], static[1])

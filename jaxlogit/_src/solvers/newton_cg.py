@@ -1,0 +1,50 @@
+"""Truncated Newton (Nocedal and Wright, Numerical Optimization, algorithm 7.1)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit._src.arrays import inner
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.objective import Point
+from jaxlogit._src.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solvers.line_search import line_search
+
+_MAX_INNER_STEPS = 250
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NewtonCG(Solver):
+    """Newton's method with each step solved roughly by conjugate gradients.
+
+    It needs only products with the Hessian, so it suits any number of features.
+    """
+
+    default_max_iter = 200
+
+    def step(
+        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+    ) -> Step:
+        curvature = problem.curvature_at(point)
+        steepest = -preconditioner.by_columns(point.gradient)
+        size = -inner(steepest, point.gradient)
+        enough = size * jnp.clip(jnp.sqrt(size), 1e-4, 0.1)
+
+        def unfinished(progress: Progress) -> Array:
+            return progress.remaining > enough
+
+        newton = conjugate_gradients(
+            lambda v: (problem.hessian_times(curvature, v)[0], None),
+            -point.gradient,
+            preconditioner.by_columns,
+            unfinished,
+            _MAX_INNER_STEPS,
+        )
+        descends = inner(newton.solution, point.gradient) < 0
+        after, moved = line_search(problem, point, jnp.where(descends, newton.solution, steepest))
+        return Step(after, state, moved)

@@ -1,0 +1,44 @@
+import importlib.util
+import json
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference data beside the checkout."""
+    if not (SHARED / "data").is_dir():
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("the reference data in ../shared is absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def published(shared):
+    return json.loads((shared / "data" / "published.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def hard_cases(shared):
+    spec = importlib.util.spec_from_file_location("hard_cases", shared / "hard_cases.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.CASES
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == np.float64):
+        yield request.param
