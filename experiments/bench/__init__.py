@@ -1,0 +1,1 @@
+"""Time to "solved", jaxlogit beside its peers: `python -m experiments.bench --help`."""

@@ -1,0 +1,97 @@
+"""Times jaxlogit and its peers on one task, and judges every lane."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from joblib import Memory
+
+import jaxlogit as jl
+from experiments.bench import reference, search
+from experiments.bench.problem import Answer, Judge, Problem
+from experiments.bench.records import Measurement, PeerTime, Settings
+from experiments.bench.tasks import Task
+from experiments.bench.timing import best_time
+
+
+def measure(task: Task, settings: Settings) -> Measurement:
+    problem, budget = task.problem, settings.budget
+    minima = Memory(settings.output / "minima", verbose=0).cache(reference.minima)(problem)
+
+    X, y = jax.block_until_ready(jax.device_put((problem.X, task.y)))
+    jax.clear_caches()  # so that the first call owes nothing to an earlier row
+    first_call, _ = _time(partial(task.call, X, y))
+    seconds, result = _time(partial(task.call, X, y), budget)
+    task.call(problem.X, task.y)  # whatever host input compiles is not its warm time
+    from_numpy, host_result = _time(partial(task.call, problem.X, task.y), budget)
+    bare_pass = _time_bare_pass(X, result.params, budget / 10)
+
+    judge = Judge(problem, minima)
+    excess = np.max([judge.excess(_lanes(fit.params)) for fit in (result, host_result)], axis=0)
+
+    peers = _time_peers(task, minima, settings) if settings.peers else []
+    if task.versus_one_fit:
+        peers.append(_time_one_fit(problem, X, y, budget))
+    return Measurement(
+        shape=problem.X.shape,
+        lanes=len(excess),
+        missed_lanes=int(np.sum(excess > 1)),
+        worst_excess=float(excess.max()),
+        seconds=seconds,
+        from_numpy=from_numpy,
+        first_call=first_call,
+        bare_pass=bare_pass,
+        iterations=int(np.max(result.n_iter)),
+        peers=peers,
+    )
+
+
+def _time(call: Callable[[], Any], budget: float = 0.0) -> tuple[float, Any]:
+    return best_time(lambda: jax.block_until_ready(call()), budget)
+
+
+def _lanes(params: jl.Params) -> Answer:
+    coef, intercept = np.asarray(params.coef), np.asarray(params.intercept)
+    if isinstance(params.model, jl.Softmax):
+        return [(coef, intercept)]
+    if isinstance(params.model, jl.OneVsAll):
+        coef = coef.T
+    return list(zip(coef.reshape(intercept.size, -1), intercept.ravel(), strict=True))
+
+
+def _time_bare_pass(X: jax.Array, params: jl.Params, budget: float) -> float:
+    """One `X @ coef`, as wide as one fit's logits."""
+    coef = jnp.ones(X.shape[1]) if isinstance(params.model, jl.Binary) else params.coef
+    product = partial(jax.jit(partial(jnp.matmul, precision="highest")), X, coef)
+    _time(product)
+    return _time(product, budget)[0]
+
+
+def _time_one_fit(problem: Problem, X: jax.Array, y: jax.Array, budget: float) -> PeerTime:
+    def loop() -> list[jl.Result]:
+        return [jl.fit(X, y, l2=lane.l2) for lane in problem.lanes]
+
+    _time(loop)
+    seconds = _time(loop, budget)[0] / len(problem.lanes)
+    return PeerTime("jaxlogit", seconds, "one fit, mean over the lanes")
+
+
+def _time_peers(task: Task, minima: np.ndarray, settings: Settings) -> list[PeerTime]:
+    times: list[PeerTime] = []
+    for peer in task.peers:
+        python = settings.peers_python if peer.isolated else Path(sys.executable)
+        if python is None or not python.exists():
+            times.append(PeerTime(peer.name, None, "not run: `make peers` installs it"))
+            continue
+        to_beat = min((time.seconds for time in times if time.seconds), default=math.inf)
+        job = search.Job(peer, task.problem, minima, to_beat, settings.budget)
+        times.append(search.tune(job, python))
+    return times

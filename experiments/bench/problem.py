@@ -1,0 +1,68 @@
+"""What every contender is asked to solve, and the float64 objective that judges its answer.
+
+NumPy and SciPy only, so that the peers' environment can import it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import logsumexp
+
+# A (coef, intercept) pair for each lane. A (d,) coef is binary; a (d, k) coef is softmax.
+Answer = Sequence[tuple[np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """One fit on a problem's X: a penalty, a fold, a resample or one class against the rest."""
+
+    y: np.ndarray
+    l2: float = 0.0
+    l1: float = 0.0
+    weights: np.ndarray | None = None
+
+    def objective(self, X: np.ndarray, coef: np.ndarray, intercept: np.ndarray) -> float:
+        coef = np.asarray(coef, np.float64)
+        z = X @ coef + np.asarray(intercept, np.float64)
+        if coef.ndim == 1:
+            rows = np.logaddexp(0.0, z) - self.y * z
+        else:
+            rows = logsumexp(z, axis=1) - z[np.arange(len(z)), self.y]
+        penalty = self.l2 * np.sum(coef**2) / 2 + self.l1 * np.sum(np.abs(coef))
+        return float(np.average(rows, weights=self.weights) + penalty)
+
+
+@dataclass(frozen=True)
+class Problem:
+    X: np.ndarray
+    lanes: Sequence[Lane]
+    n_logits: int = 1  # of one lane: 1 if binary, the number of classes if softmax
+    folds: np.ndarray | None = None  # each row's fold, where lanes are penalties x folds
+
+    def astype(self, dtype: str) -> Problem:
+        return replace(self, X=self.X.astype(dtype, copy=False))
+
+
+def allowed_gap(n: int) -> float:
+    """How far above the optimum a solved objective may lie; 0.005/n is 0.1 standard errors."""
+    return min(1e-6, 0.005 / n)
+
+
+class Judge:
+    """Holds answers against each lane's known minimum."""
+
+    def __init__(self, problem: Problem, minima: np.ndarray) -> None:
+        self.problem = problem.astype("float64")
+        self.minima = minima
+
+    def excess(self, answer: Answer) -> np.ndarray:
+        """Each lane's gap in units of the gap allowed, so that at most 1 is solved."""
+        X, lanes = self.problem.X, self.problem.lanes
+        values = [lane.objective(X, *fit) for lane, fit in zip(lanes, answer, strict=True)]
+        excess = (np.array(values) - self.minima) / allowed_gap(X.shape[0])
+        if np.any(excess < -0.01):
+            raise ArithmeticError("an answer lies below the reference minimum, which is wrong")
+        return np.where(np.isnan(excess), np.inf, excess)

@@ -1,0 +1,49 @@
+"""What a run is told, and what it finds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    output: Path
+    data: Path | None = None
+    peers_python: Path | None = None
+    peers: bool = True
+    quick: bool = False
+
+    @property
+    def budget(self) -> float:
+        """Seconds spent repeating a call whose time is reported."""
+        return 0.1 if self.quick else 2.0
+
+
+class MissingDataError(Exception):
+    """A row's data set is not at hand."""
+
+
+@dataclass(frozen=True)
+class PeerTime:
+    """A peer's best time to solved with its configuration, or no time and the reason."""
+
+    name: str
+    seconds: float | None
+    detail: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """jaxlogit's figures on one row, in seconds, and its peers'."""
+
+    shape: tuple[int, ...]
+    lanes: int
+    missed_lanes: int
+    worst_excess: float  # the worst lane's gap over the gap allowed
+    seconds: float
+    from_numpy: float | None = None
+    first_call: float | None = None
+    bare_pass: float | None = None
+    iterations: int | None = None
+    peers: list[PeerTime] = field(default_factory=list)

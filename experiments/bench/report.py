@@ -1,0 +1,102 @@
+"""A run as Markdown and as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+import jax
+
+from experiments.bench.records import Measurement
+
+COLUMNS = (
+    *("row", "X", "warm", "from NumPy", "first call", "iterations", "bare pass"),
+    *("fastest peer", "peer's time", "speed-up", "speed-up from NumPy", "target", "verdict"),
+)
+
+
+def describe_machine() -> dict[str, str]:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return {
+        "CPU": f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores",
+        "JAX device": jax.devices()[0].device_kind,
+        "system": f"{platform.system()} {platform.machine()}",
+        "Python": platform.python_version(),
+        **{name: version(name) for name in ("jax", "jaxlib", "numpy", "scipy")},
+    }
+
+
+@dataclass
+class Report:
+    quick: bool
+    targets: dict[str, float]
+    machine: dict[str, str] = field(default_factory=describe_machine)
+    rows: dict[str, Measurement] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+    def to_markdown(self) -> str:
+        peers = [
+            (name, peer.name, _duration(peer.seconds), peer.detail)
+            for name, row in self.rows.items()
+            for peer in row.peers
+        ]
+        sections = [
+            "Quick run: the sizes are reduced, so the targets do not apply." if self.quick else "",
+            _table(COLUMNS, map(self._cells, self.rows)),
+            _table(("row", "peer", "time", "best configuration"), peers) if peers else "",
+            "\n".join(f"- {name}: skipped, {reason}" for name, reason in self.skipped.items()),
+            "; ".join(f"{name}: {value}" for name, value in self.machine.items()),
+        ]
+        return "\n\n".join(filter(None, sections))
+
+    def _cells(self, name: str) -> list[str]:
+        row, target = self.rows[name], self.targets[name]
+        solved = [(peer.seconds, peer.name) for peer in row.peers if peer.seconds]
+        peer_seconds, peer_name = min(solved) if solved else (None, "-")
+
+        def speed_up(seconds: float | None) -> str:
+            if row.missed_lanes or peer_seconds is None or seconds is None:
+                return "-"
+            return f"{peer_seconds / seconds:.3g}x"
+
+        if row.missed_lanes:
+            verdict = (
+                f"MISS: {row.missed_lanes} of {row.lanes} unsolved, "
+                f"up to {row.worst_excess:.3g}x the gap allowed"
+            )
+        elif peer_seconds is None or self.quick:
+            verdict = "solved"
+        else:
+            verdict = "solved, " + ("met" if peer_seconds / row.seconds >= target else "short")
+        return [
+            name,
+            " x ".join(f"{size:,}" for size in row.shape),
+            *map(_duration, (row.seconds, row.from_numpy, row.first_call)),
+            "-" if row.iterations is None else str(row.iterations),
+            _duration(row.bare_pass),
+            peer_name,
+            _duration(peer_seconds),
+            *map(speed_up, (row.seconds, row.from_numpy)),
+            f"{target:.2g}x",
+            verdict,
+        ]
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{1e3 * seconds:.3g} ms"
+
+
+def _table(header: tuple[str, ...], rows: Iterable[Iterable[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

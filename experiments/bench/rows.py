@@ -1,0 +1,66 @@
+"""The benchmark's rows. A new row is one entry of `ROWS`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from experiments.bench import tasks, workloads
+from experiments.bench.measure import measure
+from experiments.bench.records import Measurement, MissingDataError, Settings
+from experiments.bench.startup import measure_startup
+
+QUICK_ROWS = 1_000
+
+Source = Callable[[Settings], workloads.Data]
+
+
+@dataclass(frozen=True)
+class Row:
+    target: float  # the fastest peer's time over jaxlogit's
+    run: Callable[[Settings], Measurement]
+
+
+def generated(generator: Callable[..., workloads.Data], **size: int) -> Source:
+    return lambda settings: generator(**(size | {"n": QUICK_ROWS} if settings.quick else size))
+
+
+def stored(name: str) -> Source:
+    def load(settings: Settings) -> workloads.Data:
+        if settings.data is None or not (settings.data / f"{name}.npz").exists():
+            raise MissingDataError(f"needs {name}.npz in the --data folder")
+        X, y = workloads.real(name, settings.data)
+        # A stride, because some files are sorted by class.
+        stride = math.ceil(len(y) / QUICK_ROWS) if settings.quick else 1
+        return X[::stride].copy(), y[::stride].copy()
+
+    return load
+
+
+def timed(target: float, source: Source, task: Callable[..., tasks.Task], **options: Any) -> Row:
+    return Row(target, lambda settings: measure(task(*source(settings), **options), settings))
+
+
+ROWS = {
+    "table": timed(6, generated(workloads.table), tasks.binary, l2=1e-5),
+    "flights": timed(8, stored("flights"), tasks.binary, l2=1e-5),
+    "adult": timed(3, stored("adult"), tasks.binary, l2=1e-4),
+    "embeddings": timed(30, generated(workloads.embeddings), tasks.softmax, l2=1e-3),
+    "mnist5k-softmax": timed(3, stored("mnist5k"), tasks.softmax, l2=1e-3),
+    "mnist5k-one-vs-all": timed(3, stored("mnist5k"), tasks.one_vs_all, l2=1e-3),
+    "letter": timed(4, stored("letter"), tasks.softmax, l2=1e-4),
+    "covtype15k": timed(6, stored("covtype15k"), tasks.softmax, l2=1e-4),
+    "saheart-sized": timed(3, lambda _: workloads.study(462, 7), tasks.binary, l2=0.0),
+    "startup": Row(1 / 2.5, partial(measure_startup, cached=False)),
+    "startup-cached": Row(1 / 1.25, partial(measure_startup, cached=True)),
+    "study-cv": timed(25, generated(workloads.study), tasks.cross_validation, n_folds=5),
+    "study-vmap": timed(1 / 6, generated(workloads.study), tasks.penalty_vmap),
+    "study-bootstrap": timed(
+        40, generated(workloads.study, n=2_000, d=20), tasks.bootstrap, l2=1e-4, n_resamples=1_000
+    ),
+    "wide-path": timed(1, generated(workloads.wide), tasks.l1_path),
+    "leukemia-path": timed(1, stored("leukemia"), tasks.l1_path),
+}

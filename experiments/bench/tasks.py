@@ -1,0 +1,80 @@
+"""The kinds of work that are timed: each states its lanes, jaxlogit's call and its peers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxlogit as jl
+from experiments.bench.peers import ADELIE, GLMNET, GLUM, OPTAX, SKLEARN, SKLEARN_CV, Peer
+from experiments.bench.problem import Lane, Problem
+
+PENALTIES = np.logspace(0, -5, 32)
+
+
+@dataclass(frozen=True)
+class Task:
+    problem: Problem
+    y: np.ndarray
+    call: Callable[[Any, Any], jl.Result]  # of X and y; its lanes are in the problem's order
+    peers: Sequence[Peer]
+    versus_one_fit: bool = False  # the yardstick is jaxlogit's own time for a single lane
+
+
+def binary(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
+    call = partial(jl.fit, l2=l2) if l2 else jl.fit
+    return Task(Problem(X, [Lane(y, l2)]), y, call, [SKLEARN, GLUM, OPTAX])
+
+
+def softmax(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
+    k = int(y.max()) + 1
+    call = partial(jl.fit, model=jl.Softmax(k), l2=l2)
+    return Task(Problem(X, [Lane(y, l2)], n_logits=k), y, call, [SKLEARN, OPTAX])
+
+
+def one_vs_all(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
+    k = int(y.max()) + 1
+    lanes = [Lane((y == label).astype(y.dtype), l2) for label in range(k)]
+    call = partial(jl.fit, model=jl.OneVsAll(k), l2=l2)
+    return Task(Problem(X, lanes), y, call, [SKLEARN, GLUM, OPTAX])
+
+
+def cross_validation(X: np.ndarray, y: np.ndarray, *, n_folds: int) -> Task:
+    folds = np.arange(len(y)) % n_folds
+    training = [(folds != fold).astype(X.dtype) for fold in range(n_folds)]
+    lanes = [Lane(y, l2, weights=weights) for l2 in PENALTIES for weights in training]
+
+    def call(X: Any, y: Any) -> jl.Result:
+        validation = jl.cross_validate(X, y, l2=PENALTIES, folds=folds)
+        jax.block_until_ready((validation.scores, validation.result))
+        return validation.fits
+
+    return Task(Problem(X, lanes, folds=folds), y, call, [SKLEARN_CV])
+
+
+def penalty_vmap(X: np.ndarray, y: np.ndarray) -> Task:
+    def call(X: Any, y: Any) -> jl.Result:
+        return jax.vmap(lambda l2: jl.fit(X, y, l2=l2))(PENALTIES)
+
+    lanes = [Lane(y, float(l2)) for l2 in PENALTIES]
+    return Task(Problem(X, lanes), y, call, [], versus_one_fit=True)
+
+
+def bootstrap(X: np.ndarray, y: np.ndarray, *, l2: float, n_resamples: int) -> Task:
+    key = jax.random.key(0)
+    counts = np.asarray(jl.bootstrap_weights(key, len(y), n_resamples=n_resamples), X.dtype)
+    lanes = [Lane(y, l2, weights=weights) for weights in counts]
+    call = partial(jl.bootstrap, key, n_resamples=n_resamples, l2=l2)
+    return Task(Problem(X, lanes), y, call, [SKLEARN])
+
+
+def l1_path(X: np.ndarray, y: np.ndarray) -> Task:
+    """50 values down from the smallest l1 that zeroes every coefficient, given to all alike."""
+    grid = np.abs(X.T @ (y - y.mean())).max() / len(y) * np.logspace(0, -1.5, 50)
+    lanes = [Lane(y, l1=l1) for l1 in grid]
+    return Task(Problem(X, lanes), y, partial(jl.path, l1=grid), [GLMNET, ADELIE])

@@ -1,0 +1,91 @@
+"""The benchmark's data: seeded generators, and real sets as their users would scale them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse as sp
+from scipy.special import expit
+
+Data = tuple[np.ndarray, np.ndarray]
+
+
+def _correlated(rng: np.random.Generator, n: int, d: int) -> np.ndarray:
+    """Features whose covariance has eigenvalues 1/j, as learned embeddings roughly do."""
+    rotation, _ = np.linalg.qr(rng.standard_normal((d, d)))
+    X = (rng.standard_normal((n, d)) / np.sqrt(np.arange(1, d + 1))) @ rotation
+    return X / X.std(axis=0)
+
+
+def _labels(rng: np.random.Generator, score: np.ndarray, bias: float = 0.0) -> np.ndarray:
+    logits = 2.0 * (score - score.mean()) / score.std() + bias
+    return (rng.random(len(score)) < expit(logits)).astype(np.int32)
+
+
+def table(n: int = 500_000, seed: int = 0) -> Data:
+    """A business table: 30 correlated and 10 skewed columns, and 60 dummies, some rare."""
+    rng = np.random.default_rng(seed)
+    dense = _correlated(rng, n, 40)
+    dense[:, 30:] = np.exp(dense[:, 30:])
+    dense = (dense - dense.mean(axis=0)) / dense.std(axis=0)
+    dummies = []
+    for levels in (6, 16, 41):
+        share = 1.0 / np.arange(1, levels + 1) ** 1.7
+        level = rng.choice(levels, n, p=share / share.sum())
+        dummies.append(level[:, None] == np.arange(1, levels))
+    X = np.hstack([dense, *dummies]).astype(np.float32)
+    return X, _labels(rng, X @ rng.standard_normal(100), bias=-1.5)
+
+
+def embeddings(n: int = 20_000, d: int = 512, k: int = 20, seed: int = 0) -> Data:
+    """A linear probe: k overlapping classes in a correlated space with a common mean."""
+    rng = np.random.default_rng(seed)
+    X = _correlated(rng, n, d)
+    logits = X @ rng.standard_normal((d, k))
+    y = (4.0 * logits / logits.std() + rng.gumbel(size=(n, k))).argmax(axis=1)
+    return (X + rng.standard_normal(d)).astype(np.float32), y.astype(np.int32)
+
+
+def study(n: int = 20_000, d: int = 200, seed: int = 0) -> Data:
+    """A mid-sized binary problem, for sweeps and bootstraps."""
+    rng = np.random.default_rng(seed)
+    X = _correlated(rng, n, d)
+    return X.astype(np.float32), _labels(rng, X @ rng.standard_normal(d))
+
+
+def wide(n: int = 1_000, d: int = 5_000, seed: int = 0) -> Data:
+    """More features than rows, neighbours correlated, 30 of them informative."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((n, d))
+    for j in range(1, d):
+        X[:, j] = 0.6 * X[:, j - 1] + 0.8 * X[:, j]
+    informative = rng.choice(d, 30, replace=False)
+    return X.astype(np.float32), _labels(rng, X[:, informative] @ rng.standard_normal(30))
+
+
+def text(n: int = 50_000, d: int = 50_000, seed: int = 0) -> tuple[sp.csr_matrix, np.ndarray]:
+    """Tf-idf rows of unit length: 80 draws a document from a Zipf vocabulary."""
+    rng = np.random.default_rng(seed)
+    share = 1.0 / np.arange(10, d + 10)
+    words = rng.choice(d, n * 80, p=share / share.sum())
+    counts = sp.csr_matrix((np.ones(n * 80), (np.repeat(np.arange(n), 80), words)), shape=(n, d))
+    X = counts @ sp.diags(np.log(n / (1.0 + counts.getnnz(axis=0))))
+    X = sp.diags(1.0 / np.sqrt(np.asarray(X.multiply(X).sum(axis=1)).ravel())) @ X
+    return X.tocsr().astype(np.float32), _labels(rng, X @ rng.standard_normal(d))
+
+
+def real(name: str, folder: Path) -> Data:
+    """A real data set in its stored row order, scaled as its users would scale it."""
+    file = folder / f"{name}.npz"
+    stored = np.load(file)
+    if "indptr" in stored:
+        X = sp.load_npz(file).astype(np.float64).log1p()
+        norms = np.sqrt(np.asarray(X.multiply(X).sum(axis=1)).ravel())
+        X = (sp.diags(1.0 / np.maximum(norms, 1e-12)) @ X).tocsr()
+    elif name == "mnist5k":
+        X = stored["X"] / 255.0
+    else:
+        X = stored["X"]
+        X = (X - X.mean(axis=0)) / np.where(X.std(axis=0) > 0, X.std(axis=0), 1.0)
+    return X.astype(np.float32), stored["y"].astype(np.int32)

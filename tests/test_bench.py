@@ -1,0 +1,102 @@
+import json
+import math
+import runpy
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from sklearn.linear_model import LogisticRegression
+
+from experiments.bench import reference, tasks, workloads
+from experiments.bench.__main__ import main
+from experiments.bench.peers import GLUM, SKLEARN
+from experiments.bench.problem import Judge, Lane, Problem
+from experiments.bench.records import Measurement, PeerTime
+from experiments.bench.report import Report
+from experiments.bench.rows import ROWS, timed
+from experiments.bench.search import FIRST_RUNG, TOLERANCES, loosest_solving
+
+SHARED = Path(__file__).parents[2] / "shared" / "workloads.py"
+
+
+@pytest.mark.skipif(not SHARED.exists(), reason="the original generators are not at hand")
+@pytest.mark.parametrize("name", ["table", "embeddings", "study", "wide", "text"])
+def test_generators_match_the_originals(name):
+    ours, original = getattr(workloads, name), runpy.run_path(str(SHARED))[name]
+    assert ours.__defaults__ == original.__defaults__
+    for actual, expected in zip(ours(n=60), original(n=60), strict=True):
+        if sp.issparse(expected):
+            actual, expected = actual.toarray(), expected.toarray()
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize(("k", "l2", "l1"), [(2, 1e-3, 0.0), (4, 1e-3, 0.0), (2, 0.0, 3e-2)])
+def test_judge_accepts_an_optimum_and_refuses_a_near_miss(k, l2, l1):
+    X, y = workloads.embeddings(200, 6, k)
+    problem = Problem(X, [Lane(y, l2, l1)], n_logits=1 if k == 2 else k)
+    judge = Judge(problem, reference.minima(problem))
+    peer = LogisticRegression(
+        C=1 / ((l1 + l2) * len(y)),
+        l1_ratio=l1 / (l1 + l2),
+        solver="saga" if l1 else "newton-cg",
+        tol=1e-10,
+        max_iter=10_000,
+    ).fit(X.astype(float), y)
+    coef = peer.coef_.T.squeeze()
+
+    assert abs(judge.excess([(coef, peer.intercept_)])) < 1e-4
+    assert judge.excess([(1.02 * coef, peer.intercept_)]) > 1
+    with np.errstate(invalid="ignore"):
+        assert judge.excess([(coef, np.nan)]) > 1
+
+
+@pytest.mark.parametrize("needed", [2e-2, 2e-7])
+def test_search_ends_on_the_loosest_tolerance_that_solves(needed):
+    *_, (_, rung) = loosest_solving(lambda tol: (1.0, (tol / needed) ** 2), FIRST_RUNG, math.inf)
+    assert TOLERANCES[rung] <= needed < TOLERANCES[rung - 1]
+
+
+@pytest.mark.parametrize(("to_beat", "attempts"), [(0.5, 1), (math.inf, 3)])
+def test_search_drops_a_slow_or_stuck_configuration(to_beat, attempts):
+    tried = []
+
+    def never_solves(tol):
+        tried.append(tol)
+        return 1.0, 50.0
+
+    assert not list(loosest_solving(never_solves, FIRST_RUNG, to_beat))
+    assert len(tried) == attempts
+
+
+def test_a_miss_earns_no_speed_up():
+    peers = [PeerTime("slow", 9.0, ""), PeerTime("fast", 7.0, ""), PeerTime("lost", None, "miss")]
+    rows = {
+        "hit": Measurement((10, 2), 4, 0, 0.5, seconds=1.0, peers=peers),
+        "missed": Measurement((10, 2), 4, 1, 30.0, seconds=1.0, peers=peers),
+    }
+    report = Report(quick=False, targets=dict.fromkeys(rows, 8), rows=rows)
+    hit, missed = report.to_markdown().splitlines()[2:4]
+
+    assert "| fast | 7.00 s | 7x | - | 8x | solved, short |" in hit
+    assert "| - | - | 8x | MISS: 1 of 4 unsolved" in missed
+
+
+def test_a_row_runs_end_to_end(tmp_path, capsys, monkeypatch):
+    def without_optax(X, y):  # it compiles for longer than all the rest takes
+        return replace(tasks.binary(X, y, l2=1e-3), peers=[SKLEARN, GLUM])
+
+    monkeypatch.setitem(ROWS, "tiny", timed(1, lambda _: workloads.study(462, 7), without_optax))
+    arguments = ["--quick", "--only", "tiny", "flights", "--output", str(tmp_path)]
+    assert main([*arguments, "--peers-python", str(tmp_path / "absent")]) == 0
+
+    report = json.loads((tmp_path / "bench-quick.json").read_text())
+    row = report["rows"]["tiny"]
+    assert row["shape"] == [462, 7]
+    assert row["worst_excess"] <= 1
+    scikit_learn, glum = row["peers"]
+    assert "tol=" in scikit_learn["detail"]
+    assert glum["detail"].startswith("not run")
+    assert list(report["skipped"]) == ["flights"]
+    assert "flights: skipped" in capsys.readouterr().out
