@@ -1,0 +1,196 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.special
+import sklearn.metrics
+
+from jaxlogit import metrics
+
+ROWS = 60
+rng = np.random.default_rng(0)
+BINARY, CLASSES, GUESSES = (rng.integers(k, size=ROWS) for k in (2, 3, 3))
+# Eighths are exact in float32, and make many ties, zeros and ones.
+P = rng.integers(9, size=ROWS) / 8
+PROBA = rng.multinomial(8, [0.3, 0.3, 0.4], size=ROWS) / 8
+TAGS = rng.integers(2, size=(2, ROWS, 3))
+WEIGHTS = rng.exponential(size=ROWS) * (rng.random(ROWS) < 0.8)
+
+CASES = {
+    "accuracy": ("accuracy_score", CLASSES, GUESSES, {}),
+    "accuracy-multilabel": ("accuracy_score", *TAGS, {}),
+    "log-loss": ("log_loss", BINARY, P, {}),
+    "log-loss-multiclass": ("log_loss", CLASSES, PROBA, {}),
+    "brier": ("brier_score_loss", BINARY, P, {}),
+    "brier-two-columns": ("brier_score_loss", BINARY, np.column_stack([1 - P, P]), {}),
+    "brier-one-hot": ("brier_score_loss", np.eye(3)[CLASSES], PROBA, {}),
+    "auc": ("roc_auc_score", BINARY, P, {}),
+    "auc-macro": ("roc_auc_score", CLASSES, PROBA, {"multi_class": "ovr"}),
+    "auc-weighted": (
+        "roc_auc_score",
+        CLASSES,
+        PROBA,
+        {"multi_class": "ovr", "average": "weighted"},
+    ),
+    "auc-multilabel": ("roc_auc_score", TAGS[0], PROBA, {"average": None}),
+    "confusion": ("confusion_matrix", 5 * CLASSES - 3, 5 * GUESSES - 3, {}),
+    "confusion-labels": ("confusion_matrix", CLASSES, GUESSES, {"labels": [2, 7, 0]}),
+}
+
+
+def assert_equals_scikit_learn(case, weights, dtype):
+    name, true, predicted, options = CASES[case]
+    predicted = predicted.astype(dtype)
+    options = {**options, "sample_weight": weights}
+    expected = getattr(sklearn.metrics, name)(true, predicted, **options)
+    found = getattr(metrics, name)(true, predicted, **options)
+    assert found.shape == np.shape(expected)
+    np.testing.assert_allclose(found, expected, rtol=4 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_equals_scikit_learn(case):
+    assert_equals_scikit_learn(case, None, np.float32)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_weighted_equals_scikit_learn(case, dtype):
+    assert_equals_scikit_learn(case, WEIGHTS, dtype)
+
+
+@pytest.mark.parametrize("name", metrics.__all__)
+def test_under_jit_and_vmap_only_bad_lanes_are_nan(name):
+    options = {"labels": range(2)} if name == "confusion_matrix" else {}
+    predicted = np.round(P) if name in ("accuracy_score", "confusion_matrix") else P
+    lanes = np.tile(np.float32([BINARY, predicted, WEIGHTS]), (5, 1, 1))
+    lanes[1, 0, 3], lanes[2, 1, 3], lanes[3, 2, 3], lanes[4, 2] = 0.5, np.nan, -1, 0
+
+    def score(lane, module=metrics):
+        return getattr(module, name)(lane[0], lane[1], sample_weight=lane[2], **options)
+
+    found = jax.jit(jax.vmap(score))(lanes)
+    np.testing.assert_allclose(found[0], score(lanes[0], sklearn.metrics), rtol=5e-7)
+    assert np.isnan(found[1:]).all()
+
+
+@pytest.mark.parametrize("name", metrics.__all__)
+def test_float32_is_accurate_at_millions_of_rows(name):
+    rng = np.random.default_rng(1)
+    # Few distinct rows, many times over: their rounding errors add up instead of cancelling, and
+    # scikit-learn can score them from their counts.
+    rows = rng.integers(ROWS, size=2_000_000)
+    predicted = np.round(P) if name in ("accuracy_score", "confusion_matrix") else 0.1 + 0.8 * P
+    weights = np.full(len(rows), 0.1)
+    found = getattr(metrics, name)(BINARY[rows], predicted[rows], sample_weight=weights)
+    counts = np.bincount(rows, weights)
+    expected = getattr(sklearn.metrics, name)(BINARY, predicted, sample_weight=counts)
+    assert found.dtype == np.float32
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def test_auc_is_the_share_of_pairs_in_order():
+    scores = np.float32((-1) ** np.arange(ROWS) * scipy.special.logit(P))
+    positive, negative = scores[BINARY == 1, None], scores[BINARY == 0]
+    assert np.isinf(scores).any() and np.signbit(scores[scores == 0]).any()
+    pairs = np.mean((positive > negative) + 0.5 * (positive == negative))
+    assert metrics.roc_auc_score(BINARY, scores) == pytest.approx(pairs, rel=2e-7)
+    assert metrics.roc_auc_score(BINARY, np.zeros(ROWS)) == 0.5
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e37])
+def test_the_scale_of_the_weights_does_not_matter(scale):
+    for name in ("roc_auc_score", "brier_score_loss"):
+        found = getattr(metrics, name)(BINARY, P, sample_weight=scale * WEIGHTS)
+        expected = getattr(sklearn.metrics, name)(BINARY, P, sample_weight=WEIGHTS)
+        assert found == pytest.approx(expected, rel=5e-7)
+
+
+def test_log_loss_has_the_textbook_gradient():
+    p = 0.1 + 0.8 * P
+    found = jax.grad(partial(metrics.log_loss, BINARY))(p)
+    np.testing.assert_allclose(found, (p - BINARY) / (p * (1 - p) * ROWS), rtol=1e-6)
+
+
+def test_takes_booleans_series_and_narrow_types():
+    truth = pd.Series([True, False, True], index=[7, 8, 9])
+    assert metrics.confusion_matrix(truth, [True, True, True]).tolist() == [[0, 1], [0, 2]]
+    assert metrics.brier_score_loss(truth, jnp.full(3, 0.5, jnp.bfloat16)) == 0.25
+    uniform = np.full((1, 300), 1 / 300)
+    assert metrics.log_loss(np.uint8([200]), uniform) == pytest.approx(np.log(300), rel=2e-7)
+
+
+def test_counts_under_a_trace_need_labels_and_mark_failure_with_minus_one():
+    with pytest.raises(TypeError, match=r"labels=range\(k\)"):
+        jax.jit(metrics.confusion_matrix)(BINARY, BINARY)
+    count = jax.vmap(partial(metrics.confusion_matrix, [0, 1], labels=range(2)))
+    found = count(jnp.array([[1, 1], [1, jnp.nan]]))
+    assert found.tolist() == [[[0, 1], [0, 1]], [[-1, -1], [-1, -1]]]
+
+
+@pytest.mark.parametrize("name", metrics.__all__)
+def test_shapes_never_broadcast(name):
+    score = getattr(metrics, name)
+    truth, guess, counts = BINARY, np.float32(GUESSES % 2), 1 + CLASSES
+    expected = getattr(sklearn.metrics, name)(truth, guess, sample_weight=counts)
+    np.testing.assert_allclose(
+        [
+            score(truth[:, None], guess, sample_weight=counts),
+            score(truth, guess[:, None], sample_weight=counts[:, None]),
+        ],
+        [expected, expected],
+        rtol=5e-7,
+    )
+    for true, predicted, weights, message in [
+        (BINARY, BINARY[:1], None, r"y_true has shape \(60,\) but"),
+        (BINARY, np.stack([BINARY] * 3), None, "vmap"),
+        (BINARY, BINARY, counts[:1], "one weight a row"),
+        (BINARY[:0], BINARY[:0], None, "empty"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jax.jit(score)(true, predicted, sample_weight=weights)
+
+
+def altered(array, row, value):
+    array = array.copy()
+    array[row] = value
+    return array
+
+
+@pytest.mark.parametrize(
+    ("name", "true", "predicted", "options", "message"),
+    [
+        ("accuracy_score", CLASSES, altered(GUESSES * 1.0, 4, 0.7), {}, "y_pred is 0.7 in row 4"),
+        ("accuracy_score", [2**32], [0], {}, "4294967296.*encode_labels"),
+        ("accuracy_score", [2.0**24 + 1], [2.0**24], {}, "16777217.*encode_labels"),
+        ("log_loss", altered(BINARY, 5, -1), P, {}, "y_true is -1 in row 5.*encode_labels"),
+        ("log_loss", altered(CLASSES, 2, 3), PROBA, {}, "y_true is 3 in row 2.*0 to 2"),
+        ("log_loss", BINARY, altered(P, 9, 1.5), {}, "1.5 in row 9.*predict_proba"),
+        ("log_loss", CLASSES, altered(PROBA, (7, 2), np.nan), {}, "y_proba is nan in row 7"),
+        ("log_loss", CLASSES, altered(PROBA, 7, 0.5), {}, "y_proba sums to 1.5 in row 7"),
+        ("log_loss", BINARY, P, {"sample_weight": altered(P, 1, -2)}, "weight is -2 in row 1"),
+        ("log_loss", BINARY, P, {"sample_weight": 0 * P}, "0 in every row"),
+        ("brier_score_loss", altered(np.eye(3)[CLASSES], 1, 1), PROBA, {}, "y_true sums to 3"),
+        ("roc_auc_score", P, BINARY, {}, "labels first"),
+        ("roc_auc_score", BINARY, altered(P, 8, np.nan), {}, "NaN in row 8"),
+        ("roc_auc_score", 0 * BINARY, P, {}, "class 1 has none or all"),
+        ("roc_auc_score", BINARY, P, {"sample_weight": BINARY}, "class 1 has none or all"),
+        ("roc_auc_score", BINARY, PROBA, {}, "class 2 has none or all"),
+        ("roc_auc_score", BINARY, P, {"average": "micro"}, "average must be"),
+        ("roc_auc_score", CLASSES, PROBA, {"multi_class": "ovo"}, "ovr"),
+        ("confusion_matrix", BINARY, P, {}, "y_pred is .* not a label"),
+        ("confusion_matrix", CLASSES, GUESSES, {"labels": [1, 0, 1]}, "1 twice"),
+        ("confusion_matrix", CLASSES, GUESSES, {"labels": 3}, r"range\(k\)"),
+        ("confusion_matrix", *TAGS, {}, "argmax"),
+    ],
+)
+def test_bad_values_name_the_cause(name, true, predicted, options, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(metrics, name)(true, predicted, **options)
+
+
+def test_text_labels_are_sent_to_encode_labels():
+    with pytest.raises(TypeError, match="encode_labels"):
+        metrics.accuracy_score(["a", "b"], ["a", "a"])
