@@ -19,7 +19,7 @@ from experiments.bench import reference, search
 from experiments.bench.problem import Answer, Judge, Problem
 from experiments.bench.records import Measurement, PeerTime, Settings
 from experiments.bench.tasks import Task
-from experiments.bench.timing import best_time
+from experiments.bench.timing import best_time, time_once
 
 
 def measure(task: Task, settings: Settings) -> Measurement:
@@ -28,10 +28,9 @@ def measure(task: Task, settings: Settings) -> Measurement:
 
     X, y = jax.block_until_ready(jax.device_put((problem.X, task.y)))
     jax.clear_caches()  # so that the first call owes nothing to an earlier row
-    first_call, _ = _time(partial(task.call, X, y))
-    seconds, result = _time(partial(task.call, X, y), budget)
-    task.call(problem.X, task.y)  # whatever host input compiles is not its warm time
-    from_numpy, host_result = _time(partial(task.call, problem.X, task.y), budget)
+    first_call, _ = time_once(lambda: jax.block_until_ready(task.call(X, y)))
+    seconds, result = _warm_time(partial(task.call, X, y), budget)
+    from_numpy, host_result = _warm_time(partial(task.call, problem.X, task.y), budget)
     bare_pass = _time_bare_pass(X, result.params, budget / 10)
 
     judge = Judge(problem, minima)
@@ -54,7 +53,8 @@ def measure(task: Task, settings: Settings) -> Measurement:
     )
 
 
-def _time(call: Callable[[], Any], budget: float = 0.0) -> tuple[float, Any]:
+def _warm_time(call: Callable[[], Any], budget: float) -> tuple[float, Any]:
+    jax.block_until_ready(call())  # whatever is left to compile
     return best_time(lambda: jax.block_until_ready(call()), budget)
 
 
@@ -71,16 +71,14 @@ def _time_bare_pass(X: jax.Array, params: jl.Params, budget: float) -> float:
     """One `X @ coef`, as wide as one fit's logits."""
     coef = jnp.ones(X.shape[1]) if isinstance(params.model, jl.Binary) else params.coef
     product = partial(jax.jit(partial(jnp.matmul, precision="highest")), X, coef)
-    _time(product)
-    return _time(product, budget)[0]
+    return _warm_time(product, budget)[0]
 
 
 def _time_one_fit(problem: Problem, X: jax.Array, y: jax.Array, budget: float) -> PeerTime:
     def loop() -> list[jl.Result]:
         return [jl.fit(X, y, l2=lane.l2) for lane in problem.lanes]
 
-    _time(loop)
-    seconds = _time(loop, budget)[0] / len(problem.lanes)
+    seconds = _warm_time(loop, budget)[0] / len(problem.lanes)
     return PeerTime("jaxlogit", seconds, "one fit, mean over the lanes")
 
 

@@ -147,7 +147,6 @@ class Search:
 
     def _explore(self, fit: Fit, rung: int) -> Solves:
         def attempt(tol: float) -> tuple[float, float]:
-            # Very short fits are repeated, so that a cold start does not rank them.
             seconds, answer = best_time(partial(fit, tol), self.job.budget / 20)
             return seconds, self.judge.excess(answer).max()
 

@@ -54,6 +54,13 @@ def study(n: int = 20_000, d: int = 200, seed: int = 0) -> Data:
     return X.astype(np.float32), _labels(rng, X @ rng.standard_normal(d))
 
 
+def clinic(seed: int = 0) -> Data:
+    """A small table in raw units, with the size and rough scales of ESL's heart disease data."""
+    X, y = study(462, 7, seed)
+    means, spreads = [140, 4, 5, 0.5, 26, 17, 43], [20, 5, 2, 0.5, 4, 25, 15]
+    return (X * spreads + means).astype(np.float32), y
+
+
 def wide(n: int = 1_000, d: int = 5_000, seed: int = 0) -> Data:
     """More features than rows, neighbours correlated, 30 of them informative."""
     rng = np.random.default_rng(seed)
