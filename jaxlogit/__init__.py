@@ -21,6 +21,10 @@ from jaxlogit._src.solvers.lbfgs import LBFGS
 from jaxlogit._src.solvers.newton import IRLS, Newton
 from jaxlogit._src.solvers.newton_cg import NewtonCG
 from jaxlogit._src.solvers.optax_adapter import Optax
+from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
+from jaxlogit._src.sweeps.leave_one_out import loo_logits
+from jaxlogit._src.sweeps.paths import l1_max, path
+from jaxlogit._src.sweeps.resampling import bootstrap, bootstrap_weights
 from jaxlogit._src.types import (
     ConvergenceWarning,
     Params,
@@ -37,6 +41,7 @@ __all__ = [
     "Binary",
     "ConjugateGradient",
     "ConvergenceWarning",
+    "CrossValidation",
     "GradientDescent",
     "Linear",
     "Newton",
@@ -49,16 +54,22 @@ __all__ = [
     "SeparationWarning",
     "Softmax",
     "Status",
+    "bootstrap",
+    "bootstrap_weights",
+    "cross_validate",
     "encode_labels",
     "fit",
+    "l1_max",
     "logit",
     "logits",
+    "loo_logits",
     "loss",
     "metrics",
     "minimize",
     "nll",
     "normal_equation",
     "odds",
+    "path",
     "polynomial_features",
     "predict",
     "predict_log_proba",

@@ -1,7 +1,7 @@
 """The objective and its minimum in float64 NumPy, sharing no code with the library."""
 
 import numpy as np
-from scipy.optimize import linprog
+from scipy.optimize import Bounds, linprog, minimize
 from scipy.special import expit, logsumexp, softmax
 
 import jaxlogit as jl
@@ -106,3 +106,43 @@ def is_separated(X, y, k=2):
     ])  # fmt: skip
     best = linprog(-margins.sum(0), -margins, np.zeros(len(margins)), bounds=(-1, 1))
     return -best.fun > 1e-6
+
+
+def box_optimum(X, y, *, model=None, l2=0.0, l1=0.0, bounds=(-np.inf, np.inf), weights=None):
+    """For L1 and bounds: SciPy's L-BFGS-B over each coefficient's positive and negative parts."""
+    model, X = model or jl.Binary(), np.asarray(X, float)
+    n, d = X.shape
+    classes = (model.k,) if hasattr(model, "k") else ()
+    k = classes[0] if classes else 1
+    w = np.full(n, 1 / n) if weights is None else weights / np.sum(weights)
+    target = indicator(y, k) if classes else np.asarray(y, float)[:, None]
+    centre, scale = X.mean(0), np.where(X.std(0) > 0, X.std(0), 1)
+    Z = (X - centre) / scale
+    ridge, lasso = (l2 / scale**2)[:, None], (l1 / scale)[:, None]
+
+    def unpack(v):
+        positive, negative = v[k:].reshape(2, d, k)
+        return v[:k], positive - negative, positive + negative
+
+    def value_and_gradient(v):
+        intercept, coef, size = unpack(v)
+        z = Z @ coef + intercept
+        mean = {jl.Softmax: softmax(z, axis=1), jl.Linear: z}.get(type(model), expit(z))
+        rows = row_losses(model, z if classes else z[:, 0], np.asarray(y, float))
+        slope = w[:, None] * (mean - target)
+        pull = Z.T @ slope + ridge * coef
+        value = w @ rows + np.sum(ridge * coef**2) / 2 + np.sum(lasso * size)
+        return value, np.r_[slope.sum(0), (lasso + pull).ravel(), (lasso - pull).ravel()]
+
+    lower, upper = (np.repeat(side * scale, k) for side in bounds)
+    box = Bounds(
+        np.r_[np.full(k, -np.inf), np.maximum(lower, 0), np.maximum(-upper, 0)],
+        np.r_[np.full(k, np.inf), np.maximum(upper, 0), np.maximum(-lower, 0)],
+    )
+    options = {"ftol": 0, "gtol": 1e-13, "maxiter": 20_000, "maxfun": 40_000, "maxcor": 30}
+    best = minimize(
+        value_and_gradient, np.zeros(k + 2 * d * k), jac=True, bounds=box, options=options
+    )
+    intercept, coef, _ = unpack(best.x)
+    coef = coef / scale[:, None]
+    return jl.Params(coef.reshape(d, *classes), (intercept - centre @ coef).reshape(classes), model)

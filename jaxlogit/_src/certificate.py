@@ -55,38 +55,59 @@ class GapCertificate:
         return jnp.where(self.relative, tighter, self.tol)
 
     def estimate(self, point: Point, preconditioner: Preconditioner, cautious: bool) -> Array:
-        gradient = self.objective.centre(point.gradient)
+        gradient, open = self.objective.residual(point)
+        preconditioner = preconditioner.within(open)
         if cautious:
             return preconditioner.bound(gradient)
         return inner(gradient, preconditioner.solve(gradient)) / 2
 
-    def examine(self, point: Point, preconditioner: Preconditioner, wanted: Array) -> Verdict:
+    def _newton_step(
+        self, point: Point, preconditioner: Preconditioner, wanted: Array
+    ) -> tuple[Progress, Array, Array]:
+        """The step, the gap that it shows, and whether it stays where the objective is smooth."""
         objective, goal = self.objective, self.goal(point)
-        curvature = objective.curvature_at(point)
+        hessian = objective.hessian(point)
+        gradient, open = objective.residual(point)
+        restricted = preconditioner.within(open)
+
+        def operator(v: Array) -> tuple[Array, tuple[Array, Array | None]]:
+            product, dz = hessian(v)
+            return (product, (dz, None)) if open is None else (open * product, (dz, product))
 
         def unfinished(progress: Progress) -> Array:
-            total = progress.decrease + preconditioner.bound(progress.residual)
+            total = progress.decrease + restricted.bound(progress.residual)
             # Past the goal the answer is no, and only a rough size is of use.
             rough = (progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
             return (total > goal) & ~rough
 
-        newton = conjugate_gradients(
-            lambda v: objective.hessian_times(curvature, v),
-            -objective.centre(point.gradient),
-            preconditioner.solve,
-            unfinished,
-            jnp.where(wanted, _MAX_STEPS, 0),
-        )
+        steps = jnp.where(wanted, _MAX_STEPS, 0)
+        newton = conjugate_gradients(operator, -gradient, restricted.solve, unfinished, steps)
         common = objective.penalty.ridge(point.theta - objective.centre(point.theta))
-        gap = newton.decrease + preconditioner.bound(newton.residual) + common
+        gap = newton.decrease + restricted.bound(newton.residual) + common
+        dz, pull = newton.image
+        inside = jnp.ones((), bool)
+        if open is not None:
+            # The step may release a coefficient that is held for now.
+            after = objective.penalty.face(point.theta, point.gradient + pull)
+            gap += preconditioner.bound(after.open * ~open * (point.gradient + pull + after.slope))
+            face = objective.penalty.face(point.theta, point.gradient)
+            theta = point.theta + newton.solution
+            inside = jnp.all(
+                jnp.where(open, (face.lower < theta) & (theta < face.upper), ~after.open)
+            )
+        return newton._replace(image=dz), gap, inside
+
+    def examine(self, point: Point, preconditioner: Preconditioner, wanted: Array) -> Verdict:
+        objective, goal = self.objective, self.goal(point)
+        curvature = objective.curvature_at(point)
+        newton, gap, inside = self._newton_step(point, preconditioner, wanted)
         trusted = jnp.isfinite(gap)
         separated, separating = jnp.zeros((), bool), jnp.zeros(len(point.theta), bool)
         if not isinstance(objective.model, Linear):
             trusted &= ~self._outruns_curvature(curvature, newton) | objective.has_empty_class()
-            separated, separating = separating_direction(
-                objective, point, preconditioner.solve, wanted
-            )
-            # Hard labels cannot have a negative loss, and soft ones have a larger.
+        if objective.can_separate:
+            separated, separating = separating_direction(objective, point, preconditioner, wanted)
+            # No loss is negative, so a tiny one bounds the gap.
             negligible = (point.value <= self.tol) & ~separated
             gap = jnp.where(negligible, jnp.minimum(gap, point.value), gap)
             trusted |= negligible
@@ -95,12 +116,12 @@ class GapCertificate:
         total = (jnp.sqrt(gap) + jnp.sqrt(lost)) ** 2
         solved = trusted & (total <= self.tol)
         out_of_reach = (lost > self.tol / 2) & (gap < lost / 100)
-        safe = solved & (noise < self.tol / 100) & (newton.decrease <= gap)
+        safe = solved & inside & (noise < self.tol / 100) & (newton.decrease <= gap)
         safe &= jnp.max(jnp.abs(newton.image)) < 2 * _TRUSTED_LOGIT_MOVE
         return Verdict(
             gap=total,
             solved=solved,
-            finished=(solved & (gap <= goal))
+            finished=(solved & (gap <= jnp.where(inside, goal, goal / 100)))
             | (trusted & out_of_reach)
             | (separated & (gap <= goal)),
             separated=separated,

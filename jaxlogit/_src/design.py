@@ -19,6 +19,7 @@ PILOT_ROWS = 2048
 _CPU_BLOCK_CELLS = 2**19
 _ACCELERATOR_BLOCK_CELLS = 2**26
 _MIN_BLOCK_ROWS = 1024
+_MIN_SWEEP_ROWS = 64
 
 
 def pilot_rows(n: int) -> np.ndarray:
@@ -98,7 +99,7 @@ class Design:
             response, totals = respond(z, weights, *rows)
             return z, (cross(response, block), totals)
 
-        z, (pulled, totals) = self.scan(kernel, weights, *rows)
+        z, (pulled, totals) = self.scan(kernel, weights, *rows, least_rows=_MIN_SWEEP_ROWS)
         return z, pulled.T, totals
 
     def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
@@ -140,6 +141,7 @@ class Design:
         weights: Array,
         *rows: Any,
         merge: Callable[[Array, Array], Array] = jnp.add,
+        least_rows: int = _MIN_BLOCK_ROWS,
     ) -> tuple[Any, Any]:
         """Run `kernel(block, weights, *rows) -> (per_row, totals)` over the blocks of A.
 
@@ -149,7 +151,7 @@ class Design:
         n = self.n_rows
         on_cpu = jax.default_backend() == "cpu"
         cells = _CPU_BLOCK_CELLS if on_cpu else _ACCELERATOR_BLOCK_CELLS
-        count = -(-n // max(cells // self.width, _MIN_BLOCK_ROWS))
+        count = -(-n // max(cells // self.width, least_rows))
         if count == 1:
             return kernel(self._working(self.X), weights, *rows)
         size = -(-n // count)

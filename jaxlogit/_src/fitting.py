@@ -17,6 +17,8 @@ from jaxlogit._src.models import Binary, Model, OneVsAll, Softmax, class_shape
 from jaxlogit._src.solving import Clues, Controls, Settings, solve
 from jaxlogit._src.types import Params, Result, Status
 
+_MAX_FIRTH_FEATURES = 2048
+
 
 def fit(
     X: Any,
@@ -30,6 +32,7 @@ def fit(
     fit_intercept: bool = True,
     standardize: bool = False,
     bounds: Any = None,
+    firth: bool = False,
     init: Params | None = None,
     solver: Any = None,
     tol: Any = None,
@@ -53,6 +56,8 @@ def fit(
         standardize: Penalize as if every column had unit variance, as glmnet does. The
             parameters are still in the original units.
         bounds: `(lower, upper)` for `coef`, each None, a scalar or one value a feature.
+        firth: Add Firth's bias reduction, `-log(det(information)) / (2 * sum(w))`, which keeps
+            a binary fit finite on separated data.
         init: Where to start.
         solver: A solver, or an optax transformation. None picks the fastest for the shape.
         tol: How far above its minimum the objective may end. The default is
@@ -68,8 +73,9 @@ def fit(
     """
     settings, inputs, controls = prepare(
         X, y, model=model, l2=l2, l1=l1, weights=weights, offset=offset,
-        fit_intercept=fit_intercept, standardize=standardize, bounds=bounds, init=init,
-        solver=solver, tol=tol, max_iter=max_iter, history=history, progress=progress,
+        fit_intercept=fit_intercept, standardize=standardize, bounds=bounds, firth=firth,
+        init=init, solver=solver, tol=tol, max_iter=max_iter, history=history,
+        progress=progress,
     )  # fmt: skip
     result, clues = run(compiled_fit, settings, inputs, controls)
     if reporting.is_concrete(result.status) and int(result.status) != Status.CONVERGED:
@@ -89,6 +95,7 @@ def prepare(
     fit_intercept: bool = True,
     standardize: bool = False,
     bounds: Any = None,
+    firth: bool = False,
     init: Params | None = None,
     solver: Any = None,
     tol: Any = None,
@@ -112,16 +119,34 @@ def prepare(
             f"{type(solver).__name__} needs a smooth objective, so it cannot take `l1` or "
             "`bounds`. Leave `solver=None`, which can."
         )
+    if firth:
+        _check_firth(model, inputs, solver)
     settings = Settings(
         model,
         bool(fit_intercept),
         options.iteration_limit(max_iter, solver),
         bool(standardize),
+        bool(firth),
         options.history_option(history),
         bool(progress),
     )
     tol = None if tol is None else options.amount(tol, "tol")
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol)
+
+
+def _check_firth(model: Model, inputs: Inputs, solver: Any) -> None:
+    if not isinstance(model, Binary):
+        raise ValueError(f"`firth=True` is for Binary() fits. For {model}, use `l2`.")
+    if not inputs.smooth or getattr(solver, "batch_size", None) is not None:
+        raise ValueError(
+            "`firth=True` does not combine with `l1`, `bounds` or minibatches. Use it alone or "
+            "with `l2`, under `solver=None`."
+        )
+    if inputs.X.shape[1] > _MAX_FIRTH_FEATURES:
+        raise ValueError(
+            f"`firth=True` is limited to {_MAX_FIRTH_FEATURES:,} features, and `X` has "
+            f"{inputs.X.shape[1]:,}. Use `l2`."
+        )
 
 
 def _starting_point(init: Any, model: Model, d: int) -> Params | None:

@@ -96,21 +96,19 @@ def _tangents(
     """How the parameters and the loss change, as `vary`'s argument moves `along` a direction."""
     inputs = vary(*along[0])
     design = inputs.design(settings.intercept)
-    objective = inputs.objective(params.model, design)
+    objective = inputs.objective(params.model, design, settings.firth)
     theta = objective.from_tree(params)
     point = objective.evaluate(theta)
     fixed = lax.stop_gradient(theta)
     lower, upper = lax.stop_gradient(objective.penalty.box(theta))
     on_lower, on_upper = fixed <= lower, fixed >= upper
-    free = ~on_lower & ~on_upper
-    if inputs.l1 is not None:
-        free &= (fixed != 0) | along_rows(objective.penalty.l1 == 0, theta)
+    free = objective.penalty.interior(fixed)
     # Where the bounds meet, the one that the gradient presses on is the one that holds.
     on_lower &= ~on_upper | (point.gradient > 0)
 
     def conditions(moving: Any) -> tuple[Array, Array, Array]:
         varied = vary(moving)
-        moved = varied.objective(params.model, replace(design, X=varied.X))
+        moved = varied.objective(params.model, replace(design, X=varied.X), settings.firth)
         held = jnp.zeros_like(theta)
         if varied.lower is not None:
             low, high = moved.penalty.box(theta)
@@ -129,13 +127,13 @@ def _tangents(
 
 def _solve_hessian(objective: Objective, point: Point, free: Array, rhs: Array) -> Array:
     """`H^-1 @ rhs` over the `free` parameters, differentiable in everything."""
-    curvature = objective.curvature_at(point)
+    hessian = objective.hessian(point)
 
     def restrict(v: Array) -> Array:
         return objective.centre(jnp.where(free, v, 0))
 
     def times(v: Array) -> Array:
-        return restrict(objective.hessian_times(curvature, restrict(v))[0])
+        return restrict(hessian(restrict(v))[0])
 
     def solve(_: Any, rhs: Array) -> Array:
         problem, rest = lax.stop_gradient((objective, (point, free)))
@@ -151,8 +149,8 @@ def _with_X(objective: Objective, X: Any) -> Objective:
 def _iterate(X: Any, rest: Any, lanes_share_X: bool) -> Array:
     objective, point, free, rhs = rest
     objective = _with_X(objective, X)
-    preconditioner = plan(objective, None, lanes_share_X).build(point)
-    curvature = objective.curvature_at(point)
+    preconditioner = plan(objective, None, lanes_share_X).build(point).within(free)
+    hessian = objective.hessian(point)
     # Cotangents come in any size, and their squares must not underflow.
     size = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
 
@@ -163,7 +161,7 @@ def _iterate(X: Any, rest: Any, lanes_share_X: bool) -> Array:
         return progress.remaining > (10 * epsilon(rhs)) ** 2 * progress.decrease
 
     solution = conjugate_gradients(
-        lambda v: (restrict(objective.hessian_times(curvature, v)[0]), None),
+        lambda v: (restrict(hessian(v)[0]), None),
         restrict(rhs / size),
         lambda r: restrict(preconditioner.solve(r)),
         unfinished,

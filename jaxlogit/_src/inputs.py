@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxlogit._src import models
 from jaxlogit._src.arrays import divide
 from jaxlogit._src.design import Design
+from jaxlogit._src.firth import FirthObjective
 from jaxlogit._src.models import Model
 from jaxlogit._src.objective import Objective
 from jaxlogit._src.penalties import Penalty
@@ -33,6 +34,9 @@ class Inputs(NamedTuple):
     def as_floats(self) -> "Inputs":
         return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(float)), self)
 
+    def total_weight(self) -> Array:
+        return jnp.asarray(len(self.y), float) if self.weights is None else self.weights.sum()
+
     def shares(self) -> Array:
         """The weights, scaled to sum to 1."""
         if self.weights is None:
@@ -54,7 +58,7 @@ class Inputs(NamedTuple):
         return jnp.stack([check.all() for check in checks]).all()
 
     def standardized(self) -> "Inputs":
-        """Penalties as if each column had a weighted variance of 1. A constant one keeps its own."""
+        """Penalties as if each column that is not constant had a weighted variance of 1."""
         variance = self.design(intercept=True).column_variance(self.shares())
         variance = jnp.where(variance > 0, variance, 1)
         l1 = None if self.l1 is None else self.l1 * jnp.sqrt(variance)
@@ -66,7 +70,7 @@ class Inputs(NamedTuple):
         )
         return Design(self.X, fixed.shift, fixed.scale, intercept)
 
-    def objective(self, model: Model, design: Design) -> Objective:
+    def objective(self, model: Model, design: Design, firth: bool = False) -> Objective:
         """The problem in the coordinates of `design`."""
         scale = design.scale
         penalty = Penalty(
@@ -76,4 +80,5 @@ class Inputs(NamedTuple):
             None if self.upper is None else design.pad(self.upper / scale, jnp.inf),
         )
         targets = models.targets(model, self.y)
-        return Objective(design, targets, self.shares(), self.offset, penalty, model)
+        plain = Objective(design, targets, self.shares(), self.offset, penalty, model)
+        return FirthObjective.of(plain, self.total_weight()) if firth else plain

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -52,3 +54,17 @@ def encode_labels(y: Any, *, classes: Any = None) -> tuple[np.ndarray, np.ndarra
             "Add it to `classes`, or drop those rows."
         )
     return renumbered, known
+
+
+def group_numbers(labels: Any, name: str, n: int) -> tuple[Any, int]:
+    """A number from 0 for each row's group, and how many there are: `n`, if they are traced."""
+    traced = isinstance(labels, jax.core.Tracer)
+    labels = labels if traced else _vector(labels, name)
+    if labels.shape != (n,):
+        raise ValueError(
+            f"`{name}` has shape {labels.shape}, but `X` has {n} rows: give one a row."
+        )
+    if traced:
+        return jnp.unique(labels, return_inverse=True, size=n)[1], n
+    codes, found = encode_labels(labels)
+    return codes, len(found)

@@ -4,7 +4,9 @@
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +19,9 @@ from jaxlogit._src.design import Design
 from jaxlogit._src.models import Linear, Model, Softmax
 from jaxlogit._src.penalties import Penalty
 from jaxlogit._src.types import Params
+
+Hessian = Callable[[Array], tuple[Array, Any]]
+"""From a direction to the Hessian times it, and how it moves the logits."""
 
 
 class Point(NamedTuple):
@@ -48,6 +53,11 @@ class Objective:
     model: Model = field(metadata={"static": True})
 
     convex = True
+
+    @property
+    def can_separate(self) -> bool:
+        """Whether this kind of objective can lack a finite optimum."""
+        return not isinstance(self.model, Linear)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,6 +98,16 @@ class Objective:
         dz, product, _ = self.design.sweep(direction, respond, self.weights, curvature)
         return product + self.penalty.hessian_times(direction), dz
 
+    def hessian(self, point: Point) -> Hessian:
+        return partial(self.hessian_times, self.curvature_at(point))
+
+    def residual(self, point: Point) -> tuple[Array, Array | None]:
+        """The gradient that is zero at the optimum, and under L1 or bounds, what is open."""
+        if self.penalty.smooth:
+            return self.centre(point.gradient), None
+        face = self.penalty.face(point.theta, point.gradient)
+        return face.open * self.centre(point.gradient + face.slope), face.open
+
     def centre(self, theta: Array) -> Array:
         """Softmax sees only differences between classes: drop the part common to all."""
         if not isinstance(self.model, Softmax):
@@ -114,7 +134,7 @@ class Objective:
 
     def has_empty_class(self) -> Array:
         """Whether an intercept has no finite optimum."""
-        if isinstance(self.model, Linear) or not self.design.intercept:
+        if not self.can_separate or not self.design.intercept:
             return jnp.zeros((), bool)
         return jnp.any(self.class_shares() == 0)
 

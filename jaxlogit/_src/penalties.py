@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.arrays import along_rows, inner
+from jaxlogit._src.arrays import along_rows, epsilon, inner
 
 
 class Face(NamedTuple):
@@ -64,6 +64,14 @@ class Penalty(NamedTuple):
     def clip(self, coef: Array) -> Array:
         return coef if self.lower is None else jnp.clip(coef, *self.box(coef))
 
+    def interior(self, coef: Array) -> Array:
+        """The coefficients that are at no kink and no bound."""
+        lower, upper = self.box(coef)
+        inside = (lower < coef) & (coef < upper)
+        if self.l1 is None:
+            return inside
+        return inside & ((coef != 0) | along_rows(self.l1 == 0, coef))
+
     def face(self, coef: Array, gradient: Array) -> Face:
         """`gradient` is that of the smooth part of the objective."""
         lower, upper = self.box(coef)
@@ -75,5 +83,7 @@ class Penalty(NamedTuple):
             lower = jnp.where((l1 > 0) & positive, jnp.maximum(lower, 0), lower)
             upper = jnp.where((l1 > 0) & ~positive, jnp.minimum(upper, 0), upper)
         pull = gradient + slope
-        held = ((coef <= lower) & (pull >= 0)) | ((coef >= upper) & (pull <= 0))
+        # A pull that is only rounding must not turn an exact zero into a tiny number.
+        noise = 32 * epsilon(coef) * jnp.abs(slope)
+        held = ((coef <= lower) & (pull >= -noise)) | ((coef >= upper) & (pull <= noise))
         return Face(lower, upper, slope, ~held)

@@ -7,8 +7,10 @@ from jaxlogit._src.curvature.diagonal import diagonal
 from jaxlogit._src.curvature.factored import factored
 from jaxlogit._src.curvature.orthogonal import orthogonal
 from jaxlogit._src.curvature.shared import shared
+from jaxlogit._src.firth import FirthObjective
 from jaxlogit._src.objective import Objective
 from jaxlogit._src.sampling import row_importance
+from jaxlogit._src.solvers.active_set import ActiveSet
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
 from jaxlogit._src.solvers.newton import Newton
@@ -34,6 +36,11 @@ def plan(objective: Objective, solver: Solver | None, lanes_share_X: bool) -> Pl
     if solver is not None:
         kinds = {"cholesky": factored, "qr": orthogonal, "none": _matrix_free}
         return Plan(solver, kinds[solver.hessian](objective))
+    if not objective.penalty.smooth:
+        return Plan(ActiveSet(), diagonal(objective))
+    if isinstance(objective, FirthObjective):
+        # The prior's own curvature is not in the information matrix, and has to be learnt.
+        return Plan(PreconditionedLBFGS(), factored(objective))
     n, size = objective.design.n_rows, objective.size
     if not lanes_share_X and size <= min(_MAX_SAMPLED_PARAMETERS, max(n, 64)):
         if n * size**2 <= _CHEAP_HESSIAN_PRODUCTS:

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from jaxlogit._src import models
 from jaxlogit._src.arrays import along_rows, epsilon
-from jaxlogit._src.curvature.base import Operator
+from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.objective import Objective, Point
 
@@ -32,11 +32,15 @@ class _Search(NamedTuple):
 
 
 def separating_direction(
-    objective: Objective, point: Point, precondition: Operator, wanted: Array
+    objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Array
 ) -> tuple[Array, Array]:
     """Whether a separating direction was found, and which rows of `theta` it uses."""
     binary = point.theta.ndim == 1
-    free = along_rows(objective.penalty.unpenalized, point.theta)
+    lower, upper = objective.penalty.box(point.theta)
+    # A bound on the side that a coefficient has gone to keeps it finite.
+    unbounded = jnp.isinf(jnp.where(point.theta > 0, upper, lower))
+    free = along_rows(objective.penalty.unpenalized, point.theta) & unbounded
+    precondition = preconditioner.within(None if objective.penalty.smooth else free).solve
     counted = objective.weights > 0
     y = objective.targets
     precision = min(100 * epsilon(y), 1e-9 if y.dtype == jnp.float64 else 1)
@@ -90,7 +94,8 @@ def separating_direction(
         rounding = objective.design.times(jnp.where(noise, 0, size), jnp.abs)
         harmed = gains < -along_rows(jnp.where(first, 0, precision * rounding), gains)
         lifts = gains.max() > jnp.where(first, 0, 1)
-        found = lifts & ~harmed.any()
+        allowed = (direction == 0) | jnp.isinf(jnp.where(direction > 0, upper, lower))
+        found = lifts & ~harmed.any() & allowed.all()
         held = search.held | (harmed & ~first)
         more = ~found & lifts & (search.rounds < _ROUNDS)
         return _Search(direction, held, search.rounds + 1, found, more)

@@ -9,17 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows, inner
+from jaxlogit._src.arrays import along_rows, inner, select
 from jaxlogit._src.certificate import GapCertificate
 from jaxlogit._src.design import Design
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.lanes import by_sharing
 from jaxlogit._src.models import Binary, Linear, Model, OneVsAll, targets, valid_labels
-from jaxlogit._src.objective import Objective
+from jaxlogit._src.objective import Objective, Point
 from jaxlogit._src.plan import plan
 from jaxlogit._src.solvers.base import Solver
-from jaxlogit._src.solvers.driver import Schedule, drive
+from jaxlogit._src.solvers.driver import Outcome, Schedule, drive
 from jaxlogit._src.types import Params, Result, Status
+from jaxlogit._src.working_set import solve_on_working_sets, working_set_size
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Settings:
     intercept: bool
     max_iter: int
     standardize: bool = False
+    firth: bool = False
     history: bool | Callable[[Params], Any] = False
     progress: bool = False
 
@@ -69,6 +71,17 @@ def solve(
     return by_sharing(with_X, inputs.X, (inputs._replace(X=None), controls))
 
 
+def null_params(settings: Settings, inputs: Inputs) -> Params:
+    """The best parameters that use no feature, if there is no offset."""
+    model, design = settings.model, Design.raw(inputs.X, settings.intercept)
+    if isinstance(model, OneVsAll):
+        binary = partial(null_params, replace(settings, model=Binary()))
+        each = jax.vmap(binary, (class_axes(inputs),), -1)
+        return replace(each(inputs._replace(y=targets(model, inputs.y))), model=model)
+    objective = inputs.objective(model, design)
+    return objective.as_tree(objective.base_rate())
+
+
 def as_floats(record: Any) -> Any:
     """A history's entry, in a dtype that can be padded with NaN."""
     return jax.tree.map(lambda leaf: lax.stop_gradient(jnp.asarray(leaf, float)), record)
@@ -88,7 +101,7 @@ def _certificate(objective: Objective, controls: Controls) -> GapCertificate:
         tol *= jnp.where(variance > 1e-12 * mean**2, variance, jnp.where(mean == 0, 1, mean**2))
     elif controls.tol is None and controls.solver is None:
         features = objective.penalty.unpenalized[int(objective.design.intercept) :]
-        relative = ~features.any() & ~objective.has_empty_class()
+        relative = ~features.any() & ~objective.has_empty_class() & objective.convex
     return GapCertificate(objective, tol, relative)
 
 
@@ -98,8 +111,7 @@ def _solve(
     own_units = controls.solver is not None and controls.solver.has_learning_rate
     intercept = settings.intercept
     design = Design.raw(inputs.X, intercept) if own_units else inputs.design(intercept)
-    objective = inputs.objective(settings.model, design)
-    chosen = plan(objective, controls.solver, lanes_share_X)
+    objective = inputs.objective(settings.model, design, settings.firth)
 
     if controls.init is None:
         theta = jnp.zeros(objective.shape, inputs.y.dtype) if own_units else objective.base_rate()
@@ -113,10 +125,21 @@ def _solve(
             return as_floats(settings.history(objective.params(theta)))
         return value if settings.history else None
 
-    eager = controls.solver is None
-    schedule = Schedule(settings.max_iter, chosen.first_round, eager, record, tick)
     judge, valid = _certificate(objective, controls), inputs.valid(settings.model)
-    outcome = drive(objective, judge, chosen.build, chosen.solver, start, valid, schedule)
+
+    def search(objective: Objective, start: Point, n_iter: Any, wanted: Any = True) -> Outcome:
+        solver, build, first_round = plan(objective, controls.solver, lanes_share_X)
+        eager = controls.solver is None and solver.hessian == "none"
+        schedule = Schedule(settings.max_iter, first_round, eager, record, tick)
+        its_judge = replace(judge, objective=objective)
+        return drive(objective, its_judge, build, solver, start, valid & wanted, schedule, n_iter)
+
+    sparse_answer = inputs.l1 is not None and working_set_size(inputs.X)
+    if sparse_answer and not lanes_share_X and not settings.history:
+        start, narrow, settled = solve_on_working_sets(objective, start, valid, search)
+        outcome = select(settled, narrow, search(objective, start, narrow.n_iter, ~settled))
+    else:
+        outcome = search(objective, start, 0)
 
     status = outcome.status
     unbounded = objective.has_empty_class() & (judge.tol > 0)

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jaxlogit._src.arrays import cross, divide, epsilon, matmul
 from jaxlogit._src.certificate import Verdict
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.objective import Point
+from jaxlogit._src.objective import Hessian, Point
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,11 @@ class UserFunction:
         value, gradient = lax.stop_gradient(jax.value_and_grad(self._value)(theta))
         return Point(theta, value.astype(theta.dtype), gradient)
 
-    def curvature_at(self, point: Point) -> Array:
-        return point.theta
+    def hessian(self, point: Point) -> Hessian:
+        def times(v: Array) -> tuple[Array, None]:
+            return lax.stop_gradient(jax.jvp(jax.grad(self._value), (point.theta,), (v,))[1]), None
 
-    def hessian_times(self, curvature: Array, direction: Array) -> tuple[Array, None]:
-        product = jax.jvp(jax.grad(self._value), (curvature,), (direction,))[1]
-        return lax.stop_gradient(product), None
+        return times
 
     def no_scaling(self, point: Point) -> Preconditioner:
         return Preconditioner(lambda r: r, jnp.linalg.norm)

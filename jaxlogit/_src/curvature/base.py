@@ -20,6 +20,11 @@ class Preconditioner:
     """A cautious value of `r @ H^-1 @ r / 2`: the gap that a gradient `r` leaves."""
     rescale: Operator | None = None
     """`solve` from the columns' means and spreads alone, for solvers that learn the rest."""
+    restrict: Callable[[Array], "Preconditioner"] | None = None
+
+    def within(self, open: Array | None) -> "Preconditioner":
+        """For the Hessian of the `open` parameters alone, where this kind can tell."""
+        return self if open is None or self.restrict is None else self.restrict(open)
 
     @property
     def by_columns(self) -> Operator:

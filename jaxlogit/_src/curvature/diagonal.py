@@ -12,24 +12,30 @@ def column_scaling(objective: Objective, variance: Array, trust: float) -> Preco
     """`trust` is the share of the data's curvature that the bound counts on in any direction."""
     design = objective.design
     first, second = design.moments(variance)
-    is_feature = along_rows(design.pad(jnp.ones(design.X.shape[1], bool), False), first)
+    is_feature = along_rows(design.pad(jnp.ones(len(design.scale), bool), False), first)
     mean = jnp.zeros_like(first)
     if design.intercept:
         mean = jnp.where(is_feature, divide(first, first[0]), 0)
     spread = jnp.maximum(second - mean * first, 16 * epsilon(second) * second)
     ridge = along_rows(objective.penalty.l2, spread)
 
-    def centred(r: Array) -> Array:
-        return r - mean * r[0]
+    def restrict(open: Array | None) -> Preconditioner:
+        def inverse(curvature: Array, r: Array) -> tuple[Array, Array]:
+            centred = r - mean * r[0]
+            step = divide(centred, curvature + ridge)
+            return centred, step if open is None else open * step
 
-    def solve(r: Array) -> Array:
-        step = divide(centred(r), spread + ridge)
-        return objective.centre(jnp.where(is_feature, step, step - jnp.sum(mean * step, axis=0)))
+        def solve(r: Array) -> Array:
+            step = inverse(spread, r)[1]
+            level = step - jnp.sum(mean * step, axis=0)
+            return objective.centre(jnp.where(is_feature, step, level))
 
-    def bound(r: Array) -> Array:
-        return inner(centred(r), divide(centred(r), trust * spread + ridge)) / 2
+        def bound(r: Array) -> Array:
+            return inner(*inverse(trust * spread, r)) / 2
 
-    return Preconditioner(solve, bound, solve)
+        return Preconditioner(solve, bound, solve, restrict)
+
+    return restrict(None)
 
 
 def diagonal(objective: Objective) -> Builder:

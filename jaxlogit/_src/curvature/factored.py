@@ -6,7 +6,7 @@ from jax import Array, lax
 from jaxlogit._src import models
 from jaxlogit._src.arrays import cross, inner, matmul
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.curvature.whitening import damping_for, inverse_factor, whiten
+from jaxlogit._src.curvature.whitening import damped_inverse_factor, whiten
 from jaxlogit._src.objective import Objective, Point
 from jaxlogit._src.sampling import draw_rows
 
@@ -62,12 +62,7 @@ def _couple_classes(
         classes, ridge
     )
 
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        factor, hidden = inverse_factor(hessian, state[1])
-        return factor, 30 * state[1], jnp.isnan(hidden) & (state[1] < 1)
-
-    start = (hessian, jnp.asarray(damping_for(hessian), basis.dtype), jnp.ones((), bool))
-    factor = lax.while_loop(lambda state: state[2], attempt, start)[0]
+    factor = damped_inverse_factor(hessian)
 
     def solve(r: Array) -> Array:
         step = matmul(factor, cross(factor, cross(objective.centre(r), basis).ravel()))

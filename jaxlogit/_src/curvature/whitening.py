@@ -49,6 +49,17 @@ def inverse_factor(matrix: Array, damping: Array | float) -> tuple[Array, Array]
     return scale[:, None] * inverse, damping * jnp.max(jnp.sum(inverse**2, axis=0))
 
 
+def damped_inverse_factor(matrix: Array) -> Array:
+    """`inverse_factor` at the least damping that lets it succeed."""
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        factor, hidden = inverse_factor(matrix, state[1])
+        return factor, 30 * state[1], jnp.isnan(hidden) & (state[1] < 1)
+
+    start = (matrix, jnp.asarray(damping_for(matrix), matrix.dtype), jnp.ones((), bool))
+    return lax.while_loop(lambda state: state[2], attempt, start)[0]
+
+
 def whiten(design: Design, weights: Array, ridge: Array, draft: Array | None = None) -> Array:
     """`T` with `T.T @ (A.T @ diag(weights) @ A + diag(ridge)) @ T = I`.
 

@@ -1,6 +1,6 @@
 """Arguments as users hold them become arrays of a checked shape. Values are checked later."""
 
-import warnings
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -42,10 +42,8 @@ def numeric(value: Any, name: str) -> Any:
         except ValueError:
             raise ValueError(f"The rows of `{name}` differ in length: make them equal.") from None
         if value.dtype == object and not any(isinstance(cell, str) for cell in value.flat):
-            try:
+            with suppress(TypeError, ValueError):
                 value = value.astype(np.float64)
-            except (TypeError, ValueError):
-                pass
     if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
         return value
     remedy = _ENCODE if name == "y" else "Convert it to real numbers first."
@@ -91,7 +89,7 @@ def _warn_of_rounding(given: np.ndarray, converted: np.ndarray, names: list[str]
     if converted.dtype == np.float64 or (given.dtype.kind == "f" and given.itemsize <= 4):
         return
     sample = given[pilot_rows(len(given))].astype(np.float64, copy=False)
-    with warnings.catch_warnings(action="ignore"):
+    with np.errstate(all="ignore"):
         step = np.abs(sample[0]) * np.finfo(np.float32).eps
         # Most tables are cleared by two of their rows, which keeps a small fit quick.
         suspects = np.flatnonzero(step > 1e-5 * np.abs(sample[0] - sample[-1]))

@@ -62,7 +62,7 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
     """Raise for the first value that cannot be fitted or scored."""
     check_finite_matrix(inputs.X, names)
     _check_labels(model, np.asarray(inputs.y, float))
-    for name, unit in [("weights", "row"), ("l2", "feature"), ("l1", "feature")]:
+    for name, unit in [("weights", "row"), ("l2", "index"), ("l1", "index")]:
         if getattr(inputs, name) is not None:
             values = np.asarray(getattr(inputs, name), float)
             bad = ~(np.isfinite(values) & (values >= 0))

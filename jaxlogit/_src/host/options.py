@@ -4,6 +4,7 @@ import operator
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlogit._src.host.conversion import floating
@@ -79,3 +80,9 @@ def history_option(history: Any) -> Any:
     if history not in (None, False, True):
         raise TypeError(f"`history` must be True, False or a function, not {history!r}.")
     return bool(history)
+
+
+def random_key(key: Any) -> Any:
+    if not isinstance(key, jax.Array):
+        raise TypeError(f"`key` must be a JAX key, such as `jax.random.key(0)`, not {key!r:.40}.")
+    return key

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from jax import Array
 
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.objective import Point
+from jaxlogit._src.objective import Hessian, Point
 
 
 class Problem(Protocol):
@@ -15,9 +15,7 @@ class Problem(Protocol):
 
     def evaluate(self, theta: Array) -> Point: ...
 
-    def curvature_at(self, point: Point) -> Any: ...
-
-    def hessian_times(self, curvature: Any, direction: Array) -> tuple[Array, Any]: ...
+    def hessian(self, point: Point) -> Hessian: ...
 
     def as_tree(self, theta: Array) -> Any: ...
 
@@ -34,7 +32,7 @@ class Step(NamedTuple):
 class Solver:
     """A frozen dataclass and a pytree: its leaves are traced, and the rest picks the program."""
 
-    hessian: ClassVar[Literal["cholesky", "qr", "none"]] = "none"
+    hessian: ClassVar[Literal["cholesky", "qr", "diagonal", "none"]] = "none"
     """The factorization that the driver renews before every step, if any."""
     dense: ClassVar[bool] = False
     """It holds a matrix with a row and a column for each parameter."""

@@ -59,6 +59,21 @@ class Outcome(NamedTuple):
     """The objective ended above where it began."""
     separating: Any
 
+    @classmethod
+    def blank(cls, point: Point) -> "Outcome":
+        """Of a search that has not begun."""
+        zero, verdict = jnp.int32(0), Verdict.unexamined(point)
+        return cls(
+            point.theta,
+            point.value,
+            verdict.gap,
+            zero,
+            zero,
+            None,
+            verdict.solved,
+            verdict.separating,
+        )
+
 
 class _Walk(NamedTuple):
     point: Point
@@ -88,7 +103,9 @@ def drive(
     start: Point,
     valid: Array,
     schedule: Schedule,
+    n_iter: Array | int = 0,
 ) -> Outcome:
+    """`n_iter` counts the iterations already spent on reaching `start`."""
     exact_count = judge.tol == 0
 
     def write(history: Any, n_iter: Array, theta: Array, value: Array) -> Any:
@@ -159,7 +176,7 @@ def drive(
     zero, no = jnp.int32(0), jnp.zeros((), bool)
     infinity = jnp.full_like(start.value, jnp.inf)
     state = solver.init(problem, start)
-    walk = _Walk(start, state, zero, history, infinity, start.value, infinity, zero, no)
+    walk = _Walk(start, state, zero + n_iter, history, infinity, start.value, infinity, zero, no)
     run = _Run(walk, Verdict.unexamined(start), infinity, valid)
     run = lax.while_loop(lambda run: run.running, one_round, run)
 

@@ -30,7 +30,7 @@ class NewtonCG(Solver):
     def step(
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
-        curvature = problem.curvature_at(point)
+        hessian = problem.hessian(point)
         steepest = -preconditioner.by_columns(point.gradient)
         size = -inner(steepest, point.gradient)
         enough = size * jnp.clip(jnp.sqrt(size), 1e-4, 0.1)
@@ -39,7 +39,7 @@ class NewtonCG(Solver):
             return progress.remaining > enough
 
         newton = conjugate_gradients(
-            lambda v: (problem.hessian_times(curvature, v)[0], None),
+            lambda v: (hessian(v)[0], None),
             -point.gradient,
             preconditioner.by_columns,
             unfinished,

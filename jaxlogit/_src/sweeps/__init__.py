@@ -1,0 +1,1 @@
+"""Many fits of one X: penalties, folds and resamples."""

@@ -1,0 +1,56 @@
+"""What a sweep says of the fits in it that failed."""
+
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.host import conversion, diagnosis, reporting
+from jaxlogit._src.host.warn import warn
+from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.models import Linear
+from jaxlogit._src.solving import Controls, Settings
+from jaxlogit._src.types import ConvergenceWarning, SeparationWarning, Status
+
+_REMEDIES = {
+    Status.MAX_ITER: "raise `max_iter`",
+    Status.STALLED: "centre the columns, raise `tol` or enable x64",
+    Status.DIVERGED: "lower the learning rate",
+    Status.SEPARATED: "add a penalty, and give every class rows in every fit",
+    Status.INVALID_INPUT: "give every fit a row of positive weight",
+}
+
+
+def failed(status: Array, controls: Controls) -> Array:
+    """With `tol=0`, running out of iterations is what was asked for."""
+    counted = False if controls.tol is None else controls.tol == 0
+    return status > counted * Status.MAX_ITER.value
+
+
+def report_lanes(
+    settings: Settings,
+    inputs: Inputs,
+    controls: Controls,
+    status: Array,
+    X: Any,
+    what: str = "fits",
+) -> None:
+    """Raise on bad input, and warn once of all the fits that failed."""
+    if not reporting.is_concrete(status, inputs, controls):
+        return
+    codes = np.asarray(status)
+    bad = np.asarray(failed(codes, controls))  # type: ignore[arg-type]
+    if not bad.any():
+        return
+    diagnosis.check_values(settings.model, inputs, conversion.column_names(X))
+    if (codes == Status.INVALID_INPUT).all():
+        reporting.raise_invalid(settings.model, inputs, conversion.column_names(X))
+    if settings.intercept and not settings.firth and not isinstance(settings.model, Linear):
+        diagnosis.check_two_classes(settings.model, inputs)
+    kinds = [Status(code) for code in np.unique(codes[bad])]
+    causes = [f"{(codes == kind).sum()} {kind.name} ({_REMEDIES[kind]})" for kind in kinds]
+    warn(
+        f"{bad.sum()} of {bad.size} {what} did not converge: {'; '.join(causes)}. "
+        f"The first is at index {np.argwhere(bad)[0].tolist()}; `status` marks them all.",
+        SeparationWarning if Status.SEPARATED in kinds else ConvergenceWarning,
+    )

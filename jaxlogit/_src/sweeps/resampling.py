@@ -1,0 +1,83 @@
+"""The bootstrap. A resample is a set of weights on the one shared X."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit._src import fitting
+from jaxlogit._src.host.options import count, random_key
+from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.labels import group_numbers
+from jaxlogit._src.solving import Controls, Settings
+from jaxlogit._src.sweeps import batches
+from jaxlogit._src.sweeps.failures import report_lanes
+from jaxlogit._src.types import Result
+
+
+@dataclass(frozen=True)
+class _Settings(Settings):
+    n_resamples: int = 0
+    n_units: int = 0
+
+
+def _units(clusters: Any, n: int) -> tuple[Any, int]:
+    return (None, n) if clusters is None else group_numbers(clusters, "clusters", n)
+
+
+def _draw(key: Array, resample: Array, units: Array | None, n_units: int) -> Array:
+    """How often each row is drawn. Traced clusters may number fewer than `n_units`."""
+    present = n_units if units is None else units.max() + 1
+    drawn = jax.random.randint(jax.random.fold_in(key, resample), (n_units,), 0, present, jnp.int32)
+    counts = (
+        jnp.zeros(n_units).at[drawn].add(jnp.arange(n_units) < present, mode="promise_in_bounds")
+    )
+    return counts if units is None else counts[units]
+
+
+def bootstrap_weights(
+    key: Array, n: int, *, n_resamples: int = 1000, clusters: Any = None
+) -> Array:
+    """`(n_resamples, n)`: how often `bootstrap` with the same arguments draws each of `n` rows.
+
+    The rows at zero are a resample's out-of-bag rows.
+    """
+    key, (units, n_units) = random_key(key), _units(clusters, count(n, "n", 1))
+    resamples = jnp.arange(count(n_resamples, "n_resamples", 1))
+    return jax.vmap(lambda resample: _draw(key, resample, units, n_units))(resamples)
+
+
+def bootstrap(
+    key: Array, X: Any, y: Any, *, n_resamples: int = 1000, clusters: Any = None, **options: Any
+) -> Result:
+    """Fits to resamples of the rows, drawn with replacement: a `Result` with a leading axis.
+
+    With `clusters`, a label for each row, whole clusters are drawn. `options` are `fit`'s other
+    keywords; a drawn row keeps its weight. Use only the lanes that have `converged`.
+    """
+    key = random_key(key)
+    plain, inputs, controls = fitting.prepare(X, y, **options)
+    units, n_units = _units(clusters, len(inputs.y))
+    n_resamples = count(n_resamples, "n_resamples", 1)
+    settings = _Settings(**vars(plain), n_resamples=n_resamples, n_units=n_units)
+    results = fitting.run(_compiled, settings, inputs, controls, key, units)
+    report_lanes(plain, inputs, controls, results.status, X)
+    return results
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled(
+    settings: _Settings, inputs: Inputs, controls: Controls, key: Array, units: Array | None
+) -> Result:
+    inputs = inputs.as_floats()
+
+    def lane(resample: Array) -> Result:
+        counts = _draw(key, resample, units, settings.n_units)
+        weights = counts if inputs.weights is None else counts * inputs.weights
+        return batches.one_fit(settings, inputs._replace(weights=weights), controls)
+
+    most = batches.lanes_per_chunk(settings, inputs, controls)
+    return batches.side_by_side(lane, settings.n_resamples, most, settings.progress)

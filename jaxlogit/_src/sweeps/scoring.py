@@ -1,0 +1,94 @@
+"""The scores that cross-validation can choose by, each from labels, logits and weights."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit import metrics
+from jaxlogit._src import models
+from jaxlogit._src.arrays import inner
+from jaxlogit._src.models import Binary, Linear, Model
+
+
+class Metric(NamedTuple):
+    score: Callable[[Array, Array, Array], Array]
+    sign: int
+    """1 if lower is better, and -1 if higher is."""
+
+
+def _mean(rows: Array, weights: Array) -> Array:
+    return inner(weights, rows) / weights.sum()
+
+
+def _per_label(model: Model) -> bool:
+    return isinstance(model, Binary) or getattr(model, "multilabel", False)
+
+
+def _nll(model: Model, y: Array, z: Array, weights: Array) -> Array:
+    return _mean(models.row_loss(model, z, models.targets(model, y)), weights)
+
+
+def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
+    y = models.targets(model, y)
+    if _per_label(model):
+        return _mean(jnp.where(z >= 0, y, 1 - y).reshape(len(y), -1).prod(axis=1), weights)
+    return _mean(jnp.take_along_axis(y, z.argmax(axis=1, keepdims=True), axis=1)[:, 0], weights)
+
+
+def _brier(model: Any, y: Array, z: Array, weights: Array) -> Array:
+    p, y = jnp.exp(models.log_probabilities(model, z)), models.targets(model, y)
+    # The second term makes a fractional label equal the rows that it stands for.
+    return _mean(((p - y) ** 2 + y * (1 - y)).reshape(len(y), -1).sum(axis=1), weights)
+
+
+def _roc_auc(model: Any, y: Array, z: Array, weights: Array) -> Array:
+    def one_class(y: Array, score: Array) -> Array:
+        labels = jnp.repeat(jnp.arange(2), len(y))
+        split = jnp.concatenate([weights * (1 - y), weights * y])
+        return metrics.roc_auc_score(labels, jnp.tile(score, 2), sample_weight=split)
+
+    if isinstance(model, Binary):
+        return one_class(y, z)
+    scores = models.log_probabilities(model, z)
+    return jax.vmap(one_class, 1)(models.targets(model, y), scores).mean()
+
+
+_NAMED = {
+    "log_loss": (_nll, 1),
+    "nll": (_nll, 1),
+    "accuracy": (_accuracy, -1),
+    "brier_score": (_brier, 1),
+    "roc_auc": (_roc_auc, -1),
+}
+_FUNCTION_NAMES = {
+    "accuracy_score": "accuracy",
+    "brier": "brier_score",
+    "brier_score_loss": "brier_score",
+    "roc_auc_score": "roc_auc",
+}
+
+
+def as_metric(metric: Any, model: Model) -> Metric:
+    if getattr(metric, "__module__", "").endswith(
+        ("jaxlogit.metrics", "_classification", "_ranking")
+    ):
+        raise TypeError(
+            f"A `metric` function takes (y, logits, weights), which `{metric.__name__}` does not. "
+            f"Pass its name instead: one of {list(_NAMED)}."
+        )
+    if callable(metric):
+        return Metric(metric, 1)
+    name = _FUNCTION_NAMES.get(metric, "nll" if metric is None else metric)
+    if name not in _NAMED:
+        raise ValueError(
+            f"`metric` must be one of {list(_NAMED)} or a function `fn(y, logits, weights)` for "
+            f"which lower is better, not {metric!r}."
+        )
+    function, sign = _NAMED[name]
+    if isinstance(model, Linear) and function is not _nll:
+        raise ValueError(f"`metric={metric!r}` is for classes. For Linear(), leave it at 'nll'.")
+    return Metric(partial(function, model), sign)
