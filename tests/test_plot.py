@@ -1,0 +1,184 @@
+import subprocess
+import sys
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.special
+import scipy.stats
+import sklearn.calibration
+import sklearn.metrics
+from matplotlib import pyplot
+from matplotlib.contour import ContourSet
+from matplotlib.figure import Figure
+
+import jaxlogit as jl
+from jaxlogit import plot
+
+rng = np.random.default_rng(0)
+X = rng.uniform(-2, 2, (60, 2))
+P = rng.integers(1, 8, size=60) / 8
+Y = 1 * (rng.random(60) < P)
+COUNTS = rng.integers(4, size=60)
+LINE = jl.Params(np.ones(2), np.array(-1.0))
+NAN = np.nan
+
+
+@pytest.fixture
+def ax():
+    ax = Figure().subplots()
+    yield ax
+    # Some mistakes only show when the figure is laid out.
+    ax.figure.draw_without_rendering()
+
+
+def contours(ax, filled):
+    found = [c for c in ax.collections if isinstance(c, ContourSet) and c.filled == filled]
+    return [c.get_paths()[0] for c in found]
+
+
+def curves(ax):
+    return {line.get_label(): line.get_xydata() for line in ax.lines if line.get_label()[0] != "_"}
+
+
+def result(coef=None, status=0, n_iter=0, history=None):
+    params = jl.Params(coef, None)
+    return jl.Result(params, None, None, np.array(n_iter), np.array(status), history)
+
+
+def test_a_linear_boundary_and_its_rows(ax):
+    assert plot.decision_boundary(LINE, pd.DataFrame(X, columns=["age", "dose"]), Y, ax=ax) is ax
+    (boundary,) = contours(ax, filled=False)
+    np.testing.assert_allclose(boundary.vertices.sum(axis=1), 1, atol=1e-6)
+    for label, dots in enumerate(ax.get_legend_handles_labels()[0]):
+        np.testing.assert_array_equal(dots.get_offsets(), X[label == Y])
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("age", "dose")
+
+
+def test_a_feature_map_bends_the_boundary(ax):
+    params = jl.Params.from_vector(np.array([-1, 0, 0, 1, 0, 1]))
+    expand = partial(jl.polynomial_features, degree=2)
+    plot.decision_boundary(params, X, Y, feature_map=expand, ax=ax)
+    (boundary,) = contours(ax, filled=False)
+    np.testing.assert_allclose(np.hypot(*boundary.vertices.T), 1, atol=1e-4)
+
+
+@pytest.mark.parametrize("model", [jl.Softmax(3), jl.OneVsAll(3)])
+def test_each_class_is_shaded_where_it_is_predicted(model, ax):
+    coef = np.array([[1.0, -1, 0], [0, 0, 1]])
+    predicted = (X @ coef).argmax(axis=1)
+    plot.decision_boundary(jl.Params(coef, np.zeros(3), model), X, np.eye(3)[predicted], ax=ax)
+    shaded = [region.contains_points(X) for region in contours(ax, filled=True)]
+    np.testing.assert_array_equal(np.transpose(shaded), np.eye(3)[predicted])
+
+
+def test_a_model_that_predicts_one_class_has_no_boundary(ax):
+    plot.decision_boundary(jl.Params(np.zeros(2), np.array(1.0)), X, Y, ax=ax)
+    assert (len(contours(ax, filled=True)), len(contours(ax, filled=False))) == (1, 0)
+
+
+def test_convergence_draws_each_lane_up_to_its_last_step(ax):
+    history = np.float32([[3, 2, 1, NAN], [3, 1.5, NAN, NAN]])
+    fits = {"rate": result(status=[0, 0], n_iter=[2, 1], history=history)}
+    assert plot.convergence(fits, minimum=1.0, ax=ax) is ax
+    assert curves(ax)["rate [0]"].tolist() == [[0, 2], [1, 1], [2, 2**-23]]
+    assert curves(ax)["rate [1]"].tolist() == [[0, 2], [1, 0.5]]
+    assert ax.get_yscale() == "log"
+
+
+def test_without_axes_a_new_figure_is_made():
+    pyplot.switch_backend("agg")
+    ax = plot.convergence(result(n_iter=1, history=np.array([2.0, 1.0, NAN])))
+    assert pyplot.fignum_exists(ax.figure.number)
+    pyplot.close(ax.figure)
+    assert ax.lines[0].get_ydata().tolist() == [2, 1]
+
+
+def test_roc_equals_scikit_learn(ax):
+    assert plot.roc_curve(Y[:, None], P, sample_weight=COUNTS, label="a", ax=ax) is ax
+    false, true, _ = sklearn.metrics.roc_curve(Y, P, sample_weight=COUNTS, drop_intermediate=False)
+    label = f"a, AUC {sklearn.metrics.auc(false, true):.3f}"
+    np.testing.assert_allclose(curves(ax)[label], np.column_stack([false, true]), atol=1e-15)
+
+
+def test_multiclass_curves_are_of_each_class_against_the_rest(ax):
+    proba = scipy.special.softmax(X @ np.array([[1.0, -1, 0], [0, 0, 1]]), axis=1)
+    classes = COUNTS % 3
+    plot.roc_curve(classes, proba, ax=ax)
+    expected = sklearn.metrics.roc_auc_score(classes, proba, multi_class="ovr", average=None)
+    areas = [np.trapezoid(xy[:, 1], xy[:, 0]) for xy in curves(ax).values()]
+    np.testing.assert_allclose(areas, expected, rtol=1e-14)
+
+
+def test_calibration_equals_scikit_learn_on_repeated_rows(ax):
+    assert plot.calibration_curve(Y, P, n_bins=4, sample_weight=COUNTS, label="a", ax=ax) is ax
+    repeated = np.repeat(Y, COUNTS), np.repeat(P, COUNTS)
+    observed, predicted = sklearn.calibration.calibration_curve(*repeated, n_bins=4)
+    np.testing.assert_allclose(curves(ax)["a"], np.column_stack([predicted, observed]), rtol=1e-14)
+
+
+def test_a_path_is_sorted_and_leaves_out_failed_lanes_and_unused_features(ax):
+    fits = result(np.array([[0, 0, 0], [1, 0, -2], [9, 9, 9]]), [0, 0, jl.Status.SEPARATED])
+    assert plot.coefficient_path([1, 0.1, 0], fits, names=["a", "b", "c"], ax=ax) is ax
+    assert list(curves(ax)) == ["failed fit", "c", "a"]
+    np.testing.assert_array_equal(curves(ax)["c"], [[0, NAN], [0.1, -2], [1, 0]])
+    assert curves(ax)["failed fit"][:, 0].tolist() == [0]
+    assert ax.get_xscale() == "symlog"
+
+
+def test_a_wide_multiclass_path_names_its_ten_largest_features(ax):
+    coef = np.ones((2, 12, 3)) * np.arange(1, 13)[:, None]
+    plot.coefficient_path([0.1, 1], result(coef, [0, 0]), ax=ax)
+    assert list(curves(ax)) == [f"feature {j}" for j in range(11, 1, -1)]
+    assert len(ax.lines) == 1 + 12 * 3
+
+
+def test_validation_curve_has_its_band_and_both_choices(ax):
+    scores = np.array([[0.6, 0.7, 0.8], [0.3, 0.5, 0.7], [0.2, 0.4, 0.6], [0.1, NAN, 0.1]])
+    penalties = [1, 0.1, 0.01, 0.001]
+    cv = SimpleNamespace(scores=scores, best=np.array(2), best_1se=np.array(1))
+    assert plot.validation_curve(penalties, cv, ax=ax) is ax
+    drawn = curves(ax)
+    expected = [[0.001, NAN], [0.01, 0.4], [0.1, 0.5], [1, 0.7]]
+    np.testing.assert_allclose(drawn["mean over the folds"], expected, rtol=1e-14)
+    marks = [drawn[name][0, 0] for name in ("failed fit", "best: 0.01", "one-error rule: 0.1")]
+    assert marks == [0.001, 0.01, 0.1]
+    x, height = ax.collections[0].get_paths()[0].vertices.T
+    for penalty, row in zip(penalties[:3], scores, strict=False):
+        edges = height[x == penalty]
+        band = row.mean() + scipy.stats.sem(row) * np.array([-1, 1])
+        np.testing.assert_allclose([edges.min(), edges.max()], band, rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("draw", "arguments", "message"),
+    [
+        (plot.decision_boundary, (LINE, np.ones((60, 3)), Y), "two finite numbers"),
+        (plot.decision_boundary, (LINE, X, Y[:5]), "y must have shape"),
+        (plot.decision_boundary, (LINE, X, 2 * Y - 1), "from 0 to 1"),
+        (plot.decision_boundary, (jl.Params(np.ones(5), 0.0), X, Y), "feature_map"),
+        (plot.decision_boundary, (jl.Params(np.ones((2, 2)), np.ones(2)), X, Y), "batch"),
+        (plot.decision_boundary, (jl.Params(np.ones(2), 0.0, jl.Linear()), X, Y), "no regions"),
+        (plot.convergence, (result(),), "history=True"),
+        (plot.roc_curve, (0 * Y, P), "undefined"),
+        (plot.calibration_curve, (Y, 2 * P), "probabilities"),
+        (partial(plot.calibration_curve, n_bins=0), (Y, P), "n_bins"),
+        (plot.coefficient_path, ([1], result(np.ones(2))), "leading axis"),
+        (plot.coefficient_path, ([1, 2], result(np.ones((1, 2)), [0])), "one number for each"),
+        (partial(plot.coefficient_path, names=["a"]), ([1], result(np.ones((1, 2)), [0])), "names"),
+        (plot.validation_curve, ([-1], SimpleNamespace(scores=[[1, 2]])), "not their logs"),
+    ],
+)
+def test_bad_input_raises_before_a_figure_is_opened(draw, arguments, message):
+    before = pyplot.get_fignums()
+    with pytest.raises(ValueError, match=message):
+        draw(*arguments)
+    assert pyplot.get_fignums() == before
+
+
+def test_only_plot_needs_matplotlib_and_says_so():
+    code = "import sys; sys.modules['matplotlib'] = None; import jaxlogit; import jaxlogit.plot"
+    process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert process.stderr.endswith('needs matplotlib: pip install "jaxlogit[plot]"\n')
