@@ -7,6 +7,10 @@ Everything under `jaxlogit._src` may change.
 from jaxlogit import metrics
 from jaxlogit._src.features import polynomial_features
 from jaxlogit._src.fitting import fit
+from jaxlogit._src.inference.after_fit import covariance, diagnostics, marginal_effects
+from jaxlogit._src.inference.inferring import infer
+from jaxlogit._src.inference.likelihood_ratio import likelihood_ratio_test
+from jaxlogit._src.inference.tables import Estimates, Inference
 from jaxlogit._src.labels import encode_labels
 from jaxlogit._src.least_squares import normal_equation
 from jaxlogit._src.links import logit, odds, sigmoid, softmax
@@ -42,7 +46,9 @@ __all__ = [
     "ConjugateGradient",
     "ConvergenceWarning",
     "CrossValidation",
+    "Estimates",
     "GradientDescent",
+    "Inference",
     "Linear",
     "Newton",
     "NewtonCG",
@@ -56,14 +62,19 @@ __all__ = [
     "Status",
     "bootstrap",
     "bootstrap_weights",
+    "covariance",
     "cross_validate",
+    "diagnostics",
     "encode_labels",
     "fit",
+    "infer",
     "l1_max",
+    "likelihood_ratio_test",
     "logit",
     "logits",
     "loo_logits",
     "loss",
+    "marginal_effects",
     "metrics",
     "minimize",
     "nll",

@@ -1,0 +1,116 @@
+"""The host's checks of the arguments that only inference takes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogit._src.host import conversion
+from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.host.warn import warn
+from jaxlogit._src.inference.sandwich import Errors
+from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.labels import encode_labels
+from jaxlogit._src.models import Binary, Model, Softmax, class_shape
+
+KINDS = ("model", "HC0", "HC1", "HC3")
+MAX_PARAMETERS = 8192
+
+
+def check_model(model: Model, n_features: int) -> None:
+    if not isinstance(model, Binary | Softmax):
+        remedy = "Use Softmax(k), or Binary() on `y == c` for each class c."
+        raise ValueError(
+            f"Inference supports Binary() and Softmax(k), not {model}. "
+            + (remedy if class_shape(model) else "For least squares, use statsmodels' OLS.")
+        )
+    size = n_features * (model.k - 1 if isinstance(model, Softmax) else 1)
+    if size > MAX_PARAMETERS:
+        raise ValueError(
+            f"A covariance matrix is dense, and is limited to {MAX_PARAMETERS:,} coefficients; "
+            f"this problem has {size:,}. Use fewer columns, or `jaxlogit.bootstrap`."
+        )
+
+
+def errors(inputs: Inputs, kind: Any, clusters: Any, weight_kind: Any) -> Errors:
+    if not isinstance(kind, str) or kind not in KINDS:
+        raise ValueError(
+            f"`kind` must be one of {KINDS}, not {kind!r}. For cluster-robust errors, pass "
+            "`clusters`."
+        )
+    if not isinstance(weight_kind, str) or weight_kind not in ("frequency", "sampling"):
+        raise ValueError(
+            "`weight_kind` must be 'frequency' (counts of rows or trials) or 'sampling' (survey "
+            f"or propensity weights), not {weight_kind!r}."
+        )
+    sampling = weight_kind == "sampling"
+    if clusters is None:
+        if kind != "model" and not sampling:
+            _warn_of_groups(inputs)
+        return Errors(None, "HC0" if sampling and kind == "model" else kind, sampling)
+    if kind == "HC3":
+        raise ValueError("`kind='HC3'` does not combine with `clusters`. Use 'HC1' or 'HC0'.")
+    return Errors(_cluster_codes(clusters, inputs), "HC1" if kind == "model" else kind, sampling)
+
+
+def _warn_of_groups(inputs: Inputs) -> None:
+    if inputs.weights is not None and is_concrete(inputs.y, inputs.weights):
+        y, weights = np.asarray(inputs.y), np.asarray(inputs.weights)
+        if np.any((y != np.round(y)).T & (weights > 1) & np.isfinite(y).T):
+            warn(
+                "`y` holds fractions, and frequency weights count each row as that many copies "
+                "of its fraction. If the weights are numbers of trials, these robust errors are "
+                "too small: pass `weight_kind='sampling'`, which makes each group one observation.",
+                UserWarning,
+            )
+
+
+def _cluster_codes(clusters: Any, inputs: Inputs) -> Any:
+    n = len(inputs.y)
+    if np.shape(clusters) not in ((n,), (n, 1)):
+        raise ValueError(
+            f"`clusters` must be one label for each of the {n} rows of `X`, but its shape is "
+            f"{np.shape(clusters)}."
+        )
+    if isinstance(clusters, jax.core.Tracer):
+        if not jnp.issubdtype(clusters.dtype, jnp.integer):
+            raise TypeError(
+                f"Under a transformation `clusters` must hold integers, not {clusters.dtype}. "
+                "Number them first with `codes, _ = jaxlogit.encode_labels(clusters)`."
+            )
+        return jnp.unique(clusters.ravel(), return_inverse=True, size=n)[1]
+    try:
+        codes = encode_labels(clusters)[0]
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("`y`", "`clusters`")) from None
+    weighted = inputs.weights is not None and is_concrete(inputs.weights)
+    if len(np.unique(codes[np.asarray(inputs.weights) > 0] if weighted else codes)) == 1:
+        raise ValueError(
+            "`clusters` has one cluster only, which says nothing of the variation between "
+            "clusters. Cluster by a finer label, or leave `clusters=None`."
+        )
+    return codes
+
+
+def feature_names(names: Any, X: Any, d: int) -> list[str] | None:
+    if names is None:
+        return conversion.column_names(X)
+    listed = [names] if isinstance(names, str) else [str(name) for name in names]
+    if len(listed) != d:
+        raise ValueError(
+            f"`names` has {len(listed)} entries, but `X` has {d} columns. Give one for each "
+            "column, and none for the intercept."
+        )
+    return listed
+
+
+def terms(names: list[str] | None, d: int, intercept: bool) -> tuple[str, ...]:
+    return ("intercept",) * intercept + tuple(names or (f"x{index}" for index in range(d)))
+
+
+def level(value: Any) -> Any:
+    scalar = conversion.floating(value, "level")
+    if scalar.ndim or (is_concrete(scalar) and not 0 < np.asarray(scalar) < 1):
+        raise ValueError(f"`level` must be one number between 0 and 1, such as 0.95, not {value}.")
+    return scalar

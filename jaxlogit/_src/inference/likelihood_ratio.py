@@ -1,0 +1,74 @@
+"""The likelihood-ratio test of nested fits."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.scipy.special import gammaincc
+
+from jaxlogit._src.arrays import epsilon
+from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.inference.tables import Inference
+from jaxlogit._src.types import Status
+
+_FLAWS = (
+    "A fit has not reached its optimum. Check each table's `result.status`.",
+    "The fits are of different data: their `n_obs` differ. Fit both to the same rows and weights.",
+    "`full` must have more parameters than `reduced`, not counting aliased ones. Pass the "
+    "smaller model first.",
+    "`full` fits worse than `reduced`, so they are not nested. Give `full` every column of "
+    "`reduced`, and the same `y`.",
+)
+
+
+class LikelihoodRatio(NamedTuple):
+    """What `likelihood_ratio_test` returns."""
+
+    statistic: Array
+    df: Array
+    p: Array
+
+
+def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRatio:
+    """Test the fall in deviance from `reduced` to `full` against a chi-square distribution.
+
+    Both come from `infer` on the same rows, and `full` has every column of `reduced`. Tables with
+    lanes broadcast. A pair that cannot be nested raises; among lanes, or under a transformation,
+    it gives NaN. Unlike a Wald test, this one has an answer for a column that separates.
+    """
+    for name, table in [("reduced", reduced), ("full", full)]:
+        if not isinstance(table, Inference):
+            raise TypeError(f"`{name}` must come from `infer`, not be a {type(table).__name__}.")
+        if not table._labels.maximum_likelihood:
+            raise ValueError(
+                f"`{name}` uses `firth`, `clusters` or sampling weights, under which the ratio "
+                "is not chi-square. Use the table's Wald tests, or refit without them."
+            )
+    if reduced._labels.classes != full._labels.classes:
+        raise ValueError("`reduced` and `full` have different classes. Use one `model` for both.")
+    test, flaws = _compiled(reduced, full)
+    if is_concrete(flaws) and flaws.ndim == 1 and np.any(flaws):
+        raise ValueError(_FLAWS[int(np.argmax(flaws))])
+    return test
+
+
+@jax.jit
+def _compiled(reduced: Inference, full: Inference) -> tuple[LikelihoodRatio, Array]:
+    def unsolved(table: Inference) -> Array:
+        status = table.result.status
+        return ~table.result.converged & (status != Status.SEPARATED.value)
+
+    fall, df = reduced.deviance - full.deviance, full.n_params - reduced.n_params
+    rounding = 100 * epsilon(fall)
+    flaws = jnp.stack(
+        [
+            unsolved(reduced) | unsolved(full),
+            jnp.abs(reduced.n_obs - full.n_obs) > 4 * epsilon(fall) * full.n_obs,
+            df <= 0,
+            fall < -rounding * (1 + reduced.deviance),
+        ]
+    )
+    statistic = jnp.where(flaws.any(axis=0), jnp.nan, jnp.maximum(fall, 0))
+    return LikelihoodRatio(statistic, df, gammaincc(df / 2, statistic / 2)), flaws

@@ -1,0 +1,133 @@
+"""What inference returns: pytrees of estimates with their Wald tests."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import erfc, erfinv
+
+from jaxlogit._src.inference import printing
+from jaxlogit._src.types import Result
+
+
+class Labels(NamedTuple):
+    """The static part of a table."""
+
+    title: str
+    errors: str
+    terms: tuple[str, ...]
+    classes: tuple[int, ...]
+    """Empty for a binary model."""
+    maximum_likelihood: bool = True
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Estimates:
+    """Estimates with their Wald tests: a pytree that prints as a table.
+
+    The arrays have a row for each of `names`, and under softmax a column for each class. Under
+    `vmap`, `table[i]` selects a lane.
+    """
+
+    coef: Array
+    se: Array
+    z: Array
+    p: Array
+    """Two-sided."""
+    lower: Array
+    upper: Array
+    level: Array
+    aliased: Array
+    """True where the column is a combination of earlier ones. The estimate is then NaN."""
+    separated: Array
+    """True where the data is separated and has no finite estimate, which is then NaN."""
+    _labels: Labels = field(metadata={"static": True})
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._labels.terms
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each estimate, of every lane."""
+        return printing.frame(self._labels, self.level.shape, self._columns())
+
+    def __getitem__(self, lane: Any) -> Self:
+        if self.level.ndim == 0:
+            raise TypeError("This table is one fit and has no lanes: use its attributes.")
+        # A range raises past its end, where JAX would clamp and a loop would never stop.
+        lanes = range(len(self.level))[lane] if isinstance(lane, int) else lane
+        return jax.tree.map(lambda leaf: leaf[lanes], self)
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if not printing.is_printable(self):
+            return f"{name}(coef={self.coef!r}, ...)"
+        if self.level.ndim:
+            return f"{name} with lanes {self.level.shape}: index one, or use `to_frame()`"
+        flags = {"aliased": self.aliased, "separated": self.separated}
+        return printing.table(self._labels, self._columns(), self.level, flags, self._footer())
+
+    def _columns(self) -> dict[str, Any]:
+        return printing.wald_columns(self.coef, self.se, self.z, self.lower, self.upper)
+
+    def _footer(self) -> list[str]:
+        return []
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Inference(Estimates):
+    """What `infer` returns: the coefficients' `Estimates`, intercept first, and the fit's quality."""
+
+    covariance: Array
+    """Of `coef.ravel()`."""
+    deviance: Array
+    """Against the saturated model, which for grouped data has a parameter for each row."""
+    null_deviance: Array
+    """Of the model with only the intercept and the offset."""
+    log_likelihood: Array
+    aic: Array
+    bic: Array
+    mcfadden_r2: Array
+    n_obs: Array
+    """The sum of frequency weights; otherwise the number of rows that count."""
+    n_params: Array
+    """Without the aliased ones."""
+    result: Result
+
+    @property
+    def odds_ratio(self) -> Array:
+        """`exp(coef)`. Its interval is from `exp(lower)` to `exp(upper)`."""
+        return jnp.exp(self.coef)
+
+    def _columns(self) -> dict[str, Any]:
+        return printing.with_odds_ratios(super()._columns())
+
+    def _footer(self) -> list[str]:
+        lines = [
+            f"Observations {float(self.n_obs):,.10g}, parameters {int(self.n_params)}",
+            f"Deviance {self.deviance:.3f}, null deviance {self.null_deviance:.3f}, "
+            f"McFadden's R2 {self.mcfadden_r2:.4f}",
+        ]
+        if jnp.isfinite(self.aic):
+            lines.append(
+                f"Log-likelihood {self.log_likelihood:.3f}, AIC {self.aic:.3f}, BIC {self.bic:.3f}"
+            )
+        return lines + printing.status_note(int(self.result.status))
+
+
+def wald(
+    coef: Array, covariance: Array, level: Array, aliased: Array, separated: Array
+) -> dict[str, Array]:
+    """The arrays of an `Estimates`."""
+    missing = aliased | separated
+    # NaN goes in last, so that it stays out of the other estimates' derivatives.
+    se = jnp.sqrt(jnp.where(missing, 1, jnp.diagonal(covariance).reshape(coef.shape)))
+    z, reach = coef / se, se * 2**0.5 * erfinv(jnp.where((level > 0) & (level < 1), level, jnp.nan))
+    p = erfc(jnp.abs(z) / 2**0.5)
+    arrays = {"coef": coef, "se": se, "z": z, "p": p, "lower": coef - reach, "upper": coef + reach}
+    arrays = {name: jnp.where(missing, jnp.nan, array) for name, array in arrays.items()}
+    return arrays | {"level": level, "aliased": aliased, "separated": separated}
