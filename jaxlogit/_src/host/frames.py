@@ -1,0 +1,174 @@
+"""pandas and polars objects become NumPy arrays, or are refused by name.
+
+Neither library is imported: whoever holds a frame has imported it already.
+"""
+
+import sys
+from typing import Any, NoReturn
+
+import numpy as np
+
+_TO_DUMMIES = "Turn it into 0/1 columns with `pandas.get_dummies` or polars' `to_dummies`"
+_REMEDIES = {
+    "text": f"{_TO_DUMMIES}, parse it if it holds numbers, or drop it.",
+    "categorical": f"{_TO_DUMMIES}, or drop it.",
+    "a date or time": "Turn it into a number, such as days since a recent date, or drop it.",
+}
+_LABEL_REMEDY = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
+_LABEL_ARGUMENTS = ("y", "y_true", "y_pred")
+_NUMBER_OBJECTS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
+_TIME_OBJECTS = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
+
+
+class LabelledMatrix(np.ndarray):
+    """A converted X that remembers its frame's labels, for checks and messages further on."""
+
+    index: Any = None
+    columns: Any = ()
+
+
+def labelled(matrix: np.ndarray, columns: Any, index: Any = None) -> LabelledMatrix:
+    view = matrix.view(LabelledMatrix)
+    view.columns, view.index = columns, index
+    return view
+
+
+def keep_labels(matrix: Any, given: Any) -> Any:
+    """`matrix`, with the labels of the frame that it was made from, if it was."""
+    if isinstance(given, LabelledMatrix):
+        return labelled(matrix, given.columns, given.index)
+    if _is(given, "pandas", "DataFrame"):
+        return labelled(matrix, given.columns, given.index)
+    return labelled(matrix, given.columns) if _is(given, "polars", "DataFrame") else matrix
+
+
+def drop_labels(matrix: Any) -> Any:
+    return np.asarray(matrix) if isinstance(matrix, LabelledMatrix) else matrix
+
+
+def _is(value: Any, library: str, *types: str) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(value, tuple(getattr(module, t) for t in types))
+
+
+def unwrap(value: Any, name: str) -> Any:
+    """A frame or series as an array that is wide enough for every column; anything else as it is."""
+    if _is(value, "pandas", "DataFrame", "Series"):
+        array = _from_pandas(value, name)
+    elif _is(value, "polars", "DataFrame", "Series"):
+        array = _from_polars(value, name)
+    elif _is(value, "polars", "LazyFrame"):
+        raise TypeError(f"`{name}` is a LazyFrame. Pass `{name}.collect()`.")
+    else:
+        return value
+    if array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
+        _refuse_missing(value, name, np.isnan(array).reshape(len(array), -1))
+    return array
+
+
+def _from_pandas(value: Any, name: str) -> np.ndarray:
+    frame = value.to_frame() if value.ndim == 1 else value
+    dtypes = frame.dtypes.tolist()
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+        # Left to itself, pandas makes objects of booleans that sit beside numbers.
+        return value.to_numpy(np.result_type(bool, *set(dtypes)))
+    columns = [_pandas_column(value, name, i, frame.iloc[:, i]) for i in range(len(dtypes))]
+    return columns[0] if value.ndim == 1 else np.stack(columns).T
+
+
+def _pandas_column(value: Any, name: str, position: int, column: Any) -> np.ndarray:
+    dtype = column.dtype
+    if dtype.kind in "biuf":
+        plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+        if not column.hasnans:
+            return column.to_numpy(plain)
+    elif dtype.name.startswith(("category", "dictionary")):
+        _refuse_type(value, name, position, "categorical", dtype)
+    else:
+        holds = sys.modules["pandas"].api.types.infer_dtype(column.dropna().astype(object))
+        if dtype.kind in "mM" or holds in _TIME_OBJECTS:
+            _refuse_type(value, name, position, "a date or time", dtype)
+        if holds not in _NUMBER_OBJECTS:
+            is_text = any(isinstance(cell, str) for cell in column)
+            _refuse_type(value, name, position, "text" if is_text else "not real numbers", dtype)
+    return column.astype(object).where(column.notna(), np.nan).to_numpy(np.float64)
+
+
+def _from_polars(value: Any, name: str) -> np.ndarray:
+    polars, is_series = sys.modules["polars"], len(value.shape) == 1
+    columns = []
+    for position, column in enumerate([value] if is_series else value.get_columns()):
+        dtype = column.dtype
+        if dtype.is_temporal():
+            _refuse_type(value, name, position, "a date or time", dtype)
+        if dtype in (polars.Categorical, polars.Enum):
+            _refuse_type(value, name, position, "categorical", dtype)
+        if not (dtype.is_numeric() or dtype in (polars.Boolean, polars.Null)):
+            what = "text" if dtype == polars.String else "not real numbers"
+            _refuse_type(value, name, position, what, dtype)
+        beyond_numpy = dtype.is_decimal() or str(dtype).endswith("Int128") or column.has_nulls()
+        columns.append((column.cast(polars.Float64) if beyond_numpy else column).to_numpy())
+    if is_series:
+        return columns[0]
+    return np.stack(columns).T if columns else np.zeros(value.shape)
+
+
+def _subject(value: Any, name: str, position: int) -> str:
+    if len(value.shape) == 2:
+        return f"`{name}`, column {str(value.columns[position])!r},"
+    return f"`{name}`" if value.name in (None, "") else f"`{name}`, column {str(value.name)!r},"
+
+
+def _refuse_type(value: Any, name: str, position: int, what: str, dtype: Any) -> NoReturn:
+    remedy = _REMEDIES.get(what) if name == "X" else None
+    remedy = _LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
+    raise TypeError(
+        f"{_subject(value, name, position)} is {what} (dtype {dtype}). "
+        f"{remedy or 'Convert it to real numbers first.'}"
+    )
+
+
+def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
+    row, position = map(int, np.unravel_index(missing.argmax(), missing.shape))
+    index = _row_index(value)
+    label = "" if index is None or str(index[row]) == str(row) else f" (index {index[row]})"
+    raise ValueError(
+        f"{_subject(value, name, position)} is missing (NaN or null) at row {row}{label}; "
+        f"{missing.any(axis=1).sum()} of {len(missing)} rows have a missing value. Drop those "
+        "rows (`dropna`, `drop_nulls`), or fill in the values (`fillna`, `fill_null`)."
+    )
+
+
+def _row_index(value: Any) -> Any:
+    has_index = isinstance(value, LabelledMatrix) or _is(value, "pandas", "DataFrame", "Series")
+    return value.index if has_index else None
+
+
+def check_rows_aligned(**arguments: Any) -> None:
+    """Rows are paired by position, where a pandas user expects them to be paired by label."""
+    indexes = {name: _row_index(value) for name, value in arguments.items()}
+    named = [(name, index) for name, index in indexes.items() if index is not None]
+    for name, index in named[1:]:
+        first, wanted = named[0]
+        # Lengths that differ have a plainer message of their own.
+        if len(index) == len(wanted) and not index.equals(wanted):
+            raise ValueError(
+                f"The indexes of `{first}` and `{name}` differ, so their rows may not match. Pass "
+                f"`{name}.loc[{first}.index]` to pair them by label, or `{name}.to_numpy()` to "
+                "pair them by position."
+            )
+
+
+def check_features_aligned(X: Any, **arguments: Any) -> None:
+    """A series with a value for each feature must name the columns of X in their order, or none."""
+    if not isinstance(X, LabelledMatrix):
+        return
+    columns = X.columns
+    for name, value in arguments.items():
+        if not _is(value, "pandas", "Series") or len(value) != len(columns):
+            continue
+        if list(value.index) not in (list(columns), list(range(len(columns)))):
+            raise ValueError(
+                f"The index of `{name}` is not the columns of `X`, in order. Pass "
+                f"`{name}.loc[X.columns]`, or `{name}.to_numpy()` to pair them by position."
+            )

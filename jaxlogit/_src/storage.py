@@ -1,0 +1,191 @@
+"""Parameters on disk. docs/data.md specifies the format, which every later release must open."""
+
+import os
+import shutil
+import uuid
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.lib.npyio import NpzFile
+
+from jaxlogit._src.host import conversion
+from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.models import Binary, Linear, Model, OneVsAll, Softmax, class_shape
+from jaxlogit._src.types import Params
+
+_VERSION = 1
+_VERSION_KEY = "jaxlogit_format"
+# These words are the file's, so renaming a class cannot change the format.
+_MODEL_NAMES = {Binary: "binary", Linear: "linear", Softmax: "softmax", OneVsAll: "one_vs_all"}
+_MULTILABEL = "multilabel"
+# What zipfile and NumPy raise, by which byte is wrong.
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
+
+
+def save(
+    path: str | os.PathLike[str], params: Params, *, classes: Any = None, feature_names: Any = None
+) -> None:
+    """Write `params`, batched or not, as one `.npz` archive at exactly `path`.
+
+    The file appears whole or not at all, and holds no pickle.
+
+    Args:
+        classes: The label of each class, as `encode_labels` returns them.
+        feature_names: The name of each column of X, such as `frame.columns`.
+    """
+    batch = conversion.parameters(params)[1]
+    if not is_concrete(params):
+        raise TypeError("`params` is traced. Return it from the transformation, then save it.")
+    model = params.model
+    name = _MULTILABEL if getattr(model, "multilabel", False) else _MODEL_NAMES[type(model)]
+    arrays = {
+        _VERSION_KEY: np.array(_VERSION, np.int64),
+        "model": np.array(name),
+        "coef": _stored_floats(params.coef),
+        "intercept": _stored_floats(params.intercept),
+    }
+    if classes is not None:
+        if isinstance(model, Linear):
+            raise ValueError("A Linear() model has no classes. Leave `classes=None`.")
+        arrays["classes"] = _stored_labels(classes, "classes", getattr(model, "k", 2))
+    if feature_names is not None:
+        if isinstance(feature_names, str):
+            raise TypeError("`feature_names` is one string. Pass a list, with a name a column.")
+        names, d = [str(name) for name in feature_names], arrays["coef"].shape[len(batch)]
+        arrays["feature_names"] = _stored_labels(names, "feature_names", d).astype(str)
+    _write_atomically(Path(os.path.realpath(path)), arrays)
+
+
+def load(path: str | os.PathLike[str]) -> Params:
+    """The `Params` that `save` wrote, bit for bit.
+
+    The leaves are JAX arrays, except that float64 ones stay NumPy arrays unless x64 is enabled.
+    """
+    return jax.tree.map(_to_jax_if_exact, _read(path)[0])
+
+
+def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The keywords given to `save`: `classes`, an array, and `feature_names`, a list.
+
+    One that was not given is None.
+    """
+    arrays = _read(path)[1]
+    names = arrays["feature_names"].tolist() if "feature_names" in arrays else None
+    return {"classes": arrays.get("classes"), "feature_names": names}
+
+
+def _is_plain_float(array: np.ndarray) -> bool:
+    return array.dtype in (np.float16, np.float32, np.float64)
+
+
+def _stored_floats(leaf: Any) -> np.ndarray:
+    array = np.asarray(conversion.numeric(leaf, "params"))
+    if _is_plain_float(array):
+        return array
+    # The .npy format has no bfloat16 or float8, but float32 holds all their values.
+    return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
+
+
+def _stored_labels(labels: Any, name: str, count: int) -> np.ndarray:
+    given = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
+    if given.shape != (count,):
+        raise ValueError(f"`{name}` has shape {given.shape}, but `params` needs {count} of them.")
+    stored = np.array(given.tolist()) if given.dtype.kind in "OT" else given
+    # NumPy turns a mixture into text without a word, which the comparison catches.
+    if stored.dtype.kind not in "biufUSMm" or not (stored.astype(given.dtype) == given).all():
+        raise TypeError(
+            f"`{name}` must be all text, all numbers, all booleans or all NumPy dates, with none "
+            "missing, to be stored without pickle. Convert each with `str`."
+        )
+    return stored
+
+
+def _write_atomically(target: Path, arrays: dict[str, Any]) -> None:
+    # A rename is atomic only within one file system, so the draft lies beside its target.
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if target.is_file():
+                shutil.copymode(target, draft)
+            np.savez(file, **arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(target)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[Params, dict[str, np.ndarray]]:
+    shown = repr(os.fspath(path))
+    with open(path, "rb") as file:
+        try:
+            with NpzFile(file, allow_pickle=False) as archive:
+                version = _version(archive)
+                arrays = _members(archive) if version == _VERSION else {}
+        except _UNREADABLE as error:
+            raise ValueError(
+                f"{shown} is truncated, damaged or not an .npz archive ({error}). Copy it again, "
+                "or write it anew with `jaxlogit.save`."
+            ) from error
+    if version is None:
+        raise ValueError(
+            f"{shown} was not written by `jaxlogit.save`: it has no format version. Read its "
+            "arrays with `numpy.load`, and build `Params(coef, intercept)` from them."
+        )
+    if version > _VERSION:
+        raise ValueError(
+            f"{shown} has format version {version}, newer than the {_VERSION} that this release "
+            "reads. Upgrade jaxlogit."
+        )
+    try:
+        return _parameters(arrays), arrays
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"{shown} is damaged: it does not hold a model's parameters ({error!r}). Write it "
+            "anew with `jaxlogit.save`."
+        ) from error
+
+
+def _version(archive: NpzFile) -> int | None:
+    version = np.asarray(archive.get(_VERSION_KEY))
+    return int(version) if version.shape == () and version.dtype.kind in "iu" else None
+
+
+def _members(archive: NpzFile) -> dict[str, np.ndarray]:
+    # NumPy stops reading where an array's header says, which can be short of the checksum.
+    if damaged := archive.zip.testzip():
+        raise ValueError(f"{damaged} fails its checksum")
+    arrays = {name: np.asarray(member) for name, member in archive.items()}
+    return {name: a.astype(a.dtype.newbyteorder("="), copy=False) for name, a in arrays.items()}
+
+
+def _parameters(arrays: dict[str, Any]) -> Params:
+    name, coef, intercept = str(arrays["model"]), arrays["coef"], arrays["intercept"]
+    if not (_is_plain_float(coef) and _is_plain_float(intercept)):
+        raise TypeError(f"the dtypes are {coef.dtype} and {intercept.dtype}")
+    model: Model
+    if name == _MULTILABEL:
+        model = OneVsAll(coef.shape[-1], multilabel=True)
+    else:
+        kind = {word: kind for kind, word in _MODEL_NAMES.items()}[name]
+        model = kind() if kind in (Binary, Linear) else kind(coef.shape[-1])
+    params = Params(coef, intercept, model)
+    batch = conversion.parameters(params)[1]
+    lengths = {"classes": class_shape(model) or (2,), "feature_names": (coef.shape[len(batch)],)}
+    for key, shape in lengths.items():
+        if key in arrays and arrays[key].shape != shape:
+            raise ValueError(f"{key} has shape {arrays[key].shape}, not {shape}")
+    return params
+
+
+def _to_jax_if_exact(array: np.ndarray) -> Any:
+    return (
+        jnp.asarray(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
+    )
