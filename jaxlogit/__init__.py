@@ -1,7 +1,7 @@
 """Fast, composable logistic regression in JAX.
 
-The names here are public, and so are the modules `jaxlogit.metrics` and `jaxlogit.plot`.
-Everything under `jaxlogit._src` may change.
+The names here are public, and so are the modules `jaxlogit.metrics`, `jaxlogit.plot` and
+`jaxlogit.sklearn`. Everything under `jaxlogit._src` may change.
 """
 
 from jaxlogit import metrics
@@ -17,6 +17,7 @@ from jaxlogit._src.links import logit, odds, sigmoid, softmax
 from jaxlogit._src.losses import loss, nll
 from jaxlogit._src.minimizing import minimize
 from jaxlogit._src.models import Binary, Linear, OneVsAll, Softmax
+from jaxlogit._src.placement import shard_rows
 from jaxlogit._src.prediction import logits, predict, predict_log_proba, predict_proba
 from jaxlogit._src.solvers.bfgs import BFGS
 from jaxlogit._src.solvers.conjugate_gradient import ConjugateGradient
@@ -25,6 +26,7 @@ from jaxlogit._src.solvers.lbfgs import LBFGS
 from jaxlogit._src.solvers.newton import IRLS, Newton
 from jaxlogit._src.solvers.newton_cg import NewtonCG
 from jaxlogit._src.solvers.optax_adapter import Optax
+from jaxlogit._src.storage import load, load_metadata, save
 from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
 from jaxlogit._src.sweeps.leave_one_out import loo_logits
 from jaxlogit._src.sweeps.paths import l1_max, path
@@ -70,6 +72,8 @@ __all__ = [
     "infer",
     "l1_max",
     "likelihood_ratio_test",
+    "load",
+    "load_metadata",
     "logit",
     "logits",
     "loo_logits",
@@ -85,6 +89,8 @@ __all__ = [
     "predict",
     "predict_log_proba",
     "predict_proba",
+    "save",
+    "shard_rows",
     "sigmoid",
     "softmax",
 ]

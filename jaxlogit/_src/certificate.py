@@ -19,7 +19,7 @@ from jaxlogit._src.objective import Objective, Point
 from jaxlogit._src.separation import separating_direction
 
 _MAX_STEPS = 500
-_TRUSTED_LOGIT_MOVE = 0.5
+TRUSTED_LOGIT_MOVE = 0.5
 _RELATIVE_GAP = 1e-5
 
 
@@ -41,6 +41,30 @@ class Verdict(NamedTuple):
         no, zero = jnp.zeros((), bool), jnp.zeros_like(point.value)
         no_rows = jnp.zeros(len(point.theta), bool)
         return cls(zero + jnp.inf, no, no, no, jnp.zeros_like(point.theta), zero, no_rows)
+
+
+class RowFindings(NamedTuple):
+    """What a verdict needs from the single rows, about a point and its Newton step."""
+
+    outrun: Array
+    largest_move: Array
+    variance: Array
+    """The rows' total curvature, class by class."""
+    separated: Array
+    separating: Array
+
+
+def outruns_curvature(objective: Objective, curvature: Array, dz: Array, decrease: Array) -> Array:
+    """Whether the Newton step moves a row so far that the quadratic model says little.
+
+    One wild cell can supply nearly all the curvature, and lose it a few logits on.
+    """
+    if isinstance(objective.model, Linear):
+        return jnp.zeros((), bool)
+    pull = models.row_hessian_times(objective.model, curvature, dz)
+    move = divide(pull, models.row_variance(objective.model, curvature))
+    carried = along_rows(objective.weights, pull) * pull * move
+    return jnp.any((jnp.abs(move) > TRUSTED_LOGIT_MOVE) & (carried > 1e-6 * decrease))
 
 
 @dataclass(frozen=True)
@@ -99,25 +123,22 @@ class GapCertificate:
 
     def examine(self, point: Point, preconditioner: Preconditioner, wanted: Array) -> Verdict:
         objective, goal = self.objective, self.goal(point)
-        curvature = objective.curvature_at(point)
         newton, gap, inside = self._newton_step(point, preconditioner, wanted)
-        trusted = jnp.isfinite(gap)
-        separated, separating = jnp.zeros((), bool), jnp.zeros(len(point.theta), bool)
-        if not isinstance(objective.model, Linear):
-            trusted &= ~self._outruns_curvature(curvature, newton) | objective.has_empty_class()
+        rows = self.inspect_rows(point, preconditioner, newton, wanted)
+        separated, separating = rows.separated, rows.separating
+        trusted = jnp.isfinite(gap) & (~rows.outrun | objective.has_empty_class())
         if objective.can_separate:
-            separated, separating = separating_direction(objective, point, preconditioner, wanted)
             # No loss is negative, so a tiny one bounds the gap.
             negligible = (point.value <= self.tol) & ~separated
             gap = jnp.where(negligible, jnp.minimum(gap, point.value), gap)
             trusted |= negligible
 
-        lost, noise = self._rounding(point, curvature)
+        lost, noise = self._rounding(point, rows.variance)
         total = (jnp.sqrt(gap) + jnp.sqrt(lost)) ** 2
         solved = trusted & (total <= self.tol)
         out_of_reach = (lost > self.tol / 2) & (gap < lost / 100)
         safe = solved & inside & (noise < self.tol / 100) & (newton.decrease <= gap)
-        safe &= jnp.max(jnp.abs(newton.image)) < 2 * _TRUSTED_LOGIT_MOVE
+        safe &= rows.largest_move < 2 * TRUSTED_LOGIT_MOVE
         return Verdict(
             gap=total,
             solved=solved,
@@ -130,22 +151,27 @@ class GapCertificate:
             separating=separating,
         )
 
-    def _outruns_curvature(self, curvature: Array, newton: Progress) -> Array:
-        """Whether the Newton step moves a row so far that the quadratic model says little.
-
-        One wild cell can supply nearly all the curvature, and lose it a few logits on.
-        """
+    def inspect_rows(
+        self, point: Point, preconditioner: Preconditioner, newton: Progress, wanted: Array
+    ) -> RowFindings:
         objective = self.objective
-        pull = models.row_hessian_times(objective.model, curvature, newton.image)
-        move = divide(pull, models.row_variance(objective.model, curvature))
-        carried = along_rows(objective.weights, pull) * pull * move
-        return jnp.any((jnp.abs(move) > _TRUSTED_LOGIT_MOVE) & (carried > 1e-6 * newton.decrease))
+        curvature = objective.curvature_at(point)
+        separated, separating = jnp.zeros((), bool), jnp.zeros(len(point.theta), bool)
+        if objective.can_separate:
+            separated, separating = separating_direction(objective, point, preconditioner, wanted)
+        return RowFindings(
+            outruns_curvature(objective, curvature, newton.image, newton.decrease),
+            jnp.max(jnp.abs(newton.image)),
+            objective.variance(curvature).sum(axis=0),
+            separated,
+            separating,
+        )
 
-    def _rounding(self, point: Point, curvature: Array) -> tuple[Array, Array]:
+    def _rounding(self, point: Point, variance: Array) -> tuple[Array, Array]:
         """What rounding the user's intercept may add to the gap, and rounding all of `theta`."""
         design = self.objective.design
         coef, intercept = design.to_user(point.theta)
         cancelled = matmul(jnp.abs(design.shift), jnp.abs(coef))
         error = jnp.where(cancelled > 0, jnp.abs(intercept) + cancelled, 0)
-        per_square = self.objective.variance(curvature).sum(axis=0) * epsilon(coef) ** 2 / 8
+        per_square = variance * epsilon(coef) ** 2 / 8
         return jnp.sum(per_square * error**2), jnp.sum(per_square * point.theta**2)

@@ -2,22 +2,20 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import closures, conversion, options, reporting
+from jaxlogit._src.host.combinations import check_combination
 from jaxlogit._src.host.progress import ProgressBar
 from jaxlogit._src.implicit import with_derivatives
-from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.inputs import Inputs, floats
 from jaxlogit._src.models import Binary, Model, OneVsAll, Softmax, class_shape
 from jaxlogit._src.solving import Clues, Controls, Settings, solve
 from jaxlogit._src.types import Params, Result, Status
-
-_MAX_FIRTH_FEATURES = 2048
 
 
 def fit(
@@ -71,82 +69,39 @@ def fit(
     >>> bool(result.converged), round(float(result.params.coef[0]), 3)
     (True, 0.693)
     """
-    settings, inputs, controls = prepare(
-        X, y, model=model, l2=l2, l1=l1, weights=weights, offset=offset,
-        fit_intercept=fit_intercept, standardize=standardize, bounds=bounds, firth=firth,
-        init=init, solver=solver, tol=tol, max_iter=max_iter, history=history,
-        progress=progress,
-    )  # fmt: skip
+    settings, inputs, controls = prepare(**locals())
     result, clues = run(compiled_fit, settings, inputs, controls)
     if reporting.is_concrete(result.status) and int(result.status) != Status.CONVERGED:
         report(settings, inputs, controls, result, clues, conversion.column_names(X))
     return result
 
 
-def prepare(
-    X: Any,
-    y: Any,
-    *,
-    model: Model | None = None,
-    l2: Any = 0.0,
-    l1: Any = None,
-    weights: Any = None,
-    offset: Any = None,
-    fit_intercept: bool = True,
-    standardize: bool = False,
-    bounds: Any = None,
-    firth: bool = False,
-    init: Params | None = None,
-    solver: Any = None,
-    tol: Any = None,
-    max_iter: int | None = None,
-    history: Any = False,
-    progress: bool = False,
-) -> tuple[Settings, Inputs, Controls]:
+def prepare(X: Any, y: Any, **keywords: Any) -> tuple[Settings, Inputs, Controls]:
     """`fit`'s arguments, checked as far as their shapes and types go."""
-    model = conversion.check_model(model)
-    X = conversion.matrix(X)
-    inputs = conversion.gather(
-        model, X, y, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds
-    )
-    d = X.shape[1]
-    if d == 0 and not fit_intercept:
+    defaults = fit.__kwdefaults__ or {}
+    for name in keywords.keys() - defaults.keys():
+        raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {list(defaults)}.")
+    given = SimpleNamespace(**defaults | keywords)
+    model, intercept = conversion.check_model(given.model), bool(given.fit_intercept)
+    numbers = {name: getattr(given, name) for name in ("weights", "offset", "l2", "l1", "bounds")}
+    inputs = conversion.gather(model, conversion.matrix(X), y, **numbers)
+    d = inputs.X.shape[1]
+    if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
     classes = class_shape(model) if isinstance(model, Softmax) else ()
-    solver = options.as_solver(solver, (d + bool(fit_intercept)) * math.prod(classes))
-    if solver is not None and not inputs.smooth:
-        raise ValueError(
-            f"{type(solver).__name__} needs a smooth objective, so it cannot take `l1` or "
-            "`bounds`. Leave `solver=None`, which can."
-        )
-    if firth:
-        _check_firth(model, inputs, solver)
+    solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
+    check_combination(model, inputs, solver, bool(given.firth))
     settings = Settings(
         model,
-        bool(fit_intercept),
-        options.iteration_limit(max_iter, solver),
-        bool(standardize),
-        bool(firth),
-        options.history_option(history),
-        bool(progress),
+        intercept,
+        options.iteration_limit(given.max_iter, solver),
+        bool(given.standardize),
+        bool(given.firth),
+        options.history_option(given.history),
+        bool(given.progress),
     )
-    tol = None if tol is None else options.amount(tol, "tol")
-    return settings, inputs, Controls(solver, _starting_point(init, model, d), tol)
-
-
-def _check_firth(model: Model, inputs: Inputs, solver: Any) -> None:
-    if not isinstance(model, Binary):
-        raise ValueError(f"`firth=True` is for Binary() fits. For {model}, use `l2`.")
-    if not inputs.smooth or getattr(solver, "batch_size", None) is not None:
-        raise ValueError(
-            "`firth=True` does not combine with `l1`, `bounds` or minibatches. Use it alone or "
-            "with `l2`, under `solver=None`."
-        )
-    if inputs.X.shape[1] > _MAX_FIRTH_FEATURES:
-        raise ValueError(
-            f"`firth=True` is limited to {_MAX_FIRTH_FEATURES:,} features, and `X` has "
-            f"{inputs.X.shape[1]:,}. Use `l2`."
-        )
+    tol = None if given.tol is None else options.amount(given.tol, "tol")
+    return settings, inputs, Controls(solver, _starting_point(given.init, model, d), tol)
 
 
 def _starting_point(init: Any, model: Model, d: int) -> Params | None:
@@ -161,10 +116,9 @@ def _starting_point(init: Any, model: Model, d: int) -> Params | None:
     return Params(init.coef, init.intercept, model)
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def compiled_fit(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Clues]:
-    inputs = inputs.as_floats()
-    controls = controls._replace(init=jax.tree.map(lambda a: jnp.asarray(a, float), controls.init))
+    inputs, controls = inputs.as_floats(), controls._replace(init=floats(controls.init))
     bar = ProgressBar(None, "step") if settings.progress else None
     penalized = inputs.standardized() if settings.standardize else inputs
     result, clues = solve(settings, penalized, controls, bar.show if bar else None)

@@ -57,7 +57,9 @@ def _optimum_jvp(settings: Settings, primals: Any, tangents: Any) -> tuple[Any, 
     moving = {i: leaves[i] for i, t in enumerate(changes) if not isinstance(t, SymbolicZero)}
 
     def vary(moving: dict[int, Array]) -> Inputs:
-        return penalized(structure.unflatten([moving.get(i, a) for i, a in enumerate(leaves)]))
+        return penalized(
+            jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(leaves)])
+        )
 
     along = (moving,), ({i: changes[i] for i in moving},)
     at = jax.tree.map(lambda leaf: jnp.where(usable, leaf, 0), params)

@@ -1,5 +1,6 @@
 """The numbers that define one problem, in the user's own units."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +9,23 @@ from jax import Array, lax
 
 from jaxlogit._src import models
 from jaxlogit._src.arrays import divide
-from jaxlogit._src.design import Design
+from jaxlogit._src.design import Design, kind_of
+from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.firth import FirthObjective
 from jaxlogit._src.models import Model
 from jaxlogit._src.objective import Objective
 from jaxlogit._src.penalties import Penalty
+
+
+def floats(tree: Any) -> Any:
+    """Every array in JAX's float dtype. A sparse matrix has it already, and keeps its indices."""
+
+    def is_sparse(node: Any) -> bool:
+        return isinstance(node, SparseMatrix)
+
+    return jax.tree.map(
+        lambda a: a if is_sparse(a) else jnp.asarray(a, float), tree, is_leaf=is_sparse
+    )
 
 
 class Inputs(NamedTuple):
@@ -27,12 +40,8 @@ class Inputs(NamedTuple):
     lower: Any = None
     upper: Any = None
 
-    @property
-    def smooth(self) -> bool:
-        return self.l1 is None and self.lower is None
-
     def as_floats(self) -> "Inputs":
-        return jax.tree.map(lambda a: jnp.asarray(a, jnp.result_type(float)), self)
+        return floats(self)
 
     def total_weight(self) -> Array:
         return jnp.asarray(len(self.y), float) if self.weights is None else self.weights.sum()
@@ -65,10 +74,10 @@ class Inputs(NamedTuple):
         return self._replace(l2=self.l2 * variance, l1=l1)
 
     def design(self, intercept: bool) -> Design:
-        fixed = Design.conditioned(
+        fixed = kind_of(self.X).conditioned(
             lax.stop_gradient(self.X), intercept, weighted=self.weights is not None
         )
-        return Design(self.X, fixed.shift, fixed.scale, intercept)
+        return replace(fixed, X=self.X)
 
     def objective(self, model: Model, design: Design, firth: bool = False) -> Objective:
         """The problem in the coordinates of `design`."""

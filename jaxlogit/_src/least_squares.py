@@ -29,6 +29,7 @@ def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Pa
     [1.0, 2.0]
     """
     inputs = conversion.gather(Linear(), conversion.matrix(X), y, weights=weights, l2=l2)
+    conversion.require_dense(inputs.X, "`normal_equation`", "Use `fit` with `model=Linear()`.")
     params, valid = _compiled(inputs)
     if is_concrete(valid, inputs) and not valid:
         diagnosis.check_values(Linear(), inputs, conversion.column_names(X))

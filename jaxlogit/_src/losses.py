@@ -10,7 +10,7 @@ from jax import Array
 from jaxlogit._src import models
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.inputs import Inputs, floats
 from jaxlogit._src.penalties import Penalty
 from jaxlogit._src.prediction import batched_logits
 from jaxlogit._src.types import Params
@@ -19,7 +19,7 @@ from jaxlogit._src.types import Params
 @partial(jax.jit, static_argnums=0)
 def _compiled(reduce: bool, params: Params, inputs: Inputs) -> Array:
     inputs, model = inputs.as_floats(), params.model
-    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), params)
+    params = floats(params)
     z = batched_logits(params, inputs.X, inputs.offset)
     rows = models.row_loss(model, z, models.targets(model, inputs.y))
     # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.

@@ -28,7 +28,7 @@ class Plan(NamedTuple):
 
 def _matrix_free(objective: Objective) -> Builder:
     design = objective.design
-    fits = design.width <= min(_MAX_SHARED_WIDTH, design.n_rows)
+    fits = design.has_blocks and design.width <= min(_MAX_SHARED_WIDTH, design.n_rows)
     return shared(objective) if fits else diagonal(objective)
 
 
@@ -42,12 +42,13 @@ def plan(objective: Objective, solver: Solver | None, lanes_share_X: bool) -> Pl
         # The prior's own curvature is not in the information matrix, and has to be learnt.
         return Plan(PreconditionedLBFGS(), factored(objective))
     n, size = objective.design.n_rows, objective.size
-    if not lanes_share_X and size <= min(_MAX_SAMPLED_PARAMETERS, max(n, 64)):
+    design = objective.design
+    if design.has_blocks and not lanes_share_X and size <= min(_MAX_SAMPLED_PARAMETERS, max(n, 64)):
         if n * size**2 <= _CHEAP_HESSIAN_PRODUCTS:
             return Plan(Newton(), factored(objective))
         rows = max(2048, 40 * size if len(objective.shape) == 1 else 8 * size)
         sample = None
-        if 2 * rows < n:
+        if 2 * rows < n and design.can_take_rows:
             sample = (row_importance(objective.design, objective.weights, rows), rows)
         return Plan(PreconditionedLBFGS(), factored(objective, sample))
     return Plan(PreconditionedLBFGS(), _matrix_free(objective), 4)

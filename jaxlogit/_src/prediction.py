@@ -11,17 +11,19 @@ from jax import Array
 
 from jaxlogit._src import links, models
 from jaxlogit._src.arrays import matmul
+from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.inputs import floats
 from jaxlogit._src.models import Binary, Linear, Model, class_shape
 from jaxlogit._src.types import Params
 
 
-def batched_logits(params: Params, X: Array, offset: Array | None) -> Array:
+def batched_logits(params: Params, X: Any, offset: Array | None) -> Array:
     """`(*batch, n, *classes)`, from one product with X however large the batch."""
 
     def one(coef: Array, intercept: Array) -> Array:
-        z = matmul(X, coef) + intercept
+        z = (X.times(coef) if isinstance(X, SparseMatrix) else matmul(X, coef)) + intercept
         return z if offset is None else z + offset
 
     for _ in range(params.intercept.ndim - len(class_shape(params.model))):
@@ -31,7 +33,7 @@ def batched_logits(params: Params, X: Array, offset: Array | None) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def _compiled(finish: Callable[..., Array], *arrays: Any) -> tuple[Array, Array]:
-    params, X, offset, extra = jax.tree.map(lambda a: jnp.asarray(a, float), arrays)
+    params, X, offset, extra = floats(arrays)
     z = batched_logits(params, X, offset)
     return finish(params.model, z, *extra), jnp.isfinite(z).all()
 

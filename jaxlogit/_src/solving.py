@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxlogit._src.arrays import along_rows, inner, select
 from jaxlogit._src.certificate import GapCertificate
-from jaxlogit._src.design import Design
+from jaxlogit._src.design import kind_of
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.lanes import by_sharing
 from jaxlogit._src.models import Binary, Linear, Model, OneVsAll, targets, valid_labels
@@ -73,7 +73,7 @@ def solve(
 
 def null_params(settings: Settings, inputs: Inputs) -> Params:
     """The best parameters that use no feature, if there is no offset."""
-    model, design = settings.model, Design.raw(inputs.X, settings.intercept)
+    model, design = settings.model, kind_of(inputs.X).raw(inputs.X, settings.intercept)
     if isinstance(model, OneVsAll):
         binary = partial(null_params, replace(settings, model=Binary()))
         each = jax.vmap(binary, (class_axes(inputs),), -1)
@@ -110,7 +110,7 @@ def _solve(
 ) -> tuple[Result, Clues]:
     own_units = controls.solver is not None and controls.solver.has_learning_rate
     intercept = settings.intercept
-    design = Design.raw(inputs.X, intercept) if own_units else inputs.design(intercept)
+    design = kind_of(inputs.X).raw(inputs.X, intercept) if own_units else inputs.design(intercept)
     objective = inputs.objective(settings.model, design, settings.firth)
 
     if controls.init is None:
@@ -166,9 +166,10 @@ def _solve_each_class(
     binary = replace(settings, model=Binary(), history=_itself if callable(history) else history)
     y = jnp.where(valid_labels(model, inputs.y)[:, None], targets(model, inputs.y), jnp.nan)
     init = controls.init and Params(controls.init.coef, controls.init.intercept)
+    last_axis: Any = -1
     each, clues = jax.vmap(
         partial(_solve, binary, tick=tick, lanes_share_X=True),
-        (class_axes(inputs), Controls(None, -1, None)),
+        (class_axes(inputs), Controls(None, last_axis, None)),
         -1,
     )(inputs._replace(y=y), controls._replace(init=init))
 

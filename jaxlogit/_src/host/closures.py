@@ -17,4 +17,4 @@ def uncached(compiled: Any, static: Any, *args: Any) -> Any:
     """`compiled(static, *args)`, for arguments that hold a tracer, which no cache may keep."""
     leaves, structure = jax.tree.flatten(args)
     function = partial(compiled.__wrapped__, static)
-    return jax.jit(lambda leaves: function(*structure.unflatten(leaves)))(leaves)
+    return jax.jit(lambda leaves: function(*jax.tree.unflatten(structure, leaves)))(leaves)

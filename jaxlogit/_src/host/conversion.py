@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.design import pilot_rows
+from jaxlogit._src.host import frames
+from jaxlogit._src.host.sparse_input import is_sparse, sparse_matrix
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.models import Binary, Model, class_shape
@@ -30,6 +32,7 @@ def describe_column(index: int, names: list[str] | None) -> str:
 
 def numeric(value: Any, name: str) -> Any:
     """A JAX or NumPy array of real numbers, in the dtype that it came in."""
+    value = frames.unwrap(value, name)
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
     ):
@@ -61,8 +64,8 @@ def floating(value: Any, name: str) -> Any:
 
 def matrix(X: Any, *, features: int | None = None) -> Any:
     """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
-    given = numeric(X, "X")
-    if features is not None and given.shape == (features,):
+    given = X if is_sparse(X) else numeric(X, "X")
+    if features is not None and given.shape == (features,) and not is_sparse(given):
         return floating(given, "X")
     if given.ndim == 1:
         raise ValueError(
@@ -79,10 +82,17 @@ def matrix(X: Any, *, features: int | None = None) -> Any:
             f"`X` has {given.shape[1]} columns, but the parameters are for {features}. "
             "Pass the columns of the fit, in the same order, with none for the intercept."
         )
+    if is_sparse(given):
+        return sparse_matrix(given)
     converted = floating(given, "X")
     if features is None and isinstance(given, np.ndarray) and given.size:
         _warn_of_rounding(given, converted, column_names(X))
-    return converted
+    return frames.keep_labels(converted, X)
+
+
+def require_dense(X: Any, what: str, remedy: str) -> None:
+    if is_sparse(X):
+        raise TypeError(f"{what} needs a dense `X`, and this one is sparse. {remedy}")
 
 
 def _warn_of_rounding(given: np.ndarray, converted: np.ndarray, names: list[str] | None) -> None:
@@ -156,14 +166,17 @@ def gather(
     (n, d), classes = X.shape, class_shape(model)
     if n == 0:
         raise ValueError("`X` has no rows: there is nothing to fit or score.")
+    frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
+    frames.check_features_aligned(X, l2=l2, l1=l1)
     lower = upper = None
     if bounds is not None:
         if not isinstance(bounds, tuple | list) or len(bounds) != 2:
             raise TypeError("`bounds` must be a pair `(lower, upper)`, with None for an open side.")
+        frames.check_features_aligned(X, **{"bounds[0]": bounds[0], "bounds[1]": bounds[1]})
         lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d)
         upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d)
     return Inputs(
-        X,
+        frames.drop_labels(X),
         per_row(y, "y", n, *dict.fromkeys([(), classes])),
         None if weights is None else per_row(weights, "weights", n, ()),
         None if offset is None else per_row(offset, "offset", n, classes),

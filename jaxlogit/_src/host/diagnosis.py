@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.host.conversion import describe_column
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.models import Binary, Linear, Model, valid_labels
@@ -19,11 +20,13 @@ def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
 
 
 def check_finite_matrix(X: Any, names: list[str] | None) -> None:
-    X = np.atleast_2d(np.asarray(X))
-    bad = ~np.isfinite(X)
+    sparse = isinstance(X, SparseMatrix)
+    cells = np.atleast_2d(X.values if sparse else X)
+    bad = ~np.isfinite(cells)
     if bad.any():
-        row, column = np.unravel_index(bad.argmax(), bad.shape)
-        what = "NaN" if np.isnan(X[row, column]) else f"infinite, or too large for {X.dtype},"
+        place = np.unravel_index(bad.argmax(), bad.shape)
+        row, column = map(int, (X.rows[place[0]], X.columns[place]) if sparse else place)
+        what = "NaN" if np.isnan(cells[place]) else f"infinite, or too large for {cells.dtype},"
         raise ValueError(
             f"`X` is {what} at row {row}, {describe_column(column, names)} "
             f"({bad.sum()} such cells in all). Drop those rows, or fill in the values."

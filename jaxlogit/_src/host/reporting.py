@@ -19,6 +19,15 @@ def is_concrete(*values: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
+def is_readable(*values: Any) -> bool:
+    """Concrete, and with no part that only another process holds."""
+    return is_concrete(values) and all(
+        leaf.is_fully_addressable or leaf.is_fully_replicated
+        for leaf in jax.tree.leaves(values)
+        if isinstance(leaf, jax.Array)
+    )
+
+
 def warn_unless_converged(result: Result, rose: Any, measure: str, has_rate: bool) -> None:
     """For the statuses that `fit` and `minimize` share. `measure` names `result.gap`."""
     status, steps = int(result.status), int(result.n_iter)
@@ -41,11 +50,11 @@ def warn_unless_converged(result: Result, rose: Any, measure: str, has_rate: boo
 
 
 def raise_invalid(model: Model, inputs: Inputs, names: list[str] | None) -> None:
-    if is_concrete(inputs):
+    if is_readable(inputs):
         diagnosis.check_values(model, inputs, names)
     raise ValueError(
-        "The objective is not finite at the start. Check that `init` is finite and that `tol` is "
-        "zero or more, and scale down any values of `X`, `y` or `weights` that overflow."
+        "The input cannot be fitted. Check that `X`, `y` and `init` are finite and do not "
+        "overflow, that labels are in range, and that weights and penalties are zero or more."
     )
 
 
@@ -53,7 +62,7 @@ def warn_of_separation(
     model: Model, inputs: Inputs, separating: Any, intercept: bool, names: list[str] | None
 ) -> None:
     """`separating` marks the features along which the data separates."""
-    if intercept and is_concrete(inputs):
+    if intercept and is_readable(inputs):
         diagnosis.check_two_classes(model, inputs)
         empty = np.flatnonzero(diagnosis.class_totals(model, inputs) == 0)
         if len(empty):
@@ -62,7 +71,7 @@ def warn_of_separation(
                 "optimum; it is given a probability near 0. Add rows of it, or lower k.",
                 SeparationWarning,
             )
-    columns = [describe_column(index, names) for index in np.flatnonzero(separating)]
+    columns = [describe_column(int(index), names) for index in np.flatnonzero(separating)]
     listed = ", ".join(columns[:10]) + f" and {len(columns) - 10} more" * (len(columns) > 10)
     remedy = "Add a penalty with `l2`" + ", or pass `firth=True`" * isinstance(model, Binary)
     warn(

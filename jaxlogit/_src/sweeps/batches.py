@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxlogit._src.arrays import select
 from jaxlogit._src.fitting import compiled_fit
 from jaxlogit._src.host.progress import ProgressBar
-from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.inputs import Inputs, floats
 from jaxlogit._src.models import class_shape
 from jaxlogit._src.solving import Controls, Settings, null_params
 from jaxlogit._src.types import Params, Result, Status
@@ -85,7 +85,7 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
         return select(usable, lax.stop_gradient(result.params), start), result
 
     first = controls.init or null_params(settings, at_penalty(inputs, order[0]))
-    first = jax.tree.map(lambda leaf: lax.stop_gradient(jnp.asarray(leaf, float)), first)
+    first = lax.stop_gradient(floats(first))
     results = lax.scan(visit, first, jnp.arange(len(order)))[1]
     if bar:
         bar.close(jnp.asarray(len(order)))

@@ -1,7 +1,6 @@
 """Choosing a penalty by cross-validation. A fold is a set of weights on the one shared X."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array, lax
 
 from jaxlogit._src import fitting
 from jaxlogit._src.arrays import along_rows
+from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import closures
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.models import class_shape
@@ -94,7 +94,7 @@ def cross_validate(
     return found
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def _compiled(
     settings: _Settings, inputs: Inputs, controls: Controls, folds: Array
 ) -> CrossValidation:

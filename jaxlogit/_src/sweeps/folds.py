@@ -1,6 +1,5 @@
 """Which fold holds out each row."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.arrays import divide, matmul
+from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import conversion, options
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.inputs import Inputs
@@ -34,7 +34,7 @@ def assign_folds(
     key = None if key is None else options.random_key(key)
     if units is None:
         return _stratified(count, inputs, key), count
-    return _grouped(count, n_units, model, inputs, units, key), count
+    return _grouped((count, n_units, model), inputs, units, key), count
 
 
 def _given(folds: Any, n: int) -> tuple[np.ndarray, int]:
@@ -63,7 +63,7 @@ def _shuffled(key: Any, n: int) -> Array:
     return jnp.arange(n) if key is None else jax.random.permutation(key, n)
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def _stratified(count: int, inputs: Inputs, key: Any) -> Array:
     """Deal the rows out in order of their label, so that every fold gets its share of each."""
     y, n = inputs.as_floats().y, len(inputs.y)
@@ -75,12 +75,10 @@ def _stratified(count: int, inputs: Inputs, key: Any) -> Array:
     return jnp.zeros(n, jnp.int32).at[rows].set(jnp.arange(n, dtype=jnp.int32) % count)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _grouped(
-    count: int, n_groups: int, model: Model, inputs: Inputs, groups: Array, key: Any
-) -> Array:
+@program
+def _grouped(static: tuple[int, int, Model], inputs: Inputs, groups: Array, key: Any) -> Array:
     """Largest first, each group joins the fold that has least of its classes."""
-    inputs = inputs.as_floats()
+    (count, n_groups, model), inputs = static, inputs.as_floats()
     y = targets(model, inputs.y)
     if isinstance(model, Binary | Linear):
         y = jnp.stack([1 - y, y], axis=1) if isinstance(model, Binary) else jnp.ones((len(y), 1))

@@ -16,7 +16,7 @@ from jaxlogit._src.curvature.whitening import damped_inverse_factor
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.inputs import Inputs, floats
 from jaxlogit._src.models import Binary, OneVsAll, Softmax
 from jaxlogit._src.solving import class_axes
 from jaxlogit._src.types import Params
@@ -51,6 +51,7 @@ def loo_logits(
             f"{size:,}. Use `cross_validate`."
         )
     matrix = conversion.matrix(X)
+    conversion.require_dense(matrix, "`loo_logits`", "Use `cross_validate`.")
     conversion.matrix(matrix, features=len(params.coef))
     inputs = conversion.gather(
         params.model, matrix, y, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds
@@ -64,12 +65,12 @@ def loo_logits(
 @partial(jax.jit, static_argnums=(0, 1))
 def _compiled(intercept: bool, standardize: bool, params: Params, inputs: Inputs) -> Array:
     inputs, model = inputs.as_floats(), params.model
-    params = jax.tree.map(lambda leaf: jnp.asarray(leaf, float), params)
+    params = floats(params)
     valid = inputs.valid(model)
     inputs = inputs.standardized() if standardize else inputs
     step = partial(_one_step, intercept)
     if isinstance(model, OneVsAll):
-        step = jax.vmap(step, (-1, class_axes(inputs)), -1)  # type: ignore[assignment]
+        step = jax.vmap(step, (-1, class_axes(inputs)), -1)
         params, inputs = (
             replace(params, model=Binary()),
             inputs._replace(y=models.targets(model, inputs.y)),

@@ -1,15 +1,14 @@
 """Fits along a grid of penalties."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src import fitting
 from jaxlogit._src.arrays import along_rows
+from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import conversion, diagnosis, reporting
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.models import Model
@@ -61,7 +60,7 @@ def path(X: Any, y: Any, *, l2: Any = 0.0, l1: Any = None, **options: Any) -> Re
     return results
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def _compiled_path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     inputs = inputs.as_floats()
     if inputs.l1 is not None:
@@ -105,7 +104,7 @@ def l1_max(
     return largest
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def _compiled_l1_max(settings: Settings, inputs: Inputs) -> Array:
     inputs = inputs.as_floats()
     start = null_params(settings, inputs)

@@ -1,7 +1,6 @@
 """The bootstrap. A resample is a set of weights on the one shared X."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src import fitting
+from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host.options import count, random_key
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.labels import group_numbers
@@ -68,7 +68,7 @@ def bootstrap(
     return results
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def _compiled(
     settings: _Settings, inputs: Inputs, controls: Controls, key: Array, units: Array | None
 ) -> Result:

@@ -1,0 +1,199 @@
+"""The products with a dense X.
+
+Solvers see the working matrix `A = [1, (X - shift) * scale]`. It is never stored: each product
+builds it one block of rows at a time, while that block is in cache.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.arrays import along_rows, cross, epsilon, matmul, zeros_like_result
+
+PILOT_ROWS = 2048
+_CPU_BLOCK_CELLS = 2**19
+_ACCELERATOR_BLOCK_CELLS = 2**26
+_MIN_BLOCK_ROWS = 1024
+_MIN_SWEEP_ROWS = 64
+
+
+def pilot_rows(n: int) -> np.ndarray:
+    """Rows spread over the whole table, at uneven steps so that no period hides a group."""
+    if n <= PILOT_ROWS:
+        return np.arange(n)
+    stretch = np.arange(PILOT_ROWS)
+    return ((stretch + stretch * 0.6180339887 % 1) * (n / PILOT_ROWS)).astype(np.int32)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Design:
+    X: Any
+    shift: Array
+    scale: Array
+    intercept: bool = field(metadata={"static": True})
+
+    has_blocks = True
+    """Whether `scan` and `gram` exist."""
+    can_take_rows = True
+
+    @classmethod
+    def raw(cls, X: Array, intercept: bool) -> "Design":
+        """The user's own coordinates."""
+        d = X.shape[1]
+        return cls(X, jnp.zeros(d), jnp.ones(d), intercept)
+
+    @classmethod
+    def conditioned(cls, X: Array, intercept: bool, *, weighted: bool) -> "Design":
+        """Coordinates in which float32 loses least, whatever the columns' units.
+
+        The shift is the point of a column's range nearest zero, so it makes no value larger.
+        It ignores weights, so that lanes can share it; rows of zero weight may hold anything,
+        so weighted data is read whole. The scale is a power of two, which is exact.
+        """
+        whole = weighted or len(X) <= PILOT_ROWS or not cls.can_take_rows
+        rows = X if whole else X[pilot_rows(len(X))]
+        low, high = rows.min(axis=0), rows.max(axis=0)
+        shift = jnp.clip(0, low, high) if intercept else jnp.zeros_like(low)
+        reach = jnp.maximum(high - shift, shift - low)
+        return cls(X, shift, inverse_power_of_two(reach), intercept)
+
+    @property
+    def n_rows(self) -> int:
+        return self.X.shape[0]
+
+    @property
+    def width(self) -> int:
+        return len(self.scale) + self.intercept
+
+    def take(self, rows: Array | np.ndarray) -> "Design":
+        return replace(self, X=self.X.at[rows].get(mode="promise_in_bounds"))
+
+    def pad(self, per_feature: Array, first: float = 0.0) -> Array:
+        """One value a feature, with `first` put before them for the intercept."""
+        widths = [(int(self.intercept), 0)] + [(0, 0)] * (per_feature.ndim - 1)
+        return jnp.pad(per_feature, widths, constant_values=first)
+
+    def to_working(self, coef: Array, intercept: Array) -> Array:
+        scaled = coef / along_rows(self.scale, coef)
+        if not self.intercept:
+            return scaled
+        return jnp.concatenate([(intercept + matmul(self.shift, coef))[None], scaled])
+
+    def to_user(self, theta: Array) -> tuple[Array, Array]:
+        coef = theta[int(self.intercept) :] * along_rows(self.scale, theta)
+        if not self.intercept:
+            return coef, jnp.zeros(theta.shape[1:], theta.dtype)
+        return coef, theta[0] - matmul(self.shift, coef)
+
+    def sweep(
+        self, theta: Array, respond: Callable[..., tuple[Array, Any]], weights: Array, *rows: Any
+    ) -> tuple[Array, Array, Any]:
+        """`z = A @ theta`, `A.T @ r` and the summed totals, from one read of X.
+
+        `respond(z, weights, *rows)` gives a block's `(r, totals)`, both linear in its weights.
+        """
+
+        def kernel(block: Array, weights: Array, *rows: Any) -> tuple[Array, Any]:
+            z = matmul(block, theta)
+            response, totals = respond(z, weights, *rows)
+            return z, (cross(response, block), totals)
+
+        z, (pulled, totals) = self.scan(kernel, weights, *rows, least_rows=_MIN_SWEEP_ROWS)
+        return z, pulled.T, totals
+
+    def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
+        """`cell(A) @ theta`."""
+        unused = jnp.ones(self.n_rows, theta.dtype)
+        return self.scan(lambda block, _: (matmul(cell(block), theta), None), unused)[0]
+
+    def moments(self, weights: Array) -> tuple[Array, Array]:
+        """`A.T @ weights` and `(A**2).T @ weights`."""
+        first, second = self.total(lambda a, w: (cross(w, a), cross(w, a * a)), weights)
+        return first.T, second.T
+
+    def column_variance(self, weights: Array) -> Array:
+        """Of the columns of X, under weights that sum to 1; exactly 0 for a constant column."""
+        mean = self.moments(weights)[0]
+        first, second = self.total(
+            lambda a, w: (cross(w, a - mean), cross(w, (a - mean) ** 2)), weights
+        )
+        variance = second - first**2
+        variance = jnp.where(variance > (4 * epsilon(mean) * mean) ** 2, variance, 0)
+        return variance[int(self.intercept) :] / self.scale**2
+
+    def gram(self, weights: Array, basis: Array | None = None) -> Array:
+        """`B.T @ diag(weights) @ B`, for `B = A @ basis`."""
+
+        def kernel(block: Array, weights: Array) -> Array:
+            block = block if basis is None else matmul(block, basis)
+            return cross(block * weights[:, None], block)
+
+        return self.total(kernel, weights)
+
+    def total(self, kernel: Callable[..., Any], weights: Array, *rows: Any) -> Any:
+        """The sum over blocks of `kernel(block, weights, *rows)`."""
+        return self.scan(lambda *args: (None, kernel(*args)), weights, *rows)[1]
+
+    def scan(
+        self,
+        kernel: Callable[..., tuple[Any, Any]],
+        weights: Array,
+        *rows: Any,
+        merge: Callable[[Array, Array], Array] = jnp.add,
+        least_rows: int = _MIN_BLOCK_ROWS,
+    ) -> tuple[Any, Any]:
+        """Run `kernel(block, weights, *rows) -> (per_row, totals)` over the blocks of A.
+
+        The last block overlaps the one before it, and the repeated rows get zero weight. So
+        `totals` must ignore rows of zero weight, and `per_row` must not depend on the weights.
+        """
+        n = self.n_rows
+        on_cpu = jax.default_backend() == "cpu"
+        cells = _CPU_BLOCK_CELLS if on_cpu else _ACCELERATOR_BLOCK_CELLS
+        count = -(-n // max(cells // self.width, least_rows))
+        if count == 1:
+            return kernel(self._working(self.X), weights, *rows)
+        size = -(-n // count)
+
+        def visit(index: Array) -> tuple[Array, Any, Any]:
+            start = jnp.minimum(index * size, n - size)
+            x, w, *others = jax.tree.map(
+                lambda a: lax.dynamic_slice_in_dim(a, start, size, allow_negative_indices=False),
+                (self.X, weights, *rows),
+            )
+            is_new = along_rows(start + jnp.arange(size) >= index * size, w)
+            return start, *kernel(self._working(x), jnp.where(is_new, w, 0), *others)
+
+        def accumulate(index: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
+            start, per_row, totals = visit(index)
+            return (
+                jax.tree.map(
+                    lambda whole, part: lax.dynamic_update_slice_in_dim(
+                        whole, part, start, 0, allow_negative_indices=False
+                    ),
+                    carried[0],
+                    per_row,
+                ),
+                jax.tree.map(merge, carried[1], totals),
+            )
+
+        _, per_row, totals = zeros_like_result(visit, 0)
+        per_row = jax.tree.map(lambda a: jnp.zeros((n, *a.shape[1:]), a.dtype), per_row)
+        return lax.fori_loop(0, count, accumulate, (per_row, totals))
+
+    def _working(self, x: Array) -> Array:
+        block = (x - self.shift) * self.scale
+        return jnp.pad(block, ((0, 0), (int(self.intercept), 0)), constant_values=1)
+
+
+def inverse_power_of_two(reach: Array) -> Array:
+    """About `1 / reach`, within limits that keep its square finite; 1 for an empty range."""
+    clipped = jnp.where(reach > 0, jnp.clip(reach, 2.0**-40, 2.0**40), 1).astype(jnp.float32)
+    exponent_only = lax.bitcast_convert_type(clipped, jnp.int32) & 0x7F800000
+    return 1 / lax.bitcast_convert_type(exponent_only, jnp.float32).astype(reach.dtype)

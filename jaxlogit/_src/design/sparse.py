@@ -1,0 +1,108 @@
+"""Sparse X, as segments of equal length: products are plain gathers and scatters."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlogit._src.arrays import along_rows, epsilon
+from jaxlogit._src.design.dense import Design, inverse_power_of_two
+from jaxlogit._src.design.two_pass import TwoPassDesign
+
+SEGMENT = 8
+_CPU_BLOCK_SEGMENTS = 1024
+_UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SparseMatrix:
+    """Each row's entries, cut into segments and padded with zeros. No entry is repeated."""
+
+    values: Array
+    """`(segments, SEGMENT)`, as is `columns`."""
+    columns: Array
+    rows: Array
+    """The row of each segment."""
+    shape: tuple[int, int] = field(metadata={"static": True})
+
+    ndim = 2
+
+    def times(self, coef: Array) -> Array:
+        # Written out, the gathers fuse into one loop that stores nothing.
+        terms = (
+            along_rows(self.values[:, j], coef) * coef.at[self.columns[:, j]].get(**_UNCHECKED)
+            for j in range(SEGMENT)
+        )
+        zeros = jnp.zeros((self.shape[0], *coef.shape[1:]), coef.dtype)
+        return zeros.at[self.rows].add(sum(terms), **_UNCHECKED)
+
+    def pull(self, response: Array) -> Array:
+        """`X.T @ response`."""
+
+        def add_block(total: Array, block: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            values, columns, rows = block
+            by_segment = response.at[rows].get(**_UNCHECKED)[:, None]
+            terms = along_rows(values, by_segment) * by_segment
+            return total.at[columns].add(terms, **_UNCHECKED), None
+
+        count = len(self.rows) // _CPU_BLOCK_SEGMENTS if jax.default_backend() == "cpu" else 0
+        blocks = jax.tree.map(
+            lambda a: a.reshape(max(count, 1), -1, *a.shape[1:]),
+            (self.values, self.columns, self.rows),
+        )
+        zeros = jnp.zeros((self.shape[1], *response.shape[1:]), response.dtype)
+        return lax.scan(add_block, zeros, blocks)[0]
+
+
+def segment_capacity(needed: int) -> int:
+    """Rounded up by at most an eighth, so that similar matrices share a compiled program."""
+    step = max(_CPU_BLOCK_SEGMENTS, 2 ** (needed.bit_length() - 4))
+    return step * max(-(-needed // step), 1)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def from_csr(
+    data: Array, indices: Array, indptr: Array, shape: tuple[int, int], capacity: int
+) -> SparseMatrix:
+    counts = -(-jnp.diff(indptr) // SEGMENT)
+    rows = jnp.repeat(jnp.arange(shape[0], dtype=jnp.int32), counts, total_repeat_length=capacity)
+    within = jnp.arange(capacity, dtype=jnp.int32) - (jnp.cumsum(counts) - counts)[rows]
+    entries = (indptr[rows] + SEGMENT * within)[:, None] + jnp.arange(SEGMENT, dtype=jnp.int32)
+    real = entries < indptr[rows + 1][:, None]
+    values, columns = (jnp.where(real, a.at[entries].get(mode="clip"), 0) for a in (data, indices))
+    return SparseMatrix(values.astype(float), columns.astype(jnp.int32), rows, shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SparseDesign(TwoPassDesign):
+    """Columns are scaled but never shifted, which would fill in the zeros."""
+
+    @classmethod
+    def conditioned(cls, X: Any, intercept: bool, *, weighted: bool) -> Design:
+        zeros = jnp.zeros(X.shape[1], X.values.dtype)
+        reach = zeros.at[X.columns].max(jnp.abs(X.values), **_UNCHECKED)
+        return cls(X, zeros, inverse_power_of_two(reach), intercept)
+
+    def _cells(self, cell: Callable[[Array], Array]) -> SparseMatrix:
+        return replace(self.X, values=cell(self.X.values))
+
+    def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
+        coef = theta[int(self.intercept) :] * along_rows(cell(self.scale), theta)
+        return self._cells(cell).times(coef) + (theta[0] if self.intercept else 0)
+
+    def pull(self, response: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
+        pulled = self._cells(cell).pull(response) * along_rows(cell(self.scale), response)
+        if not self.intercept:
+            return pulled
+        return jnp.concatenate([response.sum(axis=0, keepdims=True), pulled])
+
+    def column_variance(self, weights: Array) -> Array:
+        first, second = (moment[int(self.intercept) :] for moment in self.moments(weights))
+        variance = second - first**2
+        return jnp.where(variance > 64 * epsilon(second) * second, variance, 0) / self.scale**2

@@ -1,0 +1,63 @@
+"""Putting rows on a mesh of devices, from one process or from several."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxlogit._src.host import conversion
+
+
+def shard_rows(
+    mesh: Mesh, X: Any, y: Any, *others: Any, weights: Any = None, axis: Any = None
+) -> tuple[Array, ...]:
+    """Spread host arrays over `mesh` by rows: returns `(X, y, *others, weights)`.
+
+    Rows of zero weight fill up a count that does not divide evenly, so pass the returned
+    `weights` to `fit`. `others` are further arrays with a row for each row of `X`, such as an
+    offset. `axis` names the mesh's axis or axes to use; the default is all of them.
+
+    With several processes, every one calls this with its own rows, however many it has.
+    """
+    X = conversion.matrix(X)
+    if not isinstance(X, np.ndarray | Array):
+        raise TypeError("A sparse `X` cannot be sharded. Fit it on one device.")
+    n = len(X)
+    if n == 0:
+        raise ValueError("`X` has no rows. Give every process at least one.")
+    weights = np.ones(n) if weights is None else weights
+    arrays = [X] + [
+        conversion.per_row(array, name, n, () if np.ndim(array) < 2 else np.shape(array)[1:])
+        for name, array in [("y", y), *(("others", other) for other in others)]
+    ]
+    arrays.append(conversion.per_row(weights, "weights", n, ()))
+
+    names = mesh.axis_names if axis is None else (axis,) if isinstance(axis, str) else tuple(axis)
+    sharding = NamedSharding(mesh, PartitionSpec(names))
+    shards = math.prod(mesh.shape[name] for name in names)
+    mine = len(
+        {rows.start for (rows,) in sharding.addressable_devices_indices_map((shards,)).values()}
+    )
+    each = _most_on_any_process(-(-n // mine), mesh)
+
+    def place(array: Any, is_weights: bool) -> Array:
+        widths = [(0, each * mine - n)] + [(0, 0)] * (array.ndim - 1)
+        # Repeating a real row leaves the columns' ranges as they are.
+        padded = (
+            np.pad(array, widths, "constant" if is_weights else "edge")
+            if each * mine > n
+            else array
+        )
+        shape = (each * shards, *array.shape[1:])
+        return jax.make_array_from_process_local_data(sharding, np.asarray(padded), shape)
+
+    return (*(place(array, False) for array in arrays[:-1]), place(arrays[-1], True))
+
+
+def _most_on_any_process(count: int, mesh: Mesh) -> int:
+    from jax.experimental.multihost_utils import process_allgather
+
+    return int(process_allgather(np.int32(count)).max()) if mesh.is_multi_process else count
