@@ -126,6 +126,9 @@ def _read(path: str | os.PathLike[str]) -> tuple[Params, dict[str, np.ndarray]]:
     shown = repr(os.fspath(path))
     with open(path, "rb") as file:
         try:
+            # NumPy stops reading where an array's header says, which can be short of the checksum.
+            if damaged := zipfile.ZipFile(file).testzip():
+                raise ValueError(f"{damaged} fails its checksum")
             with NpzFile(file, allow_pickle=False) as archive:
                 version = _version(archive)
                 arrays = _members(archive) if version == _VERSION else {}
@@ -159,9 +162,6 @@ def _version(archive: NpzFile) -> int | None:
 
 
 def _members(archive: NpzFile) -> dict[str, np.ndarray]:
-    # NumPy stops reading where an array's header says, which can be short of the checksum.
-    if damaged := archive.zip.testzip():
-        raise ValueError(f"{damaged} fails its checksum")
     arrays = {name: np.asarray(member) for name, member in archive.items()}
     return {name: a.astype(a.dtype.newbyteorder("="), copy=False) for name, a in arrays.items()}
 
