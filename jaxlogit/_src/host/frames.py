@@ -52,7 +52,7 @@ def _is(value: Any, library: str, *types: str) -> bool:
 
 
 def unwrap(value: Any, name: str) -> Any:
-    """A frame or series as an array that is wide enough for every column; anything else as it is."""
+    """A frame or series as an array whose dtype holds every column; anything else as it is."""
     if _is(value, "pandas", "DataFrame", "Series"):
         array = _from_pandas(value, name)
     elif _is(value, "polars", "DataFrame", "Series"):
