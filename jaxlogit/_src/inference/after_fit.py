@@ -1,7 +1,6 @@
 """Covariance, marginal effects and diagnostics at parameters that the user has fitted."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +10,14 @@ from jax import Array, lax
 
 from jaxlogit._src import fitting, models
 from jaxlogit._src.arrays import along_rows, matmul
+from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import conversion, diagnosis, reporting
 from jaxlogit._src.inference import arguments, estimation, goodness, information
 from jaxlogit._src.inference.coefficients import coefficients, delta_method
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.inference.tables import Estimates, Labels, wald
-from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.inputs import Inputs, floats
 from jaxlogit._src.solving import Settings
 from jaxlogit._src.types import Params
 
@@ -117,11 +117,11 @@ class _Fit(NamedTuple):
         if batch:
             raise ValueError(f"`params` has lanes {batch}. Select one, or use `jax.vmap`.")
         d = len(params.coef)
-        arguments.check_model(params.model, d)
         settings, inputs, _ = fitting.prepare(
             X, y, model=params.model, weights=weights, offset=offset, fit_intercept=intercept,
             firth=firth,
         )  # fmt: skip
+        arguments.check_problem(params.model, inputs.X)
         conversion.matrix(inputs.X, features=d)
         if reporting.is_concrete(params):
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
@@ -135,7 +135,7 @@ class _Fit(NamedTuple):
 
     def run(self, finish: Callable[..., Any], *more: Any) -> Any:
         settings, inputs = self.settings, self.inputs
-        answer, valid, separated = _compiled(finish, settings, inputs, self.params, *more)
+        info, valid, separated = _examine(settings, inputs, self.params)
         if reporting.is_concrete(valid, separated):
             if not valid and reporting.is_concrete(inputs):
                 diagnosis.check_values(settings.model, inputs, self.names)
@@ -144,23 +144,31 @@ class _Fit(NamedTuple):
                 reporting.warn_of_separation(
                     settings.model, inputs, features, settings.intercept, self.names
                 )
-        return answer
+        return _answer(finish, valid, info, inputs._replace(X=None), *more)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _compiled(
-    finish: Callable[..., Any], settings: Settings, inputs: Inputs, params: Params, *more: Any
-) -> tuple[Any, Array, Array]:
-    """The answer, whether the input is valid, and which columns of the design are separated."""
-    inputs = inputs.as_floats()
-    info = estimation.at_params(settings, inputs, jax.tree.map(lambda a: a.astype(float), params))
-    valid = inputs.valid(settings.model) & jnp.isfinite(info.logits).all()
-    answer = jax.tree.map(
-        lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, jnp.nan),
-        finish(info, inputs, *more),
-    )
+@program
+def _examine(
+    settings: Settings, inputs: Inputs, params: Params
+) -> tuple[Information, Array, Array]:
+    """The information, whether the input is valid, and which columns of the design separate.
+
+    This part is slow to compile, so it is a program of its own that every kind of answer shares.
+    """
+    info = estimation.at_params(settings, *floats((inputs, params)))
+    valid = inputs.as_floats().valid(settings.model) & jnp.isfinite(info.logits).all()
     separated = coefficients(info, Errors(None, "model", False), jnp.ones(1)).separated
-    return answer, valid, separated.reshape(len(separated), -1).any(axis=1)
+    return info, valid, separated.reshape(len(separated), -1).any(axis=1)
+
+
+@program
+def _answer(
+    finish: Callable[..., Any], valid: Array, info: Information, inputs: Inputs, *more: Any
+) -> Any:
+    return jax.tree.map(
+        lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, jnp.nan),
+        finish(info, inputs.as_floats(), *more),
+    )
 
 
 def _covariance(info: Information, inputs: Inputs, errors: Errors) -> Array:

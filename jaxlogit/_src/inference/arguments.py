@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.host import conversion
+from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inference.sandwich import Errors
@@ -15,21 +16,21 @@ from jaxlogit._src.labels import encode_labels
 from jaxlogit._src.models import Binary, Model, Softmax, class_shape
 
 KINDS = ("model", "HC0", "HC1", "HC3")
-MAX_PARAMETERS = 8192
 
 
-def check_model(model: Model, n_features: int) -> None:
+def check_problem(model: Model, X: Any) -> None:
+    conversion.require_dense(X, "Inference", "Convert it, as with `X.toarray()`.")
     if not isinstance(model, Binary | Softmax):
         remedy = "Use Softmax(k), or Binary() on `y == c` for each class c."
         raise ValueError(
             f"Inference supports Binary() and Softmax(k), not {model}. "
             + (remedy if class_shape(model) else "For least squares, use statsmodels' OLS.")
         )
-    size = n_features * (model.k - 1 if isinstance(model, Softmax) else 1)
-    if size > MAX_PARAMETERS:
+    size = X.shape[1] * (model.k - 1 if isinstance(model, Softmax) else 1)
+    if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
-            f"A covariance matrix is dense, and is limited to {MAX_PARAMETERS:,} coefficients; "
-            f"this problem has {size:,}. Use fewer columns, or `jaxlogit.bootstrap`."
+            f"A covariance matrix is dense, and is limited to {MAX_DENSE_PARAMETERS:,} "
+            f"coefficients; this problem has {size:,}. Use fewer columns, or `jaxlogit.bootstrap`."
         )
 
 

@@ -6,19 +6,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxlogit._src import fitting
 from jaxlogit._src.arrays import divide, inner
+from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.inference import arguments, estimation, goodness, shortcut
 from jaxlogit._src.inference.coefficients import Coefficients, coefficients
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Inference, Labels, wald
-from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.inputs import Inputs, floats
 from jaxlogit._src.models import Model, Softmax, row_loss
 from jaxlogit._src.solving import Clues, Controls, Settings
 from jaxlogit._src.types import Params, Result, Status
@@ -70,15 +70,20 @@ def infer(
         firth=firth, init=init, solver=solver, max_iter=max_iter,
     )  # fmt: skip
     d = inputs.X.shape[1]
-    arguments.check_model(settings.model, d)
+    arguments.check_problem(settings.model, inputs.X)
     errors = arguments.errors(inputs, kind, clusters, weight_kind)
+    if settings.firth and errors.sampling:
+        raise ValueError(
+            "`firth=True` reads weights as counts, so it does not combine with "
+            "`weight_kind='sampling'`. Use one or the other."
+        )
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
     arrays, clues = fitting.run(_compiled, settings, inputs, controls, errors, level)
     labels = _labels(settings, errors, arguments.terms(names, d, settings.intercept))
     table = Inference(**arrays, _labels=labels)
     if is_concrete(table.result.status) and int(table.result.status) != Status.CONVERGED:
-        separated = np.asarray(table.separated).reshape(len(labels.terms), -1).any(axis=1)
+        separated = table.separated.reshape(len(labels.terms), -1).any(axis=1)
         clues = clues._replace(separating=separated[int(settings.intercept) :])
         fitting.report(settings, inputs, controls, table.result, clues, names)
     return table
@@ -157,12 +162,11 @@ def _lane_by_lane(settings: Settings, problem: _Problem) -> _Findings:
 _lane_by_lane.defjvp(lambda settings, *along: jax.jvp(partial(_carefully, settings), *along))
 
 
-@partial(jax.jit, static_argnums=0)
+@program
 def _compiled(
     settings: Settings, inputs: Inputs, controls: Controls, errors: Errors, level: Array
 ) -> tuple[dict[str, Any], Clues]:
-    inputs = inputs.as_floats()
-    controls = controls._replace(init=jax.tree.map(lambda a: jnp.asarray(a, float), controls.init))
+    inputs, controls = inputs.as_floats(), controls._replace(init=floats(controls.init))
     find = _lane_by_lane if shortcut.applies(settings, inputs, controls) else _carefully
     found = find(settings, _Problem(inputs, controls, errors))
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxlogit._src import models
 from jaxlogit._src.arrays import cross, epsilon, inner, matmul
 from jaxlogit._src.curvature.whitening import inverse_factor
+from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.inference.information import Information, row_slopes
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.models import Binary
@@ -37,8 +38,9 @@ class _Walk(NamedTuple):
 
 def applies(settings: Settings, inputs: Inputs, controls: Controls) -> bool:
     plain = isinstance(settings.model, Binary) and not settings.firth and controls.solver is None
-    n, d = inputs.X.shape[-2:]
-    return plain and n * (d + 1) <= _MAX_CELLS and jax.default_backend() == "cpu"
+    n, d = inputs.X.shape
+    on_one_cpu = jax.default_backend() == "cpu" and shard_count(inputs.X) == 1
+    return plain and on_one_cpu and n * (d + 1) <= _MAX_CELLS
 
 
 def attempt(

@@ -80,7 +80,7 @@ class Estimates:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Inference(Estimates):
-    """What `infer` returns: the coefficients' `Estimates`, intercept first, and the fit's quality."""
+    """What `infer` returns: the coefficients' `Estimates`, and the quality of the fit."""
 
     covariance: Array
     """Of `coef.ravel()`."""
