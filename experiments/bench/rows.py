@@ -10,6 +10,7 @@ from typing import Any
 
 from experiments.bench import tasks, workloads
 from experiments.bench.measure import measure
+from experiments.bench.per_variable import measure_per_variable
 from experiments.bench.records import Measurement, MissingDataError, Settings
 from experiments.bench.startup import measure_startup
 
@@ -61,6 +62,7 @@ ROWS = {
     "study-bootstrap": timed(
         40, generated(workloads.study, n=2_000, d=20), tasks.bootstrap, l2=1e-4, n_resamples=1_000
     ),
+    "per-variable": Row(10, measure_per_variable),
     "wide-path": timed(1, generated(workloads.wide), tasks.l1_path),
     "leukemia-path": timed(1, stored("leukemia"), tasks.l1_path),
 }

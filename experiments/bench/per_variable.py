@@ -1,0 +1,81 @@
+"""One Wald test for each of many variables, adjusted for the same covariates."""
+
+from __future__ import annotations
+
+from importlib.util import find_spec
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import jaxlogit as jl
+from experiments.bench import reference, workloads
+from experiments.bench.problem import Judge, Lane, Problem
+from experiments.bench.records import Measurement, PeerTime, Settings
+from experiments.bench.timing import best_time
+
+ROWS, COVARIATES, VARIABLES = 2_000, 5, 2_000
+QUICK_VARIABLES = 20
+Z_TOLERANCE = 1e-3
+
+
+@jax.jit
+def infer_each(covariates: Any, variables: Any, y: Any) -> jl.Inference:
+    return jax.vmap(lambda x: jl.infer(jnp.column_stack([covariates, x]), y))(variables)
+
+
+def measure_per_variable(settings: Settings) -> Measurement:
+    count = QUICK_VARIABLES if settings.quick else VARIABLES
+    covariates, y = workloads.study(ROWS, COVARIATES)
+    # Counts of a minor allele, as in a genetic association study.
+    rng = np.random.default_rng(0)
+    variables = rng.binomial(2, rng.uniform(0.05, 0.5, (count, 1)), (count, ROWS))
+    on_host = covariates, variables.astype(np.float32), y
+
+    def timed(arrays: Any, budget: float = 0.0) -> tuple[float, jl.Inference]:
+        return best_time(lambda: jax.block_until_ready(infer_each(*arrays)), budget)
+
+    on_device = jax.block_until_ready(jax.device_put(on_host))
+    first_call, _ = timed(on_device)
+    seconds, tables = timed(on_device, settings.budget)
+    from_numpy, _ = timed(on_host, settings.budget)
+
+    excess, params = [], jax.device_get(tables.result.params)
+    for x, *answer in zip(variables, params.coef, params.intercept, strict=True):
+        problem = Problem(np.column_stack([covariates, x]), [Lane(y)])
+        excess.append(Judge(problem, reference.minima(problem)).excess([tuple(answer)])[0])
+    peers = [_time_statsmodels(*on_host, tables, settings.budget)] if settings.peers else []
+    return Measurement(
+        shape=(ROWS, COVARIATES + 1),
+        lanes=count,
+        missed_lanes=int(np.sum(np.array(excess) > 1)),
+        worst_excess=float(max(excess)),
+        seconds=seconds,
+        from_numpy=from_numpy,
+        first_call=first_call,
+        iterations=int(tables.result.n_iter.max()),
+        peers=peers,
+    )
+
+
+def _time_statsmodels(
+    covariates: np.ndarray, variables: np.ndarray, y: np.ndarray, ours: jl.Inference, budget: float
+) -> PeerTime:
+    if find_spec("statsmodels") is None:
+        return PeerTime("statsmodels", None, "not run: `pip install statsmodels`")
+    import statsmodels.api as sm
+
+    shared, labels = sm.add_constant(covariates.astype(float)), y.astype(float)
+
+    def loop() -> np.ndarray:
+        fits = (sm.Logit(labels, np.column_stack([shared, x])).fit(disp=0) for x in variables)
+        return np.array([(fit.tvalues[-1], fit.pvalues[-1]) for fit in fits])
+
+    # More threads only slow products this small.
+    with threadpool_limits(1):
+        seconds, tests = best_time(loop, 3 * budget)
+    if not np.allclose(ours.z[:, -1], tests[:, 0], rtol=0, atol=Z_TOLERANCE):
+        raise ArithmeticError("jaxlogit's z scores differ from statsmodels'")
+    return PeerTime(f"statsmodels {sm.__version__}", seconds, "a loop of Logit.fit, 1 thread")
