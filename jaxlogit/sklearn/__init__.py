@@ -1,0 +1,16 @@
+"""scikit-learn's two logistic-regression estimators, fitted by jaxlogit.
+
+This module needs scikit-learn: `pip install "jaxlogit[sklearn]"`.
+"""
+
+try:
+    import sklearn  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        'jaxlogit.sklearn needs scikit-learn: pip install "jaxlogit[sklearn]"'
+    ) from error
+
+from jaxlogit.sklearn._cross_validated import LogisticRegressionCV
+from jaxlogit.sklearn._single import LogisticRegression
+
+__all__ = ["LogisticRegression", "LogisticRegressionCV"]

@@ -1,0 +1,109 @@
+"""What the two estimators share: reading the training data, and predicting.
+
+A prediction is one product, so it runs in NumPy, where no row count needs a compilation.
+"""
+
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse, special
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import Tags, check_array, compute_class_weight
+from sklearn.utils.extmath import safe_sparse_dot
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxlogit.sklearn import _parameters
+
+
+class LinearClassifier(ClassifierMixin, BaseEstimator):
+    class_weight: Any
+    classes_: np.ndarray
+    coef_: Any
+    intercept_: np.ndarray
+
+    def _training_data(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+        """X, class numbers, and each row's weight with its class's included."""
+        _parameters.check_shared(self)
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
+        check_classification_targets(y)
+        classes, codes = np.unique(y, return_inverse=True)
+        weights = row_weights(sample_weight, len(y))
+        if self.class_weight is not None:
+            # "balanced" divides by the total of each class, which may be zero.
+            with np.errstate(divide="ignore"):
+                factors = compute_class_weight(
+                    self.class_weight, classes=classes, y=y, sample_weight=weights
+                )
+            weights = weights * np.where(weights > 0, factors[codes], 0)
+            if not (np.isfinite(weights) & (weights >= 0)).all():
+                raise ValueError(
+                    f"`class_weight` must be finite and 0 or more: {self.class_weight}"
+                )
+        present = classes[np.bincount(codes, weights) > 0]
+        if len(present) < 2:
+            raise ValueError(
+                f"`y` has at most one class of positive weight, {present.tolist()}, so there is "
+                "nothing to tell apart. Include rows of at least two classes."
+            )
+        self.classes_ = classes
+        return X, codes, weights
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The logits: `(n,)`, of `classes_[1]`, or `(n, k)` for more than two classes."""
+        check_is_fitted(self, "coef_")
+        X = validate_data(self, X, accept_sparse="csr", reset=False)
+        logits = safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
+        return logits[:, 0] if logits.shape[1] == 1 else logits
+
+    def _class_logits(self, X: Any) -> np.ndarray:
+        logits = self.decision_function(X)
+        return np.column_stack([np.zeros_like(logits), logits]) if logits.ndim == 1 else logits
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest label of each row; on a tie, the first in `classes_`."""
+        likeliest = self._class_logits(X).argmax(axis=1)
+        return self.classes_[likeliest]
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """`(n, k)` probabilities, in the order of `classes_`."""
+        return special.softmax(self._class_logits(X), axis=1)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`, finite even where that rounds to 0."""
+        return special.log_softmax(self._class_logits(X), axis=1)
+
+    def sparsify(self) -> Self:
+        """Store `coef_` as a SciPy sparse array."""
+        check_is_fitted(self, "coef_")
+        self.coef_ = sparse.csr_array(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        """Store `coef_` as a NumPy array again."""
+        check_is_fitted(self, "coef_")
+        self.coef_ = dense(self.coef_)
+        return self
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+def dense(coef: Any) -> np.ndarray:
+    return coef.toarray() if sparse.issparse(coef) else np.asarray(coef)
+
+
+def row_weights(sample_weight: Any, n: int) -> np.ndarray:
+    if sample_weight is None or np.isscalar(sample_weight):
+        sample_weight = np.full(n, 1.0 if sample_weight is None else sample_weight)
+    weights = check_array(
+        sample_weight, ensure_2d=False, dtype=np.float64, ensure_non_negative=True,
+        input_name="sample_weight",
+    )  # fmt: skip
+    if weights.shape != (n,):
+        raise ValueError(f"`sample_weight` has shape {weights.shape}: give one a row, {(n,)}.")
+    if not weights.any():
+        raise ValueError("`sample_weight` is all zero. Give at least one row a positive weight.")
+    return weights

@@ -1,0 +1,177 @@
+"""The estimator that chooses its penalty by cross-validation."""
+
+from typing import Any, Self
+
+import numpy as np
+import sklearn
+from sklearn.metrics import get_scorer
+from sklearn.model_selection import check_cv
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
+
+from jaxlogit.sklearn import _parameters
+from jaxlogit.sklearn._base import LinearClassifier, row_weights
+from jaxlogit.sklearn._problem import Problem
+from jaxlogit.sklearn._scoring import held_out_scores
+
+# Where the versions differ, code was written for the one that is installed.
+_BEFORE_1_10 = sklearn.__version__.startswith("1.9.")
+
+
+class LogisticRegressionCV(LinearClassifier):
+    """scikit-learn's `LogisticRegressionCV`. The other arguments are `LogisticRegression`'s.
+
+    Args:
+        Cs, alphas: The grid, as values or as a count between 1e-4 and 1e4. Set at most one.
+        l1_ratios: The L1 shares, each crossed with the grid. None is pure L2.
+        cv: A number of stratified folds (5 if None), a splitter, or `(train, test)` pairs.
+        scoring: A scorer or its name. None is accuracy.
+        refit: Fit all rows at the best mean score. If false, average each fold's best fit.
+        use_legacy_attributes: Whether the attributes have the shapes of scikit-learn 1.9 and
+            earlier. None follows the installed scikit-learn.
+
+    Attributes:
+        C_, alpha_, l1_ratio_: The chosen penalty.
+        Cs_, alphas_, l1_ratios_: The grid.
+        scores_, n_iter_: `(folds, l1_ratios, grid)`.
+        coefs_paths_: `(folds, l1_ratios, grid, classes, features + 1)`, intercept last.
+    """
+
+    def __init__(
+        self,
+        *,
+        Cs: Any = 10,
+        alphas: Any = 10,
+        l1_ratios: Any = None,
+        fit_intercept: bool = True,
+        cv: Any = None,
+        dual: bool = False,
+        penalty: str = "deprecated",
+        scoring: Any = None,
+        solver: str = "lbfgs",
+        tol: float = 1e-4,
+        max_iter: int = 100,
+        class_weight: Any = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        refit: bool = True,
+        intercept_scaling: float = 1.0,
+        random_state: Any = None,
+        use_legacy_attributes: bool | None = None,
+    ) -> None:
+        self.penalty, self.Cs, self.alphas, self.l1_ratios = penalty, Cs, alphas, l1_ratios
+        self.cv, self.scoring, self.refit = cv, scoring, refit
+        self.fit_intercept, self.class_weight = fit_intercept, class_weight
+        self.tol, self.max_iter = tol, max_iter
+        self.use_legacy_attributes = use_legacy_attributes
+        self.solver, self.dual, self.intercept_scaling = solver, dual, intercept_scaling
+        self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """Under metadata routing, `params` (such as `groups`) go to the splitter and the scorer."""
+        if self.penalty is None:
+            raise ValueError("`penalty=None` leaves nothing to choose. Use LogisticRegression.")
+        self.Cs_, self.alphas_ = _parameters.grid(self.Cs, self.alphas)
+        ratios = _parameters.given(self.l1_ratios, None)
+        self.l1_ratios_ = _parameters.l1_shares(ratios, "l1_ratios", self.penalty, 1)
+        X, codes, weights = self._training_data(X, y, sample_weight)
+        if self.class_weight is not None and not _BEFORE_1_10:
+            params["sample_weight"] = weights
+        elif sample_weight is not None:
+            params["sample_weight"] = row_weights(sample_weight, len(codes))
+        for_splitter, for_scorer = self._route("fit", params)
+        splitter = check_cv(self.cv, codes, classifier=True)
+
+        problem, paths, scores = Problem(self, X, codes, weights), [], []
+        for train, test in splitter.split(X, codes, **for_splitter):
+            # As weights on the one X, folds of any size share a compiled program.
+            times_drawn = np.bincount(np.arange(len(codes))[train], minlength=len(codes))
+            for ratio in self.l1_ratios_:
+                paths.append(problem.path(weights * times_drawn, self.alphas_, ratio))
+                scores.append(held_out_scores(self._scoring, paths[-1], X, codes, test, for_scorer))
+        if not paths:
+            raise ValueError("`cv` gave no folds. If it is a generator, pass `list(cv)`.")
+
+        def by_fold(values: Any) -> np.ndarray:
+            return np.reshape(values, (-1, len(self.l1_ratios_), *np.shape(values[0])))
+
+        coefs, intercepts, n_iter = (by_fold(part) for part in zip(*paths, strict=True))
+        self.scores_: Any = by_fold(scores)
+        self.n_iter_ = n_iter
+        self.coefs_paths_: Any = (
+            np.concatenate([coefs, intercepts[..., None]], axis=-1) if self.fit_intercept else coefs
+        )
+        ratio, index = self._choose()
+        self.l1_ratio_: Any = float(self.l1_ratios_[ratio].mean())
+        if self.refit:
+            coef, intercept, _ = problem.solve(weights, self.alphas_[index[0]], self.l1_ratio_)
+        else:
+            chosen = np.arange(len(coefs)), ratio, index
+            coef, intercept = coefs[chosen].mean(axis=0), intercepts[chosen].mean(axis=0)
+        self.C_: Any = float(self.Cs_[index].mean())
+        self.alpha_: Any = float(self.alphas_[index].mean())
+        self.coef_, self.intercept_ = coef.astype(X.dtype, order="C"), intercept.astype(X.dtype)
+
+        legacy = _parameters.given(self.use_legacy_attributes, None)
+        if _BEFORE_1_10 if legacy is None else legacy:
+            self._use_legacy_shapes(has_ratios=ratios is not None)
+        return self
+
+    def _choose(self) -> tuple[np.ndarray, np.ndarray]:
+        """Indices into `l1_ratios_` and the grid: one pair, or without `refit` one a fold."""
+        scores = self.scores_
+        if self.refit:
+            # A fold on which the score is undefined says nothing about the penalty.
+            scores = scores[~np.isnan(scores).all(axis=(1, 2))]
+            scores = scores.sum(axis=0, keepdims=True) if len(scores) else self.scores_
+        if np.isnan(scores).all(axis=(1, 2)).any():
+            raise ValueError("The held-out scores are NaN. Change `scoring`, or use fewer folds.")
+        # A tie goes to the earliest of the grid, and then to the earliest ratio.
+        best = np.nanargmax(scores.swapaxes(1, 2).reshape(len(scores), -1), axis=1)
+        index, ratio = np.divmod(best, len(self.l1_ratios_))
+        return ratio, index
+
+    def _use_legacy_shapes(self, has_ratios: bool) -> None:
+        """A value or a dictionary entry for each class, and the ratios after the grid, if given."""
+
+        def reordered(array: np.ndarray) -> np.ndarray:
+            return array.swapaxes(1, 2) if has_ratios else array[:, 0]
+
+        labels = self.classes_[-len(self.coef_) :]
+        paths = np.moveaxis(reordered(self.coefs_paths_), -2, 0)
+        self.coefs_paths_ = dict(zip(labels, paths, strict=True))
+        self.scores_ = {label: reordered(self.scores_).copy() for label in labels}
+        self.n_iter_ = reordered(self.n_iter_)[None]
+        self.C_, self.alpha_, self.l1_ratio_ = (
+            np.full(len(labels), value) for value in (self.C_, self.alpha_, self.l1_ratio_)
+        )
+
+    @property
+    def _scoring(self) -> Any:
+        return _parameters.given(self.scoring, None) or "accuracy"
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
+        """The score by `scoring`."""
+        if sample_weight is not None:
+            params["sample_weight"] = sample_weight
+        return get_scorer(self._scoring)(self, X, y, **self._route("score", params)[1])
+
+    def _route(self, method: str, params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The keywords for the splitter and for the scorer."""
+        if sklearn.get_config()["enable_metadata_routing"]:
+            routed = process_routing(self, method, **params)
+            return routed.splitter.split if method == "fit" else {}, routed.scorer.score
+        if unrouted := sorted(params.keys() - {"sample_weight"}):
+            raise ValueError(
+                f"`{method}` takes {unrouted} only under metadata routing. Turn it on with "
+                "`sklearn.set_config(enable_metadata_routing=True)`."
+            )
+        return {}, params
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        """Where `fit` and `score` send their keywords."""
+        splitting, scoring = MethodMapping().add(caller="fit", callee="split"), MethodMapping()
+        for caller in ("fit", "score"):
+            scoring.add(caller=caller, callee="score")
+        router = MetadataRouter(owner=self).add_self_request(self)
+        router.add(splitter=self.cv, method_mapping=splitting)
+        return router.add(scorer=get_scorer(self._scoring), method_mapping=scoring)

@@ -1,0 +1,116 @@
+"""What scikit-learn's parameters, of 1.9 and of 1.10, mean to `jaxlogit.fit`."""
+
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from sklearn.utils import check_scalar
+
+from jaxlogit._src.host.conversion import float_dtype
+
+_SOLVERS = (
+    "auto", "lbfgs", "liblinear", "newton-cd", "newton-cd-gram", "newton-cg", "newton-cholesky",
+    "sag", "saga",
+)  # fmt: skip
+_DEFAULT_TOL = 1e-4
+_DEFAULT_MAX_ITER = 100
+_DEFAULT_GRID_SIZE = 10
+_AMPLE_ITERATIONS = 2000
+_LEAST_GAP = 1e-20
+
+
+def given(value: Any, default: Any) -> Any:
+    """scikit-learn's own `get_params()` holds placeholder words for what the user left alone."""
+    return default if isinstance(value, str) and value in ("deprecated", "warn") else value
+
+
+def check_shared(estimator: Any) -> None:
+    check_scalar(estimator.tol, "tol", Real, min_val=0)
+    check_scalar(estimator.max_iter, "max_iter", Integral, min_val=0)
+    check_scalar(estimator.fit_intercept, "fit_intercept", (bool, np.bool_))
+    if estimator.solver not in _SOLVERS:
+        raise ValueError(f"`solver` must be one of {_SOLVERS}, not {estimator.solver!r}.")
+    if estimator.penalty not in ("deprecated", "l1", "l2", "elasticnet", None):
+        raise ValueError(
+            f"`penalty` must be 'l1', 'l2', 'elasticnet' or None, not {estimator.penalty!r}."
+        )
+
+
+def _numbers(values: Any, name: str, ndim: int) -> np.ndarray:
+    array = np.asarray(values)
+    if array.ndim != ndim or array.size == 0 or array.dtype.kind not in "iuf":
+        wanted = "a list of at least one number" if ndim else "a number"
+        raise ValueError(f"`{name}` must be {wanted}, not {values!r}.")
+    return array.astype(float)
+
+
+def _inverse_strengths(values: Any, name: str, ndim: int) -> np.ndarray:
+    array = _numbers(values, name, ndim)
+    if not (array > 0).all():
+        raise ValueError(f"`{name}` must be above 0, or `np.inf` for no penalty, not {values!r}.")
+    return array
+
+
+def _strengths(values: Any, name: str, ndim: int) -> np.ndarray:
+    array = _numbers(values, name, ndim)
+    if not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError(f"`{name}` must be finite and 0 or more, not {values!r}.")
+    return array
+
+
+def strength(C: Any, alpha: Any, penalty: Any) -> float:
+    """`alpha`, from whichever of the two was set."""
+    C, alpha = _inverse_strengths(given(C, 1.0), "C", 0), _strengths(alpha, "alpha", 0)
+    if C != 1 and alpha != 1:
+        raise ValueError(f"Both `C` ({C}) and `alpha` ({alpha}) are set. Set one: alpha = 1 / C.")
+    return 0.0 if penalty is None else float(alpha / C)
+
+
+def grid(Cs: Any, alphas: Any) -> tuple[np.ndarray, np.ndarray]:
+    """`Cs` and `alphas` as arrays, from whichever of the two was set."""
+
+    def is_default(value: Any) -> bool:
+        return isinstance(value, Integral) and value == _DEFAULT_GRID_SIZE
+
+    Cs = given(Cs, _DEFAULT_GRID_SIZE)
+    if not is_default(Cs) and not is_default(alphas):
+        raise ValueError("Both `Cs` and `alphas` are set. Set one: alphas = 1 / Cs.")
+    name, values = ("Cs", Cs) if is_default(alphas) else ("alphas", alphas)
+    if isinstance(values, Integral):
+        name, values = "Cs", np.logspace(-4, 4, check_scalar(values, name, Integral, min_val=1))
+    if name == "Cs":
+        Cs = _inverse_strengths(values, name, 1)
+        return Cs, 1 / Cs
+    alphas = _strengths(values, name, 1)
+    with np.errstate(divide="ignore"):
+        return 1 / alphas, alphas
+
+
+def l1_shares(values: Any, name: str, penalty: Any, ndim: int) -> np.ndarray:
+    """`l1_ratio` or `l1_ratios`, unless the older `penalty` overrules it."""
+    if penalty in ("l1", "l2"):
+        return np.full((1,) * ndim, float(penalty == "l1"))
+    if values is None:
+        if penalty == "elasticnet":
+            raise ValueError(f"`penalty='elasticnet'` needs `{name}`, between 0 and 1.")
+        return np.zeros((1,) * ndim)
+    array = _numbers(values, name, ndim)
+    if not ((array >= 0) & (array <= 1)).all():
+        raise ValueError(f"`{name}` must be between 0 and 1, not {values!r}.")
+    return array
+
+
+def iteration_limit(max_iter: int) -> int:
+    """A limit below the default is meant to stop early. The default is meant to suffice."""
+    return max_iter if max_iter < _DEFAULT_MAX_ITER else max(max_iter, _AMPLE_ITERATIONS)
+
+
+def allowed_gap(tol: float, rows: int, padded_rows: int) -> float | None:
+    """`fit`'s `tol`. None leaves its default, which goes further where the objective is tiny."""
+    x64 = float_dtype() == np.float64
+    ceiling = 1e-10 if x64 else 1e-6
+    solved = min(ceiling, 0.005 / rows)
+    if x64 and tol < _DEFAULT_TOL:
+        # scikit-learn's `tol` bounds a gradient, and the gap goes as its square.
+        return max(solved * (tol / _DEFAULT_TOL) ** 2, _LEAST_GAP)
+    return None if 0.005 / padded_rows >= ceiling else solved

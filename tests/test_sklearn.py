@@ -1,0 +1,326 @@
+import inspect
+import pickle
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+import sklearn
+from scipy import sparse
+from sklearn import linear_model
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils import estimator_checks
+
+import jaxlogit as jl
+from jaxlogit.sklearn import LogisticRegression, LogisticRegressionCV
+from jaxlogit.sklearn._padding import padded_shape
+from jaxlogit.sklearn._parameters import allowed_gap
+
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore::FutureWarning:sklearn")]
+
+FLOAT32_ROUNDING = "It compares two fits to 1e-7, which is float32's rounding. It passes under x64."
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": FLOAT32_ROUNDING,
+    "check_sample_weight_equivalence_on_sparse_data": FLOAT32_ROUNDING,
+}
+EXACT = {"solver": "newton-cholesky", "tol": 1e-12}
+
+
+def table(n=120, d=4, k=2):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d))
+    y = (X @ rng.normal(size=(d, k)) / d**0.5 + rng.gumbel(size=(n, k))).argmax(axis=1)
+    return X + 3, np.array(["ant", "bee", "cat"])[y]
+
+
+def gap(model, X, y, alpha=1.0, l1_ratio=0.0, weights=None):
+    """How far the estimator's objective is above an independent minimum."""
+    k, codes = len(model.classes_), np.searchsorted(model.classes_, y)
+    params = jl.Params(model.coef_[0], model.intercept_[0])
+    if k > 2:
+        params = jl.Params(model.coef_.T, model.intercept_, jl.Softmax(k))
+    per_row = alpha / (len(y) if weights is None else weights.sum())
+    terms = {"l2": per_row * (1 - l1_ratio), "weights": weights}
+    if not l1_ratio:
+        return reference.true_gap(params, X, codes, fit_intercept=model.fit_intercept, **terms)
+    terms["l1"] = per_row * l1_ratio
+    best = reference.box_optimum(X, codes, model=params.model, **terms)
+    found, least = (reference.objective(p, X, codes, **terms) for p in (params, best))
+    return found - least
+
+
+@pytest.fixture
+def compilations():
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@estimator_checks.parametrize_with_checks(
+    [LogisticRegression(), LogisticRegressionCV(Cs=[0.1, 10.0], cv=3)],
+    expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
+)
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("name", EXPECTED_FAILURES)
+def test_the_expected_failures_pass_under_x64(name, x64):
+    getattr(estimator_checks, name)("LogisticRegression", LogisticRegression())
+
+
+@pytest.mark.parametrize("ours", [LogisticRegression, LogisticRegressionCV])
+def test_scikit_learn_s_parameters_are_all_taken(ours):
+    theirs = getattr(linear_model, ours.__name__)
+    assert inspect.signature(theirs).parameters.keys() <= ours().get_params().keys()
+    X, y = table()
+    grid = {"Cs": [0.1, 10.0]} if ours is LogisticRegressionCV else {}
+    copied = ours(**theirs(**grid).get_params()).fit(X, y)
+    np.testing.assert_array_equal(copied.coef_, ours(**grid).fit(X, y).coef_)
+
+
+@pytest.mark.parametrize("k", [2, 3])
+@pytest.mark.parametrize("class_weight", [None, "balanced", {"ant": 3.0}], ids=str)
+def test_matches_scikit_learn(k, class_weight):
+    X, y = table(k=k)
+    weights = np.arange(len(y)) % 4
+    ours = LogisticRegression(C=0.3, class_weight=class_weight).fit(X, y, weights)
+    theirs = linear_model.LogisticRegression(C=0.3, class_weight=class_weight, **EXACT)
+    theirs.fit(X, y, weights)
+    for name in ["coef_", "intercept_"]:
+        assert type(getattr(ours, name)) is np.ndarray
+        np.testing.assert_allclose(getattr(ours, name), getattr(theirs, name), 0, 1e-4, strict=True)
+    for name in ["decision_function", "predict_proba", "predict_log_proba"]:
+        found, wanted = getattr(ours, name)(X), getattr(theirs, name)(X)
+        np.testing.assert_allclose(found, wanted, atol=1e-4, strict=True)
+    np.testing.assert_array_equal(ours.predict(X), theirs.predict(X))
+    assert ours.n_iter_.shape == theirs.n_iter_.shape
+
+
+@pytest.mark.parametrize(
+    ("keywords", "alpha", "l1_ratio"),
+    [
+        ({}, 1, 0),
+        ({"C": 0.25}, 4, 0),
+        ({"alpha": 4.0}, 4, 0),
+        ({"C": np.inf}, 0, 0),
+        ({"alpha": 0, "l1_ratio": 1}, 0, 0),
+        ({"penalty": None}, 0, 0),
+        ({"penalty": "l2", "l1_ratio": 0.5}, 1, 0),
+        ({"penalty": "l1", "solver": "liblinear", "C": 0.1}, 10, 1),
+        ({"penalty": "elasticnet", "l1_ratio": 0.3, "solver": "saga"}, 1, 0.3),
+        ({"l1_ratio": 1, "tol": 0.1}, 1, 1),
+        ({"fit_intercept": False, "tol": 1e-12}, 1, 0),
+    ],
+    ids=str,
+)
+def test_every_spelling_of_a_penalty_is_solved(keywords, alpha, l1_ratio):
+    X, y = table()
+    model = LogisticRegression(**keywords).fit(X, y)
+    assert abs(gap(model, X, y, alpha, l1_ratio)) <= reference.allowed_gap(len(y))
+
+
+def test_x64_is_solved_to_its_own_tolerance(x64):
+    X, y = table(k=3)
+    assert gap(LogisticRegression().fit(X, y), X, y) <= 1e-10
+    gaps = [allowed_gap(tol, 120, 512) for tol in [1e-2, 1e-4, 1e-6, 0]]
+    assert gaps == [None, None, pytest.approx(1e-14, rel=1e-9, abs=0), 1e-20]
+
+
+def test_labels_of_any_kind(hard_cases):
+    names = [name for name in hard_cases if name.startswith("labels_")]
+    assert len(names) >= 4
+    for name in names:
+        X, y = (hard_cases[name]()[key] for key in "Xy")
+        model = LogisticRegression().fit(X, y)
+        np.testing.assert_array_equal(model.classes_, np.unique(y), strict=True)
+        assert gap(model, X, y) <= reference.allowed_gap(len(y))
+        assert model.score(X, y) > 0.6
+
+
+def test_raw_units_and_timestamps_are_solved_at_the_defaults():
+    X, y = table()
+    X = X * [2e7, 600, 1e-3, 1] + [8e7, 1.7e9, 0, 0]
+    assert gap(LogisticRegression().fit(X, y), X, y) <= reference.allowed_gap(len(y))
+
+
+def test_warm_start_and_a_small_max_iter():
+    X, y = table()
+    model = LogisticRegression(C=0.01, warm_start=True).fit(X, y).set_params(C=1, max_iter=1)
+    with pytest.warns(jl.ConvergenceWarning, match="max_iter"):
+        model.fit(X, y)
+    assert model.n_iter_.tolist() == [1]
+    assert gap(model, X, y) > 1e-6
+    with warnings.catch_warnings(action="ignore", category=jl.ConvergenceWarning):
+        for _ in range(4):
+            model.sparsify().fit(X, y)
+    assert gap(model, X, y) <= 1e-6
+    assert gap(model.set_params(max_iter=100).fit(X[:, :2], y), X[:, :2], y) <= 1e-6
+
+
+def test_column_names_are_kept_and_reach_warnings():
+    X, y = table()
+    frame = pd.DataFrame({"noise": X[:, 0], "leak": y == "bee"})
+    with pytest.warns(jl.SeparationWarning, match="'leak'"):
+        model = LogisticRegression(C=np.inf).fit(frame, y)
+    assert model.feature_names_in_.tolist() == ["noise", "leak"]
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(frame[["leak", "noise"]])
+
+
+@pytest.mark.parametrize("container", [np.asarray, sparse.csc_matrix], ids=["dense", "sparse"])
+def test_folds_that_differ_by_a_row_share_one_compilation(container, compilations):
+    X, y = table(n=703, d=33)
+    X = np.where(X > 3.5, X, 0)
+    LogisticRegression().fit(container(X[:680]), y[:680])
+    assert compilations
+    compilations.clear()
+    for n in [681, 682, 703]:
+        model = LogisticRegression(C=1 / n).fit(container(X[:n]), y[:n])
+        assert gap(model, X[:n], y[:n], n) <= reference.allowed_gap(n)
+        logits = model.decision_function(container(X[:n]))
+        np.testing.assert_allclose(logits, X[:n] @ model.coef_[0] + model.intercept_)
+    assert not compilations
+
+
+def test_padding_is_small_and_leaves_the_tolerance_alone():
+    for n in [513, 4999, 5001, 10**6 + 1]:
+        padded = padded_shape(n, 10)[0]
+        assert n <= padded <= n * 1.125
+        default = reference.allowed_gap(padded)
+        assert (allowed_gap(1e-4, n, padded) or default) == reference.allowed_gap(n)
+
+
+def test_pipeline_grid_search_and_pickle():
+    X, y = table(n=121, k=3)
+
+    def search(estimator):
+        grid = {"logisticregression__C": [0.01, 0.3, 10]}
+        pipeline = make_pipeline(StandardScaler(), estimator)
+        return GridSearchCV(pipeline, grid, scoring="neg_log_loss", cv=3).fit(X, y)
+
+    ours = pickle.loads(pickle.dumps(search(LogisticRegression())))
+    theirs = search(linear_model.LogisticRegression(**EXACT))
+    assert ours.best_params_ == theirs.best_params_
+    np.testing.assert_allclose(ours.predict_proba(X), theirs.predict_proba(X), atol=1e-5)
+
+
+def assert_close(found, wanted, atol):
+    if isinstance(wanted, dict):
+        assert list(found) == list(wanted)
+        found, wanted = list(found.values()), list(wanted.values())
+    assert np.shape(found) == np.shape(wanted)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize(
+    ("k", "keywords"),
+    [
+        (2, {}),
+        (3, {"scoring": "neg_log_loss", "class_weight": "balanced"}),
+        (2, {"scoring": "roc_auc", "use_legacy_attributes": False}),
+        (3, {"scoring": "neg_brier_score", "use_legacy_attributes": True, "l1_ratios": [0.0]}),
+        (2, {"scoring": "neg_log_loss", "refit": False, "cv": ShuffleSplit(4, random_state=0)}),
+    ],
+    ids=str,
+)
+def test_cross_validation_matches_scikit_learn(k, keywords):
+    X, y = table(n=121, k=k)
+    weights, keywords = 1 + np.arange(len(y)) % 3, {"Cs": [0.001, 0.3], **keywords}
+    ours = LogisticRegressionCV(**keywords).fit(X, y, weights)
+    theirs = linear_model.LogisticRegressionCV(**keywords, **EXACT).fit(X, y, weights)
+    for name in ["Cs_", "C_"]:
+        assert_close(getattr(ours, name), getattr(theirs, name), 1e-12)
+    # The gap allowed, 1e-6, is a distance of about 1e-3; an intercept gets 3 times each slope's.
+    for name, atol in {"scores_": 1e-4, "coef_": 1e-3, "coefs_paths_": 1e-2}.items():
+        assert_close(getattr(ours, name), getattr(theirs, name), atol)
+    assert ours.n_iter_.shape == theirs.n_iter_.shape
+    assert np.shape(ours.l1_ratio_) == np.shape(theirs.l1_ratio_)
+    assert ours.score(X, y) == pytest.approx(theirs.score(X, y), abs=1e-4)
+
+
+def test_cross_validation_solves_every_fit_of_an_elastic_net_grid():
+    X, y = table()
+    folds = list(KFold(2).split(X))
+    model = LogisticRegressionCV(
+        alphas=[0.5, 8.0], l1_ratios=[0, 0.5, 1], cv=folds, scoring="neg_log_loss",
+        use_legacy_attributes=False,
+    ).fit(X, y)  # fmt: skip
+    assert abs(gap(model, X, y, model.alpha_, model.l1_ratio_)) <= 1e-6
+    ratio, index = np.unravel_index(model.scores_.mean(axis=0).argmax(), (3, 2))
+    assert (model.l1_ratio_, model.C_) == ([0, 0.5, 1][ratio], [2, 0.125][index])
+    for fold, ratio, index in np.ndindex(2, 3, 2):
+        train, theta = folds[fold][0], model.coefs_paths_[fold, ratio, index]
+        model.coef_, model.intercept_ = theta[:, :-1], theta[:, -1]
+        penalty = model.alphas_[index], model.l1_ratios_[ratio]
+        assert abs(gap(model, X[train], y[train], *penalty)) <= 1e-6
+
+
+def test_a_large_table_s_grid_is_solved_side_by_side():
+    X, y = table(n=703, d=33)
+    folds = list(KFold(2).split(X))
+    model = LogisticRegressionCV(Cs=[0.01, 1], cv=folds, use_legacy_attributes=False).fit(X, y)
+    assert gap(model, X, y, model.alpha_) <= 1e-6
+    for fold, index in np.ndindex(2, 2):
+        (train, test), theta = folds[fold], model.coefs_paths_[fold, 0, index]
+        model.coef_, model.intercept_ = theta[:, :-1], theta[:, -1]
+        assert gap(model, X[train], y[train], model.alphas_[index]) <= 1e-6
+        assert model.scores_[fold, 0, index] == np.mean(model.predict(X[test]) == y[test])
+
+
+def test_a_class_missing_from_a_fold_warns_and_is_still_scored():
+    X, y = table()
+    y[0] = "cat"
+    model = LogisticRegressionCV(Cs=2, cv=KFold(3), scoring="neg_log_loss")
+    with pytest.warns(jl.SeparationWarning, match="Class 2 has no rows"):
+        model.set_params(use_legacy_attributes=False).fit(X, y)
+    assert model.Cs_.tolist() == [1e-4, 1e4]
+    assert np.isfinite(model.scores_).all()
+
+
+def test_groups_reach_the_splitter_under_metadata_routing():
+    X, y = table()
+    groups, splitter = np.arange(len(y)) // 7, GroupKFold(3)
+    listed = LogisticRegressionCV(Cs=[0.1, 10], cv=list(splitter.split(X, y, groups)))
+    routed = LogisticRegressionCV(Cs=[0.1, 10], cv=splitter)
+    with pytest.raises(ValueError, match="enable_metadata_routing"):
+        routed.fit(X, y, groups=groups)
+    with sklearn.config_context(enable_metadata_routing=True):
+        accuracy = routed.fit(X, y, groups=groups).score(X, y)
+    assert accuracy == np.mean(routed.predict(X) == y)
+    assert_close(routed.scores_, listed.fit(X, y).scores_, 0)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "message"),
+    [
+        (LogisticRegression(C=0), "`C` must be above 0"),
+        (LogisticRegression(C=[1, 2]), "`C` must be a number"),
+        (LogisticRegression(alpha=np.nan), "`alpha` must be finite"),
+        (LogisticRegression(C=2, alpha=2), "Set one"),
+        (LogisticRegression(l1_ratio=1.5), "between 0 and 1"),
+        (LogisticRegression("elasticnet", l1_ratio=None), "needs `l1_ratio`"),
+        (LogisticRegression(penalty="ridge"), "`penalty` must be"),
+        (LogisticRegression(solver="adam"), "`solver` must be"),
+        (LogisticRegression(max_iter=-1), "max_iter"),
+        (LogisticRegression(class_weight={"ant": -1}), "`class_weight` must be"),
+        (LogisticRegression(class_weight={"ant": 0}), "one class"),
+        (LogisticRegressionCV(Cs=3, alphas=[1.0]), "Set one"),
+        (LogisticRegressionCV(Cs=[]), "at least one"),
+        (LogisticRegressionCV(cv=[]), "no folds"),
+        (LogisticRegressionCV(Cs=2, scoring=lambda model, X, y: np.nan), "NaN"),
+    ],
+)
+def test_bad_parameters_are_named(estimator, message):
+    with pytest.raises(ValueError, match=message):
+        estimator.fit(*table())
