@@ -27,6 +27,7 @@ from jaxlogit._src.solvers.newton import IRLS, Newton
 from jaxlogit._src.solvers.newton_cg import NewtonCG
 from jaxlogit._src.solvers.optax_adapter import Optax
 from jaxlogit._src.storage import load, load_metadata, save
+from jaxlogit._src.streaming.fitting import fit_stream
 from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
 from jaxlogit._src.sweeps.leave_one_out import loo_logits
 from jaxlogit._src.sweeps.paths import l1_max, path
@@ -69,6 +70,7 @@ __all__ = [
     "diagnostics",
     "encode_labels",
     "fit",
+    "fit_stream",
     "infer",
     "l1_max",
     "likelihood_ratio_test",

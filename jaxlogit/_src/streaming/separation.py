@@ -1,0 +1,140 @@
+"""The test for separation in `jaxlogit._src.separation`, with nothing kept for each row.
+
+Which rows are held follows from the fit and from the directions already tried, so every pass works
+it out again. What the sample can settle costs no pass.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlogit._src import models
+from jaxlogit._src.arrays import along_rows, epsilon
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.models import Softmax
+from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.separation import _MAX_PROJECTION_STEPS, _ROUNDS, _SATURATED_MARGIN
+from jaxlogit._src.streaming.blocks import Totals, block_kernel
+from jaxlogit._src.streaming.objective import StreamObjective
+
+_SAMPLE_LIFT = 0.005
+"""The sample is projected this far, because other rows may move much more than its own."""
+
+
+class _Search(NamedTuple):
+    theta: Array
+    tried: Array
+    """Directions that harmed some rows, which are held from then on. Unused places are zero."""
+
+
+class _Effect(NamedTuple):
+    """The most that a direction does to any row."""
+
+    lift: Array
+    harm: Array
+    harm_beyond_rounding: Array
+    slip: Array
+    """Of a held row."""
+
+
+def separating_rows(
+    whole: StreamObjective, sample: StreamObjective, point: Point, preconditioner: Preconditioner
+) -> Array:
+    """The rows of `theta` that a separating direction uses: none, if none is found."""
+    free = along_rows(whole.penalty.unpenalized, point.theta)
+    nothing, precision = jnp.zeros(len(free), bool), _precision(point.theta)
+    if not free[int(whole.design.intercept) :].any():
+        return nothing
+    search = _Search(point.theta, jnp.zeros((_ROUNDS, *point.theta.shape)))
+
+    def effect(rows: StreamObjective, direction: Array) -> _Effect:
+        return rows.over_rows(_effect, search, direction).maxima
+
+    def project(rows: StreamObjective, direction: Array, least_lift: float) -> Array:
+        def operator(v: Array) -> tuple[Array, None]:
+            return free * rows.over_rows(_held_pull, search, v).sums if is_concrete(v) else v, None
+
+        def unfinished(progress: Progress) -> Array:
+            left = effect(rows, direction - progress.solution)
+            return (left.lift > least_lift) & (left.slip > precision * left.lift / 10)
+
+        def precondition(r: Array) -> Array:
+            return free * preconditioner.solve(r)
+
+        pull = operator(direction)[0]
+        removed = conjugate_gradients(
+            operator, pull, precondition, unfinished, _MAX_PROJECTION_STEPS
+        )
+        return direction - removed.solution
+
+    fitted = free * whole.centre(point.theta)
+    if effect(sample, fitted).harm <= 0:
+        found = effect(whole, fitted)
+        if found.harm <= 0 and found.lift > _SATURATED_MARGIN:
+            return _sizes(fitted) > 0
+    # A direction that leaves all held rows alone leaves the sample's alone, and so survives this.
+    if effect(whole, project(sample, fitted, _SAMPLE_LIFT)).lift <= 0.5:
+        return nothing
+
+    direction = fitted
+    for attempt in range(_ROUNDS):
+        direction = project(whole, direction, 0.5)
+        noise = _sizes(direction) < 10 * precision * _sizes(direction).max()
+        direction = jnp.where(along_rows(noise, direction), 0, direction)
+        found = effect(whole, direction)
+        if not found.lift > 1:
+            break
+        if found.harm_beyond_rounding <= 0:
+            return ~noise
+        search = search._replace(tried=search.tried.at[attempt].set(direction))
+    return nothing
+
+
+def _precision(like: Array) -> float:
+    return 1e-9 if like.dtype == jnp.float64 else 100 * epsilon(like)
+
+
+def _sizes(direction: Array) -> Array:
+    return jnp.abs(direction).reshape(len(direction), -1).max(axis=1)
+
+
+def _gains(objective: Objective, direction: Array) -> Array:
+    """How far `direction` puts each row's label ahead of each other class."""
+    z, y = objective.design.times(direction), objective.targets
+    if isinstance(objective.model, Softmax):
+        return jnp.where(y > 0, z, jnp.inf).min(axis=1, keepdims=True) - z
+    return jnp.where((y == 0) | (y == 1), (2 * y - 1) * z, -jnp.abs(z))
+
+
+def _real_harm(objective: Objective, direction: Array) -> Array:
+    gains = _gains(objective, direction)
+    rounding = _precision(direction) * objective.design.times(_sizes(direction), jnp.abs)
+    return -gains - along_rows(rounding, gains)
+
+
+def _held(objective: Objective, search: _Search) -> tuple[Array, Array]:
+    def hold_harmed(index: Array, held: Array) -> Array:
+        return held | (_real_harm(objective, search.tried[index]) > 0)
+
+    margins = _gains(objective, search.theta)
+    count = jnp.any(search.tried.reshape(_ROUNDS, -1) != 0, axis=1).sum()
+    return lax.fori_loop(0, count, hold_harmed, margins < _SATURATED_MARGIN), margins
+
+
+@block_kernel
+def _held_pull(objective: Objective, search: _Search, direction: Array) -> Totals:
+    held, margins = _held(objective, search)
+    logits = jnp.where(held, -jnp.clip(margins, -_SATURATED_MARGIN, _SATURATED_MARGIN), -1e4)
+    curvature = models.row_curvature(objective.model, logits)
+    return Totals(objective.hessian_times(curvature, direction)[0])
+
+
+@block_kernel
+def _effect(objective: Objective, search: _Search, direction: Array) -> Totals:
+    gains = _gains(objective, direction)
+    slip = jnp.where(_held(objective, search)[0], jnp.abs(gains), 0)
+    harm = _real_harm(objective, direction)
+    return Totals(maxima=_Effect(gains.max(), -gains.min(), harm.max(), slip.max()))
