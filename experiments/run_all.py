@@ -12,6 +12,13 @@ EXPERIMENTS = [
     "boundaries",
     "solver_race",
     "digits",
+    "rate_grid",
+    "feature_penalties",
+    "influence",
+    "gene_selection",
+    "forward_selection",
+    "coverage",
+    "firth_bias",
 ]
 
 
