@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from joblib import Memory
+from scipy.sparse import issparse
 
 import jaxlogit as jl
 from experiments.bench import reference, search
@@ -26,12 +27,15 @@ def measure(task: Task, settings: Settings) -> Measurement:
     problem, budget = task.problem, settings.budget
     minima = Memory(settings.output / "minima", verbose=0).cache(reference.minima)(problem)
 
-    X, y = jax.block_until_ready(jax.device_put((problem.X, task.y)))
+    # A sparse X stays in SciPy's form, so every time includes its conversion.
+    sparse = issparse(problem.X)
+    arrays = problem.X, task.y
+    X, y = jax.block_until_ready(arrays if sparse else jax.device_put(arrays))
     jax.clear_caches()  # so that the first call owes nothing to an earlier row
     first_call, _ = time_once(lambda: jax.block_until_ready(task.call(X, y)))
     seconds, result = _warm_time(partial(task.call, X, y), budget)
     from_numpy, host_result = _warm_time(partial(task.call, problem.X, task.y), budget)
-    bare_pass = _time_bare_pass(X, result.params, budget / 10)
+    bare_pass = None if sparse else _time_bare_pass(X, result.params, budget / 10)
 
     judge = Judge(problem, minima)
     excess = np.max([judge.excess(_lanes(fit.params)) for fit in (result, host_result)], axis=0)

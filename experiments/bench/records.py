@@ -34,6 +34,15 @@ class PeerTime:
 
 
 @dataclass(frozen=True)
+class Limit:
+    """A figure other than a time, and the most that it may be."""
+
+    name: str
+    value: float
+    most: float
+
+
+@dataclass(frozen=True)
 class Measurement:
     """jaxlogit's figures on one row, in seconds, and its peers'."""
 
@@ -47,3 +56,4 @@ class Measurement:
     bare_pass: float | None = None
     iterations: int | None = None
     peers: list[PeerTime] = field(default_factory=list)
+    limits: list[Limit] = field(default_factory=list)

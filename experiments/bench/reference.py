@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import scipy.sparse as sp
 from scipy.optimize import minimize
 from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit, softmax
@@ -11,11 +12,13 @@ from experiments.bench.problem import Lane, Problem
 
 DECREMENT = 1e-13  # far under any gap allowed, and above float64's rounding of the objective
 MAX_NEWTON_STEPS = 100
+BLOCK_ROWS = 50_000
 
 
 def minima(problem: Problem) -> np.ndarray:
     """Each lane's minimum. Parameters are a (1 + d, logits) matrix, intercepts first."""
-    design = np.column_stack([np.ones(len(problem.X)), problem.X])
+    columns = [np.ones((problem.X.shape[0], 1)), problem.X]
+    design = sp.csr_array(sp.hstack(columns)) if sp.issparse(problem.X) else np.hstack(columns)
     theta = np.zeros((design.shape[1], problem.n_logits))
     values = []
     previous = problem.lanes[0]
@@ -26,6 +29,19 @@ def minima(problem: Problem) -> np.ndarray:
         values.append(_objective(design, lane, theta))
         previous = lane
     return np.array(values)
+
+
+def binary_gap(X: np.ndarray, y: np.ndarray, l2: float, theta: np.ndarray) -> float:
+    """The gap near a minimum, as the Newton decrement, for an X too large to copy in float64."""
+    ridge = np.r_[0.0, np.full(X.shape[1], l2)]
+    gradient, hessian = ridge * theta, np.diag(ridge)
+    for start in range(0, len(X), BLOCK_ROWS):
+        rows = slice(start, start + BLOCK_ROWS)
+        design = np.column_stack([np.ones(len(y[rows])), X[rows]])
+        p = expit(design @ theta)
+        gradient += design.T @ (p - y[rows]) / len(X)
+        hessian += (design.T * (p * (1 - p))) @ design / len(X)
+    return float(gradient @ np.linalg.solve(hessian, gradient) / 2)
 
 
 def _objective(design: np.ndarray, lane: Lane, theta: np.ndarray) -> float:
@@ -63,13 +79,17 @@ def _solve_smooth(design: np.ndarray, lane: Lane, theta: np.ndarray) -> np.ndarr
 
 
 def _newton_step(design: np.ndarray, lane: Lane, gradient: np.ndarray, p: np.ndarray) -> np.ndarray:
-    """Exact if binary; for softmax, CG preconditioned by one Hessian block a class."""
+    """CG, preconditioned by one Hessian block a class, or by the diagonal if X is sparse."""
     shares = _row_shares(lane)
     ridge = np.r_[0.0, np.full(design.shape[1] - 1, lane.l2)]
-    scaled = (design * root[:, None] for root in np.sqrt(shares * p * (1 - p)).T)
-    inverses = np.linalg.inv([rows.T @ rows + np.diag(ridge) for rows in scaled])
-    if p.shape[1] == 1:
-        return inverses[0] @ gradient
+    binary, variance = p.shape[1] == 1, shares * p * (1 - p)
+    if sp.issparse(design):
+        diagonal = (design * design).T @ variance + ridge[:, None]
+    else:
+        scaled = (design * root[:, None] for root in np.sqrt(variance).T)
+        inverses = np.linalg.inv([rows.T @ rows + np.diag(ridge) for rows in scaled])
+        if binary:
+            return inverses[0] @ gradient
 
     def hessian_times(flat: np.ndarray) -> np.ndarray:
         direction = flat.reshape(gradient.shape)
@@ -78,9 +98,13 @@ def _newton_step(design: np.ndarray, lane: Lane, gradient: np.ndarray, p: np.nda
         return (design.T @ (shares * dp) + ridge[:, None] * direction).ravel()
 
     def precondition(flat: np.ndarray) -> np.ndarray:
-        solved = np.einsum("kij,jk->ik", inverses, flat.reshape(gradient.shape), optimize=True)
+        residual = flat.reshape(gradient.shape)
+        if sp.issparse(design):
+            solved = residual / diagonal
+        else:
+            solved = np.einsum("kij,jk->ik", inverses, residual, optimize=True)
         # A shift common to all classes changes no probability: keep the steps free of it.
-        return (solved - solved.mean(axis=1, keepdims=True)).ravel()
+        return (solved if binary else solved - solved.mean(axis=1, keepdims=True)).ravel()
 
     shape = (gradient.size, gradient.size)
     hessian = LinearOperator(shape, hessian_times, dtype=float)

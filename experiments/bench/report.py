@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jax
 
-from experiments.bench.records import Measurement
+from experiments.bench.records import Limit, Measurement
 
 COLUMNS = (
     *("row", "X", "warm", "from NumPy", "first call", "iterations", "bare pass"),
@@ -36,7 +36,7 @@ def describe_machine() -> dict[str, str]:
 @dataclass
 class Report:
     quick: bool
-    targets: dict[str, float]
+    targets: dict[str, float | None]
     machine: dict[str, str] = field(default_factory=describe_machine)
     rows: dict[str, Measurement] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -50,10 +50,16 @@ class Report:
             for name, row in self.rows.items()
             for peer in row.peers
         ]
+        limits = [
+            (name, limit.name, f"{limit.value:.3g}", f"{limit.most:g}", _verdict(limit))
+            for name, row in self.rows.items()
+            for limit in row.limits
+        ]
         sections = [
             "Quick run: the sizes are reduced, so the targets do not apply." if self.quick else "",
             _table(COLUMNS, map(self._cells, self.rows)),
             _table(("row", "peer", "time", "best configuration"), peers) if peers else "",
+            _table(("row", "figure", "value", "at most", "verdict"), limits) if limits else "",
             "\n".join(f"- {name}: skipped, {reason}" for name, reason in self.skipped.items()),
             "; ".join(f"{name}: {value}" for name, value in self.machine.items()),
         ]
@@ -74,7 +80,7 @@ class Report:
                 f"MISS: {row.missed_lanes} of {row.lanes} unsolved, "
                 f"up to {row.worst_excess:.3g}x the gap allowed"
             )
-        elif peer_seconds is None or self.quick:
+        elif peer_seconds is None or target is None or self.quick:
             verdict = "solved"
         else:
             verdict = "solved, " + ("met" if peer_seconds / row.seconds >= target else "short")
@@ -87,9 +93,13 @@ class Report:
             peer_name,
             _duration(peer_seconds),
             *map(speed_up, (row.seconds, row.from_numpy)),
-            f"{target:.2g}x",
+            "-" if target is None else f"{target:.2g}x",
             verdict,
         ]
+
+
+def _verdict(limit: Limit) -> str:
+    return "met" if limit.value <= limit.most else "over"
 
 
 def _duration(seconds: float | None) -> str:

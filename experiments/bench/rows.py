@@ -12,6 +12,7 @@ from experiments.bench import tasks, workloads
 from experiments.bench.measure import measure
 from experiments.bench.per_variable import measure_per_variable
 from experiments.bench.records import Measurement, MissingDataError, Settings
+from experiments.bench.scale import measure_growth, measure_stream
 from experiments.bench.startup import measure_startup
 
 QUICK_ROWS = 1_000
@@ -21,7 +22,7 @@ Source = Callable[[Settings], workloads.Data]
 
 @dataclass(frozen=True)
 class Row:
-    target: float  # the fastest peer's time over jaxlogit's
+    target: float | None  # the fastest peer's time over jaxlogit's
     run: Callable[[Settings], Measurement]
 
 
@@ -65,4 +66,8 @@ ROWS = {
     "per-variable": Row(10, measure_per_variable),
     "wide-path": timed(1, generated(workloads.wide), tasks.l1_path),
     "leukemia-path": timed(1, stored("leukemia"), tasks.l1_path),
+    "text": timed(1.5, generated(workloads.text), tasks.sparse, l2=1e-5),
+    "reuters_r8": timed(1.5, stored("reuters_r8"), tasks.sparse, l2=1e-5),
+    "table-growth": Row(1 / 11, measure_growth),
+    "table-stream": Row(None, measure_stream),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,10 @@ def softmax(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
     k = int(y.max()) + 1
     call = partial(jl.fit, model=jl.Softmax(k), l2=l2)
     return Task(Problem(X, [Lane(y, l2)], n_logits=k), y, call, [SKLEARN, OPTAX])
+
+
+def sparse(X: Any, y: np.ndarray, *, l2: float) -> Task:
+    return replace((softmax if y.max() > 1 else binary)(X, y, l2=l2), peers=[SKLEARN])
 
 
 def one_vs_all(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:

@@ -1,0 +1,111 @@
+"""The rows that measure growth and memory: ten times `table`, and a stream on disk."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxlogit as jl
+from experiments.bench import reference, workloads
+from experiments.bench.problem import allowed_gap
+from experiments.bench.records import Limit, Measurement, PeerTime, Settings
+from experiments.bench.search import ROOT
+from experiments.bench.timing import best_time
+
+L2 = 1e-5
+STREAM_REPEATS = 20  # of `table`, which makes 4 GB
+MAX_RESIDENT_GB = 1.5
+MAX_PASSES = 10
+MAX_TEMPORARIES = 0.5
+
+# A fresh process, so that its peak is the fit's alone. Pages of a mapped file would count as
+# resident, so it reads the file.
+FIT_STREAM = """
+import json, re, resource, sys, time
+from pathlib import Path
+import numpy as np
+import jaxlogit as jl
+
+folder, features, l2 = Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
+passes = 0
+
+def chunks():
+    global passes
+    passes += 1
+    with open(folder / "X", "rb") as X, open(folder / "y", "rb") as y:
+        while len(labels := np.fromfile(y, np.int32, 100_000)):
+            yield np.fromfile(X, np.float32, len(labels) * features).reshape(-1, features), labels
+
+start = time.perf_counter()
+result = jl.fit_stream(chunks, l2=l2)
+seconds = time.perf_counter() - start
+if sys.platform == "linux":  # where ru_maxrss starts from the parent's peak
+    peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+else:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(json.dumps([result.params.to_vector().tolist(), int(result.n_iter), seconds, passes, peak]))
+"""
+
+
+def _table_rows(settings: Settings) -> int:
+    return 10_000 if settings.quick else 500_000
+
+
+def measure_stream(settings: Settings) -> Measurement:
+    X, y = workloads.table(_table_rows(settings))
+    with tempfile.TemporaryDirectory() as folder:
+        for name, array in [("X", X), ("y", y)]:
+            with open(Path(folder, name), "wb") as file:
+                for _ in range(STREAM_REPEATS):
+                    array.tofile(file)
+        command = [sys.executable, "-c", FIT_STREAM, folder, str(X.shape[1]), str(L2)]
+        theta, steps, seconds, passes, peak = json.loads(subprocess.check_output(command, cwd=ROOT))
+
+    # Repeating every row leaves the objective as it is, and tightens only the gap allowed.
+    shape = (STREAM_REPEATS * len(X), X.shape[1])
+    excess = reference.binary_gap(X, y, L2, np.array(theta)) / allowed_gap(shape[0])
+    limits = [
+        Limit("peak resident memory, GB", peak / 1e9, MAX_RESIDENT_GB),
+        Limit("passes", passes, MAX_PASSES),
+    ]
+    return Measurement(shape, 1, int(excess > 1), excess, seconds, iterations=steps, limits=limits)
+
+
+def measure_growth(settings: Settings) -> Measurement:
+    """The yardstick is jaxlogit's own time on a tenth of the rows."""
+    small, large = (_measure_table(times * _table_rows(settings), settings) for times in (1, 10))
+    return Measurement(
+        shape=large.shape,
+        lanes=2,
+        missed_lanes=small.missed_lanes + large.missed_lanes,
+        worst_excess=max(small.worst_excess, large.worst_excess),
+        seconds=large.seconds,
+        iterations=large.iterations,
+        peers=[PeerTime("jaxlogit", small.seconds, f"{small.shape[0]:,} rows")],
+        limits=small.limits + large.limits,
+    )
+
+
+def _measure_table(n: int, settings: Settings) -> Measurement:
+    X, y = workloads.table(n)
+    on_device: Any = jax.device_put((X, y))
+    compiled = jax.jit(partial(jl.fit, l2=L2)).lower(*on_device).compile()
+    result = jax.block_until_ready(compiled(*on_device))
+    seconds = best_time(lambda: jax.block_until_ready(compiled(*on_device)), 3 * settings.budget)[0]
+
+    excess = reference.binary_gap(X, y, L2, np.asarray(result.params.to_vector())) / allowed_gap(n)
+    memory: Any = compiled.memory_analysis()
+    share = memory.temp_size_in_bytes / X.nbytes
+    limits = [Limit(f"temporaries over X, at {n:,} rows", share, MAX_TEMPORARIES)]
+    steps = int(result.n_iter)
+    return Measurement(
+        X.shape, 1, int(excess > 1), excess, seconds, iterations=steps, limits=limits
+    )
