@@ -1,0 +1,253 @@
+"""`fit_stream`. Most problems have five columns, because each new shape compiles anew."""
+
+import itertools
+import weakref
+
+import jax
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import reference
+import scipy.sparse
+
+import jaxlogit as jl
+from experiments.bench import workloads
+from experiments.bench.reference import binary_gap
+
+MODELS = [jl.Binary(), jl.Linear(), jl.Softmax(3), jl.OneVsAll(3)]
+BINARY = MODELS[0]
+
+
+class Chunks:
+    """Cuts arrays unevenly, with an empty chunk and a single row, and counts its passes."""
+
+    def __init__(self, *arrays, sizes=(1, 0, 317, 1500, 40)):
+        self.arrays, self.sizes, self.passes = arrays, sizes, 0
+
+    def __call__(self):
+        self.passes += 1
+        start = 0
+        for size in itertools.cycle(self.sizes):
+            yield tuple(array[start : start + size] for array in self.arrays)
+            start += size
+            if start >= len(self.arrays[0]):
+                return
+
+
+def problem(model=BINARY, n=3000, d=5):
+    """Sorted by label, in mixed units."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d))
+    scores = X[:, :5] @ rng.normal(size=(5, 3)) / 2 + rng.gumbel(size=(n, 3))
+    y = {jl.Binary: scores.argmax(1) == 0, jl.Linear: scores[:, 0]}.get(
+        type(model), scores.argmax(1)
+    )
+    X[:, :3] = X[:, :3] * [1000, 30, 0.01] + [0, 200, 0]
+    order = np.argsort(y, kind="stable")
+    return X[order].astype(np.float32), y[order] * 1.0
+
+
+def assert_solved(result, X, y, **options):
+    allowed = reference.allowed_gap(len(y), result.loss.dtype)
+    allowed *= np.var(y) if isinstance(result.params.model, jl.Linear) else 1
+    assert result.converged
+    assert reference.true_gap(result.params, X, y, **options) <= allowed
+
+
+@pytest.mark.parametrize("model", MODELS, ids=repr)
+def test_every_model_reaches_the_optimum(model):
+    X, y = problem(model)
+    weights = np.random.default_rng(1).integers(4, size=len(y))
+    weights[1:318] = 0  # a whole chunk
+    l2 = np.array([0, 1e-2, 1e-3, 0, 0.1])
+    result = jl.fit_stream(Chunks(X, y, weights), model=model, l2=l2)
+    assert_solved(result, X, y, l2=l2, weights=weights)
+    loss = reference.objective(result.params, X, y, l2=l2, weights=weights)
+    assert result.loss == pytest.approx(loss, rel=1e-6)
+
+
+def test_x64_reaches_its_tighter_gap(x64):
+    X, y = problem()
+    result = jl.fit_stream(Chunks(X, y))
+    assert result.params.coef.dtype == np.float64
+    assert_solved(result, X, y)
+
+
+def test_standardize_weighs_each_penalty_by_its_columns_variance():
+    X, y = problem()
+    result = jl.fit_stream(Chunks(X, y), l2=0.1, standardize=True)
+    assert_solved(result, X, y, l2=0.1 * X.astype(float).var(axis=0))
+
+
+def test_many_parameters_without_an_intercept():
+    X, y = problem(n=400, d=1100)
+    result = jl.fit_stream(Chunks(X, y), l2=1.0, fit_intercept=False)
+    assert result.params.intercept == 0
+    assert_solved(result, X, y, l2=1.0, fit_intercept=False)
+
+
+@pytest.mark.parametrize("l2", [1e-5, 0.0])
+def test_the_table_takes_at_most_ten_passes_from_a_mapped_file(tmp_path, l2):
+    X, y = workloads.table(100_000)
+    order = np.argsort(y, kind="stable")
+    np.save(tmp_path / "X.npy", X[order])
+    chunks = Chunks(np.load(tmp_path / "X.npy", mmap_mode="r"), y[order], sizes=(7001, 0, 30_000))
+    result = jl.fit_stream(chunks, l2=l2)
+    assert result.converged and chunks.passes <= 10
+    gap = binary_gap(X, y, l2, np.asarray(result.params.to_vector()))
+    assert gap <= reference.allowed_gap(len(y))
+
+
+def test_parquet_row_groups(tmp_path):
+    X, y = problem()
+    table = pa.table(dict(zip("abcde", X.T, strict=True)) | {"label": y})
+    pq.write_table(table, tmp_path / "rows.parquet", row_group_size=700)
+
+    def chunks():
+        with pq.ParquetFile(tmp_path / "rows.parquet") as file:
+            for group in range(file.num_row_groups):
+                frame = file.read_row_group(group).to_pandas()
+                yield frame.drop(columns="label"), frame["label"]
+
+    assert_solved(jl.fit_stream(chunks), X, y)
+
+
+def test_rows_may_be_shuffled_and_recut_each_pass_and_no_chunk_is_kept(caplog):
+    X, y = problem()
+    rng, given = np.random.default_rng(2), []
+
+    def chunks():
+        for rows in np.split(rng.permutation(len(y)), np.sort(rng.integers(len(y), size=20))):
+            part = X[rows]
+            given.append(weakref.ref(part))
+            assert sum(chunk() is not None for chunk in given) <= 5
+            yield part, y[rows]
+
+    jl.fit_stream(Chunks(X, y))
+    with jax.log_compiles():
+        result = jl.fit_stream(chunks)
+    assert "Compiling" not in caplog.text
+    assert_solved(result, X, y)
+
+
+@pytest.mark.parametrize("recipe", ["one_wild_cell", "newton_overshoot", "unscaled"])
+def test_hard_cases(hard_cases, recipe):
+    case = hard_cases[recipe]()
+    X, y = np.pad(case["X"], ((0, 0), (0, 5 - case["X"].shape[1]))), case["y"]
+    result = jl.fit_stream(Chunks(X, y), l2=case["l2"])
+    assert_solved(result, X, y, l2=case["l2"])
+
+
+@pytest.mark.parametrize("model", [BINARY, jl.Softmax(3)], ids=repr)
+def test_dummies_that_add_up_to_the_intercept(model):
+    X, y = problem(model)
+    X[:, 3] = X[:, 3] > 0
+    X[:, 4] = 1 - X[:, 3]
+    assert_solved(jl.fit_stream(Chunks(X, y), model=model), X, y)
+
+
+@pytest.mark.parametrize("model", [BINARY, *MODELS[2:]], ids=repr)
+def test_a_rare_column_that_separates_is_named_until_one_row_contradicts_it(model):
+    X, y = problem(model)
+    X[:, 4] = np.arange(len(y)) >= len(y) - 6
+    with pytest.warns(jl.SeparationWarning, match="along column 4, so"):
+        result = jl.fit_stream(Chunks(X, y), model=model)
+    assert result.status == jl.Status.SEPARATED and np.isfinite(result.params.to_vector()).all()
+    X[np.unique(y, return_index=True)[1], 4] = 1
+    assert_solved(jl.fit_stream(Chunks(X, y), model=model), X, y)
+
+
+def test_complete_separation_and_missing_classes():
+    X, y = problem()
+    with pytest.warns(jl.SeparationWarning, match="no finite optimum"):
+        result = jl.fit_stream(Chunks(X, X[:, 3] > X[:, 4]))
+    assert result.status == jl.Status.SEPARATED
+    assert ((X @ result.params.coef + result.params.intercept > 0) == (X[:, 3] > X[:, 4])).all()
+    for model in MODELS[2:]:
+        with pytest.warns(jl.SeparationWarning, match="Class 2 has no rows"):
+            assert jl.fit_stream(Chunks(X, y), model=model, l2=0.1).status == jl.Status.SEPARATED
+    with pytest.raises(ValueError, match="one class only"):
+        jl.fit_stream(Chunks(X, 0 * y))
+
+
+def test_max_iter_init_history_and_progress(capsys):
+    X, y = problem()
+    with pytest.warns(jl.ConvergenceWarning, match="Not solved after 1 iterations"):
+        early = jl.fit_stream(Chunks(X, y), max_iter=1, history=True)
+    assert early.status == jl.Status.MAX_ITER
+    assert early.history[1] == pytest.approx(reference.objective(early.params, X, y), rel=1e-6)
+
+    chunks = Chunks(X, y)
+    result = jl.fit_stream(chunks, init=early.params, history=lambda p: p.coef, progress=True)
+    assert_solved(result, X, y)
+    ends = np.asarray(result.history)[[0, result.n_iter]]
+    np.testing.assert_array_equal(ends, [early.params.coef, result.params.coef])
+    shown = capsys.readouterr().err
+    assert f"pass {chunks.passes}" in shown and "3000/3000" in shown and "loss=" in shown
+    assert jl.fit_stream(chunks, tol=0, max_iter=9).n_iter == 9
+
+
+def test_an_iterator_that_can_be_read_once_is_refused():
+    once = Chunks(*problem())()
+    with pytest.raises(TypeError, match=r"must be a function.*It is a generator"):
+        jl.fit_stream(once)
+    with pytest.raises(ValueError, match=r"Pass 2 differs.* 0 rows in place of 3,000"):
+        jl.fit_stream(lambda: once)
+    with pytest.raises(ValueError, match="gave no rows"):
+        jl.fit_stream(lambda: once)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda X, y: [(X[1:], y[1:])], "2,999 rows in place of 3,000"),
+        (lambda X, y: itertools.repeat((X, y)), "more than its 3,000 rows"),
+        (lambda X, y: [(X, y[::-1])], "other values"),
+        (lambda X, y: [(X[:, ::-1], y)], "other values"),
+        (lambda X, y: [(-X, y)], "other values"),
+        (lambda X, y: [(X, y, 1 + y)], "other values"),
+        (lambda X, y: [(np.where(X.max() == X, np.nan, X), y)], "other values"),
+    ],
+)
+def test_a_source_that_changes_is_refused(change, message):
+    X, y = problem()
+    passes = iter([[(X, y)], [(X, y)], change(X, y)])
+    with pytest.raises(ValueError, match=f"Pass 3 differs.*{message}"):
+        jl.fit_stream(lambda: next(passes))
+
+
+ONES, LABELS = np.ones((3, 2)), [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("chunk", "error", "message"),
+    [
+        (([[1, 2], [3, np.nan]], [0, 1]), ValueError, "`X` is NaN at row 1, column 'b'"),
+        ((ONES, [0, 1, 7]), ValueError, "`y` is 7 at row 2"),
+        ((ONES, LABELS, [1, -1, 1]), ValueError, "`weights` is -1 at row 1"),
+        ((ONES, [0, 1]), ValueError, "`y` has 2 rows"),
+        ((np.ones((3, 4)), LABELS), ValueError, r"`X` has shape \(4,\), but \(2,\)"),
+        ((pd.DataFrame(ONES, columns=["b", "a"]), LABELS), ValueError, "columns of `X` are not"),
+        ((scipy.sparse.csr_array(ONES), LABELS), TypeError, "needs a dense `X`"),
+        (ONES, TypeError, "must be a tuple"),
+    ],
+)
+def test_a_bad_chunk_is_named(chunk, error, message):
+    good = pd.DataFrame(ONES, columns=["a", "b"]), LABELS
+    with pytest.raises(error, match=f"In chunk 2 .*{message}"):
+        jl.fit_stream(lambda: [good, ([], []), chunk])
+
+
+def test_bad_arguments_are_refused_before_a_whole_pass():
+    def chunks():
+        yield ONES, LABELS
+        pytest.fail("it read on")
+
+    with pytest.raises(ValueError, match="`l2` is -1"):
+        jl.fit_stream(chunks, l2=-1)
+    with pytest.raises(ValueError, match=r"`init\.coef` has shape"):
+        jl.fit_stream(chunks, init=jl.Params(np.zeros(3), 0.0))
+    with pytest.raises(TypeError, match="cannot run under `jit`"):
+        jax.jit(lambda: jl.fit_stream(chunks))()
