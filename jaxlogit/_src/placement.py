@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlogit._src.host import conversion
+from jaxlogit._src.host import conversion, frames
 
 
 def shard_rows(
@@ -28,6 +28,7 @@ def shard_rows(
     n = len(X)
     if n == 0:
         raise ValueError("`X` has no rows. Give every process at least one.")
+    frames.check_rows_aligned(X=X, y=y, weights=weights)
     weights = np.ones(n) if weights is None else weights
     arrays = [X] + [
         conversion.per_row(array, name, n, () if np.ndim(array) < 2 else np.shape(array)[1:])
@@ -36,11 +37,12 @@ def shard_rows(
     arrays.append(conversion.per_row(weights, "weights", n, ()))
 
     names = mesh.axis_names if axis is None else (axis,) if isinstance(axis, str) else tuple(axis)
+    if not set(names) <= set(mesh.axis_names):
+        raise ValueError(f"`axis` is {axis!r}. Name one or more of the mesh's: {mesh.axis_names}.")
     sharding = NamedSharding(mesh, PartitionSpec(names))
     shards = math.prod(mesh.shape[name] for name in names)
-    mine = len(
-        {rows.start for (rows,) in sharding.addressable_devices_indices_map((shards,)).values()}
-    )
+    held = sharding.addressable_devices_indices_map((shards,)).values()
+    mine = len({index[0].start for index in held if index})
     each = _most_on_any_process(-(-n // mine), mesh)
 
     def place(array: Any, is_weights: bool) -> Array:

@@ -1,0 +1,121 @@
+"""Checks that need several devices or processes. `test_sharding.py` runs each in a new process."""
+
+import json
+import math
+import re
+import sys
+import warnings
+
+import jax
+import numpy as np
+import pytest
+import reference
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxlogit as jl
+
+ROWS, FEATURES, L2 = 2203, 5, 1e-3
+COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?\("
+)
+
+
+def problem(model):
+    """Sorted by label, so that no device holds rows like another's."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(ROWS, FEATURES))
+    scores = X @ rng.normal(size=(FEATURES, 3)) / 2 + rng.gumbel(size=(ROWS, 3))
+    y = {jl.Binary: scores.argmax(1) == 0, jl.Linear: scores[:, 0]}.get(
+        type(model), scores.argmax(1)
+    )
+    order = np.argsort(y, kind="stable")
+    X = X * [1, 30, 0.1, 1, 1] + [0, 200, 0, -3, 0]
+    return X[order].astype(np.float32), y[order], rng.uniform(0.5, 2, ROWS)
+
+
+def assert_solved(result, X, y, **options):
+    scale = np.var(y) if isinstance(result.params.model, jl.Linear) else 1
+    assert result.converged
+    gap = reference.true_gap(result.params, X, y, **options)
+    assert gap <= scale * reference.allowed_gap(len(y), result.loss.dtype)
+
+
+def largest_transfer(compiled):
+    """The most numbers that one collective operation leaves on a device."""
+    shapes = re.findall(r"\w+\[([\d,]*)\]", " ".join(COLLECTIVE.findall(compiled.as_text())))
+    return max((math.prod(map(int, filter(None, s.split(",")))) for s in shapes), default=0)
+
+
+def mesh_of(axis_type, shape=(4,), names=("rows",)):
+    return jax.make_mesh(shape, names, (AxisType[axis_type],) * len(shape))
+
+
+def rows(axis_type, model_name):
+    model = getattr(jl, model_name)(*[3] * (model_name in ("Softmax", "OneVsAll")))
+    X, y, weights = problem(model)
+    offset = np.random.default_rng(1).normal(size=(ROWS, 3) if hasattr(model, "k") else ROWS)
+    placed = jl.shard_rows(mesh_of(axis_type), X, y, offset, weights=weights)
+    assert [shard.data.shape for shard in placed[0].addressable_shards] == [(551, FEATURES)] * 4
+
+    def fit(X, y, offset, weights):
+        return jl.fit(X, y, model=model, l2=L2, offset=offset, weights=weights)
+
+    compiled = jax.jit(fit).lower(*placed).compile()
+    assert 0 < largest_transfer(compiled) < ROWS / 4
+    assert_solved(compiled(*placed), X, y, l2=L2, offset=offset, weights=weights)
+
+
+def a_gather_is_seen():
+    mesh = mesh_of("Auto")
+    X = jl.shard_rows(mesh, *problem(jl.Binary())[:2])[0]
+    gather = jax.jit(lambda X: X, out_shardings=NamedSharding(mesh, PartitionSpec()))
+    assert largest_transfer(gather.lower(X).compile()) == X.size
+
+
+def refusals(axis_type):
+    mesh, (X, y, _) = mesh_of(axis_type), problem(jl.Binary())
+    sharded_X, sharded_y, weights = jl.shard_rows(mesh, X, y)
+    with pytest.raises(ValueError, match=r"IRLS would gather a sharded `X`.*solver=None"):
+        jl.fit(sharded_X, sharded_y, weights=weights, solver=jl.IRLS())
+    with pytest.raises(ValueError, match="`y` has 2202 rows"):
+        jl.shard_rows(mesh, X, y[1:])
+    with pytest.raises(ValueError, match=r"`axis` is 'lanes'.*'rows'"):
+        jl.shard_rows(mesh, X, y, axis="lanes")
+
+
+def lanes(axis_type):
+    (X, y, _), grid = problem(jl.Binary()), np.logspace(0, -4, 8, dtype=np.float32)
+    spread = jax.device_put(grid, NamedSharding(mesh_of(axis_type), PartitionSpec("rows")))
+    results = jax.vmap(lambda l2: jl.fit(X, y, l2=l2))(spread)
+    assert [s.data.shape for s in results.params.coef.addressable_shards] == [(2, FEATURES)] * 4
+    on_host = jax.device_get(results)
+    for lane, l2 in enumerate(grid):
+        assert_solved(on_host[lane], X, y, l2=float(l2))
+
+
+def one_of_two_processes(port, index):
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
+    X, y, _ = problem(jl.Binary())
+    mine = slice(1700, None) if index else slice(1700)
+    local_X, local_y, weights = jl.shard_rows(mesh_of("Explicit"), X[mine], y[mine])
+    assert not local_X.is_fully_addressable
+    assert_solved(jl.fit(local_X, local_y, weights=weights, l2=L2), X, y, l2=L2)
+
+    X[0, 0] = np.nan  # a row that only process 0 holds
+    local_X, local_y, weights = jl.shard_rows(mesh_of("Explicit"), X[mine], y[mine])
+    with pytest.raises(ValueError, match="cannot be fitted"):
+        jl.fit(local_X, local_y, weights=weights, l2=L2)
+
+
+def under_x64(name, *arguments):
+    with jax.enable_x64(True):
+        globals()[name](*arguments)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", jl.ConvergenceWarning)
+    for name, *arguments in json.loads(sys.argv[1]):
+        globals()[name](*arguments)
+        print("passed", name, *arguments, flush=True)

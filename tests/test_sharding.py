@@ -1,0 +1,97 @@
+"""Several devices, several processes, and the programs for accelerators."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import jax
+import jax.extend
+import numpy as np
+import pytest
+
+import jaxlogit as jl
+
+pytestmark = pytest.mark.core
+
+TESTS = Path(__file__).parent
+
+
+def run_checks(devices, *checks_of_each_process):
+    """The number of devices is fixed when JAX starts, so these need processes of their own."""
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_DISABLE_MOST_OPTIMIZATIONS": "1",  # compiles sooner, and partitions the same way
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "PYTHONPATH": str(TESTS.parent),
+    }
+    with ExitStack() as stack:
+        processes = []
+        for checks in checks_of_each_process:
+            command = [sys.executable, TESTS / "sharding_checks.py", json.dumps(checks)]
+            output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            processes.append(
+                stack.enter_context(subprocess.Popen(command, env=environment, **output))
+            )
+            stack.callback(processes[-1].kill)
+        for process, checks in zip(processes, checks_of_each_process, strict=True):
+            printed = process.communicate(timeout=600)[0]
+            assert process.returncode == 0 and printed.count("passed") == len(checks), printed
+
+
+def test_sharded_rows_give_the_optimum_and_are_never_gathered():
+    checks = [
+        ["a_gather_is_seen"],
+        ["refusals", "Auto"],
+        ["refusals", "Explicit"],
+        ["rows", "Auto", "Binary"],
+        ["rows", "Explicit", "Softmax"],
+        ["rows", "Auto", "OneVsAll"],
+        ["under_x64", "rows", "Explicit", "Linear"],
+    ]
+    run_checks(4, checks)
+
+
+def test_lanes_spread_over_devices():
+    run_checks(4, [["lanes", "Explicit"]])
+
+
+def test_two_processes_with_uneven_rows_get_the_optimum():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    run_checks(2, *([["one_of_two_processes", port, index]] for index in range(2)))
+
+
+def products(jaxpr):
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "dot_general":
+            yield equation
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            yield from products(inner)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((100_000, 40), {}),
+        ((300, 4), {"model": jl.Softmax(3)}),
+        ((300, 4), {"model": jl.OneVsAll(3), "standardize": True}),
+        ((300, 4), {"model": jl.Linear(), "l1": 1e-2}),
+    ],
+    ids=["sampled", "softmax", "one-vs-all", "l1"],
+)
+def test_the_fit_lowers_for_accelerators_at_highest_precision(shape, options):
+    fit = jax.jit(lambda X, y: jl.fit(X, y, l2=1e-3, **options).params.to_vector())
+    arrays = jax.ShapeDtypeStruct(shape, np.float32), jax.ShapeDtypeStruct(shape[:1], np.float32)
+
+    precisions = {equation.params["precision"] for equation in products(fit.trace(*arrays).jaxpr)}
+    assert precisions == {(jax.lax.Precision.HIGHEST,) * 2}
+
+    exported = jax.export.export(fit, platforms=["cuda", "tpu"])(*arrays)
+    assert exported.platforms == ("cuda", "tpu")
+    lowered = [line for line in exported.mlir_module().splitlines() if "dot_general %" in line]
+    assert lowered and all("HIGHEST, HIGHEST" in line for line in lowered)
