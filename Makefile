@@ -6,13 +6,18 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test lint bench experiments install peers
+.PHONY: demo test test-core lint bench experiments install peers
 
 demo: install
 	$(BIN)/python -m experiments.demo
 
-test: install
-	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
+
+test: test-core
+	$(PYTEST) -m "not core" --quick-compile $(ARGS)
+
+test-core: install
+	$(PYTEST) -m core $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

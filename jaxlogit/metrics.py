@@ -18,6 +18,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxlogit._src.host.conversion import numeric
+from jaxlogit._src.host.frames import check_rows_aligned
 
 __all__ = ["accuracy_score", "brier_score_loss", "confusion_matrix", "log_loss", "roc_auc_score"]
 
@@ -177,6 +178,7 @@ def _weights(sample_weight: ArrayLike | None, rows: int) -> _Numbers | None:
 def _paired_labels(
     y_true: ArrayLike, y_pred: ArrayLike, sample_weight: ArrayLike | None
 ) -> tuple[_Numbers, _Numbers, _Numbers | None]:
+    check_rows_aligned(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
     true, predicted = _labels("y_true", y_true), _labels("y_pred", y_pred)
     _check_rows("y_true", true)
     _check_rows("y_pred", predicted)
@@ -191,6 +193,7 @@ def _paired_labels(
 def _labels_and_scores(
     y_true: ArrayLike, name: str, y_score: ArrayLike, sample_weight: ArrayLike | None
 ) -> tuple[_Numbers, _Numbers, _Numbers | None]:
+    check_rows_aligned(y_true=y_true, sample_weight=sample_weight, **{name: y_score})
     true, scores = _labels("y_true", y_true), _floats(name, y_score)
     _check_rows("y_true", true)
     _check_rows(name, scores)

@@ -2,6 +2,7 @@
 
 import numpy as np
 from scipy.optimize import Bounds, linprog, minimize
+from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit, logsumexp, softmax
 
 import jaxlogit as jl
@@ -96,8 +97,40 @@ def true_gap(params, X, y, *, fit_intercept=True, **options):
     return objective(params, X, y, **options) - objective(best, X, y, **options)
 
 
+def newton_decrement(params, X, y, l2):
+    """The gap by the quadratic model, for problems too large to solve again."""
+    A = np.c_[np.ones(len(y)), np.asarray(X, float)]
+    theta = np.asarray(params.to_vector(), float).reshape(A.shape[1], -1)
+    binary, ridge = theta.shape[1] == 1, np.r_[0, np.full(X.shape[1], l2)][:, None]
+    p = expit(A @ theta) if binary else softmax(A @ theta, axis=1)
+    gradient = A.T @ (p - (y[:, None] if binary else indicator(y, p.shape[1]))) / len(y)
+    gradient += ridge * theta
+    variance = (p * (1 - p)).mean(axis=1) / len(y)
+    if len(A) < A.shape[1]:
+        # With more columns than rows, work in the span of the rows. Outside it, H is the ridge.
+        span = np.linalg.qr(np.c_[np.eye(A.shape[1], 1), A.T, gradient])[0]
+    else:
+        span = np.eye(A.shape[1])
+    values, vectors = np.linalg.eigh(
+        ((A @ span).T * variance) @ (A @ span) + span.T @ (ridge * span)
+    )
+    basis = span @ vectors / np.sqrt(values)
+    B, prior = A @ basis, basis.T @ (ridge * basis)
+
+    def hessian_times(v):
+        v = v.reshape(B.shape[1], -1)
+        dz = B @ v
+        return (B.T @ (p * (dz - (p * dz).sum(1, keepdims=True))) / len(y) + prior @ v).ravel()
+
+    rhs = (basis.T @ gradient).ravel()
+    step, unfinished = cg(LinearOperator((rhs.size,) * 2, hessian_times), rhs, rtol=1e-2)
+    assert not unfinished
+    return step @ rhs / 2
+
+
 def is_separated(X, y, k=2):
     """A linear program: is there a direction that lowers no margin and raises some?"""
+    X = np.asarray(X, float)
     A = np.c_[np.ones(len(X)), (X - X.mean(0)) / np.where(X.std(0) > 0, X.std(0), 1)]
     classes = np.eye(k)
     margins = np.array([

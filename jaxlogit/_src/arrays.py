@@ -46,6 +46,14 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def only_if(condition: Array, function: Callable[[], T], otherwise: T) -> T:
+    """`lax.cond` as a loop of one step or none, which under `vmap` runs only if some lane asks."""
+    done = jnp.zeros((), bool)
+    return lax.while_loop(
+        lambda state: state[0], lambda _: (done, function()), (condition, otherwise)
+    )[1]
+
+
 def zeros_like_result(function: Callable[..., T], *args: Any) -> T:
     """A placeholder that lets a loop hold the only compiled copy of `function`."""
     return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *args))

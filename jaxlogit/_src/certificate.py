@@ -134,9 +134,10 @@ class GapCertificate:
             trusted |= negligible
 
         lost, noise = self._rounding(point, rows.variance)
+        lost += self._blur(point, preconditioner)
         total = (jnp.sqrt(gap) + jnp.sqrt(lost)) ** 2
         solved = trusted & (total <= self.tol)
-        out_of_reach = (lost > self.tol / 2) & (gap < lost / 100)
+        out_of_reach = (lost > self.tol / 2) & (gap < lost / 10)
         safe = solved & inside & (noise < self.tol / 100) & (newton.decrease <= gap)
         safe &= rows.largest_move < 2 * TRUSTED_LOGIT_MOVE
         return Verdict(
@@ -166,6 +167,12 @@ class GapCertificate:
             separated,
             separating,
         )
+
+    def _blur(self, point: Point, preconditioner: Preconditioner) -> Array:
+        """The gap that the gradient's own rounding can hide, between nearly collinear columns."""
+        residual = 2 * point.value if isinstance(self.objective.model, Linear) else 1
+        averaging = jnp.sum(self.objective.weights**2) + 1e-4
+        return epsilon(point.value) ** 2 * preconditioner.inflation * residual * averaging / 2
 
     def _rounding(self, point: Point, variance: Array) -> tuple[Array, Array]:
         """What rounding the user's intercept may add to the gap, and rounding all of `theta`."""

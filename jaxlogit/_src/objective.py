@@ -115,7 +115,7 @@ class Objective:
         common = theta.mean(axis=-1, keepdims=True)
         return theta - (common if self.penalty.smooth else self.penalty.plain[:, None] * common)
 
-    def take(self, rows: Array, weights: Array) -> "Objective":
+    def take(self, rows: Any, weights: Array) -> "Objective":
         """The same objective over some rows, under new weights."""
         targets, offset = jax.tree.map(
             lambda a: a.at[rows].get(mode="promise_in_bounds"), (self.targets, self.offset)

@@ -12,7 +12,7 @@ from jax import Array
 from jaxlogit._src import links, models
 from jaxlogit._src.arrays import matmul
 from jaxlogit._src.design.sparse import SparseMatrix
-from jaxlogit._src.host import conversion, diagnosis
+from jaxlogit._src.host import conversion, diagnosis, frames
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.inputs import floats
 from jaxlogit._src.models import Binary, Linear, Model, class_shape
@@ -40,6 +40,7 @@ def _compiled(finish: Callable[..., Array], *arrays: Any) -> tuple[Array, Array]
 
 def _apply(finish: Callable[..., Array], params: Params, X: Any, offset: Any, *extra: Any) -> Array:
     params, batch = conversion.parameters(params)
+    frames.check_rows_aligned(X=X, offset=offset)
     names, classes = conversion.column_names(X), class_shape(params.model)
     X = conversion.matrix(X, features=params.coef.shape[len(batch)])
     if offset is not None and X.ndim == 1:

@@ -20,6 +20,7 @@ from jaxlogit._src.plan import plan
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.driver import Outcome, Schedule, drive
 from jaxlogit._src.types import Params, Result, Status
+from jaxlogit._src.warm_start import sample_size, warm_start
 from jaxlogit._src.working_set import solve_on_working_sets, working_set_size
 
 
@@ -87,7 +88,7 @@ def as_floats(record: Any) -> Any:
     return jax.tree.map(lambda leaf: lax.stop_gradient(jnp.asarray(leaf, float)), record)
 
 
-def _certificate(objective: Objective, controls: Controls) -> GapCertificate:
+def gap_certificate(objective: Objective, controls: Controls) -> GapCertificate:
     weights, tol = objective.weights, controls.tol
     if tol is None:
         tol = min(1e-6 if weights.dtype == jnp.float32 else 1e-10, 0.005 / len(weights))
@@ -118,17 +119,21 @@ def _solve(
     else:
         theta = objective.from_tree(controls.init)
         theta = theta if own_units else objective.centre(theta)
-    start = objective.evaluate(objective.penalty.clip(theta))
+    alone = controls.solver is None and controls.init is None and not lanes_share_X
+    sample = sample_size(objective) if alone else 0
+    theta = objective.penalty.clip(theta)
+    start = warm_start(objective, theta, sample) if sample else objective.evaluate(theta)
 
     def record(theta: Array, value: Array) -> Any:
         if callable(settings.history):
             return as_floats(settings.history(objective.params(theta)))
         return value if settings.history else None
 
-    judge, valid = _certificate(objective, controls), inputs.valid(settings.model)
+    judge, valid = gap_certificate(objective, controls), inputs.valid(settings.model)
 
     def search(objective: Objective, start: Point, n_iter: Any, wanted: Any = True) -> Outcome:
         solver, build, first_round = plan(objective, controls.solver, lanes_share_X)
+        first_round = 8 if sample else first_round
         eager = controls.solver is None and solver.hessian == "none"
         schedule = Schedule(settings.max_iter, first_round, eager, record, tick)
         its_judge = replace(judge, objective=objective)

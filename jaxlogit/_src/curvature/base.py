@@ -21,6 +21,10 @@ class Preconditioner:
     rescale: Operator | None = None
     """`solve` from the columns' means and spreads alone, for solvers that learn the rest."""
     restrict: Callable[[Array], "Preconditioner"] | None = None
+    squares: Array | None = None
+    """The diagonal of the data's Hessian, from kinds that measure it."""
+    inflation: Array | float = 0.0
+    """The sum of the columns' variance inflation factors, which magnify a gradient's rounding."""
 
     def within(self, open: Array | None) -> "Preconditioner":
         """For the Hessian of the `open` parameters alone, where this kind can tell."""

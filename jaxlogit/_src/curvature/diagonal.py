@@ -26,14 +26,14 @@ def column_scaling(objective: Objective, variance: Array, trust: float) -> Preco
             return centred, step if open is None else open * step
 
         def solve(r: Array) -> Array:
-            step = inverse(spread, r)[1]
+            step = inverse(spread, objective.centre(r))[1]
             level = step - jnp.sum(mean * step, axis=0)
             return objective.centre(jnp.where(is_feature, step, level))
 
         def bound(r: Array) -> Array:
             return inner(*inverse(trust * spread, r)) / 2
 
-        return Preconditioner(solve, bound, solve, restrict)
+        return Preconditioner(solve, bound, solve, restrict, second)
 
     return restrict(None)
 

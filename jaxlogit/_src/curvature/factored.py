@@ -1,12 +1,14 @@
 """The Hessian itself, by Cholesky, from all rows or from a sample of them."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src import models
 from jaxlogit._src.arrays import cross, inner, matmul
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.curvature.whitening import damped_inverse_factor, whiten
+from jaxlogit._src.curvature.whitening import damped_inverse_factor, whitening
 from jaxlogit._src.objective import Objective, Point
 from jaxlogit._src.sampling import draw_rows
 
@@ -31,10 +33,12 @@ def factored(objective: Objective, sample: tuple[Array, int] | None = None) -> B
             rows, boost = draw_rows(variance * sample[0], sample[1])
             part, curvature = objective.take(rows, objective.weights[rows] * boost), curvature[rows]
             draft = part.design.gram(variance[rows] * boost)
-        factor = whiten(objective.design, variance, objective.penalty.l2, draft)
+        basis = whitening(objective.design, variance, objective.penalty.l2, draft)
         if curvature.ndim == 1:
-            return from_factor(objective, factor, 0.5 if sample is None else 0.05)
-        return _couple_classes(part, curvature, factor, 0.1 if sample is None else 0.05)
+            found = from_factor(objective, basis.vectors, 0.5 if sample is None else 0.05)
+        else:
+            found = _couple_classes(part, curvature, basis.vectors, 0.1 if sample is None else 0.05)
+        return replace(found, inflation=basis.inflation)
 
     return build
 

@@ -1,5 +1,7 @@
 """The Hessian's factor from a QR decomposition of the weighted design, never squaring it."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -50,7 +52,8 @@ def orthogonal(objective: Objective) -> Builder:
         scale = divide(1, jnp.linalg.norm(upper, axis=0))
         _, singular, right = jnp.linalg.svd(jnp.nan_to_num(upper * scale))
         kept = singular > 2 * ALIASED_EPSILONS * epsilon(singular) * singular[0]
-        factor = scale[:, None] * right.T * divide(1, jnp.where(kept, singular, 0))
-        return from_factor(objective, factor, 0.5)
+        stretch = divide(1, jnp.where(kept, singular, 0))
+        found = from_factor(objective, scale[:, None] * right.T * stretch, 0.5)
+        return replace(found, inflation=jnp.sum(stretch**2))
 
     return build

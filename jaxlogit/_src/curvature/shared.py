@@ -49,6 +49,8 @@ def shared(objective: Objective) -> Builder:
             in_basis = inner(rotated, divide(rotated, _TRUST * spread + held)) / 2
             return jnp.maximum(in_basis, columns.bound(r))
 
-        return Preconditioner(solve, bound, columns.solve)
+        assert columns.squares is not None
+        inflation = divide(cross(basis**2, columns.squares), spread + held).sum()
+        return Preconditioner(solve, bound, columns.solve, inflation=inflation)
 
     return build

@@ -13,18 +13,24 @@ from jax import Array, lax
 from jaxlogit._src.arrays import cross, divide, epsilon, matmul
 from jaxlogit._src.design import Design
 
-_MAX_ROUNDS = 5
+_MAX_ROUNDS = 8
 ALIASED_EPSILONS = 3
 """A combination of columns that cancels to this many roundings counts as exactly zero."""
 
 
-class _Basis(NamedTuple):
+class Whitening(NamedTuple):
     vectors: Array
     column_norms: Array
     """Squared, in the first Gram matrix."""
+    kept: Array
+    """The columns that are not known to be aliased."""
     damping: Array
     resolved: Array
     rounds: Array
+
+    @property
+    def inflation(self) -> Array:
+        return jnp.sum(self.column_norms[:, None] * self.vectors**2)
 
 
 def damping_for(matrix: Array) -> float:
@@ -61,36 +67,47 @@ def damped_inverse_factor(matrix: Array) -> Array:
 
 
 def whiten(design: Design, weights: Array, ridge: Array, draft: Array | None = None) -> Array:
+    return whitening(design, weights, ridge, draft).vectors
+
+
+def whitening(
+    design: Design, weights: Array, ridge: Array, draft: Array | None = None
+) -> Whitening:
     """`T` with `T.T @ (A.T @ diag(weights) @ A + diag(ridge)) @ T = I`.
 
     A column of `T` is zero where that column of A is a combination of earlier ones. `draft` is
     a cheap estimate of the Gram matrix: all rows are read only if it is nearly singular.
     """
     identity = jnp.eye(design.width, dtype=weights.dtype)
-    least_damping = damping_for(identity)
+    least_damping, rounding = damping_for(identity), (ALIASED_EPSILONS * epsilon(identity)) ** 2
 
-    def absorb(basis: _Basis, matrix: Array, is_first: bool) -> _Basis:
+    def absorb(basis: Whitening, matrix: Array, is_first: bool) -> Whitening:
         factor, hidden = inverse_factor(matrix, basis.damping)
         failed = jnp.isnan(hidden)
         vectors = factor if is_first else matmul(basis.vectors, factor)
-        norms = jnp.where(basis.rounds == 0, jnp.diagonal(matrix), basis.column_norms)
-        cancellation = jnp.sum(norms[:, None] * vectors**2, axis=0)
-        aliased = cancellation > (ALIASED_EPSILONS * epsilon(matrix)) ** -2
-        return _Basis(
-            jnp.where(failed, basis.vectors, jnp.where(aliased, 0, vectors)),
+        norms = jnp.where(basis.column_norms > 0, basis.column_norms, jnp.diagonal(matrix))
+        terms = norms[:, None] * vectors**2
+        aliased = (terms.sum(axis=0) > 0.5 / rounding) & (jnp.diagonal(terms) > 1e3)
+        kept = basis.kept & ~aliased
+        # Later columns were made orthogonal to an aliased one's rounding, so begin again.
+        restart = aliased.any() & (basis.rounds < _MAX_ROUNDS - 3)
+        return Whitening(
+            jnp.where(failed, basis.vectors, kept * jnp.where(restart, identity, vectors)),
             norms,
+            kept,
             jnp.where(failed, 30 * basis.damping, least_damping),
-            hidden < 0.05,
+            (hidden < 0.05) & ~restart,
             basis.rounds + 1,
         )
 
-    def refine(basis: _Basis) -> _Basis:
-        vectors = basis.vectors
-        matrix = design.gram(weights, vectors) + cross(vectors, ridge[:, None] * vectors)
+    def refine(basis: Whitening) -> Whitening:
+        # The floor outweighs rounding, which would otherwise pass for a direction of the data.
+        vectors, floor = basis.vectors, ridge + rounding * basis.column_norms
+        matrix = design.gram(weights, vectors) + cross(vectors, floor[:, None] * vectors)
         return absorb(basis, matrix, is_first=False)
 
-    damping = jnp.asarray(least_damping, weights.dtype)
-    basis = _Basis(identity, jnp.zeros_like(ridge), damping, jnp.zeros((), bool), jnp.int32(0))
+    damping, zeros = jnp.asarray(least_damping, weights.dtype), jnp.zeros_like(ridge)
+    basis = Whitening(identity, zeros, zeros == 0, damping, jnp.zeros((), bool), jnp.int32(0))
     if draft is not None:
         basis = absorb(basis, draft + jnp.diag(ridge), is_first=True)
         # A column that the draft saw empty need not be: all rows decide.
@@ -98,4 +115,4 @@ def whiten(design: Design, weights: Array, ridge: Array, draft: Array | None = N
         basis = basis._replace(
             vectors=basis.vectors + unseen, resolved=basis.resolved & ~unseen.any()
         )
-    return lax.while_loop(lambda b: ~b.resolved & (b.rounds < _MAX_ROUNDS), refine, basis).vectors
+    return lax.while_loop(lambda b: ~b.resolved & (b.rounds < _MAX_ROUNDS), refine, basis)

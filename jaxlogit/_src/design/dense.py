@@ -22,12 +22,12 @@ _MIN_BLOCK_ROWS = 1024
 _MIN_SWEEP_ROWS = 64
 
 
-def pilot_rows(n: int) -> np.ndarray:
+def pilot_rows(n: int, size: int = PILOT_ROWS) -> np.ndarray:
     """Rows spread over the whole table, at uneven steps so that no period hides a group."""
-    if n <= PILOT_ROWS:
+    if n <= size:
         return np.arange(n)
-    stretch = np.arange(PILOT_ROWS)
-    return ((stretch + stretch * 0.6180339887 % 1) * (n / PILOT_ROWS)).astype(np.int32)
+    stretch = np.arange(size)
+    return ((stretch + stretch * 0.6180339887 % 1) * (n / size)).astype(np.int32)
 
 
 @jax.tree_util.register_dataclass

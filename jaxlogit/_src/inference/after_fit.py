@@ -12,6 +12,7 @@ from jaxlogit._src import fitting, models
 from jaxlogit._src.arrays import along_rows, matmul
 from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import conversion, diagnosis, reporting
+from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, information
 from jaxlogit._src.inference.coefficients import coefficients, delta_method
 from jaxlogit._src.inference.information import Information
@@ -57,6 +58,7 @@ def covariance(
     0.225
     """
     fit = _Fit.checked(params, X, y, weights, offset, fit_intercept, firth)
+    check_rows_aligned(X=X, y=y, clusters=clusters)
     return fit.run(_covariance, arguments.errors(fit.inputs, kind, clusters, weight_kind))
 
 
@@ -81,6 +83,7 @@ def marginal_effects(
     keywords are `infer`'s.
     """
     fit = _Fit.checked(params, X, y, weights, offset, fit_intercept, firth, names)
+    check_rows_aligned(X=X, y=y, clusters=clusters)
     errors = arguments.errors(fit.inputs, kind, clusters, weight_kind)
     terms = arguments.terms(fit.names, fit.inputs.X.shape[1], intercept=False)
     classes = tuple(range(getattr(params.model, "k", 0)))

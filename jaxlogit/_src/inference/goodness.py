@@ -2,7 +2,6 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import gammaln
 
 from jaxlogit._src import models
 from jaxlogit._src.arrays import inner
@@ -63,4 +62,6 @@ def _log_orderings(objective: Objective, weights: Array | None) -> Array:
     counts = weights[:, None] * objective.class_targets()
     whole = jnp.all(jnp.abs(counts - jnp.round(counts)) <= 1e-3 + 1e-6 * weights[:, None], axis=1)
     grouped = whole & (counts.max(axis=1) < weights)
-    return jnp.sum(jnp.where(grouped, gammaln(weights + 1) - gammaln(counts + 1).sum(axis=1), 0))
+    return jnp.sum(
+        jnp.where(grouped, lax.lgamma(weights + 1) - lax.lgamma(counts + 1).sum(axis=1), 0)
+    )

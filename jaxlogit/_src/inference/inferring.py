@@ -12,6 +12,7 @@ from jax.custom_batching import custom_vmap
 from jaxlogit._src import fitting
 from jaxlogit._src.arrays import divide, inner
 from jaxlogit._src.design.sharded import program
+from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.inference import arguments, estimation, goodness, shortcut
 from jaxlogit._src.inference.coefficients import Coefficients, coefficients
@@ -71,6 +72,7 @@ def infer(
     )  # fmt: skip
     d = inputs.X.shape[1]
     arguments.check_problem(settings.model, inputs.X)
+    check_rows_aligned(X=X, y=y, clusters=clusters)
     errors = arguments.errors(inputs, kind, clusters, weight_kind)
     if settings.firth and errors.sampling:
         raise ValueError(

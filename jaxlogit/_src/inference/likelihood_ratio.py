@@ -5,8 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.scipy.special import gammaincc
+from jax import Array, lax
 
 from jaxlogit._src.arrays import epsilon
 from jaxlogit._src.host.reporting import is_concrete
@@ -71,4 +70,6 @@ def _compiled(reduced: Inference, full: Inference) -> tuple[LikelihoodRatio, Arr
         ]
     )
     statistic = jnp.where(flaws.any(axis=0), jnp.nan, jnp.maximum(fall, 0))
-    return LikelihoodRatio(statistic, df, gammaincc(df / 2, statistic / 2)), flaws
+    return LikelihoodRatio(
+        statistic, df, lax.igammac(jnp.asarray(df / 2, statistic.dtype), statistic / 2)
+    ), flaws

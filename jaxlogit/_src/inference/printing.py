@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from scipy.special import log_ndtr
 
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.types import Status
@@ -28,6 +27,8 @@ def is_printable(tree: Any) -> bool:
 
 
 def _log_p(z: np.ndarray) -> np.ndarray:
+    from scipy.special import log_ndtr  # here, to keep `import jaxlogit` quick
+
     return math.log(2) + log_ndtr(-np.abs(z))
 
 

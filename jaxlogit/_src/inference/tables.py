@@ -5,8 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.scipy.special import erfc, erfinv
+from jax import Array, lax
 
 from jaxlogit._src.inference import printing
 from jaxlogit._src.types import Result
@@ -126,8 +125,11 @@ def wald(
     missing = aliased | separated
     # NaN goes in last, so that it stays out of the other estimates' derivatives.
     se = jnp.sqrt(jnp.where(missing, 1, jnp.diagonal(covariance).reshape(coef.shape)))
-    z, reach = coef / se, se * 2**0.5 * erfinv(jnp.where((level > 0) & (level < 1), level, jnp.nan))
-    p = erfc(jnp.abs(z) / 2**0.5)
+    z, reach = (
+        coef / se,
+        se * 2**0.5 * lax.erf_inv(jnp.where((level > 0) & (level < 1), level, jnp.nan)),
+    )
+    p = lax.erfc(jnp.abs(z) / 2**0.5)
     arrays = {"coef": coef, "se": se, "z": z, "p": p, "lower": coef - reach, "upper": coef + reach}
     arrays = {name: jnp.where(missing, jnp.nan, array) for name, array in arrays.items()}
     return arrays | {"level": level, "aliased": aliased, "separated": separated}

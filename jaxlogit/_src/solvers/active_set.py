@@ -32,7 +32,7 @@ class _Model(NamedTuple):
     open: Array
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class ActiveSet(Solver):
     hessian = "diagonal"

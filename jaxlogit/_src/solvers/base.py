@@ -30,7 +30,11 @@ class Step(NamedTuple):
 
 
 class Solver:
-    """A frozen dataclass and a pytree: its leaves are traced, and the rest picks the program."""
+    """A frozen dataclass and a pytree: its leaves are traced, and the rest picks the program.
+
+    One with no fields is registered as static. As empty dataclass nodes, two different solvers
+    would compare equal in JAX 0.10, and `jit` could run one's program for the other.
+    """
 
     hessian: ClassVar[Literal["cholesky", "qr", "diagonal", "none"]] = "none"
     """The factorization that the driver renews before every step, if any."""

@@ -13,7 +13,7 @@ from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class BFGS(Solver):
     """BFGS, which learns a dense inverse Hessian from every step that it takes.

@@ -21,7 +21,7 @@ class _Previous(NamedTuple):
     """What the step took off the objective, to first order."""
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class ConjugateGradient(Solver):
     """Nonlinear conjugate gradients by the Polak-Ribiere rule, with restarts and a line search.

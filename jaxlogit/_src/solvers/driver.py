@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import divide, select
+from jaxlogit._src.arrays import divide, only_if, select
 from jaxlogit._src.certificate import Verdict
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.objective import Point
@@ -147,7 +147,9 @@ def drive(
         estimate = judge.estimate(run.walk.point, preconditioner, schedule.eager)
         walk = run.walk._replace(estimate=estimate)
         examined = looks_solved(walk, run.trigger) | ended(walk)
-        verdict = judge.examine(walk.point, preconditioner, examined)
+        verdict = only_if(
+            examined, lambda: judge.examine(walk.point, preconditioner, examined), run.verdict
+        )
         running = ~(ended(walk) | (examined & verdict.finished))
         shortfall = jnp.minimum(divide(judge.goal(walk.point), verdict.gap), 1)
         trigger = jnp.where(examined, estimate * jnp.clip(shortfall, 0.01, 1) / 2, run.trigger)

@@ -24,7 +24,7 @@ class _Pairs(NamedTuple):
     weights: Array
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class LBFGS(Solver):
     """Limited-memory BFGS, which learns the curvature from its last 10 steps.
@@ -50,7 +50,7 @@ class LBFGS(Solver):
         return preconditioner.by_columns
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class PreconditionedLBFGS(LBFGS):
     """L-BFGS from the driver's best stand-in for the Hessian: the default on large problems."""

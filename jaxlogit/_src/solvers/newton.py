@@ -22,7 +22,7 @@ class _SecondOrder(Solver):
         return Step(after, state, moved)
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Newton(_SecondOrder):
     """Newton's method: `theta <- theta - t * H^-1 @ grad J`, by Cholesky, with a line search.
@@ -33,7 +33,7 @@ class Newton(_SecondOrder):
     hessian = "cholesky"
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class IRLS(_SecondOrder):
     """Iteratively reweighted least squares, through a QR decomposition of `sqrt(W) @ X`.

@@ -17,7 +17,7 @@ from jaxlogit._src.solvers.line_search import line_search
 _MAX_INNER_STEPS = 250
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class NewtonCG(Solver):
     """Newton's method with each step solved roughly by conjugate gradients.

@@ -9,7 +9,7 @@ from jaxlogit._src.certificate import GapCertificate, RowFindings, outruns_curva
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.linear_cg import Progress
 from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.solving import Controls, _certificate
+from jaxlogit._src.solving import Controls, gap_certificate
 from jaxlogit._src.streaming.blocks import Totals, block_kernel
 from jaxlogit._src.streaming.objective import StreamObjective, row_curvature
 from jaxlogit._src.streaming.separation import separating_rows
@@ -24,11 +24,11 @@ class StreamCertificate(GapCertificate):
     def of(
         cls, objective: StreamObjective, sample: StreamObjective, tol: Array | None, n_rows: int
     ) -> "StreamCertificate":
-        rule = _certificate(objective, Controls(tol=tol))
+        rule = gap_certificate(objective, Controls(tol=tol))
         goal = rule.tol
         if tol is None:
             # The objective holds a summary of the labels, so the rule has not seen the row count.
-            goal = jnp.minimum(goal, _certificate(objective, Controls(tol=0.005 / n_rows)).tol)
+            goal = jnp.minimum(goal, gap_certificate(objective, Controls(tol=0.005 / n_rows)).tol)
         return cls(objective, goal, rule.relative, sample)
 
     def inspect_rows(

@@ -6,17 +6,25 @@ it out again. What the sample can settle costs no pass.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import along_rows, epsilon
+from jaxlogit._src.arrays import along_rows
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.models import Softmax
 from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.separation import _MAX_PROJECTION_STEPS, _ROUNDS, _SATURATED_MARGIN
+from jaxlogit._src.separation import (
+    MAX_PROJECTION_STEPS,
+    ROUNDS,
+    SATURATED_MARGIN,
+    holding_curvature,
+    label_leads,
+    precision_of,
+    row_sizes,
+)
 from jaxlogit._src.streaming.blocks import Totals, block_kernel
 from jaxlogit._src.streaming.objective import StreamObjective
 
@@ -45,10 +53,10 @@ def separating_rows(
 ) -> Array:
     """The rows of `theta` that a separating direction uses: none, if none is found."""
     free = along_rows(whole.penalty.unpenalized, point.theta)
-    nothing, precision = jnp.zeros(len(free), bool), _precision(point.theta)
+    nothing, precision = jnp.zeros(len(free), bool), precision_of(point.theta)
     if not free[int(whole.design.intercept) :].any():
         return nothing
-    search = _Search(point.theta, jnp.zeros((_ROUNDS, *point.theta.shape)))
+    search = _Search(point.theta, jnp.zeros((ROUNDS, *point.theta.shape)))
 
     def effect(rows: StreamObjective, direction: Array) -> _Effect:
         return rows.over_rows(_effect, search, direction).maxima
@@ -66,23 +74,23 @@ def separating_rows(
 
         pull = operator(direction)[0]
         removed = conjugate_gradients(
-            operator, pull, precondition, unfinished, _MAX_PROJECTION_STEPS
+            operator, pull, precondition, unfinished, MAX_PROJECTION_STEPS
         )
         return direction - removed.solution
 
     fitted = free * whole.centre(point.theta)
     if effect(sample, fitted).harm <= 0:
         found = effect(whole, fitted)
-        if found.harm <= 0 and found.lift > _SATURATED_MARGIN:
-            return _sizes(fitted) > 0
+        if found.harm <= 0 and found.lift > SATURATED_MARGIN:
+            return row_sizes(fitted) > 0
     # A direction that leaves all held rows alone leaves the sample's alone, and so survives this.
     if effect(whole, project(sample, fitted, _SAMPLE_LIFT)).lift <= 0.5:
         return nothing
 
     direction = fitted
-    for attempt in range(_ROUNDS):
+    for attempt in range(ROUNDS):
         direction = project(whole, direction, 0.5)
-        noise = _sizes(direction) < 10 * precision * _sizes(direction).max()
+        noise = row_sizes(direction) < 10 * precision * row_sizes(direction).max()
         direction = jnp.where(along_rows(noise, direction), 0, direction)
         found = effect(whole, direction)
         if not found.lift > 1:
@@ -93,25 +101,16 @@ def separating_rows(
     return nothing
 
 
-def _precision(like: Array) -> float:
-    return 1e-9 if like.dtype == jnp.float64 else 100 * epsilon(like)
-
-
-def _sizes(direction: Array) -> Array:
-    return jnp.abs(direction).reshape(len(direction), -1).max(axis=1)
-
-
 def _gains(objective: Objective, direction: Array) -> Array:
     """How far `direction` puts each row's label ahead of each other class."""
-    z, y = objective.design.times(direction), objective.targets
-    if isinstance(objective.model, Softmax):
-        return jnp.where(y > 0, z, jnp.inf).min(axis=1, keepdims=True) - z
-    return jnp.where((y == 0) | (y == 1), (2 * y - 1) * z, -jnp.abs(z))
+    if objective.targets.ndim == 1 or isinstance(objective.model, Softmax):
+        return label_leads(objective.targets, objective.design.times(direction))
+    return jax.vmap(label_leads, 1, 1)(objective.targets, objective.design.times(direction))
 
 
 def _real_harm(objective: Objective, direction: Array) -> Array:
     gains = _gains(objective, direction)
-    rounding = _precision(direction) * objective.design.times(_sizes(direction), jnp.abs)
+    rounding = precision_of(direction) * objective.design.times(row_sizes(direction), jnp.abs)
     return -gains - along_rows(rounding, gains)
 
 
@@ -120,15 +119,13 @@ def _held(objective: Objective, search: _Search) -> tuple[Array, Array]:
         return held | (_real_harm(objective, search.tried[index]) > 0)
 
     margins = _gains(objective, search.theta)
-    count = jnp.any(search.tried.reshape(_ROUNDS, -1) != 0, axis=1).sum()
-    return lax.fori_loop(0, count, hold_harmed, margins < _SATURATED_MARGIN), margins
+    count = jnp.any(search.tried.reshape(ROUNDS, -1) != 0, axis=1).sum()
+    return lax.fori_loop(0, count, hold_harmed, margins < SATURATED_MARGIN), margins
 
 
 @block_kernel
 def _held_pull(objective: Objective, search: _Search, direction: Array) -> Totals:
-    held, margins = _held(objective, search)
-    logits = jnp.where(held, -jnp.clip(margins, -_SATURATED_MARGIN, _SATURATED_MARGIN), -1e4)
-    curvature = models.row_curvature(objective.model, logits)
+    curvature = holding_curvature(objective.model, *_held(objective, search))
     return Totals(objective.hessian_times(curvature, direction)[0])
 
 

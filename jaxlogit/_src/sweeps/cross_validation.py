@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxlogit._src import fitting
 from jaxlogit._src.arrays import along_rows
 from jaxlogit._src.design.sharded import program
-from jaxlogit._src.host import closures
+from jaxlogit._src.host import closures, frames
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.models import class_shape
 from jaxlogit._src.prediction import batched_logits
@@ -80,6 +80,7 @@ def cross_validate(
         options: `fit`'s other keywords.
     """
     plain, inputs, controls = prepare_grid(X, y, l2, l1, options)
+    frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
     score = as_metric(metric, plain.model).score
     numbers, n_folds = assign_folds(plain.model, inputs, folds, groups, key)
     settings = _Settings(**vars(plain), n_folds=n_folds, metric=metric)

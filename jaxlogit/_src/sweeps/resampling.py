@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxlogit._src import fitting
 from jaxlogit._src.design.sharded import program
+from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.options import count, random_key
 from jaxlogit._src.inputs import Inputs
 from jaxlogit._src.labels import group_numbers
@@ -60,6 +61,7 @@ def bootstrap(
     """
     key = random_key(key)
     plain, inputs, controls = fitting.prepare(X, y, **options)
+    check_rows_aligned(X=X, y=y, clusters=clusters)
     units, n_units = _units(clusters, len(inputs.y))
     n_resamples = count(n_resamples, "n_resamples", 1)
     settings = _Settings(**vars(plain), n_resamples=n_resamples, n_units=n_units)

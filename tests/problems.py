@@ -1,0 +1,48 @@
+"""Small seeded problems. Tests share their shape, so that they share compiled programs."""
+
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+from scipy.special import expit
+
+import jaxlogit as jl
+
+N, D, K = 240, 5, 3
+MODELS = [jl.Binary(), jl.Softmax(K), jl.OneVsAll(K), jl.Linear()]
+
+
+def name(value):
+    return type(value).__name__
+
+
+def simulate(model=MODELS[0], seed=0, n=N, d=D):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, d)) + 0.3 * rng.normal(size=(n, 1)) + 0.2
+    k = getattr(model, "k", 1)
+    z = X @ rng.normal(size=(d, k)) * np.sqrt(2 / d) + 0.3
+    if k > 1:
+        return X, (z + rng.gumbel(size=(n, k))).argmax(axis=1)
+    if isinstance(model, jl.Linear):
+        return X, z[:, 0] + rng.normal(size=n)
+    return X, (rng.random(n) < expit(z[:, 0])).astype(int)
+
+
+def lane(params, index):
+    return jax.tree.map(lambda leaf: leaf[index], params)
+
+
+@contextmanager
+def compilations():
+    """A list that gains an entry for each program compiled."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

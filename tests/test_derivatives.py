@@ -1,0 +1,155 @@
+"""Derivatives through the fit, against finite differences of a float64 reference."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from problems import MODELS, D, K, N, name, simulate
+
+import jaxlogit as jl
+
+rng = np.random.default_rng(3)
+
+
+def differences(function, step):
+    """First and second derivatives at 0."""
+    below, at, above = function(-step), function(0.0), function(step)
+    return (above - below) / (2 * step), (above - 2 * at + below) / step**2
+
+
+def summary(params, loss):
+    """A scalar that depends on every output."""
+    theta = [params.intercept, params.coef.ravel()]
+    return loss + sum((leaf.ravel() * np.cos(np.arange(leaf.size))).sum() for leaf in theta)
+
+
+def moved(start, direction, t):
+    return jax.tree.map(lambda a, b: a + t * b, start, direction)
+
+
+def soft_problem(model):
+    X, y = simulate(model)
+    if hasattr(model, "k"):
+        y = 0.7 * np.eye(K)[y] + 0.1
+    elif model == jl.Binary():
+        y = 0.8 * y + 0.1
+    start = {"X": X, "y": y, "l2": np.full(D, 0.02), "weights": rng.uniform(1, 2, N)}
+    start["offset"] = 0.2 * rng.normal(size=y.shape)
+    direction = jax.tree.map(lambda a: rng.normal(size=a.shape), start)
+    direction["l2"] *= 0.02
+    if isinstance(model, jl.Softmax):
+        direction["y"] -= direction["y"].mean(axis=1, keepdims=True)
+    return start, direction
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param(MODELS[0], marks=pytest.mark.core), *MODELS[1:]], ids=name
+)
+def test_first_and_second_derivatives_in_every_input(model):
+    start, direction = soft_problem(model)
+
+    def fitted(inputs):
+        result = jl.fit(**inputs, model=model)
+        return summary(result.params, result.loss)
+
+    def expected(direction, t):
+        inputs = moved(start, direction, t)
+        params = reference.optimum(**inputs, model=model)
+        return summary(params, reference.objective(params, **inputs))
+
+    gradient, bend = jax.jit(lambda: jax.jvp(jax.grad(fitted), (start,), (direction,)))()
+    for key in start:
+        alone = {other: (other == key) * value for other, value in direction.items()}
+        slope = differences(lambda t, alone=alone: expected(alone, t), 1e-4)[0]
+        assert np.sum(gradient[key] * direction[key]) == pytest.approx(slope, rel=2e-3, abs=1e-5), (
+            key
+        )
+    second = sum(np.sum(bend[key] * direction[key]) for key in start)
+    assert second == pytest.approx(differences(lambda t: expected(direction, t), 1e-3)[1], rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (jl.Binary(), {"l1": 0.03, "l2": 0.01, "bounds": (-0.3, 0.4)}),
+        (jl.Softmax(K), {"l1": 0.02, "l2": 0.01}),
+        (jl.Binary(), {"firth": True}),
+    ],
+    ids=["bounds", "softmax", "firth"],
+)
+def test_forward_and_reverse_through_kinks_bounds_and_standardizing(x64, model, options):
+    X, y = simulate(model)
+    firth = options.pop("firth", False)
+    start = {"X": X, "weights": np.ones(N), **options}
+    direction = jax.tree.map(lambda a: a * rng.normal(size=np.shape(a)), start)
+
+    def along(t):
+        inputs = moved(start, direction, t)
+        result = jl.fit(y=y, model=model, standardize=True, firth=firth, tol=1e-14, **inputs)
+        return summary(result.params, result.loss)
+
+    both = jax.jit(lambda t: (*jax.value_and_grad(along)(t), jax.jacfwd(along)(t)))
+    slope = differences(lambda t: both(t)[0], 1e-4)[0]
+    np.testing.assert_allclose(both(0.0)[1:], slope, rtol=1e-4)
+
+
+def test_reverse_twice_in_l2():
+    X, y = simulate()
+
+    def expected(t):
+        return reference.objective(reference.optimum(X, y, l2=0.01 + t), X, y)
+
+    second = jax.grad(jax.grad(lambda l2: jl.nll(jl.fit(X, y, l2=l2).params, X, y)))(0.01)
+    assert second == pytest.approx(differences(expected, 1e-5)[1], rel=2e-3)
+
+
+def test_few_shot_head_in_float32():
+    tasks, model, y = rng.normal(size=(4, 2, 5, 512)), jl.Softmax(5), np.arange(5)
+    tasks[:, 1] = 0.1 * tasks[:, 0] + tasks[:, 1]
+
+    def query_loss(support, query):
+        return jl.nll(jl.fit(support, y, model=model, l2=1e-3).params, query, y)
+
+    def expected(support, query):
+        # The optimum lies in the span of the five rows.
+        span = np.linalg.qr(support.T)[0]
+        params = reference.optimum(support @ span, y, model=model, l2=1e-3)
+        return reference.objective(params, query @ span, y)
+
+    gradients = jax.vmap(jax.grad(query_loss))(tasks[:, 0], tasks[:, 1])
+    for (support, query), gradient in zip(tasks, np.asarray(gradients, float), strict=True):
+        for direction in (gradient, gradient + rng.normal(size=gradient.shape) * gradient.std()):
+            unit = direction / np.linalg.norm(direction)
+            slope = (
+                expected(support + 1e-3 * unit, query) - expected(support - 1e-3 * unit, query)
+            ) / 2e-3
+            assert np.sum(gradient * unit) == pytest.approx(slope, rel=0.01)
+
+
+@pytest.mark.core
+def test_a_failed_lane_adds_nothing_to_a_shared_gradient():
+    X, y = simulate()
+    Xs, ys, weights = np.stack([X] * 4), np.stack([y] * 4), np.ones((4, N))
+    Xs[1, 0, 0], ys[2], weights[3] = np.nan, 0, 0
+
+    def total(l2, scale):
+        results = jax.vmap(lambda X, y, w: jl.fit(X, y, l2=l2, weights=scale * w))(Xs, ys, weights)
+        return jnp.sum(results.params.coef)
+
+    by_l2, by_scale = jax.grad(total, (0, 1))(0.01, 1.0)
+    slope = differences(lambda t: reference.optimum(X, y, l2=0.01 + t).coef.sum(), 1e-6)[0]
+    assert by_l2 == pytest.approx(slope, rel=1e-3) and abs(by_scale) < 1e-4
+
+
+def test_memory_does_not_grow_with_the_iterations():
+    X, y = simulate()
+
+    def program(max_iter):
+        def loss(X):
+            return jl.fit(X, y, solver=jl.LBFGS(), max_iter=max_iter).params.coef.sum()
+
+        return str(jax.make_jaxpr(jax.grad(loss))(X)).replace(str(max_iter), "limit")
+
+    few, many = program(7777), program(9999)
+    assert "[limit]" not in many and "[limit," not in many and len(few) == len(many)

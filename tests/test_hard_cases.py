@@ -1,0 +1,153 @@
+"""The inputs on which other libraries go silently wrong."""
+
+import jax
+import numpy as np
+import optax
+import pytest
+import reference
+from problems import name
+
+import jaxlogit as jl
+
+SOLVABLE = [
+    "unscaled", "tiny_units", "int64_millis", "one_wild_cell", "newton_overshoot", "dummy_trap",
+    "constant_columns", "weights_as_counts", "zero_weights", "intercept_penalty", "huge_logits",
+    "labels_bool", "gradient_at_zero",
+]  # fmt: skip
+BEYOND_FLOAT32 = ["timestamp_offset", "float32_correlated"]
+SEPARATED = ["complete_separation", "quasi_separation"]
+
+
+def arguments(case):
+    return {key: case[key] for key in ("X", "y", "weights", "l2")}
+
+
+def padded(case, rows=5000, columns=8):
+    """One shape for every case, so that a solver compiles once: empty columns, weightless rows."""
+    (n, d), weights = case["X"].shape, case["weights"]
+    X = np.pad(
+        np.pad(case["X"].astype(float), ((0, rows - n), (0, 0)), "edge"), ((0, 0), (0, columns - d))
+    )
+    weights = np.pad(np.ones(n) if weights is None else weights, (0, rows - n))
+    return {
+        "X": X,
+        "y": np.pad(case["y"] * 1.0, (0, rows - n)),
+        "weights": weights,
+        "l2": case["l2"],
+    }
+
+
+def solved(result, case, dtype):
+    gap = reference.true_gap(result.params, **case)
+    return result.converged and gap <= reference.allowed_gap(len(case["y"]), dtype)
+
+
+@pytest.mark.parametrize("recipe", SOLVABLE)
+def test_the_default_solves(hard_cases, dtype, recipe):
+    case = arguments(hard_cases[recipe]())
+    # Float32 is run as given. Under x64 one padded shape keeps the suite short.
+    case = padded(case) if dtype == np.float64 else case
+    result = jl.fit(**case)
+    assert solved(result, case, dtype)
+    p = np.asarray(jl.predict_proba(result.params, case["X"]), float)
+    assert abs(np.average(p - case["y"], weights=case["weights"])) < 1e-4
+    assert np.isfinite(jl.predict_log_proba(result.params, case["X"])).all()
+    if recipe == "constant_columns":
+        assert not result.params.coef[3:].any()
+
+
+SOLVERS = [
+    None,
+    jl.Newton(),
+    jl.IRLS(),
+    jl.NewtonCG(),
+    jl.LBFGS(),
+    jl.BFGS(),
+    jl.ConjugateGradient(),
+]
+
+
+@pytest.mark.parametrize("solver", [*SOLVERS, jl.GradientDescent(0.5), optax.adam(0.05)], ids=name)
+def test_no_solver_claims_falsely_under_jit(hard_cases, dtype, solver):
+    fit = jax.jit(lambda case: jl.fit(**case, solver=solver, max_iter=300))
+    for recipe in SOLVABLE + BEYOND_FLOAT32 + SEPARATED:
+        case = padded(hard_cases[recipe]())
+        result = fit(case)
+        assert np.isfinite(result.params.to_vector()).all(), recipe
+        if recipe in SEPARATED:
+            assert not result.converged, recipe
+            assert result.status == jl.Status.SEPARATED or solver not in SOLVERS, recipe
+        elif result.converged or (solver in SOLVERS and recipe in SOLVABLE):
+            assert solved(result, case, dtype), recipe
+        else:
+            assert result.status != jl.Status.SEPARATED, recipe
+
+
+def test_timestamps_warn_in_float32_and_are_solved_under_x64(hard_cases):
+    case = padded(hard_cases["timestamp_offset"]())
+    with pytest.warns((jl.PrecisionWarning, jl.ConvergenceWarning)) as caught:
+        assert jl.fit(**case).status == jl.Status.STALLED
+    assert caught[0].category is jl.PrecisionWarning and "column 0" in str(caught[0].message)
+    with jax.enable_x64(True):
+        for each in (case, padded(hard_cases["float32_correlated"]())):
+            assert solved(jl.fit(**each), each, np.float64)
+
+
+@pytest.mark.parametrize("recipe", ["rare_events", "float32_many_rows"])
+def test_many_rows(hard_cases, dtype, recipe):
+    case = arguments(hard_cases[recipe]())
+    result = jl.fit(**case)
+    gap = reference.newton_decrement(result.params, case["X"], case["y"], case["l2"])
+    assert result.converged and gap < reference.allowed_gap(len(case["y"]), dtype)
+    p = np.asarray(jl.predict_proba(result.params, case["X"]), float)
+    assert p.sum() == pytest.approx(case["y"].sum(), rel=1e-3)
+
+
+def test_separation_names_its_columns_and_the_remedies(hard_cases, dtype):
+    case = padded(hard_cases["quasi_separation"]())
+    with pytest.warns(jl.SeparationWarning, match="along column 3, so.*`l2`.*firth=True"):
+        jl.fit(**case)
+    case = padded(hard_cases["complete_separation"]())
+    with pytest.warns(jl.SeparationWarning):
+        params = jl.fit(**case).params
+    assert (jl.predict(params, case["X"]) == case["y"])[:200].all()
+    case["l2"] = 1e-3
+    assert solved(jl.fit(**case), case, dtype)
+
+
+def test_newton_never_goes_uphill(hard_cases):
+    result = jl.fit(**arguments(hard_cases["newton_overshoot"]()), solver=jl.Newton(), history=True)
+    assert result.converged and np.nanmax(np.diff(result.history)) < 1e-7
+
+
+@pytest.mark.parametrize("solver", [None, jl.LBFGS()], ids=name)
+def test_softmax_is_centred_from_any_start(hard_cases, solver):
+    case, model = arguments(hard_cases["softmax_unidentified"]()), jl.Softmax(4)
+    result = jl.fit(
+        **case, model=model, solver=solver, init=jl.Params(np.full((4, 4), 9.0), np.ones(4), model)
+    )
+    assert solved(result, case, np.float32)
+    np.testing.assert_allclose(result.params.to_vector().sum(axis=1), 0, atol=1e-5)
+
+
+@pytest.mark.parametrize("model", [jl.Softmax(3), jl.OneVsAll(3)], ids=name)
+def test_a_missing_class_keeps_its_column(hard_cases, model):
+    case = arguments(hard_cases["class_missing_from_fold"]())
+    with pytest.warns(jl.SeparationWarning, match="Class 1 has no rows"):
+        result = jl.fit(**case, model=model)
+    p = jl.predict_proba(result.params, case["X"])
+    assert result.status == jl.Status.SEPARATED and p.shape == (300, 3) and p[:, 1].max() < 1e-5
+
+
+def test_one_vs_all_normalizes_sigmoids_that_underflow(hard_cases):
+    case = hard_cases["ovr_underflow"]()
+    p = jl.predict_proba(jl.fit(**arguments(case), model=jl.OneVsAll(3)).params, case["X_new"])
+    np.testing.assert_allclose(p, [[0, 1, 0], [0, 0, 1]], atol=1e-6)
+
+
+def test_only_the_unpenalized_lane_fails(hard_cases, dtype):
+    case = hard_cases["vmap_bad_lane"]()
+    X, y, grid = case["X"], case["y"], case["l2_grid"]
+    results = jax.vmap(lambda l2: jl.fit(X, y, l2=l2))(grid)
+    assert results.status[0] == jl.Status.SEPARATED
+    assert all(solved(results[i], {"X": X, "y": y, "l2": grid[i]}, dtype) for i in (1, 2, 3))

@@ -1,0 +1,104 @@
+"""L1, elastic net, bounds and standardizing."""
+
+import jax
+import numpy as np
+import pytest
+import reference
+from problems import MODELS, D, N, name, simulate
+from scipy.special import expit
+from sklearn.datasets import load_breast_cancer
+from sklearn.linear_model import LogisticRegression
+
+import jaxlogit as jl
+
+OPEN = (np.full(D, -np.inf), np.full(D, np.inf))
+
+
+def assert_optimal(result, X, y, allowed=1e-6, same_zeros=True, **options):
+    best = reference.box_optimum(X, y, model=result.params.model, **options)
+    options.pop("bounds", None)
+    values = [reference.objective(params, X, y, **options) for params in (result.params, best)]
+    assert result.converged and abs(values[0] - values[1]) <= allowed
+    if same_zeros:
+        np.testing.assert_array_equal(result.params.coef == 0, best.coef == 0)
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param(MODELS[0], marks=pytest.mark.core), *MODELS[1:]], ids=name
+)
+def test_every_model_has_exact_zeros_and_keeps_its_bounds(dtype, model):
+    X, y = simulate(model)
+    X = X * [1, 30, 0.1, 1, 1] + [0, 100, 0, 0, 0]
+    box = (np.array([0, -1, 0, 0.1, -np.inf]), np.array([np.inf, 0.01, 0, 0.2, 0]))
+    for l1, l2, bounds in [
+        (0.04, 0, OPEN),
+        (np.linspace(0.08, 0, D), 0.1, OPEN),
+        (0, 0, box),
+        (0.02, 0, box),
+    ]:
+        options = {"l1": l1 * np.ones(D), "l2": l2, "bounds": bounds}
+        result = jl.fit(X, y, model=model, **options)
+        unique = not isinstance(model, jl.Softmax) or np.all(options["l1"] > 0)
+        assert_optimal(result, X, y, reference.allowed_gap(N, dtype), unique, **options)
+        lower, upper = (side.astype(dtype) for side in bounds)
+        assert ((lower <= result.params.coef.T) & (upper >= result.params.coef.T)).all()
+
+
+def test_elastic_net_equals_scikit_learn_and_meets_the_optimality_conditions(hard_cases):
+    case = hard_cases["l1_exact_zeros"]()
+    X, y, l1 = case["X"], case["y"], case["l1"]
+    for ratio in (1.0, 0.5):
+        peer = LogisticRegression(
+            C=ratio / (l1 * len(y)), l1_ratio=ratio, solver="saga", tol=1e-9, max_iter=9999
+        )
+        params = jl.fit(X, y, l1=l1, l2=l1 * (1 - ratio) / ratio).params
+        np.testing.assert_allclose(params.coef, peer.fit(X, y).coef_[0], atol=1e-4)
+        assert np.flatnonzero(params.coef).tolist() == [0, 1, 2]
+        gradient = X.T @ (expit(np.asarray(jl.logits(params, X))) - y) / len(y)
+        assert np.abs(gradient[3:]).max() <= l1
+
+
+def test_raw_correlated_columns():
+    X, y = load_breast_cancer(return_X_y=True)
+    for l1 in (1e-2, 1e-4):
+        assert_optimal(jl.fit(X, y, l1=l1), X, y, l1=l1)
+
+
+@pytest.mark.parametrize("model", MODELS[:2], ids=name)
+def test_more_columns_than_rows(model):
+    X, y = simulate(model, n=60, d=600)
+    # The last has more coefficients than a working set holds.
+    for l1, l2 in [(0.1, 0), (0.01, 0), (1e-3, 1.0)]:
+        assert_optimal(
+            jl.fit(X, y, model=model, l1=l1, l2=l2), X, y, same_zeros=not l2, l1=l1, l2=l2
+        )
+    with pytest.warns(jl.SeparationWarning):
+        jl.fit(X, y, model=model, l1=0, l2=0)
+
+
+def test_bounds_of_zero_drop_features_lane_by_lane():
+    X, y = simulate()
+    subsets = np.array([[1, 0, 1, 0, 0], [0, 1, 1, 1, 0]], bool)
+    results = jax.vmap(lambda reach: jl.fit(X, y, bounds=(-reach, reach)))(
+        np.where(subsets, np.inf, 0)
+    )
+    for result, kept in zip(results, subsets, strict=True):
+        np.testing.assert_allclose(
+            result.params.coef[kept], reference.optimum(X[:, kept], y).coef, atol=1e-4
+        )
+        assert not result.params.coef[~kept].any()
+
+
+def test_standardize_equals_a_fit_to_scaled_columns():
+    X, y = simulate()
+    X = X * [1e3, 1, 1e-3, 1, 0] + [5e3, 0, 0, 0, 0.1]
+    weights = np.arange(N) % 3
+    X[weights == 0] = 1e9
+    spread = np.repeat(X, weights, axis=0)[:, :4].std(axis=0)
+    result = jl.fit(X, y, l1=0.02, l2=0.05, weights=weights, standardize=True)
+    kept = weights > 0
+    best = reference.box_optimum(
+        X[kept, :4] / spread, y[kept], l1=0.02, l2=0.05, weights=weights[kept]
+    )
+    np.testing.assert_allclose(result.params.coef[:4] * spread, best.coef, atol=1e-3)
+    assert result.converged and result.params.coef[4] == 0

@@ -1,0 +1,163 @@
+"""Gradient descent, optax, `minimize` and the normal equation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+from problems import D, K, N, compilations, name, simulate
+from scipy.special import expit
+from sklearn.linear_model import Ridge
+
+import jaxlogit as jl
+
+X, y = simulate()
+A = np.c_[np.ones(N), X]
+
+
+@pytest.mark.parametrize(
+    "solver",
+    [jl.GradientDescent(0.3), jl.GradientDescent(lambda t: 0.3 / (1 + t), normalize=True)],
+    ids=["constant", "normalized schedule"],
+)
+def test_gradient_descent_steps_as_by_hand(solver):
+    theta = np.zeros(D + 1)
+    for t in range(3):
+        gradient = A.T @ (expit(A @ theta) - y) / N + 0.1 * np.r_[0, theta[1:]]
+        theta -= 0.3 * gradient / ((1 + t) * np.linalg.norm(gradient) if solver.normalize else 1)
+    result = jl.fit(X, y, l2=0.1, solver=solver, tol=0, max_iter=3)
+    np.testing.assert_allclose(result.params.to_vector(), theta, atol=1e-6)
+
+
+def test_a_rate_that_is_too_large_says_so_and_a_new_rate_compiles_nothing():
+    assert jl.fit(X, y, l2=0.1, solver=jl.GradientDescent(1)).converged
+    with compilations() as seen:
+        for rate, status in [(12.0, jl.Status.MAX_ITER), (1e3, jl.Status.DIVERGED)]:
+            with pytest.warns(jl.ConvergenceWarning, match="learning rate is too large"):
+                result = jl.fit(X, y, l2=0.1, solver=jl.GradientDescent(rate))
+            assert (
+                int(result.status) == status and np.isfinite(np.asarray(result.params.coef)).all()
+            )
+    assert not seen
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(
+    "transformation",
+    [optax.lamb(0.05), optax.lbfgs(), optax.polyak_sgd(f_min=0.3)],
+    ids=["lamb", "lbfgs", "polyak"],
+)
+def test_optax_matches_a_hand_written_loop(transformation):
+    def loss(params):
+        return jl.loss(params, X, y, l2=0.01)
+
+    @jax.jit
+    def step(params, state):
+        value, grad = jax.value_and_grad(loss)(params)
+        extra = {"value": value, "grad": grad, "value_fn": loss}
+        updates, state = optax.with_extra_args_support(transformation).update(
+            grad, state, params, **extra
+        )
+        return optax.apply_updates(params, updates), state
+
+    params = jl.Params(jnp.zeros(D), jnp.zeros(()))
+    state = transformation.init(params)
+    for _ in range(4):
+        params, state = step(params, state)
+    result = jl.fit(X, y, l2=0.01, solver=transformation, tol=0, max_iter=4)
+    np.testing.assert_allclose(result.params.to_vector(), params.to_vector(), atol=1e-5)
+    with compilations() as seen:
+        jl.fit(X, y, l2=0.02, solver=transformation, tol=0, max_iter=4)
+    assert not seen
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("make", [jl.GradientDescent, optax.sgd])
+def test_rates_can_be_swept_and_have_no_derivative(make):
+    def final_loss(rate):
+        return jl.fit(X, y, solver=make(rate), tol=0, max_iter=1).loss
+
+    with jax.checking_leaks():
+        losses, slopes = jax.vmap(jax.value_and_grad(final_loss))(jnp.array([0.1, 1.0]))
+    step = A.T @ (y - 0.5) / N
+    expected = [reference.objective(jl.Params.from_vector(rate * step), X, y) for rate in (0.1, 1)]
+    np.testing.assert_allclose(losses, expected, rtol=1e-6)
+    assert not slopes.any()
+
+
+def test_minibatches_visit_every_row_once_an_epoch():
+    def run(rate, seed, batch_size=70):
+        solver = jl.Optax(optax.sgd(rate), batch_size, jax.random.key(seed))
+        return jl.fit(X, y, solver=solver, tol=0, max_iter=1).params.to_vector()
+
+    # At a tiny rate an epoch is the sum of its batches' gradients at zero.
+    rates, seeds = jnp.array([1e-5, 0.5, 0.5]), jnp.arange(3)
+    tiny, one, other = jax.vmap(lambda rate, seed: run(rate, seed, 60))(rates, seeds)
+    np.testing.assert_allclose(tiny / 1e-5, 4 * A.T @ (y - 0.5) / N, rtol=1e-3)
+    assert np.abs(one - other).max() > 1e-3
+
+
+def test_minibatches_of_uneven_size_approach_the_optimum():
+    X, y = simulate(jl.Softmax(K))
+    solver = jl.Optax(optax.sgd(optax.cosine_decay_schedule(0.5, 400)), 70, jax.random.key(0))
+    result = jl.fit(X, y, model=jl.Softmax(K), l2=0.05, solver=solver, tol=1e-4)
+    assert result.converged and reference.true_gap(result.params, X, y, l2=0.05) < 1e-4
+
+
+def rosenbrock(point, a):
+    return (a - point["x"]) ** 2 + 100 * (point["y"] - point["x"] ** 2) ** 2
+
+
+@pytest.mark.parametrize(
+    "solver", [None, jl.Newton(), jl.NewtonCG(), jl.BFGS(), jl.ConjugateGradient()], ids=name
+)
+def test_minimize_rosenbrock(dtype, solver):
+    tol = 1e-3 if dtype == np.float32 else None
+    result = jl.minimize(rosenbrock, {"x": -1.2, "y": 1}, args=(1.5,), solver=solver, tol=tol)
+    assert result.converged and result.gap <= (tol or 1e-8)
+    found = [result.params["x"], result.params["y"]]
+    np.testing.assert_allclose(found, [1.5, 2.25], atol=10 * (tol or 1e-8))
+
+
+@pytest.mark.core
+def test_minimize_takes_the_loss_and_is_differentiable():
+    def length(l2):
+        def fun(params):
+            return jl.nll(params, X, y) + l2 * jnp.sum(params.coef**2) / 2
+
+        result = jl.minimize(fun, jl.Params(np.zeros(D), 0.0))
+        return jnp.sum(result.params.coef**2), result.converged
+
+    def expected(l2):
+        return np.sum(reference.optimum(X, y, l2=l2).coef ** 2)
+
+    (value, converged), slope = jax.value_and_grad(length, has_aux=True)(0.05)
+    assert converged and value == pytest.approx(expected(0.05), rel=1e-3)
+    assert slope == pytest.approx((expected(0.0501) - expected(0.0499)) / 2e-4, rel=1e-3)
+
+
+def test_minimize_reports_failure():
+    with pytest.warns(jl.ConvergenceWarning, match="gradient's norm"):
+        result = jl.minimize(jnp.cosh, 3.0, solver=optax.sgd(1e-3), max_iter=5, history=True)
+    assert result.status == jl.Status.MAX_ITER and result.history[0] == pytest.approx(np.cosh(3))
+    with pytest.raises(ValueError, match="not finite at `init`"):
+        jl.minimize(jnp.log, -1.0)
+    with pytest.raises(ValueError, match="Newton"):
+        jl.minimize(jnp.cosh, 3.0, solver=jl.IRLS())
+
+
+def test_normal_equation(dtype):
+    X, y = simulate(jl.Linear(), n=20, d=30)
+    weights, atol = np.arange(20) % 3, 300 * np.finfo(dtype).eps
+    ridge = Ridge(0.1 * weights.sum()).fit(X, y, weights)
+    found = jl.normal_equation(X, y, l2=0.1, weights=weights)
+    np.testing.assert_allclose(found.to_vector(), np.r_[ridge.intercept_, ridge.coef_], atol=atol)
+    np.testing.assert_allclose(jl.predict(jl.normal_equation(X, y), X), y, atol=atol)
+
+    repeated = np.c_[X[:, :2], X[:, 0], np.full(20, 0.1)]
+    level, first, second = np.linalg.lstsq(np.c_[np.ones(20), X[:, :2]], y)[0]
+    expected = [level, first / 2, second, first / 2, 0]
+    np.testing.assert_allclose(jl.normal_equation(repeated, y).to_vector(), expected, atol=atol)
+    with pytest.raises(ValueError, match="`l2` is -1"):
+        jl.normal_equation(repeated, y, l2=-1)
