@@ -5,34 +5,18 @@ The names here are public, and so are the modules `jaxlogit.metrics`, `jaxlogit.
 """
 
 from jaxlogit import metrics
-from jaxlogit._src.features import polynomial_features
-from jaxlogit._src.fitting import fit
-from jaxlogit._src.inference.after_fit import covariance, diagnostics, marginal_effects
-from jaxlogit._src.inference.inferring import infer
-from jaxlogit._src.inference.likelihood_ratio import likelihood_ratio_test
-from jaxlogit._src.inference.tables import Estimates, Inference
-from jaxlogit._src.labels import encode_labels
-from jaxlogit._src.least_squares import normal_equation
-from jaxlogit._src.links import logit, odds, sigmoid, softmax
-from jaxlogit._src.losses import loss, nll
-from jaxlogit._src.minimizing import minimize
-from jaxlogit._src.models import Binary, Linear, OneVsAll, Softmax
-from jaxlogit._src.placement import shard_rows
-from jaxlogit._src.prediction import logits, predict, predict_log_proba, predict_proba
-from jaxlogit._src.solvers.bfgs import BFGS
-from jaxlogit._src.solvers.conjugate_gradient import ConjugateGradient
-from jaxlogit._src.solvers.gradient_descent import GradientDescent
-from jaxlogit._src.solvers.lbfgs import LBFGS
-from jaxlogit._src.solvers.newton import IRLS, Newton
-from jaxlogit._src.solvers.newton_cg import NewtonCG
-from jaxlogit._src.solvers.optax_adapter import Optax
-from jaxlogit._src.storage import load, load_metadata, save
-from jaxlogit._src.streaming.fitting import fit_stream
-from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
-from jaxlogit._src.sweeps.leave_one_out import loo_logits
-from jaxlogit._src.sweeps.paths import l1_max, path
-from jaxlogit._src.sweeps.resampling import bootstrap, bootstrap_weights
-from jaxlogit._src.types import (
+from jaxlogit._src.api.features import polynomial_features
+from jaxlogit._src.api.fitting import fit
+from jaxlogit._src.api.labels import encode_labels
+from jaxlogit._src.api.least_squares import normal_equation
+from jaxlogit._src.api.losses import loss, nll
+from jaxlogit._src.api.minimizing import minimize
+from jaxlogit._src.api.placement import shard_rows
+from jaxlogit._src.api.prediction import logits, predict, predict_log_proba, predict_proba
+from jaxlogit._src.api.storage import load, load_metadata, save
+from jaxlogit._src.basics.links import logit, odds, sigmoid, softmax
+from jaxlogit._src.basics.models import Binary, Linear, OneVsAll, Softmax
+from jaxlogit._src.basics.types import (
     ConvergenceWarning,
     Params,
     PrecisionWarning,
@@ -40,6 +24,22 @@ from jaxlogit._src.types import (
     SeparationWarning,
     Status,
 )
+from jaxlogit._src.inference.after_fit import covariance, diagnostics, marginal_effects
+from jaxlogit._src.inference.inferring import infer
+from jaxlogit._src.inference.likelihood_ratio import likelihood_ratio_test
+from jaxlogit._src.inference.tables import Estimates, Inference
+from jaxlogit._src.solvers.bfgs import BFGS
+from jaxlogit._src.solvers.conjugate_gradient import ConjugateGradient
+from jaxlogit._src.solvers.gradient_descent import GradientDescent
+from jaxlogit._src.solvers.lbfgs import LBFGS
+from jaxlogit._src.solvers.newton import IRLS, Newton
+from jaxlogit._src.solvers.newton_cg import NewtonCG
+from jaxlogit._src.solvers.optax_adapter import Optax
+from jaxlogit._src.streaming.fitting import fit_stream
+from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
+from jaxlogit._src.sweeps.leave_one_out import loo_logits
+from jaxlogit._src.sweeps.paths import l1_max, path
+from jaxlogit._src.sweeps.resampling import bootstrap, bootstrap_weights
 
 __all__ = [
     "BFGS",

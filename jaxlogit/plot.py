@@ -223,8 +223,8 @@ def coefficient_path(
     ranked = np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]
 
     ax = _penalty_axes(ax, grid, failed, "coefficient")
-    for rank, j in enumerate(ranked[:_NAMED_FEATURES]):
-        ax.plot(grid, coef[:, j], color=f"C{rank}")[0].set_label(str(titles[j]))
+    for rank, j in enumerate(ranked[:_NAMED_FEATURES]):  # C7 is grey, like the unnamed ones
+        ax.plot(grid, coef[:, j], color=f"C{rank + (rank >= 7)}")[0].set_label(str(titles[j]))
     if len(ranked) > _NAMED_FEATURES:
         rest = coef[:, ranked[_NAMED_FEATURES:]].reshape(len(grid), -1)
         ax.plot(grid, rest, color="0.75", linewidth=0.6, zorder=1)

@@ -49,6 +49,7 @@ REFUSED = [
     ({"l1": 0.1, "bounds": (1, 0)}, "lower <= upper"),
     ({"l1": 0.1, "solver": jl.BFGS()}, "solver=None"),
     ({"firth": True, "model": jl.Softmax(K)}, "Binary"),
+    ({"bounds": [(0, 1), (0, 1)]}, "not a pair for each feature"),
     ({"tol": -1}, "`tol` is -1"),
     ({"max_iter": 1.5}, "Python integer"),
     ({"solver": "lbfgs"}, r"jaxlogit.LBFGS\(\)"),

@@ -153,3 +153,19 @@ def test_memory_does_not_grow_with_the_iterations():
 
     few, many = program(7777), program(9999)
     assert "[limit]" not in many and "[limit," not in many and len(few) == len(many)
+
+
+def test_second_derivative_in_a_bound():
+    x = simulate()[0][:, :1]
+
+    def loss(upper):
+        return jl.fit(x, 2 * x, model=jl.Linear(), bounds=(None, upper)).loss
+
+    assert jax.grad(jax.grad(loss))(1.0) == pytest.approx(x.var(), rel=1e-4)
+
+
+def test_an_eager_gradient_still_names_bad_input():
+    X, y = simulate()
+    X[17, 1] = np.nan
+    with pytest.raises(ValueError, match="row 17, column 1"):
+        jax.grad(lambda l2: jl.fit(X, y, l2=l2).loss)(0.1)

@@ -143,3 +143,18 @@ def test_progress_bar_counts_the_steps(capsys):
     result = jl.fit(*simulate(), progress=True)
     jax.effects_barrier()
     assert f"{result.n_iter}step" in capsys.readouterr().err
+
+
+def test_linear_with_a_large_mean_is_not_taken_for_constant(x64):
+    X, _ = simulate()
+    result = jl.fit(X, 1.75e9 + 1000 * X[:, 0], model=jl.Linear())
+    np.testing.assert_allclose(result.params.coef, 1000 * np.eye(D)[0], atol=1e-3)
+
+
+def test_lanes_out_of_range_raise():
+    codes = jnp.arange(6).reshape(2, 3)
+    results = jl.Result(jnp.zeros((2, 3, 4)), codes, codes, codes, codes)
+    assert results[..., 0].params.shape == (2, 4) and results[1, -1].loss == 5
+    for index in [(0, 3), np.int64(2)]:
+        with pytest.raises(IndexError):
+            results[index]

@@ -93,7 +93,7 @@ def test_standardize_equals_a_fit_to_scaled_columns():
     X, y = simulate()
     X = X * [1e3, 1, 1e-3, 1, 0] + [5e3, 0, 0, 0, 0.1]
     weights = np.arange(N) % 3
-    X[weights == 0] = 1e9
+    X[weights == 0] = 9.97e36  # netCDF's mark for no data
     spread = np.repeat(X, weights, axis=0)[:, :4].std(axis=0)
     result = jl.fit(X, y, l1=0.02, l2=0.05, weights=weights, standardize=True)
     kept = weights > 0
@@ -102,3 +102,10 @@ def test_standardize_equals_a_fit_to_scaled_columns():
     )
     np.testing.assert_allclose(result.params.coef[:4] * spread, best.coef, atol=1e-3)
     assert result.converged and result.params.coef[4] == 0
+
+
+def test_x64_sees_a_tiny_difference_between_bounded_columns(x64):
+    X, y = simulate()
+    X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
+    result = jl.fit(X, y, l1=np.zeros(D), l2=0, bounds=OPEN)
+    assert reference.true_gap(result.params, X, y) < 1e-10

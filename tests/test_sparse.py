@@ -15,6 +15,7 @@ def thinned(model=MODELS[0]):
     X, y = simulate(model, d=30)
     X[np.random.default_rng(0).random(X.shape) < 0.7] = 0
     X[5], X[:, 7], X[9] = 0, 0, 1
+    X[:, 0] = 20200 + 10 * np.round(3 * np.cos(np.arange(len(X))))  # years, once scaled
     return X * np.logspace(-1, 2, 30), y
 
 

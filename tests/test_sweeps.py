@@ -191,3 +191,10 @@ def test_loo_log_loss_on_saheart(shared):
     found = np.asarray(jl.loo_logits(reference.optimum(X, y), X, y))
     losses = [reference.row_losses(jl.Binary(), z, y).mean() for z in (found, exact_loo(X, y))]
     assert losses[0] == pytest.approx(losses[1], rel=0.01)
+
+
+def test_a_metric_that_is_never_defined_raises():
+    with pytest.raises(ValueError, match="'roc_auc' is NaN"):
+        jl.cross_validate(
+            X, y, l1=[0.2, 0.1, 1e-3], folds=np.r_[0, 1, 2, [-1] * (N - 3)], metric="roc_auc"
+        )

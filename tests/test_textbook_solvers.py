@@ -161,3 +161,33 @@ def test_normal_equation(dtype):
     np.testing.assert_allclose(jl.normal_equation(repeated, y).to_vector(), expected, atol=atol)
     with pytest.raises(ValueError, match="`l2` is -1"):
         jl.normal_equation(repeated, y, l2=-1)
+
+
+def test_minimize_sees_closed_over_values_change():
+    target, shift = 1.0, np.zeros(2)
+
+    def distance(v):
+        return jnp.sum((v - target - shift) ** 2)
+
+    found = [jl.minimize(distance, np.zeros(2)).params]
+    target = 5.0
+    found.append(jl.minimize(distance, np.zeros(2)).params)
+    shift = np.ones(2)
+    found.append(jl.minimize(distance, np.zeros(2)).params)
+    np.testing.assert_allclose(found, [[1, 1], [5, 5], [6, 6]], atol=1e-4)
+
+
+def test_a_bad_lane_of_minimize_spares_a_closed_over_gradient():
+    def total(scale):
+        def lane(a):
+            return jl.minimize(lambda v: (v - scale * a) ** 2, 0.0).params
+
+        return jax.vmap(lane)(jnp.array([1.0, jnp.nan])).sum()
+
+    assert jax.grad(total)(2.0) == pytest.approx(1)
+
+
+def test_normal_equation_has_the_derivative_of_its_own_answer():
+    twice, target = X[:20, [0, 0]], 2 * X[:20, 0]
+    change = jax.jvp(lambda y: jl.normal_equation(twice, y).coef, (target,), (target,))[1]
+    np.testing.assert_allclose(change, [1, 1], rtol=1e-5)

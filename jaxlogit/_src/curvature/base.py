@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jax import Array
 
-from jaxlogit._src.objective import Point
+from jaxlogit._src.problem.objective import Point
 
 Operator = Callable[[Array], Array]
 

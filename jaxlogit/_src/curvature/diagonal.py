@@ -3,9 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.arrays import along_rows, divide, epsilon, inner
+from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.problem.objective import Objective, Point
+
+_INTERCEPT_TRUST = 1e-2
 
 
 def column_scaling(objective: Objective, variance: Array, trust: float) -> Preconditioner:
@@ -31,7 +33,11 @@ def column_scaling(objective: Objective, variance: Array, trust: float) -> Preco
             return objective.centre(jnp.where(is_feature, step, level))
 
         def bound(r: Array) -> Array:
-            return inner(*inverse(trust * spread, r)) / 2
+            # Centring has made the intercept independent of the features.
+            counted = jnp.where(is_feature, trust, _INTERCEPT_TRUST) * spread
+            centred, step = inverse(counted, r)
+            unmeasured = (r != 0) & ~(spread + ridge > 0)
+            return jnp.sum(jnp.where(unmeasured, jnp.inf, centred * step)) / 2
 
         return Preconditioner(solve, bound, solve, restrict, second)
 
@@ -40,6 +46,7 @@ def column_scaling(objective: Objective, variance: Array, trust: float) -> Preco
 
 def diagonal(objective: Objective) -> Builder:
     def build(point: Point) -> Preconditioner:
-        return column_scaling(objective, objective.variance(objective.curvature_at(point)), 1e-6)
+        variance = objective.variance(objective.curvature_at(point))
+        return column_scaling(objective, variance, 8 * epsilon(variance))
 
     return build

@@ -5,12 +5,12 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import cross, inner, matmul
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import cross, inner, matmul
 from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.curvature.sampling import draw_rows
 from jaxlogit._src.curvature.whitening import damped_inverse_factor, whitening
-from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.sampling import draw_rows
+from jaxlogit._src.problem.objective import Objective, Point
 
 
 def from_factor(objective: Objective, factor: Array, trust: float) -> Preconditioner:

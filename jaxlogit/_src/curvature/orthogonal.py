@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.arrays import divide, epsilon
+from jaxlogit._src.basics.arrays import divide, epsilon
+from jaxlogit._src.basics.links import log_softmax_tangent
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.factored import from_factor
 from jaxlogit._src.curvature.whitening import ALIASED_EPSILONS
-from jaxlogit._src.links import log_softmax_tangent
-from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.problem.objective import Objective, Point
 
 
 def _stack(upper: Array, rows: Array) -> Array:

@@ -7,12 +7,12 @@ under `vmap` it has no lane axis.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows, cross, divide, inner, matmul
+from jaxlogit._src.basics.arrays import along_rows, cross, divide, inner, matmul
+from jaxlogit._src.basics.lanes import range_over_lanes
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.diagonal import column_scaling
 from jaxlogit._src.curvature.whitening import whiten
-from jaxlogit._src.lanes import range_over_lanes
-from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.problem.objective import Objective, Point
 
 _TYPICAL_VARIANCE = 0.05
 _TRUST = 1e-4

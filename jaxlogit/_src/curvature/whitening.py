@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import cross, divide, epsilon, matmul
+from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul
 from jaxlogit._src.design import Design
 
 _MAX_ROUNDS = 8

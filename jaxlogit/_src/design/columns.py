@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import cross, matmul
+from jaxlogit._src.basics.arrays import cross, matmul
 from jaxlogit._src.design.dense import Design
 from jaxlogit._src.design.two_pass import TwoPassDesign
 

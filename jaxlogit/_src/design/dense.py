@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows, cross, epsilon, matmul, zeros_like_result
+from jaxlogit._src.basics.arrays import along_rows, cross, epsilon, matmul, zeros_like_result
 
 PILOT_ROWS = 2048
 _CPU_BLOCK_CELLS = 2**19
@@ -114,14 +114,14 @@ class Design:
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
         """`A.T @ weights` and `(A**2).T @ weights`."""
-        first, second = self.total(lambda a, w: (cross(w, a), cross(w, a * a)), weights)
+        first, second = self.total(lambda a, w: (cross(w, a), cross(w, _square(a))), weights)
         return first.T, second.T
 
     def column_variance(self, weights: Array) -> Array:
         """Of the columns of X, under weights that sum to 1; exactly 0 for a constant column."""
         mean = self.moments(weights)[0]
         first, second = self.total(
-            lambda a, w: (cross(w, a - mean), cross(w, (a - mean) ** 2)), weights
+            lambda a, w: (cross(w, a - mean), cross(w, _square(a - mean))), weights
         )
         variance = second - first**2
         variance = jnp.where(variance > (4 * epsilon(mean) * mean) ** 2, variance, 0)
@@ -190,6 +190,11 @@ class Design:
     def _working(self, x: Array) -> Array:
         block = (x - self.shift) * self.scale
         return jnp.pad(block, ((0, 0), (int(self.intercept), 0)), constant_values=1)
+
+
+def _square(a: Array) -> Array:
+    """Kept finite, so that a no-data value in a row of zero weight counts for nothing."""
+    return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
 
 
 def inverse_power_of_two(reach: Array) -> Array:

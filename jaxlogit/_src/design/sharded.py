@@ -25,7 +25,7 @@ def shard_count(X: Array) -> int:
     return math.gcd(math.prod(sizes), X.shape[0])
 
 
-def program(function: Callable[..., T]) -> Callable[..., T]:
+def program(function: Callable[..., T]) -> Any:
     """`jax.jit` with a static first argument, and any Explicit axes left to the compiler."""
 
     def partitioned(static: Any, *args: Any) -> T:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows, epsilon
+from jaxlogit._src.basics.arrays import along_rows, epsilon
 from jaxlogit._src.design.dense import Design, inverse_power_of_two
 from jaxlogit._src.design.two_pass import TwoPassDesign
 
@@ -103,6 +103,14 @@ class SparseDesign(TwoPassDesign):
         return jnp.concatenate([response.sum(axis=0, keepdims=True), pulled])
 
     def column_variance(self, weights: Array) -> Array:
-        first, second = (moment[int(self.intercept) :] for moment in self.moments(weights))
+        X, counted = self.X, (weights > 0).astype(weights.dtype)
+        stored = replace(X, values=(X.values != 0).astype(weights.dtype))
+        mean = X.pull(weights)
+        # Counting rows is exact where subtracting weights is not, as in a full column of years.
+        full = stored.pull(lax.stop_gradient(counted)) == counted.sum()
+        empty = jnp.where(full, 0, 1 - stored.pull(weights))
+        apart = stored.values * (X.values - mean[X.columns])
+        first = replace(X, values=apart).pull(weights) - empty * mean
+        second = replace(X, values=apart**2).pull(weights) + empty * mean**2
         variance = second - first**2
-        return jnp.where(variance > 64 * epsilon(second) * second, variance, 0) / self.scale**2
+        return jnp.where(variance > (4 * epsilon(mean) * mean) ** 2 + 1e-3 * first**2, variance, 0)

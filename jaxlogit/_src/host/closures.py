@@ -1,20 +1,39 @@
 """Users' functions as part of a compiled program's identity."""
 
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 
-def closes_over_tracer(function: Callable[..., Any], *args: Any) -> bool:
+def fingerprint(function: Callable[..., Any], *args: Any) -> Hashable | None:
+    """What `function` computes just now, or None if it closes over a tracer.
+
+    `jit` knows a function by identity alone, and would go on using closed-over values that have
+    since changed.
+    """
     # The lambda keeps `function` itself out of JAX's trace caches.
-    constants = jax.make_jaxpr(lambda *args: function(*args))(*args).consts
-    return any(isinstance(constant, jax.core.Tracer) for constant in constants)
+    traced = jax.make_jaxpr(lambda *args: function(*args))(*args)
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        return None
+    return str(traced), tuple(map(_checksum, traced.consts))
 
 
-def uncached(compiled: Any, static: Any, *args: Any) -> Any:
-    """`compiled(static, *args)`, for arguments that hold a tracer, which no cache may keep."""
+def _checksum(constant: Any) -> int:
+    if jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key):
+        constant = jax.random.key_data(constant)
+    if isinstance(constant, jax.Array) and not constant.is_fully_addressable:
+        return id(constant)
+    return zlib.crc32(np.asarray(constant).tobytes())
+
+
+def call(compiled: Any, settings: Any, *args: Any) -> Any:
+    """`compiled(settings, *args)`, past its cache if that would keep a tracer alive."""
+    if settings.fingerprint is not None:
+        return compiled(settings, *args)
     leaves, structure = jax.tree.flatten(args)
-    function = partial(compiled.__wrapped__, static)
+    function = partial(compiled.__wrapped__, settings)
     return jax.jit(lambda leaves: function(*jax.tree.unflatten(structure, leaves)))(leaves)

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from jaxlogit._src.basics.models import Binary, Model
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.host import conversion
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Binary, Model
+from jaxlogit._src.problem.inputs import Inputs
 
 _MAX_FIRTH_FEATURES = 2048
 

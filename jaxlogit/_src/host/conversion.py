@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src.basics.models import Binary, Model, class_shape
+from jaxlogit._src.basics.types import Params, PrecisionWarning
 from jaxlogit._src.design import pilot_rows
 from jaxlogit._src.host import frames
 from jaxlogit._src.host.sparse_input import is_sparse, sparse_matrix
 from jaxlogit._src.host.warn import warn
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Binary, Model, class_shape
-from jaxlogit._src.types import Params, PrecisionWarning
+from jaxlogit._src.problem.inputs import Inputs
 
 _ENCODE = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
 
@@ -170,8 +170,12 @@ def gather(
     frames.check_features_aligned(X, l2=l2, l1=l1)
     lower = upper = None
     if bounds is not None:
-        if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-            raise TypeError("`bounds` must be a pair `(lower, upper)`, with None for an open side.")
+        scipy_style = isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds)
+        if not isinstance(bounds, tuple | list) or len(bounds) != 2 or scipy_style:
+            raise TypeError(
+                "`bounds` must be one pair `(lower, upper)`, not a pair for each feature. Each "
+                "side is None, a scalar or one value a feature."
+            )
         frames.check_features_aligned(X, **{"bounds[0]": bounds[0], "bounds[1]": bounds[1]})
         lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d)
         upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d)

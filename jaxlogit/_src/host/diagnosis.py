@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit._src.basics.models import Binary, Linear, Model, valid_labels
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.host.conversion import describe_column
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Binary, Linear, Model, valid_labels
+from jaxlogit._src.problem.inputs import Inputs
 
 _ENCODE = "`codes, classes = jaxlogit.encode_labels(y)`"
 

@@ -4,6 +4,7 @@ Neither library is imported: whoever holds a frame has imported it already.
 """
 
 import sys
+from numbers import Real
 from typing import Any, NoReturn
 
 import numpy as np
@@ -88,7 +89,8 @@ def _pandas_column(value: Any, name: str, position: int, column: Any) -> np.ndar
         holds = sys.modules["pandas"].api.types.infer_dtype(column.dropna().astype(object))
         if dtype.kind in "mM" or holds in _TIME_OBJECTS:
             _refuse_type(value, name, position, "a date or time", dtype)
-        if holds not in _NUMBER_OBJECTS:
+        # A row of a frame mixes its columns' booleans and numbers.
+        if holds not in _NUMBER_OBJECTS and not all(isinstance(c, Real | np.bool_) for c in column):
             is_text = any(isinstance(cell, str) for cell in column)
             _refuse_type(value, name, position, "text" if is_text else "not real numbers", dtype)
     return column.astype(object).where(column.notna(), np.nan).to_numpy(np.float64)

@@ -52,6 +52,8 @@ def as_solver(solver: Any, n_parameters: int) -> Solver | None:
             raise TypeError("`Optax` takes an optax transformation, such as `optax.adam(1e-2)`.")
         if solver.batch_size is not None:
             count(solver.batch_size, "batch_size", 1)
+        if solver.key is not None:
+            random_key(solver.key)
     elif isinstance(solver, GradientDescent) and not callable(solver.learning_rate):
         return replace(solver, learning_rate=amount(solver.learning_rate, "learning_rate"))
     elif solver is not None and not isinstance(solver, Solver):

@@ -1,18 +1,23 @@
 """A progress bar, fed from inside a compiled program."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import jax
 from jax import Array
 
-from jaxlogit._src.lanes import range_over_lanes
+from jaxlogit._src.basics.lanes import range_over_lanes
+
+
+def require_tqdm() -> None:
+    if find_spec("tqdm") is None:
+        raise ImportError("`progress=True` needs tqdm: run `pip install tqdm`.")
 
 
 def new_bar(total: int | None, unit: str) -> Any:
-    try:
-        from tqdm.auto import tqdm
-    except ImportError:
-        raise ImportError("`progress=True` needs tqdm: run `pip install tqdm`.") from None
+    require_tqdm()
+    from tqdm.auto import tqdm
+
     return tqdm(total=total, unit=unit)
 
 

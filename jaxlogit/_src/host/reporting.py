@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlogit._src.basics.models import Binary, Model
+from jaxlogit._src.basics.types import ConvergenceWarning, Result, SeparationWarning, Status
 from jaxlogit._src.host import diagnosis
 from jaxlogit._src.host.conversion import describe_column
 from jaxlogit._src.host.warn import warn
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Binary, Model
-from jaxlogit._src.types import ConvergenceWarning, Result, SeparationWarning, Status
+from jaxlogit._src.problem.inputs import Inputs
 
 _LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`."
 

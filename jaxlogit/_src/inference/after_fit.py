@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src import fitting, models
-from jaxlogit._src.arrays import along_rows, matmul
+from jaxlogit._src.api import fitting
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import along_rows, matmul
+from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import conversion, diagnosis, reporting
 from jaxlogit._src.host.frames import check_rows_aligned
@@ -18,9 +20,8 @@ from jaxlogit._src.inference.coefficients import coefficients, delta_method
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.inference.tables import Estimates, Labels, wald
-from jaxlogit._src.inputs import Inputs, floats
-from jaxlogit._src.solving import Settings
-from jaxlogit._src.types import Params
+from jaxlogit._src.optimum.solving import Settings
+from jaxlogit._src.problem.inputs import Inputs, floats
 
 
 class Diagnostics(NamedTuple):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows, cross, epsilon, matmul
+from jaxlogit._src.basics.arrays import along_rows, cross, epsilon, matmul
 from jaxlogit._src.curvature.whitening import whiten
 from jaxlogit._src.design import Design
-from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.problem.inputs import Inputs
 
 # Text files hold about 15 digits, so float64 data is seldom exact to its own precision.
 _FINEST_RESOLUTION = 1e-13

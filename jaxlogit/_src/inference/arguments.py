@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src.api.labels import encode_labels
+from jaxlogit._src.basics.models import Binary, Model, Softmax, class_shape
 from jaxlogit._src.host import conversion
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inference.sandwich import Errors
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.labels import encode_labels
-from jaxlogit._src.models import Binary, Model, Softmax, class_shape
+from jaxlogit._src.problem.inputs import Inputs
 
 KINDS = ("model", "HC0", "HC1", "HC3")
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.arrays import along_rows, matmul
+from jaxlogit._src.basics.arrays import along_rows, matmul
 from jaxlogit._src.inference.information import Information, against_class_0
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
 

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import cross, epsilon, inner, select
+from jaxlogit._src.basics.arrays import cross, epsilon, inner, select
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.curvature.factored import factored
-from jaxlogit._src.implicit import with_derivatives
 from jaxlogit._src.inference import aliasing, information
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.limit import Limit, find_limit
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.separation import separating_direction
-from jaxlogit._src.solving import Clues, Controls, Settings, solve
-from jaxlogit._src.types import Params, Result, Status
+from jaxlogit._src.optimum.implicit import with_derivatives
+from jaxlogit._src.optimum.solving import Clues, Controls, Settings, solve
+from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.stopping.separation import separating_direction
 
 _MAX_POLISHING_STEPS = 30
 

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import inner
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.links import log_softmax
-from jaxlogit._src.objective import Objective
-from jaxlogit._src.solving import Controls, Settings, solve
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import inner
+from jaxlogit._src.basics.links import log_softmax
+from jaxlogit._src.optimum.solving import Controls, Settings, solve
+from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.objective import Objective
 
 _NULL_MAX_ITER = 200
 

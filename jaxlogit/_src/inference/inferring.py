@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxlogit._src import fitting
-from jaxlogit._src.arrays import divide, inner
+from jaxlogit._src.api import fitting
+from jaxlogit._src.basics.arrays import divide, inner
+from jaxlogit._src.basics.models import Model, Softmax, row_loss
+from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.reporting import is_concrete
@@ -19,10 +21,8 @@ from jaxlogit._src.inference.coefficients import Coefficients, coefficients
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Inference, Labels, wald
-from jaxlogit._src.inputs import Inputs, floats
-from jaxlogit._src.models import Model, Softmax, row_loss
-from jaxlogit._src.solving import Clues, Controls, Settings
-from jaxlogit._src.types import Params, Result, Status
+from jaxlogit._src.optimum.solving import Clues, Controls, Settings
+from jaxlogit._src.problem.inputs import Inputs, floats
 
 
 def infer(

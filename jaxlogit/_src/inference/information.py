@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import cross, epsilon, matmul
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import cross, epsilon, matmul
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.curvature.whitening import inverse_factor, whiten
 from jaxlogit._src.design import Design
 from jaxlogit._src.inference.aliasing import unused
-from jaxlogit._src.models import Model
-from jaxlogit._src.objective import Objective
+from jaxlogit._src.problem.objective import Objective
 
 _ROWS_AT_ONCE = 256
 

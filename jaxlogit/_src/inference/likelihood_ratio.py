@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.arrays import epsilon
+from jaxlogit._src.basics.arrays import epsilon
+from jaxlogit._src.basics.types import Status
 from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.inference.tables import Inference
-from jaxlogit._src.types import Status
 
 _FLAWS = (
     "A fit has not reached its optimum. Check each table's `result.status`.",

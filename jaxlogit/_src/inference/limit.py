@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import select
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import select
+from jaxlogit._src.basics.lanes import range_over_lanes
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.aliasing import unused
-from jaxlogit._src.lanes import range_over_lanes
-from jaxlogit._src.objective import Objective
+from jaxlogit._src.problem.objective import Objective
 
 _LIKELY_MARGIN = 4.6  # odds of 100 to 1, which a solved fit gives every separated row
 _CERTAIN_MARGIN = 14.0

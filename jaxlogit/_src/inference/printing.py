@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxlogit._src.basics.types import Status
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.types import Status
 
 if TYPE_CHECKING:
     from jaxlogit._src.inference.tables import Labels

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.arrays import cross, epsilon, matmul
+from jaxlogit._src.basics.arrays import cross, epsilon, matmul
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.information import Information
-from jaxlogit._src.inputs import Inputs
+from jaxlogit._src.problem.inputs import Inputs
 
 
 @jax.tree_util.register_dataclass

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import cross, epsilon, inner, matmul
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import cross, epsilon, inner, matmul
+from jaxlogit._src.basics.models import Binary
+from jaxlogit._src.basics.types import Result, Status
 from jaxlogit._src.curvature.whitening import inverse_factor
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.inference.information import Information, row_slopes
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Binary
-from jaxlogit._src.solving import Controls, Settings
-from jaxlogit._src.types import Result, Status
+from jaxlogit._src.optimum.solving import Controls, Settings
+from jaxlogit._src.problem.inputs import Inputs
 
 _MAX_CELLS = 2**19
 _MAX_STEPS = 12

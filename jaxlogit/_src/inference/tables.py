@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.basics.types import Result
 from jaxlogit._src.inference import printing
-from jaxlogit._src.types import Result
 
 
 class Labels(NamedTuple):

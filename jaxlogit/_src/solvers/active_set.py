@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import divide, epsilon, inner, select
+from jaxlogit._src.basics.arrays import divide, epsilon, inner, select
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.curvature.base import Operator, Preconditioner
-from jaxlogit._src.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.penalties import Face
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.penalties import Face
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 
 _MAX_CYCLES = 10

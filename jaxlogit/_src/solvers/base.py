@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 from jax import Array
 
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.objective import Hessian, Point
+from jaxlogit._src.problem.objective import Hessian, Point
 
 
 class Problem(Protocol):

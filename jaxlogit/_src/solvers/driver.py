@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import divide, only_if, select
-from jaxlogit._src.certificate import Verdict
+from jaxlogit._src.basics.arrays import divide, only_if, select
+from jaxlogit._src.basics.types import Status
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.objective import Point
+from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver
-from jaxlogit._src.types import Status
+from jaxlogit._src.stopping.certificate import Verdict
 
 _PATIENCE = 30
 """Steps that improve neither the objective nor its estimated gap, before a descent has stalled."""

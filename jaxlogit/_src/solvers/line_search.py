@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import divide, epsilon, inner, select
-from jaxlogit._src.objective import Point
+from jaxlogit._src.basics.arrays import divide, epsilon, inner, select
+from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem
 
 _MAX_TRIALS = 40

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.objective import Point
+from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 

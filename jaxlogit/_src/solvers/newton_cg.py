@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.arrays import inner
+from jaxlogit._src.basics.arrays import inner
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.objective import Point
+from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import inner
+from jaxlogit._src.basics.arrays import inner
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src import models
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.design import Design
-from jaxlogit._src.models import Model
-from jaxlogit._src.objective import Objective
-from jaxlogit._src.penalties import Penalty
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.penalties import Penalty
 from jaxlogit._src.streaming.source import Chunk
 
 _BLOCK_CELLS = 2**21

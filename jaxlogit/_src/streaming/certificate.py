@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.certificate import GapCertificate, RowFindings, outruns_curvature
+from jaxlogit._src.basics.linear_cg import Progress
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.linear_cg import Progress
-from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.solving import Controls, gap_certificate
+from jaxlogit._src.optimum.solving import Controls, gap_certificate
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.stopping.certificate import GapCertificate, RowFindings, outruns_curvature
 from jaxlogit._src.streaming.blocks import Totals, block_kernel
 from jaxlogit._src.streaming.objective import StreamObjective, row_curvature
 from jaxlogit._src.streaming.separation import separating_rows

@@ -7,17 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.arrays import cross, inner, matmul
+from jaxlogit._src.basics.arrays import cross, epsilon, inner, matmul
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.diagonal import column_scaling
 from jaxlogit._src.curvature.factored import from_factor
 from jaxlogit._src.curvature.whitening import damped_inverse_factor, whiten
 from jaxlogit._src.design import Design
-from jaxlogit._src.objective import Point
+from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.streaming.objective import StreamObjective
 
 _COUPLED_TRUST = 0.1
-_DIAGONAL_TRUST = 1e-6
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class _KnownMoments(Design):
 
 def by_diagonal(objective: StreamObjective, point: Point) -> Preconditioner:
     design = _KnownMoments(**vars(objective.design))
-    return column_scaling(replace(objective, design=design), point.logits, _DIAGONAL_TRUST)
+    return column_scaling(replace(objective, design=design), point.logits, 8 * epsilon(point.theta))
 
 
 class _Grams:

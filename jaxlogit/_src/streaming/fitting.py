@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src.fitting import prepare, report
+from jaxlogit._src.api.fitting import prepare, report
+from jaxlogit._src.basics.models import Linear, Model
+from jaxlogit._src.basics.types import Params, Result
 from jaxlogit._src.host import conversion, diagnosis, frames
 from jaxlogit._src.host.progress import new_bar
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.inputs import floats
-from jaxlogit._src.models import Linear, Model
+from jaxlogit._src.problem.inputs import floats
 from jaxlogit._src.streaming.solving import solve_stream
 from jaxlogit._src.streaming.source import Source
 from jaxlogit._src.streaming.survey import survey
-from jaxlogit._src.types import Params, Result
 
 
 def fit_stream(

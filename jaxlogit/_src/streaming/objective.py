@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import along_rows, cross, matmul
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import along_rows, cross, matmul
+from jaxlogit._src.basics.models import Softmax
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.models import Softmax
-from jaxlogit._src.objective import Hessian, Objective, Point
+from jaxlogit._src.problem.objective import Hessian, Objective, Point
 from jaxlogit._src.streaming.blocks import Blocks, Totals, block_kernel
 
 _MAX_HESSIAN_ENTRIES = 2**20

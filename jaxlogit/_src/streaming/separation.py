@@ -1,4 +1,4 @@
-"""The test for separation in `jaxlogit._src.separation`, with nothing kept for each row.
+"""The test for separation in `jaxlogit._src.stopping.separation`, with nothing kept for each row.
 
 Which rows are held follows from the fit and from the directions already tried, so every pass works
 it out again. What the sample can settle costs no pass.
@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows
+from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.basics.models import Softmax
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.models import Softmax
-from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.separation import (
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.stopping.separation import (
     MAX_PROJECTION_STEPS,
     ROUNDS,
     SATURATED_MARGIN,

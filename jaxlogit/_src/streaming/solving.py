@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.basics.types import Result, Status
 from jaxlogit._src.design import Design
-from jaxlogit._src.objective import Point
+from jaxlogit._src.optimum.solving import Clues, Controls, Settings, Tick, as_floats
+from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.driver import Outcome, Schedule, drive
 from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
 from jaxlogit._src.solvers.newton import Newton
-from jaxlogit._src.solving import Clues, Controls, Settings, Tick, as_floats
 from jaxlogit._src.streaming.blocks import Blocks, block_length
 from jaxlogit._src.streaming.certificate import StreamCertificate
 from jaxlogit._src.streaming.curvature import by_diagonal, by_factors
 from jaxlogit._src.streaming.objective import StreamObjective, has_few_parameters
 from jaxlogit._src.streaming.source import Chunk, Source
 from jaxlogit._src.streaming.survey import Survey
-from jaxlogit._src.types import Result, Status
 
 _MAX_SAMPLE_STEPS = 15
 _PRIOR_LOGIT_SPREAD = 2.0

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxlogit._src.basics.models import Model, class_shape, valid_labels
 from jaxlogit._src.host import conversion, diagnosis, frames
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Model, class_shape, valid_labels
+from jaxlogit._src.problem.inputs import Inputs
 
 _LABELS_AT_ONCE = 4096
 _AFRESH = (

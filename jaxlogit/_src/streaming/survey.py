@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogit._src.basics.models import Linear, Model, OneVsAll
 from jaxlogit._src.host import diagnosis
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Linear, Model, OneVsAll
+from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.streaming.source import Chunk
 
 _MAX_SAMPLE_ROWS = 2**15

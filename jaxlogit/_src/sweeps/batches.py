@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import select
-from jaxlogit._src.fitting import compiled_fit
+from jaxlogit._src.api.fitting import compiled_fit
+from jaxlogit._src.basics.arrays import select
+from jaxlogit._src.basics.models import class_shape
+from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.host.progress import ProgressBar
-from jaxlogit._src.inputs import Inputs, floats
-from jaxlogit._src.models import class_shape
-from jaxlogit._src.solving import Controls, Settings, null_params
-from jaxlogit._src.types import Params, Result, Status
+from jaxlogit._src.optimum.solving import Controls, Settings, null_params
+from jaxlogit._src.problem.inputs import Inputs, floats
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> i
 
 
 def one_fit(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
-    return compiled_fit(replace(settings, progress=False), inputs, controls)[0]
+    return compiled_fit.__wrapped__(replace(settings, progress=False), inputs, controls)[0]
 
 
 def side_by_side(lane: Callable[[Array], T], count: int, most: int, progress: bool) -> T:

@@ -8,21 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src import fitting
-from jaxlogit._src.arrays import along_rows
+from jaxlogit._src.api import fitting
+from jaxlogit._src.api.prediction import batched_logits
+from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.models import Model, class_shape
+from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.design.sharded import program
-from jaxlogit._src.host import closures, frames
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import class_shape
-from jaxlogit._src.prediction import batched_logits
-from jaxlogit._src.solving import Controls, Settings
+from jaxlogit._src.host import frames
+from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.host.warn import warn
+from jaxlogit._src.optimum.solving import Controls, Settings
+from jaxlogit._src.optimum.working_set import working_set_size
+from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import failed, report_lanes
 from jaxlogit._src.sweeps.folds import assign_folds
 from jaxlogit._src.sweeps.paths import prepare_grid
 from jaxlogit._src.sweeps.scoring import as_metric
-from jaxlogit._src.types import Params, Result, Status
-from jaxlogit._src.working_set import working_set_size
 
 
 @jax.tree_util.register_dataclass
@@ -74,7 +76,8 @@ def cross_validate(
         folds: A number of stratified folds, or a fold number for each row, where -1 always trains.
         groups: A label for each row. Rows of one group share a fold.
         key: Shuffles the rows before they are dealt to the folds.
-        metric: "nll" (or "log_loss"), "accuracy", "brier_score", "roc_auc", or a traceable
+        metric: "nll", "accuracy", "brier_score", "roc_auc", the same by their names in
+            `jaxlogit.metrics`, or a traceable
             `fn(y, logits, weights)` for which lower is better. It is given all rows, with a weight
             of zero for those that trained.
         options: `fit`'s other keywords.
@@ -84,15 +87,39 @@ def cross_validate(
     score = as_metric(metric, plain.model).score
     numbers, n_folds = assign_folds(plain.model, inputs, folds, groups, key)
     settings = _Settings(**vars(plain), n_folds=n_folds, metric=metric)
-    run = fitting.run
-    if callable(metric):
-        rows = np.zeros((len(inputs.y), *class_shape(plain.model)), np.float32)
-        if closures.closes_over_tracer(score, inputs.y, rows, np.ones(len(rows), np.float32)):
-            run = closures.uncached  # type: ignore[assignment]
-    found = run(_compiled, settings, inputs, controls, numbers)
+
+    def call_metric() -> Array:
+        n = len(inputs.y)
+        logits = jnp.zeros((n, *class_shape(plain.model)))
+        return score(_labels(plain.model, jnp.zeros(inputs.y.shape)), logits, jnp.ones(n))
+
+    user_code = call_metric if callable(metric) else None
+    found = fitting.run(_compiled, settings, inputs, controls, numbers, user_code=user_code)
     report_lanes(plain, inputs, controls, found.fits.status, X)
-    report_lanes(plain, inputs, controls, found.result.status[None], X, "refits on all rows")
+    _report_undefined_scores(found, metric)
+    if not is_concrete(found.scores) or not np.isnan(found.scores).all():
+        report_lanes(plain, inputs, controls, found.result.status[None], X, "refits on all rows")
     return found
+
+
+def _report_undefined_scores(found: CrossValidation, metric: Any) -> None:
+    scores, converged = lax.stop_gradient(found.scores), found.fits.converged
+    if not is_concrete(scores, converged):
+        return
+    undefined = np.isnan(scores) & np.asarray(converged)
+    folds = np.flatnonzero(undefined.any(axis=0))
+    message = (
+        f"The metric {metric!r} is NaN in fold {folds[:10].tolist()}. "
+        "Give every fold held-out rows of positive weight, and for 'roc_auc' of every class."
+    )
+    if undefined.any() and np.isnan(scores).all():
+        raise ValueError(message)
+    if undefined.any():
+        warn(f"{message} Those scores are left out of the choice.", UserWarning)
+
+
+def _labels(model: Model, y: Array) -> Array:
+    return y.astype(int) if y.ndim == 1 and class_shape(model) else y
 
 
 @program
@@ -102,9 +129,7 @@ def _compiled(
     inputs, n_folds = inputs.as_floats(), settings.n_folds
     metric = as_metric(settings.metric, settings.model)
     weights = jnp.ones(len(folds)) if inputs.weights is None else inputs.weights
-    labels = (
-        inputs.y.astype(int) if inputs.y.ndim == 1 and class_shape(settings.model) else inputs.y
-    )
+    labels = _labels(settings.model, inputs.y)
     size, most = len(inputs.l2), batches.lanes_per_chunk(settings, inputs, controls)
 
     def training(fold: Array) -> Inputs:
@@ -140,6 +165,7 @@ def _compiled(
     result = batches.one_fit(settings, batches.at_penalty(inputs, best), controls)
     # With nothing sound to choose from, the refit must not look like a success.
     status = jnp.where(sound, result.status, jnp.maximum(result.status, chosen.status.max()))
+    status = jnp.where(jnp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
     logits = _out_of_fold(chosen.params, inputs, folds)
     return CrossValidation(
         scores, fits, best, best_1se, logits, replace(result, status=status), folds

@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxlogit._src.basics.models import Linear
+from jaxlogit._src.basics.types import ConvergenceWarning, SeparationWarning, Status
 from jaxlogit._src.host import conversion, diagnosis, reporting
 from jaxlogit._src.host.warn import warn
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Linear
-from jaxlogit._src.solving import Controls, Settings
-from jaxlogit._src.types import ConvergenceWarning, SeparationWarning, Status
+from jaxlogit._src.optimum.solving import Controls, Settings
+from jaxlogit._src.problem.inputs import Inputs
 
 _REMEDIES = {
     Status.MAX_ITER: "raise `max_iter`",
@@ -36,17 +36,19 @@ def report_lanes(
     what: str = "fits",
 ) -> None:
     """Raise on bad input, and warn once of all the fits that failed."""
-    if not reporting.is_concrete(status, inputs, controls):
+    if not reporting.is_readable(status, controls.tol):
         return
     codes = np.asarray(status)
     bad = np.asarray(failed(codes, controls))  # type: ignore[arg-type]
     if not bad.any():
         return
-    diagnosis.check_values(settings.model, inputs, conversion.column_names(X))
+    inputs, names = lax.stop_gradient(inputs), conversion.column_names(X)
     if (codes == Status.INVALID_INPUT).all():
-        reporting.raise_invalid(settings.model, inputs, conversion.column_names(X))
-    if settings.intercept and not settings.firth and not isinstance(settings.model, Linear):
-        diagnosis.check_two_classes(settings.model, inputs)
+        reporting.raise_invalid(settings.model, inputs, names)
+    if reporting.is_readable(inputs):
+        diagnosis.check_values(settings.model, inputs, names)
+        if settings.intercept and not settings.firth and not isinstance(settings.model, Linear):
+            diagnosis.check_two_classes(settings.model, inputs)
     kinds = [Status(code) for code in np.unique(codes[bad])]
     causes = [f"{(codes == kind).sum()} {kind.name} ({_REMEDIES[kind]})" for kind in kinds]
     warn(

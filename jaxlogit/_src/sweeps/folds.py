@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.arrays import divide, matmul
+from jaxlogit._src.api.labels import group_numbers
+from jaxlogit._src.basics.arrays import divide, matmul
+from jaxlogit._src.basics.models import Binary, Linear, Model, targets
 from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import conversion, options
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.labels import group_numbers
-from jaxlogit._src.models import Binary, Linear, Model, targets
+from jaxlogit._src.problem.inputs import Inputs
 
 
 def assign_folds(
@@ -21,6 +21,11 @@ def assign_folds(
 ) -> tuple[Any, int]:
     """A fold number for each row, and the number of folds."""
     n = len(inputs.y)
+    if hasattr(folds, "split") or (isinstance(folds, list) and isinstance(folds[0], tuple)):
+        raise TypeError(
+            "`folds` must be a count or a fold number for each row. From scikit-learn's splits, "
+            "set `folds[test] = i` for each `i, (train, test)`."
+        )
     if np.ndim(folds):
         if groups is not None or key is not None:
             raise ValueError("`groups` and `key` only shape folds given as a count. Drop them.")

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import cross, matmul
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import cross, matmul
+from jaxlogit._src.basics.models import Binary, OneVsAll, Softmax
+from jaxlogit._src.basics.types import Params
 from jaxlogit._src.curvature.whitening import damped_inverse_factor
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.inputs import Inputs, floats
-from jaxlogit._src.models import Binary, OneVsAll, Softmax
-from jaxlogit._src.solving import class_axes
-from jaxlogit._src.types import Params
+from jaxlogit._src.optimum.solving import class_axes
+from jaxlogit._src.problem.inputs import Inputs, floats
 
 
 def loo_logits(

@@ -6,16 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src import fitting
-from jaxlogit._src.arrays import along_rows
+from jaxlogit._src.api import fitting
+from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.types import Params, Result
 from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import conversion, diagnosis, reporting
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Model
-from jaxlogit._src.solving import Controls, Settings, null_params
+from jaxlogit._src.optimum.solving import Controls, Settings, null_params
+from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
-from jaxlogit._src.types import Params, Result
 
 
 def prepare_grid(

@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src import fitting
+from jaxlogit._src.api import fitting
+from jaxlogit._src.api.labels import group_numbers
+from jaxlogit._src.basics.types import Result
 from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.options import count, random_key
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.labels import group_numbers
-from jaxlogit._src.solving import Controls, Settings
+from jaxlogit._src.optimum.solving import Controls, Settings
+from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
-from jaxlogit._src.types import Result
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,12 @@ class _Settings(Settings):
 
 
 def _units(clusters: Any, n: int) -> tuple[Any, int]:
-    return (None, n) if clusters is None else group_numbers(clusters, "clusters", n)
+    units, n_units = (None, n) if clusters is None else group_numbers(clusters, "clusters", n)
+    if clusters is not None and n_units < 2:
+        raise ValueError(
+            "`clusters` has one cluster, so every resample would be the same. Drop it."
+        )
+    return units, n_units
 
 
 def _draw(key: Array, resample: Array, units: Array | None, n_units: int) -> Array:
@@ -57,7 +62,10 @@ def bootstrap(
     """Fits to resamples of the rows, drawn with replacement: a `Result` with a leading axis.
 
     With `clusters`, a label for each row, whole clusters are drawn. `options` are `fit`'s other
-    keywords; a drawn row keeps its weight. Use only the lanes that have `converged`.
+    keywords; use only the lanes that have `converged`.
+
+    A row is drawn whole and keeps its weight, as suits sampling weights. If the weights are counts
+    of independent observations, repeat the rows first.
     """
     key = random_key(key)
     plain, inputs, controls = fitting.prepare(X, y, **options)

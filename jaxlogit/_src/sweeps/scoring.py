@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit import metrics
-from jaxlogit._src import models
-from jaxlogit._src.arrays import inner
-from jaxlogit._src.models import Binary, Linear, Model
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import inner
+from jaxlogit._src.basics.models import Binary, Linear, Model
 
 
 class Metric(NamedTuple):
@@ -61,34 +61,28 @@ _NAMED = {
     "log_loss": (_nll, 1),
     "nll": (_nll, 1),
     "accuracy": (_accuracy, -1),
+    "accuracy_score": (_accuracy, -1),
     "brier_score": (_brier, 1),
+    "brier_score_loss": (_brier, 1),
     "roc_auc": (_roc_auc, -1),
-}
-_FUNCTION_NAMES = {
-    "accuracy_score": "accuracy",
-    "brier": "brier_score",
-    "brier_score_loss": "brier_score",
-    "roc_auc_score": "roc_auc",
+    "roc_auc_score": (_roc_auc, -1),
 }
 
 
 def as_metric(metric: Any, model: Model) -> Metric:
-    if getattr(metric, "__module__", "").endswith(
-        ("jaxlogit.metrics", "_classification", "_ranking")
-    ):
+    if str(getattr(metric, "__module__", "")).startswith(("jaxlogit.metrics", "sklearn.metrics")):
         raise TypeError(
             f"A `metric` function takes (y, logits, weights), which `{metric.__name__}` does not. "
             f"Pass its name instead: one of {list(_NAMED)}."
         )
     if callable(metric):
         return Metric(metric, 1)
-    name = _FUNCTION_NAMES.get(metric, "nll" if metric is None else metric)
-    if name not in _NAMED:
+    if metric not in _NAMED:
         raise ValueError(
             f"`metric` must be one of {list(_NAMED)} or a function `fn(y, logits, weights)` for "
             f"which lower is better, not {metric!r}."
         )
-    function, sign = _NAMED[name]
+    function, sign = _NAMED[metric]
     if isinstance(model, Linear) and function is not _nll:
         raise ValueError(f"`metric={metric!r}` is for classes. For Linear(), leave it at 'nll'.")
     return Metric(partial(function, model), sign)

@@ -1,6 +1,6 @@
 """One whole fit, from arrays to a `Result`, as a traceable function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,19 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows, inner, select
-from jaxlogit._src.certificate import GapCertificate
+from jaxlogit._src.basics.arrays import along_rows, inner, select
+from jaxlogit._src.basics.lanes import by_sharing
+from jaxlogit._src.basics.models import Binary, Linear, Model, OneVsAll, targets, valid_labels
+from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.design import kind_of
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.lanes import by_sharing
-from jaxlogit._src.models import Binary, Linear, Model, OneVsAll, targets, valid_labels
-from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.plan import plan
+from jaxlogit._src.optimum.plan import plan
+from jaxlogit._src.optimum.warm_start import sample_size, warm_start
+from jaxlogit._src.optimum.working_set import solve_on_working_sets, working_set_size
+from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.driver import Outcome, Schedule, drive
-from jaxlogit._src.types import Params, Result, Status
-from jaxlogit._src.warm_start import sample_size, warm_start
-from jaxlogit._src.working_set import solve_on_working_sets, working_set_size
+from jaxlogit._src.stopping.certificate import GapCertificate
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Settings:
     firth: bool = False
     history: bool | Callable[[Params], Any] = False
     progress: bool = False
+    fingerprint: Hashable | None = ()
+    """Of the user's functions: see `closures.fingerprint`."""
 
 
 class Controls(NamedTuple):
@@ -95,11 +97,11 @@ def gap_certificate(objective: Objective, controls: Controls) -> GapCertificate:
     tol = jnp.asarray(tol, weights.dtype)
     relative = jnp.zeros((), bool)
     if isinstance(objective.model, Linear):
-        y = objective.targets
-        mean = inner(weights, y)
-        variance = inner(weights, (y - mean) ** 2)
+        level = objective.targets[weights.argmax()]
+        y = objective.targets - level
+        variance = inner(weights, (y - inner(weights, y)) ** 2)
         # A constant y has no scale but its size.
-        tol *= jnp.where(variance > 1e-12 * mean**2, variance, jnp.where(mean == 0, 1, mean**2))
+        tol *= jnp.where(variance > 0, variance, jnp.where(level == 0, 1, level**2))
     elif controls.tol is None and controls.solver is None:
         features = objective.penalty.unpenalized[int(objective.design.intercept) :]
         relative = ~features.any() & ~objective.has_empty_class() & objective.convex

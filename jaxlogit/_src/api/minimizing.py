@@ -1,6 +1,6 @@
 """`minimize`: the same solvers on a user's own function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,15 +11,15 @@ import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxlogit._src.arrays import epsilon
+from jaxlogit._src.basics.arrays import epsilon
+from jaxlogit._src.basics.linear_cg import conjugate_gradients
+from jaxlogit._src.basics.types import Result, Status
 from jaxlogit._src.host import closures, conversion, options, reporting
-from jaxlogit._src.linear_cg import conjugate_gradients
+from jaxlogit._src.optimum.solving import as_floats
+from jaxlogit._src.optimum.user_function import GradientNorm, UserFunction
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.driver import Schedule, drive
 from jaxlogit._src.solvers.lbfgs import LBFGS
-from jaxlogit._src.solving import as_floats
-from jaxlogit._src.types import Result, Status
-from jaxlogit._src.user_function import GradientNorm, UserFunction
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class _Settings:
     fun: Callable[..., Array]
     max_iter: int
     history: Any
+    fingerprint: Hashable | None
 
 
 def minimize(
@@ -62,16 +63,17 @@ def minimize(
     if tol is None:
         tol = 1e-5 if conversion.float_dtype() == np.float32 else 1e-8
     tol, history = options.amount(tol, "tol"), options.history_option(history)
-    settings = _Settings(fun, options.iteration_limit(max_iter, solver), history)
+    max_iter = options.iteration_limit(max_iter, solver)
 
     def user_code(init: Any, args: Any) -> Any:
         others = [solver.user_code(), history]
         return fun(init, *args), [function(init) for function in others if callable(function)]
 
-    run = _compiled
-    if closures.closes_over_tracer(user_code, as_floats(init), args):
-        run = partial(closures.uncached, _compiled)  # type: ignore[assignment]
-    result, rose = run(settings, init, args, solver, tol)
+    fingerprint = closures.fingerprint(
+        lambda init, args: user_code(as_floats(init), args), init, args
+    )
+    settings = _Settings(fun, max_iter, history, fingerprint)
+    result, rose = closures.call(_compiled, settings, init, args, solver, tol)
     if reporting.is_concrete(result.status):
         if int(result.status) == Status.INVALID_INPUT:
             raise ValueError(
@@ -118,8 +120,12 @@ def _compiled(
     def only_if_usable(leaf: Array) -> Array:
         return jnp.where(usable, leaf, lax.stop_gradient(leaf))
 
+    # Closed-over values are made arguments, so that a failed lane passes them no NaN either.
+    flat, closed = jax.closure_convert(lambda t, args: settings.fun(unravel(t), *args), theta, args)
+    masked = jax.tree.map(only_if_usable, (args, *closed))
+
     def value(theta: Array) -> Array:
-        return settings.fun(unravel(theta), *jax.tree.map(only_if_usable, args))
+        return flat(theta, *masked)
 
     theta = only_if_usable(
         lax.custom_root(jax.grad(value), outcome.theta, lambda _, theta: theta, _solve_tangent)

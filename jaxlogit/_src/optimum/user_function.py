@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxlogit._src.arrays import cross, divide, epsilon, matmul
-from jaxlogit._src.certificate import Verdict
+from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.objective import Hessian, Point
+from jaxlogit._src.problem.objective import Hessian, Point
+from jaxlogit._src.stopping.certificate import Verdict
 
 
 @dataclass(frozen=True)

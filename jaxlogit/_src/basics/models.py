@@ -7,7 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.links import binary_cross_entropy, log_softmax, log_softmax_tangent, softmax
+from jaxlogit._src.basics.links import (
+    binary_cross_entropy,
+    log_softmax,
+    log_softmax_tangent,
+    softmax,
+)
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from jaxlogit._src.basics.models import Binary, Linear, Model, OneVsAll, Softmax, class_shape
+from jaxlogit._src.basics.types import Params
 from jaxlogit._src.host import conversion
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.models import Binary, Linear, Model, OneVsAll, Softmax, class_shape
-from jaxlogit._src.types import Params
 
 _VERSION = 1
 _VERSION_KEY = "jaxlogit_format"

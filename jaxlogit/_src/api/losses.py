@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src import models
+from jaxlogit._src.api.prediction import batched_logits
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.types import Params
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.inputs import Inputs, floats
-from jaxlogit._src.penalties import Penalty
-from jaxlogit._src.prediction import batched_logits
-from jaxlogit._src.types import Params
+from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.problem.penalties import Penalty
 
 
 @partial(jax.jit, static_argnums=0)

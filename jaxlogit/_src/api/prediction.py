@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src import links, models
-from jaxlogit._src.arrays import matmul
+from jaxlogit._src.basics import links, models
+from jaxlogit._src.basics.arrays import matmul
+from jaxlogit._src.basics.models import Binary, Linear, Model, class_shape
+from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.host import conversion, diagnosis, frames
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.inputs import floats
-from jaxlogit._src.models import Binary, Linear, Model, class_shape
-from jaxlogit._src.types import Params
+from jaxlogit._src.problem.inputs import floats
 
 
 def batched_logits(params: Params, X: Any, offset: Array | None) -> Array:

@@ -15,15 +15,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxlogit._src.arrays import along_rows, epsilon, select
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.lanes import by_sharing
-from jaxlogit._src.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.models import Binary, OneVsAll, targets
-from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.plan import plan
-from jaxlogit._src.solving import Settings
-from jaxlogit._src.types import Params, Result, Status
+from jaxlogit._src.basics.arrays import along_rows, epsilon, select
+from jaxlogit._src.basics.lanes import by_sharing
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.basics.models import Binary, OneVsAll, targets
+from jaxlogit._src.basics.types import Params, Result, Status
+from jaxlogit._src.optimum.plan import plan
+from jaxlogit._src.optimum.solving import Settings
+from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.objective import Objective, Point
 
 _MAX_STEPS = 2000
 
@@ -113,9 +113,10 @@ def _tangents(
         moved = varied.objective(params.model, replace(design, X=varied.X), settings.firth)
         held = jnp.zeros_like(theta)
         if varied.lower is not None:
-            low, high = moved.penalty.box(theta)
+            low, high = jax.tree.map(
+                jnp.subtract, moved.penalty.box(theta), objective.penalty.box(theta)
+            )
             held = jnp.where(on_lower, low, jnp.where(on_upper, high, 0))
-            held -= lax.stop_gradient(held)
         there = moved.evaluate(theta + held)
         gradient = there.gradient
         if varied.l1 is not None:

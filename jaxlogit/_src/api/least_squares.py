@@ -1,19 +1,18 @@
 """Linear regression in closed form."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxlogit._src.arrays import cross, divide, epsilon, matmul
+from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul
+from jaxlogit._src.basics.models import Linear
+from jaxlogit._src.basics.types import Params
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.implicit import with_derivatives
-from jaxlogit._src.inputs import Inputs
-from jaxlogit._src.models import Linear
-from jaxlogit._src.solving import Settings
-from jaxlogit._src.types import Params, Result, Status
+from jaxlogit._src.problem.inputs import Inputs
 
 
 def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Params:
@@ -40,13 +39,8 @@ def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Pa
 @jax.jit
 def _compiled(inputs: Inputs) -> tuple[Params, Array]:
     inputs = inputs.as_floats()
-    params = _solve(jax.lax.stop_gradient(inputs))
+    params = _solve(inputs)
     valid = inputs.valid(Linear()) & jnp.isfinite(params.to_vector()).all()
-    status = jnp.where(valid, Status.CONVERGED.value, Status.INVALID_INPUT.value)
-    # The decomposition's own derivative is infinite where singular values repeat.
-    zero = jnp.zeros_like(params.intercept)
-    result = Result(params, zero, zero, zero, status)
-    params = with_derivatives(Settings(Linear(), True, 0), result, inputs).params
     return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), params), valid
 
 
@@ -59,10 +53,25 @@ def _solve(inputs: Inputs) -> Params:
     centred = jnp.sqrt(shares)[:, None] * (table - origin - mean)
     rows, y = centred[:, :d], centred[:, d]
     l2 = jnp.broadcast_to(inputs.l2, d)
-    scale = divide(1, jnp.sqrt(jnp.sum(rows**2, axis=0) + l2))
-    system = jnp.concatenate([rows, jnp.diag(jnp.sqrt(l2))]) * scale
+    fixed_rows, fixed_y, fixed_l2 = lax.stop_gradient((rows, y, l2))
+    scale = divide(1, jnp.sqrt(jnp.sum(fixed_rows**2, axis=0) + fixed_l2))
+    system = jnp.concatenate([fixed_rows, jnp.diag(jnp.sqrt(fixed_l2))]) * scale
     left, singular, right = jnp.linalg.svd(jnp.nan_to_num(system), full_matrices=False)
     kept = jnp.where(singular > 16 * epsilon(singular) * singular.max(initial=0), singular, 0)
-    coef = scale * cross(right, divide(cross(left[:n], y), kept))
+    factor = scale[:, None] * right.T * divide(1, kept)
+
+    def gradient(coef: Array) -> Array:
+        return cross(rows, matmul(rows, coef) - y) + l2 * coef
+
+    def pseudo_inverse(_: Any, rhs: Array) -> Array:
+        return matmul(factor, cross(factor, rhs))
+
+    # The decomposition's own derivative is infinite where singular values repeat.
+    coef = lax.custom_root(
+        gradient,
+        matmul(factor, cross(left[:n], fixed_y)),
+        lambda _, coef: coef,
+        partial(lax.custom_linear_solve, solve=pseudo_inverse, symmetric=True),
+    )
     mean += origin
     return Params(coef, mean[d] - matmul(mean[:d], coef), Linear())

@@ -5,10 +5,10 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import cross, divide, inner, matmul, zeros_like_result
+from jaxlogit._src.basics.arrays import cross, divide, inner, matmul, zeros_like_result
 from jaxlogit._src.curvature.whitening import inverse_factor
 from jaxlogit._src.design import pilot_rows
-from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.line_search import line_search
 
 _ROWS_PER_PARAMETER = 100

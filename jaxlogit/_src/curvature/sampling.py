@@ -7,7 +7,7 @@ each column's sum of squares, so every column is covered.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.arrays import divide
+from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.design import Design, pilot_rows
 
 

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import divide
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.design import Design, kind_of
 from jaxlogit._src.design.sparse import SparseMatrix
-from jaxlogit._src.firth import FirthObjective
-from jaxlogit._src.models import Model
-from jaxlogit._src.objective import Objective
-from jaxlogit._src.penalties import Penalty
+from jaxlogit._src.problem.firth import FirthObjective
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.penalties import Penalty
 
 
 def floats(tree: Any) -> Any:

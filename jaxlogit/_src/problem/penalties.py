@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.arrays import along_rows, epsilon, inner
+from jaxlogit._src.basics.arrays import along_rows, epsilon, inner
 
 
 class Face(NamedTuple):

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 
 def _floating(x: ArrayLike) -> Array:
-    return jnp.asarray(x) * 1.0
+    return jnp.asarray(x, float)
 
 
 def _decay(z: Array) -> Array:

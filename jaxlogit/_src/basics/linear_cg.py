@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import divide, inner, zeros_like_result
+from jaxlogit._src.basics.arrays import divide, inner, zeros_like_result
 
 
 class Progress(NamedTuple):

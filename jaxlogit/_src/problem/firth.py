@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
+from jaxlogit._src.basics import models
 from jaxlogit._src.curvature.whitening import whiten
-from jaxlogit._src.objective import Hessian, Objective, Point
+from jaxlogit._src.problem.objective import Hessian, Objective, Point
 
 
 @jax.tree_util.register_dataclass

@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import along_rows, inner
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import along_rows, inner
+from jaxlogit._src.basics.models import Linear, Model, Softmax
+from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design import Design
-from jaxlogit._src.models import Linear, Model, Softmax
-from jaxlogit._src.penalties import Penalty
-from jaxlogit._src.types import Params
+from jaxlogit._src.problem.penalties import Penalty
 
 Hessian = Callable[[Array], tuple[Array, Any]]
 """From a direction to the Hessian times it, and how it moves the logits."""

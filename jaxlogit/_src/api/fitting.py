@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
+import jax.numpy as jnp
+from jax import lax
 
+from jaxlogit._src.basics.models import Binary, Model, OneVsAll, Softmax, class_shape
+from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host import closures, conversion, options, reporting
 from jaxlogit._src.host.combinations import check_combination
-from jaxlogit._src.host.progress import ProgressBar
-from jaxlogit._src.implicit import with_derivatives
-from jaxlogit._src.inputs import Inputs, floats
-from jaxlogit._src.models import Binary, Model, OneVsAll, Softmax, class_shape
-from jaxlogit._src.solving import Clues, Controls, Settings, solve
-from jaxlogit._src.types import Params, Result, Status
+from jaxlogit._src.host.progress import ProgressBar, require_tqdm
+from jaxlogit._src.optimum.implicit import with_derivatives
+from jaxlogit._src.optimum.solving import Clues, Controls, Settings, solve
+from jaxlogit._src.problem.inputs import Inputs, floats
 
 
 def fit(
@@ -90,6 +92,8 @@ def prepare(X: Any, y: Any, **keywords: Any) -> tuple[Settings, Inputs, Controls
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
     classes = class_shape(model) if isinstance(model, Softmax) else ()
     solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
+    if given.progress:
+        require_tqdm()
     check_combination(model, inputs, solver, bool(given.firth))
     settings = Settings(
         model,
@@ -127,18 +131,33 @@ def compiled_fit(settings: Settings, inputs: Inputs, controls: Controls) -> tupl
     return with_derivatives(settings, result, inputs), clues
 
 
-def run(compiled: Any, settings: Settings, inputs: Inputs, controls: Controls, *more: Any) -> Any:
-    """Call `compiled`, past its cache if a function of the user's holds a tracer."""
-    model = settings.model
-    solver_model = Binary() if isinstance(model, OneVsAll) else model
+def run(
+    compiled: Any,
+    settings: Settings,
+    inputs: Inputs,
+    controls: Controls,
+    *more: Any,
+    user_code: Callable[[], Any] | None = None,
+) -> Any:
+    """Call `compiled`, for the user's functions as they are now. `user_code` calls any others."""
     solver_code = controls.solver.user_code() if controls.solver else None
-    for function, its_model in [(solver_code, solver_model), (settings.history, model)]:
-        if callable(function):
-            classes, dtype = class_shape(its_model), conversion.float_dtype()
-            zeros = np.zeros((inputs.X.shape[1], *classes), dtype), np.zeros(classes, dtype)
-            if closures.closes_over_tracer(function, Params(*zeros, its_model)):  # type: ignore[arg-type]
-                return closures.uncached(compiled, settings, inputs, controls, *more)
-    return compiled(settings, inputs, controls, *more)
+    history = settings.history if callable(settings.history) else None
+
+    def zeros(model: Model) -> Params:
+        classes = class_shape(model)
+        return Params(jnp.zeros((inputs.X.shape[1], *classes)), jnp.zeros(classes), model)
+
+    def all_user_code() -> Any:
+        model = settings.model
+        return (
+            solver_code and solver_code(zeros(Binary() if isinstance(model, OneVsAll) else model)),
+            history and history(zeros(model)),
+            user_code and user_code(),
+        )
+
+    if solver_code or history or user_code:
+        settings = replace(settings, fingerprint=closures.fingerprint(all_user_code))
+    return closures.call(compiled, settings, inputs, controls, *more)
 
 
 def report(
@@ -150,7 +169,8 @@ def report(
     names: list[str] | None,
 ) -> None:
     """Raise or warn for one concrete fit that did not converge."""
-    status = int(result.status)
+    # Under an eager `grad` the inputs are tracers, but their values can still be read.
+    status, inputs = int(result.status), lax.stop_gradient(inputs)
     if status == Status.INVALID_INPUT:
         reporting.raise_invalid(settings.model, inputs, names)
     elif status == Status.SEPARATED:

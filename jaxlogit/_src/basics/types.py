@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.models import Binary, Model, class_shape
+from jaxlogit._src.basics.models import Binary, Model, class_shape
 
 _BINARY = Binary()
 
@@ -37,7 +38,7 @@ class Params:
     def from_vector(cls, theta: ArrayLike, model: Model = _BINARY) -> "Params":
         """The inverse of `to_vector`."""
         axis = -1 - len(class_shape(model))
-        first, coef = jnp.split(jnp.asarray(theta) * 1.0, [1], axis=axis)
+        first, coef = jnp.split(jnp.asarray(theta, float), [1], axis=axis)
         return cls(coef, first.squeeze(axis), model)
 
 
@@ -82,9 +83,10 @@ class Result:
     def __getitem__(self, lane: Any) -> "Result":
         if self.status.ndim == 0:
             raise TypeError("This Result is one fit and has no lanes: use its attributes.")
-        if isinstance(lane, int) and not -len(self.status) <= lane < len(self.status):
-            # JAX would clamp the index, and a loop over the lanes would never end.
-            raise IndexError(f"Lane {lane} is out of range for {len(self.status)} lanes.")
+        if not any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(lane)):
+            # NumPy raises on an index out of range, where JAX would clamp it.
+            shape = self.status.shape
+            lane = np.unravel_index(np.arange(self.status.size).reshape(shape)[lane], shape)
         return jax.tree.map(lambda leaf: leaf[lane], self)
 
 

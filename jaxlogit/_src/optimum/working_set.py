@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.arrays import along_rows
+from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.types import Status
 from jaxlogit._src.design import Design, kind_of
 from jaxlogit._src.design.columns import BAND, Columns
-from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.driver import Outcome
-from jaxlogit._src.types import Status
 
 _LARGEST = 4096
 _MAX_ROUNDS = 30

@@ -6,10 +6,10 @@ from jaxlogit._src.curvature.base import Builder
 from jaxlogit._src.curvature.diagonal import diagonal
 from jaxlogit._src.curvature.factored import factored
 from jaxlogit._src.curvature.orthogonal import orthogonal
+from jaxlogit._src.curvature.sampling import row_importance
 from jaxlogit._src.curvature.shared import shared
-from jaxlogit._src.firth import FirthObjective
-from jaxlogit._src.objective import Objective
-from jaxlogit._src.sampling import row_importance
+from jaxlogit._src.problem.firth import FirthObjective
+from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.solvers.active_set import ActiveSet
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import along_rows, divide, epsilon, inner, matmul
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import along_rows, divide, epsilon, inner, matmul
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.basics.models import Linear
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.models import Linear
-from jaxlogit._src.objective import Objective, Point
-from jaxlogit._src.separation import separating_direction
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.stopping.separation import separating_direction
 
 _MAX_STEPS = 500
 TRUSTED_LOGIT_MOVE = 0.5

@@ -12,11 +12,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src import models
-from jaxlogit._src.arrays import along_rows, epsilon
+from jaxlogit._src.basics import models
+from jaxlogit._src.basics.arrays import along_rows, epsilon
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.objective import Objective, Point
+from jaxlogit._src.problem.objective import Objective, Point
 
 SATURATED_MARGIN = 4.6  # odds of 100 to 1
 ROUNDS = 6

@@ -1,0 +1,1 @@
+"""The entry points: the host's checks around one compiled program each."""

@@ -1,0 +1,1 @@
+"""The vocabulary that every layer uses: arrays, links, models and results."""

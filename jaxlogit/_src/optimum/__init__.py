@@ -1,0 +1,1 @@
+"""A whole fit as a traceable function, and its derivative."""

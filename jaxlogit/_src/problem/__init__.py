@@ -1,0 +1,1 @@
+"""The objective: a design, a model and a penalty as one problem."""

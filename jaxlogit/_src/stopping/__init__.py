@@ -1,0 +1,1 @@
+"""Whether a problem is solved, or has no optimum."""
