@@ -13,11 +13,12 @@ demo: install
 
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 
-test: test-core
-	$(PYTEST) -m "not core" --quick-compile $(ARGS)
+test: install
+	$(PYTEST) -m optimized $(ARGS)
+	$(PYTEST) -m "not optimized" --quick-compile $(ARGS)
 
 test-core: install
-	$(PYTEST) -m core $(ARGS)
+	$(PYTEST) -m core --quick-compile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -93,6 +93,7 @@ def test_timestamps_warn_in_float32_and_are_solved_under_x64(hard_cases):
             assert solved(jl.fit(**each), each, np.float64)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("recipe", ["rare_events", "float32_many_rows"])
 def test_many_rows(hard_cases, dtype, recipe):
     case = arguments(hard_cases[recipe]())

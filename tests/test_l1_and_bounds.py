@@ -61,7 +61,9 @@ def test_elastic_net_equals_scikit_learn_and_meets_the_optimality_conditions(har
 def test_raw_correlated_columns():
     X, y = load_breast_cancer(return_X_y=True)
     for l1 in (1e-2, 1e-4):
-        assert_optimal(jl.fit(X, y, l1=l1), X, y, l1=l1)
+        result = jl.fit(X, y, l1=l1)
+        print(result.params.coef[2], result.gap, reference.box_optimum(X, y, l1=l1).coef[2])
+        assert_optimal(result, X, y, l1=l1)
 
 
 @pytest.mark.parametrize("model", MODELS[:2], ids=name)

@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -48,6 +49,7 @@ def test_flipping_labels_flips_signs(seed):
 quiet_fit = jax.jit(lambda X, y, l2, weights: jl.fit(X, y, l2=l2, weights=weights))
 
 
+@pytest.mark.optimized
 @settings(seeded, max_examples=150)
 @given(
     seeds,

@@ -59,6 +59,7 @@ def test_vowel_error_rates(shared, published):
     assert round(float(wrong[~train].mean()), 2) == published["esl_vowel"]["test_error"]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "name", ["adult", "covtype15k", "flights", "letter", "leukemia", "mnist5k"]
 )

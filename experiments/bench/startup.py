@@ -46,6 +46,9 @@ def measure_startup(settings: Settings, *, cached: bool) -> Measurement:
         data = Path(folder, "data.npz")
         np.savez(data, X=problem.X, y=y)
         environment = os.environ | {
+            # An installed package has its bytecode, which a checkout may lack.
+            "PYTHONDONTWRITEBYTECODE": "",
+            "PYTHONPYCACHEPREFIX": str(Path(folder, "bytecode")),
             "JAX_ENABLE_COMPILATION_CACHE": str(cached),
             "JAX_COMPILATION_CACHE_DIR": str(Path(folder, "cache")),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",

@@ -12,6 +12,7 @@ from jaxlogit._src.basics.links import (
     log_softmax,
     log_softmax_tangent,
     softmax,
+    softmax_cross_entropy,
 )
 
 
@@ -76,7 +77,7 @@ def row_loss(model: Model, z: Array, y: Array) -> Array:
         case OneVsAll():
             return binary_cross_entropy(z, y).sum(axis=-1)
         case Softmax():
-            return -(y * log_softmax(z)).sum(axis=-1)
+            return softmax_cross_entropy(z, y)
         case Linear():
             return (z - y) ** 2 / 2
 

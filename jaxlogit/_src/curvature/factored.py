@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxlogit._src.basics import models
 from jaxlogit._src.basics.arrays import cross, inner, matmul
 from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.curvature.by_class import class_blocks
 from jaxlogit._src.curvature.sampling import draw_rows
 from jaxlogit._src.curvature.whitening import damped_inverse_factor, whitening
 from jaxlogit._src.problem.objective import Objective, Point
@@ -22,20 +23,29 @@ def from_factor(objective: Objective, factor: Array, trust: float) -> Preconditi
     return Preconditioner(solve, lambda r: inner(r, solve(r)) / (2 * trust))
 
 
-def factored(objective: Objective, sample: tuple[Array, int] | None = None) -> Builder:
-    """`sample` is each row's importance, and how many rows to draw."""
+def factored(
+    objective: Objective, sample: tuple[Array, int] | None = None, coupled: bool = True
+) -> Builder:
+    """`sample` is each row's importance, and how many rows to draw.
+
+    Unless `coupled`, softmax classes are factored one by one.
+    """
 
     def build(point: Point) -> Preconditioner:
         curvature = objective.curvature_at(point)
         variance = objective.variance(curvature).reshape(len(curvature), -1).sum(axis=1)
         part, draft = objective, None
         if sample is not None:
-            rows, boost = draw_rows(variance * sample[0], sample[1])
+            # A saturated row may still be all the curvature that a rare column has.
+            floor = 0.3 * objective.weights * variance.sum()
+            rows, boost = draw_rows((variance + floor) * sample[0], sample[1])
             part, curvature = objective.take(rows, objective.weights[rows] * boost), curvature[rows]
             draft = part.design.gram(variance[rows] * boost)
         basis = whitening(objective.design, variance, objective.penalty.l2, draft)
         if curvature.ndim == 1:
             found = from_factor(objective, basis.vectors, 0.5 if sample is None else 0.05)
+        elif not coupled:
+            found = class_blocks(part, curvature, basis.vectors, point.gradient)
         else:
             found = _couple_classes(part, curvature, basis.vectors, 0.1 if sample is None else 0.05)
         return replace(found, inflation=basis.inflation)

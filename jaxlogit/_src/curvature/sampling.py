@@ -18,7 +18,7 @@ def row_importance(design: Design, weights: Array, size: int) -> Array:
     mean_square = design.take(rows).moments(pilot)[1]
     # A row with a value in a column that the pilot saw empty gets the largest importance.
     share = design.times(1 / jnp.maximum(mean_square, 1e-12), jnp.square) / design.width
-    return jnp.clip(share, 0.1, 2 * design.n_rows / size)
+    return jnp.clip(share, 0.1, 8 * design.n_rows / size)
 
 
 def draw_rows(mass: Array, size: int) -> tuple[Array, Array]:

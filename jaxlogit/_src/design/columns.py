@@ -2,60 +2,67 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial, reduce
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import cross, matmul
+from jaxlogit._src.basics.arrays import cross, matmul, zeros_like_result
 from jaxlogit._src.design.dense import Design
 from jaxlogit._src.design.two_pass import TwoPassDesign
 
 BAND = 64
 
 
+def _pieces(size: int) -> list[slice]:
+    """Each is as long as all those before it."""
+    ends = [0, *(BAND * 2**i for i in range(size.bit_length()) if BAND * 2**i < size), size]
+    return [slice(start, stop) for start, stop in pairwise(ends)]
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Columns(TwoPassDesign):
-    """Working columns, stored as `X[band, column, row]`. Only the first `bands` are read.
+    """Working columns, as a list of `(columns, rows)` pieces. Those past `count` are never read.
 
     So one compiled program costs in proportion to the columns in use, however few they are.
     """
 
-    bands: Array
+    count: Array
 
     @classmethod
     def of(cls, design: Design, chosen: Array, count: Array) -> "Columns":
         """The first `count` of the `chosen` columns of A, of which any intercept is the first."""
-        first, bands = int(design.intercept), -(-count // BAND)
+        first = int(design.intercept)
         used, features = jnp.arange(len(chosen)) < count, jnp.maximum(chosen - first, 0)
         shift, scale = used * design.shift[features], design.scale[features]
 
-        def copy_band(i: Array, stored: Array) -> Array:
-            columns, is_intercept, its_shift, its_scale = (
-                a.reshape(-1, BAND)[i] for a in (features, chosen < first, shift, used * scale)
-            )
-            x = design.X.at[:, columns].get(mode="promise_in_bounds")
-            return stored.at[i].set(jnp.where(is_intercept, 1, (x - its_shift) * its_scale).T)
+        def copy(piece: slice) -> Array:
+            x = design.X.at[:, features[piece]].get(mode="promise_in_bounds")
+            working = (x - shift[piece]) * (used * scale)[piece]
+            return jnp.where(chosen[piece] < first, 1, working).T
 
-        empty = jnp.zeros((len(chosen) // BAND, BAND, design.n_rows), scale.dtype)
-        stored = lax.fori_loop(0, bands, copy_band, empty)
-        return cls(stored, shift[first:], scale[first:], design.intercept, bands)
+        stored = [_if_used(count, piece, partial(copy, piece)) for piece in _pieces(len(chosen))]
+        return cls(stored, shift[first:], scale[first:], design.intercept, count)
 
     @property
     def n_rows(self) -> int:
-        return self.X.shape[2]
+        return self.X[0].shape[1]
+
+    def _each(self, product: Callable[[Array, slice], Array]) -> list[Array]:
+        pieces = zip(self.X, _pieces(self.width), strict=True)
+        return [_if_used(self.count, piece, partial(product, x, piece)) for x, piece in pieces]
 
     def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
-        parts = theta.reshape(-1, BAND, *theta.shape[1:])
-        zeros = jnp.zeros((self.n_rows, *theta.shape[1:]), theta.dtype)
-        return lax.fori_loop(
-            0, self.bands, lambda i, z: z + cross(cell(self.X[i]), parts[i]), zeros
-        )
+        return reduce(jnp.add, self._each(lambda x, piece: cross(theta[piece], cell(x)).T))
 
     def pull(self, response: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
-        def band(i: Array, pulled: Array) -> Array:
-            return pulled.at[i].set(matmul(cell(self.X[i]), response), mode="promise_in_bounds")
+        return jnp.concatenate(self._each(lambda x, _: matmul(cell(x), response)))
 
-        zeros = jnp.zeros((*self.X.shape[:2], *response.shape[1:]), response.dtype)
-        return lax.fori_loop(0, self.bands, band, zeros).reshape(-1, *response.shape[1:])
+
+def _if_used(count: Array, piece: slice, compute: Callable[[], Array]) -> Array:
+    if piece.start == 0:
+        return compute()
+    return lax.cond(count > piece.start, compute, partial(zeros_like_result, compute))

@@ -13,11 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, cross, epsilon, matmul, zeros_like_result
+from jaxlogit._src.basics.arrays import (
+    PRECISION,
+    along_rows,
+    cross,
+    epsilon,
+    matmul,
+    zeros_like_result,
+)
 
 PILOT_ROWS = 2048
-_CPU_BLOCK_CELLS = 2**19
+_CPU_BLOCK_CELLS = 2**21
 _ACCELERATOR_BLOCK_CELLS = 2**26
+_CACHED_CELLS = 2**23
 _MIN_BLOCK_ROWS = 1024
 _MIN_SWEEP_ROWS = 64
 
@@ -99,23 +107,48 @@ class Design:
         `respond(z, weights, *rows)` gives a block's `(r, totals)`, both linear in its weights.
         """
 
-        def kernel(block: Array, weights: Array, *rows: Any) -> tuple[Array, Any]:
-            z = matmul(block, theta)
-            response, totals = respond(z, weights, *rows)
-            return z, (cross(response, block), totals)
+        coef, level = self._split(theta, self.scale)
 
-        z, (pulled, totals) = self.scan(kernel, weights, *rows, least_rows=_MIN_SWEEP_ROWS)
-        return z, pulled.T, totals
+        def kernel(x: Array, weights: Array, *rows: Any) -> tuple[Array, Any]:
+            centred = x - self.shift
+            z = _product(centred, coef) + level
+            response, totals = respond(z, weights, *rows)
+            return z, (response.sum(axis=0), cross(response, centred), totals)
+
+        # As one block, X is centred once for all passes. That pays while it stays in cache.
+        whole = theta.ndim == 1 and self.X.size <= _CACHED_CELLS
+        least_rows = self.n_rows if whole else _MIN_SWEEP_ROWS
+        z, (summed, pulled, totals) = self.scan_rows(kernel, least_rows, weights, *rows)
+        return z, self._join(summed, pulled.T, self.scale), totals
 
     def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
-        """`cell(A) @ theta`."""
-        unused = jnp.ones(self.n_rows, theta.dtype)
-        return self.scan(lambda block, _: (matmul(cell(block), theta), None), unused)[0]
+        """`cell(A) @ theta`, for a `cell` that leaves 1 as it is."""
+        coef, level = self._split(theta, jnp.ones_like(self.scale))
+
+        def kernel(x: Array, _: Array) -> tuple[Array, None]:
+            return _product(cell(self._features(x)), coef) + level, None
+
+        return self.scan_rows(kernel, _MIN_SWEEP_ROWS, jnp.ones(self.n_rows))[0]
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
         """`A.T @ weights` and `(A**2).T @ weights`."""
-        first, second = self.total(lambda a, w: (cross(w, a), cross(w, _square(a))), weights)
-        return first.T, second.T
+
+        def kernel(x: Array, w: Array) -> tuple[None, tuple[Array, Array, Array]]:
+            a = self._features(x)
+            return None, (w.sum(axis=0), cross(w, a), cross(w, _square(a)))
+
+        summed, first, second = self.scan_rows(kernel, _MIN_SWEEP_ROWS, weights)[1]
+        ones = jnp.ones_like(self.scale)
+        return self._join(summed, first.T, ones), self._join(summed, second.T, ones)
+
+    def _split(self, theta: Array, scale: Array) -> tuple[Array, Any]:
+        """The intercept is handled apart, because padding a block costs more than a pass."""
+        coef = theta[int(self.intercept) :] * along_rows(scale, theta)
+        return coef, theta[0] if self.intercept else 0
+
+    def _join(self, first: Array, others: Array, scale: Array) -> Array:
+        others = others * along_rows(scale, others)
+        return jnp.concatenate([first[None], others]) if self.intercept else others
 
     def column_variance(self, weights: Array) -> Array:
         """Of the columns of X, under weights that sum to 1; exactly 0 for a constant column."""
@@ -146,19 +179,34 @@ class Design:
         weights: Array,
         *rows: Any,
         merge: Callable[[Array, Array], Array] = jnp.add,
-        least_rows: int = _MIN_BLOCK_ROWS,
     ) -> tuple[Any, Any]:
         """Run `kernel(block, weights, *rows) -> (per_row, totals)` over the blocks of A.
 
         The last block overlaps the one before it, and the repeated rows get zero weight. So
         `totals` must ignore rows of zero weight, and `per_row` must not depend on the weights.
         """
+
+        def on_rows(x: Array, *others: Any) -> tuple[Any, Any]:
+            widths = ((0, 0), (int(self.intercept), 0))
+            return kernel(jnp.pad(self._features(x), widths, constant_values=1), *others)
+
+        return self.scan_rows(on_rows, _MIN_BLOCK_ROWS, weights, *rows, merge=merge)
+
+    def scan_rows(
+        self,
+        kernel: Callable[..., tuple[Any, Any]],
+        least_rows: int,
+        weights: Array,
+        *rows: Any,
+        merge: Callable[[Array, Array], Array] = jnp.add,
+    ) -> tuple[Any, Any]:
+        """As `scan`, over blocks of X itself."""
         n = self.n_rows
         on_cpu = jax.default_backend() == "cpu"
         cells = _CPU_BLOCK_CELLS if on_cpu else _ACCELERATOR_BLOCK_CELLS
         count = -(-n // max(cells // self.width, least_rows))
         if count == 1:
-            return kernel(self._working(self.X), weights, *rows)
+            return kernel(self.X, weights, *rows)
         size = -(-n // count)
 
         def visit(index: Array) -> tuple[Array, Any, Any]:
@@ -168,7 +216,7 @@ class Design:
                 (self.X, weights, *rows),
             )
             is_new = along_rows(start + jnp.arange(size) >= index * size, w)
-            return start, *kernel(self._working(x), jnp.where(is_new, w, 0), *others)
+            return start, *kernel(x, jnp.where(is_new, w, 0), *others)
 
         def accumulate(index: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
             start, per_row, totals = visit(index)
@@ -187,9 +235,15 @@ class Design:
         per_row = jax.tree.map(lambda a: jnp.zeros((n, *a.shape[1:]), a.dtype), per_row)
         return lax.fori_loop(0, count, accumulate, (per_row, totals))
 
-    def _working(self, x: Array) -> Array:
-        block = (x - self.shift) * self.scale
-        return jnp.pad(block, ((0, 0), (int(self.intercept), 0)), constant_values=1)
+    def _features(self, x: Array) -> Array:
+        return (x - self.shift) * self.scale
+
+
+def _product(block: Array, coef: Array) -> Array:
+    """`block @ coef`. With a vector on the left, a `vmap`'s lanes come out untransposed."""
+    if coef.ndim == 2:
+        return matmul(block, coef)
+    return lax.dot_general(coef, block, (((0,), (1,)), ((), ())), precision=PRECISION)
 
 
 def _square(a: Array) -> Array:

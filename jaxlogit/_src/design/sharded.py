@@ -47,13 +47,20 @@ def program(function: Callable[..., T]) -> Any:
 class ShardedDesign(Design):
     can_take_rows = False
 
-    def scan(  # type: ignore[override]
-        self, kernel: Callable[..., tuple[Any, Any]], weights: Array, *rows: Any, **options: Any
+    def scan_rows(
+        self,
+        kernel: Callable[..., tuple[Any, Any]],
+        least_rows: int,
+        weights: Array,
+        *rows: Any,
+        **options: Any,
     ) -> tuple[Any, Any]:
         shards = shard_count(self.X)
 
         def one_shard(X: Array, *local: Any) -> tuple[Any, Any]:
-            return Design(X, self.shift, self.scale, self.intercept).scan(kernel, *local, **options)
+            return Design(X, self.shift, self.scale, self.intercept).scan_rows(
+                kernel, least_rows, *local, **options
+            )
 
         runs = jax.tree.map(
             lambda a: a.reshape(shards, len(a) // shards, *a.shape[1:]), (self.X, weights, *rows)

@@ -93,14 +93,11 @@ class SparseDesign(TwoPassDesign):
         return replace(self.X, values=cell(self.X.values))
 
     def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
-        coef = theta[int(self.intercept) :] * along_rows(cell(self.scale), theta)
-        return self._cells(cell).times(coef) + (theta[0] if self.intercept else 0)
+        coef, level = self._split(theta, cell(self.scale))
+        return self._cells(cell).times(coef) + level
 
     def pull(self, response: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
-        pulled = self._cells(cell).pull(response) * along_rows(cell(self.scale), response)
-        if not self.intercept:
-            return pulled
-        return jnp.concatenate([response.sum(axis=0, keepdims=True), pulled])
+        return self._join(response.sum(axis=0), self._cells(cell).pull(response), cell(self.scale))
 
     def column_variance(self, weights: Array) -> Array:
         X, counted = self.X, (weights > 0).astype(weights.dtype)

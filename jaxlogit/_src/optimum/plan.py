@@ -15,7 +15,7 @@ from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
 from jaxlogit._src.solvers.newton import Newton
 
-_CHEAP_HESSIAN_PRODUCTS = 5e7
+_CHEAP_PRODUCTS = 5e7
 _MAX_SAMPLED_PARAMETERS = 512
 _MAX_SHARED_WIDTH = 2048
 
@@ -43,12 +43,13 @@ def plan(objective: Objective, solver: Solver | None, lanes_share_X: bool) -> Pl
         return Plan(PreconditionedLBFGS(), factored(objective))
     n, size = objective.design.n_rows, objective.size
     design = objective.design
-    if design.has_blocks and not lanes_share_X and size <= min(_MAX_SAMPLED_PARAMETERS, max(n, 64)):
-        if n * size**2 <= _CHEAP_HESSIAN_PRODUCTS:
+    if design.has_blocks and not lanes_share_X:
+        if size <= min(_MAX_SAMPLED_PARAMETERS, max(n, 64)) and n * size**2 <= _CHEAP_PRODUCTS:
             return Plan(Newton(), factored(objective))
-        rows = max(2048, 40 * size if len(objective.shape) == 1 else 8 * size)
-        sample = None
-        if 2 * rows < n and design.can_take_rows:
-            sample = (row_importance(objective.design, objective.weights, rows), rows)
-        return Plan(PreconditionedLBFGS(), factored(objective, sample))
-    return Plan(PreconditionedLBFGS(), _matrix_free(objective), 4)
+        if size * design.width <= _MAX_SAMPLED_PARAMETERS**2 and design.width <= n:
+            rows = max(2048, 40 * design.width, min(n // 32, 200 * design.width))
+            sample = None
+            if 2 * rows < n and design.can_take_rows:
+                sample = (row_importance(design, objective.weights, rows), rows)
+            return Plan(PreconditionedLBFGS(), factored(objective, sample, coupled=False), 3)
+    return Plan(PreconditionedLBFGS(), _matrix_free(objective), 12)

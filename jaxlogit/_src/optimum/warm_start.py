@@ -13,15 +13,17 @@ from jaxlogit._src.solvers.line_search import line_search
 
 _ROWS_PER_PARAMETER = 100
 _LEAST_ROWS = 4096
+_AMPLE_ROWS = 20_000
 _MAX_STEPS = 8
 
 
 def sample_size(objective: Objective) -> int:
     """The rows to sample, or 0 where a sample would save nothing."""
     design = objective.design
-    size = max(_LEAST_ROWS, _ROWS_PER_PARAMETER * objective.size)
+    size = max(_ROWS_PER_PARAMETER * objective.size, min(design.n_rows // 16, _AMPLE_ROWS))
     applies = len(objective.shape) == 1 and design.can_take_rows and objective.convex
-    return size if applies and objective.penalty.smooth and 16 * size <= design.n_rows else 0
+    pays = _LEAST_ROWS <= size <= design.n_rows // 16
+    return size if applies and pays and objective.penalty.smooth else 0
 
 
 def _sample_optimum(objective: Objective, theta: Array, size: int) -> tuple[Array, Array]:

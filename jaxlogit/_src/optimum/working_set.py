@@ -66,7 +66,8 @@ def solve_on_working_sets(
         urge = by_row(jnp.abs(point.gradient) / along_rows(penalty.l1, point.theta))
         violates = by_row(penalty.face(point.theta, point.gradient).open)
         urge = jnp.where(violates, urge, jnp.where(urge < 1, urge, 0))
-        chosen = lax.top_k(jnp.where(needed, jnp.inf, urge), size)[1]
+        # Without the barrier, XLA merges later slices into this and then sorts every column.
+        chosen = lax.optimization_barrier(lax.top_k(jnp.where(needed, jnp.inf, urge), size))[1]
         # Doubling keeps a cold start from filling the set with columns that soon drop out.
         wanted = jnp.minimum((needed | (urge > _NEAR)).sum(), 2 * needed.sum() + BAND // 2)
         count = jnp.minimum(-(-wanted // BAND) * BAND, size).astype(jnp.int32)

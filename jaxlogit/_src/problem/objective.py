@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import along_rows, inner
+from jaxlogit._src.basics.arrays import along_rows, cross, inner
 from jaxlogit._src.basics.models import Linear, Model, Softmax
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design import Design
@@ -125,7 +125,9 @@ class Objective:
 
     def class_shares(self) -> Array:
         """The weighted share of each class, with a binary target counted as two classes."""
-        return jnp.sum(self.weights[:, None] * self.class_targets(), axis=0)
+        if isinstance(self.model, Softmax):
+            return cross(self.weights, self.targets)
+        return jnp.stack([inner(self.weights, y) for y in (1 - self.targets, self.targets)])
 
     def class_targets(self) -> Array:
         if isinstance(self.model, Softmax):
