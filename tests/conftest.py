@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import json
 import os
@@ -19,6 +20,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Tracing makes many small objects, and records pytest's deep stack for every operation.
+    gc.set_threshold(200_000, 50, 50)
+    jax.config.update("jax_include_full_tracebacks_in_locations", False)
     if config.getoption("--quick-compile"):
         flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
         if jax.__version_info__ < (0, 11):  # later versions reject this flag

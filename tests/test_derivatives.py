@@ -145,14 +145,13 @@ def test_a_failed_lane_adds_nothing_to_a_shared_gradient():
 def test_memory_does_not_grow_with_the_iterations():
     X, y = simulate()
 
-    def program(max_iter):
+    def temporaries(max_iter):
         def loss(X):
             return jl.fit(X, y, solver=jl.LBFGS(), max_iter=max_iter).params.coef.sum()
 
-        return str(jax.make_jaxpr(jax.grad(loss))(X)).replace(str(max_iter), "limit")
+        return jax.jit(jax.grad(loss)).lower(X).compile().memory_analysis().temp_size_in_bytes
 
-    few, many = program(7777), program(9999)
-    assert "[limit]" not in many and "[limit," not in many and len(few) == len(many)
+    assert temporaries(10_000) < 1.1 * temporaries(10)
 
 
 def test_second_derivative_in_a_bound():

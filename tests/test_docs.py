@@ -1,6 +1,7 @@
 """Every example in the README, the manual and the docstrings runs."""
 
 import doctest
+import inspect
 import re
 from pathlib import Path
 
@@ -30,9 +31,9 @@ def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring_prints_what_it_says(name):
-    example = doctest.DocTestParser().get_doctest(
-        getattr(jl, name).__doc__, dict(vars(jl)), name, None, 0
-    )
+    documented = getattr(jl, name)
+    names = vars(inspect.getmodule(documented)) | vars(jl)
+    example = doctest.DocTestParser().get_doctest(documented.__doc__, names, name, None, 0)
     assert doctest.DocTestRunner().run(example).failed == 0
 
 

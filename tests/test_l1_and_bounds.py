@@ -61,9 +61,7 @@ def test_elastic_net_equals_scikit_learn_and_meets_the_optimality_conditions(har
 def test_raw_correlated_columns():
     X, y = load_breast_cancer(return_X_y=True)
     for l1 in (1e-2, 1e-4):
-        result = jl.fit(X, y, l1=l1)
-        print(result.params.coef[2], result.gap, reference.box_optimum(X, y, l1=l1).coef[2])
-        assert_optimal(result, X, y, l1=l1)
+        assert_optimal(jl.fit(X, y, l1=l1), X, y, l1=l1)
 
 
 @pytest.mark.parametrize("model", MODELS[:2], ids=name)
@@ -95,7 +93,7 @@ def test_standardize_equals_a_fit_to_scaled_columns():
     X, y = simulate()
     X = X * [1e3, 1, 1e-3, 1, 0] + [5e3, 0, 0, 0, 0.1]
     weights = np.arange(N) % 3
-    X[weights == 0] = 9.97e36  # netCDF's mark for no data
+    X[weights == 0] = 1e33  # a mark for no data, whose square overflows
     spread = np.repeat(X, weights, axis=0)[:, :4].std(axis=0)
     result = jl.fit(X, y, l1=0.02, l2=0.05, weights=weights, standardize=True)
     kept = weights > 0

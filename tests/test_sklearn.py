@@ -20,7 +20,7 @@ from jaxlogit.sklearn import LogisticRegression, LogisticRegressionCV
 from jaxlogit.sklearn._padding import padded_shape
 from jaxlogit.sklearn._parameters import allowed_gap
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore::FutureWarning:sklearn")]
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:sklearn")
 
 FLOAT32_ROUNDING = "It compares two fits to 1e-7, which is float32's rounding. It passes under x64."
 EXPECTED_FAILURES = {

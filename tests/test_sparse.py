@@ -53,9 +53,8 @@ def test_every_format(make):
     result = jl.fit(sparse, y, l2=1e-2, standardize=True)
     l2 = 1e-2 * np.where(X.var(axis=0) > 0, X.var(axis=0), 1)
     assert result.converged and reference.true_gap(result.params, X, y, l2=l2) < 1e-6
-    np.testing.assert_allclose(
-        jl.logits(result.params, sparse), jl.logits(result.params, X), atol=1e-5
-    )
+    coef = np.cos(np.arange(30)) * np.logspace(1, -2, 30) * (np.arange(30) > 0)
+    np.testing.assert_allclose(jl.logits(jl.Params(coef, 0.5), sparse), X @ coef + 0.5, atol=1e-5)
     assert getattr(sparse, "nnz", None) == stored
 
 

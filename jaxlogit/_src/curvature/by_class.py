@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxlogit._src.basics.arrays import cross, matmul
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.curvature.whitening import damped_inverse_factor
+from jaxlogit._src.design.whitening import damped_inverse_factor
 from jaxlogit._src.problem.objective import Objective
 
 _DAMPING = 0.1

@@ -10,7 +10,7 @@ from jaxlogit._src.basics.arrays import cross, inner, matmul
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.by_class import class_blocks
 from jaxlogit._src.curvature.sampling import draw_rows
-from jaxlogit._src.curvature.whitening import damped_inverse_factor, whitening
+from jaxlogit._src.design.whitening import damped_inverse_factor, whitening
 from jaxlogit._src.problem.objective import Objective, Point
 
 

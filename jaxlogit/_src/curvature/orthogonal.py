@@ -10,7 +10,7 @@ from jaxlogit._src.basics.arrays import divide, epsilon
 from jaxlogit._src.basics.links import log_softmax_tangent
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.factored import from_factor
-from jaxlogit._src.curvature.whitening import ALIASED_EPSILONS
+from jaxlogit._src.design.whitening import ALIASED_EPSILONS
 from jaxlogit._src.problem.objective import Objective, Point
 
 

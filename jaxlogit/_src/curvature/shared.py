@@ -11,7 +11,7 @@ from jaxlogit._src.basics.arrays import along_rows, cross, divide, inner, matmul
 from jaxlogit._src.basics.lanes import range_over_lanes
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.diagonal import column_scaling
-from jaxlogit._src.curvature.whitening import whiten
+from jaxlogit._src.design.whitening import whiten
 from jaxlogit._src.problem.objective import Objective, Point
 
 _TYPICAL_VARIANCE = 0.05

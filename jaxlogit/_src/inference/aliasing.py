@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import along_rows, cross, epsilon, matmul
-from jaxlogit._src.curvature.whitening import whiten
 from jaxlogit._src.design import Design
+from jaxlogit._src.design.whitening import whiten
 from jaxlogit._src.problem.inputs import Inputs
 
 # Text files hold about 15 digits, so float64 data is seldom exact to its own precision.

@@ -15,8 +15,8 @@ from jax import Array, lax
 from jaxlogit._src.basics import models
 from jaxlogit._src.basics.arrays import cross, epsilon, matmul
 from jaxlogit._src.basics.models import Model
-from jaxlogit._src.curvature.whitening import inverse_factor, whiten
 from jaxlogit._src.design import Design
+from jaxlogit._src.design.whitening import inverse_factor, whiten
 from jaxlogit._src.inference.aliasing import unused
 from jaxlogit._src.problem.objective import Objective
 

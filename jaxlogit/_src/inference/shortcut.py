@@ -14,8 +14,8 @@ from jaxlogit._src.basics import models
 from jaxlogit._src.basics.arrays import cross, epsilon, inner, matmul
 from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.basics.types import Result, Status
-from jaxlogit._src.curvature.whitening import inverse_factor
 from jaxlogit._src.design.sharded import shard_count
+from jaxlogit._src.design.whitening import inverse_factor
 from jaxlogit._src.inference.information import Information, row_slopes
 from jaxlogit._src.optimum.solving import Controls, Settings
 from jaxlogit._src.problem.inputs import Inputs

@@ -97,7 +97,7 @@ def gap_certificate(objective: Objective, controls: Controls) -> GapCertificate:
     tol = jnp.asarray(tol, weights.dtype)
     relative = jnp.zeros((), bool)
     if isinstance(objective.model, Linear):
-        level = objective.targets[weights.argmax()]
+        level = jnp.where(weights > 0, objective.targets, -jnp.inf).max()
         y = objective.targets - level
         variance = inner(weights, (y - inner(weights, y)) ** 2)
         # A constant y has no scale but its size.

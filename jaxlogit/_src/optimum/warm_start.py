@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import cross, divide, inner, matmul, zeros_like_result
-from jaxlogit._src.curvature.whitening import inverse_factor
 from jaxlogit._src.design import pilot_rows
+from jaxlogit._src.design.whitening import inverse_factor
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.line_search import line_search
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics import models
-from jaxlogit._src.curvature.whitening import whiten
+from jaxlogit._src.design.whitening import whiten
 from jaxlogit._src.problem.objective import Hessian, Objective, Point
 
 

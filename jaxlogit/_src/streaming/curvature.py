@@ -11,8 +11,8 @@ from jaxlogit._src.basics.arrays import cross, epsilon, inner, matmul
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.diagonal import column_scaling
 from jaxlogit._src.curvature.factored import from_factor
-from jaxlogit._src.curvature.whitening import damped_inverse_factor, whiten
 from jaxlogit._src.design import Design
+from jaxlogit._src.design.whitening import damped_inverse_factor, whiten
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.streaming.objective import StreamObjective
 

@@ -14,7 +14,7 @@ from jaxlogit._src.basics import models
 from jaxlogit._src.basics.arrays import cross, matmul
 from jaxlogit._src.basics.models import Binary, OneVsAll, Softmax
 from jaxlogit._src.basics.types import Params
-from jaxlogit._src.curvature.whitening import damped_inverse_factor
+from jaxlogit._src.design.whitening import damped_inverse_factor
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.reporting import is_concrete
