@@ -14,7 +14,7 @@ demo: install
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 
 test: install
-	$(PYTEST) -m optimized $(ARGS)
+	$(PYTEST) -m optimized --dist load $(ARGS)
 	$(PYTEST) -m "not optimized" --quick-compile $(ARGS)
 
 test-core: install

@@ -67,7 +67,13 @@ SOLVERS = [
 ]
 
 
-@pytest.mark.parametrize("solver", [*SOLVERS, jl.GradientDescent(0.5), optax.adam(0.05)], ids=name)
+@pytest.mark.parametrize(
+    ("dtype", "solver"),
+    [(np.float32, solver) for solver in [*SOLVERS, jl.GradientDescent(0.5), optax.adam(0.05)]]
+    + [(np.float64, None), (np.float64, jl.LBFGS())],
+    indirect=["dtype"],
+    ids=lambda value: getattr(value, "__name__", name(value)),
+)
 def test_no_solver_claims_falsely_under_jit(hard_cases, dtype, solver):
     fit = jax.jit(lambda case: jl.fit(**case, solver=solver, max_iter=300))
     for recipe in SOLVABLE + BEYOND_FLOAT32 + SEPARATED:

@@ -17,7 +17,6 @@ def test_intervals_cover_as_often_as_they_say(tmp_path):
     assert imread(tmp_path / "coverage.png")[..., :3].std() > 0.05
 
 
-@pytest.mark.core
 def test_lanes_are_right_whatever_their_neighbours():
     X, y = coverage.simulate(2_000)  # the experiment's shape, so that both run one program
     X[:5], y[:5] = X[0], y[0]

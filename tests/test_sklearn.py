@@ -70,6 +70,7 @@ def compilations():
     [LogisticRegression(), LogisticRegressionCV(Cs=[0.1, 10.0], cv=3)],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
 )
+@pytest.mark.core
 def test_estimator_checks(estimator, check):
     check(estimator)
 
@@ -80,6 +81,7 @@ def test_the_expected_failures_pass_under_x64(name, x64):
 
 
 @pytest.mark.parametrize("ours", [LogisticRegression, LogisticRegressionCV])
+@pytest.mark.core
 def test_scikit_learn_s_parameters_are_all_taken(ours):
     theirs = getattr(linear_model, ours.__name__)
     assert inspect.signature(theirs).parameters.keys() <= ours().get_params().keys()
@@ -91,6 +93,7 @@ def test_scikit_learn_s_parameters_are_all_taken(ours):
 
 @pytest.mark.parametrize("k", [2, 3])
 @pytest.mark.parametrize("class_weight", [None, "balanced", {"ant": 3.0}], ids=str)
+@pytest.mark.core
 def test_matches_scikit_learn(k, class_weight):
     X, y = table(k=k)
     weights = np.arange(len(y)) % 4
@@ -124,6 +127,7 @@ def test_matches_scikit_learn(k, class_weight):
     ],
     ids=str,
 )
+@pytest.mark.core
 def test_every_spelling_of_a_penalty_is_solved(keywords, alpha, l1_ratio):
     X, y = table()
     model = LogisticRegression(**keywords).fit(X, y)

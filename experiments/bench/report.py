@@ -17,7 +17,8 @@ from experiments.bench.records import Limit, Measurement
 
 COLUMNS = (
     *("row", "X", "warm", "from NumPy", "first call", "iterations", "bare pass"),
-    *("fastest peer", "peer's time", "speed-up", "speed-up from NumPy", "target", "verdict"),
+    *("fastest peer", "peer's time", "speed-up", "speed-up from NumPy", "over scikit-learn"),
+    *("target", "verdict"),
 )
 
 
@@ -69,6 +70,7 @@ class Report:
         row, target = self.rows[name], self.targets[name]
         solved = [(peer.seconds, peer.name) for peer in row.peers if peer.seconds]
         peer_seconds, peer_name = min(solved) if solved else (None, "-")
+        sklearn = [seconds for seconds, peer in solved if peer.startswith("scikit-learn")]
 
         def speed_up(seconds: float | None) -> str:
             if row.missed_lanes or peer_seconds is None or seconds is None:
@@ -93,6 +95,7 @@ class Report:
             peer_name,
             _duration(peer_seconds),
             *map(speed_up, (row.seconds, row.from_numpy)),
+            f"{sklearn[0] / row.seconds:.3g}x" if sklearn and not row.missed_lanes else "-",
             "-" if target is None else f"{target:.2g}x",
             verdict,
         ]

@@ -46,7 +46,9 @@ def _sample_optimum(objective: Objective, theta: Array, size: int) -> tuple[Arra
         return after, steps + 1, moved & far & (steps + 1 < _MAX_STEPS)
 
     first = sample.evaluate(theta)
-    last = lax.while_loop(lambda state: state[2], step, (first, 0, jnp.ones((), bool)))[0]
+    last = lax.while_loop(lambda state: state[2], step, (first, jnp.int32(0), jnp.ones((), bool)))[
+        0
+    ]
     return last.theta, first.value
 
 
