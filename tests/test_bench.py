@@ -79,7 +79,7 @@ def test_a_miss_earns_no_speed_up():
     report = Report(quick=False, targets=dict.fromkeys(rows, 8), rows=rows)
     hit, missed = report.to_markdown().splitlines()[2:4]
 
-    assert "| fast | 7.00 s | 7x | - | 8x | solved, short |" in hit
+    assert "| fast | 7.00 s | 7x | - | - | 8x | solved, short |" in hit
     assert "| - | - | 8x | MISS: 1 of 4 unsolved" in missed
 
 
