@@ -46,12 +46,14 @@ def select(condition: Array, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
-def only_if(condition: Array, function: Callable[[], T], otherwise: T) -> T:
+def only_if(condition: Array, function: Callable[[Any], T], operand: Any, otherwise: T) -> T:
     """`lax.cond` as a loop of one step or none, which under `vmap` runs only if some lane asks."""
-    done = jnp.zeros((), bool)
-    return lax.while_loop(
-        lambda state: state[0], lambda _: (done, function()), (condition, otherwise)
-    )[1]
+
+    def once(state: tuple[Array, T]) -> tuple[Array, T]:
+        # Tied to the loop's state, the work cannot be hoisted out of the loop.
+        return jnp.zeros((), bool), function(lax.optimization_barrier((state[0], operand))[1])
+
+    return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
 
 
 def zeros_like_result(function: Callable[..., T], *args: Any) -> T:

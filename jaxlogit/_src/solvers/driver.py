@@ -7,6 +7,7 @@ condition inside one loop would run it at every step.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -147,9 +148,8 @@ def drive(
         estimate = judge.estimate(run.walk.point, preconditioner, schedule.eager)
         walk = run.walk._replace(estimate=estimate)
         examined = looks_solved(walk, run.trigger) | ended(walk)
-        verdict = only_if(
-            examined, lambda: judge.examine(walk.point, preconditioner, examined), run.verdict
-        )
+        examine = partial(judge.examine, preconditioner=preconditioner, wanted=examined)
+        verdict = only_if(examined, examine, walk.point, run.verdict)
         running = ~(ended(walk) | (examined & verdict.finished))
         shortfall = jnp.minimum(divide(judge.goal(walk.point), verdict.gap), 1)
         trigger = jnp.where(examined, estimate * jnp.clip(shortfall, 0.01, 1) / 2, run.trigger)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import along_rows, epsilon
+from jaxlogit._src.basics.arrays import along_rows, epsilon, only_if
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.problem.objective import Objective, Point
@@ -58,6 +58,16 @@ def separating_direction(
     objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Array
 ) -> tuple[Array, Array]:
     """Whether a separating direction was found, and which rows of `theta` it uses."""
+    unpenalized = objective.penalty.unpenalized[int(objective.design.intercept) :].any()
+    nothing = jnp.zeros((), bool), jnp.zeros(len(point.theta), bool)
+    return only_if(
+        wanted & unpenalized, partial(_search, objective, preconditioner), point, nothing
+    )
+
+
+def _search(
+    objective: Objective, preconditioner: Preconditioner, point: Point
+) -> tuple[Array, Array]:
     lower, upper = objective.penalty.box(point.theta)
     # A bound on the side that a coefficient has gone to keeps it finite.
     unbounded = jnp.isinf(jnp.where(point.theta > 0, upper, lower))
@@ -118,7 +128,7 @@ def separating_direction(
         held=margins < SATURATED_MARGIN,
         rounds=jnp.int32(0),
         found=jnp.zeros((), bool),
-        searching=wanted & has_free_feature & (over_rows(margins).max() > SATURATED_MARGIN),
+        searching=has_free_feature & (over_rows(margins).max() > SATURATED_MARGIN),
     )
     search = lax.while_loop(lambda search: search.searching, attempt, start)
     used = row_sizes(search.direction) > 0

@@ -5,15 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.api.labels import group_numbers
+from jaxlogit._src.basics.arrays import select
 from jaxlogit._src.basics.types import Result
 from jaxlogit._src.design.sharded import program
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.options import count, random_key
-from jaxlogit._src.optimum.solving import Controls, Settings
+from jaxlogit._src.optimum.solving import Controls, Settings, null_params
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
@@ -83,6 +84,13 @@ def _compiled(
     settings: _Settings, inputs: Inputs, controls: Controls, key: Array, units: Array | None
 ) -> Result:
     inputs = inputs.as_floats()
+    if controls.init is None and controls.solver is None and not settings.history:
+        # Every resample's optimum is near that of the data itself.
+        whole = lax.stop_gradient(batches.one_fit(settings, inputs, controls))
+        start = select(
+            whole.converged, whole.params, lax.stop_gradient(null_params(settings, inputs))
+        )
+        controls = controls._replace(init=jax.tree.map(jnp.nan_to_num, start))
 
     def lane(resample: Array) -> Result:
         counts = _draw(key, resample, units, settings.n_units)
