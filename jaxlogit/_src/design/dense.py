@@ -1,6 +1,6 @@
 """The products with a dense X.
 
-Solvers see the working matrix `A = [1, (X - shift) * scale]`. It is never stored: each product
+Solvers see the working matrix `A = [1, (X - shift) * scale]`. Unless it is small, each product
 builds it one block of rows at a time, while that block is in cache.
 """
 
