@@ -24,7 +24,7 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
         type=lambda path: Path(path).absolute(),
         default=".venv-peers/bin/python",
         metavar="PATH",
-        help="the interpreter that has glum, glmnet and adelie (default: %(default)s)",
+        help="the interpreter that has glum, glmnet, adelie and skglm (default: %(default)s)",
     )
     add(
         "--output",

@@ -42,6 +42,13 @@ class Problem:
     n_logits: int = 1  # of one lane: 1 if binary, the number of classes if softmax
     folds: np.ndarray | None = None  # each row's fold, where lanes are penalties x folds
 
+    @property
+    def is_sweep(self) -> bool:
+        """Whether there are several lanes, and they differ only in their penalties."""
+        first, *others = self.lanes
+        alike = (lane.y is first.y and lane.weights is first.weights for lane in others)
+        return bool(others) and all(alike)
+
     def astype(self, dtype: str) -> Problem:
         return replace(self, X=self.X.astype(dtype, copy=False))
 

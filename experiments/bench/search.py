@@ -122,6 +122,8 @@ class Search:
     def run(self) -> PeerTime:
         peer, cores = self.job.peer, os.cpu_count() or 1
         thread_counts = sorted({cores, 1}, reverse=True) if peer.tunes_threads else [cores]
+        if hasattr(self.module, "warm_up"):
+            self.module.warm_up(self.job.problem)
         for solver in self.module.solvers(self.job.problem):
             rung = FIRST_RUNG
             for dtype, threads in itertools.product(self.module.DTYPES, thread_counts):

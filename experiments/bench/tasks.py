@@ -11,7 +11,17 @@ import jax
 import numpy as np
 
 import jaxlogit as jl
-from experiments.bench.peers import ADELIE, GLMNET, GLUM, OPTAX, SKLEARN, SKLEARN_CV, Peer
+from experiments.bench.peers import (
+    ADELIE,
+    GLMNET,
+    GLUM,
+    GLUM_PATH,
+    OPTAX,
+    SKGLM,
+    SKLEARN,
+    SKLEARN_CV,
+    Peer,
+)
 from experiments.bench.problem import Lane, Problem
 
 PENALTIES = np.logspace(0, -5, 32)
@@ -28,7 +38,7 @@ class Task:
 
 def binary(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
     call = partial(jl.fit, l2=l2) if l2 else jl.fit
-    return Task(Problem(X, [Lane(y, l2)]), y, call, [SKLEARN, GLUM, OPTAX])
+    return Task(Problem(X, [Lane(y, l2)]), y, call, [SKLEARN, GLUM, OPTAX, SKGLM])
 
 
 def softmax(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
@@ -45,7 +55,7 @@ def one_vs_all(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
     k = int(y.max()) + 1
     lanes = [Lane((y == label).astype(y.dtype), l2) for label in range(k)]
     call = partial(jl.fit, model=jl.OneVsAll(k), l2=l2)
-    return Task(Problem(X, lanes), y, call, [SKLEARN, GLUM, OPTAX])
+    return Task(Problem(X, lanes), y, call, [SKLEARN, GLUM, OPTAX, SKGLM])
 
 
 def cross_validation(X: np.ndarray, y: np.ndarray, *, n_folds: int) -> Task:
@@ -81,4 +91,5 @@ def l1_path(X: np.ndarray, y: np.ndarray) -> Task:
     """50 values down from the smallest l1 that zeroes every coefficient, given to all alike."""
     grid = np.abs(X.T @ (y - y.mean())).max() / len(y) * np.logspace(0, -1.5, 50)
     lanes = [Lane(y, l1=l1) for l1 in grid]
-    return Task(Problem(X, lanes), y, partial(jl.path, l1=grid), [GLMNET, ADELIE])
+    call = partial(jl.path, l1=grid)
+    return Task(Problem(X, lanes), y, call, [SKGLM, GLMNET, ADELIE, GLUM_PATH])
