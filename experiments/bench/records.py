@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
+
+from experiments.bench.peers import SKLEARN, SKLEARN_CV
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,16 @@ class PeerTime:
     name: str
     seconds: float | None
     detail: str
+
+
+def fastest(peers: Iterable[PeerTime]) -> PeerTime | None:
+    """The quickest of those that solved."""
+    return min((peer for peer in peers if peer.seconds), key=attrgetter("seconds"), default=None)
+
+
+def scikit_learn(peers: Iterable[PeerTime]) -> PeerTime | None:
+    """The quickest of scikit-learn's estimators that solved."""
+    return fastest(peer for peer in peers if peer.name.startswith((SKLEARN.name, SKLEARN_CV.name)))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jax
 
-from experiments.bench.records import Limit, Measurement
+from experiments.bench.records import Limit, Measurement, PeerTime, fastest, scikit_learn
 
 COLUMNS = (
     *("row", "X", "warm", "from NumPy", "first call", "iterations", "bare pass"),
@@ -68,14 +68,13 @@ class Report:
 
     def _cells(self, name: str) -> list[str]:
         row, target = self.rows[name], self.targets[name]
-        solved = [(peer.seconds, peer.name) for peer in row.peers if peer.seconds]
-        peer_seconds, peer_name = min(solved) if solved else (None, "-")
-        sklearn = [seconds for seconds, peer in solved if peer.startswith("scikit-learn")]
+        best = fastest(row.peers)
+        peer_seconds, peer_name = (best.seconds, best.name) if best else (None, "-")
 
-        def speed_up(seconds: float | None) -> str:
-            if row.missed_lanes or peer_seconds is None or seconds is None:
+        def speed_up(peer: PeerTime | None, seconds: float | None) -> str:
+            if row.missed_lanes or peer is None or peer.seconds is None or seconds is None:
                 return "-"
-            return f"{peer_seconds / seconds:.3g}x"
+            return f"{peer.seconds / seconds:.3g}x"
 
         if row.missed_lanes:
             verdict = (
@@ -94,8 +93,9 @@ class Report:
             _duration(row.bare_pass),
             peer_name,
             _duration(peer_seconds),
-            *map(speed_up, (row.seconds, row.from_numpy)),
-            f"{sklearn[0] / row.seconds:.3g}x" if sklearn and not row.missed_lanes else "-",
+            speed_up(best, row.seconds),
+            speed_up(best, row.from_numpy),
+            speed_up(scikit_learn(row.peers), row.seconds),
             "-" if target is None else f"{target:.2g}x",
             verdict,
         ]
