@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 import scipy.sparse as sp
 from scipy.optimize import minimize
@@ -13,6 +15,7 @@ from experiments.bench.problem import Lane, Problem
 DECREMENT = 1e-13  # far under any gap allowed, and above float64's rounding of the objective
 MAX_NEWTON_STEPS = 100
 BLOCK_ROWS = 50_000
+PRECONDITIONER_ROWS = 50_000
 
 
 def minima(problem: Problem) -> np.ndarray:
@@ -86,7 +89,10 @@ def _newton_step(design: np.ndarray, lane: Lane, gradient: np.ndarray, p: np.nda
     if sp.issparse(design):
         diagonal = (design * design).T @ variance + ridge[:, None]
     else:
-        scaled = (design * root[:, None] for root in np.sqrt(variance).T)
+        # Blocks that only precondition need only a sample of the rows. A binary one is the step.
+        stride = 1 if binary else math.ceil(len(design) / PRECONDITIONER_ROWS)
+        roots = np.sqrt(stride * variance[::stride]).T
+        scaled = (design[::stride] * root[:, None] for root in roots)
         inverses = np.linalg.inv([rows.T @ rows + np.diag(ridge) for rows in scaled])
         if binary:
             return inverses[0] @ gradient
