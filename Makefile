@@ -25,6 +25,7 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+# On a GPU, first: $(BIN)/pip install --editable ".[cuda]" torch
 bench: install
 	$(BIN)/python -m experiments.bench --peers-python $(PEERS_VENV)/bin/python $(ARGS)
 

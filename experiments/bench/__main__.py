@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
+
 from experiments.bench.records import MissingDataError, Settings
 from experiments.bench.report import Report
-from experiments.bench.rows import ROWS
+from experiments.bench.rows import ROWS, default_rows
 
 
 def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
     parser = argparse.ArgumentParser(prog="python -m experiments.bench", description=__doc__)
     add = parser.add_argument
     add("--data", type=Path, metavar="FOLDER", help="the real sets: NAME.npz, with X and y")
-    add("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="NAME", help="%(choices)s")
+    add(
+        "--only",
+        nargs="+",
+        choices=ROWS,
+        default=default_rows(jax.default_backend()),
+        metavar="NAME",
+        help="%(choices)s (default: all, less the rows for accelerators on a CPU)",
+    )
     add("--quick", action="store_true", help="small sizes, to check the benchmark itself")
     add("--no-peers", dest="peers", action="store_false", help="time jaxlogit alone")
     add(
@@ -57,4 +67,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    # Peers and some rows run in processes of their own, which need the accelerator's memory too.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     sys.exit(main())

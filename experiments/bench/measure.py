@@ -91,9 +91,9 @@ def _time_peers(task: Task, minima: np.ndarray, settings: Settings) -> list[Peer
     for peer in task.peers:
         python = settings.peers_python if peer.isolated else Path(sys.executable)
         if python is None or not python.exists():
-            times.append(PeerTime(peer.name, None, "not run: `make peers` installs it"))
+            times.append(PeerTime(peer.name, None, f"not run: {peer.how_to_install}"))
             continue
         to_beat = min((time.seconds for time in times if time.seconds), default=math.inf)
         job = search.Job(peer, task.problem, minima, to_beat, settings.budget)
-        times.append(search.tune(job, python))
+        times.append(search.tune(job, python, jax.default_backend()))
     return times

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from experiments.bench import tasks, workloads
 from experiments.bench.measure import measure
+from experiments.bench.peers import OPTAX, TORCH
 from experiments.bench.per_variable import measure_per_variable
 from experiments.bench.records import Measurement, MissingDataError, Settings
 from experiments.bench.scale import measure_growth, measure_stream
@@ -24,6 +25,7 @@ Source = Callable[[Settings], workloads.Data]
 class Row:
     target: float | None  # the fastest peer's time over jaxlogit's
     run: Callable[[Settings], Measurement]
+    for_accelerators: bool = False  # too large to run on a CPU unasked
 
 
 def generated(generator: Callable[..., workloads.Data], **size: int) -> Source:
@@ -44,6 +46,22 @@ def stored(name: str) -> Source:
 
 def timed(target: float, source: Source, task: Callable[..., tasks.Task], **options: Any) -> Row:
     return Row(target, lambda settings: measure(task(*source(settings), **options), settings))
+
+
+def accelerated(
+    task: Callable[..., tasks.Task], *, full: dict[str, int], quick: dict[str, int]
+) -> Row:
+    """A row beside the peers that can share jaxlogit's device; `task` takes the sizes."""
+
+    def run(settings: Settings) -> Measurement:
+        sizes = quick if settings.quick else full
+        return measure(replace(task(**sizes), peers=[TORCH, OPTAX]), settings)
+
+    return Row(None, run, for_accelerators=True)
+
+
+def default_rows(backend: str) -> list[str]:
+    return [name for name, row in ROWS.items() if backend != "cpu" or not row.for_accelerators]
 
 
 ROWS = {
@@ -70,4 +88,19 @@ ROWS = {
     "reuters_r8": timed(1.5, stored("reuters_r8"), tasks.sparse, l2=1e-5),
     "table-growth": Row(1 / 11, measure_growth),
     "table-stream": Row(None, measure_stream),
+    "table-large": accelerated(
+        lambda n: tasks.binary(*workloads.table(n), l2=1e-5),
+        full={"n": 10_000_000},
+        quick={"n": QUICK_ROWS},
+    ),
+    "embeddings-large": accelerated(
+        lambda n, d, k: tasks.softmax(*workloads.embeddings(n, d, k), l2=1e-3),
+        full={"n": 500_000, "d": 1_024, "k": 100},
+        quick={"n": QUICK_ROWS, "d": 64, "k": 10},
+    ),
+    "study-sweep": accelerated(
+        lambda n, lanes: tasks.l2_path(*workloads.study(n), n_penalties=lanes),
+        full={"n": 20_000, "lanes": 1_000},
+        quick={"n": QUICK_ROWS, "lanes": 8},
+    ),
 }

@@ -27,7 +27,7 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from experiments.bench.peers import Peer
+from experiments.bench.peers import BACKEND_VARIABLE, Peer
 from experiments.bench.problem import Answer, Judge, Problem
 from experiments.bench.records import PeerTime
 from experiments.bench.timing import best_time
@@ -65,14 +65,15 @@ class Trial(NamedTuple):
     configuration: Configuration
 
 
-def tune(job: Job, python: Path) -> PeerTime:
-    """Runs the search under the given interpreter."""
+def tune(job: Job, python: Path, backend: str) -> PeerTime:
+    """Runs the search under the given interpreter; `backend` is JAX's."""
     with tempfile.TemporaryDirectory() as folder:
         exchange = Path(folder, "exchange.pickle")
         # NumPy 1.26 cannot read NumPy 2's arrays under protocol 5.
         exchange.write_bytes(pickle.dumps(vars(job), protocol=4))
         # This process may already hold most of an accelerator's memory.
         environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        environment[BACKEND_VARIABLE] = backend
         command = [str(python), "-m", __name__, str(exchange)]
         subprocess.run(command, cwd=ROOT, env=environment, check=True)
         return pickle.loads(exchange.read_bytes())
@@ -131,7 +132,8 @@ class Search:
                 trials, cut_off = self._fork(self._explore, configuration, rung)
                 self.trials += trials
                 rung = trials[-1].rung if trials else rung
-                if cut_off and not trials and self.limit > COSTLY_SECONDS:
+                # A line search in float32 can stall on a large problem that float64 soon solves.
+                if cut_off and not trials and self.limit > COSTLY_SECONDS and not peer.on_device:
                     break
 
         name = f"{peer.name} {importlib.metadata.version(peer.distribution)}"
@@ -193,10 +195,18 @@ def _within(seconds: float, fit: Fit, tol: float) -> Answer:
     return answer
 
 
+def _search_if_installed(job: Job) -> PeerTime:
+    try:
+        search = Search(job)
+    except ImportError as reason:
+        return PeerTime(job.peer.name, None, f"not run: {reason}; {job.peer.how_to_install}")
+    return search.run()
+
+
 def main(exchange: Path) -> None:
     warnings.simplefilter("ignore")  # the judge decides what has converged
     job = Job(**pickle.loads(exchange.read_bytes()))
-    exchange.write_bytes(pickle.dumps(Search(job).run()))
+    exchange.write_bytes(pickle.dumps(_search_if_installed(job)))
 
 
 if __name__ == "__main__":

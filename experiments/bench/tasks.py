@@ -79,6 +79,12 @@ def penalty_vmap(X: np.ndarray, y: np.ndarray) -> Task:
     return Task(Problem(X, lanes), y, call, [], versus_one_fit=True)
 
 
+def l2_path(X: np.ndarray, y: np.ndarray, *, n_penalties: int) -> Task:
+    grid = np.geomspace(PENALTIES[0], PENALTIES[-1], n_penalties)
+    lanes = [Lane(y, float(l2)) for l2 in grid]
+    return Task(Problem(X, lanes), y, partial(jl.path, l2=grid), [OPTAX])
+
+
 def bootstrap(X: np.ndarray, y: np.ndarray, *, l2: float, n_resamples: int) -> Task:
     key = jax.random.key(0)
     counts = np.asarray(jl.bootstrap_weights(key, len(y), n_resamples=n_resamples), X.dtype)

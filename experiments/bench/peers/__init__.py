@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+BACKEND_VARIABLE = "JAXLOGIT_BENCH_BACKEND"  # tells a peer's process where jaxlogit ran
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -18,11 +20,18 @@ class Peer:
     distribution: str
     isolated: bool = False  # installed in the peers' environment, not beside jaxlogit
     tunes_threads: bool = True
+    on_device: bool = False  # runs where jaxlogit does, on an accelerator if there is one
+
+    @property
+    def how_to_install(self) -> str:
+        command = "make peers" if self.isolated else f"pip install {self.distribution}"
+        return f"`{command}` installs it"
 
 
 SKLEARN = Peer("scikit-learn", "sklearn_loop", "scikit-learn")
 SKLEARN_CV = Peer("LogisticRegressionCV", "sklearn_cv", "scikit-learn")
-OPTAX = Peer("optax", "optax_loop", "optax", tunes_threads=False)
+OPTAX = Peer("optax", "optax_loop", "optax", tunes_threads=False, on_device=True)
+TORCH = Peer("PyTorch", "torch_loop", "torch", tunes_threads=False, on_device=True)
 GLUM = Peer("glum", "glum_loop", "glum", isolated=True)
 GLUM_PATH = Peer("glum", "glum_path", "glum", isolated=True)
 SKGLM = Peer("skglm", "skglm_loop", "skglm", isolated=True)
