@@ -1,6 +1,7 @@
 import json
 import math
 import runpy
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,14 +10,14 @@ import pytest
 import scipy.sparse as sp
 from sklearn.linear_model import LogisticRegression
 
-from experiments.bench import reference, tasks, workloads
+from experiments.bench import chart, reference, tasks, workloads
 from experiments.bench.__main__ import main
-from experiments.bench.peers import GLUM, SKLEARN
+from experiments.bench.peers import GLUM, SKLEARN, TORCH
 from experiments.bench.problem import Judge, Lane, Problem
 from experiments.bench.records import Measurement, PeerTime
 from experiments.bench.report import Report
-from experiments.bench.rows import ROWS, timed
-from experiments.bench.search import FIRST_RUNG, TOLERANCES, loosest_solving
+from experiments.bench.rows import ROWS, default_rows, timed
+from experiments.bench.search import FIRST_RUNG, TOLERANCES, Job, loosest_solving, tune
 
 SHARED = Path(__file__).parents[2] / "shared" / "workloads.py"
 
@@ -52,6 +53,39 @@ def test_judge_accepts_an_optimum_and_refuses_a_near_miss(k, l2, l1):
         assert judge.excess([(coef, np.nan)]) > 1
 
 
+def test_a_sampled_preconditioner_leaves_the_softmax_minimum_alone(monkeypatch):
+    X, y = workloads.embeddings(400, 6, 4)
+    problem = Problem(X, [Lane(y, 1e-3)], n_logits=4)
+    from_all_rows = reference.minima(problem)
+    monkeypatch.setattr(reference, "PRECONDITIONER_ROWS", 50)
+    np.testing.assert_allclose(reference.minima(problem), from_all_rows, rtol=0, atol=1e-12)
+
+
+def test_only_lanes_with_the_same_rows_and_labels_are_a_sweep():
+    X, y = workloads.study(20, 2)
+    assert tasks.l2_path(X, y, n_penalties=3).problem.is_sweep
+    assert not tasks.binary(X, y, l2=1.0).problem.is_sweep
+    assert not tasks.one_vs_all(X, y, l2=1.0).problem.is_sweep
+    assert not tasks.cross_validation(X, y, n_folds=2).problem.is_sweep
+
+
+def test_an_accelerator_adds_the_large_rows():
+    assert default_rows("gpu") == [
+        *default_rows("cpu"),
+        "table-large",
+        "embeddings-large",
+        "study-sweep",
+    ]
+
+
+def test_a_peer_that_cannot_run_says_how_to_install_it():
+    job = Job(TORCH, Problem(np.eye(2), [Lane(np.arange(2))]), np.zeros(1), math.inf, 0.0)
+    time = tune(job, Path(sys.executable), "tpu")  # refused with or without PyTorch
+    assert time.seconds is None
+    assert time.detail.startswith("not run")
+    assert "pip install torch" in time.detail
+
+
 @pytest.mark.parametrize("needed", [2e-2, 2e-7])
 def test_search_ends_on_the_loosest_tolerance_that_solves(needed):
     *_, (_, rung) = loosest_solving(lambda tol: (1.0, (tol / needed) ** 2), FIRST_RUNG, math.inf)
@@ -81,6 +115,26 @@ def test_a_miss_earns_no_speed_up():
 
     assert "| fast | 7.00 s | 7x | - | - | 8x | solved, short |" in hit
     assert "| - | - | 8x | MISS: 1 of 4 unsolved" in missed
+
+
+def test_the_cross_validating_estimator_counts_as_scikit_learn():
+    peers = [PeerTime("LogisticRegressionCV 1.9.1", 7.0, "")]
+    rows = {"cv": Measurement((10, 2), 4, 0, 0.5, seconds=1.0, peers=peers)}
+    assert "| 7x | - | 7x |" in Report(quick=False, targets={"cv": 8}, rows=rows).to_markdown()
+
+
+def test_chart_shows_losses_and_misses_but_not_other_kinds_of_row(tmp_path):
+    peers = [PeerTime("scikit-learn 1.9", 6.0, ""), PeerTime("adelie 1.1", 1.0, "")]
+    slower = Measurement((1000, 2), 1, 0, 0.5, seconds=2.0, peers=peers)
+    rows = {"missed": replace(slower, missed_lanes=1), "slower": slower, "startup": slower}
+    file, picture = tmp_path / "bench.json", tmp_path / "chart.png"
+    file.write_text(Report(quick=False, targets={}, rows=rows).to_json())
+
+    lines = chart.comparisons(json.loads(file.read_text()))
+    assert [line[1:] for line in lines] == [("adelie", 0.5, 3.0), ("adelie", None, None)]
+    assert chart.NOT_SPEED_UPS | chart.TITLES.keys() <= ROWS.keys()
+    chart.main([str(file), str(picture)])
+    assert picture.read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_row_runs_end_to_end(tmp_path, capsys, monkeypatch):
