@@ -6,6 +6,8 @@ import optax
 import pytest
 import reference
 from problems import name
+from scipy.sparse import csr_matrix
+from scipy.special import expit
 
 import jaxlogit as jl
 
@@ -108,6 +110,19 @@ def test_many_rows(hard_cases, dtype, recipe):
     assert result.converged and gap < reference.allowed_gap(len(case["y"]), dtype)
     p = np.asarray(jl.predict_proba(result.params, case["X"]), float)
     assert p.sum() == pytest.approx(case["y"].sum(), rel=1e-3)
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("layout", [np.asarray, csr_matrix], ids=["dense", "sparse"])
+def test_a_tall_table_sorted_by_label(layout):
+    """A float32 sum that adds row after row loses the gradient here."""
+    rng = np.random.default_rng(0)
+    X = rng.integers(2, size=(800_000, 8)).astype(np.float32)
+    y = rng.random(len(X)) < expit((X - 0.5) @ rng.normal(size=8))
+    X, y = X[np.argsort(y)], np.sort(y)
+    result = jl.fit(layout(X), y)
+    gap = reference.newton_decrement(result.params, X, y, 0.0)
+    assert result.converged and gap < reference.allowed_gap(len(y))
 
 
 def test_separation_names_its_columns_and_the_remedies(hard_cases, dtype):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 T = TypeVar("T")
 
@@ -59,3 +60,17 @@ def only_if(condition: Array, function: Callable[[Any], T], operand: Any, otherw
 def zeros_like_result(function: Callable[..., T], *args: Any) -> T:
     """A placeholder that lets a loop hold the only compiled copy of `function`."""
     return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *args))
+
+
+def define_jvp(function: Any, *by_argument: Callable[..., Array]) -> None:
+    """Unlike `defjvps`, this does no work for an argument that stays constant."""
+
+    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        parts = [
+            part(*primals, tangent)
+            for part, tangent in zip(by_argument, tangents, strict=True)
+            if not isinstance(tangent, SymbolicZero)
+        ]
+        return function(*primals), sum(parts[1:], parts[0])
+
+    function.defjvp(rule, symbolic_zeros=True)

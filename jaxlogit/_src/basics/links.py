@@ -1,13 +1,11 @@
 """The link functions, accurate in value and in every derivative far into the tails."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
+
+from jaxlogit._src.basics.arrays import define_jvp
 
 
 def _floating(x: ArrayLike) -> Array:
@@ -112,26 +110,12 @@ def _softmax_residual(z: Array, y: Array) -> Array:
     return jnp.where(behind == 0, (1 - y) - rest * share, exponentials * share - y)
 
 
-def _define_jvp(function: Any, by_z: Callable[..., Array], by_y: Callable[..., Array]) -> None:
-    """Unlike `defjvps`, this does no work for an argument that stays constant."""
-
-    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        parts = [
-            part(*primals, tangent)
-            for part, tangent in zip((by_z, by_y), tangents, strict=True)
-            if not isinstance(tangent, SymbolicZero)
-        ]
-        return function(*primals), sum(parts[1:], parts[0])
-
-    function.defjvp(rule, symbolic_zeros=True)
-
-
-_define_jvp(
+define_jvp(
     softmax_cross_entropy,
     lambda z, y, dz: (_softmax_residual(z, y) * dz).sum(axis=-1),
     lambda z, y, dy: -(log_softmax(z) * dy).sum(axis=-1),
 )
-_define_jvp(
+define_jvp(
     _softmax_residual,
     lambda z, y, dz: jax.jvp(_softmax, (z,), (dz,))[1],
     lambda z, y, dy: _softmax(z) * dy.sum(axis=-1, keepdims=True) - dy,

@@ -17,7 +17,7 @@ def row_importance(design: Design, weights: Array, size: int) -> Array:
     pilot = divide(weights[rows], weights[rows].sum())
     mean_square = design.take(rows).moments(pilot)[1]
     # A row with a value in a column that the pilot saw empty gets the largest importance.
-    share = design.times(1 / jnp.maximum(mean_square, 1e-12), jnp.square) / design.width
+    share = design.squared_lengths(jnp.maximum(mean_square, 1e-12) ** -0.5) / design.width
     return jnp.clip(share, 0.1, 8 * design.n_rows / size)
 
 

@@ -21,11 +21,14 @@ from jaxlogit._src.basics.arrays import (
     matmul,
     zeros_like_result,
 )
+from jaxlogit._src.design.sums import sum_rows
 
 PILOT_ROWS = 2048
 _CPU_BLOCK_CELLS = 2**21
 _ACCELERATOR_BLOCK_CELLS = 2**26
 _CACHED_CELLS = 2**23
+_MAX_BLOCK_ROWS = 2**16
+"""A matrix product over more rows loses too many digits of its sums."""
 _MIN_BLOCK_ROWS = 1024
 _MIN_SWEEP_ROWS = 64
 
@@ -107,19 +110,32 @@ class Design:
         `respond(z, weights, *rows)` gives a block's `(r, totals)`, both linear in its weights.
         """
 
-        coef, level = self._split(theta, self.scale)
-
         def kernel(x: Array, weights: Array, *rows: Any) -> tuple[Array, Any]:
-            centred = x - self.shift
-            z = _product(centred, coef) + level
-            response, totals = respond(z, weights, *rows)
-            return z, (response.sum(axis=0), cross(response, centred), totals)
+            z, *sums = self._sweep_centred(x - self.shift, theta, respond, weights, *rows)
+            return z, sums
 
         # As one block, X is centred once for all passes. That pays while it stays in cache.
         whole = theta.ndim == 1 and self.X.size <= _CACHED_CELLS
         least_rows = self.n_rows if whole else _MIN_SWEEP_ROWS
-        z, (summed, pulled, totals) = self.scan_rows(kernel, least_rows, weights, *rows)
-        return z, self._join(summed, pulled.T, self.scale), totals
+        z, (pulled, totals) = self.scan_rows(kernel, least_rows, weights, *rows)
+        return z, pulled, totals
+
+    def _sweep_centred(
+        self, centred: Array, theta: Array, respond: Callable[..., tuple[Array, Any]], *rows: Any
+    ) -> tuple[Array, Array, Any]:
+        coef, level = self._split(theta, self.scale)
+        z = _product(centred, coef) + level
+        response, totals = respond(z, *rows)
+        pulled = self._pull_centred(centred, response)
+        return z, self._join(response.sum(axis=0), pulled, self.scale), totals
+
+    def _pull_centred(self, centred: Array, response: Array) -> Array:
+        return sum_rows(response, centred).T
+
+    def squared_lengths(self, units: Array) -> Array:
+        """Of the rows of `A * units`."""
+        per_feature, level = self._split(units, self.scale)
+        return jnp.square((self.X - self.shift) * per_feature).sum(axis=1) + level**2
 
     def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
         """`cell(A) @ theta`, for a `cell` that leaves 1 as it is."""
@@ -135,7 +151,7 @@ class Design:
 
         def kernel(x: Array, w: Array) -> tuple[None, tuple[Array, Array, Array]]:
             a = self._features(x)
-            return None, (w.sum(axis=0), cross(w, a), cross(w, _square(a)))
+            return None, (w.sum(axis=0), cross(w, a), cross(w, finite_square(a)))
 
         summed, first, second = self.scan_rows(kernel, _MIN_SWEEP_ROWS, weights)[1]
         ones = jnp.ones_like(self.scale)
@@ -154,7 +170,7 @@ class Design:
         """Of the columns of X, under weights that sum to 1; exactly 0 for a constant column."""
         mean = self.moments(weights)[0]
         first, second = self.total(
-            lambda a, w: (cross(w, a - mean), cross(w, _square(a - mean))), weights
+            lambda a, w: (cross(w, a - mean), cross(w, finite_square(a - mean))), weights
         )
         variance = second - first**2
         variance = jnp.where(variance > (4 * epsilon(mean) * mean) ** 2, variance, 0)
@@ -204,7 +220,7 @@ class Design:
         n = self.n_rows
         on_cpu = jax.default_backend() == "cpu"
         cells = _CPU_BLOCK_CELLS if on_cpu else _ACCELERATOR_BLOCK_CELLS
-        count = -(-n // max(cells // self.width, least_rows))
+        count = -(-n // min(max(cells // self.width, least_rows), _MAX_BLOCK_ROWS))
         if count == 1:
             return kernel(self.X, weights, *rows)
         size = -(-n // count)
@@ -246,7 +262,7 @@ def _product(block: Array, coef: Array) -> Array:
     return lax.dot_general(coef, block, (((0,), (1,)), ((), ())), precision=PRECISION)
 
 
-def _square(a: Array) -> Array:
+def finite_square(a: Array) -> Array:
     """Kept finite, so that a no-data value in a row of zero weight counts for nothing."""
     return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
 

@@ -1,5 +1,6 @@
 """Sparse X, as segments of equal length: products are plain gathers and scatters."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,6 +16,8 @@ from jaxlogit._src.design.two_pass import TwoPassDesign
 
 SEGMENT = 8
 _CPU_BLOCK_SEGMENTS = 1024
+_RUN_SEGMENTS = 8192
+"""A scatter adds entry after entry, so each run of segments gets a float32 total of its own."""
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -50,13 +53,17 @@ class SparseMatrix:
             terms = along_rows(values, by_segment) * by_segment
             return total.at[columns].add(terms, **_UNCHECKED), None
 
-        count = len(self.rows) // _CPU_BLOCK_SEGMENTS if jax.default_backend() == "cpu" else 0
-        blocks = jax.tree.map(
-            lambda a: a.reshape(max(count, 1), -1, *a.shape[1:]),
+        def add_run(total: Array, blocks: tuple[Array, Array, Array]) -> tuple[Array, None]:
+            return total + lax.scan(add_block, zeros, blocks)[0], None
+
+        run = math.gcd(len(self.rows), _RUN_SEGMENTS)
+        block = math.gcd(run, _CPU_BLOCK_SEGMENTS) if jax.default_backend() == "cpu" else run
+        runs = jax.tree.map(
+            lambda a: a.reshape(-1, run // block, block, *a.shape[1:]),
             (self.values, self.columns, self.rows),
         )
         zeros = jnp.zeros((self.shape[1], *response.shape[1:]), response.dtype)
-        return lax.scan(add_block, zeros, blocks)[0]
+        return lax.scan(add_run, zeros, runs)[0]
 
 
 def segment_capacity(needed: int) -> int:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import cross, divide, inner, matmul, zeros_like_result
-from jaxlogit._src.design import pilot_rows
+from jaxlogit._src.curvature.sampling import draw_rows, row_importance
 from jaxlogit._src.design.whitening import inverse_factor
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.line_search import line_search
@@ -28,11 +28,13 @@ def sample_size(objective: Objective) -> int:
 
 def _sample_optimum(objective: Objective, theta: Array, size: int) -> tuple[Array, Array]:
     """Newton's method on the sample. Returns its answer, and the sample's objective at `theta`."""
-    rows = pilot_rows(objective.design.n_rows, size)
-    weights = objective.weights[rows]
+    importance = row_importance(objective.design, objective.weights, size)
+    rows, boost = draw_rows(objective.weights * (1 + importance), size)
+    weights = objective.weights[rows] * boost
     sample = objective.take(rows, divide(weights, weights.sum()))
     # A prior worth less than a row keeps a rare dummy, which the sample may separate, in range.
-    ridge = objective.design.pad(jnp.full(len(objective.design.scale), 0.1 / size))
+    design = objective.design
+    ridge = design.pad(jnp.full(len(design.scale), 0.1 / design.n_rows))
     sample = replace(sample, penalty=sample.penalty._replace(l2=sample.penalty.l2 + ridge))
 
     def step(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
