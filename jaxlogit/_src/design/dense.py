@@ -126,11 +126,8 @@ class Design:
         coef, level = self._split(theta, self.scale)
         z = _product(centred, coef) + level
         response, totals = respond(z, *rows)
-        pulled = self._pull_centred(centred, response)
+        pulled = sum_rows(response, centred).T
         return z, self._join(response.sum(axis=0), pulled, self.scale), totals
-
-    def _pull_centred(self, centred: Array, response: Array) -> Array:
-        return sum_rows(response, centred).T
 
     def squared_lengths(self, units: Array) -> Array:
         """Of the rows of `A * units`."""
@@ -151,7 +148,7 @@ class Design:
 
         def kernel(x: Array, w: Array) -> tuple[None, tuple[Array, Array, Array]]:
             a = self._features(x)
-            return None, (w.sum(axis=0), cross(w, a), cross(w, finite_square(a)))
+            return None, (w.sum(axis=0), cross(w, a), cross(w, _square(a)))
 
         summed, first, second = self.scan_rows(kernel, _MIN_SWEEP_ROWS, weights)[1]
         ones = jnp.ones_like(self.scale)
@@ -170,7 +167,7 @@ class Design:
         """Of the columns of X, under weights that sum to 1; exactly 0 for a constant column."""
         mean = self.moments(weights)[0]
         first, second = self.total(
-            lambda a, w: (cross(w, a - mean), cross(w, finite_square(a - mean))), weights
+            lambda a, w: (cross(w, a - mean), cross(w, _square(a - mean))), weights
         )
         variance = second - first**2
         variance = jnp.where(variance > (4 * epsilon(mean) * mean) ** 2, variance, 0)
@@ -262,7 +259,7 @@ def _product(block: Array, coef: Array) -> Array:
     return lax.dot_general(coef, block, (((0,), (1,)), ((), ())), precision=PRECISION)
 
 
-def finite_square(a: Array) -> Array:
+def _square(a: Array) -> Array:
     """Kept finite, so that a no-data value in a row of zero weight counts for nothing."""
     return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
 

@@ -22,7 +22,7 @@ from jaxlogit._src.basics.models import (
 )
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.design import kind_of
-from jaxlogit._src.design.layouts import for_many_passes
+from jaxlogit._src.design.in_place import in_place_if_quicker
 from jaxlogit._src.optimum.plan import plan
 from jaxlogit._src.optimum.warm_start import sample_size, warm_start
 from jaxlogit._src.optimum.working_set import solve_on_working_sets, working_set_size
@@ -123,8 +123,10 @@ def _solve(
     own_units = controls.solver is not None and controls.solver.has_learning_rate
     intercept = settings.intercept
     design = kind_of(inputs.X).raw(inputs.X, intercept) if own_units else inputs.design(intercept)
-    if controls.solver is None and not callable(settings.history) and inputs.l1 is None:
-        design = for_many_passes(design, lanes_share_X or isinstance(settings.model, Softmax))
+    one_logit = not lanes_share_X and not isinstance(settings.model, Softmax)
+    tuned = controls.solver is None and not callable(settings.history)
+    if one_logit and tuned and inputs.l1 is None:
+        design = in_place_if_quicker(design)
     objective = inputs.objective(settings.model, design, settings.firth)
 
     if controls.init is None:
