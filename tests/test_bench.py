@@ -10,8 +10,10 @@ import pytest
 import scipy.sparse as sp
 from sklearn.linear_model import LogisticRegression
 
+import jaxlogit as jl
 from experiments.bench import chart, reference, tasks, workloads
 from experiments.bench.__main__ import main
+from experiments.bench.passes import count_passes
 from experiments.bench.peers import GLUM, SKLEARN, TORCH
 from experiments.bench.problem import Judge, Lane, Problem
 from experiments.bench.records import Measurement, PeerTime
@@ -102,6 +104,16 @@ def test_search_drops_a_slow_or_stuck_configuration(to_beat, attempts):
 
     assert not list(loosest_solving(never_solves, FIRST_RUNG, to_beat))
     assert len(tried) == attempts
+
+
+def test_each_step_of_gradient_descent_counts_as_one_pass():
+    X, y = workloads.study(200, 3)
+
+    def passes(steps):
+        solver = jl.GradientDescent(0.1)
+        return count_passes(lambda: jl.fit(X, y, solver=solver, tol=0, max_iter=steps), X.shape)
+
+    assert passes(8) - passes(5) == pytest.approx(3)
 
 
 def test_a_miss_earns_no_speed_up():

@@ -17,6 +17,7 @@ from scipy.sparse import issparse
 
 import jaxlogit as jl
 from experiments.bench import reference, search
+from experiments.bench.passes import count_passes
 from experiments.bench.problem import Answer, Judge, Problem
 from experiments.bench.records import Measurement, PeerTime, Settings
 from experiments.bench.tasks import Task
@@ -35,7 +36,7 @@ def measure(task: Task, settings: Settings) -> Measurement:
     first_call, _ = time_once(lambda: jax.block_until_ready(task.call(X, y)))
     seconds, result = _warm_time(partial(task.call, X, y), budget)
     from_numpy, host_result = _warm_time(partial(task.call, problem.X, task.y), budget)
-    bare_pass = None if sparse else _time_bare_pass(X, result.params, budget / 10)
+    bare_pass = _time_bare_pass(X, result.params, budget / 10)
 
     judge = Judge(problem, minima)
     excess = np.max([judge.excess(_lanes(fit.params)) for fit in (result, host_result)], axis=0)
@@ -43,6 +44,7 @@ def measure(task: Task, settings: Settings) -> Measurement:
     peers = _time_peers(task, minima, settings) if settings.peers else []
     if task.versus_one_fit:
         peers.append(_time_one_fit(problem, X, y, budget))
+    passes = None if settings.quick else count_passes(partial(task.call, X, y), X.shape)
     return Measurement(
         shape=problem.X.shape,
         lanes=len(excess),
@@ -53,6 +55,7 @@ def measure(task: Task, settings: Settings) -> Measurement:
         first_call=first_call,
         bare_pass=bare_pass,
         iterations=int(np.max(result.n_iter)),
+        passes=passes,
         peers=peers,
     )
 
@@ -71,9 +74,11 @@ def _lanes(params: jl.Params) -> Answer:
     return list(zip(coef.reshape(intercept.size, -1), intercept.ravel(), strict=True))
 
 
-def _time_bare_pass(X: jax.Array, params: jl.Params, budget: float) -> float:
-    """One `X @ coef`, as wide as one fit's logits."""
+def _time_bare_pass(X: Any, params: jl.Params, budget: float) -> float:
+    """One `X @ coef`, as wide as one fit's logits. SciPy multiplies a sparse X."""
     coef = jnp.ones(X.shape[1]) if isinstance(params.model, jl.Binary) else params.coef
+    if issparse(X):
+        return _warm_time(partial(X.dot, np.asarray(coef)), budget)[0]
     product = partial(jax.jit(partial(jnp.matmul, precision="highest")), X, coef)
     return _warm_time(product, budget)[0]
 

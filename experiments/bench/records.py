@@ -69,5 +69,6 @@ class Measurement:
     first_call: float | None = None
     bare_pass: float | None = None
     iterations: int | None = None
+    passes: float | None = None
     peers: list[PeerTime] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)

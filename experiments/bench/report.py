@@ -16,7 +16,7 @@ import jax
 from experiments.bench.records import Limit, Measurement, PeerTime, fastest, scikit_learn
 
 COLUMNS = (
-    *("row", "X", "warm", "from NumPy", "first call", "iterations", "bare pass"),
+    *("row", "X", "warm", "from NumPy", "first call", "iterations", "passes", "bare pass"),
     *("fastest peer", "peer's time", "speed-up", "speed-up from NumPy", "over scikit-learn"),
     *("target", "verdict"),
 )
@@ -90,6 +90,7 @@ class Report:
             " x ".join(f"{size:,}" for size in row.shape),
             *map(_duration, (row.seconds, row.from_numpy, row.first_call)),
             "-" if row.iterations is None else str(row.iterations),
+            "-" if row.passes is None else f"{row.passes:.0f}",
             _duration(row.bare_pass),
             peer_name,
             _duration(peer_seconds),
