@@ -1,35 +1,22 @@
 """One penalty for each feature, tuned by gradient descent through the fit, against grid search."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from scipy.special import expit
 
 import jaxlogit as jl
 from experiments.common import OUTPUT, command_line, new_figure, save
+from experiments.simulated import Rows, simulate
 
 FEATURES = 30
 TRUE_COEF = np.concatenate([[2, -1.5, 1, -1, 0.5], np.zeros(FEATURES - 5)])
 SIZES = (200, 200, 5000)  # training, validation and test rows
 GRID = np.logspace(0, -3.5, 29)
 STEPS = 100
-
-
-class Rows(NamedTuple):
-    X: np.ndarray
-    y: np.ndarray
-
-
-def simulate(seed: int, coef: np.ndarray, *sizes: int) -> list[Rows]:
-    """One set of rows of each size, from a logistic model of independent normal features."""
-    rng = np.random.default_rng(seed)
-    matrices = [rng.normal(size=(size, len(coef))) for size in sizes]
-    return [Rows(X, rng.random(len(X)) < expit(X @ coef)) for X in matrices]
 
 
 @jax.jit

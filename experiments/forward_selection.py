@@ -9,7 +9,8 @@ from jax import Array
 
 import jaxlogit as jl
 from experiments.common import OUTPUT, command_line, new_figure, save
-from experiments.feature_penalties import FEATURES, GRID, SIZES, Rows, simulate
+from experiments.feature_penalties import FEATURES, GRID, SIZES
+from experiments.simulated import Rows, simulate
 
 # The two have the same norm, so the best possible loss is the same.
 TRUTHS = {

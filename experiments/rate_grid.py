@@ -10,7 +10,7 @@ from matplotlib.patches import Patch
 
 import jaxlogit as jl
 from experiments.common import OUTPUT, command_line, new_figure, save
-from experiments.feature_penalties import Rows, simulate
+from experiments.simulated import Rows, simulate
 
 PENALTIES = np.logspace(-4, 0, 17)
 RATES = np.logspace(-2, 2, 17)
