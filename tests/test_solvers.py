@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.multiclass import OneVsRestClassifier
 
 import jaxlogit as jl
+from jaxlogit._src.design.whitening import inverse_factor
 
 SOLVERS = [
     None,
@@ -75,6 +76,17 @@ def test_solver_reaches_the_optimum(dtype, solver, model):
         np.testing.assert_allclose(result.loss, value, rtol=20 * np.finfo(dtype).eps)
         if isinstance(model, jl.Softmax):
             np.testing.assert_allclose(result.params.intercept.sum(), 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("size", [5, 33, 128])
+def test_an_inverse_factor_has_the_derivative_of_the_inverse(size):
+    """Exact zeros, as an aliased column leaves, must not become NaN."""
+    half = np.random.default_rng(0).normal(size=(4 * size, size))
+    matrix = half.T @ half / len(half)
+    matrix[0, 1:] = matrix[1:, 0] = 0
+    gradient = jax.jit(jax.grad(lambda m: (inverse_factor(m, 0)[0] ** 2).sum()))(matrix)
+    expected = -np.linalg.matrix_power(matrix, -2)
+    np.testing.assert_allclose((gradient + gradient.T) / 2, expected, atol=1e-3)
 
 
 def test_no_two_solvers_can_share_a_compiled_program():

@@ -183,6 +183,17 @@ def test_loo_logits_are_near_exact_refits(model):
     assert np.linalg.norm(found - exact) < 0.05 * np.linalg.norm(change)
 
 
+def test_loo_logits_can_be_differentiated(x64):
+    X, y = simulate(jl.Binary(), n=80)
+
+    def held_out(params, l2):
+        return jax.numpy.mean(jl.loo_logits(params, X, y, l2=l2) ** 2)
+
+    slope = jax.grad(lambda l2: held_out(jl.fit(X, y, l2=l2).params, l2))(0.05)
+    up, down = (held_out(reference.optimum(X, y, l2=l2), l2) for l2 in (0.0501, 0.0499))
+    assert slope == pytest.approx(float(up - down) / 2e-4, rel=1e-4)
+
+
 def test_loo_log_loss_on_saheart(shared):
     table = np.genfromtxt(
         shared / "data" / "classic" / "esl_saheart.csv", delimiter=",", names=True

@@ -54,7 +54,7 @@ def _transposed_inverse(lower: Array) -> Array:
         joining = jnp.where(apart >> level == 1, lower.T, 0)
         return inverse - matmul(matmul(inverse, joining), inverse)
 
-    start = jnp.where(apart == 0, 1 / lower, 0)
+    start = jnp.diag(1 / jnp.diagonal(lower))
     return lax.fori_loop(0, (size - 1).bit_length(), double_blocks, start)
 
 
@@ -74,13 +74,22 @@ def inverse_factor(matrix: Array, damping: Array | float) -> tuple[Array, Array]
 
 def damped_inverse_factor(matrix: Array) -> Array:
     """`inverse_factor` at the least damping that lets it succeed."""
+    return _least_damped(matrix)[0]
 
+
+def sufficient_damping(matrix: Array) -> Array:
+    """What `damped_inverse_factor` uses. Its search has no reverse mode; `inverse_factor` has."""
+    return _least_damped(lax.stop_gradient(matrix))[1]
+
+
+def _least_damped(matrix: Array) -> tuple[Array, Array]:
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         factor, hidden = inverse_factor(matrix, state[1])
-        return factor, 30 * state[1], jnp.isnan(hidden) & (state[1] < 1)
+        again = jnp.isnan(hidden) & (state[1] < 1)
+        return factor, jnp.where(again, 30 * state[1], state[1]), again
 
     start = (matrix, jnp.asarray(damping_for(matrix), matrix.dtype), jnp.ones((), bool))
-    return lax.while_loop(lambda state: state[2], attempt, start)[0]
+    return lax.while_loop(lambda state: state[2], attempt, start)[:2]
 
 
 def whiten(design: Design, weights: Array, ridge: Array, draft: Array | None = None) -> Array:

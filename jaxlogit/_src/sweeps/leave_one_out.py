@@ -14,7 +14,7 @@ from jaxlogit._src.basics import models
 from jaxlogit._src.basics.arrays import cross, matmul
 from jaxlogit._src.basics.models import Binary, OneVsAll, Softmax
 from jaxlogit._src.basics.types import Params
-from jaxlogit._src.design.whitening import damped_inverse_factor
+from jaxlogit._src.design.whitening import inverse_factor, sufficient_damping
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.reporting import is_concrete
@@ -89,7 +89,8 @@ def _one_step(intercept: bool, params: Params, inputs: Inputs) -> Array:
         unit = (jnp.arange(size) == index).reshape(theta.shape) & free
         return (free * objective.hessian(point)(unit.astype(theta.dtype))[0]).ravel()
 
-    factor = damped_inverse_factor(lax.map(hessian_row, jnp.arange(size), batch_size=128))
+    hessian = lax.map(hessian_row, jnp.arange(size), batch_size=128)
+    factor = inverse_factor(hessian, sufficient_damping(hessian))[0]
     factor = jax.vmap(lambda v: objective.centre(v.reshape(theta.shape)).ravel(), 1, 1)(factor)
     inverse = matmul(factor, factor.T).reshape(design.width, k, design.width, k)
     # J is a mean, so a row that leaves takes its share of the penalty with it.
