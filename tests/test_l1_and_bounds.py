@@ -60,8 +60,10 @@ def test_elastic_net_equals_scikit_learn_and_meets_the_optimality_conditions(har
 
 def test_raw_correlated_columns():
     X, y = load_breast_cancer(return_X_y=True)
-    for l1 in (1e-2, 1e-4):
+    for l1 in (1e-2, 1e-3, 3e-4):
         assert_optimal(jl.fit(X, y, l1=l1), X, y, l1=l1)
+    # Here column 2 is about to enter: in or out, the objective is the same to 1e-10.
+    assert_optimal(jl.fit(X, y, l1=1e-4), X, y, same_zeros=False, l1=1e-4)
 
 
 @pytest.mark.parametrize("model", MODELS[:2], ids=name)
