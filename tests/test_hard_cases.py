@@ -125,6 +125,17 @@ def test_a_tall_table_sorted_by_label(layout):
     assert result.converged and gap < reference.allowed_gap(len(y))
 
 
+def test_a_mid_sized_table_is_solved_with_or_without_a_shift():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2**16, 16)).astype(np.float32)
+    y = rng.random(len(X)) < expit(X[:, :3].sum(axis=1))
+    for level in (0, 1000):
+        moved = X + np.float32(level) * (np.arange(16) == 0)
+        result = jl.fit(moved, y)
+        gap = reference.newton_decrement(result.params, moved, y, 0.0)
+        assert result.converged and gap < reference.allowed_gap(len(y))
+
+
 def test_separation_names_its_columns_and_the_remedies(hard_cases, dtype):
     case = padded(hard_cases["quasi_separation"]())
     with pytest.warns(jl.SeparationWarning, match="along column 3, so.*`l2`.*firth=True"):

@@ -33,12 +33,12 @@ _MIN_BLOCK_ROWS = 1024
 _MIN_SWEEP_ROWS = 64
 
 
-def pilot_rows(n: int, size: int = PILOT_ROWS) -> np.ndarray:
+def pilot_rows(n: int) -> np.ndarray:
     """Rows spread over the whole table, at uneven steps so that no period hides a group."""
-    if n <= size:
+    if n <= PILOT_ROWS:
         return np.arange(n)
-    stretch = np.arange(size)
-    return ((stretch + stretch * 0.6180339887 % 1) * (n / size)).astype(np.int32)
+    stretch = np.arange(PILOT_ROWS)
+    return ((stretch + stretch * 0.6180339887 % 1) * (n / PILOT_ROWS)).astype(np.int32)
 
 
 @jax.tree_util.register_dataclass
@@ -63,9 +63,9 @@ class Design:
     def conditioned(cls, X: Array, intercept: bool, *, weighted: bool) -> "Design":
         """Coordinates in which float32 loses least, whatever the columns' units.
 
-        The shift is the point of a column's range nearest zero, so it makes no value larger.
-        It ignores weights, so that lanes can share it; rows of zero weight may hold anything,
-        so weighted data is read whole. The scale is a power of two, which is exact.
+        The shift is the point nearest zero of a column's range in the pilot rows, so it makes
+        none of them larger. It ignores weights, so that lanes can share it; rows of zero weight may
+        hold anything, so weighted data is read whole. The scale is an exact power of two.
         """
         whole = weighted or len(X) <= PILOT_ROWS or not cls.can_take_rows
         rows = X if whole else X[pilot_rows(len(X))]

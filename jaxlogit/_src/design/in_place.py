@@ -15,25 +15,23 @@ from jaxlogit._src.design.dense import Design
 
 _CELLS = range(2**20, 2**24)
 """Below these sizes the copy is cheap. Above them, blocks save a second read from memory."""
-_HARMLESS_SHIFT = 4
-"""In units of a column's range. Leaving it in costs about two bits."""
 
 
 def in_place_if_quicker(design: Design) -> Design:
     """For passes that give one logit a row."""
     if type(design) is not Design or design.X.size not in _CELLS:
         return design
-    far = jnp.any(jnp.abs(design.shift * design.scale) > _HARMLESS_SHIFT)
+    shifted = jnp.any(design.shift != 0)
     # With one answer for all lanes, a `vmap` runs one branch.
-    far = range_over_lanes(far, far)[1]
-    return InPlace(design.X, jnp.where(far, design.shift, 0), design.scale, design.intercept, far)
+    shifted = range_over_lanes(shifted, shifted)[1]
+    return InPlace(design.X, design.shift, design.scale, design.intercept, shifted)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class InPlace(Design):
     shifted: Array
-    """Whether some column is so far from zero, for its range, that X is centred after all."""
+    """Whether some column has a shift, so that X is centred after all."""
 
     def take(self, rows: Array | np.ndarray) -> Design:
         return Design(self.X, self.shift, self.scale, self.intercept).take(rows)

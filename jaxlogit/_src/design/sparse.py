@@ -16,8 +16,11 @@ from jaxlogit._src.design.two_pass import TwoPassDesign
 
 SEGMENT = 8
 _CPU_BLOCK_SEGMENTS = 1024
-_RUN_SEGMENTS = 8192
-"""A scatter adds entry after entry, so each run of segments gets a float32 total of its own."""
+_RUN_SEGMENTS = 2**13, 2**16
+"""A scatter adds entry after entry, so each run of segments gets a float32 total of its own.
+
+That costs a sweep over the columns, so between these limits a run grows with their number.
+"""
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -56,7 +59,9 @@ class SparseMatrix:
         def add_run(total: Array, blocks: tuple[Array, Array, Array]) -> tuple[Array, None]:
             return total + lax.scan(add_block, zeros, blocks)[0], None
 
-        run = math.gcd(len(self.rows), _RUN_SEGMENTS)
+        shortest, longest = _RUN_SEGMENTS
+        run = min(max(2 ** self.shape[1].bit_length(), shortest), longest)
+        run = math.gcd(len(self.rows), run)
         block = math.gcd(run, _CPU_BLOCK_SEGMENTS) if jax.default_backend() == "cpu" else run
         runs = jax.tree.map(
             lambda a: a.reshape(-1, run // block, block, *a.shape[1:]),
@@ -67,7 +72,7 @@ class SparseMatrix:
 
 
 def segment_capacity(needed: int) -> int:
-    """Rounded up by at most an eighth, so that similar matrices share a compiled program."""
+    """Rounded up by a block or an eighth, so that similar matrices share a compiled program."""
     step = max(_CPU_BLOCK_SEGMENTS, 2 ** (needed.bit_length() - 4))
     return step * max(-(-needed // step), 1)
 
