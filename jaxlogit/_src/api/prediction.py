@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxlogit._src.basics import links, models
 from jaxlogit._src.basics.arrays import matmul
-from jaxlogit._src.basics.models import Binary, Linear, Model, class_shape
+from jaxlogit._src.basics.models import Linear, Model, class_shape
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.host import conversion, diagnosis, frames
@@ -24,7 +24,7 @@ def batched_logits(params: Params, X: Any, offset: Array | None) -> Array:
 
     def one(coef: Array, intercept: Array) -> Array:
         z = (X.times(coef) if isinstance(X, SparseMatrix) else matmul(X, coef)) + intercept
-        return z if offset is None else z + offset
+        return models.add_offset(z, offset)
 
     for _ in range(params.intercept.ndim - len(class_shape(params.model))):
         one = jax.vmap(one)
@@ -67,19 +67,15 @@ def _log_probabilities(model: Model, z: Array) -> Array:
 
 
 def _probabilities(model: Model, z: Array) -> Array:
-    if _independent(model):
+    if models.labels_are_independent(model):
         return links.sigmoid(z)
     return jnp.exp(_log_probabilities(model, z))
-
-
-def _independent(model: Model) -> bool:
-    return isinstance(model, Binary) or getattr(model, "multilabel", False)
 
 
 def _classes(model: Model, z: Array, threshold: Array) -> Array:
     if isinstance(model, Linear):
         return z
-    if _independent(model):
+    if models.labels_are_independent(model):
         chosen, unknown = z >= links.logit(threshold), jnp.isnan(z)
     else:
         chosen, unknown = z.argmax(axis=-1), jnp.isnan(z).any(axis=-1)
@@ -126,6 +122,6 @@ def predict(params: Params, X: Any, *, offset: Any = None, threshold: Any = 0.5)
         values = np.asarray(threshold)
         if not np.all((values >= 0) & (values <= 1)):
             raise ValueError(f"`threshold` is {values}. Give a probability, from 0 to 1.")
-        if not _independent(model) and np.any(values != 0.5):
+        if not models.labels_are_independent(model) and np.any(values != 0.5):
             raise ValueError(f"{model} has no `threshold`: compare `predict_proba` with it.")
     return _apply(_classes, params, X, offset, threshold)

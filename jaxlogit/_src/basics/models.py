@@ -69,6 +69,15 @@ def class_shape(model: Model) -> tuple[int, ...]:
     return (model.k,) if isinstance(model, _Multiclass) else ()
 
 
+def labels_are_independent(model: Model) -> bool:
+    """Whether each logit is a yes or no of its own."""
+    return isinstance(model, Binary) or getattr(model, "multilabel", False)
+
+
+def add_offset(z: Array, offset: Array | None) -> Array:
+    return z if offset is None else z + offset
+
+
 def row_loss(model: Model, z: Array, y: Array) -> Array:
     """The negative log-likelihood of each row, from logits and targets of the same shape."""
     match model:

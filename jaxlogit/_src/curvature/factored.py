@@ -13,6 +13,8 @@ from jaxlogit._src.curvature.sampling import draw_rows
 from jaxlogit._src.design.whitening import damped_inverse_factor, whitening
 from jaxlogit._src.problem.objective import Objective, Point
 
+_COUPLED_TRUST = 0.1
+
 
 def from_factor(objective: Objective, factor: Array, trust: float) -> Preconditioner:
     """`M^-1 = factor @ factor.T`, where the Hessian is taken to be at least `trust * M`."""
@@ -47,15 +49,13 @@ def factored(
         elif not coupled:
             found = class_blocks(part, curvature, basis.vectors, point.gradient)
         else:
-            found = _couple_classes(part, curvature, basis.vectors, 0.1 if sample is None else 0.05)
+            found = _couple_classes(part, curvature, basis.vectors)
         return replace(found, inflation=basis.inflation)
 
     return build
 
 
-def _couple_classes(
-    objective: Objective, curvature: Array, basis: Array, trust: float
-) -> Preconditioner:
+def _couple_classes(objective: Objective, curvature: Array, basis: Array) -> Preconditioner:
     """The softmax Hessian, factored in a `basis` that has made the features well conditioned."""
     width, k = objective.shape
     classes = jnp.eye(k, dtype=basis.dtype)
@@ -82,4 +82,4 @@ def _couple_classes(
         step = matmul(factor, cross(factor, cross(objective.centre(r), basis).ravel()))
         return objective.centre(matmul(basis, step.reshape(k, width).T))
 
-    return Preconditioner(solve, lambda r: inner(r, solve(r)) / (2 * trust))
+    return Preconditioner(solve, lambda r: inner(r, solve(r)) / (2 * _COUPLED_TRUST))

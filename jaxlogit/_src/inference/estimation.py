@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import cross, epsilon, inner, select
+from jaxlogit._src.basics.arrays import cross, epsilon, inner, select, zeros_like_result
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.basics.models import add_offset
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.curvature.factored import factored
 from jaxlogit._src.inference import aliasing, information
@@ -73,8 +73,7 @@ def at_params(settings: Settings, inputs: Inputs, params: Params) -> Information
 
 
 def _logits(objective: Objective, theta: Array) -> Array:
-    z = objective.design.times(theta)
-    return z if objective.offset is None else z + objective.offset
+    return add_offset(objective.design.times(theta), objective.offset)
 
 
 def _information(objective: Objective, theta: Array, limit: Limit, aliased: Array) -> Information:
@@ -113,6 +112,6 @@ def _polish(
         steps = jnp.where(goes_on, steps + 1, _MAX_POLISHING_STEPS)
         return best, least_gap, trial - step_from(point), steps
 
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(objective.evaluate, theta))
+    blank = zeros_like_result(objective.evaluate, theta)
     start = blank, blank.value + jnp.inf, theta, jnp.int32(0)
     return lax.while_loop(lambda state: state[3] < _MAX_POLISHING_STEPS, attempt, start)[:2]

@@ -95,7 +95,7 @@ def null_params(settings: Settings, inputs: Inputs) -> Params:
 
 
 def as_floats(record: Any) -> Any:
-    """A history's entry, in a dtype that can be padded with NaN."""
+    """A user's pytree as constant floats, which a history can pad with NaN."""
     return jax.tree.map(lambda leaf: lax.stop_gradient(jnp.asarray(leaf, float)), record)
 
 

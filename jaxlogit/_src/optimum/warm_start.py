@@ -55,7 +55,7 @@ def _sample_optimum(objective: Objective, theta: Array, size: int) -> tuple[Arra
 
 
 def warm_start(objective: Objective, theta: Array, size: int) -> Point:
-    """The sample's optimum, unless it fits all the rows worse than `theta` does."""
+    """The sample's optimum, unless it fits all the rows worse than `theta` fits the sample."""
     candidate, bar = _sample_optimum(objective, theta, size)
 
     def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:

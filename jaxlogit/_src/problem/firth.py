@@ -30,8 +30,7 @@ class FirthObjective(Objective):
         return cls(**vars(plain), total_weight=total_weight, basis=basis)
 
     def _prior(self, theta: Array) -> Array:
-        z = self.design.times(theta)
-        z = z if self.offset is None else z + self.offset
+        z = models.add_offset(self.design.times(theta), self.offset)
         information = self.design.gram(
             self.weights * models.row_curvature(self.model, z), self.basis
         )

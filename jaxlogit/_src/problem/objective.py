@@ -70,7 +70,7 @@ class Objective:
     def evaluate(self, theta: Array) -> Point:
         def respond(z: Array, weights: Array, y: Array, offset: Any) -> tuple[Array, Array]:
             def mean_loss(z: Array) -> Array:
-                return inner(weights, models.row_loss(self.model, _add(z, offset), y))
+                return inner(weights, models.row_loss(self.model, models.add_offset(z, offset), y))
 
             value, slope = jax.value_and_grad(mean_loss)(z)
             return slope, value
@@ -79,7 +79,9 @@ class Objective:
             theta, respond, self.weights, self.targets, self.offset
         )
         gradient += jax.grad(self.penalty.ridge)(theta)
-        return Point(theta, value + self.penalty.value(theta), gradient, _add(z, self.offset))
+        return Point(
+            theta, value + self.penalty.value(theta), gradient, models.add_offset(z, self.offset)
+        )
 
     def curvature_at(self, point: Point) -> Array:
         return models.row_curvature(self.model, point.logits)
@@ -168,7 +170,3 @@ class Objective:
 
     def from_tree(self, tree: Params) -> Array:
         return self.design.to_working(tree.coef, tree.intercept)
-
-
-def _add(z: Array, offset: Array | None) -> Array:
-    return z if offset is None else z + offset

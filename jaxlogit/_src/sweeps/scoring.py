@@ -24,17 +24,13 @@ def _mean(rows: Array, weights: Array) -> Array:
     return inner(weights, rows) / weights.sum()
 
 
-def _per_label(model: Model) -> bool:
-    return isinstance(model, Binary) or getattr(model, "multilabel", False)
-
-
 def _nll(model: Model, y: Array, z: Array, weights: Array) -> Array:
     return _mean(models.row_loss(model, z, models.targets(model, y)), weights)
 
 
 def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
     y = models.targets(model, y)
-    if _per_label(model):
+    if models.labels_are_independent(model):
         return _mean(jnp.where(z >= 0, y, 1 - y).reshape(len(y), -1).prod(axis=1), weights)
     return _mean(jnp.take_along_axis(y, z.argmax(axis=1, keepdims=True), axis=1)[:, 0], weights)
 
