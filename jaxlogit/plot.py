@@ -1,6 +1,6 @@
 """Figures of fits and predictions. Each function draws on `ax`, or on a new figure, and returns it.
 
-This module needs matplotlib: `pip install "jaxlogit[plot]"`.
+This module needs matplotlib: `pip install matplotlib`.
 """
 
 import math
@@ -18,7 +18,7 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.ticker import MaxNLocator
 except ImportError as error:
-    raise ImportError('jaxlogit.plot needs matplotlib: pip install "jaxlogit[plot]"') from error
+    raise ImportError("jaxlogit.plot needs matplotlib: pip install matplotlib") from error
 
 __all__ = [
     "calibration_curve",

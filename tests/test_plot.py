@@ -181,4 +181,4 @@ def test_bad_input_raises_before_a_figure_is_opened(draw, arguments, message):
 def test_only_plot_needs_matplotlib_and_says_so():
     code = "import sys; sys.modules['matplotlib'] = None; import jaxlogit; import jaxlogit.plot"
     process = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert process.stderr.endswith('needs matplotlib: pip install "jaxlogit[plot]"\n')
+    assert process.stderr.endswith("needs matplotlib: pip install matplotlib\n")

@@ -1,13 +1,13 @@
 """scikit-learn's two logistic-regression estimators, fitted by jaxlogit.
 
-This module needs scikit-learn: `pip install "jaxlogit[sklearn]"`.
+This module needs scikit-learn: `pip install --upgrade scikit-learn`.
 """
 
 try:
     import sklearn  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        'jaxlogit.sklearn needs scikit-learn: pip install "jaxlogit[sklearn]"'
+        "jaxlogit.sklearn needs scikit-learn: pip install --upgrade scikit-learn"
     ) from error
 
 from jaxlogit.sklearn._cross_validated import LogisticRegressionCV
