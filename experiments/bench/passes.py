@@ -10,12 +10,13 @@ from unittest.mock import patch
 
 import jax
 
+from jaxlogit._src.design import dense
 from jaxlogit._src.design.dense import Design
 from jaxlogit._src.design.sparse import SparseMatrix
 
-# Every read of X goes through one of these methods. With each is the matrix that it reads.
-READERS: list[tuple[type, str, Callable[..., Any]]] = [
-    (Design, "_sweep_centred", lambda _, block, *rest: block),
+# Every read of X goes through one of these functions. With each is the matrix that it reads.
+READERS: list[tuple[object, str, Callable[..., Any]]] = [
+    (dense, "sum_rows", lambda _, block: block),
     (Design, "_features", lambda _, block: block),
     (Design, "squared_lengths", lambda design, _: design.X),
     (SparseMatrix, "times", lambda matrix, _: matrix),

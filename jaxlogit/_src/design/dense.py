@@ -109,25 +109,31 @@ class Design:
 
         `respond(z, weights, *rows)` gives a block's `(r, totals)`, both linear in its weights.
         """
-
-        def kernel(x: Array, weights: Array, *rows: Any) -> tuple[Array, Any]:
-            z, *sums = self._sweep_centred(x - self.shift, theta, respond, weights, *rows)
-            return z, sums
-
         # As one block, X is centred once for all passes. That pays while it stays in cache.
         whole = theta.ndim == 1 and self.X.size <= _CACHED_CELLS
         least_rows = self.n_rows if whole else _MIN_SWEEP_ROWS
-        z, (pulled, totals) = self.scan_rows(kernel, least_rows, weights, *rows)
-        return z, pulled, totals
 
-    def _sweep_centred(
-        self, centred: Array, theta: Array, respond: Callable[..., tuple[Array, Any]], *rows: Any
+        def over_rows(kernel: Callable[..., Any]) -> Any:
+            return self.scan_rows(
+                lambda x, *others: kernel(x - self.shift, *others), least_rows, weights, *rows
+            )
+
+        return self._sweep_with(over_rows, theta, respond)
+
+    def _sweep_with(
+        self, over_rows: Callable[..., Any], theta: Array, respond: Callable[..., tuple[Array, Any]]
     ) -> tuple[Array, Array, Any]:
+        """`over_rows(kernel)` runs a kernel of `scan_rows` on the centred rows."""
         coef, level = self._split(theta, self.scale)
-        z = _product(centred, coef) + level
-        response, totals = respond(z, *rows)
-        pulled = sum_rows(response, centred).T
-        return z, self._join(response.sum(axis=0), pulled, self.scale), totals
+
+        def kernel(centred: Array, *rows: Any) -> tuple[Array, Any]:
+            z = _product(centred, coef) + level
+            response, totals = respond(z, *rows)
+            return z, (response.sum(axis=0), sum_rows(response, centred), totals)
+
+        z, (summed, pulled, totals) = over_rows(kernel)
+        # Inside the kernel, XLA folds this transpose into the product and halves a fit's speed.
+        return z, self._join(summed, pulled.T, self.scale), totals
 
     def squared_lengths(self, units: Array) -> Array:
         """Of the rows of `A * units`."""

@@ -39,9 +39,11 @@ class InPlace(Design):
     def sweep(
         self, theta: Array, respond: Callable[..., tuple[Array, Any]], weights: Array, *rows: Any
     ) -> tuple[Array, Array, Any]:
-        arguments: Any = theta, respond, weights, *rows
+        def over_rows(kernel: Callable[..., Any]) -> Any:
+            return kernel(self.X, weights, *rows)
+
         return lax.cond(
             self.shifted,
-            partial(super().sweep, *arguments),
-            partial(self._sweep_centred, self.X, *arguments),
+            partial(super().sweep, theta, respond, weights, *rows),
+            partial(self._sweep_with, over_rows, theta, respond),
         )
