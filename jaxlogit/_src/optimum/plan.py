@@ -47,7 +47,7 @@ def plan(objective: Objective, solver: Solver | None, lanes_share_X: bool) -> Pl
         if size <= min(_MAX_SAMPLED_PARAMETERS, max(n, 64)) and n * size**2 <= _CHEAP_PRODUCTS:
             return Plan(Newton(), factored(objective))
         if size * design.width <= _MAX_SAMPLED_PARAMETERS**2 and design.width <= n:
-            rows = max(2048, 40 * design.width, min(n // 32, 200 * design.width))
+            rows = max(2048, 40 * design.width, n // 32)
             sample = None
             if 2 * rows < n and design.can_take_rows:
                 sample = (row_importance(design, objective.weights, rows), rows)

@@ -20,7 +20,9 @@ _MAX_STEPS = 8
 def sample_size(objective: Objective) -> int:
     """The rows to sample, or 0 where a sample would save nothing."""
     design = objective.design
-    size = max(_ROWS_PER_PARAMETER * objective.size, min(design.n_rows // 16, _AMPLE_ROWS))
+    # The tolerance tightens as rows are added, so a sample of fixed size would fall behind.
+    share = max(min(design.n_rows // 16, _AMPLE_ROWS), design.n_rows // 32)
+    size = max(_ROWS_PER_PARAMETER * objective.size, share)
     applies = len(objective.shape) == 1 and design.can_take_rows and objective.convex
     pays = _LEAST_ROWS <= size <= design.n_rows // 16
     return size if applies and pays and objective.penalty.smooth else 0
