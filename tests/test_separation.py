@@ -52,10 +52,3 @@ def test_firth_minimizes_the_penalized_likelihood():
     assert result.converged and abs(objective(theta) - best.fun) < 1e-6
     assert result.loss == pytest.approx(best.fun, abs=1e-5)
     assert jl.fit(X, 0 * y, weights=weights, firth=True).converged
-
-
-def test_firth_has_one_triangular_solve_for_each_factorization():
-    """More would run side by side, and under a large `vmap` hang JAX 0.10's CPU thread pool."""
-    fit = jax.vmap(lambda X, y: jl.fit(X, y, firth=True))
-    program = str(jax.make_jaxpr(fit)(np.ones((2, 20, 3)), np.ones((2, 20))))
-    assert program.count("= triangular_solve") == program.count("= cholesky") > 0

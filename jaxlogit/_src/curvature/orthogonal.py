@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics.arrays import divide, epsilon
+from jaxlogit._src.basics.factorizations import few_at_a_time
 from jaxlogit._src.basics.links import log_softmax_tangent
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.factored import from_factor
@@ -16,7 +17,7 @@ from jaxlogit._src.problem.objective import Objective, Point
 
 def _stack(upper: Array, rows: Array) -> Array:
     """The triangular factor of `upper` with `rows` below it."""
-    return jnp.linalg.qr(jnp.concatenate([upper, rows]), mode="r")
+    return few_at_a_time(lambda both: jnp.linalg.qr(both, mode="r"), jnp.concatenate([upper, rows]))
 
 
 def orthogonal(objective: Objective) -> Builder:
@@ -50,7 +51,7 @@ def orthogonal(objective: Objective) -> Builder:
             )
         upper = _stack(upper, prior)
         scale = divide(1, jnp.linalg.norm(upper, axis=0))
-        _, singular, right = jnp.linalg.svd(jnp.nan_to_num(upper * scale))
+        _, singular, right = few_at_a_time(jnp.linalg.svd, jnp.nan_to_num(upper * scale))
         kept = singular > 2 * ALIASED_EPSILONS * epsilon(singular) * singular[0]
         stretch = divide(1, jnp.where(kept, singular, 0))
         found = from_factor(objective, scale[:, None] * right.T * stretch, 0.5)

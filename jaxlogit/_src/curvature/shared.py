@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import along_rows, cross, divide, inner, matmul
+from jaxlogit._src.basics.factorizations import few_at_a_time
 from jaxlogit._src.basics.lanes import range_over_lanes
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.diagonal import column_scaling
@@ -26,7 +27,7 @@ def shared(objective: Objective) -> Builder:
     even = jnp.full(design.n_rows, _TYPICAL_VARIANCE / design.n_rows, l2.dtype)
     whitened = whiten(design, even, least, design.gram(even))
     penalty = jnp.nan_to_num(cross(whitened, most[:, None] * whitened))
-    basis = matmul(whitened, lax.linalg.eigh(penalty)[0])
+    basis = matmul(whitened, few_at_a_time(lax.linalg.eigh, penalty)[0])
 
     ridge = matmul(l2, basis**2)
     # What is not penalty is data. Rounding sets the floor, and aliased directions keep nothing.

@@ -11,11 +11,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul
+from jaxlogit._src.basics.factorizations import inverse_cholesky
 from jaxlogit._src.design import Design
 
 _MAX_ROUNDS = 8
-_INVERTED_BY_PRODUCTS = range(32, 129)
-"""At these sizes a BLAS wakes its threads, which can take a hundred times as long as the solve."""
 ALIASED_EPSILONS = 3
 """A combination of columns that cancels to this many roundings counts as exactly zero."""
 
@@ -40,24 +39,6 @@ def damping_for(matrix: Array) -> float:
     return 4 * epsilon(matrix) * len(matrix) ** 0.5
 
 
-def _transposed_inverse(lower: Array) -> Array:
-    size = len(lower)
-    if size not in _INVERTED_BY_PRODUCTS:
-        identity = jnp.eye(size, dtype=lower.dtype)
-        return lax.linalg.triangular_solve(
-            lower, identity, left_side=True, lower=True, transpose_a=True
-        )
-    # Two indices first fall into one diagonal block at the level of their highest differing bit.
-    apart = jnp.arange(size)[:, None] ^ jnp.arange(size)
-
-    def double_blocks(level: Array, inverse: Array) -> Array:
-        joining = jnp.where(apart >> level == 1, lower.T, 0)
-        return inverse - matmul(matmul(inverse, joining), inverse)
-
-    start = jnp.diag(1 / jnp.diagonal(lower))
-    return lax.fori_loop(0, (size - 1).bit_length(), double_blocks, start)
-
-
 def inverse_factor(matrix: Array, damping: Array | float) -> tuple[Array, Array]:
     """`T` with `T @ T.T = inverse(matrix + damping * its diagonal)`, and the damping's weight.
 
@@ -68,7 +49,7 @@ def inverse_factor(matrix: Array, damping: Array | float) -> tuple[Array, Array]
     scale = jnp.sqrt(divide(1, jnp.where(diagonal > jnp.finfo(matrix.dtype).tiny, diagonal, 0)))
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     unit = jnp.where(identity > 0, 1 + damping, scale[:, None] * matrix * scale)
-    inverse = _transposed_inverse(lax.linalg.cholesky(unit, symmetrize_input=False))
+    inverse = inverse_cholesky(unit)
     return scale[:, None] * inverse, damping * jnp.max(jnp.sum(inverse**2, axis=0))
 
 

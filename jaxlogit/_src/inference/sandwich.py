@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics.arrays import cross, epsilon, matmul
+from jaxlogit._src.basics.factorizations import solve_small
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.problem.inputs import Inputs
@@ -80,4 +81,4 @@ def _left_out(slopes: Array, info: Information, share_of_copy: Array) -> Array:
     rest = jnp.eye(slopes.shape[1]) - hat
     if slopes.shape[1] == 1:
         return slopes / jnp.where(rest[:, 0] > 100 * epsilon(hat), rest[:, 0], jnp.nan)
-    return jnp.linalg.solve(rest, slopes[:, :, None])[:, :, 0]
+    return jax.vmap(solve_small)(rest, slopes)

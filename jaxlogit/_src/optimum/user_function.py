@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul
+from jaxlogit._src.basics.factorizations import few_at_a_time
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.problem.objective import Hessian, Point
 from jaxlogit._src.stopping.certificate import Verdict
@@ -46,7 +47,7 @@ class UserFunction:
         hessian = lax.stop_gradient(jax.hessian(self._value)(point.theta))
         diagonal = jnp.abs(jnp.diagonal(hessian))
         scale = jnp.where(diagonal > 0, jnp.sqrt(divide(1, diagonal)), 1)
-        values, vectors = jnp.linalg.eigh(scale[:, None] * hessian * scale)
+        values, vectors = few_at_a_time(jnp.linalg.eigh, scale[:, None] * hessian * scale)
         values = jnp.maximum(jnp.abs(values), 10 * epsilon(values))
         basis = scale[:, None] * vectors
         return Preconditioner(lambda r: matmul(basis, cross(basis, r) / values), jnp.linalg.norm)

@@ -7,28 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import inner, matmul
-from jaxlogit._src.design.whitening import inverse_factor, whiten
+from jaxlogit._src.basics.factorizations import inverse_cholesky
+from jaxlogit._src.design.whitening import whiten
 from jaxlogit._src.problem.objective import Hessian, Objective, Point
-
-
-@jax.custom_jvp
-def _log_det_and_inverse(matrix: Array) -> tuple[Array, Array]:
-    """Derivatives of every order reuse this one factorization.
-
-    Cholesky's own derivatives are independent triangular solves. Under a large `vmap` on a CPU,
-    each blocks a thread of JAX 0.10's pool while it waits for that pool, and together they hang.
-    """
-    factor = inverse_factor(matrix, 0)[0]
-    return -2 * jnp.sum(jnp.log(jnp.diagonal(factor))), matmul(factor, factor.T)
-
-
-@_log_det_and_inverse.defjvp
-def _log_det_and_inverse_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    (log_det, inverse), (change,) = _log_det_and_inverse(*primals), tangents
-    return (log_det, inverse), (inner(inverse, change), -matmul(matmul(inverse, change), inverse))
 
 
 @jax.tree_util.register_dataclass
@@ -57,9 +38,9 @@ class FirthObjective(Objective):
         # The basis is triangular, and zero for aliased columns, which are left out.
         stretch = jnp.abs(jnp.diagonal(self.basis)) * self.design.pad(self.design.scale, 1.0)
         kept = stretch > 0
-        log_det = _log_det_and_inverse(information + jnp.diag(~kept))[0]
-        user_units = jnp.sqrt(self.total_weight) / jnp.where(kept, stretch, 1)
-        return -(log_det / 2 + jnp.sum(kept * jnp.log(user_units))) / self.total_weight
+        root = 1 / jnp.diagonal(inverse_cholesky(information + jnp.diag(~kept)))
+        in_user_units = root * jnp.sqrt(self.total_weight) / jnp.where(kept, stretch, 1)
+        return -jnp.sum(kept * jnp.log(in_user_units)) / self.total_weight
 
     def evaluate(self, theta: Array) -> Point:
         point = super().evaluate(theta)

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxlogit._src.basics import models
 from jaxlogit._src.basics.arrays import cross, matmul
+from jaxlogit._src.basics.factorizations import solve_small
 from jaxlogit._src.basics.models import Binary, OneVsAll, Softmax
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.whitening import inverse_factor, sufficient_damping
@@ -112,7 +113,7 @@ def _one_step(intercept: bool, params: Params, inputs: Inputs) -> Array:
         flat = z.ravel()
         without = jnp.eye(k) - matmul(influence, jax.hessian(loss)(flat))
         push = matmul(influence, jax.grad(loss)(flat)) + share * relaxed
-        return z + jnp.linalg.solve(without, push).reshape(z.shape)
+        return z + solve_small(without, push).reshape(z.shape)
 
     influence, relaxed = design.scan(kernel, objective.weights)[0]
     return jax.vmap(one_row)(point.logits, objective.targets, objective.weights, influence, relaxed)

@@ -1,0 +1,92 @@
+"""Matrix factorizations that are safe under a large `vmap`.
+
+On a CPU, JAX 0.10 spreads a large batch of matrices over its thread pool, and blocks one of the
+pool's threads until they are done. As many such calls at once as there are cores hang for ever.
+So batches here stay too small to be spread, and derivatives use products alone.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxlogit._src.basics.arrays import cross, matmul
+
+T = TypeVar("T")
+
+_WORK_AT_ONCE = 2**13
+"""In rows x columns x columns. JAX spreads a batch from 200,000 operations."""
+_INVERTED_BY_PRODUCTS = range(32, 129)
+"""At these sizes a BLAS wakes its threads, which can take a hundred times as long as the solve."""
+
+
+def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
+    """`factorize(matrix)`, of which a `vmap` on a CPU is a loop. It has no reverse mode."""
+
+    @custom_vmap
+    def mapped(matrices: Array) -> Any:
+        *lanes, rows, columns = matrices.shape
+        on_mesh = not jax.typeof(matrices).sharding.mesh.empty  # a loop would gather its lanes
+        if not lanes or 0 in lanes or on_mesh or jax.default_backend() != "cpu":
+            whole = factorize
+            for _ in lanes:
+                whole = jax.vmap(whole)
+            return whole(matrices)
+        at_once = max(1, _WORK_AT_ONCE // (rows * columns**2))
+        found = lax.map(factorize, matrices.reshape(-1, rows, columns), batch_size=at_once)
+        return jax.tree.map(lambda part: part.reshape(*lanes, *part.shape[1:]), found)
+
+    @mapped.def_vmap
+    def over_lanes(size: int, batched: list[bool], matrices: Array) -> tuple[Any, Any]:
+        found = mapped(matrices)
+        return found, jax.tree.map(lambda _: batched[0], found)
+
+    return mapped(matrix)
+
+
+@jax.custom_jvp
+def inverse_cholesky(matrix: Array) -> Array:
+    """The upper triangular `T` with `T @ T.T = inverse(matrix)`, or NaN if there is none."""
+    return few_at_a_time(
+        lambda one: _transposed_inverse(lax.linalg.cholesky(one, symmetrize_input=False)), matrix
+    )
+
+
+@inverse_cholesky.defjvp
+def _inverse_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    factor = inverse_cholesky(*primals)
+    change = cross(factor, matmul(tangents[0], factor))
+    return factor, -matmul(factor, (jnp.triu(change) + jnp.triu(change, 1)) / 2)
+
+
+def _transposed_inverse(lower: Array) -> Array:
+    size = len(lower)
+    if size not in _INVERTED_BY_PRODUCTS:
+        identity = jnp.eye(size, dtype=lower.dtype)
+        return lax.linalg.triangular_solve(
+            lower, identity, left_side=True, lower=True, transpose_a=True
+        )
+    # Two indices first fall into one diagonal block at the level of their highest differing bit.
+    apart = jnp.arange(size)[:, None] ^ jnp.arange(size)
+
+    def double_blocks(level: Array, inverse: Array) -> Array:
+        joining = jnp.where(apart >> level == 1, lower.T, 0)
+        return inverse - matmul(matmul(inverse, joining), inverse)
+
+    start = jnp.diag(1 / jnp.diagonal(lower))
+    return lax.fori_loop(0, (size - 1).bit_length(), double_blocks, start)
+
+
+def solve_small(matrix: Array, vector: Array) -> Array:
+    """`jnp.linalg.solve`, for the few classes of one row."""
+    inverse = few_at_a_time(jnp.linalg.inv, lax.stop_gradient(matrix))
+    return lax.custom_linear_solve(
+        partial(matmul, matrix),
+        vector,
+        solve=lambda _, b: matmul(inverse, b),
+        transpose_solve=lambda _, b: cross(inverse, b),
+    )
