@@ -83,6 +83,8 @@ def _transposed_inverse(lower: Array) -> Array:
 
 def solve_small(matrix: Array, vector: Array) -> Array:
     """`jnp.linalg.solve`, for the few classes of one row."""
+    if len(vector) == 1:
+        return vector / matrix[0]
     inverse = few_at_a_time(jnp.linalg.inv, lax.stop_gradient(matrix))
     return lax.custom_linear_solve(
         partial(matmul, matrix),
