@@ -1,25 +1,44 @@
 import json
 import math
+import os
 import runpy
+import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import StratifiedKFold
 
 import jaxlogit as jl
-from experiments.bench import chart, reference, tasks, workloads
+from experiments.bench import (
+    baseline,
+    chart,
+    contest,
+    fresh,
+    grid_search,
+    many_shapes,
+    reference,
+    six_models,
+    tasks,
+    workloads,
+)
 from experiments.bench.__main__ import main
 from experiments.bench.passes import count_passes
 from experiments.bench.peers import GLUM, SKLEARN, TORCH
 from experiments.bench.problem import Judge, Lane, Problem
-from experiments.bench.records import Measurement, PeerTime
+from experiments.bench.records import Measurement, PeerTime, Ratio, Settings, fastest
 from experiments.bench.report import Report
 from experiments.bench.rows import ROWS, default_rows, timed
+from experiments.bench.scripts import grid_search as grid_script
+from experiments.bench.scripts import many_shapes as shapes_script
 from experiments.bench.search import FIRST_RUNG, TOLERANCES, Job, loosest_solving, tune
+from experiments.bench.wald_judge import WaldJudge
 
 SHARED = Path(__file__).parents[2] / "shared" / "workloads.py"
 
@@ -165,4 +184,156 @@ def test_a_row_runs_end_to_end(tmp_path, capsys, monkeypatch):
     assert "tol=" in scikit_learn["detail"]
     assert glum["detail"].startswith("not run")
     assert list(report["skipped"]) == ["flights"]
-    assert "flights: skipped" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "flights: skipped" in printed
+    assert "baseline" not in printed
+
+
+@pytest.fixture
+def other_revision(tmp_path):
+    """A checkout whose jaxlogit has only a `fit`, with no internals and no usable experiments."""
+    for package, source in [
+        ("jaxlogit", "def fit(X=None, y=None, l2=None):\n    return 7"),
+        ("experiments", "raise ImportError"),
+    ]:
+        (tmp_path / package).mkdir()
+        (tmp_path / package / "__init__.py").write_text(source)
+    return tmp_path
+
+
+def test_a_fresh_process_has_no_compilation_cache(monkeypatch):
+    monkeypatch.setenv("JAX_ENABLE_COMPILATION_CACHE", "true")
+    assert fresh.run(partial(os.getenv, "JAX_ENABLE_COMPILATION_CACHE"))[1] == "false"
+
+
+def test_a_fresh_process_takes_jaxlogit_from_the_checkout(other_revision):
+    fit = partial(eval, "__import__('jaxlogit').fit()")
+    assert fresh.run(fit, checkout=other_revision)[1] == 7
+
+
+def test_a_fresh_process_refuses_a_jaxlogit_from_elsewhere(tmp_path, capfd):
+    stand_in = "import json, sys; sys.modules['jaxlogit'] = json"  # quicker than importing JAX
+    with pytest.raises(subprocess.CalledProcessError):
+        fresh.run(partial(exec, stand_in), checkout=tmp_path)
+    assert "jaxlogit came from" in capfd.readouterr().err
+
+
+def test_the_comparison_runs_alone_end_to_end(other_revision, tmp_path, capsys, monkeypatch):
+    row = timed(1, lambda _: workloads.study(462, 7), tasks.binary, l2=1e-3)
+    monkeypatch.setitem(ROWS, "tiny", row)
+    arguments = ["--quick", "--only", "tiny", "flights", "startup", "--output", str(tmp_path)]
+    assert main([*arguments, "--baseline", str(other_revision), "--baseline-only"]) == 0
+
+    report = json.loads((tmp_path / "bench-quick-baseline-only.json").read_text())
+    assert list(report["versus_baseline"]) == ["tiny"]
+    assert list(report["skipped"]) == ["flights"]
+    assert not report["rows"]
+    assert not (tmp_path / "minima").exists()
+    assert "first call less warm" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--baseline-only"], "needs --baseline"),
+        (["--baseline", str(fresh.ROOT / "docs")], "holds no jaxlogit"),
+        (["--baseline", str(fresh.ROOT), "--baseline-only", "--only", "startup"], "none of these"),
+    ],
+)
+def test_a_comparison_that_cannot_run_is_refused(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "cells"), [("table", "0.2 | over"), ("study-jit", "0.5 | met")])
+def test_a_transformed_row_is_allowed_more_overhead(name, cells, tmp_path, monkeypatch):
+    times = {fresh.ROOT: (3.0, 2.0), tmp_path: (5.0, 1.0)}
+    monkeypatch.setattr(baseline, "_time_checkout", lambda checkout, *_: times[checkout])
+    versus = baseline.compare(None, tmp_path, 0.0, transformed=ROWS[name].transformed)
+    table = Report(quick=False, targets={}, versus_baseline={name: versus}).to_markdown()
+    assert f"| 1.00 s | 4.00 s | 0.25 | {cells} | 2.00 s | 1.00 s | 2 | 1 | over |" in table
+
+
+def test_a_baseline_without_overhead_gives_no_ratio():
+    assert Ratio.of(1.0, -1e-3, 0.2).value is None
+
+
+def test_a_gradient_row_returns_its_fit_to_the_training_rows():
+    task = tasks.penalty_gradient(*workloads.study(100, 2), l2=1e-2, jit=True)
+    params = task.call(task.problem.X, task.y).params
+    judge = Judge(task.problem, reference.minima(task.problem))
+    assert len(task.y) == 80
+    assert judge.excess([(params.coef, params.intercept)]) <= 1
+
+
+@pytest.mark.parametrize("name", ["startup", "six-models", "many-shapes"])
+def test_a_fresh_process_row_is_solved(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(many_shapes, "QUICK_SHAPES", 1)
+    monkeypatch.setattr(six_models, "QUICK_MODELS", 1)
+    row = ROWS[name].run(Settings(tmp_path, peers=False, quick=True))
+    assert (row.lanes, row.missed_lanes) == (1, 0)
+    assert len(row.limits) == (name == "many-shapes" and shapes_script.MAPS.exists())
+
+
+def test_assorted_tables_differ_in_shape():
+    shapes = {X.shape for X, _ in workloads.assorted(30)}
+    assert len(shapes) == 30
+    assert all(300 <= n <= 5_000 and 2 <= d <= 40 for n, d in shapes)
+
+
+def test_any_wrong_answer_costs_a_shape():
+    data = workloads.assorted(1)
+    judge, X = WaldJudge(data), data[0][0]
+    (right,) = shapes_script.with_peers(data, 1e-8, solver="newton-cholesky", tol=1e-8).answers
+    theta, table = 1.02 * right.theta, right.table
+    wrong = [
+        right._replace(theta=theta, probabilities=expit(X @ theta[1:] + theta[0])),
+        right._replace(probabilities=right.probabilities + 1e-3),
+        right._replace(table=table._replace(theta=theta)),
+        right._replace(table=table._replace(errors=1.01 * table.errors)),
+        right._replace(table=table._replace(errors=np.nan * table.errors)),
+    ]
+    assert many_shapes.excess(data, judge, [right]) <= 1
+    assert all(many_shapes.excess(data, judge, [answers]) > 1 for answers in wrong)
+
+
+def test_the_grid_search_is_sparse_and_its_width_varies_by_fold():
+    X, y = workloads.census(grid_search.ROWS)
+    folds = StratifiedKFold(grid_script.FOLDS).split(X, y)
+    encoded = [grid_script.preprocessing(X).fit_transform(X[train]) for train, _ in folds]
+    assert all(map(sp.issparse, encoded))
+    assert len({matrix.shape[1] for matrix in encoded}) > 1
+
+
+def test_the_grid_search_judges_each_refit(tmp_path, monkeypatch):
+    def in_this_process(script, environment):
+        return 1.0, script()
+
+    monkeypatch.setattr(fresh, "run", in_this_process)
+    monkeypatch.setattr(grid_script, "GRID", [1.0])
+    monkeypatch.setattr(grid_script, "FOLDS", 2)
+    loose = partial(grid_script.with_scikit_learn, tol=1e-2)
+    monkeypatch.setattr(grid_script, "with_jaxlogit", loose)
+    row = grid_search.measure_grid_search(Settings(tmp_path, quick=True))
+    tuned, defaults = row.peers
+    assert row.missed_lanes == 1
+    assert tuned.solved
+    assert defaults.detail.startswith("at its defaults")
+
+
+def test_a_peer_that_misses_keeps_its_time_but_is_not_the_fastest():
+    missed = contest.Outcome(1.0, np.array([0.1, 30.0])).as_peer("quick", "at its defaults")
+    solved = contest.Outcome(2.0, np.array([0.1, 0.5])).as_peer("careful", "")
+    assert (missed.seconds, missed.detail) == (1.0, "at its defaults, miss: 30x the gap allowed")
+    assert fastest([missed, solved]) is solved
+
+
+def test_a_script_gets_its_best_thread_count_and_loosest_tolerance(tmp_path):
+    def attempt(environment, solver, tol, max_iter):
+        excess = 50.0 if solver == "lbfgs" else (tol / 2e-5) ** 2
+        return contest.Outcome(float(environment["OMP_NUM_THREADS"]), np.array([excess]))
+
+    best, *_, stuck = contest.tune_scikit_learn("peer", attempt, Settings(tmp_path))
+    assert best == PeerTime("peer", 1.0, "newton-cholesky, tol=1e-05, threads=1")
+    assert stuck.seconds is None

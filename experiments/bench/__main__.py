@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 
+from experiments.bench import baseline
 from experiments.bench.records import MissingDataError, Settings
 from experiments.bench.report import Report
 from experiments.bench.rows import ROWS, default_rows
@@ -37,6 +38,17 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
         help="the interpreter that has glum, glmnet, adelie and skglm (default: %(default)s)",
     )
     add(
+        "--baseline",
+        type=Path,
+        metavar="FOLDER",
+        help="a checkout of another revision of jaxlogit, to compare first and warm calls with",
+    )
+    add(
+        "--baseline-only",
+        action="store_true",
+        help="run only that comparison: no peers, and no answer is judged",
+    )
+    add(
         "--output",
         type=Path,
         default=Path(__file__).parents[1] / "output",
@@ -44,7 +56,26 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
         help="for the JSON report and the cached minima (default: experiments/output)",
     )
     options = vars(parser.parse_args(arguments))
-    return options.pop("only"), Settings(**options)
+    names, settings = options.pop("only"), Settings(**options)
+    if settings.baseline and not (settings.baseline / "jaxlogit" / "__init__.py").is_file():
+        parser.error(f"--baseline: {settings.baseline} holds no jaxlogit package")
+    if settings.baseline_only:
+        if settings.baseline is None:
+            parser.error("--baseline-only needs --baseline")
+        names = [name for name in names if ROWS[name].recipe]
+        if not names:
+            parser.error("--baseline-only: none of these rows is compared with a baseline")
+    return names, settings
+
+
+def run_row(name: str, settings: Settings, report: Report) -> None:
+    row = ROWS[name]
+    if not settings.baseline_only:
+        report.rows[name] = row.run(settings)
+    if settings.baseline and row.recipe:
+        report.versus_baseline[name] = baseline.compare(
+            row.recipe(settings), settings.baseline, settings.budget, transformed=row.transformed
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,13 +83,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     settings.output.mkdir(parents=True, exist_ok=True)
     # Trial runs keep clear of the file that holds real comparisons.
     suffix = "-quick" * settings.quick + "-no-peers" * (not settings.peers)
+    suffix += "-baseline-only" * settings.baseline_only
     file = settings.output / f"bench{suffix}.json"
 
     report = Report(settings.quick, {name: ROWS[name].target for name in names})
     for name in names:
         print(f"timing {name}", file=sys.stderr)
         try:
-            report.rows[name] = ROWS[name].run(settings)
+            run_row(name, settings, report)
         except MissingDataError as reason:
             report.skipped[name] = str(reason)
         file.write_text(report.to_json())  # after each row, so an interrupted run keeps its rows
@@ -69,4 +101,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 if __name__ == "__main__":
     # Peers and some rows run in processes of their own, which need the accelerator's memory too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax.config.update("jax_enable_compilation_cache", False)  # a first call is to compile
     sys.exit(main())

@@ -16,8 +16,11 @@ from matplotlib.ticker import LogLocator, NullLocator
 from experiments.bench.records import PeerTime, fastest, scikit_learn
 from experiments.common import new_figure
 
-# These time a whole process, or hold jaxlogit against itself.
-NOT_SPEED_UPS = {"startup", "startup-cached", "study-vmap", "table-growth", "table-stream"}
+# These time a fresh process, or hold jaxlogit against itself.
+NOT_SPEED_UPS = {
+    *("startup", "many-shapes", "grid-search", "six-models"),
+    *("study-vmap", "study-jit", "study-grad", "study-jit-grad", "table-growth", "table-stream"),
+}
 
 TITLES = {
     "table": "generated table",

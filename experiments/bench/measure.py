@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,25 +16,23 @@ from scipy.sparse import issparse
 
 import jaxlogit as jl
 from experiments.bench import reference, search
+from experiments.bench.calls import Call, warm_time
 from experiments.bench.passes import count_passes
 from experiments.bench.problem import Answer, Judge, Problem
 from experiments.bench.records import Measurement, PeerTime, Settings
 from experiments.bench.tasks import Task
-from experiments.bench.timing import best_time, time_once
 
 
 def measure(task: Task, settings: Settings) -> Measurement:
     problem, budget = task.problem, settings.budget
     minima = Memory(settings.output / "minima", verbose=0).cache(reference.minima)(problem)
 
-    # A sparse X stays in SciPy's form, so every time includes its conversion.
-    sparse = issparse(problem.X)
-    arrays = problem.X, task.y
-    X, y = jax.block_until_ready(arrays if sparse else jax.device_put(arrays))
-    jax.clear_caches()  # so that the first call owes nothing to an earlier row
-    first_call, _ = time_once(lambda: jax.block_until_ready(task.call(X, y)))
-    seconds, result = _warm_time(partial(task.call, X, y), budget)
-    from_numpy, host_result = _warm_time(partial(task.call, problem.X, task.y), budget)
+    on_host = Call(task.call, (problem.X, task.y))
+    resident = on_host.resident()
+    X, y = resident.arrays
+    first_call = resident.first_time()
+    seconds, result = resident.warm_time(budget)
+    from_numpy, host_result = on_host.warm_time(budget)
     bare_pass = _time_bare_pass(X, result.params, budget / 10)
 
     judge = Judge(problem, minima)
@@ -60,11 +57,6 @@ def measure(task: Task, settings: Settings) -> Measurement:
     )
 
 
-def _warm_time(call: Callable[[], Any], budget: float) -> tuple[float, Any]:
-    jax.block_until_ready(call())  # whatever is left to compile
-    return best_time(lambda: jax.block_until_ready(call()), budget)
-
-
 def _lanes(params: jl.Params) -> Answer:
     coef, intercept = np.asarray(params.coef), np.asarray(params.intercept)
     if isinstance(params.model, jl.Softmax):
@@ -78,16 +70,16 @@ def _time_bare_pass(X: Any, params: jl.Params, budget: float) -> float:
     """One `X @ coef`, as wide as one fit's logits. SciPy multiplies a sparse X."""
     coef = jnp.ones(X.shape[1]) if isinstance(params.model, jl.Binary) else params.coef
     if issparse(X):
-        return _warm_time(partial(X.dot, np.asarray(coef)), budget)[0]
+        return warm_time(partial(X.dot, np.asarray(coef)), budget)[0]
     product = partial(jax.jit(partial(jnp.matmul, precision="highest")), X, coef)
-    return _warm_time(product, budget)[0]
+    return warm_time(product, budget)[0]
 
 
 def _time_one_fit(problem: Problem, X: jax.Array, y: jax.Array, budget: float) -> PeerTime:
     def loop() -> list[jl.Result]:
         return [jl.fit(X, y, l2=lane.l2) for lane in problem.lanes]
 
-    seconds = _warm_time(loop, budget)[0] / len(problem.lanes)
+    seconds = warm_time(loop, budget)[0] / len(problem.lanes)
     return PeerTime("jaxlogit", seconds, "one fit, mean over the lanes")
 
 

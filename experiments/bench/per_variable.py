@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 import jaxlogit as jl
 from experiments.bench import reference, workloads
+from experiments.bench.calls import Call
 from experiments.bench.problem import Judge, Lane, Problem
 from experiments.bench.records import Measurement, PeerTime, Settings
 from experiments.bench.timing import best_time
@@ -26,30 +27,35 @@ def infer_each(covariates: Any, variables: Any, y: Any) -> jl.Inference:
     return jax.vmap(lambda x: jl.infer(jnp.column_stack([covariates, x]), y))(variables)
 
 
-def measure_per_variable(settings: Settings) -> Measurement:
+def per_variable_call(settings: Settings) -> Call:
     count = QUICK_VARIABLES if settings.quick else VARIABLES
     covariates, y = workloads.study(ROWS, COVARIATES)
     # Counts of a minor allele, as in a genetic association study.
     rng = np.random.default_rng(0)
     variables = rng.binomial(2, rng.uniform(0.05, 0.5, (count, 1)), (count, ROWS))
-    on_host = covariates, variables.astype(np.float32), y
+    return Call(infer_each, (covariates, variables.astype(np.float32), y))
 
-    def timed(arrays: Any, budget: float = 0.0) -> tuple[float, jl.Inference]:
-        return best_time(lambda: jax.block_until_ready(infer_each(*arrays)), budget)
 
-    on_device = jax.block_until_ready(jax.device_put(on_host))
-    first_call, _ = timed(on_device)
-    seconds, tables = timed(on_device, settings.budget)
-    from_numpy, _ = timed(on_host, settings.budget)
+def measure_per_variable(settings: Settings) -> Measurement:
+    on_host = per_variable_call(settings)
+    covariates, variables, y = on_host.arrays
+    resident = on_host.resident()
+    first_call = resident.first_time()
+    seconds, tables = resident.warm_time(settings.budget)
+    from_numpy, _ = on_host.warm_time(settings.budget)
 
     excess, params = [], jax.device_get(tables.result.params)
     for x, *answer in zip(variables, params.coef, params.intercept, strict=True):
-        problem = Problem(np.column_stack([covariates, x]), [Lane(y)])
+        problem = Problem(np.column_stack([covariates, x]).astype(float), [Lane(y)])
         excess.append(Judge(problem, reference.minima(problem)).excess([tuple(answer)])[0])
-    peers = [_time_statsmodels(*on_host, tables, settings.budget)] if settings.peers else []
+    peers = (
+        [_time_statsmodels(covariates, variables, y, tables, settings.budget)]
+        if settings.peers
+        else []
+    )
     return Measurement(
         shape=(ROWS, COVARIATES + 1),
-        lanes=count,
+        lanes=len(variables),
         missed_lanes=int(np.sum(np.array(excess) > 1)),
         worst_excess=float(max(excess)),
         seconds=seconds,

@@ -73,3 +73,7 @@ class Judge:
         if np.any(excess < -0.01):
             raise ArithmeticError("an answer lies below the reference minimum, which is wrong")
         return np.where(np.isnan(excess), np.inf, excess)
+
+    def vector_excess(self, theta: np.ndarray) -> float:
+        """That of a single binary lane, from its parameters with the intercept first."""
+        return float(self.excess([(theta[1:], theta[0])])[0])

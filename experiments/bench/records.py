@@ -17,15 +17,22 @@ class Settings:
     peers_python: Path | None = None
     peers: bool = True
     quick: bool = False
+    baseline: Path | None = None
+    baseline_only: bool = False
 
     @property
     def budget(self) -> float:
         """Seconds spent repeating a call whose time is reported."""
         return 0.1 if self.quick else 2.0
 
+    @property
+    def processes(self) -> int:
+        """Runs of a script whose time is reported. The first also fills the file cache."""
+        return 1 if self.quick else 4
+
 
 class MissingDataError(Exception):
-    """A row's data set is not at hand."""
+    """A row's data set, or what judges it, is not at hand."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +42,13 @@ class PeerTime:
     name: str
     seconds: float | None
     detail: str
+    solved: bool = True  # if not, a time is for the record only
 
 
 def fastest(peers: Iterable[PeerTime]) -> PeerTime | None:
     """The quickest of those that solved."""
-    return min((peer for peer in peers if peer.seconds), key=attrgetter("seconds"), default=None)
+    solved = (peer for peer in peers if peer.seconds and peer.solved)
+    return min(solved, key=attrgetter("seconds"), default=None)
 
 
 def scikit_learn(peers: Iterable[PeerTime]) -> PeerTime | None:
@@ -72,3 +81,23 @@ class Measurement:
     passes: float | None = None
     peers: list[PeerTime] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """This checkout's seconds, the baseline's, their ratio and the most that it may be."""
+
+    ours: float
+    baseline: float
+    value: float | None  # None where noise leaves the baseline no time to divide by
+    most: float
+
+    @classmethod
+    def of(cls, ours: float, baseline: float, most: float) -> Ratio:
+        return cls(ours, baseline, ours / baseline if baseline > 0 else None, most)
+
+
+@dataclass(frozen=True)
+class VersusBaseline:
+    overhead: Ratio  # the first call less a warm one
+    warm: Ratio

@@ -13,12 +13,25 @@ from pathlib import Path
 
 import jax
 
-from experiments.bench.records import Limit, Measurement, PeerTime, fastest, scikit_learn
+from experiments.bench.records import (
+    Limit,
+    Measurement,
+    PeerTime,
+    Ratio,
+    VersusBaseline,
+    fastest,
+    scikit_learn,
+)
 
 COLUMNS = (
     *("row", "X", "warm", "from NumPy", "first call", "iterations", "passes", "bare pass"),
     *("fastest peer", "peer's time", "speed-up", "speed-up from NumPy", "over scikit-learn"),
     *("target", "verdict"),
+)
+BASELINE_COLUMNS = (
+    "row",
+    *("first call less warm", "baseline's", "ratio", "at most", "verdict"),
+    *("warm", "baseline's", "ratio", "at most", "verdict"),
 )
 
 
@@ -40,6 +53,7 @@ class Report:
     targets: dict[str, float | None]
     machine: dict[str, str] = field(default_factory=describe_machine)
     rows: dict[str, Measurement] = field(default_factory=dict)
+    versus_baseline: dict[str, VersusBaseline] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> str:
@@ -52,15 +66,20 @@ class Report:
             for peer in row.peers
         ]
         limits = [
-            (name, limit.name, f"{limit.value:.3g}", f"{limit.most:g}", _verdict(limit))
+            (name, limit.name, _figure(limit.value), _figure(limit.most), _verdict(limit))
             for name, row in self.rows.items()
             for limit in row.limits
         ]
+        versus = [
+            (name, *_ratio_cells(row.overhead), *_ratio_cells(row.warm))
+            for name, row in self.versus_baseline.items()
+        ]
         sections = [
             "Quick run: the sizes are reduced, so the targets do not apply." if self.quick else "",
-            _table(COLUMNS, map(self._cells, self.rows)),
+            _table(COLUMNS, map(self._cells, self.rows)) if self.rows else "",
             _table(("row", "peer", "time", "best configuration"), peers) if peers else "",
             _table(("row", "figure", "value", "at most", "verdict"), limits) if limits else "",
+            _table(BASELINE_COLUMNS, versus) if versus else "",
             "\n".join(f"- {name}: skipped, {reason}" for name, reason in self.skipped.items()),
             "; ".join(f"{name}: {value}" for name, value in self.machine.items()),
         ]
@@ -102,7 +121,20 @@ class Report:
         ]
 
 
-def _verdict(limit: Limit) -> str:
+def _ratio_cells(ratio: Ratio) -> list[str]:
+    times = map(_duration, (ratio.ours, ratio.baseline))
+    return [*times, _figure(ratio.value), _figure(ratio.most), _verdict(ratio)]
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _verdict(limit: Limit | Ratio) -> str:
+    if limit.value is None:
+        return "-"
     return "met" if limit.value <= limit.most else "over"
 
 

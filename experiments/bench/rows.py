@@ -9,11 +9,15 @@ from functools import partial
 from typing import Any
 
 from experiments.bench import tasks, workloads
+from experiments.bench.baseline import Recipe
+from experiments.bench.grid_search import measure_grid_search
+from experiments.bench.many_shapes import measure_many_shapes
 from experiments.bench.measure import measure
 from experiments.bench.peers import OPTAX, TORCH
-from experiments.bench.per_variable import measure_per_variable
+from experiments.bench.per_variable import measure_per_variable, per_variable_call
 from experiments.bench.records import Measurement, MissingDataError, Settings
 from experiments.bench.scale import measure_growth, measure_stream
+from experiments.bench.six_models import measure_six_models
 from experiments.bench.startup import measure_startup
 
 QUICK_ROWS = 1_000
@@ -26,6 +30,8 @@ class Row:
     target: float | None  # the fastest peer's time over jaxlogit's
     run: Callable[[Settings], Measurement]
     for_accelerators: bool = False  # too large to run on a CPU unasked
+    recipe: Callable[[Settings], Recipe] | None = None  # of the call to hold against a baseline
+    transformed: bool = False  # whether that runs under the user's own jit, vmap or grad
 
 
 def generated(generator: Callable[..., workloads.Data], **size: int) -> Source:
@@ -44,8 +50,29 @@ def stored(name: str) -> Source:
     return load
 
 
-def timed(target: float, source: Source, task: Callable[..., tasks.Task], **options: Any) -> Row:
-    return Row(target, lambda settings: measure(task(*source(settings), **options), settings))
+def timed(
+    target: float | None,
+    source: Source,
+    task: Callable[..., tasks.Task],
+    *,
+    transformed: bool = False,
+    **options: Any,
+) -> Row:
+    def make_task(settings: Settings) -> Callable[[], tasks.Task]:
+        return partial(task, *source(settings), **options)
+
+    return Row(
+        target,
+        lambda settings: measure(make_task(settings)(), settings),
+        recipe=lambda settings: partial(tasks.call_of, make_task(settings)),
+        transformed=transformed,
+    )
+
+
+def under_transformation(task: Callable[..., tasks.Task], **options: Any) -> Row:
+    """A row with no peer, for the comparison with a baseline."""
+    source = generated(workloads.study, n=5_000, d=50)
+    return timed(None, source, task, transformed=True, l2=1e-3, **options)
 
 
 def accelerated(
@@ -74,14 +101,25 @@ ROWS = {
     "letter": timed(4, stored("letter"), tasks.softmax, l2=1e-4),
     "covtype15k": timed(6, stored("covtype15k"), tasks.softmax, l2=1e-4),
     "saheart-sized": timed(3, lambda _: workloads.clinic(), tasks.binary, l2=0.0),
-    "startup": Row(1 / 2.5, partial(measure_startup, cached=False)),
-    "startup-cached": Row(1 / 1.25, partial(measure_startup, cached=True)),
+    # These include compilation, which no peer needs, so their targets ask only to keep up.
+    "startup": Row(1 / 1.3, measure_startup),
+    "many-shapes": Row(1 / 2, measure_many_shapes),
+    "grid-search": Row(1, measure_grid_search),
+    "six-models": Row(None, measure_six_models),
     "study-cv": timed(25, generated(workloads.study), tasks.cross_validation, n_folds=5),
-    "study-vmap": timed(1 / 6, generated(workloads.study), tasks.penalty_vmap),
+    "study-vmap": timed(1 / 6, generated(workloads.study), tasks.penalty_vmap, transformed=True),
+    "study-jit": under_transformation(tasks.jitted),
+    "study-grad": under_transformation(tasks.penalty_gradient, jit=False),
+    "study-jit-grad": under_transformation(tasks.penalty_gradient, jit=True),
     "study-bootstrap": timed(
         40, generated(workloads.study, n=2_000, d=20), tasks.bootstrap, l2=1e-4, n_resamples=1_000
     ),
-    "per-variable": Row(10, measure_per_variable),
+    "per-variable": Row(
+        10,
+        measure_per_variable,
+        recipe=lambda settings: partial(per_variable_call, settings),
+        transformed=True,
+    ),
     "wide-path": timed(1, generated(workloads.wide), tasks.l1_path),
     "leukemia-path": timed(1, stored("leukemia"), tasks.l1_path),
     "text": timed(1.5, generated(workloads.text), tasks.sparse, l2=1e-5),

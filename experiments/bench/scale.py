@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,10 +11,10 @@ import jax
 import numpy as np
 
 import jaxlogit as jl
-from experiments.bench import reference, workloads
+from experiments.bench import fresh, reference, workloads
 from experiments.bench.problem import allowed_gap
 from experiments.bench.records import Limit, Measurement, PeerTime, Settings
-from experiments.bench.search import ROOT
+from experiments.bench.scripts import stream
 from experiments.bench.timing import best_time
 
 L2 = 1e-5
@@ -25,34 +22,6 @@ STREAM_REPEATS = 20  # of `table`, which makes 4 GB
 MAX_RESIDENT_GB = 1.5
 MAX_PASSES = 10
 MAX_TEMPORARIES = 0.5
-
-# A fresh process, so that its peak is the fit's alone. Pages of a mapped file would count as
-# resident, so it reads the file.
-FIT_STREAM = """
-import json, re, resource, sys, time
-from pathlib import Path
-import numpy as np
-import jaxlogit as jl
-
-folder, features, l2 = Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
-passes = 0
-
-def chunks():
-    global passes
-    passes += 1
-    with open(folder / "X", "rb") as X, open(folder / "y", "rb") as y:
-        while len(labels := np.fromfile(y, np.int32, 100_000)):
-            yield np.fromfile(X, np.float32, len(labels) * features).reshape(-1, features), labels
-
-start = time.perf_counter()
-result = jl.fit_stream(chunks, l2=l2)
-seconds = time.perf_counter() - start
-if sys.platform == "linux":  # where ru_maxrss starts from the parent's peak
-    peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-else:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(json.dumps([result.params.to_vector().tolist(), int(result.n_iter), seconds, passes, peak]))
-"""
 
 
 def _table_rows(settings: Settings) -> int:
@@ -66,12 +35,13 @@ def measure_stream(settings: Settings) -> Measurement:
             with open(Path(folder, name), "wb") as file:
                 for _ in range(STREAM_REPEATS):
                     array.tofile(file)
-        command = [sys.executable, "-c", FIT_STREAM, folder, str(X.shape[1]), str(L2)]
-        theta, steps, seconds, passes, peak = json.loads(subprocess.check_output(command, cwd=ROOT))
+        # A fresh process, so that its peak is the fit's alone.
+        fit = partial(stream.with_jaxlogit, Path(folder), X.shape[1], L2)
+        _, (theta, steps, seconds, passes, peak) = fresh.run(fit)
 
     # Repeating every row leaves the objective as it is, and tightens only the gap allowed.
     shape = (STREAM_REPEATS * len(X), X.shape[1])
-    excess = reference.binary_gap(X, y, L2, np.array(theta)) / allowed_gap(shape[0])
+    excess = reference.binary_gap(X, y, L2, theta) / allowed_gap(shape[0])
     limits = [
         Limit("peak resident memory, GB", peak / 1e9, MAX_RESIDENT_GB),
         Limit("passes", passes, MAX_PASSES),

@@ -1,6 +1,6 @@
 """Finds a peer's fastest solver, dtype, thread count and tolerance that solve a problem.
 
-The search is a program of its own, so that it can run in the peers' environment. It forks for
+The search has a process of its own, so that it can run in the peers' environment. It forks for
 each configuration, because only the end of its process stops a hopeless fit in compiled code.
 """
 
@@ -12,11 +12,7 @@ import itertools
 import math
 import multiprocessing
 import os
-import pickle
 import signal
-import subprocess
-import sys
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -27,12 +23,12 @@ from typing import NamedTuple
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from experiments.bench import fresh
 from experiments.bench.peers import BACKEND_VARIABLE, Peer
 from experiments.bench.problem import Answer, Judge, Problem
 from experiments.bench.records import PeerTime
 from experiments.bench.timing import best_time
 
-ROOT = Path(__file__).parents[2]
 TOLERANCES = [10 ** (-halves / 2) for halves in range(2, 29)]  # a ladder, loosest rung first
 FIRST_RUNG = TOLERANCES.index(1e-3)
 MAX_FIT_SECONDS = 120.0
@@ -67,16 +63,13 @@ class Trial(NamedTuple):
 
 def tune(job: Job, python: Path, backend: str) -> PeerTime:
     """Runs the search under the given interpreter; `backend` is JAX's."""
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange.pickle")
-        # NumPy 1.26 cannot read NumPy 2's arrays under protocol 5.
-        exchange.write_bytes(pickle.dumps(vars(job), protocol=4))
-        # This process may already hold most of an accelerator's memory.
-        environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        environment[BACKEND_VARIABLE] = backend
-        command = [str(python), "-m", __name__, str(exchange)]
-        subprocess.run(command, cwd=ROOT, env=environment, check=True)
-        return pickle.loads(exchange.read_bytes())
+    search = partial(_search_if_installed, job)
+    return fresh.run(search, python=python, environment={BACKEND_VARIABLE: backend})[1]
+
+
+def thread_counts() -> list[int]:
+    """Those worth trying: every core, and one."""
+    return sorted({os.cpu_count() or 1, 1}, reverse=True)
 
 
 def loosest_solving(
@@ -121,13 +114,13 @@ class Search:
         return min(1.3 * self.to_beat + 0.2, MAX_FIT_SECONDS)
 
     def run(self) -> PeerTime:
-        peer, cores = self.job.peer, os.cpu_count() or 1
-        thread_counts = sorted({cores, 1}, reverse=True) if peer.tunes_threads else [cores]
+        peer = self.job.peer
+        counts = thread_counts() if peer.tunes_threads else thread_counts()[:1]
         if hasattr(self.module, "warm_up"):
             self.module.warm_up(self.job.problem)
         for solver in self.module.solvers(self.job.problem):
             rung = FIRST_RUNG
-            for dtype, threads in itertools.product(self.module.DTYPES, thread_counts):
+            for dtype, threads in itertools.product(self.module.DTYPES, counts):
                 configuration = Configuration(solver, dtype, threads)
                 trials, cut_off = self._fork(self._explore, configuration, rung)
                 self.trials += trials
@@ -196,18 +189,9 @@ def _within(seconds: float, fit: Fit, tol: float) -> Answer:
 
 
 def _search_if_installed(job: Job) -> PeerTime:
+    warnings.simplefilter("ignore")  # the judge decides what has converged
     try:
         search = Search(job)
     except ImportError as reason:
         return PeerTime(job.peer.name, None, f"not run: {reason}; {job.peer.how_to_install}")
     return search.run()
-
-
-def main(exchange: Path) -> None:
-    warnings.simplefilter("ignore")  # the judge decides what has converged
-    job = Job(**pickle.loads(exchange.read_bytes()))
-    exchange.write_bytes(pickle.dumps(_search_if_installed(job)))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

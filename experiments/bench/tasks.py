@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 import jaxlogit as jl
+from experiments.bench.calls import Call
 from experiments.bench.peers import (
     ADELIE,
     GLMNET,
@@ -34,6 +35,11 @@ class Task:
     call: Callable[[Any, Any], jl.Result]  # of X and y; its lanes are in the problem's order
     peers: Sequence[Peer]
     versus_one_fit: bool = False  # the yardstick is jaxlogit's own time for a single lane
+
+
+def call_of(make_task: Callable[[], Task]) -> Call:
+    task = make_task()
+    return Call(task.call, (task.problem.X, task.y))
 
 
 def binary(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
@@ -77,6 +83,28 @@ def penalty_vmap(X: np.ndarray, y: np.ndarray) -> Task:
 
     lanes = [Lane(y, float(l2)) for l2 in PENALTIES]
     return Task(Problem(X, lanes), y, call, [], versus_one_fit=True)
+
+
+def jitted(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
+    return Task(Problem(X, [Lane(y, l2)]), y, jax.jit(partial(jl.fit, l2=l2)), [])
+
+
+def penalty_gradient(X: np.ndarray, y: np.ndarray, *, l2: float, jit: bool) -> Task:
+    """The slope in l2 of the loss on the last fifth of the rows, through a fit to the others."""
+    n = len(y) * 4 // 5
+    held_out = jax.device_put((X[n:], y[n:]))
+
+    def held_out_nll(l2: Any, X: Any, y: Any, held_out: Any) -> tuple[jax.Array, jl.Result]:
+        result = jl.fit(X, y, l2=l2)
+        return jl.nll(result.params, *held_out), result
+
+    slope = jax.grad(held_out_nll, has_aux=True)
+    slope = jax.jit(slope) if jit else slope
+
+    def call(X: Any, y: Any) -> jl.Result:
+        return jax.block_until_ready(slope(l2, X, y, held_out))[1]
+
+    return Task(Problem(X[:n], [Lane(y[:n], l2)]), y[:n], call, [])
 
 
 def l2_path(X: np.ndarray, y: np.ndarray, *, n_penalties: int) -> Task:

@@ -61,6 +61,32 @@ def clinic(seed: int = 0) -> Data:
     return (X * spreads + means).astype(np.float32), y
 
 
+def assorted(count: int, seed: int = 0) -> list[Data]:
+    """Float64 tables of 300 to 5,000 rows and 2 to 40 columns, no two of the same length."""
+    rng = np.random.default_rng(seed)
+    rows = rng.choice(np.arange(300, 5_001), count, replace=False)
+    columns, seeds = rng.integers(2, 41, count), rng.integers(2**32, size=count)
+    return [(X.astype(float), y) for X, y in map(study, rows, columns, seeds)]
+
+
+def census(n: int, seed: int = 0) -> Data:
+    """Cells like the adult data's: 6 columns of numbers in raw units, and 8 of strings.
+
+    The last has a tail of levels so rare that a fold's training rows lack some.
+    """
+    rng = np.random.default_rng(seed)
+    numbers = _correlated(rng, n, 6)
+    score = numbers @ rng.standard_normal(6)
+    numbers[:, 4:] = np.exp(numbers[:, 4:])
+    columns = [(numbers * [13, 1e5, 3, 12, 3e3, 200] + [39, 2e5, 10, 40, 0, 0]).astype(object)]
+    for levels, decay in [(7, 2), (16, 1), (7, 1.5), (14, 1), (6, 1), (5, 2), (2, 1), (41, 3)]:
+        share = 1.0 / np.arange(1, levels + 1) ** decay
+        level = rng.choice(levels, n, p=share / share.sum())
+        score += rng.standard_normal(levels)[level]
+        columns.append(np.array([f"level {j}" for j in range(levels)], object)[level])
+    return np.column_stack(columns), _labels(rng, score, bias=-1.5)
+
+
 def wide(n: int = 1_000, d: int = 5_000, seed: int = 0) -> Data:
     """More features than rows, neighbours correlated, 30 of them informative."""
     rng = np.random.default_rng(seed)
