@@ -7,16 +7,20 @@ make the score NaN, lane by lane.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import one_by_one
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import SMALL, Static
+from jaxlogit._src.execution.running import run
 from jaxlogit._src.host.conversion import numeric
 from jaxlogit._src.host.frames import check_rows_aligned
 
@@ -205,7 +209,7 @@ def _labels_and_scores(
     return true, scores, _weights(sample_weight, len(true))
 
 
-# Values, checked in the compiled program.
+# Values, checked with the score: by NumPy if the rows are few, and otherwise in one program.
 
 
 @jax.tree_util.register_dataclass
@@ -222,24 +226,34 @@ _Scored = tuple[Array, list[_Check]]
 
 
 def _require(holds: Array, values: Array, message: str) -> _Check:
-    first = jnp.argmin(holds.ravel())
-    value = lax.stop_gradient(values).ravel()[first]
+    first = xp.argmin(holds.ravel())
+    value = xp.stop_gradient(values).ravel()[first]
     return _Check(holds.all(), first // (holds.size // len(holds)), value, message)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _evaluate(kernel: Callable[..., _Scored], options: tuple, *arrays: Any) -> _Scored:
-    score, checks = kernel(*arrays, **dict(options))
+def _evaluate(how: Static, *arrays: Any) -> _Scored:
+    score_of, options = how.value
+    arrays = jax.tree.map(lambda a: xp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), arrays)
+    score, checks = score_of(*arrays, **dict(options))
+    if xp.on_host:
+        _raise_first(checks)
+        return score, []
     passed = jnp.stack([check.passed for check in checks]).all() if checks else True
     failure = jnp.nan if jnp.issubdtype(score.dtype, jnp.floating) else -1
     return jnp.where(passed, score, failure), checks
 
 
-def _run(kernel: Callable[..., _Scored], *arrays: _Numbers | None, **options: Any) -> Array:
-    score, checks = _evaluate(kernel, tuple(options.items()), *arrays)
+def _raise_first(checks: list[_Check]) -> None:
     for check in checks:
         if not isinstance(check.passed, Tracer) and not check.passed:
             raise ValueError(check.message.format(row=int(check.row), value=check.value.item()))
+
+
+def _run(score_of: Callable[..., _Scored], *arrays: _Numbers | None, **options: Any) -> Array:
+    cheap = all(plan.is_cheap_in_numpy(a.shape, 1) for a in arrays if a is not None)
+    how = Static((score_of, tuple(options.items())))
+    score, checks = run(_evaluate, how, *arrays, host=cheap, cache=SMALL)
+    _raise_first(checks)
     return score
 
 
@@ -248,7 +262,7 @@ def _check_weights(weights: Array | None) -> list[_Check]:
         return []
     return [
         _require(
-            jnp.isfinite(weights) & (weights >= 0),
+            xp.isfinite(weights) & (weights >= 0),
             weights,
             "sample_weight is {value:g} in row {row}. Weights must be finite and not negative.",
         ),
@@ -266,7 +280,7 @@ def _check_whole(**labels: Array) -> list[_Check]:
         "jaxlogit.predict gives, and drop rows whose label is missing."
     )
     return [
-        _require(jnp.isfinite(array) & (array == jnp.round(array)), array, name + problem)
+        _require(xp.isfinite(array) & (array == xp.round(array)), array, name + problem)
         for name, array in labels.items()
         if jnp.issubdtype(array.dtype, jnp.floating)
     ]
@@ -278,12 +292,12 @@ def _membership(true: Array, scores: Array) -> tuple[Array, _Check]:
     # A narrow type would wrap the number of classes.
     true = true.astype(jnp.promote_types(true.dtype, jnp.int32))
     check = _require(
-        (true >= 0) & (true <= k - 1) & (true == jnp.round(true)),
+        (true >= 0) & (true <= k - 1) & (true == xp.round(true)),
         true,
         f"y_true is {{value:g}} in row {{row}}, but predictions of shape {scores.shape} need whole "
         f"numbers from 0 to {k - 1}. Pass the labels first, numbered by jaxlogit.encode_labels.",
     )
-    return true == 1 if true.shape == scores.shape else true[:, None] == jnp.arange(k), check
+    return true == 1 if true.shape == scores.shape else true[:, None] == xp.arange(k), check
 
 
 def _outcomes(true: Array, proba: Array) -> tuple[Array, list[_Check]]:
@@ -300,7 +314,7 @@ def _outcomes(true: Array, proba: Array) -> tuple[Array, list[_Check]]:
     remedy = " sums to {value:g} in row {row}, not to 1. Score multiple labels a column at a time."
     # Wide enough for probabilities that were once held in bfloat16.
     return member, [known, in_range] + [
-        _require(jnp.abs(total - 1) <= 0.01, total, name + remedy)
+        _require(xp.abs(total - 1) <= 0.01, total, name + remedy)
         for name, total in [("y_true", member.sum(axis=1)), ("y_proba", proba.sum(axis=1))]
     ]
 
@@ -310,13 +324,13 @@ def _outcomes(true: Array, proba: Array) -> tuple[Array, list[_Check]]:
 
 def _relative(weights: Array) -> Array:
     """Weights whose sums neither overflow nor underflow."""
-    return weights / lax.stop_gradient(weights.max())
+    return weights / xp.stop_gradient(weights.max())
 
 
 def _total(values: Array) -> Array:
     """A sum in two stages. Fused with what makes `values`, one long sum drifts in float32."""
     width = math.isqrt(len(values))
-    return jnp.pad(values, (0, -len(values) % width)).reshape(-1, width).sum(axis=1).sum()
+    return xp.pad(values, (0, -len(values) % width)).reshape(-1, width).sum(axis=1).sum()
 
 
 def _mean(values: Array, weights: Array | None) -> Array:
@@ -335,11 +349,11 @@ def _accuracy(true: Array, predicted: Array, weights: Array | None) -> _Scored:
 def _log_loss(true: Array, proba: Array, weights: Array | None) -> _Scored:
     member, checks = _outcomes(true, proba)
     if proba.ndim == 1:
-        likelihood = jnp.where(member, proba, 1 - proba)
+        likelihood = xp.where(member, proba, 1 - proba)
     else:
-        likelihood = jnp.where(member, proba, 0).sum(axis=1)
+        likelihood = xp.where(member, proba, 0).sum(axis=1)
     eps = jnp.finfo(proba.dtype).eps
-    costs = -jnp.log(jnp.clip(likelihood, eps, 1 - eps))
+    costs = -xp.log(xp.clip(likelihood, eps, 1 - eps))
     return _mean(costs, weights), checks + _check_weights(weights)
 
 
@@ -352,58 +366,61 @@ def _brier(true: Array, proba: Array, weights: Array | None) -> _Scored:
 
 def _area(scores: Array, positive: Array, negative: Array) -> Array:
     """The area under one ROC curve, from each row's weight as a positive and as a negative."""
-    scores, positive, negative = lax.sort((scores, positive, negative), is_stable=False)
-    passed = jnp.cumsum(jnp.pad(negative, (1, 0)))
-    rises = jnp.pad(scores[1:] != scores[:-1], 1, constant_values=True)
+    scores, positive, negative = xp.sort_together(scores, positive, negative)
+    passed = xp.cumsum(xp.pad(negative, (1, 0)))
+    rises = xp.pad(scores[1:] != scores[:-1], 1, constant_values=True)
     # The negative weight before each run of tied scores, and up to its end.
-    below = lax.cummax(jnp.where(rises, passed, 0))[:-1]
-    through = lax.cummin(jnp.where(rises, passed, passed[-1]), reverse=True)[1:]
+    below = xp.running_max(xp.where(rises, passed, 0))[:-1]
+    through = -xp.running_max(-xp.where(rises, passed, passed[-1])[::-1])[-2::-1]
     return _mean((below + through) / (2 * passed[-1]), positive)
 
 
 def _roc_auc(true: Array, scores: Array, weights: Array | None, average: str | None) -> _Scored:
     member, known = _membership(true, scores)
     numbers = _require(
-        ~jnp.isnan(scores), scores, "y_score is NaN in row {row}. Drop that row, or refit."
+        ~xp.isnan(scores), scores, "y_score is NaN in row {row}. Drop that row, or refit."
     )
-    share = jnp.ones((), scores.dtype) if weights is None else _relative(weights)
+    share = xp.ones((), scores.dtype) if weights is None else _relative(weights)
     # From here on, one row a class.
-    member, columns = jnp.atleast_2d(member.T), jnp.atleast_2d(scores.T)
-    positive, negative = jnp.where(member, share, 0), jnp.where(member, 0, share)
+    member, columns = xp.atleast_2d(member.T), xp.atleast_2d(scores.T)
+    positive, negative = xp.where(member, share, 0), xp.where(member, 0, share)
     totals = positive.sum(axis=1)
     both_sides = _require(
         (totals > 0) & (negative.sum(axis=1) > 0),
-        jnp.arange(len(member)) + (scores.ndim == 1),
+        xp.arange(len(member)) + (scores.ndim == 1),
         "ROC AUC is undefined, because class {value} has none or all of the weight in y_true. "
         "Score rows in which every class occurs; stratified folds ensure that.",
     )
-    areas = jax.vmap(_area)(columns, positive, negative)
+    areas = one_by_one(lambda rows: _area(*rows), (columns, positive, negative))
     if average is not None or scores.ndim == 1:
         areas = _mean(areas, totals if average == "weighted" else None)
     return areas, [known, numbers, *_check_weights(weights), both_sides]
 
 
 def _confusion(true: Array, predicted: Array, weights: Array | None, classes: Array) -> _Scored:
-    k, order = len(classes), jnp.argsort(classes)
+    k, order = len(classes), xp.argsort(classes)
     ascending = classes[order]
 
     def position(labels: Array) -> Array:
-        """Where each label stands in `classes`; `k`, which the sums drop, if nowhere."""
-        found = jnp.minimum(jnp.searchsorted(ascending, labels), k - 1)
-        return jnp.where(ascending[found] == labels, order[found], k)
+        """Where each label stands in `classes`; `k` if nowhere."""
+        found = xp.minimum(xp.searchsorted(ascending, labels), k - 1)
+        return xp.where(ascending[found] == labels, order[found], k)
 
     cells = position(true), position(predicted)
     distinct = _require(
-        jnp.pad(ascending[1:] != ascending[:-1], (0, 1), constant_values=True),
+        xp.pad(ascending[1:] != ascending[:-1], (0, 1), constant_values=True),
         ascending,
         "labels holds {value:g} twice. List each class once.",
     )
     checks = [*_check_whole(y_true=true, y_pred=predicted), distinct, *_check_weights(weights)]
+    # Row and column `k` collect the labels that are left out.
+    cell = (k + 1) * cells[0] + cells[1]
     if weights is None:
-        return jnp.zeros((k, k), int).at[cells].add(1, mode="drop"), checks
+        sums = xp.segment_sum(xp.ones(len(cell), int), cell, (k + 1) ** 2).astype(int)
+        return sums.reshape(k + 1, -1)[:k, :k], checks
     # A scatter adds one weight at a time, which in float32 loses 1% over a million rows. Short
     # runs, as many as 64 MB holds, do not.
-    runs = max(1, min(len(true) // 64, 2**24 // k**2))
-    sums = jnp.zeros((runs, k, k), weights.dtype)
-    sums = sums.at[jnp.arange(len(true)) % runs, *cells].add(weights, mode="drop")
-    return sums.sum(axis=0), checks
+    runs = max(1, min(len(true) // 64, 2**24 // (k + 1) ** 2))
+    cell += xp.arange(len(true)) % runs * (k + 1) ** 2
+    sums = xp.segment_sum(weights, cell, runs * (k + 1) ** 2).reshape(runs, k + 1, -1)
+    return sums.sum(axis=0)[:k, :k].astype(weights.dtype), checks

@@ -30,14 +30,6 @@ def pytest_configure(config):
         os.environ["XLA_FLAGS"] = " ".join(flags)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def release_compiled_programs():
-    """Each holds memory maps, and the whole suite's exceed Linux's limit for one process."""
-    yield
-    jax.clear_caches()
-    gc.collect()
-
-
 @pytest.fixture(scope="session")
 def shared():
     """The folder of reference data beside the checkout."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import jaxlogit
 
 LAYERS = [
-    "basics", "design", "problem", "curvature", "stopping", "solvers", "optimum", "host", "api",
-    "sweeps", "inference", "streaming",
+    "execution", "basics", "design", "problem", "curvature", "stopping", "solvers", "optimum",
+    "host", "api", "sweeps", "inference", "streaming",
 ]  # fmt: skip
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import reference
 import sklearn
+from jaxlogit.sklearn._padding import padded_shape
 from scipy import sparse
 from sklearn import linear_model
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit
@@ -17,7 +18,6 @@ from sklearn.utils import estimator_checks
 
 import jaxlogit as jl
 from jaxlogit.sklearn import LogisticRegression, LogisticRegressionCV
-from jaxlogit.sklearn._padding import padded_shape
 from jaxlogit.sklearn._parameters import allowed_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:sklearn")

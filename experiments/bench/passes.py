@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -10,40 +9,39 @@ from unittest.mock import patch
 
 import jax
 
-from jaxlogit._src.design import dense
-from jaxlogit._src.design.dense import Design
-from jaxlogit._src.design.sparse import SparseMatrix
+from jaxlogit._src.design.design import Design
 
-# Every read of X goes through one of these functions. With each is the matrix that it reads.
-READERS: list[tuple[object, str, Callable[..., Any]]] = [
-    (dense, "sum_rows", lambda _, block: block),
-    (Design, "_features", lambda _, block: block),
-    (Design, "squared_lengths", lambda design, _: design.X),
-    (SparseMatrix, "times", lambda matrix, _: matrix),
-    (SparseMatrix, "pull", lambda matrix, _: matrix),
-]
+READERS = ("sweep", "times", "moments", "gram", "squared_lengths")
+"""The passes of the solvers that the benchmark times, but for softmax's coupled Hessian."""
 
 
 def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
-    """The cells that products read, over those of an X of this shape.
+    """The cells that passes read, over those of an X of this shape.
 
-    A sample of rows counts as its share, and lanes that share a product count once.
+    A sample of rows or of columns counts as its share, and lanes that share a pass count once.
     """
     cells: list[int] = []
+    depth = 0
 
-    def counting(method: Callable[..., Any], matrix: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(*arguments: Any) -> Any:
-            size = math.prod(matrix(*arguments).shape)
-            jax.debug.callback(lambda: cells.append(size))
-            return method(*arguments)
+    def counting(method: Callable[..., Any]) -> Callable[..., Any]:
+        def counted(design: Design, *arguments: Any) -> Any:
+            nonlocal depth
+            size = design.shape[0] * design.shape[1]
+            if not depth:
+                jax.debug.callback(lambda: cells.append(size))
+            depth += 1
+            try:
+                return method(design, *arguments)
+            finally:
+                depth -= 1
 
         return counted
 
     with ExitStack() as stack:
         jax.clear_caches()
         stack.callback(jax.clear_caches)
-        for owner, name, matrix in READERS:
-            stack.enter_context(patch.object(owner, name, counting(getattr(owner, name), matrix)))
+        for name in READERS:
+            stack.enter_context(patch.object(Design, name, counting(getattr(Design, name))))
         jax.block_until_ready(call())
         jax.effects_barrier()
-    return sum(cells) / math.prod(shape)
+    return sum(cells) / (shape[0] * shape[1])

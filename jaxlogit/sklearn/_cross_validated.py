@@ -83,10 +83,10 @@ class LogisticRegressionCV(LinearClassifier):
 
         problem, paths, scores = Problem(self, X, codes, weights), [], []
         for train, test in splitter.split(X, codes, **for_splitter):
-            # As weights on the one X, folds of any size share a compiled program.
+            # As weights on the one X, folds of any size share its compiled passes.
             times_drawn = np.bincount(np.arange(len(codes))[train], minlength=len(codes))
             for ratio in self.l1_ratios_:
-                paths.append(problem.path(weights * times_drawn, self.alphas_, ratio))
+                paths.append(problem.solve(weights * times_drawn, self.alphas_, ratio))
                 scores.append(held_out_scores(self._scoring, paths[-1], X, codes, test, for_scorer))
         if not paths:
             raise ValueError("`cv` gave no folds. If it is a generator, pass `list(cv)`.")

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_scalar
 
-from jaxlogit._src.host.conversion import float_dtype
+from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.stopping.certificate import default_tol
 
 _SOLVERS = (
     "auto", "lbfgs", "liblinear", "newton-cd", "newton-cd-gram", "newton-cg", "newton-cholesky",
@@ -105,12 +106,9 @@ def iteration_limit(max_iter: int) -> int:
     return max_iter if max_iter < _DEFAULT_MAX_ITER else max(max_iter, _AMPLE_ITERATIONS)
 
 
-def allowed_gap(tol: float, rows: int, padded_rows: int) -> float | None:
+def allowed_gap(tol: float, rows: int) -> float | None:
     """`fit`'s `tol`. None leaves its default, which goes further where the objective is tiny."""
-    x64 = float_dtype() == np.float64
-    ceiling = 1e-10 if x64 else 1e-6
-    solved = min(ceiling, 0.005 / rows)
-    if x64 and tol < _DEFAULT_TOL:
-        # scikit-learn's `tol` bounds a gradient, and the gap goes as its square.
-        return max(solved * (tol / _DEFAULT_TOL) ** 2, _LEAST_GAP)
-    return None if 0.005 / padded_rows >= ceiling else solved
+    if float_dtype() != np.float64 or tol >= _DEFAULT_TOL:
+        return None
+    # scikit-learn's `tol` bounds a gradient, and the gap goes as its square.
+    return max(default_tol(rows) * (tol / _DEFAULT_TOL) ** 2, _LEAST_GAP)

@@ -3,11 +3,15 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 import jaxlogit as jl
+from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import frames
 from jaxlogit.sklearn import _parameters
-from jaxlogit.sklearn._padding import is_small, pad_matrix
+
+_SAMPLED_ROWS = 1024
+"""Enough to find a column's usual range."""
 
 
 class Solution(NamedTuple):
@@ -21,27 +25,24 @@ class Solution(NamedTuple):
 
 class Problem:
     def __init__(self, estimator: Any, X: Any, codes: np.ndarray, weights: np.ndarray) -> None:
-        (self.rows, self.features), k = X.shape, len(estimator.classes_)
-        self.X, self.shift = pad_matrix(X, np.flatnonzero(weights), estimator.fit_intercept)
+        k, self.X, self.y, self.shift = len(estimator.classes_), X, codes, np.zeros(X.shape[1])
+        if estimator.fit_intercept and not sparse.issparse(X):
+            # Taken off before rounding to float32, a large mean costs a column none of its digits.
+            counted = np.flatnonzero(weights)
+            sample = X[counted[:: len(counted) // _SAMPLED_ROWS + 1]]
+            self.shift = np.clip(0, sample.min(axis=0), sample.max(axis=0)).astype(float)
+        if self.shift.any():
+            with np.errstate(over="ignore"):
+                self.X = np.subtract(X, self.shift, out=np.empty(X.shape, float_dtype()))
         if hasattr(estimator, "feature_names_in_") and isinstance(self.X, np.ndarray):
             self.X = frames.labelled(self.X, estimator.feature_names_in_)
-        self.extra_rows, self.extra_columns = np.subtract(self.X.shape, X.shape)
-        self.y = np.pad(codes, (0, self.extra_rows), mode="edge")
         self.binary = k == 2
         self.options: dict[str, Any] = {
             "model": jl.Binary() if self.binary else jl.Softmax(k),
             "fit_intercept": estimator.fit_intercept,
-            "tol": _parameters.allowed_gap(estimator.tol, self.rows, len(self.y)),
+            "tol": _parameters.allowed_gap(estimator.tol, len(codes)),
             "max_iter": _parameters.iteration_limit(estimator.max_iter),
         }
-
-    def path(self, weights: np.ndarray, alphas: np.ndarray, l1_ratio: float) -> Solution:
-        """The optimum at each of `alphas`."""
-        if not is_small(self.rows, self.features):
-            return self.solve(weights, alphas, l1_ratio)
-        # Hundreds of small fits take less time than compiling a path for them.
-        fits = [self.solve(weights, alpha, l1_ratio) for alpha in alphas]
-        return Solution(*map(np.stack, zip(*fits, strict=True)))
 
     def solve(
         self, weights: np.ndarray, alpha: Any, l1_ratio: float, start: Solution | None = None
@@ -50,13 +51,12 @@ class Problem:
         if not weights.any():
             raise ValueError("A training fold has no row of positive weight. Change `cv`.")
         per_row = np.asarray(alpha) / weights.sum()
-        uses_l1 = l1_ratio > 0 and per_row.any()
         result = (jl.path if per_row.ndim else jl.fit)(
             self.X,
             self.y,
-            weights=np.pad(weights, (0, self.extra_rows)),
-            l2=self._per_column(per_row * (1 - l1_ratio)),
-            l1=self._per_column(per_row * l1_ratio) if uses_l1 else None,
+            weights=None if (weights == 1).all() else weights,
+            l2=per_row * (1 - l1_ratio),
+            l1=per_row * l1_ratio if l1_ratio > 0 and per_row.any() else None,
             init=None if start is None else self._as_params(start),
             **self.options,
         )
@@ -65,22 +65,14 @@ class Problem:
         )
         if self.binary:
             coef, intercept = coef[..., None], intercept[..., None]
-        coef = coef[..., : self.features, :].swapaxes(-1, -2)
+        coef = coef.swapaxes(-1, -2)
         intercept = intercept - coef @ self.shift
         if not self.binary:
             intercept -= intercept.mean(axis=-1, keepdims=True)
         return Solution(coef, intercept, np.array(result.n_iter, np.int32))
 
-    def _per_column(self, penalty: np.ndarray) -> np.ndarray:
-        """An added column is zero, so any positive penalty holds its coefficient at zero."""
-        if not self.extra_columns:
-            return penalty
-        padded = np.ones((*penalty.shape, self.X.shape[1]))
-        padded[..., : self.features] = penalty[..., None]
-        return padded
-
     def _as_params(self, start: Solution) -> jl.Params:
-        coef: Any = np.pad(start.coef.T, ((0, self.extra_columns), (0, 0)))
+        coef: Any = start.coef.T
         intercept = start.intercept + start.coef @ self.shift
         if self.binary:
             coef, intercept = coef[:, 0], intercept[0]

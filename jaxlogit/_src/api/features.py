@@ -2,15 +2,15 @@
 
 import math
 import operator
-from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.host.conversion import matrix, numeric
+from jaxlogit._src.host.frames import drop_labels
 
 _MAX_ENTRIES = 2**31
 # The program holds an index for each column and a step for each degree, however few the rows.
@@ -42,7 +42,7 @@ def polynomial_features(X: ArrayLike, degree: int) -> Array:
     shape = numeric(X, "X").shape
     if len(shape) == 2:
         _check_size(shape[0], shape[1], degree)
-    return _monomials(matrix(X), degree)
+    return SMALL.call(_monomials, drop_labels(matrix(X)), Static(degree))
 
 
 def _check_size(rows: int, features: int, degree: int) -> None:
@@ -56,11 +56,10 @@ def _check_size(rows: int, features: int, degree: int) -> None:
         )
 
 
-@partial(jax.jit, static_argnames="degree")
-def _monomials(X: Array, degree: int) -> Array:
+def _monomials(X: Array, degree: Static) -> Array:
     X, features = X.astype(float), np.arange(X.shape[1])
     blocks, first_factors = [X], features
-    for _ in range(degree - 1):
+    for _ in range(degree.value - 1):
         # Feature j multiplies the monomials that hold no earlier feature: a tail of the last block.
         tails = len(first_factors) - np.searchsorted(first_factors, features)
         shifts = np.repeat(np.cumsum(tails) - len(first_factors), tails)

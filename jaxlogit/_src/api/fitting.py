@@ -1,23 +1,27 @@
-"""`fit`: the host's checks around one compiled program."""
+"""`fit`: the checks of its arguments, and of how it ended."""
 
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
 
-from jaxlogit._src.basics.models import Binary, Model, OneVsAll, Softmax, class_shape
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
-from jaxlogit._src.design.sharded import program
+from jaxlogit._src.execution import plan, running
+from jaxlogit._src.execution.programs import LARGE, whole_program
+from jaxlogit._src.execution.running import is_concrete, is_plain, platform_of, primals
 from jaxlogit._src.host import closures, conversion, options, reporting
 from jaxlogit._src.host.combinations import check_combination
 from jaxlogit._src.host.progress import ProgressBar, require_tqdm
 from jaxlogit._src.optimum.implicit import with_derivatives
-from jaxlogit._src.optimum.solving import Clues, Controls, Settings, solve
-from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.optimum.solving import Causes, Controls, solve
+from jaxlogit._src.problem.inputs import Inputs, Settings
+
+T = TypeVar("T")
 
 
 def fit(
@@ -72,9 +76,13 @@ def fit(
     (True, 0.693)
     """
     settings, inputs, controls = prepare(**locals())
-    result, clues = run(compiled_fit, settings, inputs, controls)
-    if reporting.is_concrete(result.status) and int(result.status) != Status.CONVERGED:
-        report(settings, inputs, controls, result, clues, conversion.column_names(X))
+    if not is_concrete(inputs) and is_plain(values := primals((inputs, controls))):
+        # Under an eager `grad`, only the derivative has to be traced.
+        result, causes = run(fit_once, settings, *values)
+        result = whole_program(with_derivatives, replace(settings, history=False), result, inputs)
+    else:
+        result, causes = run(fit_once, settings, inputs, controls)
+    report(settings, inputs, controls, result, causes, conversion.column_names(X))
     return result
 
 
@@ -90,7 +98,7 @@ def prepare(X: Any, y: Any, **keywords: Any) -> tuple[Settings, Inputs, Controls
     d = inputs.X.shape[1]
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
-    classes = class_shape(model) if isinstance(model, Softmax) else ()
+    classes = model.logit_shape if model.coupled else ()
     solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
     if given.progress:
         require_tqdm()
@@ -98,11 +106,13 @@ def prepare(X: Any, y: Any, **keywords: Any) -> tuple[Settings, Inputs, Controls
     settings = Settings(
         model,
         intercept,
+        platform_of(inputs),
         options.iteration_limit(given.max_iter, solver),
         bool(given.standardize),
         bool(given.firth),
         options.history_option(given.history),
         bool(given.progress),
+        own_units=solver is not None and solver.has_learning_rate,
     )
     tol = None if given.tol is None else options.amount(given.tol, "tol")
     return settings, inputs, Controls(solver, _starting_point(given.init, model, d), tol)
@@ -111,7 +121,7 @@ def prepare(X: Any, y: Any, **keywords: Any) -> tuple[Settings, Inputs, Controls
 def _starting_point(init: Any, model: Model, d: int) -> Params | None:
     if init is None:
         return None
-    init, shape = conversion.parameters(init, "init")[0], (d, *class_shape(model))
+    init, shape = conversion.parameters(init, "init")[0], (d, *model.logit_shape)
     if init.coef.shape != shape:
         raise ValueError(
             f"`init.coef` has shape {init.coef.shape}, but this problem needs {shape}. "
@@ -120,44 +130,57 @@ def _starting_point(init: Any, model: Model, d: int) -> Params | None:
     return Params(init.coef, init.intercept, model)
 
 
-@program
-def compiled_fit(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Clues]:
-    inputs, controls = inputs.as_floats(), controls._replace(init=floats(controls.init))
+def fit_once(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Causes]:
     bar = ProgressBar(None, "step") if settings.progress else None
-    penalized = inputs.standardized() if settings.standardize else inputs
-    result, clues = solve(settings, penalized, controls, bar.show if bar else None)
+    staged = inputs.staged(settings)
+    result, causes = solve(
+        settings, staged.objective(settings), controls, bar.show if bar else None
+    )
     if bar:
         bar.close(result.n_iter)
-    return with_derivatives(settings, result, inputs), clues
+    return with_derivatives(settings, result, inputs if settings.own_units else staged), causes
 
 
 def run(
-    compiled: Any,
+    function: Callable[..., T],
     settings: Settings,
     inputs: Inputs,
     controls: Controls,
     *more: Any,
     user_code: Callable[[], Any] | None = None,
-) -> Any:
-    """Call `compiled`, for the user's functions as they are now. `user_code` calls any others."""
+) -> T:
+    """`function(settings, inputs, controls, *more)`, by whichever way of running can serve."""
+    settings = as_it_stands(settings, inputs, controls, user_code)
+    size = inputs.X.shape[1] * math.prod(settings.model.logit_shape)
+    host, cache = (
+        plan.steers_on_host(settings.platform, size),
+        None if settings.fingerprint is None else LARGE,
+    )
+    return running.run(function, settings, inputs, controls, *more, host=host, cache=cache)
+
+
+def as_it_stands(
+    settings: Settings, inputs: Inputs, controls: Controls, user_code: Any = None
+) -> Settings:
+    """For the penalties and the user's functions as they are now. `user_code` calls any others."""
     solver_code = controls.solver.user_code() if controls.solver else None
     history = settings.history if callable(settings.history) else None
+    model, d = settings.model, inputs.X.shape[1]
 
     def zeros(model: Model) -> Params:
-        classes = class_shape(model)
-        return Params(jnp.zeros((inputs.X.shape[1], *classes)), jnp.zeros(classes), model)
+        return Params(jnp.zeros((d, *model.logit_shape)), jnp.zeros(model.logit_shape), model)
 
     def all_user_code() -> Any:
-        model = settings.model
         return (
-            solver_code and solver_code(zeros(Binary() if isinstance(model, OneVsAll) else model)),
+            solver_code and solver_code(zeros(model.per_class or model)),
             history and history(zeros(model)),
             user_code and user_code(),
         )
 
-    if solver_code or history or user_code:
-        settings = replace(settings, fingerprint=closures.fingerprint(all_user_code))
-    return closures.call(compiled, settings, inputs, controls, *more)
+    fingerprint = closures.fingerprint(all_user_code) if solver_code or history or user_code else ()
+    strengths = [a for a in (inputs.l2, inputs.l1) if a is not None and running.is_readable(a)]
+    penalizes_all = any((np.asarray(a) > 0).all() for a in strengths)
+    return replace(settings, fingerprint=fingerprint, penalizes_all=penalizes_all)
 
 
 def report(
@@ -165,18 +188,19 @@ def report(
     inputs: Inputs,
     controls: Controls,
     result: Result,
-    clues: Clues,
+    causes: Causes,
     names: list[str] | None,
 ) -> None:
-    """Raise or warn for one concrete fit that did not converge."""
-    # Under an eager `grad` the inputs are tracers, but their values can still be read.
-    status, inputs = int(result.status), lax.stop_gradient(inputs)
+    """Raise or warn for one fit that is known not to have converged."""
+    if not is_concrete(result.status) or (status := int(result.status)) == Status.CONVERGED:
+        return
+    inputs, result = primals((inputs, result))
     if status == Status.INVALID_INPUT:
         reporting.raise_invalid(settings.model, inputs, names)
     elif status == Status.SEPARATED:
         reporting.warn_of_separation(
-            settings.model, inputs, clues.separating, settings.intercept, names
+            settings.model, inputs, causes.separating, settings.intercept, names
         )
     elif controls.tol is None or controls.tol > 0 or status == Status.DIVERGED:
-        has_rate = controls.solver is not None and controls.solver.has_learning_rate
-        reporting.warn_unless_converged(result, clues.rose, "the gap to the optimum", has_rate)
+        measure = "the gap to the optimum"
+        reporting.warn_unless_converged(result, causes.rose, measure, settings.own_units)

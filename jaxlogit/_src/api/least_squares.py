@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul
+from jaxlogit._src.basics.arrays import divide, epsilon
 from jaxlogit._src.basics.models import Linear
 from jaxlogit._src.basics.types import Params
+from jaxlogit._src.execution.programs import SMALL
+from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.execution.with_jax import cross, matmul
 from jaxlogit._src.host import conversion, diagnosis
-from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.inputs import Inputs, floats
 
 
 def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Params:
@@ -29,23 +31,23 @@ def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Pa
     """
     inputs = conversion.gather(Linear(), conversion.matrix(X), y, weights=weights, l2=l2)
     conversion.require_dense(inputs.X, "`normal_equation`", "Use `fit` with `model=Linear()`.")
-    params, valid = _compiled(inputs)
+    params, valid = SMALL.call(_checked_solution, inputs)
     if is_concrete(valid, inputs) and not valid:
         diagnosis.check_values(Linear(), inputs, conversion.column_names(X))
         raise ValueError("The values of `X` or `y` overflow. Scale them down.")
     return params
 
 
-@jax.jit
-def _compiled(inputs: Inputs) -> tuple[Params, Array]:
-    inputs = inputs.as_floats()
-    params = _solve(inputs)
-    valid = inputs.valid(Linear()) & jnp.isfinite(params.to_vector()).all()
+def _checked_solution(inputs: Inputs) -> tuple[Params, Array]:
+    inputs = floats(inputs)
+    rows, tally = inputs.tallied(Linear())
+    params = _solve(inputs, rows.weights)
+    valid = tally.valid & jnp.isfinite(params.to_vector()).all()
     return jax.tree.map(lambda leaf: jnp.where(valid, leaf, jnp.nan), params), valid
 
 
-def _solve(inputs: Inputs) -> Params:
-    shares, (n, d) = inputs.shares(), inputs.X.shape
+def _solve(inputs: Inputs, shares: Array) -> Params:
+    n, d = inputs.X.shape
     table = jnp.column_stack([inputs.X, inputs.y])
     # Measuring from a row that counts makes a constant column exactly zero.
     origin = table[shares.argmax()]
@@ -57,7 +59,7 @@ def _solve(inputs: Inputs) -> Params:
     scale = divide(1, jnp.sqrt(jnp.sum(fixed_rows**2, axis=0) + fixed_l2))
     system = jnp.concatenate([fixed_rows, jnp.diag(jnp.sqrt(fixed_l2))]) * scale
     left, singular, right = jnp.linalg.svd(jnp.nan_to_num(system), full_matrices=False)
-    kept = jnp.where(singular > 16 * epsilon(singular) * singular.max(initial=0), singular, 0)
+    kept = jnp.where(singular > 16 * epsilon() * singular.max(initial=0), singular, 0)
     factor = scale[:, None] * right.T * divide(1, kept)
 
     def gradient(coef: Array) -> Array:

@@ -1,35 +1,34 @@
 """The objective as pure functions of the parameters."""
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxlogit._src.api.padding import on_padded_rows
 from jaxlogit._src.api.prediction import batched_logits
-from jaxlogit._src.basics import models
 from jaxlogit._src.basics.types import Params
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import conversion, diagnosis
-from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.problem.inputs import Inputs, floats
-from jaxlogit._src.problem.penalties import Penalty
+from jaxlogit._src.problem.penalties import ElasticNet
 
 
-@partial(jax.jit, static_argnums=0)
-def _compiled(reduce: bool, params: Params, inputs: Inputs) -> Array:
-    inputs, model = inputs.as_floats(), params.model
-    params = floats(params)
-    z = batched_logits(params, inputs.X, inputs.offset)
-    rows = models.row_loss(model, z, models.targets(model, inputs.y))
+def _losses(params: Params, inputs: Inputs, reduce: Static) -> tuple[Any, Any]:
+    model, z = params.model, batched_logits(params, inputs.X, inputs.offset)
+    inputs = floats(inputs._replace(X=None))
+    (shares, y, _), tally = inputs.tallied(model)
     # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
-    rows *= jnp.where(inputs.valid(model), 1, jnp.nan)
-    if not reduce:
-        return rows if inputs.weights is None else rows * inputs.weights
-    penalty = Penalty(inputs.l2, inputs.l1).value
+    rows = model.loss(z, model.targets(y)) * jnp.where(tally.valid, 1, jnp.nan)
+    if not reduce.value:
+        return rows if inputs.weights is None else rows * inputs.weights, None
+    penalty = ElasticNet(inputs.l2, inputs.l1).value
     for _ in range(rows.ndim - 1):
         penalty = jax.vmap(penalty)
-    return jnp.sum(inputs.shares() * rows, axis=-1) + penalty(params.coef)
+    return None, jnp.sum(shares * rows, axis=-1) + penalty(floats(params.coef))
 
 
 def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Array:
@@ -43,8 +42,9 @@ def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Ar
             if others[name] is not None
         }
     inputs = conversion.gather(params.model, matrix, y, **others)
-    value = _compiled(reduce, params, inputs)
-    if is_concrete(value, inputs) and not jnp.isfinite(value).all():
+    rows, total = on_padded_rows(_losses, params, inputs, Static(reduce))
+    value = total if reduce else rows
+    if is_readable(value, inputs) and not np.isfinite(value).all():
         diagnosis.check_values(params.model, inputs, conversion.column_names(X))
     return value
 

@@ -1,33 +1,28 @@
 """`minimize`: the same solvers on a user's own function."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from jaxlogit._src.basics.arrays import epsilon
 from jaxlogit._src.basics.linear_cg import conjugate_gradients
 from jaxlogit._src.basics.types import Result, Status
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import LARGE
+from jaxlogit._src.execution.running import is_concrete, place, platform_of, run
 from jaxlogit._src.host import closures, conversion, options, reporting
-from jaxlogit._src.optimum.solving import as_floats
-from jaxlogit._src.optimum.user_function import GradientNorm, UserFunction
-from jaxlogit._src.solvers.base import Solver
-from jaxlogit._src.solvers.driver import Schedule, drive
+from jaxlogit._src.optimum.user_function import Scaling, UserFunction
+from jaxlogit._src.problem.inputs import floats
+from jaxlogit._src.solvers.driver import Outcome, Search, drive
+from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.solvers.lbfgs import LBFGS
-
-
-@dataclass(frozen=True)
-class _Settings:
-    fun: Callable[..., Array]
-    max_iter: int
-    history: Any
-    fingerprint: Hashable | None
+from jaxlogit._src.stopping.certificate import TakenOnTrust
 
 
 def minimize(
@@ -54,8 +49,10 @@ def minimize(
         raise TypeError("`args` must be a tuple: for one argument, write `args=(value,)`.")
     init = jax.tree.map(lambda leaf: conversion.floating(leaf, "init"), init)
     args = jax.tree.map(_unwrapped, args)
-    solver = options.as_solver(solver, sum(leaf.size for leaf in jax.tree.leaves(init))) or LBFGS()
-    if solver.hessian == "qr" or getattr(solver, "batch_size", None) is not None:
+    leaves, structure = jax.tree.flatten(init)
+    size = sum(leaf.size for leaf in leaves)
+    solver = options.as_solver(solver, size) or LBFGS()
+    if "rows" in solver.needs:
         raise ValueError(
             "IRLS and minibatches need the rows of a data set, which `minimize` does not see. "
             "Use `Newton()`, `LBFGS()` or an optax transformation without `batch_size`."
@@ -70,11 +67,17 @@ def minimize(
         return fun(init, *args), [function(init) for function in others if callable(function)]
 
     fingerprint = closures.fingerprint(
-        lambda init, args: user_code(as_floats(init), args), init, args
+        lambda init, args: user_code(jax.tree.map(lambda a: jnp.asarray(a, float), init), args),
+        init,
+        args,
     )
-    settings = _Settings(fun, max_iter, history, fingerprint)
-    result, rose = closures.call(_compiled, settings, init, args, solver, tol)
-    if reporting.is_concrete(result.status):
+    problem = UserFunction(args, fun, fingerprint, structure, tuple(leaf.shape for leaf in leaves))
+    search = Search(problem, TakenOnTrust(tol), solver, max_iter, Recorder(history, fingerprint))
+    host = plan.steers_on_host(platform_of((init, args)), size)
+    result, rose = run(
+        _minimize, search, init, host=host, cache=None if fingerprint is None else LARGE
+    )
+    if is_concrete(result.status):
         if int(result.status) == Status.INVALID_INPUT:
             raise ValueError(
                 "`fun` or its gradient is not finite at `init`. Start elsewhere, and check `args`."
@@ -93,36 +96,27 @@ def _unwrapped(leaf: Any) -> Any:
     return leaf
 
 
-@partial(jax.jit, static_argnums=0)
-def _compiled(
-    settings: _Settings, init: Any, args: Any, solver: Solver, tol: Array
-) -> tuple[Result, Array]:
-    theta, unravel = ravel_pytree(as_floats(init))
-    solver, tol = lax.stop_gradient((solver, tol))
-    problem = UserFunction(lambda params: settings.fun(params, *lax.stop_gradient(args)), unravel)
+def _minimize(search: Any, init: Any) -> tuple[Result, Array]:
+    given, search = search.problem, xp.stop_gradient(search)
+    problem = replace(search.problem, args=place(search.problem.args))
+    search = replace(search, problem=problem, judge=floats(search.judge))
+    build = problem.newton_scaling if search.solver.hessian == "cholesky" else lambda _: Scaling()
+    outcome = drive(search, build, problem.evaluate(xp.stop_gradient(problem.from_tree(init))))
+    theta, loss = outcome[:2] if xp.on_host else _with_derivatives(given, outcome)
+    return Result(problem.as_tree(theta), loss, *outcome[2:6]), outcome.rose
 
-    def record(theta: Array, value: Array) -> Any:
-        if callable(settings.history):
-            return as_floats(settings.history(unravel(theta)))
-        return value if settings.history else None
 
-    outcome = drive(
-        problem,
-        GradientNorm(tol),
-        problem.newton_scaling if solver.hessian == "cholesky" else problem.no_scaling,
-        solver,
-        problem.evaluate(theta),
-        jnp.ones((), bool),
-        Schedule(settings.max_iter, record=record),
-    )
+def _with_derivatives(problem: UserFunction, outcome: Outcome) -> tuple[Array, Array]:
     usable = outcome.status <= Status.STALLED.value
 
     def only_if_usable(leaf: Array) -> Array:
         return jnp.where(usable, leaf, lax.stop_gradient(leaf))
 
     # Closed-over values are made arguments, so that a failed lane passes them no NaN either.
-    flat, closed = jax.closure_convert(lambda t, args: settings.fun(unravel(t), *args), theta, args)
-    masked = jax.tree.map(only_if_usable, (args, *closed))
+    flat, closed = jax.closure_convert(
+        lambda theta, args: replace(problem, args=args)(theta), outcome.theta, problem.args
+    )
+    masked = jax.tree.map(only_if_usable, (problem.args, *closed))
 
     def value(theta: Array) -> Array:
         return flat(theta, *masked)
@@ -130,18 +124,14 @@ def _compiled(
     theta = only_if_usable(
         lax.custom_root(jax.grad(value), outcome.theta, lambda _, theta: theta, _solve_tangent)
     )
-    loss = jnp.where(usable, value(theta), outcome.value)
-    result = Result(
-        unravel(theta), loss, outcome.gap, outcome.n_iter, outcome.status, outcome.history
-    )
-    return result, outcome.rose
+    return theta, jnp.where(usable, value(theta), outcome.value)
 
 
 def _solve_tangent(hessian_times: Callable[[Array], Array], rhs: Array) -> Array:
     def solve(times: Callable[[Array], Array], rhs: Array) -> Array:
-        enough = (10 * epsilon(rhs)) ** 2 * jnp.sum(rhs**2)
+        enough = (10 * epsilon()) ** 2 * jnp.sum(rhs**2)
         solution = conjugate_gradients(
-            lambda v: (times(v), None),
+            times,
             rhs,
             lambda r: r,
             lambda progress: jnp.sum(progress.residual**2) > enough,

@@ -1,7 +1,6 @@
 """Logits, probabilities and classes from fitted parameters."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,45 +8,45 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics import links, models
-from jaxlogit._src.basics.arrays import matmul
-from jaxlogit._src.basics.models import Linear, Model, class_shape
+from jaxlogit._src.api.padding import on_padded_rows
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.sparse import SparseMatrix
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.execution.with_jax import matmul
 from jaxlogit._src.host import conversion, diagnosis, frames
-from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.problem.inputs import floats
+from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.problem.objective import add_offset
 
 
 def batched_logits(params: Params, X: Any, offset: Array | None) -> Array:
     """`(*batch, n, *classes)`, from one product with X however large the batch."""
 
     def one(coef: Array, intercept: Array) -> Array:
-        z = (X.times(coef) if isinstance(X, SparseMatrix) else matmul(X, coef)) + intercept
-        return models.add_offset(z, offset)
+        z = X.times(coef) if isinstance(X, SparseMatrix) else matmul(floats(X), coef)
+        return add_offset(z + intercept, floats(offset))
 
-    for _ in range(params.intercept.ndim - len(class_shape(params.model))):
+    for _ in range(params.intercept.ndim - len(params.model.logit_shape)):
         one = jax.vmap(one)
-    return one(params.coef, params.intercept)
+    return one(*floats((params.coef, params.intercept)))
 
 
-@partial(jax.jit, static_argnums=0)
-def _compiled(finish: Callable[..., Array], *arrays: Any) -> tuple[Array, Array]:
-    params, X, offset, extra = floats(arrays)
-    z = batched_logits(params, X, offset)
-    return finish(params.model, z, *extra), jnp.isfinite(z).all()
+def _predictions(params: Params, inputs: Inputs, finish: Static, extra: Any) -> tuple[Array, Array]:
+    z = batched_logits(params, inputs.X, inputs.offset)
+    return finish.value(params.model, z, *floats(extra)), jnp.isfinite(z).all()
 
 
 def _apply(finish: Callable[..., Array], params: Params, X: Any, offset: Any, *extra: Any) -> Array:
     params, batch = conversion.parameters(params)
     frames.check_rows_aligned(X=X, offset=offset)
-    names, classes = conversion.column_names(X), class_shape(params.model)
-    X = conversion.matrix(X, features=params.coef.shape[len(batch)])
+    names, classes = conversion.column_names(X), params.model.logit_shape
+    X = frames.drop_labels(conversion.matrix(X, features=params.coef.shape[len(batch)]))
     if offset is not None and X.ndim == 1:
         offset = conversion.floating(offset, "offset").reshape(classes)
     elif offset is not None:
         offset = conversion.per_row(offset, "offset", X.shape[0], classes)
-    answer, finite = _compiled(finish, params, X, offset, extra)
+    inputs = Inputs(X, None, None, offset, None)
+    answer, finite = on_padded_rows(_predictions, params, inputs, Static(finish), extra)
     if is_concrete(finite, params, X, offset) and not finite:
         diagnosis.check_finite_matrix(X, names)
         for name, value in [("offset", offset), ("params", params)]:
@@ -56,30 +55,26 @@ def _apply(finish: Callable[..., Array], params: Params, X: Any, offset: Any, *e
     return answer
 
 
-def _identity(model: Model, z: Array) -> Array:
+def _identity(model: Any, z: Array) -> Array:
     return z
 
 
-def _log_probabilities(model: Model, z: Array) -> Array:
-    if isinstance(model, Linear):
-        raise TypeError("A Linear() model has no probabilities: use `predict`.")
-    return models.log_probabilities(model, z)
+def _log_probabilities(model: Any, z: Array) -> Array:
+    return _classifier(model).log_probabilities(z)
 
 
-def _probabilities(model: Model, z: Array) -> Array:
-    if models.labels_are_independent(model):
-        return links.sigmoid(z)
-    return jnp.exp(_log_probabilities(model, z))
+def _probabilities(model: Any, z: Array) -> Array:
+    return _classifier(model).mean(z)
 
 
-def _classes(model: Model, z: Array, threshold: Array) -> Array:
-    if isinstance(model, Linear):
-        return z
-    if models.labels_are_independent(model):
-        chosen, unknown = z >= links.logit(threshold), jnp.isnan(z)
-    else:
-        chosen, unknown = z.argmax(axis=-1), jnp.isnan(z).any(axis=-1)
-    return jnp.where(unknown, -1, chosen).astype(jnp.int32)
+def _classes(model: Any, z: Array, threshold: Array) -> Array:
+    return model.predict(z, threshold)
+
+
+def _classifier(model: Any) -> Any:
+    if not model.has_classes:
+        raise TypeError(f"A {model} model has no probabilities: use `predict`.")
+    return model
 
 
 def logits(params: Params, X: Any, *, offset: Any = None) -> Array:
@@ -116,12 +111,12 @@ def predict(params: Params, X: Any, *, offset: Any = None, threshold: Any = 0.5)
     """
     threshold = conversion.floating(threshold, "threshold")
     model = conversion.parameters(params)[0].model
-    if threshold.shape not in ((), class_shape(model)):
+    if threshold.shape not in ((), model.logit_shape):
         raise ValueError("`threshold` must be a scalar, or one value a label if `multilabel`.")
     if is_concrete(threshold):
         values = np.asarray(threshold)
         if not np.all((values >= 0) & (values <= 1)):
             raise ValueError(f"`threshold` is {values}. Give a probability, from 0 to 1.")
-        if not models.labels_are_independent(model) and np.any(values != 0.5):
+        if not model.has_threshold and np.any(values != 0.5):
             raise ValueError(f"{model} has no `threshold`: compare `predict_proba` with it.")
     return _apply(_classes, params, X, offset, threshold)

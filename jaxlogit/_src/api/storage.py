@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from jaxlogit._src.basics.models import Binary, Linear, Model, OneVsAll, Softmax, class_shape
+from jaxlogit._src.basics.models import Binary, Linear, Model, OneVsAll, Softmax
 from jaxlogit._src.basics.types import Params
+from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host import conversion
-from jaxlogit._src.host.reporting import is_concrete
 
 _VERSION = 1
 _VERSION_KEY = "jaxlogit_format"
@@ -50,7 +50,7 @@ def save(
         "intercept": _stored_floats(params.intercept),
     }
     if classes is not None:
-        if isinstance(model, Linear):
+        if not model.has_classes:
             raise ValueError("A Linear() model has no classes. Leave `classes=None`.")
         arrays["classes"] = _stored_labels(classes, "classes", getattr(model, "k", 2))
     if feature_names is not None:
@@ -178,7 +178,7 @@ def _parameters(arrays: dict[str, Any]) -> Params:
         model = kind() if kind in (Binary, Linear) else kind(coef.shape[-1])
     params = Params(coef, intercept, model)
     batch = conversion.parameters(params)[1]
-    lengths = {"classes": class_shape(model) or (2,), "feature_names": (coef.shape[len(batch)],)}
+    lengths = {"classes": model.logit_shape or (2,), "feature_names": (coef.shape[len(batch)],)}
     for key, shape in lengths.items():
         if key in arrays and arrays[key].shape != shape:
             raise ValueError(f"{key} has shape {arrays[key].shape}, not {shape}")

@@ -1,65 +1,47 @@
-"""Small array and pytree operations that every layer uses."""
+"""Small array operations that every layer uses, in either way of running."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-T = TypeVar("T")
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.with_jax import float_dtype
 
-# Float32 products default to TF32 on NVIDIA GPUs and to bfloat16 on TPUs.
-PRECISION = lax.Precision.HIGHEST
-
-
-def matmul(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=PRECISION)
+_EPSILONS = {dtype: float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64)}
 
 
-def cross(a: Array, b: Array) -> Array:
-    """`a.T @ b`, without a transposed copy of `a`."""
-    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=PRECISION)
-
-
-def inner(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b)
+def epsilon() -> float:
+    """Of the passes over X, which limit the steering's precision whatever its own dtype."""
+    return _EPSILONS[float_dtype()]
 
 
 def along_rows(vector: Array, like: Array) -> Array:
     """`vector` shaped to multiply the rows of `like`, which may have a class axis."""
-    return vector.reshape(vector.shape + (1,) * (like.ndim - vector.ndim))
+    missing = like.ndim - vector.ndim
+    return vector.reshape(vector.shape + (1,) * missing) if missing else vector
 
 
-def divide(top: Array | float, bottom: Array) -> Array:
+def divide(top: Any, bottom: Array) -> Array:
     """`top / bottom`, and 0 where `bottom` is not positive."""
     positive = bottom > 0
-    return jnp.where(positive, top / jnp.where(positive, bottom, 1), 0)
+    # Only a derivative would see the division by zero.
+    return xp.where(positive, top / (bottom if xp.on_host else xp.where(positive, bottom, 1)), 0)
 
 
-def epsilon(x: Array) -> float:
-    return float(jnp.finfo(x.dtype).eps)
+def norm(a: Array) -> Array:
+    return xp.sqrt(xp.inner(a, a))
 
 
-def select(condition: Array, if_true: T, if_false: T) -> T:
-    """`where` over pytrees. Under `vmap`, `lax.cond` would copy X for each lane."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+def by_row(a: Array) -> Array:
+    """The largest value in each row of `a`, which may have a class axis."""
+    return a if a.ndim == 1 else a.max(axis=1)
 
 
-def only_if(condition: Array, function: Callable[[Any], T], operand: Any, otherwise: T) -> T:
-    """`lax.cond` as a loop of one step or none, which under `vmap` runs only if some lane asks."""
-
-    def once(state: tuple[Array, T]) -> tuple[Array, T]:
-        # Tied to the loop's state, the work cannot be hoisted out of the loop.
-        return jnp.zeros((), bool), function(lax.optimization_barrier((state[0], operand))[1])
-
-    return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
-
-
-def zeros_like_result(function: Callable[..., T], *args: Any) -> T:
-    """A placeholder that lets a loop hold the only compiled copy of `function`."""
-    return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *args))
+def diagonal_matrix(vector: Array) -> Array:
+    return xp.where(xp.eye(len(vector)) > 0, vector, 0)
 
 
 def define_jvp(function: Any, *by_argument: Callable[..., Array]) -> None:

@@ -1,4 +1,4 @@
-"""Matrix factorizations that are safe under a large `vmap`.
+"""Matrix factorizations: in float64 on the host, and when traced, safe under a large `vmap`.
 
 On a CPU, JAX 0.10 spreads a large batch of matrices over its thread pool, and blocks one of the
 pool's threads until they are done. As many such calls at once as there are cores hang for ever.
@@ -11,10 +11,13 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxlogit._src.basics.arrays import cross, matmul
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.with_jax import cross, matmul
+from jaxlogit._src.execution.with_lanes import Lanes
 
 T = TypeVar("T")
 
@@ -30,15 +33,19 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
     @custom_vmap
     def mapped(matrices: Array) -> Any:
         *lanes, rows, columns = matrices.shape
+        whole = factorize
+        for _ in lanes:
+            whole = jax.vmap(whole)
         on_mesh = not jax.typeof(matrices).sharding.mesh.empty  # a loop would gather its lanes
-        if not lanes or 0 in lanes or on_mesh or jax.default_backend() != "cpu":
-            whole = factorize
-            for _ in lanes:
-                whole = jax.vmap(whole)
+        if not lanes or 0 in lanes or on_mesh:
             return whole(matrices)
-        at_once = max(1, _WORK_AT_ONCE // (rows * columns**2))
-        found = lax.map(factorize, matrices.reshape(-1, rows, columns), batch_size=at_once)
-        return jax.tree.map(lambda part: part.reshape(*lanes, *part.shape[1:]), found)
+
+        def looped(matrices: Array) -> Any:
+            at_once = max(1, _WORK_AT_ONCE // (rows * columns**2))
+            found = lax.map(factorize, matrices.reshape(-1, rows, columns), batch_size=at_once)
+            return jax.tree.map(lambda part: part.reshape(*lanes, *part.shape[1:]), found)
+
+        return lax.platform_dependent(matrices, cpu=looped, default=whole)
 
     @mapped.def_vmap
     def over_lanes(size: int, batched: list[bool], matrices: Array) -> tuple[Any, Any]:
@@ -48,17 +55,57 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
     return mapped(matrix)
 
 
-@jax.custom_jvp
+def _in_numpy(factorize: Callable[[Any], Any], matrix: Any) -> Any:
+    if type(matrix) is Lanes:
+        return jax.tree.map(Lanes, factorize(matrix.values))
+    return factorize(matrix)
+
+
+def eigh(matrix: Array) -> tuple[Array, Array]:
+    """The eigenvalues and eigenvectors."""
+    matrix = xp.nan_to_num(matrix)
+    return (
+        _in_numpy(np.linalg.eigh, matrix) if xp.on_host else few_at_a_time(jnp.linalg.eigh, matrix)
+    )
+
+
+def svd(matrix: Array) -> tuple[Array, Array, Array]:
+    matrix = xp.nan_to_num(matrix)
+    return _in_numpy(np.linalg.svd, matrix) if xp.on_host else few_at_a_time(jnp.linalg.svd, matrix)
+
+
+def stack_triangular(upper: Array, rows: Array) -> Array:
+    """The triangular factor of `upper` with `rows` below it."""
+    both = xp.concatenate([upper, rows])
+    if xp.on_host:
+        return _in_numpy(partial(np.linalg.qr, mode="r"), both)
+    return few_at_a_time(partial(jnp.linalg.qr, mode="r"), both)
+
+
 def inverse_cholesky(matrix: Array) -> Array:
     """The upper triangular `T` with `T @ T.T = inverse(matrix)`, or NaN if there is none."""
+    return _in_numpy(_numpy_inverse_cholesky, matrix) if xp.on_host else _inverse_cholesky(matrix)
+
+
+def _numpy_inverse_cholesky(matrices: np.ndarray) -> np.ndarray:
+    try:
+        return np.linalg.inv(np.linalg.cholesky(matrices).swapaxes(-1, -2))
+    except np.linalg.LinAlgError:
+        if matrices.ndim == 2:
+            return np.full_like(matrices, np.nan)
+        return np.stack([_numpy_inverse_cholesky(matrix) for matrix in matrices])
+
+
+@jax.custom_jvp
+def _inverse_cholesky(matrix: Array) -> Array:
     return few_at_a_time(
         lambda one: _transposed_inverse(lax.linalg.cholesky(one, symmetrize_input=False)), matrix
     )
 
 
-@inverse_cholesky.defjvp
+@_inverse_cholesky.defjvp
 def _inverse_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    factor = inverse_cholesky(*primals)
+    factor = _inverse_cholesky(*primals)
     change = cross(factor, matmul(tangents[0], factor))
     return factor, -matmul(factor, (jnp.triu(change) + jnp.triu(change, 1)) / 2)
 

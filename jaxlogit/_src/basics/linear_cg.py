@@ -3,61 +3,64 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, inner, zeros_like_result
+from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.execution.control import while_loop
+from jaxlogit._src.execution.namespace import xp
+
+Operator = Callable[[Array], Array]
 
 
 class Progress(NamedTuple):
     solution: Array
     image: Any
-    """The operator's second output, for `solution`."""
+    """If only some rows are solved for, the operator's product with `solution` in all of them."""
     residual: Array
     direction: Array
     remaining: Array
     """The residual's squared length, as the preconditioner measures it."""
     decrease: Array
     """How far the quadratic has fallen: `solution @ rhs / 2`."""
-    steps: Array
-    exhausted: Array
-    """The last direction had no positive curvature."""
+    steps: Any
+    goes_on: Any
 
 
 def conjugate_gradients(
-    operator: Callable[[Array], tuple[Array, Any]],
+    operator: Operator,
     rhs: Array,
-    precondition: Callable[[Array], Array],
+    precondition: Operator,
     unfinished: Callable[[Progress], Array],
-    max_steps: Array | int,
+    max_steps: Any,
+    open: Array | None = None,
 ) -> Progress:
-    """Solve `operator(x)[0] = rhs`: one step, then more for as long as `unfinished` holds.
+    """Solve `operator(x) = rhs` in the `open` rows: one step, then more while `unfinished` holds.
 
     A `max_steps` of 0 skips the work, which `lax.cond` cannot do under `vmap`.
     """
 
-    def step(state: tuple[Progress, Array]) -> tuple[Progress, Array]:
-        before = state[0]
+    def step(before: Progress) -> Progress:
         guess = precondition(before.residual)
-        remaining = inner(guess, before.residual)
+        remaining = xp.inner(guess, before.residual)
         direction = guess + divide(remaining, before.remaining) * before.direction
-        product, image = operator(direction)
-        curvature = inner(direction, product)
+        whole = operator(direction)
+        product = whole if open is None else open * whole
+        curvature = xp.inner(direction, product)
         length = divide(remaining, curvature)
         after = Progress(
             solution=before.solution + length * direction,
-            image=jax.tree.map(lambda old, new: old + length * new, before.image, image),
+            image=None if open is None else before.image + length * whole,
             residual=before.residual - length * product,
             direction=direction,
             remaining=remaining,
             decrease=before.decrease + length * remaining / 2,
             steps=before.steps + 1,
-            exhausted=~(curvature > 0),
+            goes_on=(curvature > 0) & (before.steps + 1 < max_steps),
         )
-        return after, unfinished(after) & ~after.exhausted & (after.steps < max_steps)
+        return after._replace(goes_on=after.goes_on & unfinished(after))
 
-    nothing, zero = jnp.zeros_like(rhs), jnp.zeros((), rhs.dtype)
-    image = zeros_like_result(operator, rhs)[1]
-    start = Progress(nothing, image, rhs, nothing, zero, zero, jnp.int32(0), jnp.zeros((), bool))
-    return lax.while_loop(lambda state: state[1], step, (start, jnp.asarray(max_steps) > 0))[0]
+    nothing, zero, steps = xp.zeros_like(rhs), xp.real(0), np.int32(0)
+    image = None if open is None else nothing
+    start = Progress(nothing, image, rhs, nothing, zero, zero, steps, max_steps > steps)
+    return while_loop(lambda progress: progress.goes_on, step, start)

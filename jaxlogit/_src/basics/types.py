@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.models import Binary, Model, class_shape
+from jaxlogit._src.basics.models import Binary, Model
 
 _BINARY = Binary()
 
@@ -30,14 +30,14 @@ class Params:
 
     def to_vector(self) -> Array:
         """The textbook theta, intercept first: `(d + 1,)`, or `(d + 1, k)`."""
-        axis = -1 - len(class_shape(self.model))
+        axis = -1 - len(self.model.logit_shape)
         first = jnp.expand_dims(jnp.asarray(self.intercept), axis)
         return jnp.concatenate([first, jnp.asarray(self.coef)], axis=axis)
 
     @classmethod
     def from_vector(cls, theta: ArrayLike, model: Model = _BINARY) -> "Params":
         """The inverse of `to_vector`."""
-        axis = -1 - len(class_shape(model))
+        axis = -1 - len(model.logit_shape)
         first, coef = jnp.split(jnp.asarray(theta, float), [1], axis=axis)
         return cls(coef, first.squeeze(axis), model)
 

@@ -1,38 +1,41 @@
 """What every kind of preconditioner offers."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 from jax import Array
 
 from jaxlogit._src.problem.objective import Point
 
-Operator = Callable[[Array], Array]
 
-
-@dataclass(frozen=True)
 class Preconditioner:
-    """An approximation `M` of the Hessian at one point."""
+    """An approximation `M` of the Hessian at one point: a frozen dataclass and a pytree."""
 
-    solve: Operator
-    """`M^-1 r`."""
-    bound: Operator
-    """A cautious value of `r @ H^-1 @ r / 2`: the gap that a gradient `r` leaves."""
-    rescale: Operator | None = None
-    """`solve` from the columns' means and spreads alone, for solvers that learn the rest."""
-    restrict: Callable[[Array], "Preconditioner"] | None = None
-    squares: Array | None = None
-    """The diagonal of the data's Hessian, from kinds that measure it."""
-    inflation: Array | float = 0.0
-    """The sum of the columns' variance inflation factors, which magnify a gradient's rounding."""
+    @property
+    def inflation(self) -> Any:
+        """The sum of the variance inflation factors, which magnify a gradient's rounding."""
+        return 0.0
+
+    @property
+    def exact(self) -> Any:
+        """Whether `M` is the Hessian, to a few percent in every direction."""
+        return False
+
+    def solve(self, r: Array) -> Array:
+        """`M^-1 r`."""
+        raise NotImplementedError
+
+    def bound(self, r: Array) -> Array:
+        """A cautious value of `r @ H^-1 @ r / 2`: the gap that a gradient `r` leaves."""
+        raise NotImplementedError
+
+    def by_columns(self, r: Array) -> Array:
+        """`solve` from the columns' means and spreads alone, for solvers that learn the rest."""
+        return self.solve(r)
 
     def within(self, open: Array | None) -> "Preconditioner":
         """For the Hessian of the `open` parameters alone, where this kind can tell."""
-        return self if open is None or self.restrict is None else self.restrict(open)
-
-    @property
-    def by_columns(self) -> Operator:
-        return self.rescale or self.solve
+        return self
 
 
 Builder = Callable[[Point], Preconditioner]

@@ -1,52 +1,66 @@
 """The Hessian's diagonal on centred columns: for any number of features."""
 
-import jax.numpy as jnp
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.execution.control import surely
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Centring, Objective
 
 _INTERCEPT_TRUST = 1e-2
+"""Centring has made the intercept independent of the features, so far more can be counted on."""
 
 
-def column_scaling(objective: Objective, variance: Array, trust: float) -> Preconditioner:
-    """`trust` is the share of the data's curvature that the bound counts on in any direction."""
-    design = objective.design
-    first, second = design.moments(variance)
-    is_feature = along_rows(design.pad(jnp.ones(len(design.scale), bool), False), first)
-    mean = jnp.zeros_like(first)
-    if design.intercept:
-        mean = jnp.where(is_feature, divide(first, first[0]), 0)
-    spread = jnp.maximum(second - mean * first, 16 * epsilon(second) * second)
-    ridge = along_rows(objective.penalty.l2, spread)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Diagonal(Preconditioner):
+    centre: Centring
+    mean: Array | None
+    """Of each feature, if there is an intercept; 0 for that itself."""
+    likely: Array
+    """1 over the curvature, and 0 where there is none."""
+    cautious: Array
+    """The same, for the share of it that the bound counts on."""
+    unmeasured: Array
 
-    def restrict(open: Array | None) -> Preconditioner:
-        def inverse(curvature: Array, r: Array) -> tuple[Array, Array]:
-            centred = r - mean * r[0]
-            step = divide(centred, curvature + ridge)
-            return centred, step if open is None else open * step
+    @classmethod
+    def of(cls, objective: Objective, moments: tuple[Array, ...], trust: float) -> "Diagonal":
+        """`trust` is the share of the data's curvature that the bound counts on."""
+        (total, first, second), design, mean, spread = moments, objective.design, None, moments[2]
+        if design.intercept:
+            mean = along_rows(design.per_column(1.0), first) * first * divide(1, total)
+            spread = xp.maximum(second - mean * first, 16 * epsilon() * second)
+        ridge = along_rows(objective.penalty.l2, spread)
+        counted = along_rows(design.per_column(trust, _INTERCEPT_TRUST), spread) * spread
+        likely, cautious = divide(1, spread + ridge), divide(1, counted + ridge)
+        return cls(objective.centre, mean, likely, cautious, ~(spread + ridge > 0))
 
-        def solve(r: Array) -> Array:
-            step = inverse(spread, objective.centre(r))[1]
-            level = step - jnp.sum(mean * step, axis=0)
-            return objective.centre(jnp.where(is_feature, step, level))
+    def within(self, open: Array | None) -> "Diagonal":
+        if open is None:
+            return self
+        return replace(self, likely=open * self.likely, cautious=open * self.cautious)
 
-        def bound(r: Array) -> Array:
-            # Centring has made the intercept independent of the features.
-            counted = jnp.where(is_feature, trust, _INTERCEPT_TRUST) * spread
-            centred, step = inverse(counted, r)
-            unmeasured = (r != 0) & ~(spread + ridge > 0)
-            return jnp.sum(jnp.where(unmeasured, jnp.inf, centred * step)) / 2
+    def _centred(self, r: Array) -> Array:
+        return r if self.mean is None else r - self.mean * r[0]
 
-        return Preconditioner(solve, bound, solve, restrict, second)
+    def solve(self, r: Array) -> Array:
+        step = self.likely * self._centred(self.centre(r))
+        if self.mean is not None:
+            step = xp.concatenate([(step[0] - (self.mean * step).sum(axis=0))[None], step[1:]])
+        return self.centre(step)
 
-    return restrict(None)
+    def bound(self, r: Array) -> Array:
+        centred = self._centred(r)
+        found = xp.inner(centred, self.cautious * centred) / 2
+        if surely(~self.unmeasured.any()):
+            return found
+        return xp.where((self.unmeasured & (r != 0)).any(), np.inf, found)
 
 
 def diagonal(objective: Objective) -> Builder:
-    def build(point: Point) -> Preconditioner:
-        variance = objective.variance(objective.curvature_at(point))
-        return column_scaling(objective, variance, 8 * epsilon(variance))
-
-    return build
+    return lambda point: Diagonal.of(objective, objective.moments_at(point), 8 * epsilon())

@@ -1,85 +1,140 @@
 """The Hessian itself, by Cholesky, from all rows or from a sample of them."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+import jax
+from jax import Array
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import cross, inner, matmul
+from jaxlogit._src.basics.arrays import epsilon, norm
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.curvature.by_class import class_blocks
-from jaxlogit._src.curvature.sampling import draw_rows
-from jaxlogit._src.design.whitening import damped_inverse_factor, whitening
-from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.curvature.sampling import draw_rows, row_importance
+from jaxlogit._src.design.design import take_rows
+from jaxlogit._src.design.whitening import Whitening, least_damped, whiten
+from jaxlogit._src.execution.control import surely, vmap
+from jaxlogit._src.execution.kernels import cheap_row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Centring, Objective, Point
 
-_COUPLED_TRUST = 0.1
+# The Hessian is taken to be at least this share of its stand-in.
+EXACT_TRUST, _COUPLED_TRUST, _SAMPLED_TRUST = 0.5, 0.1, 0.05
+_BY_CLASS_TRUST = 1e-3
+"""Of the data's curvature alone. The coupling that is left out cancels much of it."""
+_DAMPING = 0.1
+"""Far from the optimum, a direction whose rows look saturated would take a wild step."""
 
 
-def from_factor(objective: Objective, factor: Array, trust: float) -> Preconditioner:
-    """`M^-1 = factor @ factor.T`, where the Hessian is taken to be at least `trust * M`."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Factor(Preconditioner):
+    """`M^-1 = factor @ factor.T`, over `theta.ravel()`."""
 
-    def solve(r: Array) -> Array:
-        return objective.centre(matmul(factor, cross(factor, r.ravel())).reshape(r.shape))
+    centre: Centring
+    factor: Array
+    trust: float = field(metadata={"static": True})
+    inflation: Any = 0.0
 
-    return Preconditioner(solve, lambda r: inner(r, solve(r)) / (2 * trust))
+    def solve(self, r: Array) -> Array:
+        step = xp.matmul(self.factor, xp.cross(self.factor, self.centre(r).ravel()))
+        return self.centre(step.reshape(r.shape))
+
+    def bound(self, r: Array) -> Array:
+        whitened = xp.cross(self.factor, self.centre(r).ravel())
+        return xp.inner(whitened, whitened) / (2 * self.trust)
 
 
-def factored(
-    objective: Objective, sample: tuple[Array, int] | None = None, coupled: bool = True
-) -> Builder:
-    """`sample` is each row's importance, and how many rows to draw.
+def has_digits(inflation: Array) -> Array:
+    """Whether a Gram matrix, as the columns give it, is right to a few percent in any direction."""
+    return inflation * epsilon() < 1e-3
 
-    Unless `coupled`, softmax classes are factored one by one.
-    """
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ExactFactor(Factor):
+    @property
+    def exact(self) -> Array:
+        return has_digits(self.inflation) & (xp.diagonal(self.factor) > 0).all()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ClassBlocks(Preconditioner):
+    """Softmax's Hessian without its coupling between classes: one factor a class."""
+
+    centre: Centring
+    likely: Array
+    cautious: Array
+    inflation: Any = 0.0
+
+    def _whiten(self, factors: Array, r: Array) -> Array:
+        return (factors * self.centre(r).T[:, :, None]).sum(axis=1)
+
+    def solve(self, r: Array) -> Array:
+        return self.centre((self.likely * self._whiten(self.likely, r)[:, None, :]).sum(axis=2).T)
+
+    def bound(self, r: Array) -> Array:
+        return (self._whiten(self.cautious, r) ** 2).sum() / 2
+
+
+def factored(objective: Objective, sample: int = 0, by_class: bool = False) -> Builder:
+    """From a `sample` of so many rows, if it is not 0."""
+    importance = row_importance(objective, sample) if sample else None
 
     def build(point: Point) -> Preconditioner:
-        curvature = objective.curvature_at(point)
-        variance = objective.variance(curvature).reshape(len(curvature), -1).sum(axis=1)
-        part, draft = objective, None
-        if sample is not None:
-            # A saturated row may still be all the curvature that a rare column has.
-            floor = 0.3 * objective.weights * variance.sum()
-            rows, boost = draw_rows((variance + floor) * sample[0], sample[1])
-            part, curvature = objective.take(rows, objective.weights[rows] * boost), curvature[rows]
-            draft = part.design.gram(variance[rows] * boost)
-        basis = whitening(objective.design, variance, objective.penalty.l2, draft)
-        if curvature.ndim == 1:
-            found = from_factor(objective, basis.vectors, 0.5 if sample is None else 0.05)
-        elif not coupled:
-            found = class_blocks(part, curvature, basis.vectors, point.gradient)
+        part, at, draft = objective, point, None
+        if not sample:
+            gram = objective.gram_at(point)
         else:
-            found = _couple_classes(part, curvature, basis.vectors)
-        return replace(found, inflation=basis.inflation)
+            variance = objective.curvature_at(point).total
+            gram = partial(objective.design.gram, variance)
+            mass = _chance(variance, objective.rows.weights, importance)
+            rows, boost = draw_rows(mass, sample)
+            part, at = (
+                objective.take(rows, boost),
+                point._replace(product=take_rows(point.product, rows)),
+            )
+            draft = part.gram_at(at)(None)
+        basis = whiten(gram, objective.penalty.l2, draft)
+        if objective.model.coupled:
+            return (_class_blocks if by_class else _couple_classes)(part, at, basis)
+        if sample:
+            return Factor(objective.centre, basis.vectors, _SAMPLED_TRUST, basis.inflation)
+        return ExactFactor(objective.centre, basis.vectors, EXACT_TRUST, basis.inflation)
 
     return build
 
 
-def _couple_classes(objective: Objective, curvature: Array, basis: Array) -> Preconditioner:
-    """The softmax Hessian, factored in a `basis` that has made the features well conditioned."""
-    width, k = objective.shape
-    classes = jnp.eye(k, dtype=basis.dtype)
+@cheap_row_map
+def _chance(variance: Array, weights: Array, importance: Array) -> Array:
+    # A saturated row may still be all the curvature that a rare column has.
+    return (variance + 0.3 * weights * variance.sum()) * importance
 
-    def kernel(block: Array, weights: Array, curvature: Array) -> Array:
-        block = matmul(block, basis)
 
-        def rows_of(one_class: Array) -> Array:
-            pull = weights[:, None] * models.row_hessian_times(
-                objective.model, curvature, one_class
-            )
-            return cross(block, (pull[:, :, None] * block[:, None, :]).reshape(len(block), -1))
+def _ridge(objective: Objective, basis: Array) -> Array:
+    return xp.cross(basis, objective.penalty.hessian_times(basis))
 
-        return lax.map(rows_of, classes).reshape(k * width, k * width)
 
-    ridge = cross(basis, objective.penalty.hessian_times(basis))
-    hessian = objective.design.total(kernel, objective.weights, curvature) + jnp.kron(
-        classes, ridge
-    )
+def _class_blocks(objective: Objective, point: Point, whitening: Whitening) -> Preconditioner:
+    """Factored in a basis that has made the features well conditioned."""
+    basis, (width, k) = whitening.vectors, objective.shape
+    data = objective.design.gram(objective.curvature_at(point).variance, basis)
+    floor = _DAMPING * norm(xp.cross(basis, point.gradient)) * xp.eye(width)
+    both = xp.concatenate([data + floor, _BY_CLASS_TRUST * data]) + _ridge(objective, basis)
+    factors = xp.matmul(basis, vmap(lambda matrix: least_damped(matrix)[0], both))
+    return ClassBlocks(objective.centre, factors[:k], factors[k:], whitening.inflation)
 
-    factor = damped_inverse_factor(hessian)
 
-    def solve(r: Array) -> Array:
-        step = matmul(factor, cross(factor, cross(objective.centre(r), basis).ravel()))
-        return objective.centre(matmul(basis, step.reshape(k, width).T))
-
-    return Preconditioner(solve, lambda r: inner(r, solve(r)) / (2 * _COUPLED_TRUST))
+def _couple_classes(objective: Objective, point: Point, whitening: Whitening) -> Factor:
+    """The whole softmax Hessian, likewise."""
+    basis, (width, k) = whitening.vectors, objective.shape
+    ridge = xp.eye(k)[:, None, :, None] * _ridge(objective, basis)[:, None]
+    if objective.sums == "hessian" and surely(has_digits(whitening.inflation)):
+        data = xp.matmul(basis.T, xp.matmul(point.sums.hessian, basis).reshape(k, width, -1))
+        data = data.reshape(k, width, k, width)
+    else:
+        data = objective.data_hessian(objective.curvature_at(point), basis)
+    hessian = (data + ridge).reshape(k * width, -1)
+    by_class = xp.matmul(basis, least_damped(hessian)[0].reshape(k, width, -1))
+    factor = by_class.swapaxes(0, 1).reshape(k * width, -1)
+    return Factor(objective.centre, factor, _COUPLED_TRUST, whitening.inflation)

@@ -4,21 +4,28 @@ A uniform sample misses rare dummies and wild cells. Here a row's chance grows w
 each column's sum of squares, so every column is covered.
 """
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.arrays import divide
-from jaxlogit._src.design import Design, pilot_rows
+from jaxlogit._src.design.design import take_rows
+from jaxlogit._src.design.staging import pilot_rows
+from jaxlogit._src.execution.kernels import Found, cheap_kernel, cheap_row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.problem.objective import Objective
 
 
-def row_importance(design: Design, weights: Array, size: int) -> Array:
+def row_importance(objective: Objective, size: int) -> Array:
     """How much each row says about some column, with 1 for a typical row."""
-    rows = pilot_rows(design.n_rows)
-    pilot = divide(weights[rows], weights[rows].sum())
-    mean_square = design.take(rows).moments(pilot)[1]
+    design, rows = objective.design, pilot_rows(objective.design.n_rows)
+    total, _, squares = design.take(rows).moments(take_rows(objective.rows.weights, rows))
     # A row with a value in a column that the pilot saw empty gets the largest importance.
-    share = design.squared_lengths(jnp.maximum(mean_square, 1e-12) ** -0.5) / design.width
-    return jnp.clip(share, 0.1, 8 * design.n_rows / size)
+    units = (xp.maximum(divide(squares, total), 1e-12) * design.width) ** -0.5
+    return _clip(design.squared_lengths(units), 0.1, 8 * design.n_rows / size)
+
+
+_clip = cheap_row_map(lambda a, low, high: xp.clip(a, low, high))
 
 
 def draw_rows(mass: Array, size: int) -> tuple[Array, Array]:
@@ -26,11 +33,18 @@ def draw_rows(mass: Array, size: int) -> tuple[Array, Array]:
 
     The draw is systematic, so it needs no key. Unused places have a factor of 0.
     """
+    return _draw(mass, Static(size)).sums
+
+
+@cheap_kernel
+def _draw(mass: Array, size: Static) -> Found:
     # Whole numbers keep the running total exact over millions of rows.
-    unit = 2**30 // (size + 1)
-    chance = jnp.minimum(1, size * divide(mass, mass.sum()))
-    tickets = jnp.round(chance * unit).astype(jnp.int32)
-    running = jnp.cumsum(tickets)
-    marks = jnp.arange(size, dtype=jnp.int32) * unit + unit // 2
-    rows = jnp.minimum(jnp.searchsorted(running, marks, side="right"), len(mass) - 1)
-    return rows, jnp.where(marks < running[-1], divide(unit, tickets[rows].astype(mass.dtype)), 0)
+    unit = 2**30 // (size.value + 1)
+    tickets = xp.round(xp.minimum(unit, mass * divide(size.value * unit, mass.sum()))).astype(
+        np.int32
+    )
+    running = xp.cumsum(tickets, dtype=np.int32)
+    marks = xp.arange(size.value, dtype=np.int32) * unit + unit // 2
+    rows = xp.minimum(xp.searchsorted(running, marks, side="right"), len(mass) - 1)
+    boost = xp.where(marks < running[-1], divide(unit, tickets[rows].astype(mass.dtype)), 0)
+    return Found(sums=(rows, boost))

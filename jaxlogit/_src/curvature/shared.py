@@ -4,54 +4,90 @@ The basis diagonalizes the unweighted Gram matrix and the penalty together. It i
 under `vmap` it has no lane axis.
 """
 
-import jax.numpy as jnp
-from jax import Array, lax
+from dataclasses import dataclass
+from functools import partial
 
-from jaxlogit._src.basics.arrays import along_rows, cross, divide, inner, matmul
-from jaxlogit._src.basics.factorizations import few_at_a_time
-from jaxlogit._src.basics.lanes import range_over_lanes
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.basics.arrays import along_rows, divide
+from jaxlogit._src.basics.factorizations import eigh
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.curvature.diagonal import column_scaling
+from jaxlogit._src.curvature.diagonal import Diagonal
 from jaxlogit._src.design.whitening import whiten
+from jaxlogit._src.execution.control import range_over_lanes
+from jaxlogit._src.execution.kernels import Found, cheap_kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.running import place
+from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.problem.objective import Objective, Point
 
 _TYPICAL_VARIANCE = 0.05
 _TRUST = 1e-4
+"""Of the typical row's curvature, the share that the bound counts on in any direction."""
+
+
+@cheap_kernel
+def _into(basis: Array, r: Array) -> Found:
+    return Found(sums=xp.cross(basis, r))
+
+
+@cheap_kernel
+def _out_of(basis: Array, rotated: Array) -> Found:
+    return Found(sums=xp.matmul(basis, rotated))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SharedBasis(Preconditioner):
+    basis: Array
+    """If it is large, it is kept on the device, whose threads then multiply by it."""
+    squared_basis: Array
+    spread: Array
+    ridge: Array
+    columns: Diagonal
+    """The lane's own, which covers what the basis hides: wild cells and masked rows."""
+    squares: Array
+
+    @property
+    def inflation(self) -> Array:
+        return divide(_into(self.squared_basis, self.squares).sums, self.spread + self.ridge).sum()
+
+    def solve(self, r: Array) -> Array:
+        step = _out_of(self.basis, divide(_into(self.basis, r).sums, self.spread + self.ridge)).sums
+        return self.columns.centre(step) + self.columns.solve(r) / len(r)
+
+    def bound(self, r: Array) -> Array:
+        rotated = _into(self.basis, r).sums
+        in_basis = xp.inner(rotated, divide(rotated, _TRUST * self.spread + self.ridge)) / 2
+        return xp.maximum(in_basis, self.columns.bound(r))
+
+    def by_columns(self, r: Array) -> Array:
+        return self.columns.solve(r)
 
 
 def shared(objective: Objective) -> Builder:
     design, l2 = objective.design, objective.penalty.l2
-    usable = jnp.isfinite(l2) & (l2 >= 0)
-    least, most = range_over_lanes(jnp.where(usable, l2, jnp.inf), jnp.where(usable, l2, 0))
-    least = jnp.minimum(least, most)
-    even = jnp.full(design.n_rows, _TYPICAL_VARIANCE / design.n_rows, l2.dtype)
-    whitened = whiten(design, even, least, design.gram(even))
-    penalty = jnp.nan_to_num(cross(whitened, most[:, None] * whitened))
-    basis = matmul(whitened, few_at_a_time(lax.linalg.eigh, penalty)[0])
+    usable = xp.isfinite(l2) & (l2 >= 0)
+    least, most = range_over_lanes(xp.where(usable, l2, np.inf), xp.where(usable, l2, 0))
+    least = xp.minimum(least, most)
+    even = design.fill(xp.full(design.n_rows, _TYPICAL_VARIANCE / design.n_rows, float_dtype()))
+    whitened = whiten(partial(design.gram, even), least, design.gram(even)).vectors
+    basis = xp.matmul(whitened, eigh(xp.cross(whitened, most[:, None] * whitened))[1])
 
-    ridge = matmul(l2, basis**2)
+    squared = basis**2
+    ridge = xp.matmul(l2, squared)
     # What is not penalty is data. Rounding sets the floor, and aliased directions keep nothing.
-    total = jnp.any(basis != 0, axis=0)
-    data = jnp.maximum(total - matmul(least, basis**2), 1e-6) / _TYPICAL_VARIANCE
+    data = (
+        xp.maximum((basis != 0).any(axis=0) - xp.matmul(least, squared), 1e-6) / _TYPICAL_VARIANCE
+    )
+    placed = place((basis, squared))
 
     def build(point: Point) -> Preconditioner:
-        variance = objective.variance(objective.curvature_at(point))
-        spread = along_rows(data, point.theta) * variance.sum(axis=0)
-        held = along_rows(ridge, spread)
-        # The lane's own diagonal covers what the basis hides: wild cells and masked rows.
-        columns = column_scaling(objective, variance, _TRUST)
-
-        def solve(r: Array) -> Array:
-            step = matmul(basis, divide(cross(basis, r), spread + held))
-            return objective.centre(step) + columns.solve(r) / design.width
-
-        def bound(r: Array) -> Array:
-            rotated = cross(basis, r)
-            in_basis = inner(rotated, divide(rotated, _TRUST * spread + held)) / 2
-            return jnp.maximum(in_basis, columns.bound(r))
-
-        assert columns.squares is not None
-        inflation = divide(cross(basis**2, columns.squares), spread + held).sum()
-        return Preconditioner(solve, bound, columns.solve, inflation=inflation)
+        total, _, squares = moments = objective.moments_at(point)
+        spread = along_rows(data, point.theta) * total
+        columns = Diagonal.of(objective, moments, _TRUST)
+        return SharedBasis(*placed, spread, along_rows(ridge, spread), columns, squares)
 
     return build

@@ -1,4 +1,4 @@
-"""A few columns of a design, copied out so that products with them are cheap."""
+"""A few columns of the working matrix, copied out so that products with them are cheap."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import cross, matmul, zeros_like_result
-from jaxlogit._src.design.dense import Design
-from jaxlogit._src.design.two_pass import TwoPassDesign
-
-BAND = 64
+from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.matrix import Cell, Matrix, unchanged
+from jaxlogit._src.execution.control import placeholder
+from jaxlogit._src.execution.plan import BAND
+from jaxlogit._src.execution.with_jax import cross, matmul
 
 
 def _pieces(size: int) -> list[slice]:
@@ -24,45 +24,41 @@ def _pieces(size: int) -> list[slice]:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Columns(TwoPassDesign):
-    """Working columns, as a list of `(columns, rows)` pieces. Those past `count` are never read.
+class Columns(Matrix):
+    """As a list of `(columns, rows)` pieces, of which those past `count` are never read.
 
     So one compiled program costs in proportion to the columns in use, however few they are.
     """
 
+    pieces: list[Array]
     count: Array
 
     @classmethod
-    def of(cls, design: Design, chosen: Array, count: Array) -> "Columns":
-        """The first `count` of the `chosen` columns of A, of which any intercept is the first."""
-        first = int(design.intercept)
-        used, features = jnp.arange(len(chosen)) < count, jnp.maximum(chosen - first, 0)
-        shift, scale = used * design.shift[features], design.scale[features]
+    def of(cls, matrix: Dense, chosen: Array, count: Array) -> "Columns":
+        """The first `count` of the `chosen` columns."""
+        used = jnp.arange(len(chosen)) < count
 
         def copy(piece: slice) -> Array:
-            x = design.X.at[:, features[piece]].get(mode="promise_in_bounds")
-            working = (x - shift[piece]) * (used * scale)[piece]
-            return jnp.where(chosen[piece] < first, 1, working).T
+            return used[piece, None] * matrix.columns(chosen[piece])
 
-        stored = [_if_used(count, piece, partial(copy, piece)) for piece in _pieces(len(chosen))]
-        return cls(stored, shift[first:], scale[first:], design.intercept, count)
+        return cls([_if_used(count, at, partial(copy, at)) for at in _pieces(len(chosen))], count)
 
     @property
-    def n_rows(self) -> int:
-        return self.X[0].shape[1]
+    def shape(self) -> tuple[int, int]:
+        return self.pieces[0].shape[1], sum(map(len, self.pieces))
 
     def _each(self, product: Callable[[Array, slice], Array]) -> list[Array]:
-        pieces = zip(self.X, _pieces(self.width), strict=True)
+        pieces = zip(self.pieces, _pieces(self.shape[1]), strict=True)
         return [_if_used(self.count, piece, partial(product, x, piece)) for x, piece in pieces]
 
-    def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
+    def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         return reduce(jnp.add, self._each(lambda x, piece: cross(theta[piece], cell(x)).T))
 
-    def pull(self, response: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
         return jnp.concatenate(self._each(lambda x, _: matmul(cell(x), response)))
 
 
 def _if_used(count: Array, piece: slice, compute: Callable[[], Array]) -> Array:
     if piece.start == 0:
         return compute()
-    return lax.cond(count > piece.start, compute, partial(zeros_like_result, compute))
+    return lax.cond(count > piece.start, compute, partial(placeholder, compute))

@@ -1,8 +1,4 @@
-"""The products with a dense X.
-
-Solvers see the working matrix `A = [1, (X - shift) * scale]`. Unless it is small, each product
-builds it one block of rows at a time, while that block is in cache.
-"""
+"""The products with a dense X. Unless A is stored, each builds it a block of rows at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,181 +6,127 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import (
-    PRECISION,
-    along_rows,
-    cross,
-    epsilon,
-    matmul,
-    zeros_like_result,
-)
+from jaxlogit._src.basics.arrays import along_rows, epsilon
+from jaxlogit._src.design.matrix import Cell, Matrix, Respond, join, split, square, unchanged
 from jaxlogit._src.design.sums import sum_rows
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import placeholder
+from jaxlogit._src.execution.with_jax import PRECISION, cross, matmul
 
-PILOT_ROWS = 2048
-_CPU_BLOCK_CELLS = 2**21
-_ACCELERATOR_BLOCK_CELLS = 2**26
-_CACHED_CELLS = 2**23
-_MAX_BLOCK_ROWS = 2**16
-"""A matrix product over more rows loses too many digits of its sums."""
-_MIN_BLOCK_ROWS = 1024
-_MIN_SWEEP_ROWS = 64
-
-
-def pilot_rows(n: int) -> np.ndarray:
-    """Rows spread over the whole table, at uneven steps so that no period hides a group."""
-    if n <= PILOT_ROWS:
-        return np.arange(n)
-    stretch = np.arange(PILOT_ROWS)
-    return ((stretch + stretch * 0.6180339887 % 1) * (n / PILOT_ROWS)).astype(np.int32)
+_LEAST_BLOCK_ROWS, _LEAST_SWEEP_ROWS = 1024, 64
+"""However wide X is, a block has rows enough to outweigh what is done once for each."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Design:
-    X: Any
-    shift: Array
-    scale: Array
-    intercept: bool = field(metadata={"static": True})
+class Dense(Matrix):
+    """With no `scale`, X is the stored A. A `shift` of zero may be None."""
 
-    has_blocks = True
-    """Whether `scan` and `gram` exist."""
-    can_take_rows = True
+    X: Array
+    platform: str = field(metadata={"static": True})
+    shift: Array | None = None
+    scale: Array | None = None
+    intercept: bool = field(default=False, metadata={"static": True})
 
-    @classmethod
-    def raw(cls, X: Array, intercept: bool) -> "Design":
-        """The user's own coordinates."""
-        d = X.shape[1]
-        return cls(X, jnp.zeros(d), jnp.ones(d), intercept)
-
-    @classmethod
-    def conditioned(cls, X: Array, intercept: bool, *, weighted: bool) -> "Design":
-        """Coordinates in which float32 loses least, whatever the columns' units.
-
-        The shift is the point nearest zero of a column's range in the pilot rows, so it makes
-        none of them larger. It ignores weights, so that lanes can share it; rows of zero weight may
-        hold anything, so weighted data is read whole. The scale is an exact power of two.
-        """
-        whole = weighted or len(X) <= PILOT_ROWS or not cls.can_take_rows
-        rows = X if whole else X[pilot_rows(len(X))]
-        low, high = rows.min(axis=0), rows.max(axis=0)
-        shift = jnp.clip(0, low, high) if intercept else jnp.zeros_like(low)
-        reach = jnp.maximum(high - shift, shift - low)
-        return cls(X, shift, inverse_power_of_two(reach), intercept)
+    has_blocks = can_take_rows = True
 
     @property
-    def n_rows(self) -> int:
-        return self.X.shape[0]
+    def shape(self) -> tuple[int, int]:
+        return len(self.X), self.X.shape[1] + self.intercept
 
     @property
-    def width(self) -> int:
-        return len(self.scale) + self.intercept
+    def fused(self) -> bool:
+        return self.scale is not None or self._block_count(len(self.X)) > 1
 
-    def take(self, rows: Array | np.ndarray) -> "Design":
-        return replace(self, X=self.X.at[rows].get(mode="promise_in_bounds"))
+    def stored(self) -> "Dense":
+        # Without the barrier, XLA would make the copy anew in every pass.
+        return Dense(lax.optimization_barrier(self._working(self.X)), self.platform)
 
-    def pad(self, per_feature: Array, first: float = 0.0) -> Array:
-        """One value a feature, with `first` put before them for the intercept."""
-        widths = [(int(self.intercept), 0)] + [(0, 0)] * (per_feature.ndim - 1)
-        return jnp.pad(per_feature, widths, constant_values=first)
+    def masked(self, kept: Array) -> "Dense":
+        """With zeros in the columns of A that are not `kept`."""
+        if self.scale is None:
+            return replace(self, X=self.X * kept)
+        return replace(self, scale=self.scale * kept[int(self.intercept) :])
 
-    def to_working(self, coef: Array, intercept: Array) -> Array:
-        scaled = coef / along_rows(self.scale, coef)
-        if not self.intercept:
-            return scaled
-        return jnp.concatenate([(intercept + matmul(self.shift, coef))[None], scaled])
+    def columns(self, chosen: Array) -> Array:
+        """Of A, as rows."""
+        features = jnp.maximum(chosen - self.intercept, 0)
+        x, shift, scale = jax.tree.map(
+            lambda a: a.at[..., features].get(mode="promise_in_bounds"),
+            (self.X, self.shift, self.scale),
+        )
+        working = replace(self, shift=shift, scale=scale)._features(x)
+        return jnp.where(chosen < self.intercept, 1, working).T
 
-    def to_user(self, theta: Array) -> tuple[Array, Array]:
-        coef = theta[int(self.intercept) :] * along_rows(self.scale, theta)
-        if not self.intercept:
-            return coef, jnp.zeros(theta.shape[1:], theta.dtype)
-        return coef, theta[0] - matmul(self.shift, coef)
+    def times(self, theta: Array, cell: Cell = unchanged) -> Array:
+        coef, level = split(theta, None, self.intercept)
 
-    def sweep(
-        self, theta: Array, respond: Callable[..., tuple[Array, Any]], weights: Array, *rows: Any
-    ) -> tuple[Array, Array, Any]:
-        """`z = A @ theta`, `A.T @ r` and the summed totals, from one read of X.
+        def kernel(x: Array, _: None) -> tuple[Array, None]:
+            return _product(cell(self._features(x)), coef) + level, None
 
-        `respond(z, weights, *rows)` gives a block's `(r, totals)`, both linear in its weights.
-        """
-        # As one block, X is centred once for all passes. That pays while it stays in cache.
-        whole = theta.ndim == 1 and self.X.size <= _CACHED_CELLS
-        least_rows = self.n_rows if whole else _MIN_SWEEP_ROWS
+        if self.scale is None:
+            return kernel(self.X, None)[0]
+        return self.scan_rows(kernel, _LEAST_SWEEP_ROWS, None)[0]
 
-        def over_rows(kernel: Callable[..., Any]) -> Any:
-            return self.scan_rows(
-                lambda x, *others: kernel(x - self.shift, *others), least_rows, weights, *rows
-            )
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        def kernel(x: Array, r: Array) -> tuple[None, tuple[Array, Array]]:
+            return None, (r.sum(axis=0), sum_rows(r, cell(self._features(x))))
 
-        return self._sweep_with(over_rows, theta, respond)
+        summed, pulled = self.scan_rows(kernel, len(self.X), response)[1]
+        return join(summed, pulled.T, None, self.intercept)
 
-    def _sweep_with(
-        self, over_rows: Callable[..., Any], theta: Array, respond: Callable[..., tuple[Array, Any]]
-    ) -> tuple[Array, Array, Any]:
-        """`over_rows(kernel)` runs a kernel of `scan_rows` on the centred rows."""
-        coef, level = self._split(theta, self.scale)
+    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Array, Any]:
+        coef, level = split(theta, self.scale, self.intercept)
 
-        def kernel(centred: Array, *rows: Any) -> tuple[Array, Any]:
+        def kernel(x: Array, *rows: Any) -> tuple[Array, Any]:
+            centred = x if self.shift is None else x - self.shift
             z = _product(centred, coef) + level
             response, totals = respond(z, *rows)
             return z, (response.sum(axis=0), sum_rows(response, centred), totals)
 
-        z, (summed, pulled, totals) = over_rows(kernel)
+        whole = theta.ndim == 1 and self.shift is None and plan.reads_in_place(self.X.size)
+        if whole and self.scale is not None:
+            z, (summed, pulled, totals) = kernel(self.X, *rows)
+        else:
+            least = len(self.X) if self.scale is None else _LEAST_SWEEP_ROWS
+            z, (summed, pulled, totals) = self.scan_rows(kernel, least, *rows)
         # Inside the kernel, XLA folds this transpose into the product and halves a fit's speed.
-        return z, self._join(summed, pulled.T, self.scale), totals
+        return z, join(summed, pulled.T, self.scale, self.intercept), totals
+
+    def moments(self, weights: Array) -> tuple[Array, Array]:
+        def kernel(x: Array, w: Array) -> tuple[None, tuple[Array, Array, Array]]:
+            a = self._features(x)
+            return None, (w.sum(axis=0), cross(w, a), cross(w, square(a)))
+
+        summed, first, second = self.scan_rows(kernel, _LEAST_SWEEP_ROWS, weights)[1]
+        return join(summed, first.T, None, self.intercept), join(
+            summed, second.T, None, self.intercept
+        )
 
     def squared_lengths(self, units: Array) -> Array:
         """Of the rows of `A * units`."""
-        per_feature, level = self._split(units, self.scale)
-        return jnp.square((self.X - self.shift) * per_feature).sum(axis=1) + level**2
-
-    def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
-        """`cell(A) @ theta`, for a `cell` that leaves 1 as it is."""
-        coef, level = self._split(theta, jnp.ones_like(self.scale))
-
-        def kernel(x: Array, _: Array) -> tuple[Array, None]:
-            return _product(cell(self._features(x)), coef) + level, None
-
-        return self.scan_rows(kernel, _MIN_SWEEP_ROWS, jnp.ones(self.n_rows))[0]
-
-    def moments(self, weights: Array) -> tuple[Array, Array]:
-        """`A.T @ weights` and `(A**2).T @ weights`."""
-
-        def kernel(x: Array, w: Array) -> tuple[None, tuple[Array, Array, Array]]:
-            a = self._features(x)
-            return None, (w.sum(axis=0), cross(w, a), cross(w, _square(a)))
-
-        summed, first, second = self.scan_rows(kernel, _MIN_SWEEP_ROWS, weights)[1]
-        ones = jnp.ones_like(self.scale)
-        return self._join(summed, first.T, ones), self._join(summed, second.T, ones)
-
-    def _split(self, theta: Array, scale: Array) -> tuple[Array, Any]:
-        """The intercept is handled apart, because padding a block costs more than a pass."""
-        coef = theta[int(self.intercept) :] * along_rows(scale, theta)
-        return coef, theta[0] if self.intercept else 0
-
-    def _join(self, first: Array, others: Array, scale: Array) -> Array:
-        others = others * along_rows(scale, others)
-        return jnp.concatenate([first[None], others]) if self.intercept else others
+        per_feature, level = split(units, None, self.intercept)
+        return jnp.square(self._features(self.X) * per_feature).sum(axis=1) + level**2
 
     def column_variance(self, weights: Array) -> Array:
-        """Of the columns of X, under weights that sum to 1; exactly 0 for a constant column."""
         mean = self.moments(weights)[0]
         first, second = self.total(
-            lambda a, w: (cross(w, a - mean), cross(w, _square(a - mean))), weights
+            lambda a, w: (cross(w, a - mean), cross(w, square(a - mean))), weights
         )
         variance = second - first**2
-        variance = jnp.where(variance > (4 * epsilon(mean) * mean) ** 2, variance, 0)
-        return variance[int(self.intercept) :] / self.scale**2
+        return jnp.where(variance > (4 * epsilon() * mean) ** 2, variance, 0)
 
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
-        """`B.T @ diag(weights) @ B`, for `B = A @ basis`."""
+        """`B.T @ diag(w) @ B`, for `B = A @ basis` and for each column `w` of `weights`."""
 
         def kernel(block: Array, weights: Array) -> Array:
             block = block if basis is None else matmul(block, basis)
-            return cross(block * weights[:, None], block)
+            if weights.ndim == 1:
+                return cross(block * weights[:, None], block)
+            weighted = (weights.T[:, None, :] * block.T).reshape(-1, len(block))
+            return matmul(weighted, block).reshape(weights.shape[1], -1, block.shape[1])
 
         return self.total(kernel, weights)
 
@@ -192,13 +134,7 @@ class Design:
         """The sum over blocks of `kernel(block, weights, *rows)`."""
         return self.scan(lambda *args: (None, kernel(*args)), weights, *rows)[1]
 
-    def scan(
-        self,
-        kernel: Callable[..., tuple[Any, Any]],
-        weights: Array,
-        *rows: Any,
-        merge: Callable[[Array, Array], Array] = jnp.add,
-    ) -> tuple[Any, Any]:
+    def scan(self, kernel: Callable[..., tuple[Any, Any]], *rows: Any, **options: Any) -> Any:
         """Run `kernel(block, weights, *rows) -> (per_row, totals)` over the blocks of A.
 
         The last block overlaps the one before it, and the repeated rows get zero weight. So
@@ -206,24 +142,20 @@ class Design:
         """
 
         def on_rows(x: Array, *others: Any) -> tuple[Any, Any]:
-            widths = ((0, 0), (int(self.intercept), 0))
-            return kernel(jnp.pad(self._features(x), widths, constant_values=1), *others)
+            return kernel(self._working(x), *others)
 
-        return self.scan_rows(on_rows, _MIN_BLOCK_ROWS, weights, *rows, merge=merge)
+        return self.scan_rows(on_rows, _LEAST_BLOCK_ROWS, *rows, **options)
 
     def scan_rows(
         self,
         kernel: Callable[..., tuple[Any, Any]],
         least_rows: int,
-        weights: Array,
+        weights: Array | None,
         *rows: Any,
         merge: Callable[[Array, Array], Array] = jnp.add,
     ) -> tuple[Any, Any]:
         """As `scan`, over blocks of X itself."""
-        n = self.n_rows
-        on_cpu = jax.default_backend() == "cpu"
-        cells = _CPU_BLOCK_CELLS if on_cpu else _ACCELERATOR_BLOCK_CELLS
-        count = -(-n // min(max(cells // self.width, least_rows), _MAX_BLOCK_ROWS))
+        n, count = len(self.X), self._block_count(least_rows)
         if count == 1:
             return kernel(self.X, weights, *rows)
         size = -(-n // count)
@@ -234,8 +166,9 @@ class Design:
                 lambda a: lax.dynamic_slice_in_dim(a, start, size, allow_negative_indices=False),
                 (self.X, weights, *rows),
             )
-            is_new = along_rows(start + jnp.arange(size) >= index * size, w)
-            return start, *kernel(x, jnp.where(is_new, w, 0), *others)
+            if w is not None and n % count:
+                w = jnp.where(along_rows(start + jnp.arange(size) >= index * size, w), w, 0)
+            return start, *kernel(x, w, *others)
 
         def accumulate(index: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
             start, per_row, totals = visit(index)
@@ -250,12 +183,20 @@ class Design:
                 jax.tree.map(merge, carried[1], totals),
             )
 
-        _, per_row, totals = zeros_like_result(visit, 0)
+        _, per_row, totals = placeholder(visit, 0)
         per_row = jax.tree.map(lambda a: jnp.zeros((n, *a.shape[1:]), a.dtype), per_row)
         return lax.fori_loop(0, count, accumulate, (per_row, totals))
 
+    def _block_count(self, least_rows: int) -> int:
+        return plan.block_count(*self.shape, self.platform, least_rows)
+
     def _features(self, x: Array) -> Array:
-        return (x - self.shift) * self.scale
+        x = x if self.shift is None else x - self.shift
+        return x if self.scale is None else x * self.scale
+
+    def _working(self, x: Array) -> Array:
+        x = self._features(x)
+        return jnp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
 def _product(block: Array, coef: Array) -> Array:
@@ -263,15 +204,3 @@ def _product(block: Array, coef: Array) -> Array:
     if coef.ndim == 2:
         return matmul(block, coef)
     return lax.dot_general(coef, block, (((0,), (1,)), ((), ())), precision=PRECISION)
-
-
-def _square(a: Array) -> Array:
-    """Kept finite, so that a no-data value in a row of zero weight counts for nothing."""
-    return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
-
-
-def inverse_power_of_two(reach: Array) -> Array:
-    """About `1 / reach`, within limits that keep its square finite; 1 for an empty range."""
-    clipped = jnp.where(reach > 0, jnp.clip(reach, 2.0**-40, 2.0**40), 1).astype(jnp.float32)
-    exponent_only = lax.bitcast_convert_type(clipped, jnp.int32) & 0x7F800000
-    return 1 / lax.bitcast_convert_type(exponent_only, jnp.float32).astype(reach.dtype)

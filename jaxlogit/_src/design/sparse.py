@@ -1,9 +1,6 @@
 """Sparse X, as segments of equal length: products are plain gathers and scatters."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,16 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import along_rows, epsilon
-from jaxlogit._src.design.dense import Design, inverse_power_of_two
-from jaxlogit._src.design.two_pass import TwoPassDesign
+from jaxlogit._src.design.matrix import Cell, Matrix, join, split, unchanged
+from jaxlogit._src.execution import plan
 
 SEGMENT = 8
-_CPU_BLOCK_SEGMENTS = 1024
-_RUN_SEGMENTS = 2**13, 2**16
-"""A scatter adds entry after entry, so each run of segments gets a float32 total of its own.
-
-That costs a sweep over the columns, so between these limits a run grows with their number.
-"""
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -29,10 +20,10 @@ _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indice
 class SparseMatrix:
     """Each row's entries, cut into segments and padded with zeros. No entry is repeated."""
 
-    values: Array
+    values: Any
     """`(segments, SEGMENT)`, as is `columns`."""
-    columns: Array
-    rows: Array
+    columns: Any
+    rows: Any
     """The row of each segment."""
     shape: tuple[int, int] = field(metadata={"static": True})
 
@@ -47,9 +38,7 @@ class SparseMatrix:
         zeros = jnp.zeros((self.shape[0], *coef.shape[1:]), coef.dtype)
         return zeros.at[self.rows].add(sum(terms), **_UNCHECKED)
 
-    def pull(self, response: Array) -> Array:
-        """`X.T @ response`."""
-
+    def transpose_times(self, response: Array, platform: str) -> Array:
         def add_block(total: Array, block: tuple[Array, Array, Array]) -> tuple[Array, None]:
             values, columns, rows = block
             by_segment = response.at[rows].get(**_UNCHECKED)[:, None]
@@ -59,10 +48,7 @@ class SparseMatrix:
         def add_run(total: Array, blocks: tuple[Array, Array, Array]) -> tuple[Array, None]:
             return total + lax.scan(add_block, zeros, blocks)[0], None
 
-        shortest, longest = _RUN_SEGMENTS
-        run = min(max(2 ** self.shape[1].bit_length(), shortest), longest)
-        run = math.gcd(len(self.rows), run)
-        block = math.gcd(run, _CPU_BLOCK_SEGMENTS) if jax.default_backend() == "cpu" else run
+        run, block = plan.scatter_sizes(len(self.rows), self.shape[1], platform)
         runs = jax.tree.map(
             lambda a: a.reshape(-1, run // block, block, *a.shape[1:]),
             (self.values, self.columns, self.rows),
@@ -70,56 +56,49 @@ class SparseMatrix:
         zeros = jnp.zeros((self.shape[1], *response.shape[1:]), response.dtype)
         return lax.scan(add_run, zeros, runs)[0]
 
-
-def segment_capacity(needed: int) -> int:
-    """Rounded up by a block or an eighth, so that similar matrices share a compiled program."""
-    step = max(_CPU_BLOCK_SEGMENTS, 2 ** (needed.bit_length() - 4))
-    return step * max(-(-needed // step), 1)
-
-
-@partial(jax.jit, static_argnums=(3, 4))
-def from_csr(
-    data: Array, indices: Array, indptr: Array, shape: tuple[int, int], capacity: int
-) -> SparseMatrix:
-    counts = -(-jnp.diff(indptr) // SEGMENT)
-    rows = jnp.repeat(jnp.arange(shape[0], dtype=jnp.int32), counts, total_repeat_length=capacity)
-    within = jnp.arange(capacity, dtype=jnp.int32) - (jnp.cumsum(counts) - counts)[rows]
-    entries = (indptr[rows] + SEGMENT * within)[:, None] + jnp.arange(SEGMENT, dtype=jnp.int32)
-    real = entries < indptr[rows + 1][:, None]
-    values, columns = (jnp.where(real, a.at[entries].get(mode="clip"), 0) for a in (data, indices))
-    return SparseMatrix(values.astype(float), columns.astype(jnp.int32), rows, shape)
+    def reach(self) -> Array:
+        """Each column's largest size."""
+        zeros = jnp.zeros(self.shape[1], self.values.dtype)
+        return zeros.at[self.columns].max(jnp.abs(self.values), **_UNCHECKED)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class SparseDesign(TwoPassDesign):
+class Sparse(Matrix):
     """Columns are scaled but never shifted, which would fill in the zeros."""
 
-    @classmethod
-    def conditioned(cls, X: Any, intercept: bool, *, weighted: bool) -> Design:
-        zeros = jnp.zeros(X.shape[1], X.values.dtype)
-        reach = zeros.at[X.columns].max(jnp.abs(X.values), **_UNCHECKED)
-        return cls(X, zeros, inverse_power_of_two(reach), intercept)
+    X: SparseMatrix
+    platform: str = field(metadata={"static": True})
+    scale: Array
+    intercept: bool = field(metadata={"static": True})
 
-    def _cells(self, cell: Callable[[Array], Array]) -> SparseMatrix:
-        return replace(self.X, values=cell(self.X.values))
+    fused = False
 
-    def times(self, theta: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
-        coef, level = self._split(theta, cell(self.scale))
-        return self._cells(cell).times(coef) + level
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.X.shape[0], self.X.shape[1] + self.intercept
 
-    def pull(self, response: Array, cell: Callable[[Array], Array] = lambda a: a) -> Array:
-        return self._join(response.sum(axis=0), self._cells(cell).pull(response), cell(self.scale))
+    def times(self, theta: Array, cell: Cell = unchanged) -> Array:
+        coef, level = split(theta, cell(self.scale), self.intercept)
+        return replace(self.X, values=cell(self.X.values)).times(coef) + level
+
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        by_column = self._total(cell(self.X.values), response)
+        return join(response.sum(axis=0), by_column, cell(self.scale), self.intercept)
+
+    def _total(self, values: Array, response: Array) -> Array:
+        return replace(self.X, values=values).transpose_times(response, self.platform)
 
     def column_variance(self, weights: Array) -> Array:
         X, counted = self.X, (weights > 0).astype(weights.dtype)
-        stored = replace(X, values=(X.values != 0).astype(weights.dtype))
-        mean = X.pull(weights)
+        stored = (X.values != 0).astype(weights.dtype)
+        mean = self._total(X.values, weights)
         # Counting rows is exact where subtracting weights is not, as in a full column of years.
-        full = stored.pull(lax.stop_gradient(counted)) == counted.sum()
-        empty = jnp.where(full, 0, 1 - stored.pull(weights))
-        apart = stored.values * (X.values - mean[X.columns])
-        first = replace(X, values=apart).pull(weights) - empty * mean
-        second = replace(X, values=apart**2).pull(weights) + empty * mean**2
+        full = self._total(stored, lax.stop_gradient(counted)) == counted.sum()
+        empty = jnp.where(full, 0, 1 - self._total(stored, weights))
+        apart = stored * (X.values - mean[X.columns])
+        first = self._total(apart, weights) - empty * mean
+        second = self._total(apart**2, weights) + empty * mean**2
         variance = second - first**2
-        return jnp.where(variance > (4 * epsilon(mean) * mean) ** 2 + 1e-3 * first**2, variance, 0)
+        variance = jnp.where(variance > (4 * epsilon() * mean) ** 2 + 1e-3 * first**2, variance, 0)
+        return join(jnp.zeros(()), variance, self.scale**2, self.intercept)

@@ -2,7 +2,6 @@
 
 import zlib
 from collections.abc import Callable, Hashable
-from functools import partial
 from typing import Any
 
 import jax
@@ -28,12 +27,3 @@ def _checksum(constant: Any) -> int:
     if isinstance(constant, jax.Array) and not constant.is_fully_addressable:
         return id(constant)
     return zlib.crc32(np.asarray(constant).tobytes())
-
-
-def call(compiled: Any, settings: Any, *args: Any) -> Any:
-    """`compiled(settings, *args)`, past its cache if that would keep a tracer alive."""
-    if settings.fingerprint is not None:
-        return compiled(settings, *args)
-    leaves, structure = jax.tree.flatten(args)
-    function = partial(compiled.__wrapped__, settings)
-    return jax.jit(lambda leaves: function(*jax.tree.unflatten(structure, leaves)))(leaves)

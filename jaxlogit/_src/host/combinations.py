@@ -2,46 +2,26 @@
 
 from typing import Any
 
-from jaxlogit._src.basics.models import Binary, Model
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.host import conversion
 from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.solvers.base import Solver
 
 _MAX_FIRTH_FEATURES = 2048
+"""Each evaluation factors, and differentiates, a matrix of this size."""
 
 
-def check_combination(model: Model, inputs: Inputs, solver: Any, firth: bool) -> None:
-    if solver is not None and not _is_smooth(inputs):
-        raise ValueError(
-            f"{type(solver).__name__} needs a smooth objective, so it cannot take `l1` or "
-            "`bounds`. Leave `solver=None`, which can."
-        )
-    _check_storage(inputs.X, solver, firth)
-    if firth:
-        _check_firth(model, inputs, solver)
-
-
-def _is_smooth(inputs: Inputs) -> bool:
-    return inputs.l1 is None and inputs.lower is None
-
-
-def _check_storage(X: Any, solver: Any, firth: bool) -> None:
-    """Refuse what would make a sparse X dense, or gather a sharded one."""
-    name = "Minibatching" if getattr(solver, "batch_size", None) else type(solver).__name__
-    remedy = "Use `solver=None`, `LBFGS()` or `NewtonCG()`."
-    factorization = solver.hessian if solver else "none"
-    if firth:
-        conversion.require_dense(X, "`firth=True`", "Use `l2`.")
-    if name == "Minibatching" or factorization != "none":
-        conversion.require_dense(X, name, remedy)
-    if (name == "Minibatching" or factorization == "qr") and shard_count(X) > 1:
-        raise ValueError(f"{name} would gather a sharded `X` onto every device. {remedy}")
-
-
-def _check_firth(model: Model, inputs: Inputs, solver: Any) -> None:
-    if not isinstance(model, Binary):
+def check_combination(model: Model, inputs: Inputs, solver: Solver | None, firth: bool) -> None:
+    smooth = inputs.l1 is None and inputs.lower is None
+    if solver is not None:
+        _check_solver(solver, inputs.X, smooth)
+    if not firth:
+        return
+    conversion.require_dense(inputs.X, "`firth=True`", "Use `l2`.")
+    if "firth" not in model.supports:
         raise ValueError(f"`firth=True` is for Binary() fits. For {model}, use `l2`.")
-    if not _is_smooth(inputs) or getattr(solver, "batch_size", None) is not None:
+    if not smooth or getattr(solver, "batch_size", None) is not None:
         raise ValueError(
             "`firth=True` does not combine with `l1`, `bounds` or minibatches. Use it alone or "
             "with `l2`, under `solver=None`."
@@ -51,3 +31,16 @@ def _check_firth(model: Model, inputs: Inputs, solver: Any) -> None:
             f"`firth=True` is limited to {_MAX_FIRTH_FEATURES:,} features, and `X` has "
             f"{inputs.X.shape[1]:,}. Use `l2`."
         )
+
+
+def _check_solver(solver: Solver, X: Any, smooth: bool) -> None:
+    remedy = "Use `solver=None`, `LBFGS()` or `NewtonCG()`."
+    if "smooth" in solver.needs and not smooth:
+        raise ValueError(
+            f"{type(solver).__name__} needs a smooth objective, so it cannot take `l1` or "
+            "`bounds`. Leave `solver=None`, which can."
+        )
+    if "dense X" in solver.needs:
+        conversion.require_dense(X, solver.name, remedy)
+    if "one device" in solver.needs and shard_count(X) > 1:
+        raise ValueError(f"{solver.name} would gather a sharded `X` onto every device. {remedy}")

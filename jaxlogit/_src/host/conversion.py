@@ -7,19 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src.basics.models import Binary, Model, class_shape
+from jaxlogit._src.basics.models import Binary, Model
 from jaxlogit._src.basics.types import Params, PrecisionWarning
-from jaxlogit._src.design import pilot_rows
+from jaxlogit._src.design.staging import pilot_rows
+from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import frames
 from jaxlogit._src.host.sparse_input import is_sparse, sparse_matrix
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.problem.inputs import Inputs
 
 _ENCODE = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
-
-
-def float_dtype() -> np.dtype:
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
 def column_names(X: Any) -> list[str] | None:
@@ -163,7 +160,7 @@ def gather(
     bounds: Any = None,
 ) -> Inputs:
     """All the numbers of one problem, from an `X` that has been through `matrix`."""
-    (n, d), classes = X.shape, class_shape(model)
+    (n, d), classes = X.shape, model.logit_shape
     if n == 0:
         raise ValueError("`X` has no rows: there is nothing to fit or score.")
     frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
@@ -199,7 +196,7 @@ def parameters(params: Any, name: str = "params") -> tuple[Params, tuple[int, ..
     model = check_model(params.model)
     coef = floating(params.coef, f"{name}.coef")
     intercept = floating(params.intercept, f"{name}.intercept")
-    classes = class_shape(model)
+    classes = model.logit_shape
     depth = coef.ndim - 1 - len(classes)
     batch = coef.shape[: max(depth, 0)]
     if depth < 0 or coef.shape[depth + 1 :] != classes or intercept.shape != batch + classes:

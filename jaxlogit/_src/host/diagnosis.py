@@ -1,11 +1,12 @@
-"""Why an input is invalid, in words. The compiled program only says that it is."""
+"""Why an input is invalid, in words. A fit only says that it is."""
 
 from typing import Any
 
 import numpy as np
 
-from jaxlogit._src.basics.models import Binary, Linear, Model, valid_labels
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.design.sparse import SparseMatrix
+from jaxlogit._src.execution.running import on_host
 from jaxlogit._src.host.conversion import describe_column
 from jaxlogit._src.problem.inputs import Inputs
 
@@ -33,8 +34,9 @@ def check_finite_matrix(X: Any, names: list[str] | None) -> None:
         )
 
 
-def _check_labels(model: Model, y: np.ndarray) -> None:
-    bad = ~np.asarray(valid_labels(model, y))  # type: ignore[arg-type]
+def _check_labels(model: Model, y: Any) -> None:
+    with on_host():
+        bad = ~model.valid_labels(y)
     if not bad.any():
         return
     row = bad.argmax()
@@ -47,7 +49,7 @@ def _check_labels(model: Model, y: np.ndarray) -> None:
             "Softmax. Normalize the rows, or use OneVsAll(k, multilabel=True)."
         )
     count = len(np.unique(y))
-    if not isinstance(model, Binary):
+    if model.logit_shape:
         raise ValueError(
             f"{found}, but {model} takes the class numbers 0 to k - 1, and `y` has {count} "
             f"distinct values. Number them with {_ENCODE}, and set k to `len(classes)`."
@@ -90,18 +92,17 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
             )
 
 
-def class_totals(model: Model, inputs: Inputs) -> np.ndarray:
-    """The weight of each class; for `Binary`, of class 0 and class 1."""
+def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
+    """In proportion to the weight of each class; for `Binary`, of class 0 and class 1."""
     y = np.asarray(inputs.y, float)
     weights = np.ones(len(y)) if inputs.weights is None else np.asarray(inputs.weights, float)
-    if isinstance(model, Binary | Linear):
-        return np.array([weights @ (1 - y), weights @ y])
-    return weights @ y if y.ndim == 2 else np.bincount(y.astype(int), weights, model.k)
+    with on_host():
+        return model.class_shares(model.summarize(y, weights))
 
 
-def check_two_classes(model: Model, inputs: Inputs) -> None:
-    present = np.flatnonzero(class_totals(model, inputs))
-    if len(present) == 1 and not getattr(model, "multilabel", False):
+def check_two_classes(model: Any, inputs: Inputs) -> None:
+    present = np.flatnonzero(class_shares(model, inputs)) if model.has_classes else []
+    if len(present) == 1 and model.exclusive:
         among = "" if inputs.weights is None else " among the rows of positive weight"
         raise ValueError(
             f"`y` has one class only ({present[0]}){among}, so there is nothing to tell apart. "

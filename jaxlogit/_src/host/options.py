@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host.conversion import floating
-from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.gradient_descent import GradientDescent
 from jaxlogit._src.solvers.optax_adapter import Optax
@@ -61,7 +61,11 @@ def as_solver(solver: Any, n_parameters: int) -> Solver | None:
             "`solver` must be None, an instance such as `jaxlogit.Newton()` or "
             f"`jaxlogit.LBFGS()`, or an optax transformation, not {solver!r}."
         )
-    if solver is not None and solver.dense and n_parameters > MAX_DENSE_PARAMETERS:
+    if (
+        solver is not None
+        and "few parameters" in solver.needs
+        and n_parameters > MAX_DENSE_PARAMETERS
+    ):
         raise ValueError(
             f"{type(solver).__name__} holds a dense Hessian, and is limited to "
             f"{MAX_DENSE_PARAMETERS:,} parameters; this problem has {n_parameters:,}. "

@@ -1,4 +1,4 @@
-"""A progress bar, fed from inside a compiled program."""
+"""A progress bar, fed by the host's loop or from inside a compiled program."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxlogit._src.basics.lanes import range_over_lanes
+from jaxlogit._src.execution.control import range_over_lanes
+from jaxlogit._src.execution.namespace import xp
 
 
 def require_tqdm() -> None:
@@ -22,19 +23,17 @@ def new_bar(total: int | None, unit: str) -> Any:
 
 
 class ProgressBar:
-    """Made while a program is traced. It opens a fresh bar each time that the program runs."""
+    """If it is made while a program is traced, it opens a fresh bar each time that that runs."""
 
     def __init__(self, total: int | None, unit: str) -> None:
         self._total, self._unit = total, unit
         self._bar: Any = None
 
-    def show(self, count: Array, loss: Array | None = None) -> None:
-        # Pooled over lanes, so that a vmap makes one call and not one a lane.
-        pooled = jax.tree.map(lambda a: range_over_lanes(a, a)[1], (count, loss))
-        jax.debug.callback(self._update, *pooled)
+    def show(self, count: Any, loss: Array | None = None) -> None:
+        _tell(self._update, count, loss)
 
-    def close(self, count: Array) -> None:
-        jax.debug.callback(self._close, range_over_lanes(count, count)[1])
+    def close(self, count: Any) -> None:
+        _tell(self._close, count)
 
     def _update(self, count: Any, loss: Any = None) -> None:
         if self._bar is None:
@@ -47,3 +46,9 @@ class ProgressBar:
         self._update(count)
         self._bar.close()
         self._bar = None
+
+
+def _tell(listener: Any, *values: Any) -> None:
+    # Pooled over lanes, so that a vmap makes one call and not one a lane.
+    pooled = jax.tree.map(lambda a: range_over_lanes(a, a)[1], values)
+    listener(*pooled) if xp.on_host else jax.debug.callback(listener, *pooled)

@@ -2,30 +2,17 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxlogit._src.basics.models import Binary, Model
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import ConvergenceWarning, Result, SeparationWarning, Status
+from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import diagnosis
 from jaxlogit._src.host.conversion import describe_column
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.problem.inputs import Inputs
 
 _LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`."
-
-
-def is_concrete(*values: Any) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-
-
-def is_readable(*values: Any) -> bool:
-    """Concrete, and with no part that only another process holds."""
-    return is_concrete(values) and all(
-        leaf.is_fully_addressable or leaf.is_fully_replicated
-        for leaf in jax.tree.leaves(values)
-        if isinstance(leaf, jax.Array)
-    )
 
 
 def warn_unless_converged(result: Result, rose: Any, measure: str, has_rate: bool) -> None:
@@ -64,7 +51,7 @@ def warn_of_separation(
     """`separating` marks the features along which the data separates."""
     if intercept and is_readable(inputs):
         diagnosis.check_two_classes(model, inputs)
-        empty = np.flatnonzero(diagnosis.class_totals(model, inputs) == 0)
+        empty = np.flatnonzero(diagnosis.class_shares(model, inputs) == 0)
         if len(empty):
             return warn(
                 f"Class {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
@@ -73,7 +60,7 @@ def warn_of_separation(
             )
     columns = [describe_column(int(index), names) for index in np.flatnonzero(separating)]
     listed = ", ".join(columns[:10]) + f" and {len(columns) - 10} more" * (len(columns) > 10)
-    remedy = "Add a penalty with `l2`" + ", or pass `firth=True`" * isinstance(model, Binary)
+    remedy = "Add a penalty with `l2`" + ", or pass `firth=True`" * ("firth" in model.supports)
     warn(
         f"The data is separated along {listed or 'the intercept'}, so no finite optimum exists. "
         f"The parameters predict well, but their sizes mean nothing. {remedy}.",

@@ -7,7 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src.design.sparse import SEGMENT, SparseMatrix, from_csr, segment_capacity
+from jaxlogit._src.design.sparse import SEGMENT, SparseMatrix
+from jaxlogit._src.execution.plan import segment_capacity
+from jaxlogit._src.execution.programs import SMALL, Static
+from jaxlogit._src.execution.running import aligned_zeros
 
 MAX_ENTRIES = 2**31 - 1
 
@@ -21,11 +24,16 @@ def is_sparse(X: Any) -> bool:
 
 
 def sparse_matrix(X: Any) -> SparseMatrix:
-    """Repeated entries add up, as they do in SciPy. `X` itself is never changed."""
-    import scipy.sparse
-
     if isinstance(X, SparseMatrix):
         return X
+    X = canonical(X)
+    return from_csr(X) if hasattr(X, "indptr") else _from_traced(X)
+
+
+def canonical(X: Any) -> Any:
+    """As SciPy's CSR, or if traced as BCOO. Repeated entries add up; `X` is never changed."""
+    import scipy.sparse
+
     if X.dtype.kind == "c":
         raise TypeError(f"`X` must hold real numbers, but its dtype is {X.dtype}. Convert it.")
     if not scipy.sparse.issparse(X):
@@ -33,7 +41,7 @@ def sparse_matrix(X: Any) -> SparseMatrix:
         if X.n_batch or X.n_dense:
             X = X.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in (X.data, X.indices)):
-            return _from_traced(X)
+            return X
         # BCOO pads with indices that are out of range.
         indices = np.asarray(X.indices)
         real = (indices < X.shape).all(axis=1)
@@ -44,24 +52,48 @@ def sparse_matrix(X: Any) -> SparseMatrix:
     if not X.has_canonical_format:
         X = X.astype(bool if X.dtype == bool else float)
         X.sum_duplicates()
-    capacity = segment_capacity(int((-(-np.diff(X.indptr) // SEGMENT)).sum()))
+    return X
+
+
+def from_csr(X: Any, steps: int = 8) -> SparseMatrix:
+    """It is padded to one of `steps` sizes between each two powers of two."""
+    lengths = np.diff(X.indptr)
+    counts = -(-lengths // SEGMENT)
+    ends = np.cumsum(counts)
+    used, capacity = counts.sum(), segment_capacity(int(counts.sum()), steps)
     if capacity * SEGMENT > MAX_ENTRIES:
         raise ValueError(
             f"`X` needs {capacity * SEGMENT:,} stored entries, and the limit is {MAX_ENTRIES:,}. "
             "Fit a sample of its rows, or drop rare columns."
         )
-    data = np.zeros(capacity * SEGMENT, jnp.result_type(float))
-    indices = np.zeros(len(data), np.int32)
+    # Only the last segment of a row can have places to spare.
+    real, partial = np.ones((used, SEGMENT), bool), np.flatnonzero(lengths % SEGMENT)
+    real[ends[partial] - 1] = np.arange(SEGMENT) < lengths[partial, None] % SEGMENT
+    values, columns = (
+        aligned_zeros((capacity, SEGMENT)),
+        aligned_zeros((capacity, SEGMENT), np.int32),
+    )
+    rows = np.zeros(capacity, np.int32)
     with np.errstate(over="ignore"):
-        data[: X.nnz], indices[: X.nnz] = X.data[: X.nnz], X.indices[: X.nnz]
-    return from_csr(data, indices, X.indptr.astype(np.int32), X.shape, capacity)
+        values[:used][real], columns[:used][real] = X.data[: X.nnz], X.indices[: X.nnz]
+    rows[:used] = np.repeat(np.arange(len(counts)), counts)
+    return SparseMatrix(values, columns, rows, X.shape)
 
 
 def _from_traced(X: Any) -> SparseMatrix:
     if not (X.unique_indices and X.indices_sorted):
         X = X.astype(float).sum_duplicates(nse=X.nse)
-    (n, d), (rows, columns) = X.shape, X.indices.T.astype(jnp.int32)
-    indptr = jnp.searchsorted(rows, jnp.arange(n + 1)).astype(jnp.int32)
-    capacity = segment_capacity(X.nse // SEGMENT + min(n, X.nse))
-    data = jnp.where(columns < d, X.data, 0)
-    return from_csr(data, jnp.minimum(columns, d - 1), indptr, X.shape, capacity)
+    return SMALL.call(_from_sorted_entries, X.data, X.indices, Static(X.shape))
+
+
+def _from_sorted_entries(data: Any, indices: Any, shape: Static) -> SparseMatrix:
+    (n, d), (entry_rows, columns) = shape.value, indices.T.astype(jnp.int32)
+    starts = jnp.searchsorted(entry_rows, jnp.arange(n + 1)).astype(jnp.int32)
+    capacity = segment_capacity(len(data) // SEGMENT + min(n, len(data)), 8)
+    counts = -(-jnp.diff(starts) // SEGMENT)
+    rows = jnp.repeat(jnp.arange(n, dtype=jnp.int32), counts, total_repeat_length=capacity)
+    within = jnp.arange(capacity, dtype=jnp.int32) - (jnp.cumsum(counts) - counts)[rows]
+    entries = (starts[rows] + SEGMENT * within)[:, None] + jnp.arange(SEGMENT, dtype=jnp.int32)
+    values, columns = (a.at[entries].get(mode="clip") for a in (data, columns))
+    real = (entries < starts[rows + 1][:, None]) & (columns < d)
+    return SparseMatrix(jnp.where(real, values, 0).astype(float), real * columns, rows, (n, d))

@@ -9,19 +9,21 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.api import fitting
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import along_rows, matmul
+from jaxlogit._src.basics.arrays import along_rows, by_row
 from jaxlogit._src.basics.types import Params
-from jaxlogit._src.design.sharded import program
+from jaxlogit._src.execution.kernels import Found, kernel, row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host import conversion, diagnosis, reporting
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, information
 from jaxlogit._src.inference.coefficients import coefficients, delta_method
-from jaxlogit._src.inference.information import Information
+from jaxlogit._src.inference.information import Fitted, Information
 from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.inference.tables import Estimates, Labels, wald
-from jaxlogit._src.optimum.solving import Settings
-from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 
 
 class Diagnostics(NamedTuple):
@@ -127,7 +129,7 @@ class _Fit(NamedTuple):
         )  # fmt: skip
         arguments.check_problem(params.model, inputs.X)
         conversion.matrix(inputs.X, features=d)
-        if reporting.is_concrete(params):
+        if is_concrete(params):
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
                 raise ValueError("`params` holds NaN or infinity. Pass `result.params` of a fit.")
             if not intercept and np.any(params.intercept):
@@ -139,40 +141,34 @@ class _Fit(NamedTuple):
 
     def run(self, finish: Callable[..., Any], *more: Any) -> Any:
         settings, inputs = self.settings, self.inputs
-        info, valid, separated = _examine(settings, inputs, self.params)
-        if reporting.is_concrete(valid, separated):
-            if not valid and reporting.is_concrete(inputs):
+        controls = Controls(init=self.params)
+        answer, valid, separated = fitting.run(
+            _answer, settings, inputs, controls, Static(finish), *more
+        )
+        if is_concrete(valid, separated):
+            if not valid and is_concrete(inputs):
                 diagnosis.check_values(settings.model, inputs, self.names)
             if np.any(separated):
-                features = separated[int(settings.intercept) :]
+                features = np.asarray(separated)[int(settings.intercept) :]
                 reporting.warn_of_separation(
                     settings.model, inputs, features, settings.intercept, self.names
                 )
-        return _answer(finish, valid, info, inputs._replace(X=None), *more)
+        return answer
 
 
-@program
-def _examine(
-    settings: Settings, inputs: Inputs, params: Params
-) -> tuple[Information, Array, Array]:
-    """The information, whether the input is valid, and which columns of the design separate.
-
-    This part is slow to compile, so it is a program of its own that every kind of answer shares.
-    """
-    info = estimation.at_params(settings, *floats((inputs, params)))
-    valid = inputs.as_floats().valid(settings.model) & jnp.isfinite(info.logits).all()
-    separated = coefficients(info, Errors(None, "model", False), jnp.ones(1)).separated
-    return info, valid, separated.reshape(len(separated), -1).any(axis=1)
-
-
-@program
 def _answer(
-    finish: Callable[..., Any], valid: Array, info: Information, inputs: Inputs, *more: Any
-) -> Any:
-    return jax.tree.map(
-        lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, jnp.nan),
-        finish(info, inputs.as_floats(), *more),
+    settings: Settings, inputs: Inputs, controls: Controls, finish: Static, *more: Any
+) -> tuple[Any, Array, Array]:
+    """With whether the input is valid, and which columns of the design separate."""
+    inputs = inputs.staged(settings)
+    info = estimation.at_params(settings, inputs, floats(controls.init))
+    valid = info.objective.tally.valid & xp.isfinite(info.logits).all()
+    separated = coefficients(info, Errors(None, "model", False), xp.ones(1)).separated
+    answer = jax.tree.map(
+        lambda a: a & valid if a.dtype == bool else xp.where(valid, a, np.nan),
+        finish.value(info, inputs, *more),
     )
+    return answer, valid, by_row(separated)
 
 
 def _covariance(info: Information, inputs: Inputs, errors: Errors) -> Array:
@@ -180,43 +176,58 @@ def _covariance(info: Information, inputs: Inputs, errors: Errors) -> Array:
 
 
 def _effects(info: Information, inputs: Inputs, errors: Errors, level: Array) -> dict[str, Array]:
-    objective = info.objective
-    design, model = objective.design, objective.model
+    design, fitted = info.objective.design, Fitted.of(info.objective, info.logits, info.factor)
+    scale, first = design.widen(design.per_column(design.scale)), int(design.intercept)
+    values, jacobian = _mean_slopes(fitted, design.widen(info.theta), scale).sums
+    values, jacobian = design.trim(values)[first:], design.trim(jacobian, 0, 1)
+    jacobian = jacobian[len(jacobian) - values.size :]
+    found = delta_method(
+        values, jacobian, info.aliased[first:], info, errors, errors.copies(inputs)
+    )
+    # If every row is separated, every slope vanishes, and with it the sign that it means nothing.
+    separated = (found.separated | ~info.factor.any()) & ~found.aliased
+    return wald(found.values, found.covariance, xp.rounded(level), found.aliased, separated)
 
-    def effects(move: Array) -> Array:
-        move = information.unflatten(move, objective)
-        curvature = models.row_curvature(model, info.logits + design.times(move))
-        coef = design.to_user(info.theta + move)[0]
+
+@kernel
+def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> Found:
+    """In each column of the design, and their Jacobian in the flat parameters."""
+    model = fitted.model
+
+    def slopes(move: Array) -> Array:
+        move = information.unflatten(move, theta.shape)
+        curvature = model.curvature(fitted.logits + fitted.matrix.times(move), fitted.targets)
+        coef = (theta + move) * along_rows(scale, theta)
 
         def mean_response(dz: Array) -> Array:
             # The loss's slope is `p - y`, so its Hessian is how `p` follows the logits.
-            return matmul(objective.weights, models.row_hessian_times(model, curvature, dz))
+            return xp.matmul(fitted.rows.weights, model.hessian_times(curvature, dz))
 
         if coef.ndim == 1:
             return coef * mean_response(jnp.ones(()))
-        return matmul(coef, lax.map(mean_response, jnp.eye(coef.shape[1])))
+        return xp.matmul(coef, lax.map(mean_response, jnp.eye(coef.shape[1])))
 
-    moves = jnp.eye(len(info.factor))
+    moves = jnp.eye(len(fitted.factor))
     here = jnp.zeros(len(moves))
-    jacobian = lax.map(lambda move: jax.jvp(effects, (here,), (move,))[1].ravel(), moves).T
-    aliased = info.aliased[int(design.intercept) :]
-    copies = errors.copies(inputs)
-    found = delta_method(effects(here), jacobian, aliased, info, errors, copies)
-    # If every row is separated, every slope vanishes, and with it the sign that it means nothing.
-    separated = (found.separated | ~info.factor.any()) & ~found.aliased
-    return wald(found.values, found.covariance, level.astype(float), found.aliased, separated)
+    jacobian = lax.map(lambda move: jax.jvp(slopes, (here,), (move,))[1].ravel(), moves).T
+    return Found(sums=(slopes(here), jacobian))
 
 
 def _diagnostics(info: Information, inputs: Inputs) -> Diagnostics:
-    objective, logits = info.objective, info.logits
-    covariances, hessians = information.row_matrices(objective, logits, info.factor)
-    leverage = objective.weights * jnp.sum(covariances * hessians, axis=(1, 2))
-    root_weights = jnp.ones_like(leverage) if inputs.weights is None else jnp.sqrt(inputs.weights)
-    residuals = -information.row_slopes(objective.model, logits, objective.targets)
+    found = _row_diagnostics(Fitted.of(info.objective, info.logits, info.factor), inputs.weights)
+    return Diagnostics(*map(inputs.X.real_rows, found))
+
+
+@row_map
+def _row_diagnostics(fitted: Fitted, weights: Array | None) -> Diagnostics:
+    model, logits, (covariances, hessians) = fitted.model, fitted.logits, fitted.row_matrices()
+    leverage = fitted.rows.weights * jnp.sum(covariances * hessians, axis=(1, 2))
+    root_weights = jnp.ones_like(leverage) if weights is None else jnp.sqrt(weights)
+    residuals = -model.slope(logits, fitted.targets)
     # For softmax the curvature is each class's probability, which is Pearson's divisor.
-    spread = jnp.sqrt(models.row_curvature(objective.model, logits))
+    spread = jnp.sqrt(model.curvature(logits, fitted.targets))
     weighted = along_rows(root_weights, residuals) * residuals
     pearson = weighted / jnp.where(weighted == 0, 1, spread)
-    deviance = root_weights * jnp.sqrt(goodness.row_deviances(objective, logits))
+    deviance = root_weights * jnp.sqrt(goodness.row_deviances(model, fitted.rows.y, logits))
     signs = jnp.sign(residuals) if logits.ndim == 1 else 1
     return Diagnostics(leverage, pearson, signs * deviance)

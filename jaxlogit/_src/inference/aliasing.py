@@ -1,17 +1,26 @@
 """Columns that are combinations of earlier ones, and so have no coefficient of their own."""
 
-from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
 
-from jaxlogit._src.basics.arrays import along_rows, cross, epsilon, matmul
-from jaxlogit._src.design import Design
+from jaxlogit._src.basics.arrays import along_rows, epsilon
+from jaxlogit._src.design.design import Design
 from jaxlogit._src.design.whitening import whiten
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.execution.control import surely, while_loop
+from jaxlogit._src.execution.namespace import xp
 
 # Text files hold about 15 digits, so float64 data is seldom exact to its own precision.
 _FINEST_RESOLUTION = 1e-13
+
+
+class _Elimination(NamedTuple):
+    basis: Array
+    kept: Array
+    goes_on: Any
 
 
 def column_basis(design: Design, shares: Array) -> Array:
@@ -20,38 +29,37 @@ def column_basis(design: Design, shares: Array) -> Array:
     The design is shifted, but X was rounded before that. So cancellation is measured against
     the columns' own sizes, or the rounding in a total of large values would pass for a variable.
     """
-    design, shares = lax.stop_gradient((design, shares))
-    sizes = design.moments(shares)[1] + design.pad(design.shift * design.scale) ** 2
-    limit = max(epsilon(shares), _FINEST_RESOLUTION) ** -2
-    first = int(design.intercept)
+    design, shares = xp.stop_gradient((design, shares))
+    sizes = design.moments(shares)[2] + design.per_column(design.shift * design.scale) ** 2
+    limit = max(epsilon(), _FINEST_RESOLUTION) ** -2
 
-    def drop_one(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        kept = state[1]
-        remaining = replace(design, scale=design.scale * kept[first:])
-        basis = whiten(remaining, shares, jnp.zeros_like(sizes))
-        only_rounding = matmul(sizes, basis**2) > limit
+    def drop_one(state: _Elimination) -> _Elimination:
+        basis = whiten(
+            partial(design.masked(state.kept).gram, shares), xp.zeros(design.width)
+        ).vectors
+        only_rounding = xp.matmul(sizes, basis**2) > limit
         # Later columns were made orthogonal to the first one's noise, so are judged afresh.
-        earliest = only_rounding & (jnp.cumsum(only_rounding) == 1)
-        return basis, kept & ~earliest, (earliest & kept)[first:].any()
+        earliest = only_rounding & (xp.cumsum(only_rounding) == 1)
+        dropped = (earliest & state.kept)[int(design.intercept) :].any()
+        return _Elimination(basis, state.kept & ~earliest, dropped)
 
-    start = jnp.diag(sizes), jnp.ones(design.width, bool), jnp.ones((), bool)
-    return lax.while_loop(lambda state: state[2], drop_one, start)[0]
+    start = _Elimination(xp.eye(design.width), xp.ones(design.width, bool), np.True_)
+    return while_loop(lambda state: state.goes_on, drop_one, start).basis
 
 
 def unused(basis: Array) -> Array:
     """The coordinates that a triangular basis leaves out."""
-    return jnp.diagonal(basis) == 0
-
-
-def without(aliased: Array, inputs: Inputs, design: Design) -> tuple[Inputs, Design]:
-    """The same problem with zeros in the aliased columns."""
-    kept = ~aliased[int(design.intercept) :]
-    X = inputs.X * kept
-    return inputs._replace(X=X), replace(design, X=X, shift=design.shift * kept)
+    return xp.diagonal(basis) == 0
 
 
 def reassign(theta: Array, design: Design, shares: Array, basis: Array) -> Array:
     """Parameters with the same logits, in which earlier columns do the aliased ones' work."""
+    if surely(~unused(basis).any()):
+        return theta
     moved = theta * along_rows(unused(basis), theta)
-    pull = design.sweep(moved, lambda z, w: (along_rows(w, z) * z, None), shares)[1]
-    return theta - moved + matmul(basis, cross(basis, pull))
+    overlap = design.sweep(moved, Partial(_weighted), shares)[1]
+    return theta - moved + xp.matmul(basis, xp.cross(basis, overlap))
+
+
+def _weighted(z: Array, weights: Array) -> tuple[Array, None]:
+    return along_rows(weights, z) * z, None

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.api.labels import encode_labels
-from jaxlogit._src.basics.models import Binary, Model, Softmax, class_shape
+from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host import conversion
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
-from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.problem.inputs import Inputs
@@ -18,15 +17,15 @@ from jaxlogit._src.problem.inputs import Inputs
 KINDS = ("model", "HC0", "HC1", "HC3")
 
 
-def check_problem(model: Model, X: Any) -> None:
+def check_problem(model: Any, X: Any) -> None:
     conversion.require_dense(X, "Inference", "Convert it, as with `X.toarray()`.")
-    if not isinstance(model, Binary | Softmax):
+    if "inference" not in model.supports:
         remedy = "Use Softmax(k), or Binary() on `y == c` for each class c."
         raise ValueError(
             f"Inference supports Binary() and Softmax(k), not {model}. "
-            + (remedy if class_shape(model) else "For least squares, use statsmodels' OLS.")
+            + (remedy if model.logit_shape else "For least squares, use statsmodels' OLS.")
         )
-    size = X.shape[1] * (model.k - 1 if isinstance(model, Softmax) else 1)
+    size = X.shape[1] * (model.n_classes - 1)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"A covariance matrix is dense, and is limited to {MAX_DENSE_PARAMETERS:,} "

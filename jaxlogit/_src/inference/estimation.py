@@ -1,117 +1,109 @@
 """The information at the optimum, or at parameters that the user brings."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
-import jax.numpy as jnp
-from jax import Array, lax
+import jax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics.arrays import cross, epsilon, inner, select, zeros_like_result
+from jaxlogit._src.basics.arrays import along_rows, epsilon
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.basics.models import add_offset
 from jaxlogit._src.basics.types import Params, Result, Status
+from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.factored import factored
+from jaxlogit._src.execution.control import select
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.inference import aliasing, information
-from jaxlogit._src.inference.information import Information
+from jaxlogit._src.inference.information import Information, InverseInformation
 from jaxlogit._src.inference.limit import Limit, find_limit
 from jaxlogit._src.optimum.implicit import with_derivatives
-from jaxlogit._src.optimum.solving import Clues, Controls, Settings, solve
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.optimum.solving import Causes, Controls, solve
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.stopping.separation import separating_direction
+from jaxlogit._src.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solvers.driver import Search, drive
+from jaxlogit._src.stopping.certificate import TakenOnTrust
+from jaxlogit._src.stopping.separation import separating_rows
 
 _MAX_POLISHING_STEPS = 30
 
 
 def at_optimum(
     settings: Settings, inputs: Inputs, controls: Controls
-) -> tuple[Information, Result, Clues]:
+) -> tuple[Information, Result, Causes]:
     """Fit without the aliased columns, and go on to the dtype's precision."""
-    design = inputs.design(settings.intercept)
-    aliased = aliasing.unused(aliasing.column_basis(design, inputs.shares()))
-    inputs, design = aliasing.without(aliased, inputs, design)
-    if controls.init is not None:
-        coef = (controls.init.coef.T * ~aliased[int(settings.intercept) :]).T
-        controls = controls._replace(init=replace(controls.init, coef=coef))
-    result, clues = solve(settings, inputs, controls)
+    plain = replace(settings, firth=False)
+    aliased = aliasing.unused(aliasing.column_basis(inputs.X, inputs.objective(plain).rows.weights))
+    inputs = inputs._replace(X=inputs.X.masked(~aliased))
+    if (init := floats(controls.init)) is not None:
+        coef = init.coef * along_rows(~aliased[int(settings.intercept) :], init.coef)
+        controls = controls._replace(init=replace(init, coef=coef))
+    minimized = xp.stop_gradient(inputs).objective(settings)
+    result, causes = solve(settings, minimized, controls)
 
-    fixed, fixed_design = lax.stop_gradient((inputs, design))
-    minimized = fixed.objective(settings.model, fixed_design, settings.firth)
-    theta = minimized.from_tree(result.params)
-    separated = result.status == Status.SEPARATED.value
-    limit = find_limit(minimized, _logits(minimized, theta), aliased, separated)
+    theta, separated = minimized.from_tree(result.params), result.status == Status.SEPARATED.value
+    limit = find_limit(minimized, minimized.logits_at(theta), aliased, separated)
     near = result.converged | separated | (result.status == Status.STALLED.value)
-    point, gap = _polish(limit.objective(minimized), theta, limit.factor, near)
-    polished = replace(result, params=minimized.params(point.theta), loss=point.value)
-    polished = replace(polished, gap=jnp.where(result.converged, gap, result.gap))
-    result = with_derivatives(settings, select(near, polished, result), inputs)
+    remaining, judge = limit.objective(minimized), TakenOnTrust(xp.real(epsilon() ** 2 / 100))
+    steps = _MAX_POLISHING_STEPS
+    search = Search(remaining, judge, _Polish(), steps, first_round=steps, patience=1)
+    found = drive(
+        search, lambda _: InverseInformation(limit.factor), remaining.evaluate(theta), near
+    )
+    gap = select(result.converged, found.gap, result.gap)
+    polished = replace(result, params=minimized.params(found.theta), loss=found.value, gap=gap)
+    result, theta = select(near, (polished, found.theta), (result, theta))
+    result = with_derivatives(settings, result, inputs)
 
     # The working parameters have digits that the user's intercept may lack.
-    objective = inputs.objective(settings.model, design)
+    objective = inputs.objective(plain)
     tracked = objective.from_tree(result.params)
-    theta = point.theta + (tracked - lax.stop_gradient(tracked))
-    return _information(objective, theta, limit, aliased), result, clues
+    theta = theta + (tracked - xp.stop_gradient(tracked))
+    return _information(objective, theta, limit, aliased), result, causes
 
 
 def at_params(settings: Settings, inputs: Inputs, params: Params) -> Information:
-    design, shares = inputs.design(settings.intercept), inputs.shares()
+    objective = inputs.objective(replace(settings, firth=False))
+    design, shares = objective.design, objective.rows.weights
     basis = aliasing.column_basis(design, shares)
     aliased = aliasing.unused(basis)
-    theta = aliasing.reassign(
-        design.to_working(params.coef, params.intercept), design, shares, basis
-    )
-    inputs, design = aliasing.without(aliased, inputs, design)
-    objective = inputs.objective(settings.model, design)
+    theta = aliasing.reassign(objective.from_tree(params), design, shares, basis)
+    objective = replace(objective, design=design.masked(~aliased))
 
-    fixed, fixed_theta = lax.stop_gradient((objective, theta))
-    point, separated = fixed.evaluate(fixed_theta), jnp.zeros((), bool)
+    fixed, fixed_theta = xp.stop_gradient((objective, theta))
+    point, separated = fixed.evaluate(fixed_theta), np.False_
     if not settings.firth:
-        separated = separating_direction(fixed, point, factored(fixed)(point), ~separated)[0]
+        separated = separating_rows(fixed, point, factored(fixed)(point), np.True_).any()
         separated |= fixed.has_empty_class()
-    return _information(
-        objective, theta, find_limit(fixed, point.logits, aliased, separated), aliased
-    )
-
-
-def _logits(objective: Objective, theta: Array) -> Array:
-    return add_offset(objective.design.times(theta), objective.offset)
+    limit = find_limit(fixed, fixed.logits(point), aliased, separated)
+    return _information(objective, theta, limit, aliased)
 
 
 def _information(objective: Objective, theta: Array, limit: Limit, aliased: Array) -> Information:
     objective = limit.objective(objective)
-    logits = _logits(objective, theta)
+    logits = objective.logits_at(theta)
     factor = information.refined_factor(objective, logits, limit.factor)
     return Information(objective, theta, logits, factor, aliased, limit.flat)
 
 
-def _polish(
-    objective: Objective, theta: Array, factor: Array, wanted: Array
-) -> tuple[Point, Array]:
-    """Newton steps from a solved point for as long as they shrink the gap, and that gap."""
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Polish(Solver):
+    """Whole Newton steps from a solved point, for as long as they shrink the gap."""
 
-    def precondition(r: Array) -> Array:
-        return information.newton_step(objective, factor, r)
-
-    def step_from(point: Point) -> Array:
-        if objective.convex:
-            return precondition(point.gradient)
-
+    def step(
+        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+    ) -> Step:
         def unfinished(progress: Progress) -> Array:
             return progress.remaining > 1e-6 * progress.decrease
 
-        # Firth's prior has a curvature of its own, which the information leaves out.
-        hessian = objective.hessian(point)
-        return conjugate_gradients(hessian, point.gradient, precondition, unfinished, 50).solution
-
-    def attempt(state: tuple[Point, Array, Array, Array]) -> tuple[Point, Array, Array, Array]:
-        best, least_gap, trial, steps = state
-        point = objective.evaluate(trial)
-        whitened = cross(factor, information.free_classes(point.gradient).ravel())
-        gap = inner(whitened, whitened) / 2
-        goes_on = wanted & (gap < 0.8 * least_gap) & (gap > epsilon(gap) ** 2 / 100)
-        best, least_gap = select((gap < least_gap) | (steps == 0), (point, gap), (best, least_gap))
-        steps = jnp.where(goes_on, steps + 1, _MAX_POLISHING_STEPS)
-        return best, least_gap, trial - step_from(point), steps
-
-    blank = zeros_like_result(objective.evaluate, theta)
-    start = blank, blank.value + jnp.inf, theta, jnp.int32(0)
-    return lax.while_loop(lambda state: state[3] < _MAX_POLISHING_STEPS, attempt, start)[:2]
+        if problem.convex:
+            step = preconditioner.solve(point.gradient)
+        else:
+            # Firth's prior has a curvature of its own, which the information leaves out.
+            hessian, solve = problem.hessian(point), preconditioner.solve
+            step = conjugate_gradients(hessian, point.gradient, solve, unfinished, 50).solution
+        after = problem.evaluate(point.theta - step)
+        shrinks = preconditioner.bound(after.gradient) < 0.8 * preconditioner.bound(point.gradient)
+        return Step(select(shrinks, after, point), state, shrinks)

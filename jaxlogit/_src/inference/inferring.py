@@ -1,4 +1,4 @@
-"""`infer`: the host's checks around one compiled program that fits and tests."""
+"""`infer`: the checks of its arguments, a fit, and the table of its tests."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,23 +6,24 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxlogit._src.api import fitting
-from jaxlogit._src.basics.arrays import divide, inner
-from jaxlogit._src.basics.models import Model, Softmax, row_loss
+from jaxlogit._src.basics.arrays import by_row, divide
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
-from jaxlogit._src.design.sharded import program
+from jaxlogit._src.execution.control import branch
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.host.frames import check_rows_aligned
-from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.inference import arguments, estimation, goodness, shortcut
 from jaxlogit._src.inference.coefficients import Coefficients, coefficients
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Inference, Labels, wald
-from jaxlogit._src.optimum.solving import Clues, Controls, Settings
-from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.optimum.solving import Causes, Controls
+from jaxlogit._src.problem.inputs import Inputs, Settings
 
 
 def infer(
@@ -81,20 +82,16 @@ def infer(
         )
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
-    arrays, clues = fitting.run(_compiled, settings, inputs, controls, errors, level)
+    arrays, causes = fitting.run(_infer, settings, inputs, controls, errors, level)
     labels = _labels(settings, errors, arguments.terms(names, d, settings.intercept))
-    table = Inference(**arrays, _labels=labels)
-    if is_concrete(table.result.status) and int(table.result.status) != Status.CONVERGED:
-        separated = table.separated.reshape(len(labels.terms), -1).any(axis=1)
-        clues = clues._replace(separating=separated[int(settings.intercept) :])
-        fitting.report(settings, inputs, controls, table.result, clues, names)
-    return table
+    fitting.report(settings, inputs, controls, arrays["result"], causes, names)
+    return Inference(**arrays, _labels=labels)
 
 
 def _labels(settings: Settings, errors: Errors, terms: tuple[str, ...]) -> Labels:
     title = "Firth's logistic regression" if settings.firth else "Logistic regression"
     classes: tuple[int, ...] = ()
-    if isinstance(settings.model, Softmax):
+    if settings.model.coupled:
         title, classes = "Softmax regression against class 0", tuple(range(1, settings.model.k))
     maximum_likelihood = not (settings.firth or errors.sampling or errors.clusters is not None)
     return Labels(title, errors.describe(), terms, classes, maximum_likelihood)
@@ -114,35 +111,33 @@ class _Findings(NamedTuple):
     mean_deviance: Array
     mean_loss: Array
     result: Result
-    clues: Clues
+    causes: Causes
 
 
-def _findings(problem: _Problem, info: Information, result: Result, clues: Clues) -> _Findings:
-    objective = info.objective
+def _findings(problem: _Problem, info: Information, result: Result, causes: Causes) -> _Findings:
     return _Findings(
         coefficients(info, problem.errors, problem.errors.copies(problem.inputs)),
         count_parameters(info),
-        goodness.mean_deviance(objective, info.logits),
-        inner(objective.weights, row_loss(objective.model, info.logits, objective.targets)),
+        *goodness.mean_deviance_and_loss(info.objective, info.logits),
         result,
-        clues,
+        causes,
     )
 
 
-def _carefully(settings: Settings, problem: _Problem) -> _Findings:
+def _with_safeguards(settings: Settings, problem: _Problem) -> _Findings:
     return _findings(problem, *estimation.at_optimum(settings, problem.inputs, problem.controls))
 
 
 def _shortcut_first(settings: Settings, problem: _Problem) -> _Findings:
-    info, result, trusted = shortcut.attempt(settings, problem.inputs, problem.controls)
-    clues = Clues(jnp.zeros((), bool), jnp.zeros(problem.inputs.X.shape[1], bool))
-    found = _findings(problem, info, result, clues)
-    return lax.cond(trusted, lambda: found, lambda: _carefully(settings, problem))
+    info, result = shortcut.attempt(settings, problem.inputs, problem.controls)
+    causes = Causes(np.False_, xp.zeros(problem.inputs.X.shape[1], bool))
+    found = partial(_findings, problem, info, result, causes)
+    return branch(result.converged, found, partial(_with_safeguards, settings, problem))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _lane_by_lane(settings: Settings, problem: _Problem) -> _Findings:
-    """`_carefully`, but a `vmap` of it is a loop, in which a lane's rows stay in the cache."""
+    """`_with_safeguards`, but a `vmap` of it is a loop, in which a lane's rows stay in cache."""
 
     def looping(one: Any) -> Any:
         mapped = custom_vmap(one)
@@ -151,45 +146,56 @@ def _lane_by_lane(settings: Settings, problem: _Problem) -> _Findings:
         def loop(size: int, batched: list[Any], problem: _Problem) -> tuple[Any, Any]:
             def lane(index: Array) -> _Findings:
                 own = jax.tree.map(lambda a, b: a[index] if b else a, problem, batched[0])
-                return looping(partial(_shortcut_first, settings))(own)
+                return looping(partial(_staged, _shortcut_first, settings))(own)
 
             found = lax.map(lane, jnp.arange(size))
             return found, jax.tree.map(lambda _: True, found)
 
         return mapped
 
-    return looping(partial(_carefully, settings))(problem)
+    return looping(partial(_staged, _with_safeguards, settings))(problem)
 
 
-_lane_by_lane.defjvp(lambda settings, *along: jax.jvp(partial(_carefully, settings), *along))
+_lane_by_lane.defjvp(
+    lambda settings, *along: jax.jvp(partial(_staged, _with_safeguards, settings), *along)
+)
 
 
-@program
-def _compiled(
-    settings: Settings, inputs: Inputs, controls: Controls, errors: Errors, level: Array
-) -> tuple[dict[str, Any], Clues]:
-    inputs, controls = inputs.as_floats(), controls._replace(init=floats(controls.init))
-    find = _lane_by_lane if shortcut.applies(settings, inputs, controls) else _carefully
-    found = find(settings, _Problem(inputs, controls, errors))
+def _staged(find: Any, settings: Settings, problem: _Problem) -> _Findings:
+    return find(settings, problem._replace(inputs=problem.inputs.staged(settings, ranges="whole")))
+
+
+def _infer(
+    settings: Settings, given: Inputs, controls: Controls, errors: Errors, level: Array
+) -> tuple[dict[str, Any], Causes]:
+    small = shortcut.applies(settings, given, controls)
+    inputs = given.staged(settings, ranges="whole" if small else "pilot")
+    if small and not xp.on_host:
+        found = _lane_by_lane(settings, _Problem(given, controls, errors))
+    else:
+        find = _shortcut_first if small else _with_safeguards
+        found = find(settings, _Problem(inputs, controls, errors))
 
     count = errors.copies(inputs).sum()
-    null_deviance, null_loss, log_orderings = goodness.null_model(settings, inputs)
+    null_deviance, null_loss = goodness.of_null_model(settings, inputs)
+    orderings = 0 if given.weights is None else goodness.log_orderings(settings.model, inputs)
     # Sampling weights make the objective no likelihood.
-    log_likelihood = jnp.nan if errors.sampling else log_orderings - count * found.mean_loss
+    log_likelihood = np.nan if errors.sampling else orderings - count * found.mean_loss
     figures = {
         "covariance": found.coefficients.masked_covariance(),
         "deviance": count * found.mean_deviance,
         "null_deviance": count * null_deviance,
         "log_likelihood": log_likelihood,
         "aic": 2 * found.n_params - 2 * log_likelihood,
-        "bic": jnp.log(count) * found.n_params - 2 * log_likelihood,
+        "bic": xp.log(count) * found.n_params - 2 * log_likelihood,
         "mcfadden_r2": divide(null_loss - found.mean_loss, null_loss),
     }
     valid = found.result.status != Status.INVALID_INPUT.value
     values, covariance, aliased, separated = found.coefficients
     values, covariance, figures = jax.tree.map(
-        lambda a: jnp.where(valid, a, jnp.nan), (values, covariance, figures)
+        lambda a: xp.where(valid, a, np.nan), (values, covariance, figures)
     )
-    table = wald(values, covariance, jnp.asarray(level, float), aliased & valid, separated & valid)
-    counts = {"n_obs": count, "n_params": found.n_params}
-    return table | figures | counts | {"result": found.result}, found.clues
+    table = wald(values, covariance, xp.rounded(level), aliased & valid, separated & valid)
+    counts = {"n_obs": count, "n_params": found.n_params, "result": found.result}
+    causes = found.causes._replace(separating=by_row(separated)[int(settings.intercept) :])
+    return table | figures | counts, causes

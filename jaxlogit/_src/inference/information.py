@@ -6,19 +6,22 @@ would lose twice the digits that the columns' correlation costs.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import cross, epsilon, matmul
+from jaxlogit._src.basics.arrays import diagonal_matrix, epsilon
 from jaxlogit._src.basics.models import Model
-from jaxlogit._src.design import Design
-from jaxlogit._src.design.whitening import inverse_factor, whiten
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.whitening import Gram, inverse_factor, whiten
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.inference.aliasing import unused
-from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.objective import Objective, Rows
 
 _ROWS_AT_ONCE = 256
 
@@ -38,14 +41,72 @@ class Information(NamedTuple):
 
     def undetermined(self, jacobian: Array) -> Array:
         """Which of some quantities, given by their gradients, change along a flat direction."""
-        change = jnp.abs(matmul(jacobian, self.flat.T))
-        rounding = resolution(change) * jnp.abs(self.flat).max(axis=1)
-        return jnp.any(change > jnp.abs(jacobian).sum(axis=1, keepdims=True) * rounding, axis=1)
+        change = xp.abs(xp.matmul(jacobian, self.flat.T))
+        rounding = resolution() * xp.abs(self.flat).max(axis=1)
+        return (change > xp.abs(jacobian).sum(axis=1, keepdims=True) * rounding).any(axis=1)
 
 
-def resolution(like: Array) -> float:
+class Fitted(NamedTuple):
+    """The same, as a kernel takes it."""
+
+    model: Model
+    matrix: Dense
+    rows: Rows
+    logits: Array
+    factor: Array
+
+    @classmethod
+    def of(cls, objective: Objective, logits: Array, factor: Array) -> "Fitted":
+        design = objective.design
+        return cls(
+            objective.model, design.matrix, objective.rows, logits, design.widen(factor, 0, 1)
+        )
+
+    @property
+    def targets(self) -> Array:
+        return self.model.targets(self.rows.y)
+
+    def scores(self, slopes: Array) -> Array:
+        """Each row's gradient along the columns of the factor, from its slope's `free_classes`."""
+        return self.matrix.scan(lambda a, _, s: (_scores(a, s, self.factor), None), None, slopes)[0]
+
+    def row_matrices(self) -> tuple[Array, Array]:
+        """For each row, over the free classes: its logits' covariance, and its loss's Hessian."""
+        model, logits, factor = self.model, self.logits, self.factor
+
+        def covariance(row: Array) -> Array:
+            root = xp.matmul(row, factor.reshape(len(row), -1)).reshape(-1, len(factor))
+            return xp.matmul(root, root.T)
+
+        def of_block(block: Array, _: None) -> tuple[Array, None]:
+            if logits.ndim == 1:
+                return jnp.sum(xp.matmul(block, factor) ** 2, axis=1)[:, None, None], None
+            return lax.map(covariance, block, batch_size=_ROWS_AT_ONCE), None
+
+        response = partial(model.hessian_times, model.curvature(logits, self.targets))
+        moves = jnp.ones(1) if logits.ndim == 1 else jnp.eye(logits.shape[1])[1:]
+        hessians = jax.vmap(lambda dz: free_classes(response(dz)), out_axes=2)(moves)
+        return self.matrix.scan(of_block, None)[0], hessians
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class InverseInformation(Preconditioner):
+    factor: Array
+
+    def solve(self, r: Array) -> Array:
+        return unflatten(
+            xp.matmul(self.factor, xp.cross(self.factor, free_classes(r).ravel())), r.shape
+        )
+
+    def bound(self, r: Array) -> Array:
+        whitened = xp.cross(self.factor, free_classes(r).ravel())
+        return xp.inner(whitened, whitened) / 2
+
+
+def resolution() -> float:
     """The share of a flat direction's largest entry below which another entry is rounding."""
-    return epsilon(like) ** 0.6
+    return epsilon() ** 0.6
 
 
 def free_classes(per_class: Array) -> Array:
@@ -57,88 +118,54 @@ def against_class_0(theta: Array) -> Array:
     return theta if theta.ndim == 1 else theta[:, 1:] - theta[:, :1]
 
 
-def unflatten(vector: Array, objective: Objective) -> Array:
-    """A flat vector in the shape of the objective's `theta`."""
-    if len(objective.shape) == 1:
-        return vector
-    return jnp.pad(vector.reshape(objective.design.width, -1), ((0, 0), (1, 0)))
+def unflatten(vector: Array, shape: tuple[int, ...]) -> Array:
+    """A flat vector in the `shape` of `theta`."""
+    return vector if len(shape) == 1 else xp.pad(vector.reshape(shape[0], -1), ((0, 0), (1, 0)))
 
 
-def newton_step(objective: Objective, factor: Array, gradient: Array) -> Array:
-    return unflatten(matmul(factor, cross(factor, free_classes(gradient).ravel())), objective)
+def _scores(block: Array, slopes: Array, basis: Array) -> Array:
+    return xp.matmul((block[:, :, None] * slopes[:, None, :]).reshape(len(block), -1), basis)
 
 
-def row_slopes(model: Model, logits: Array, targets: Array) -> Array:
-    return jax.grad(lambda z: models.row_loss(model, z, targets).sum())(logits)
+@kernel
+def _expected_square_score(fitted: Fitted) -> Found:
+    """The softmax information in a basis. Unlike the Hessian's two terms, it cancels nothing."""
+    model, basis = fitted.model, fitted.factor
+
+    def of_block(block: Array, weights: Array, z: Array) -> Array:
+        def add_label(total: Array, label: tuple[Array, Array]) -> tuple[Array, None]:
+            indicator, chance = label
+            scores = _scores(block, free_classes(model.slope(z, indicator)), basis)
+            return total + xp.cross(scores * (weights * chance)[:, None], scores), None
+
+        labels = jnp.eye(z.shape[1], dtype=z.dtype), model.curvature(z, z).T
+        return lax.scan(add_label, jnp.zeros_like(basis), labels)[0]
+
+    return Found(sums=fitted.matrix.total(of_block, fitted.rows.weights, fitted.logits))
 
 
-def row_scores(block: Array, slopes: Array, basis: Array) -> Array:
-    """Each row's gradient along the columns of `basis`, from `free_classes` of its slope."""
-    return matmul((block[:, :, None] * slopes[:, None, :]).reshape(len(block), -1), basis)
+def _information(objective: Objective, logits: Array) -> tuple[Gram, int]:
+    """As a function of a basis, and its size."""
+    design = objective.design
+    if not objective.model.coupled:
+        return partial(design.gram, objective.curvature_of(logits).total), design.width
+    size = objective.size - design.width
 
+    def in_basis(basis: Any) -> Array:
+        fitted = Fitted.of(objective, logits, xp.eye(size) if basis is None else basis)
+        return design.trim(_expected_square_score(fitted).sums, 0, 1)
 
-@dataclass(frozen=True)
-class _SoftmaxRows:
-    """Stands in for a `Design` whose Gram matrix is the softmax information."""
-
-    objective: Objective
-    logits: Array
-
-    @property
-    def width(self) -> int:
-        return self.objective.size - self.objective.design.width
-
-    def gram(self, weights: Array, basis: Array) -> Array:
-        """The score's expected square. Unlike the Hessian's two terms, it cancels nothing."""
-        model = self.objective.model
-
-        def kernel(block: Array, weights: Array, z: Array) -> Array:
-            def add_label(total: Array, label: tuple[Array, Array]) -> tuple[Array, None]:
-                indicator, chance = label
-                scores = row_scores(block, free_classes(row_slopes(model, z, indicator)), basis)
-                return total + cross(scores * (weights * chance)[:, None], scores), None
-
-            labels = jnp.eye(z.shape[1], dtype=z.dtype), models.row_curvature(model, z).T
-            return lax.scan(add_label, jnp.zeros_like(basis), labels)[0]
-
-        return self.objective.design.total(kernel, weights, self.logits)
-
-
-def _weighted_rows(objective: Objective, logits: Array) -> tuple[Design, Array]:
-    if logits.ndim == 2:
-        return cast(Design, _SoftmaxRows(objective, logits)), objective.weights
-    return objective.design, objective.variance(models.row_curvature(objective.model, logits))
+    return in_basis, size
 
 
 def rough_factor(objective: Objective, logits: Array) -> Array:
     """Right to a few percent, with a zero column for each parameter that adds no curvature."""
-    rows, weights = _weighted_rows(objective, logits)
-    return whiten(rows, weights, jnp.zeros(rows.width, weights.dtype))
+    information, size = _information(objective, logits)
+    return xp.rounded(whiten(information, xp.zeros(size)).vectors)
 
 
 def refined_factor(objective: Objective, logits: Array, rough: Array) -> Array:
     """Right to the dtype's precision, and differentiable."""
-    rows, weights = _weighted_rows(objective, logits)
-    return matmul(rough, inverse_factor(rows.gram(weights, rough) + jnp.diag(unused(rough)), 0)[0])
-
-
-def row_matrices(objective: Objective, logits: Array, factor: Array) -> tuple[Array, Array]:
-    """For each row, over the free classes: its logits' covariance, and its loss's Hessian."""
-    design, model = objective.design, objective.model
-    by_column = factor.reshape(design.width, -1)
-
-    def covariance(row: Array) -> Array:
-        root = matmul(row, by_column).reshape(-1, len(factor))
-        return matmul(root, root.T)
-
-    def kernel(block: Array, _: Array) -> tuple[Array, Any]:
-        if logits.ndim == 1:
-            return jnp.sum(matmul(block, factor) ** 2, axis=1)[:, None, None], None
-        return lax.map(covariance, block, batch_size=_ROWS_AT_ONCE), None
-
-    curvature = models.row_curvature(model, logits)
-    moves = jnp.ones(1) if logits.ndim == 1 else jnp.eye(logits.shape[1])[1:]
-    hessians = jax.vmap(
-        lambda dz: free_classes(models.row_hessian_times(model, curvature, dz)), out_axes=2
-    )(moves)
-    return design.scan(kernel, objective.weights)[0], hessians
+    rough = xp.rounded(rough)
+    nearly_identity = _information(objective, logits)[0](rough) + diagonal_matrix(unused(rough))
+    return xp.matmul(rough, inverse_factor(nearly_identity, 0)[0])

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import epsilon
 from jaxlogit._src.basics.types import Status
-from jaxlogit._src.host.reporting import is_concrete
+from jaxlogit._src.execution.programs import SMALL
+from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.inference.tables import Inference
 
 _FLAWS = (
@@ -47,24 +47,35 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
             )
     if reduced._labels.classes != full._labels.classes:
         raise ValueError("`reduced` and `full` have different classes. Use one `model` for both.")
-    test, flaws = _compiled(reduced, full)
+    test, flaws = SMALL.call(_test, _Figures.of(reduced), _Figures.of(full))
     if is_concrete(flaws) and flaws.ndim == 1 and np.any(flaws):
         raise ValueError(_FLAWS[int(np.argmax(flaws))])
     return test
 
 
-@jax.jit
-def _compiled(reduced: Inference, full: Inference) -> tuple[LikelihoodRatio, Array]:
-    def unsolved(table: Inference) -> Array:
-        status = table.result.status
-        return ~table.result.converged & (status != Status.SEPARATED.value)
+class _Figures(NamedTuple):
+    """What the test needs of a table. Their shapes are the same for any number of columns."""
+
+    deviance: Array
+    n_obs: Array
+    n_params: Array
+    status: Array
+
+    @classmethod
+    def of(cls, table: Inference) -> "_Figures":
+        return cls(table.deviance, table.n_obs, table.n_params, table.result.status)
+
+
+def _test(reduced: _Figures, full: _Figures) -> tuple[LikelihoodRatio, Array]:
+    def unsolved(table: _Figures) -> Array:
+        return (table.status != Status.CONVERGED.value) & (table.status != Status.SEPARATED.value)
 
     fall, df = reduced.deviance - full.deviance, full.n_params - reduced.n_params
-    rounding = 100 * epsilon(fall)
+    rounding = 100 * epsilon()
     flaws = jnp.stack(
         [
             unsolved(reduced) | unsolved(full),
-            jnp.abs(reduced.n_obs - full.n_obs) > 4 * epsilon(fall) * full.n_obs,
+            jnp.abs(reduced.n_obs - full.n_obs) > 4 * epsilon() * full.n_obs,
             df <= 0,
             fall < -rounding * (1 + reduced.deviance),
         ]

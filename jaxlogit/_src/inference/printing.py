@@ -2,21 +2,29 @@
 
 import itertools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlogit._src.basics.types import Status
-from jaxlogit._src.host.reporting import is_concrete
-
-if TYPE_CHECKING:
-    from jaxlogit._src.inference.tables import Labels
+from jaxlogit._src.execution.running import is_concrete
 
 _NOTES = {
     "aliased": "aliased: a combination of earlier columns, so left out of the fit",
     "separated": "separated: no finite estimate exists",
 }
+
+
+class Labels(NamedTuple):
+    """The static part of a table."""
+
+    title: str
+    errors: str
+    terms: tuple[str, ...]
+    classes: tuple[int, ...]
+    """Empty for a binary model."""
+    maximum_likelihood: bool = True
 
 
 def is_printable(tree: Any) -> bool:
@@ -43,7 +51,7 @@ def with_odds_ratios(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return columns | {name: np.exp(columns[source]) for name, source in sources.items()}
 
 
-def frame(labels: "Labels", lanes: tuple[int, ...], columns: dict[str, np.ndarray]) -> Any:
+def frame(labels: Labels, lanes: tuple[int, ...], columns: dict[str, np.ndarray]) -> Any:
     try:
         import pandas as pd
     except ImportError:
@@ -73,7 +81,7 @@ def _p_value(z: float) -> str:
 
 
 def table(
-    labels: "Labels",
+    labels: Labels,
     columns: dict[str, np.ndarray],
     level: Any,
     flags: dict[str, Any],

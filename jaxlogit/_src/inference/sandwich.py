@@ -1,15 +1,16 @@
 """The covariance of the estimates, by the model or by a sandwich."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import cross, epsilon, matmul
+from jaxlogit._src.basics.arrays import epsilon
 from jaxlogit._src.basics.factorizations import solve_small
-from jaxlogit._src.inference import information
-from jaxlogit._src.inference.information import Information
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.inference.information import Fitted, Information, free_classes
 from jaxlogit._src.problem.inputs import Inputs
 
 
@@ -26,8 +27,8 @@ class Errors:
     def copies(self, inputs: Inputs) -> Array:
         """How many observations each row stands for."""
         if inputs.weights is None:
-            return jnp.ones(len(inputs.y))
-        return (inputs.weights > 0).astype(float) if self.sampling else inputs.weights
+            return xp.ones(len(inputs.y))
+        return (inputs.weights > 0).astype(float) if self.sampling else inputs.weights.astype(float)
 
     def describe(self) -> str:
         if self.clusters is not None:
@@ -36,49 +37,50 @@ class Errors:
 
 
 def count_parameters(info: Information) -> Array:
-    return jnp.sum(~info.aliased) * (len(info.factor) // len(info.aliased))
+    return (~info.aliased).sum() * (len(info.factor) // len(info.aliased))
 
 
 def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Array) -> Array:
     """Of the quantities whose gradients are the rows of `jacobian`: the delta method."""
-    root = matmul(jacobian, info.factor)
+    design, root, count = info.objective.design, xp.matmul(jacobian, info.factor), copies.sum()
     if errors.kind == "model":
-        return matmul(root, root.T) / copies.sum()
-    matrix = matmul(matmul(root, _meat(info, errors, copies)), root.T)
+        return xp.matmul(root, root.T) / count
+    if errors.clusters is not None:
+        errors = replace(errors, clusters=design.fill(xp.asarray(errors.clusters)))
+    meat, groups = _meat(Fitted.of(info.objective, info.logits, info.factor), errors, copies).sums
+    matrix = xp.matmul(xp.matmul(root, design.trim(meat, 0, 1)), root.T)
+    if errors.kind == "HC1":
+        scale = count if groups is None else groups / (groups - 1) * (count - 1)
+        matrix = matrix * scale / (count - count_parameters(info))
     return (matrix + matrix.T) / 2
 
 
-def _meat(info: Information, errors: Errors, copies: Array) -> Array:
-    """The covariance of the mean score, in the basis where the Hessian is the identity."""
-    objective, count = info.objective, copies.sum()
-    slopes = information.row_slopes(objective.model, info.logits, objective.targets)
-    slopes = information.free_classes(slopes)
-    share_of_copy = objective.weights / jnp.where(copies > 0, copies, 1)
-    if errors.kind == "HC3":
-        slopes = _left_out(slopes, info, share_of_copy)
-    scores = objective.design.scan(
-        lambda block, _, slopes: (information.row_scores(block, slopes, info.factor), None),
-        objective.weights,
-        slopes,
-    )[0]
-    weighted = objective.weights[:, None] * scores
-    residual_count = count - count_parameters(info)
+@kernel
+def _meat(fitted: Fitted, errors: Errors, copies: Array) -> Found:
+    """The mean score's covariance where the Hessian is the identity, and a count of clusters."""
+    weights, slopes = (
+        fitted.rows.weights,
+        free_classes(fitted.model.slope(fitted.logits, fitted.targets)),
+    )
+    share_of_copy = weights / jnp.where(copies > 0, copies, 1)
+    scores = fitted.scores(
+        _left_out(slopes, fitted, share_of_copy) if errors.kind == "HC3" else slopes
+    )
+    weighted = weights[:, None] * scores
     if errors.clusters is None:
-        meat, correction = cross(weighted, share_of_copy[:, None] * scores), count / residual_count
-    else:
-        totals = jax.ops.segment_sum(weighted, errors.clusters, len(scores))
-        groups = jnp.sum(jax.ops.segment_sum(copies, errors.clusters, len(scores)) > 0)
-        # The total of a single cluster is the gradient, which is zero whatever the data.
-        meat = cross(totals, totals) * jnp.where(groups > 1, 1, jnp.nan)
-        correction = groups / (groups - 1) * (count - 1) / residual_count
-    return meat * correction if errors.kind == "HC1" else meat
+        return Found(sums=(xp.cross(weighted, share_of_copy[:, None] * scores), None))
+    totals = jax.ops.segment_sum(weighted, errors.clusters, len(scores))
+    groups = jnp.sum(jax.ops.segment_sum(copies, errors.clusters, len(scores)) > 0)
+    # The total of a single cluster is the gradient, which is zero whatever the data.
+    return Found(sums=(xp.cross(totals, totals) * jnp.where(groups > 1, 1, jnp.nan), groups))
 
 
-def _left_out(slopes: Array, info: Information, share_of_copy: Array) -> Array:
+def _left_out(slopes: Array, fitted: Fitted, share_of_copy: Array) -> Array:
     """Each observation's slope after a Newton step without it: `slope / (1 - leverage)`."""
-    covariances, hessians = information.row_matrices(info.objective, info.logits, info.factor)
-    hat = share_of_copy[:, None, None] * matmul(hessians, covariances)
-    rest = jnp.eye(slopes.shape[1]) - hat
+    covariances, hessians = fitted.row_matrices()
+    rest = jnp.eye(slopes.shape[1]) - share_of_copy[:, None, None] * xp.matmul(
+        hessians, covariances
+    )
     if slopes.shape[1] == 1:
-        return slopes / jnp.where(rest[:, 0] > 100 * epsilon(hat), rest[:, 0], jnp.nan)
+        return slopes / jnp.where(rest[:, 0] > 100 * epsilon(), rest[:, 0], jnp.nan)
     return jax.vmap(solve_small)(rest, slopes)

@@ -1,94 +1,124 @@
-"""Plain Newton steps, for the many small, well-behaved binary fits of a `vmap` on a CPU.
+"""Plain Newton steps, for small, well-behaved binary fits on a CPU.
 
 A fit of a few thousand rows spends most of its time on safeguards. This attempt has none. It
-only reports whether it ended at a well-conditioned optimum, and any other lane is fitted afresh.
+converges only at a well-conditioned optimum, and any other problem is fitted afresh.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import cross, epsilon, inner, matmul
-from jaxlogit._src.basics.models import Binary
-from jaxlogit._src.basics.types import Result, Status
+from jaxlogit._src.basics.arrays import epsilon
+from jaxlogit._src.basics.types import Result
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.curvature.factored import Factor
+from jaxlogit._src.design.matrix import Cell, Matrix, unchanged
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.design.whitening import inverse_factor
-from jaxlogit._src.inference.information import Information, row_slopes
-from jaxlogit._src.optimum.solving import Controls, Settings
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.inference.information import Information
+from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.problem.objective import Point
+from jaxlogit._src.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solvers.driver import Search, drive
+from jaxlogit._src.stopping.certificate import Verdict
 
-_MAX_CELLS = 2**19
 _MAX_STEPS = 12
 _LAST_STEP_EPSILONS = 200
+"""Under separation each step moves some logit by about 1, so steps never get this small."""
 _MAX_VARIANCE_INFLATION = 100
+"""Up to this, one Cholesky factor gives standard errors to five digits in float32."""
 _MAX_SHIFT_IN_RANGES = 10
-
-
-class _Walk(NamedTuple):
-    theta: Array
-    factor: Array
-    inflation: Array
-    step_size: Array
-    gap: Array
-    n_iter: Array
+"""Past this, a column may be aliased to within the rounding of X."""
 
 
 def applies(settings: Settings, inputs: Inputs, controls: Controls) -> bool:
-    plain = isinstance(settings.model, Binary) and not settings.firth and controls.solver is None
+    plain = not settings.model.logit_shape and not settings.firth and controls.solver is None
     n, d = inputs.X.shape
-    on_one_cpu = jax.default_backend() == "cpu" and shard_count(inputs.X) == 1
-    return plain and on_one_cpu and n * (d + 1) <= _MAX_CELLS
+    small = plan.tries_plain_newton(n * (d + 1), settings.platform)
+    return plain and small and shard_count(inputs.X) == 1
 
 
-def attempt(
-    settings: Settings, inputs: Inputs, controls: Controls
-) -> tuple[Information, Result, Array]:
-    """The information, the fit, and whether they can be trusted."""
-    model, design = settings.model, inputs.design(settings.intercept)
-    objective = inputs.objective(model, design)
-    weights, offset = objective.weights, 0 if inputs.offset is None else inputs.offset
-    # Stored column by column, a narrow table fills the vector registers.
-    rows = design.scan(lambda block, _: (block, None), weights)[0]
-    columns = lax.optimization_barrier(rows.T)
-    # Under separation each step moves some logit by about 1, so steps never get this small.
-    small = _LAST_STEP_EPSILONS * epsilon(weights)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _ByColumn(Matrix):
+    """Stored column by column, a narrow table fills the vector registers."""
 
-    def advance(walk: _Walk) -> _Walk:
-        z = matmul(walk.theta, columns) + offset
-        gradient = matmul(columns, weights * row_slopes(model, z, objective.targets))
-        hessian = matmul(columns * objective.variance(models.row_curvature(model, z)), columns.T)
-        factor = inverse_factor(hessian, 0)[0]
-        whitened = cross(factor, gradient)
-        step = matmul(factor, whitened)
-        return _Walk(
-            theta=walk.theta - step,
-            factor=factor,
-            inflation=jnp.diagonal(hessian) * jnp.sum(factor**2, axis=1),
-            step_size=jnp.abs(step).sum(),
-            gap=inner(whitened, whitened) / 2,
-            n_iter=walk.n_iter + 1,
+    columns: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.columns.shape[1], self.columns.shape[0]
+
+    def times(self, theta: Array, cell: Cell = unchanged) -> Array:
+        return xp.matmul(theta, cell(self.columns))
+
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        return xp.matmul(cell(self.columns), response)
+
+    def gram(self, weights: Array, basis: None) -> Array:
+        return xp.matmul(self.columns * weights, self.columns.T)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _WholeSteps(Solver):
+    hessian = "cholesky"
+
+    def step(
+        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+    ) -> Step:
+        after = problem.evaluate(point.theta - preconditioner.solve(point.gradient))
+        return Step(after, state, np.True_)
+
+
+class _SmallStep(NamedTuple):
+    """The judge. No entry of A is above 2, so the size of a step bounds what it does to a logit."""
+
+    tol: Array
+
+    def goal(self, point: Point) -> Array:
+        return self.tol
+
+    def estimate(self, problem: Any, point: Point, newton: Preconditioner, cautious: bool) -> Array:
+        return xp.abs(newton.solve(point.gradient)).sum()
+
+    def examine(self, problem: Any, point: Point, newton: Preconditioner, wanted: Any) -> Verdict:
+        step, gain = -newton.solve(point.gradient), newton.bound(point.gradient)
+        small, design = xp.abs(step).sum() <= self.tol, problem.design
+        solved = small & (newton.inflation < _MAX_VARIANCE_INFLATION)
+        solved &= (xp.abs(design.shift * design.scale) < _MAX_SHIFT_IN_RANGES).all()
+        return Verdict.unexamined(point)._replace(
+            gap=gain, solved=solved, finished=small, last_step=step, gain=gain
         )
 
-    def unfinished(walk: _Walk) -> Array:
-        return (walk.step_size > small) & (walk.n_iter < min(_MAX_STEPS, settings.max_iter))
 
-    theta = objective.base_rate() if controls.init is None else objective.from_tree(controls.init)
-    infinity = jnp.full((), jnp.inf, theta.dtype)
-    start = _Walk(theta, jnp.diag(theta), theta, infinity, infinity, jnp.int32(0))
-    walk = lax.while_loop(unfinished, advance, start)
+def attempt(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Information, Result]:
+    """For inputs that are staged by their whole ranges."""
+    objective = inputs.objective(settings)
+    design, quick = objective.design, objective.summing_hessian()
+    if not xp.on_host:
+        matrix = _ByColumn(lax.optimization_barrier(design.matrix.X.T))
+        quick = replace(objective, design=replace(design, matrix=matrix))
 
-    trusted = (
-        (walk.step_size <= small)
-        & jnp.all((walk.inflation > 0) & (walk.inflation < _MAX_VARIANCE_INFLATION))
-        & jnp.all(jnp.abs(design.shift * design.scale) < _MAX_SHIFT_IN_RANGES)
-        & inputs.valid(model)
+    def newton(point: Point) -> Factor:
+        hessian = quick.gram_at(point)(None)
+        factor = inverse_factor(hessian, 0)[0]
+        inflation = xp.diagonal(hessian) * (factor**2).sum(axis=1)
+        return Factor(quick.centre, factor, 1.0, xp.where(inflation > 0, inflation, np.inf).max())
+
+    init, judge = floats(controls.init), _SmallStep(xp.real(_LAST_STEP_EPSILONS * epsilon()))
+    start = quick.evaluate(quick.base_rate() if init is None else quick.from_tree(init))
+    search = Search(quick, judge, _WholeSteps(), min(_MAX_STEPS, settings.max_iter))
+    found = drive(search, newton, start, quick.tally.valid)
+
+    end, nothing = quick.evaluate(found.theta), xp.zeros((1, design.width))
+    info = Information(
+        objective, end.theta, quick.logits(end), newton(end).factor, nothing[0] > 0, nothing
     )
-    logits = matmul(walk.theta, columns) + offset
-    loss = inner(weights, models.row_loss(model, logits, objective.targets))
-    status = jnp.int32(Status.CONVERGED.value)
-    result = Result(objective.params(walk.theta), loss, walk.gap, walk.n_iter, status)
-    aliased, flat = jnp.zeros(design.width, bool), jnp.zeros((1, design.width))
-    return Information(objective, walk.theta, logits, walk.factor, aliased, flat), result, trusted
+    return info, Result(objective.params(found.theta), *found[1:5])

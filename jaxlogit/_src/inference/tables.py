@@ -1,25 +1,18 @@
 """What inference returns: pytrees of estimates with their Wald tests."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
 from jaxlogit._src.basics.types import Result
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.inference import printing
-
-
-class Labels(NamedTuple):
-    """The static part of a table."""
-
-    title: str
-    errors: str
-    terms: tuple[str, ...]
-    classes: tuple[int, ...]
-    """Empty for a binary model."""
-    maximum_likelihood: bool = True
+from jaxlogit._src.inference.printing import Labels
 
 
 @jax.tree_util.register_dataclass
@@ -100,7 +93,7 @@ class Inference(Estimates):
     @property
     def odds_ratio(self) -> Array:
         """`exp(coef)`. Its interval is from `exp(lower)` to `exp(upper)`."""
-        return jnp.exp(self.coef)
+        return SMALL.call(jnp.exp, self.coef)
 
     def _columns(self) -> dict[str, Any]:
         return printing.with_odds_ratios(super()._columns())
@@ -111,7 +104,7 @@ class Inference(Estimates):
             f"Deviance {self.deviance:.3f}, null deviance {self.null_deviance:.3f}, "
             f"McFadden's R2 {self.mcfadden_r2:.4f}",
         ]
-        if jnp.isfinite(self.aic):
+        if np.isfinite(self.aic):
             lines.append(
                 f"Log-likelihood {self.log_likelihood:.3f}, AIC {self.aic:.3f}, BIC {self.bic:.3f}"
             )
@@ -124,12 +117,12 @@ def wald(
     """The arrays of an `Estimates`."""
     missing = aliased | separated
     # NaN goes in last, so that it stays out of the other estimates' derivatives.
-    se = jnp.sqrt(jnp.where(missing, 1, jnp.diagonal(covariance).reshape(coef.shape)))
+    se = xp.sqrt(xp.where(missing, 1, xp.diagonal(covariance).reshape(coef.shape)))
     z, reach = (
         coef / se,
-        se * 2**0.5 * lax.erf_inv(jnp.where((level > 0) & (level < 1), level, jnp.nan)),
+        se * 2**0.5 * xp.erf_inv(xp.where((level > 0) & (level < 1), level, jnp.nan)),
     )
-    p = lax.erfc(jnp.abs(z) / 2**0.5)
+    p = xp.erfc(xp.abs(z) / 2**0.5)
     arrays = {"coef": coef, "se": se, "z": z, "p": p, "lower": coef - reach, "upper": coef + reach}
-    arrays = {name: jnp.where(missing, jnp.nan, array) for name, array in arrays.items()}
+    arrays = {name: xp.where(missing, jnp.nan, array) for name, array in arrays.items()}
     return arrays | {"level": level, "aliased": aliased, "separated": separated}

@@ -1,51 +1,31 @@
-"""One whole fit, from arrays to a `Result`, as a traceable function."""
+"""One whole fit, from staged inputs to a `Result`, in either way of running."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics.arrays import along_rows, inner, select
-from jaxlogit._src.basics.lanes import by_sharing
-from jaxlogit._src.basics.models import (
-    Binary,
-    Linear,
-    Model,
-    OneVsAll,
-    Softmax,
-    targets,
-    valid_labels,
-)
+from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.types import Params, Result, Status
-from jaxlogit._src.design import kind_of
-from jaxlogit._src.design.in_place import in_place_if_quicker
-from jaxlogit._src.optimum.plan import plan
-from jaxlogit._src.optimum.warm_start import sample_size, warm_start
+from jaxlogit._src.design.design import Design
+from jaxlogit._src.execution.control import by_sharing, select, vmap, where_needed, while_loop
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.optimum.methods import choose_method
+from jaxlogit._src.optimum.warm_start import starting_sample, warm_start
 from jaxlogit._src.optimum.working_set import solve_on_working_sets, working_set_size
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.inputs import Settings, floats
 from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.solvers import history
 from jaxlogit._src.solvers.base import Solver
-from jaxlogit._src.solvers.driver import Outcome, Schedule, drive
+from jaxlogit._src.solvers.driver import Outcome, Search, Tick, drive
+from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.stopping.certificate import GapCertificate
 
-
-@dataclass(frozen=True)
-class Settings:
-    """What picks the program. Every other argument of a fit is traced."""
-
-    model: Model
-    intercept: bool
-    max_iter: int
-    standardize: bool = False
-    firth: bool = False
-    history: bool | Callable[[Params], Any] = False
-    progress: bool = False
-    fingerprint: Hashable | None = ()
-    """Of the user's functions: see `closures.fingerprint`."""
+_ROUND_AFTER_A_SAMPLE = 8
+"""From a start this near, one preconditioner serves to the end."""
 
 
 class Controls(NamedTuple):
@@ -56,174 +36,129 @@ class Controls(NamedTuple):
     tol: Any = None
 
 
-class Clues(NamedTuple):
-    """What a warning needs to name the cause."""
+class Causes(NamedTuple):
+    """What a warning needs, to say why a fit failed."""
 
-    rose: Array
+    rose: Any
     separating: Array
     """For each feature, whether the data separates along it."""
 
 
-Tick = Callable[[Array, Array], None] | None
-
-
 def solve(
-    settings: Settings, inputs: Inputs, controls: Controls, tick: Tick = None
-) -> tuple[Result, Clues]:
-    """The optimum, with no derivatives. Any standardizing is already in the penalties."""
-    inputs, controls = lax.stop_gradient((inputs, controls))
-    if isinstance(settings.model, OneVsAll):
-        return _solve_each_class(settings, inputs, controls, tick)
+    settings: Settings, objective: Objective, controls: Controls, tick: Tick = None
+) -> tuple[Result, Causes]:
+    """The optimum, with no derivatives."""
+    objective, controls = xp.stop_gradient(
+        (objective, controls._replace(init=floats(controls.init)))
+    )
+    if objective.model.per_class:
+        return _solve_each_class(settings, objective, controls, tick)
     if controls.solver is not None or callable(settings.history):
-        return _solve(settings, inputs, controls, tick, False)
+        return _solve(settings, objective, controls, tick, False)
 
-    def with_X(X: Any, rest: tuple[Inputs, Controls], shared: bool) -> tuple[Result, Clues]:
-        return _solve(settings, rest[0]._replace(X=X), rest[1], tick, shared)
+    def on(design: Design, rest: tuple[Objective, Controls], shared: bool) -> tuple[Result, Causes]:
+        return _solve(settings, replace(rest[0], design=design), rest[1], tick, shared)
 
-    return by_sharing(with_X, inputs.X, (inputs._replace(X=None), controls))
-
-
-def null_params(settings: Settings, inputs: Inputs) -> Params:
-    """The best parameters that use no feature, if there is no offset."""
-    model, design = settings.model, kind_of(inputs.X).raw(inputs.X, settings.intercept)
-    if isinstance(model, OneVsAll):
-        binary = partial(null_params, replace(settings, model=Binary()))
-        each = jax.vmap(binary, (class_axes(inputs),), -1)
-        return replace(each(inputs._replace(y=targets(model, inputs.y))), model=model)
-    objective = inputs.objective(model, design)
-    return objective.as_tree(objective.base_rate())
-
-
-def as_floats(record: Any) -> Any:
-    """A user's pytree as constant floats, which a history can pad with NaN."""
-    return jax.tree.map(lambda leaf: lax.stop_gradient(jnp.asarray(leaf, float)), record)
-
-
-def gap_certificate(objective: Objective, controls: Controls) -> GapCertificate:
-    weights, tol = objective.weights, controls.tol
-    if tol is None:
-        tol = min(1e-6 if weights.dtype == jnp.float32 else 1e-10, 0.005 / len(weights))
-    tol = jnp.asarray(tol, weights.dtype)
-    relative = jnp.zeros((), bool)
-    if isinstance(objective.model, Linear):
-        level = jnp.where(weights > 0, objective.targets, -jnp.inf).max()
-        y = objective.targets - level
-        variance = inner(weights, (y - inner(weights, y)) ** 2)
-        # A constant y has no scale but its size.
-        tol *= jnp.where(variance > 0, variance, jnp.where(level == 0, 1, level**2))
-    elif controls.tol is None and controls.solver is None:
-        features = objective.penalty.unpenalized[int(objective.design.intercept) :]
-        relative = ~features.any() & ~objective.has_empty_class() & objective.convex
-    return GapCertificate(objective, tol, relative)
+    return by_sharing(on, objective.design, (replace(objective, design=None), controls))  # type: ignore[arg-type]
 
 
 def _solve(
-    settings: Settings, inputs: Inputs, controls: Controls, tick: Tick, lanes_share_X: bool
-) -> tuple[Result, Clues]:
-    own_units = controls.solver is not None and controls.solver.has_learning_rate
-    intercept = settings.intercept
-    design = kind_of(inputs.X).raw(inputs.X, intercept) if own_units else inputs.design(intercept)
-    one_logit = not lanes_share_X and not isinstance(settings.model, Softmax)
-    tuned = controls.solver is None and not callable(settings.history)
-    if one_logit and tuned and inputs.l1 is None:
-        design = in_place_if_quicker(design)
-    objective = inputs.objective(settings.model, design, settings.firth)
-
+    settings: Settings, objective: Objective, controls: Controls, tick: Tick, lanes_share_X: bool
+) -> tuple[Result, Causes]:
+    if controls.solver is None and objective.takes_newton_steps(lanes_share_X):
+        objective = objective.summing_hessian()
     if controls.init is None:
-        theta = jnp.zeros(objective.shape, inputs.y.dtype) if own_units else objective.base_rate()
+        theta = xp.zeros(objective.shape) if settings.own_units else objective.base_rate()
     else:
         theta = objective.from_tree(controls.init)
-        theta = theta if own_units else objective.centre(theta)
-    alone = controls.solver is None and controls.init is None and not lanes_share_X
-    sample = sample_size(objective) if alone else 0
-    theta = objective.penalty.clip(theta)
-    start = warm_start(objective, theta, sample) if sample else objective.evaluate(theta)
+        theta = theta if settings.own_units else objective.centre(theta)
+    if not objective.penalty.smooth:
+        theta = objective.penalty.prox(theta, 0)
+    sample = None
+    if controls.solver is None and controls.init is None:
+        sample = starting_sample(objective, lanes_share_X)
+    start = objective.evaluate(theta) if sample is None else warm_start(objective, sample, theta)
+    judge = GapCertificate.of(objective, controls.tol, controls.solver is not None)
+    recorder = Recorder(settings.history, settings.fingerprint)
 
-    def record(theta: Array, value: Array) -> Any:
-        if callable(settings.history):
-            return as_floats(settings.history(objective.params(theta)))
-        return value if settings.history else None
+    def search(objective: Objective, start: Point, n_iter: Any, wanted: Any = np.True_) -> Outcome:
+        solver, build, first_round = choose_method(objective, controls.solver, lanes_share_X)
+        first_round = first_round if sample is None else _ROUND_AFTER_A_SAMPLE
+        cautious = controls.solver is None and solver.hessian == "none"
+        search = Search(
+            objective, judge, solver, settings.max_iter, recorder, first_round, cautious
+        )
+        return drive(search, build, start, objective.tally.valid & wanted, n_iter, tick)
 
-    judge, valid = gap_certificate(objective, controls), inputs.valid(settings.model)
-
-    def search(objective: Objective, start: Point, n_iter: Any, wanted: Any = True) -> Outcome:
-        solver, build, first_round = plan(objective, controls.solver, lanes_share_X)
-        first_round = 8 if sample else first_round
-        eager = controls.solver is None and solver.hessian == "none"
-        schedule = Schedule(settings.max_iter, first_round, eager, record, tick)
-        its_judge = replace(judge, objective=objective)
-        return drive(objective, its_judge, build, solver, start, valid & wanted, schedule, n_iter)
-
-    sparse_answer = inputs.l1 is not None and working_set_size(inputs.X)
+    sparse_answer = objective.penalty.l1 is not None and working_set_size(objective.design)
     if sparse_answer and not lanes_share_X and not settings.history:
-        start, narrow, settled = solve_on_working_sets(objective, start, valid, search)
-        outcome = select(settled, narrow, search(objective, start, narrow.n_iter, ~settled))
+        narrow = solve_on_working_sets(objective, start, search)
+        rest = partial(search, objective, narrow.point, narrow.outcome.n_iter, ~narrow.settled)
+        outcome = where_needed(~narrow.settled, rest, narrow.outcome)
     else:
         outcome = search(objective, start, 0)
 
-    status = outcome.status
-    unbounded = objective.has_empty_class() & (judge.tol > 0)
-    status = jnp.where(unbounded, jnp.maximum(status, Status.SEPARATED.value), status)
-    params = _zero_if_invalid(objective.params(outcome.theta), status)
-    result = Result(params, outcome.value, outcome.gap, outcome.n_iter, status, outcome.history)
-    return result, Clues(outcome.rose, outcome.separating[int(intercept) :])
+    params = _zero_if_invalid(objective.params(outcome.theta), outcome.status)
+    result = Result(params, *outcome[1:6])
+    return result, Causes(outcome.rose, outcome.separating[int(settings.intercept) :])
 
 
 def _zero_if_invalid(params: Params, status: Array) -> Params:
-    return jax.tree.map(lambda a: jnp.where(status == Status.INVALID_INPUT.value, 0, a), params)
+    zeros = jax.tree.map(lambda a: xp.zeros(a.shape), params)
+    return select(status == Status.INVALID_INPUT.value, zeros, params)
 
 
-def class_axes(inputs: Inputs) -> Inputs:
-    """For a `vmap` of a binary problem over the classes of a one-vs-all one."""
-    return Inputs(None, 1, None, None if inputs.offset is None else 1, None)
+def each_class(function: Any, objective: Objective, params: Params | None, *shared: Any) -> Any:
+    """`function(objective, params, *shared)` for each of the problems of a `per_class` model.
+
+    What it returns gains a last axis.
+    """
+
+    def one(item: tuple[Array, Params | None], objective: Objective, *shared: Any) -> Any:
+        return function(objective.of_class(item[0]), item[1], *shared)
+
+    if params is not None:
+        params = Params(params.coef.T, params.intercept, objective.model.per_class)
+    found = vmap(one, (xp.arange(objective.model.n_classes), params), objective, *shared)
+    return jax.tree.map(lambda a: xp.moveaxis(a, 0, -1), found)
 
 
 def _solve_each_class(
-    settings: Settings, inputs: Inputs, controls: Controls, tick: Tick
-) -> tuple[Result, Clues]:
-    model, history = settings.model, settings.history
+    settings: Settings, objective: Objective, controls: Controls, tick: Tick
+) -> tuple[Result, Causes]:
     # A user's function takes all classes at once, so it is applied afterwards.
-    binary = replace(settings, model=Binary(), history=_itself if callable(history) else history)
-    y = jnp.where(valid_labels(model, inputs.y)[:, None], targets(model, inputs.y), jnp.nan)
-    init = controls.init and Params(controls.init.coef, controls.init.intercept)
-    last_axis: Any = -1
-    each, clues = jax.vmap(
-        partial(_solve, binary, tick=tick, lanes_share_X=True),
-        (class_axes(inputs), Controls(None, last_axis, None)),
-        -1,
-    )(inputs._replace(y=y), controls._replace(init=init))
+    one = replace(settings, history=history.PARAMS) if callable(settings.history) else settings
 
+    def solve_one(objective: Objective, init: Params | None, controls: Controls) -> Any:
+        return _solve(one, objective, controls._replace(init=init), tick, lanes_share_X=True)
+
+    each, causes = each_class(solve_one, objective, controls.init, controls._replace(init=None))
     status, n_iter = each.status.max(), each.n_iter.max()
-    params = _zero_if_invalid(Params(each.params.coef, each.params.intercept, model), status)
+    params = _zero_if_invalid(replace(each.params, model=objective.model), status)
 
     def hold_last(records: Array) -> Array:
         """A class that finishes early keeps its last entry while the others go on."""
-        step = along_rows(jnp.arange(len(records)), records)
-        held = jnp.take_along_axis(records, jnp.minimum(step, each.n_iter), axis=0)
-        return jnp.where(step <= n_iter, held, jnp.nan)
+        step = along_rows(xp.arange(len(records)), records)
+        held = xp.take_along_axis(records, xp.minimum(step, each.n_iter), 0)
+        return xp.where(step <= n_iter, held, np.nan)
 
     records = jax.tree.map(hold_last, each.history)
-    if callable(history):
-        records = _apply_to_first(history, replace(records, model=model), n_iter + 1)
-    elif history:
+    if callable(settings.history):
+        recorder = Recorder(settings.history, settings.fingerprint)
+        records = _apply_to_first(recorder, replace(records, model=objective.model), n_iter + 1)
+    elif settings.history:
         records = records.sum(axis=-1)
     result = Result(params, each.loss.sum(), each.gap.max(), n_iter, status, records)
-    return result, Clues(clues.rose.any(), clues.separating.any(axis=-1))
+    return result, Causes(causes.rose.any(), causes.separating.any(axis=-1))
 
 
-def _itself(params: Params) -> Params:
-    return params
+def _apply_to_first(recorder: Recorder, steps: Params, count: Array) -> Any:
+    def entry(index: Any) -> Any:
+        return recorder.apply(jax.tree.map(lambda leaf: xp.pick(leaf, index), steps))
 
+    def write(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        index, records = state
+        return index + 1, history.write(records, index, entry(index))
 
-def _apply_to_first(function: Callable[[Params], Any], steps: Params, count: Array) -> Any:
-    def entry(index: Array | int) -> Any:
-        return as_floats(function(jax.tree.map(lambda leaf: leaf[index], steps)))
-
-    def write(index: Array, records: Any) -> Any:
-        return jax.tree.map(lambda whole, part: whole.at[index].set(part), records, entry(index))
-
-    blank = jax.tree.map(
-        lambda leaf: jnp.full((len(steps.coef), *leaf.shape), jnp.nan, leaf.dtype),
-        jax.eval_shape(entry, 0),
-    )
-    return lax.fori_loop(0, count, write, blank)
+    start = np.int32(1), history.begin(entry(0), len(steps.coef))
+    return while_loop(lambda state: state[0] < count, write, start)[1]

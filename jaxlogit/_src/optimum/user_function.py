@@ -1,69 +1,89 @@
 """A user's own function as a problem for the solvers, judged by its gradient's norm."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
-from jax.flatten_util import ravel_pytree
+from jax import Array
 
-from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul
-from jaxlogit._src.basics.factorizations import few_at_a_time
+from jaxlogit._src.basics.arrays import divide, epsilon, norm
+from jaxlogit._src.basics.factorizations import eigh
+from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.problem.objective import Hessian, Point
-from jaxlogit._src.stopping.certificate import Verdict
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Point
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Scaling(Preconditioner):
+    inverse: Array | None = None
+
+    def solve(self, r: Array) -> Array:
+        return r if self.inverse is None else xp.matmul(self.inverse, r)
+
+    def bound(self, r: Array) -> Array:
+        return norm(r)
+
+
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class UserFunction:
-    function: Callable[[Any], Array]
-    as_tree: Callable[[Array], Any]
+    args: Any
+    fun: Callable[..., Array] = field(metadata={"static": True})
+    fingerprint: Hashable | None = field(metadata={"static": True})
+    structure: Any = field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
 
     convex = False
+    work = 2**20
+    """Unknown. At this guess, a launch takes 32 steps."""
 
     def from_tree(self, tree: Any) -> Array:
-        return ravel_pytree(tree)[0]
+        return xp.concatenate([xp.rounded(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
-    def _value(self, theta: Array) -> Array:
-        return self.function(self.as_tree(theta))
+    def as_tree(self, theta: Array) -> Any:
+        parts = xp.split(theta, [*accumulate(map(math.prod, self.shapes[:-1]))])
+        leaves = [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
+        return jax.tree.unflatten(self.structure, leaves)
+
+    params = as_tree
+
+    def __call__(self, theta: Array) -> Array:
+        return self.fun(self.as_tree(theta), *self.args)
 
     def evaluate(self, theta: Array) -> Point:
-        value, gradient = lax.stop_gradient(jax.value_and_grad(self._value)(theta))
-        return Point(theta, value.astype(theta.dtype), gradient)
+        theta = xp.rounded(theta)
+        return Point(theta, *_value_and_gradient(self, theta).sums)
 
-    def hessian(self, point: Point) -> Hessian:
-        def times(v: Array) -> tuple[Array, None]:
-            return lax.stop_gradient(jax.jvp(jax.grad(self._value), (point.theta,), (v,))[1]), None
+    def hessian(self, point: Point) -> Operator:
+        return lambda direction: _hessian_times(self, point.theta, direction).sums
 
-        return times
-
-    def no_scaling(self, point: Point) -> Preconditioner:
-        return Preconditioner(lambda r: r, jnp.linalg.norm)
-
-    def newton_scaling(self, point: Point) -> Preconditioner:
+    def newton_scaling(self, point: Point) -> Scaling:
         """The Hessian with its eigenvalues made positive, so that every step descends."""
-        hessian = lax.stop_gradient(jax.hessian(self._value)(point.theta))
-        diagonal = jnp.abs(jnp.diagonal(hessian))
-        scale = jnp.where(diagonal > 0, jnp.sqrt(divide(1, diagonal)), 1)
-        values, vectors = few_at_a_time(jnp.linalg.eigh, scale[:, None] * hessian * scale)
-        values = jnp.maximum(jnp.abs(values), 10 * epsilon(values))
+        hessian = _hessian(self, point.theta).sums
+        diagonal = xp.abs(xp.diagonal(hessian))
+        scale = xp.where(diagonal > 0, xp.sqrt(divide(1, diagonal)), 1)
+        values, vectors = eigh(scale[:, None] * hessian * scale)
         basis = scale[:, None] * vectors
-        return Preconditioner(lambda r: matmul(basis, cross(basis, r) / values), jnp.linalg.norm)
+        return Scaling(xp.matmul(basis / xp.maximum(xp.abs(values), 10 * epsilon()), basis.T))
 
 
-@dataclass(frozen=True)
-class GradientNorm:
-    tol: Array
+@kernel
+def _value_and_gradient(function: UserFunction, theta: Array) -> Found:
+    value, gradient = xp.stop_gradient(jax.value_and_grad(function)(theta))
+    return Found(sums=(value.astype(theta.dtype), gradient))
 
-    def goal(self, point: Point) -> Array:
-        return self.tol
 
-    def estimate(self, point: Point, preconditioner: Preconditioner, cautious: bool) -> Array:
-        return jnp.linalg.norm(point.gradient)
+@kernel
+def _hessian_times(function: UserFunction, theta: Array, direction: Array) -> Found:
+    return Found(sums=xp.stop_gradient(jax.jvp(jax.grad(function), (theta,), (direction,))[1]))
 
-    def examine(self, point: Point, preconditioner: Preconditioner, wanted: Array) -> Verdict:
-        norm = jnp.linalg.norm(point.gradient)
-        solved = norm <= self.tol
-        return Verdict.unexamined(point)._replace(gap=norm, solved=solved, finished=solved)
+
+@kernel
+def _hessian(function: UserFunction, theta: Array) -> Found:
+    return Found(sums=xp.stop_gradient(jax.hessian(function)(theta)))

@@ -1,69 +1,74 @@
 """A start near the optimum of a tall problem, from a fit to a small sample of its rows."""
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics.arrays import cross, divide, inner, matmul, zeros_like_result
+from jaxlogit._src.basics.arrays import diagonal_matrix
+from jaxlogit._src.curvature.factored import Factor, factored
 from jaxlogit._src.curvature.sampling import draw_rows, row_importance
 from jaxlogit._src.design.whitening import inverse_factor
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import placeholder, select, while_loop
+from jaxlogit._src.execution.kernels import cheap_row_map
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.solvers.line_search import line_search
+from jaxlogit._src.solvers.driver import Search, drive
+from jaxlogit._src.solvers.newton import Newton
+from jaxlogit._src.stopping.certificate import TakenOnTrust
 
-_ROWS_PER_PARAMETER = 100
-_LEAST_ROWS = 4096
-_AMPLE_ROWS = 20_000
 _MAX_STEPS = 8
 
 
-def sample_size(objective: Objective) -> int:
-    """The rows to sample, or 0 where a sample would save nothing."""
-    design = objective.design
-    # The tolerance tightens as rows are added, so a sample of fixed size would fall behind.
-    share = max(min(design.n_rows // 16, _AMPLE_ROWS), design.n_rows // 32)
-    size = max(_ROWS_PER_PARAMETER * objective.size, share)
-    applies = len(objective.shape) == 1 and design.can_take_rows and objective.convex
-    pays = _LEAST_ROWS <= size <= design.n_rows // 16
-    return size if applies and pays and objective.penalty.smooth else 0
+class _Attempt(NamedTuple):
+    point: Point
+    tries_candidate: Any
+    goes_on: Any
 
 
-def _sample_optimum(objective: Objective, theta: Array, size: int) -> tuple[Array, Array]:
-    """Newton's method on the sample. Returns its answer, and the sample's objective at `theta`."""
-    importance = row_importance(objective.design, objective.weights, size)
-    rows, boost = draw_rows(objective.weights * (1 + importance), size)
-    weights = objective.weights[rows] * boost
-    sample = objective.take(rows, divide(weights, weights.sum()))
+def starting_sample(objective: Objective, lanes_share_X: bool) -> Objective | None:
+    """The objective on a few rows, with a weak prior, or None where that would save nothing."""
+    design, at_hand = objective.design, objective.sample
+    if not (objective.convex and objective.penalty.smooth):
+        return None
+    if at_hand is not None:
+        saves = at_hand.design.n_rows < design.n_rows and not objective.model.quadratic
+        return at_hand if saves and objective.default_method(False).hessian == "factored" else None
+    size = plan.warm_start_rows(design.n_rows, objective.size)
+    if not size or lanes_share_X or len(objective.shape) > 1 or not design.matrix.can_take_rows:
+        return None
+    mass = _favour(objective.rows.weights, row_importance(objective, size))
     # A prior worth less than a row keeps a rare dummy, which the sample may separate, in range.
-    design = objective.design
-    ridge = design.pad(jnp.full(len(design.scale), 0.1 / design.n_rows))
-    sample = replace(sample, penalty=sample.penalty._replace(l2=sample.penalty.l2 + ridge))
-
-    def step(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-        point, steps, _ = state
-        gram = sample.design.gram(sample.variance(sample.curvature_at(point)))
-        factor = inverse_factor(gram + jnp.diag(sample.penalty.l2), 1e-4)[0]
-        whitened = cross(factor, point.gradient)
-        after, moved = line_search(sample, point, -matmul(factor, whitened))
-        # Closer than its own sampling error would be wasted.
-        far = inner(whitened, whitened) > 10 * point.value * objective.size / size
-        return after, steps + 1, moved & far & (steps + 1 < _MAX_STEPS)
-
-    first = sample.evaluate(theta)
-    last = lax.while_loop(lambda state: state[2], step, (first, jnp.int32(0), jnp.ones((), bool)))[
-        0
-    ]
-    return last.theta, first.value
+    return with_prior(objective.take(*draw_rows(mass, size)), 0.1 / design.n_rows)
 
 
-def warm_start(objective: Objective, theta: Array, size: int) -> Point:
+_favour = cheap_row_map(lambda weights, importance: weights * (1 + importance))
+
+
+def with_prior(sample: Objective, l2: Any) -> Objective:
+    l2 = sample.penalty.l2 + sample.design.per_column(l2)
+    return replace(sample, penalty=replace(sample.penalty, l2=l2))
+
+
+def warm_start(objective: Objective, sample: Objective, theta: Array) -> Point:
     """The sample's optimum, unless it fits all the rows worse than `theta` fits the sample."""
-    candidate, bar = _sample_optimum(objective, theta, size)
+    sample = sample.summing_hessian()
 
-    def attempt(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
-        point = objective.evaluate(jnp.where(state[1], candidate, theta))
-        return point, jnp.zeros((), bool), state[1] & ~(point.value < bar)
+    def damped(point: Point) -> Factor:
+        gram = sample.gram_at(point)(None) + diagonal_matrix(sample.penalty.l2)
+        return Factor(sample.centre, inverse_factor(gram, 1e-4)[0], 1.0)
 
-    yes = jnp.ones((), bool)
-    start = (zeros_like_result(objective.evaluate, theta), yes, yes)
-    return lax.while_loop(lambda state: state[2], attempt, start)[0]
+    # Much closer than its own sampling error would be wasted.
+    judge = TakenOnTrust(xp.real(1e-12), objective.size / (4 * sample.design.n_rows))
+    first = sample.evaluate(theta)
+    build = factored(sample) if sample.model.coupled else damped
+    candidate = drive(Search(sample, judge, Newton(), _MAX_STEPS), build, first).theta
+
+    def attempt(state: _Attempt) -> _Attempt:
+        point = objective.evaluate(select(state.tries_candidate, candidate, theta))
+        return _Attempt(point, np.False_, state.tries_candidate & ~(point.value < first.value))
+
+    start = _Attempt(placeholder(objective.evaluate, theta), np.True_, np.True_)
+    return while_loop(lambda state: state.goes_on, attempt, start).point

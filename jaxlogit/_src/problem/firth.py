@@ -1,23 +1,56 @@
 """Firth's bias reduction: the likelihood times Jeffreys' prior (Biometrika 80, 1993)."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxlogit._src.basics import models
 from jaxlogit._src.basics.factorizations import inverse_cholesky
+from jaxlogit._src.basics.linear_cg import Operator
+from jaxlogit._src.basics.models import Model
+from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.whitening import whiten
-from jaxlogit._src.problem.objective import Hessian, Objective, Point
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Objective, Point, Rows, add_offset
+
+
+class _Prior(NamedTuple):
+    model: Model
+    matrix: Dense
+    rows: Rows
+    weight: Array
+    basis: Array
+    stretch: Array
+    """From the user's units to the basis, which is triangular. It is 0 for an aliased column."""
+
+    def __call__(self, theta: Array) -> Array:
+        weights, y, offset = self.rows
+        curvature = self.model.curvature(add_offset(self.matrix.times(theta), offset), y)
+        information, kept = self.matrix.gram(weights * curvature, self.basis), self.stretch > 0
+        root = 1 / jnp.diagonal(inverse_cholesky(information + jnp.diag(~kept)))
+        in_user_units = root * jnp.sqrt(self.weight) / jnp.where(kept, self.stretch, 1)
+        return -jnp.sum(kept * jnp.log(in_user_units)) / self.weight
+
+
+@kernel
+def _value_and_gradient(prior: _Prior, theta: Array) -> Found:
+    return Found(sums=jax.value_and_grad(prior)(theta))
+
+
+@kernel
+def _hessian_times(prior: _Prior, theta: Array, direction: Array) -> Found:
+    return Found(sums=jax.jvp(jax.grad(prior), (theta,), (direction,))[1])
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class FirthObjective(Objective):
-    """J less `log(det(information)) / (2 * total_weight)`, which always has a finite optimum."""
+    """J less `log(det(information)) / (2 * total weight)`, which always has a finite optimum."""
 
-    total_weight: Array
     basis: Array
     """The information is formed in this basis, where it is well conditioned."""
 
@@ -25,38 +58,30 @@ class FirthObjective(Objective):
     can_separate = False
 
     @classmethod
-    def of(cls, plain: Objective, total_weight: Array) -> "FirthObjective":
-        design, weights = lax.stop_gradient((plain.design, plain.weights))
-        basis = whiten(design, weights, jnp.zeros(design.width, weights.dtype))
-        return cls(**vars(plain), total_weight=total_weight, basis=basis)
+    def of(cls, plain: Objective) -> "FirthObjective":
+        design, weights = xp.stop_gradient((plain.design, plain.rows.weights))
+        basis = whiten(partial(design.gram, weights), xp.zeros(design.width)).vectors
+        return cls(**vars(plain), basis=xp.rounded(basis))
 
-    def _prior(self, theta: Array) -> Array:
-        z = models.add_offset(self.design.times(theta), self.offset)
-        information = self.design.gram(
-            self.weights * models.row_curvature(self.model, z), self.basis
-        )
-        # The basis is triangular, and zero for aliased columns, which are left out.
-        stretch = jnp.abs(jnp.diagonal(self.basis)) * self.design.pad(self.design.scale, 1.0)
-        kept = stretch > 0
-        root = 1 / jnp.diagonal(inverse_cholesky(information + jnp.diag(~kept)))
-        in_user_units = root * jnp.sqrt(self.total_weight) / jnp.where(kept, stretch, 1)
-        return -jnp.sum(kept * jnp.log(in_user_units)) / self.total_weight
+    def _prior(self) -> _Prior:
+        design = self.design
+        stretch = xp.abs(xp.diagonal(self.basis)) * design.per_column(design.scale, 1.0)
+        basis, stretch = design.widen(self.basis, 0, 1), design.widen(stretch)
+        return _Prior(self.model, design.matrix, self.rows, self.tally.weight, basis, stretch)
 
     def evaluate(self, theta: Array) -> Point:
         point = super().evaluate(theta)
-        prior, pull = jax.value_and_grad(self._prior)(theta)
-        return point._replace(value=point.value + prior, gradient=point.gradient + pull)
+        value, gradient = _value_and_gradient(self._prior(), self.design.widen(point.theta)).sums
+        gradient = point.gradient + self.design.trim(gradient)
+        return point._replace(value=point.value + value, gradient=gradient)
 
-    def hessian(self, point: Point) -> Hessian:
-        likelihood = super().hessian(point)
-
-        def times(v: Array) -> tuple[Array, Array]:
-            product, dz = likelihood(v)
-            return product + jax.jvp(jax.grad(self._prior), (point.theta,), (v,))[1], dz
-
-        return times
+    def hessian(self, point: Point) -> Operator:
+        likelihood, design = super().hessian(point), self.design
+        prior = partial(_hessian_times, self._prior(), design.widen(point.theta))
+        return lambda v: likelihood(v) + design.trim(prior(design.widen(v)).sums)
 
     def base_rate(self) -> Array:
         """Half a row of each class keeps the start finite, as it does the optimum."""
-        targets = (self.total_weight * self.targets + 0.5) / (self.total_weight + 1)
-        return Objective.base_rate(replace(self, targets=targets))
+        weight = self.tally.weight
+        tally = self.tally._replace(labels=(weight * self.tally.labels + 0.5) / (weight + 1))
+        return Objective.base_rate(replace(self, tally=tally))

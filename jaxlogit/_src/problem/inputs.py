@@ -1,31 +1,60 @@
 """The numbers that define one problem, in the user's own units."""
 
-from dataclasses import replace
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import reduce
+from operator import and_
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.models import Model
-from jaxlogit._src.design import Design, kind_of
-from jaxlogit._src.design.sparse import SparseMatrix
+from jaxlogit._src.basics.types import Params
+from jaxlogit._src.design.design import Design
+from jaxlogit._src.design.staging import Ranges, stage
+from jaxlogit._src.execution.kernels import Found, cheap_kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.running import place
+from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.problem.firth import FirthObjective
-from jaxlogit._src.problem.objective import Objective
-from jaxlogit._src.problem.penalties import Penalty
+from jaxlogit._src.problem.objective import Objective, Rows, Tally
+from jaxlogit._src.problem.penalties import ElasticNet
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Settings:
+    """What picks the program. Every other argument of a fit is an array."""
+
+    model: Any
+    intercept: bool
+    platform: str
+    max_iter: int = 0
+    standardize: bool = False
+    firth: bool = False
+    history: bool | Callable[[Params], Any] = False
+    progress: bool = False
+    own_units: bool = False
+    """The solver acts on the user's own parameters."""
+    penalizes_all: bool = False
+    fingerprint: Hashable | None = ()
+    """Of the user's functions: see `closures.fingerprint`."""
 
 
 def floats(tree: Any) -> Any:
-    """Every array in JAX's float dtype. A sparse matrix has it already, and keeps its indices."""
+    """Every array as the steering holds numbers."""
+    return jax.tree.map(xp.rounded, tree)
 
-    def is_sparse(node: Any) -> bool:
-        return isinstance(node, SparseMatrix)
 
-    return jax.tree.map(
-        lambda a: a if is_sparse(a) else jnp.asarray(a, float), tree, is_leaf=is_sparse
-    )
+def row_floats(rows: Any) -> Any:
+    """A value for each row, as kernels take numbers."""
+    if rows is None or not xp.on_host:
+        return floats(rows)
+    return np.asarray(rows, float_dtype())
 
 
 class Inputs(NamedTuple):
@@ -40,54 +69,72 @@ class Inputs(NamedTuple):
     lower: Any = None
     upper: Any = None
 
-    def as_floats(self) -> "Inputs":
-        return floats(self)
+    def staged(self, settings: Settings, lanes: int = 1, ranges: Ranges = "pilot") -> "Inputs":
+        """As floats, with X as a `Design` whose padding has no weight.
 
-    def total_weight(self) -> Array:
-        return jnp.asarray(len(self.y), float) if self.weights is None else self.weights.sum()
+        Coordinates ignore weights, so that lanes can share them. A row of zero weight may hold
+        anything, so weighted data is read whole.
+        """
+        if isinstance(self.X, Design):
+            return self
+        weighted = ranges == "whole" or self.weights is not None
+        ranges = "none" if settings.own_units else "whole" if weighted else "pilot"
+        logits = lanes * math.prod(settings.model.logit_shape)
+        design = stage(self.X, settings.intercept, settings.platform, ranges, logits)
+        y, weights, offset = map(row_floats, self[1:4])
+        if weights is None and (xp.on_host or weighted):
+            weights = xp.ones(len(y), y.dtype)
+        rows = design.fill(y, y[0] if xp.on_host else 0), design.fill(weights), design.fill(offset)
+        return Inputs(design, *rows, *floats(self[4:]))
 
-    def shares(self) -> Array:
-        """The weights, scaled to sum to 1."""
-        if self.weights is None:
-            return jnp.full(len(self.y), 1 / len(self.y), self.y.dtype)
-        return self.weights / self.weights.sum()
-
-    def valid(self, model: Model) -> Array:
-        """Whether the values can be fitted. A NaN in X shows later, in the first pass over it."""
-        checks = [models.valid_labels(model, self.y)]
-        for amount in (self.weights, self.l2, self.l1):
-            if amount is not None:
-                checks.append((amount >= 0) & (amount < jnp.inf))
-        if self.weights is not None:
-            checks.append(divide(1, self.weights.sum()) > 0)
-        if self.offset is not None:
-            checks.append(jnp.isfinite(self.offset))
+    def valid_penalties(self) -> Array:
+        checks = [(a >= 0) & (a < np.inf) for a in (self.l2, self.l1) if a is not None]
         if self.lower is not None:
-            checks += [self.lower <= self.upper, self.lower < jnp.inf, self.upper > -jnp.inf]
-        return jnp.stack([check.all() for check in checks]).all()
+            checks.append(
+                (self.lower <= self.upper) & (self.lower < np.inf) & (self.upper > -np.inf)
+            )
+        return reduce(and_, [check.all() for check in checks])
 
-    def standardized(self) -> "Inputs":
-        """Penalties as if each column that is not constant had a weighted variance of 1."""
-        variance = self.design(intercept=True).column_variance(self.shares())
-        variance = jnp.where(variance > 0, variance, 1)
-        l1 = None if self.l1 is None else self.l1 * jnp.sqrt(variance)
-        return self._replace(l2=self.l2 * variance, l1=l1)
+    def tallied(self, model: Model) -> tuple[Rows, Tally]:
+        """A NaN in X is not seen here. It shows in the first pass."""
+        shares, tally, _ = _tally(model, self.weights, self.y, self.offset)
+        rows = Rows(shares, self.y, self.offset)
+        return rows, tally._replace(valid=tally.valid & self.valid_penalties())
 
-    def design(self, intercept: bool) -> Design:
-        fixed = kind_of(self.X).conditioned(
-            lax.stop_gradient(self.X), intercept, weighted=self.weights is not None
+    def objective(self, settings: Settings) -> Objective:
+        """Of staged inputs, in the design's coordinates."""
+        rows, tally = self.tallied(settings.model)
+        variance = self.X.column_variance(rows.weights) if settings.standardize else None
+        penalty = self.penalty(settings, variance)
+        plain = Objective(self.X, place(rows), tally, penalty, settings.model)
+        return FirthObjective.of(plain) if settings.firth else plain
+
+    def penalty(self, settings: Settings, variance: Array | None) -> ElasticNet:
+        """With the columns' `variance`, as if each that is not constant had a variance of 1."""
+        design, scale = self.X, self.X.scale
+        unit = scale if variance is None else scale * xp.sqrt(xp.where(variance > 0, variance, 1))
+        return ElasticNet(
+            design.per_column(self.l2 * unit**2),
+            None if self.l1 is None else design.per_column(self.l1 * unit),
+            None if self.lower is None else design.per_column(self.lower / scale, -np.inf),
+            None if self.upper is None else design.per_column(self.upper / scale, np.inf),
+            settings.penalizes_all,
         )
-        return replace(fixed, X=self.X)
 
-    def objective(self, model: Model, design: Design, firth: bool = False) -> Objective:
-        """The problem in the coordinates of `design`."""
-        scale = design.scale
-        penalty = Penalty(
-            design.pad(self.l2 * scale**2),
-            None if self.l1 is None else design.pad(self.l1 * scale),
-            None if self.lower is None else design.pad(self.lower / scale, -jnp.inf),
-            None if self.upper is None else design.pad(self.upper / scale, jnp.inf),
-        )
-        targets = models.targets(model, self.y)
-        plain = Objective(design, targets, self.shares(), self.offset, penalty, model)
-        return FirthObjective.of(plain, self.total_weight()) if firth else plain
+
+def tally_rows(model: Model, weights: Array | None, y: Array, offset: Array | None) -> Found:
+    valid = model.valid_labels(y)
+    if weights is None:
+        weight, shares = xp.real(len(y)), xp.full(len(y), 1 / len(y), y.dtype)
+    else:
+        weight = weights.sum()
+        shares, valid = weights / weight, valid & (weights >= 0)
+    valid, mean_offset = valid.all() & (weight > 0) & (weight < np.inf), None
+    if offset is not None:
+        valid &= xp.isfinite(offset).all()
+        mean_offset = (along_rows(shares, offset) * offset).sum(axis=0)
+    summary = model.summarize(y, shares)
+    return Found(shares, Tally(valid, weight, (shares * shares).sum(), summary, mean_offset))
+
+
+_tally = cheap_kernel(tally_rows)

@@ -4,24 +4,29 @@
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, reduce
+from operator import add, itemgetter
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import along_rows, cross, inner
-from jaxlogit._src.basics.models import Linear, Model, Softmax
+from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.linear_cg import Operator
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params
-from jaxlogit._src.design import Design
-from jaxlogit._src.problem.penalties import Penalty
-
-Hessian = Callable[[Array], tuple[Array, Any]]
-"""From a direction to the Hessian times it, and how it moves the logits."""
+from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.design import Design, take_rows
+from jaxlogit._src.design.whitening import Gram
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.kernels import Found, cheap_row_map, kernel, row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.problem.penalties import ElasticNet
 
 
 class Point(NamedTuple):
@@ -31,77 +36,190 @@ class Point(NamedTuple):
     value: Array
     gradient: Array
     """Of the smooth part: it leaves out L1."""
-    logits: Any = None
+    product: Any = None
+    """`A @ theta`, where there is room to keep it."""
+    sums: Any = None
+    """`CurvatureSums`, if the objective asks for them."""
 
     @property
     def finite(self) -> Array:
         return (
-            jnp.isfinite(self.value)
-            & (jnp.isfinite(self.gradient) & jnp.isfinite(self.theta)).all()
+            xp.isfinite(self.value) & (xp.isfinite(self.gradient) & xp.isfinite(self.theta)).all()
         )
+
+
+class Rows(NamedTuple):
+    """What each row has beside its features."""
+
+    weights: Array
+    """They sum to 1."""
+    y: Array
+    offset: Array | None
+
+
+class Tally(NamedTuple):
+    """All that the steering needs to know of the `Rows`."""
+
+    valid: Array
+    weight: Array
+    """The total, before the weights were scaled."""
+    concentration: Array
+    """The sum of the squared weights: 1 over the effective number of rows."""
+    labels: Array
+    """The model's summary."""
+    mean_offset: Array | None
+
+
+class Curvature(NamedTuple):
+    """The rows' weighted Hessians in logit space."""
+
+    variance: Array
+    """Their diagonals."""
+    total: Array
+    """Their traces."""
+    factors: tuple[Array, Array | None]
+    """A weight and, if the classes are coupled, the model's own `curvature`."""
+
+
+class CurvatureSums(NamedTuple):
+    """What a pass can add up beside the gradient, so that no later one has to."""
+
+    variance: Array
+    """Class by class."""
+    hessian: Array | None
+    """As `Objective.data_hessian` gives it."""
+    moments: tuple[Array, Array] | None
+    """If there is no `hessian`, as `Matrix.moments` gives them."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Objective:
     design: Design
-    targets: Array
-    weights: Array
-    """They sum to 1."""
-    offset: Array | None
-    penalty: Penalty
-    model: Model = field(metadata={"static": True})
+    rows: Rows
+    tally: Tally
+    penalty: ElasticNet
+    model: Any
+    sums: Literal["hessian", "moments"] | None = field(
+        default=None, kw_only=True, metadata={"static": True}
+    )
+    """Where a pass costs much more than its products, what else each evaluation adds up."""
 
     convex = True
+    sample: ClassVar[Any] = None
+    """Where passes are dear, the same objective on some of the rows."""
 
     @property
     def can_separate(self) -> bool:
         """Whether this kind of objective can lack a finite optimum."""
-        return not isinstance(self.model, Linear)
+        return self.model.has_classes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.design.width, *models.class_shape(self.model))
+        return (self.design.width, *self.model.logit_shape)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def work(self) -> int:
+        """The products in a pass."""
+        return self.design.n_rows * self.size
+
+    def default_method(self, lanes_share_X: bool) -> plan.Method:
+        design, matrix = self.design, self.design.matrix
+        if lanes_share_X or not matrix.has_blocks:
+            return plan.MATRIX_FREE
+        return plan.default_method(design.n_rows, design.width, self.size, matrix.can_take_rows)
+
+    def takes_newton_steps(self, lanes_share_X: bool) -> bool:
+        return not self.penalty.smooth or self.default_method(lanes_share_X).hessian == "factored"
+
+    def summing_hessian(self) -> "Objective":
+        """If that is cheap, and if there are launches to be saved."""
+        lanes = 1 if xp.active is None else len(xp.active)
+        cheap = plan.hessian_is_cheap(lanes * self.design.n_rows, self.size, self.penalty.smooth)
+        applies = xp.on_host and self.design.matrix.has_blocks and self.convex
+        return replace(self, sums="hessian") if cheap and applies else self
+
     def evaluate(self, theta: Array) -> Point:
-        def respond(z: Array, weights: Array, y: Array, offset: Any) -> tuple[Array, Array]:
-            def mean_loss(z: Array) -> Array:
-                return inner(weights, models.row_loss(self.model, models.add_offset(z, offset), y))
-
-            value, slope = jax.value_and_grad(mean_loss)(z)
-            return slope, value
-
-        z, gradient, value = self.design.sweep(
-            theta, respond, self.weights, self.targets, self.offset
+        theta, design, sums = xp.rounded(theta), self.design, None
+        if self.sums is None:
+            z, gradient, value = design.sweep(theta, Partial(_loss, self.model), *self.rows)
+        else:
+            how = Static((self.model, self.sums))
+            z, (value, gradient, sums), _ = _evaluate(
+                how, design.matrix, self.rows, design.widen(theta)
+            )
+            gradient = design.trim(gradient)
+            if sums.hessian is not None:
+                sums = CurvatureSums(sums.variance, design.trim(sums.hessian, 1, 3), None)
+        value, gradient = (
+            value + self.penalty.value(theta),
+            gradient + self.penalty.hessian_times(theta),
         )
-        gradient += jax.grad(self.penalty.ridge)(theta)
-        return Point(
-            theta, value + self.penalty.value(theta), gradient, models.add_offset(z, self.offset)
-        )
+        return Point(theta, value, gradient, z, sums)
 
-    def curvature_at(self, point: Point) -> Array:
-        return models.row_curvature(self.model, point.logits)
+    def logits(self, point: Point) -> Array:
+        return add_offset(point.product, self.rows.offset)
 
-    def variance(self, curvature: Array) -> Array:
-        """Each row's weighted curvature, class by class."""
-        return along_rows(self.weights, curvature) * models.row_variance(self.model, curvature)
+    def logits_at(self, theta: Array) -> Array:
+        return add_offset(self.design.times(theta), self.rows.offset)
 
-    def hessian_times(self, curvature: Array, direction: Array) -> tuple[Array, Array]:
-        """The Hessian times `direction`, and how `direction` moves the logits."""
+    def curvature_at(self, point: Point) -> Curvature:
+        return self.curvature_of(self.logits(point))
 
-        def respond(dz: Array, weights: Array, curvature: Array) -> tuple[Array, None]:
-            pull = models.row_hessian_times(self.model, curvature, dz)
-            return along_rows(weights, dz) * pull, None
+    def curvature_of(self, logits: Array) -> Curvature:
+        return _curvature(self.model, logits, self.rows)
 
-        dz, product, _ = self.design.sweep(direction, respond, self.weights, curvature)
-        return product + self.penalty.hessian_times(direction), dz
+    def data_hessian_times(self, curvature: Curvature, direction: Array) -> Array:
+        """Without the penalty's part."""
+        return self.design.sweep(
+            direction, Partial(respond_to_move, self.model), *curvature.factors
+        )[1]
 
-    def hessian(self, point: Point) -> Hessian:
-        return partial(self.hessian_times, self.curvature_at(point))
+    def hessian(self, point: Point) -> Operator:
+        if self.penalty.smooth or self.sums != "hessian":
+            data = partial(self.data_hessian_times, self.curvature_at(point))
+        else:
+            # An active set takes hundreds of products, which need not each be a pass.
+            matrix = point.sums.hessian.reshape(self.size, self.size)
+
+            def data(v: Array) -> Array:  # type: ignore[misc]
+                return xp.matmul(matrix, v.T.ravel()).reshape(v.shape[::-1]).T
+
+        return lambda direction: data(direction) + self.penalty.hessian_times(direction)
+
+    def moments_at(self, point: Point) -> tuple[Array, Array, Array]:
+        """`Design.moments` of the rows' variances. The first are of use only beside an intercept."""
+        if point.sums is None:
+            return self.design.moments(self.curvature_at(point).variance)
+        variance, hessian, moments = point.sums
+        if hessian is not None:
+            own = [hessian[c, :, c] for c in range(len(hessian))]
+            moments = [
+                xp.stack([f(block) for block in own], 1) for f in (itemgetter(0), xp.diagonal)
+            ]
+        return variance, *(a.reshape(self.shape) for a in moments)
+
+    def gram_at(self, point: Point) -> Gram:
+        """Of the data's Hessian, the sum of the classes' own blocks."""
+        if self.sums != "hessian":
+            return partial(self.design.gram, self.curvature_at(point).total)
+
+        def gram(basis: Array | None) -> Array:
+            if basis is not None:
+                return self.design.gram(self.curvature_at(point).total, basis)
+            hessian = point.sums.hessian
+            return reduce(add, [hessian[c, :, c] for c in range(len(hessian))])
+
+        return gram
+
+    def data_hessian(self, curvature: Curvature, basis: Array | None) -> Array:
+        """For the columns `A @ basis`, as `(classes, width, classes, width)`."""
+        design, basis = self.design, self.design.widen(basis, 0, 1)
+        return design.trim(_hessian(self.model, design.matrix, basis, curvature.factors).sums, 1, 3)
 
     def residual(self, point: Point) -> tuple[Array, Array | None]:
         """The gradient that is zero at the optimum, and under L1 or bounds, what is open."""
@@ -110,63 +228,133 @@ class Objective:
         face = self.penalty.face(point.theta, point.gradient)
         return face.open * self.centre(point.gradient + face.slope), face.open
 
-    def centre(self, theta: Array) -> Array:
-        """Softmax sees only differences between classes: drop the part common to all."""
-        if not isinstance(self.model, Softmax):
-            return theta
-        common = theta.mean(axis=-1, keepdims=True)
-        return theta - (common if self.penalty.smooth else self.penalty.plain[:, None] * common)
+    @property
+    def centre(self) -> "Centring":
+        restricted = self.model.coupled and not self.penalty.smooth
+        return Centring(self.model, self.penalty.plain if restricted else None)
 
-    def take(self, rows: Any, weights: Array) -> "Objective":
-        """The same objective over some rows, under new weights."""
-        targets, offset = jax.tree.map(
-            lambda a: a.at[rows].get(mode="promise_in_bounds"), (self.targets, self.offset)
-        )
-        design = self.design.take(rows)
-        return replace(self, design=design, targets=targets, weights=weights, offset=offset)
+    def take(self, rows: Array, factors: Array) -> "Objective":
+        """The same objective over some rows, with their weights multiplied by `factors`."""
+        weights, y, offset = (take_rows(a, rows) for a in self.rows)
+        taken = Rows(_multiply(weights, factors), y, offset)
+        return replace(self, design=self.design.take(rows), rows=taken)
 
-    def class_shares(self) -> Array:
-        """The weighted share of each class, with a binary target counted as two classes."""
-        if isinstance(self.model, Softmax):
-            return cross(self.weights, self.targets)
-        return jnp.stack([inner(self.weights, y) for y in (1 - self.targets, self.targets)])
+    def of_class(self, c: Array) -> "Objective":
+        """One of the problems that a model with `per_class` consists of."""
+        y = _class_column(self.model, self.rows.y, c)
+        offset, tally = self.rows.offset, self.tally
+        if offset is not None:
+            offset = _class_column(self.model, offset, c)
+            tally = tally._replace(mean_offset=xp.pick(tally.mean_offset, c))
+        tally = tally._replace(labels=xp.pick(tally.labels, c))
+        rows = Rows(self.rows.weights, y, offset)
+        return replace(self, rows=rows, tally=tally, model=self.model.per_class)
 
-    def class_targets(self) -> Array:
-        if isinstance(self.model, Softmax):
-            return self.targets
-        return jnp.stack([1 - self.targets, self.targets], axis=-1)
-
-    def has_empty_class(self) -> Array:
+    def has_empty_class(self) -> Any:
         """Whether an intercept has no finite optimum."""
         if not self.can_separate or not self.design.intercept:
-            return jnp.zeros((), bool)
-        return jnp.any(self.class_shares() == 0)
+            return np.False_
+        return (self.tally.labels == 0).any()
 
     def base_rate(self) -> Array:
         """The best parameters that use no feature, if there is no offset."""
-        theta = jnp.zeros(self.shape, self.weights.dtype)
+        theta = xp.zeros(self.shape)
         if not self.design.intercept:
             return theta
-        if isinstance(self.model, Linear):
-            level = inner(self.weights, self.targets)
-        else:
-            # The floor puts an empty class within any tolerance of its limit at once.
-            level = jnp.log(jnp.maximum(self.class_shares(), 1e-15))
-            level = level if isinstance(self.model, Softmax) else level[1] - level[0]
-        if self.offset is not None:
-            level -= jnp.sum(along_rows(self.weights, self.offset) * self.offset, axis=0)
-        return self.centre(theta.at[0].set(level))
+        level = self.model.start(self.tally.labels)
+        if self.tally.mean_offset is not None:
+            level = level - self.tally.mean_offset
+        return self.centre(xp.concatenate([level[None], theta[1:]]))
 
     def params(self, theta: Array) -> Params:
         """The user's parameters, with softmax classes centred where that changes nothing."""
+        if not self.model.coupled:
+            return self.as_tree(theta)
         free = along_rows(self.penalty.unpenalized, theta)
-        coef, intercept = self.design.to_user(jnp.where(free, self.centre(theta), theta))
-        if isinstance(self.model, Softmax):
-            intercept -= intercept.mean()
-        return Params(coef, intercept, self.model)
+        coef, intercept = self.design.to_user(xp.where(free, self.centre(theta), theta))
+        return Params(coef, intercept - intercept.mean(), self.model)
 
     def as_tree(self, theta: Array) -> Params:
         return Params(*self.design.to_user(theta), self.model)
 
     def from_tree(self, tree: Params) -> Array:
         return self.design.to_working(tree.coef, tree.intercept)
+
+
+class Centring(NamedTuple):
+    """Softmax sees only differences between classes: this drops the part common to all."""
+
+    model: Model
+    rows: Array | None
+    """If not all, the rows of `theta` in which that part is free."""
+
+    def __call__(self, theta: Array) -> Array:
+        if not self.model.coupled:
+            return theta
+        common = theta.mean(axis=-1, keepdims=True)
+        return theta - (common if self.rows is None else self.rows[:, None] * common)
+
+
+_add, _multiply = cheap_row_map(lambda a, b: a + b), cheap_row_map(lambda a, b: a * b)
+
+
+def add_offset(z: Array, offset: Array | None) -> Array:
+    return z if offset is None else _add(z, offset)
+
+
+def _loss(model: Model, z: Array, weights: Array, y: Array, offset: Any) -> tuple[Array, Array]:
+    def mean_loss(z: Array) -> Array:
+        return jnp.sum(weights * model.loss(add_offset(z, offset), model.targets(y)))
+
+    value, slope = jax.value_and_grad(mean_loss)(z)
+    return slope, value
+
+
+def respond_to_move(model: Model, dz: Array, weights: Array, own: Any) -> tuple[Array, None]:
+    """How the weighted slopes follow a move of the logits, from a `Curvature`'s `factors`."""
+    return along_rows(weights, dz) * (dz if own is None else model.hessian_times(own, dz)), None
+
+
+def _curvature(model: Model, z: Array, rows: Rows) -> Curvature:
+    found = _row_curvatures(model, z, rows.weights, rows.y)
+    if model.coupled:
+        return Curvature(found[0], found[1], (rows.weights, found[2]))
+    return Curvature(found, found, (found, None))
+
+
+@row_map
+def _row_curvatures(model: Model, z: Array, weights: Array, y: Array) -> Any:
+    own = model.curvature(z, model.targets(y))
+    variance = along_rows(weights, z) * model.variance(own)
+    return (variance, variance.sum(axis=1), own) if model.coupled else variance
+
+
+_class_column = row_map(lambda model, a, c: model.targets(a)[:, c])
+
+
+@kernel
+def _hessian(model: Model, matrix: Dense, basis: Any, factors: tuple[Array, Any]) -> Found:
+    def of_block(block: Array, weights: Array, own: Array) -> Array:
+        block = block if basis is None else xp.matmul(block, basis)
+
+        def against(one_class: Array) -> Array:
+            response = weights[:, None] * model.hessian_times(own, one_class)
+            return xp.cross(block, response[:, :, None] * block[:, None, :])
+
+        return lax.map(against, jnp.eye(own.shape[1]))
+
+    if model.coupled:
+        return Found(sums=matrix.total(of_block, *factors))
+    return Found(sums=matrix.gram(factors[0], basis)[None, :, None])
+
+
+@kernel
+def _evaluate(how: Static, matrix: Dense, rows: Rows, theta: Array) -> Found:
+    model, wanted = how.value
+    z, gradient, value = matrix.sweep(theta, partial(_loss, model), *rows)
+    curvature = _curvature(model, add_offset(z, rows.offset), rows)
+    hessian = _hessian(model, matrix, None, curvature.factors).sums if wanted == "hessian" else None
+    moments = matrix.moments(curvature.variance) if hessian is None else None
+    return Found(
+        z, (value, gradient, CurvatureSums(curvature.variance.sum(axis=0), hessian, moments))
+    )

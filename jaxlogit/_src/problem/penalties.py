@@ -1,11 +1,14 @@
 """The penalties and bounds of the objective."""
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import along_rows, epsilon, inner
+from jaxlogit._src.basics.arrays import along_rows, epsilon
+from jaxlogit._src.execution.namespace import xp
 
 
 class Face(NamedTuple):
@@ -19,37 +22,50 @@ class Face(NamedTuple):
     """The coefficients that are free to move: not held at zero or at a bound."""
 
 
-class Penalty(NamedTuple):
-    """One value for each row of the coefficients, or None for a term that is absent."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ElasticNet:
+    """L2, L1 and bounds: one value for each row of the coefficients, or None if absent."""
 
     l2: Array
     l1: Any = None
     lower: Any = None
     upper: Any = None
+    on_every_feature: bool = field(default=False, metadata={"static": True})
+    """Known before any tracing, so that no test for separation need be compiled."""
 
     @property
     def smooth(self) -> bool:
         return self.l1 is None and self.lower is None
 
-    def ridge(self, coef: Array) -> Array:
-        return inner(self.hessian_times(coef), coef) / 2
-
     def value(self, coef: Array) -> Array:
         if self.l1 is None:
             return self.ridge(coef)
         # Unlike `abs`, this has the subgradient 0 at 0.
-        return self.ridge(coef) + inner(along_rows(self.l1, coef) * jnp.sign(coef), coef)
+        return self.ridge(coef) + xp.inner(along_rows(self.l1, coef) * xp.sign(coef), coef)
+
+    def prox(self, coef: Array, step: Any) -> Array:
+        """The minimizer of `step * value(x) + |x - coef|**2 / 2` within the bounds."""
+        if self.l1 is not None:
+            reach = step * along_rows(self.l1, coef)
+            coef = coef - xp.clip(coef, -reach, reach)
+        coef = coef / (1 + step * along_rows(self.l2, coef))
+        return coef if self.lower is None else xp.clip(coef, *self.box(coef))
+
+    def ridge(self, coef: Array) -> Array:
+        return xp.inner(self.hessian_times(coef), coef) / 2
 
     def hessian_times(self, direction: Array) -> Array:
+        """Of the smooth part, of which it is the gradient too."""
         return along_rows(self.l2, direction) * direction
 
     @property
     def plain(self) -> Array:
         """The rows with no kink and no bound."""
-        plain = jnp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
+        plain = xp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
         if self.lower is None:
             return plain
-        return plain & (self.lower == -jnp.inf) & (self.upper == jnp.inf)
+        return plain & (self.lower == -np.inf) & (self.upper == np.inf)
 
     @property
     def unpenalized(self) -> Array:
@@ -57,12 +73,9 @@ class Penalty(NamedTuple):
 
     def box(self, like: Array) -> tuple[Array, Array]:
         if self.lower is None:
-            return jnp.full_like(like, -jnp.inf), jnp.full_like(like, jnp.inf)
-        zeros = jnp.zeros_like(like)
+            return xp.full(like.shape, -np.inf), xp.full(like.shape, np.inf)
+        zeros = xp.zeros(like.shape)
         return along_rows(self.lower, like) + zeros, along_rows(self.upper, like) + zeros
-
-    def clip(self, coef: Array) -> Array:
-        return coef if self.lower is None else jnp.clip(coef, *self.box(coef))
 
     def interior(self, coef: Array) -> Array:
         """The coefficients that are at no kink and no bound."""
@@ -75,15 +88,15 @@ class Penalty(NamedTuple):
     def face(self, coef: Array, gradient: Array) -> Face:
         """`gradient` is that of the smooth part of the objective."""
         lower, upper = self.box(coef)
-        slope = jnp.zeros_like(coef)
+        slope = xp.zeros(coef.shape)
         if self.l1 is not None:
             l1 = along_rows(self.l1, coef)
-            positive = jnp.where(coef == 0, gradient < 0, coef > 0)
-            slope = jnp.where(positive, l1, -l1)
-            lower = jnp.where((l1 > 0) & positive, jnp.maximum(lower, 0), lower)
-            upper = jnp.where((l1 > 0) & ~positive, jnp.minimum(upper, 0), upper)
-        pull = gradient + slope
-        # A pull that is only rounding must not turn an exact zero into a tiny number.
-        noise = 32 * epsilon(coef) * jnp.abs(slope)
-        held = ((coef <= lower) & (pull >= -noise)) | ((coef >= upper) & (pull <= noise))
+            positive = (coef > 0) | ((coef == 0) & (gradient < 0))
+            slope = xp.where(positive, l1, -l1)
+            lower = xp.where((l1 > 0) & positive, xp.maximum(lower, 0), lower)
+            upper = xp.where((l1 > 0) & ~positive, xp.minimum(upper, 0), upper)
+        total = gradient + slope
+        # A gradient that is only rounding must not turn an exact zero into a tiny number.
+        noise = 32 * epsilon() * xp.abs(slope)
+        held = ((coef <= lower) & (total >= -noise)) | ((coef >= upper) & (total <= noise))
         return Face(lower, upper, slope, ~held)

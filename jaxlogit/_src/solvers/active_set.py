@@ -6,18 +6,21 @@ coefficients, and closes those that reach a side. That is where exact zeros come
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, epsilon, inner, select
-from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.curvature.base import Operator, Preconditioner
+from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.control import select, while_loop
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.penalties import Face
-from jaxlogit._src.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
+from jaxlogit._src.solvers.line_search import falls_enough
 
 _MAX_CYCLES = 10
 _MAX_INNER_STEPS = 100
@@ -32,19 +35,35 @@ class _Model(NamedTuple):
     open: Array
 
 
+class _Trials(NamedTuple):
+    best: Any
+    length: Array
+    count: Any
+    goes_on: Any
+
+
+def _repeat(trial: Any, first: Any, wanted: Any) -> Any:
+    start = _Trials(first, xp.real(1), np.int32(0), wanted)
+    return while_loop(lambda trials: trials.goes_on, trial, start).best
+
+
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class ActiveSet(Solver):
     hessian = "diagonal"
 
+    @property
+    def needs(self) -> set[Need]:
+        return set()
+
     def step(
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
-        assert isinstance(problem, Objective)
-        face = problem.penalty.face(point.theta, point.gradient)
-        target = _minimize_model(problem, point, face, preconditioner)
-        after = _backtrack(problem, point, face, target)
-        return Step(after, state, jnp.any(after.theta != point.theta))
+        objective = cast(Objective, problem)
+        face = objective.penalty.face(point.theta, point.gradient)
+        target = _minimize_model(objective, point, face, preconditioner)
+        after = _backtrack(objective, point, face, target)
+        return Step(after, state, (after.theta != point.theta).any())
 
 
 def _minimize_model(
@@ -52,84 +71,67 @@ def _minimize_model(
 ) -> Array:
     hessian = objective.hessian(point)
     start = _Model(point.theta, objective.centre(point.gradient + face.slope), face.open)
-    size = inner(start.gradient, preconditioner.within(face.open).solve(start.gradient))
-    enough = size * jnp.clip(jnp.sqrt(size), 1e-4, 1e-2)
+    size = xp.inner(start.gradient, preconditioner.within(face.open).solve(start.gradient))
+    enough = size * xp.clip(xp.sqrt(size), 1e-4, 1e-2)
 
-    def cycle(state: tuple[_Model, Array, Array]) -> tuple[_Model, Array, Array]:
-        model, cycles, _ = state
-
-        def operator(v: Array) -> tuple[Array, Array]:
-            product = hessian(v)[0]
-            return model.open * product, product
+    def cycle(cycles: _Trials) -> _Trials:
+        model = cycles.best
 
         def unfinished(progress: Progress) -> Array:
             # Far outside the box the direction will be cut anyway, and more steps are wasted.
             reached = model.theta + progress.solution
-            cut = reached - jnp.clip(reached, face.lower, face.upper)
-            inside = inner(cut, cut) < 0.25 * inner(progress.solution, progress.solution)
+            cut = reached - xp.clip(reached, face.lower, face.upper)
+            inside = xp.inner(cut, cut) < 0.25 * xp.inner(progress.solution, progress.solution)
             return (progress.remaining > enough) & inside
 
-        newton = conjugate_gradients(
-            operator,
-            -model.gradient * model.open,
-            preconditioner.within(model.open).solve,
-            unfinished,
-            _MAX_INNER_STEPS,
-        )
-        after = _projected_search(lambda v: hessian(v)[0], model, face, newton)
-        return after, cycles + 1, jnp.any(after.open != model.open) & (cycles + 1 < _MAX_CYCLES)
+        rhs, solve = -model.gradient * model.open, preconditioner.within(model.open).solve
+        newton = conjugate_gradients(hessian, rhs, solve, unfinished, _MAX_INNER_STEPS, model.open)
+        after, count = _projected_search(hessian, model, face, newton), cycles.count + 1
+        closed_some = (after.open != model.open).any()
+        return _Trials(after, cycles.length, count, closed_some & (count < _MAX_CYCLES))
 
-    initial = (start, jnp.int32(0), jnp.ones((), bool))
-    return lax.while_loop(lambda state: state[2], cycle, initial)[0].theta
+    return _repeat(cycle, start, np.True_).theta
 
 
 def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Progress) -> _Model:
     """Shorten the step until its projection onto the box lowers the model."""
     direction = newton.solution
-    side = jnp.where(direction > 0, face.upper, face.lower)
-    room = jnp.where(direction == 0, jnp.inf, (side - model.theta) / direction)
-    first_side = jnp.minimum(room.min(), 1)
+    side = xp.where(direction > 0, face.upper, face.lower)
+    room = xp.where(direction == 0, np.inf, (side - model.theta) / direction)
+    first_side = xp.minimum(room.min(), 1)
 
     def at(length: Array) -> tuple[Array, Array]:
         stopped = room <= length
-        return jnp.where(stopped, side, model.theta + length * direction), model.open & ~stopped
+        return xp.where(stopped, side, model.theta + length * direction), model.open & ~stopped
 
-    def trial(state: tuple[_Model, Array, Array]) -> tuple[_Model, Array, Array]:
-        best, length, _ = state
-        theta, still_open = at(length)
+    def trial(trials: _Trials) -> _Trials:
+        theta, still_open = at(trials.length)
         move = theta - model.theta
-        change = hessian(move)
-        slope = inner(model.gradient, move)
-        lower = (slope < 0) & (inner(move, change) / 2 < -0.99 * slope)
-        tried = _Model(theta, model.gradient + change, still_open)
-        return (
-            select(lower, tried, best),
-            length / 3,
-            ~lower & (length > jnp.maximum(3 * first_side, 0.01)),
-        )
+        change, slope = hessian(move), xp.inner(model.gradient, move)
+        lower = (slope < 0) & (xp.inner(move, change) / 2 < -0.99 * slope)
+        best = select(lower, _Model(theta, model.gradient + change, still_open), trials.best)
+        goes_on = ~lower & (trials.length > xp.maximum(3 * first_side, 0.01))
+        return _Trials(best, trials.length / 3, trials.count, goes_on)
 
     # Up to the first side the path is straight, and needs no product.
     theta, still_open = at(first_side)
     straight = _Model(theta, model.gradient + first_side * newton.image, still_open)
-    initial = (straight, jnp.ones_like(first_side), first_side < 1)
-    return lax.while_loop(lambda state: state[2], trial, initial)[0]
+    return _repeat(trial, straight, first_side < 1)
 
 
 def _backtrack(objective: Objective, point: Point, face: Face, target: Array) -> Point:
     direction = target - point.theta
-    first_slope = inner(point.gradient + face.slope, direction)
-    rounding = 16 * epsilon(point.value) * jnp.abs(point.value)
+    first_slope = xp.inner(point.gradient + face.slope, direction)
 
-    def trial(state: tuple[Point, Array, Array, Array]) -> tuple[Point, Array, Array, Array]:
-        best, length, trials, _ = state
-        between = jnp.clip(point.theta + length * direction, face.lower, face.upper)
-        tried = objective.evaluate(jnp.where(trials == 0, target, between))
-        slope = inner(tried.gradient + face.slope, direction)
-        falls = tried.value <= point.value + 1e-4 * length * first_slope + rounding
+    def trial(trials: _Trials) -> _Trials:
+        between = xp.clip(point.theta + trials.length * direction, face.lower, face.upper)
+        tried = objective.evaluate(select(trials.count == 0, target, between))
+        slope = xp.inner(tried.gradient + face.slope, direction)
+        falls = falls_enough(point, tried, trials.length * first_slope)
         accepted = tried.finite & ((slope <= 0) | (falls & (slope < -first_slope)))
-        shrink = jnp.clip(jnp.nan_to_num(divide(-first_slope, slope - first_slope)), 0.1, 0.5)
-        goes_on = ~accepted & (trials < _MAX_HALVINGS)
-        return select(accepted, tried, best), length * shrink, trials + 1, goes_on
+        shrink = xp.clip(divide(-first_slope, slope - first_slope), 0.1, 0.5)
+        goes_on = ~accepted & (trials.count < _MAX_HALVINGS)
+        best = select(accepted, tried, trials.best)
+        return _Trials(best, trials.length * shrink, trials.count + 1, goes_on)
 
-    initial = (point, jnp.ones_like(first_slope), jnp.int32(0), first_slope < 0)
-    return lax.while_loop(lambda state: state[3], trial, initial)[0]
+    return _repeat(trial, point, first_slope < 0)

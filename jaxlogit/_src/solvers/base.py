@@ -3,19 +3,28 @@
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+import numpy as np
 from jax import Array
 
+from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.problem.objective import Hessian, Point
+from jaxlogit._src.problem.objective import Point
+
+Need = Literal["smooth", "rows", "dense X", "one device", "few parameters"]
 
 
 class Problem(Protocol):
     @property
     def convex(self) -> bool: ...
 
+    @property
+    def work(self) -> int: ...
+
     def evaluate(self, theta: Array) -> Point: ...
 
-    def hessian(self, point: Point) -> Hessian: ...
+    def hessian(self, point: Point) -> Operator: ...
+
+    def params(self, theta: Array) -> Any: ...
 
     def as_tree(self, theta: Array) -> Any: ...
 
@@ -25,7 +34,7 @@ class Problem(Protocol):
 class Step(NamedTuple):
     point: Point
     state: Any
-    moved: Array
+    moved: Any
     """False if the solver found no way forward."""
 
 
@@ -38,11 +47,24 @@ class Solver:
 
     hessian: ClassVar[Literal["cholesky", "qr", "diagonal", "none"]] = "none"
     """The factorization that the driver renews before every step, if any."""
-    dense: ClassVar[bool] = False
-    """It holds a matrix with a row and a column for each parameter."""
     has_learning_rate: ClassVar[bool] = False
-    """Such a solver starts from zeros, on the user's own parameters, and need not descend."""
-    default_max_iter: ClassVar[int] = 5000
+    """Such a solver starts from zeros, on the user's own parameters, and need not descend.
+
+    It takes many cheap steps, so they are always traced, and may call any JAX code.
+    """
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def needs(self) -> set[Need]:
+        """Of a problem. One that lacks any is refused."""
+        return {"smooth"}
+
+    @property
+    def default_max_iter(self) -> int:
+        return 5000
 
     def init(self, problem: Problem, point: Point) -> Any:
         return ()
@@ -52,9 +74,9 @@ class Solver:
     ) -> Step:
         raise NotImplementedError
 
-    def valid(self) -> Array | bool:
+    def valid(self) -> Any:
         """Whether its traced settings can be used."""
-        return True
+        return np.True_
 
     def user_code(self) -> Callable[[Any], Any] | None:
         """A function of the parameters that calls whatever functions the user supplied."""

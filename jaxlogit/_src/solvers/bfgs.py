@@ -1,15 +1,18 @@
 """BFGS on a dense inverse Hessian (Nocedal and Wright, Numerical Optimization, algorithm 6.1)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, inner, matmul
+from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.control import vmap, where_needed
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
-from jaxlogit._src.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 
 
@@ -21,11 +24,13 @@ class BFGS(Solver):
     It starts from the columns' means and spreads, so their units do not matter.
     """
 
-    dense = True
+    @property
+    def needs(self) -> set[Need]:
+        return {"smooth", "few parameters"}
 
-    def init(self, problem: Problem, point: Point) -> tuple[Array, Array]:
+    def init(self, problem: Problem, point: Point) -> tuple[Array, Any]:
         size = point.theta.size
-        return jnp.zeros((size, size), point.theta.dtype), jnp.ones((), bool)
+        return xp.zeros((size, size)), np.True_
 
     def step(
         self,
@@ -36,16 +41,20 @@ class BFGS(Solver):
     ) -> Step:
         learnt, restart = state
         shape, size = point.theta.shape, point.theta.size
-        units = jnp.eye(size, dtype=learnt.dtype).reshape(size, *shape)
-        inverse = jnp.where(
-            restart, jax.vmap(preconditioner.by_columns)(units).reshape(size, size), learnt
-        )
-        direction = -matmul(inverse, point.gradient.ravel()).reshape(shape)
+
+        def first_guess() -> Array:
+            units = xp.eye(size).reshape(size, *shape)
+            return vmap(
+                lambda unit, scaling: scaling.by_columns(unit).ravel(), units, preconditioner
+            )
+
+        inverse = where_needed(restart, first_guess, learnt)
+        direction = -xp.matmul(inverse, point.gradient.ravel()).reshape(shape)
         after, moved = line_search(problem, point, direction)
         step, change = (
             (after.theta - point.theta).ravel(),
             (after.gradient - point.gradient).ravel(),
         )
-        weight, guess = divide(1, inner(step, change)), matmul(inverse, change)
-        half = jnp.outer(weight * step, (1 + weight * inner(change, guess)) / 2 * step - guess)
+        weight, guess = divide(1, xp.inner(step, change)), xp.matmul(inverse, change)
+        half = weight * step[:, None] * ((1 + weight * xp.inner(change, guess)) / 2 * step - guess)
         return Step(after, (inverse + half + half.T, ~moved), moved)

@@ -6,86 +6,79 @@ condition inside one loop would run it at every step.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, only_if, select
+from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import select, where_needed, while_loop
+from jaxlogit._src.execution.kernels import Found, kernel, row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import LARGE
 from jaxlogit._src.problem.objective import Point
+from jaxlogit._src.solvers import history
 from jaxlogit._src.solvers.base import Problem, Solver
+from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.stopping.certificate import Verdict
 
-_PATIENCE = 30
-"""Steps that improve neither the objective nor its estimated gap, before a descent has stalled."""
+Tick = Callable[[Array, Array], None] | None
+"""Told of each iteration and its objective."""
 
 
-class Judge(Protocol):
-    @property
-    def tol(self) -> Array: ...
-
-    def goal(self, point: Point) -> Array: ...
-
-    def estimate(self, point: Point, preconditioner: Preconditioner, cautious: bool) -> Array: ...
-
-    def examine(self, point: Point, preconditioner: Preconditioner, wanted: Array) -> Verdict: ...
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Schedule:
-    max_iter: int
-    first_round: int = 2
+class Search:
+    problem: Problem
+    judge: Any
+    """A `GapCertificate`, or anything with the same `tol` and methods."""
+    solver: Solver
+    max_iter: int = field(metadata={"static": True})
+    recorder: Recorder = field(default_factory=Recorder)
+    first_round: int = field(default=2, metadata={"static": True})
     """Its steps. Each later round doubles the total."""
-    eager: bool = False
+    cautious: bool = field(default=False, metadata={"static": True})
     """Steps cost no more than examining does: go on until the cautious estimate passes too."""
-    record: Callable[[Array, Array], Any] = lambda theta, value: None
-    """The pytree of floats that the history keeps, from `theta` and the objective."""
-    tick: Callable[[Array, Array], None] | None = None
-    """Told of each iteration and its objective."""
+    patience: int = field(default=30, metadata={"static": True})
+    """Steps that improve neither the objective nor its estimated gap, before a descent stalls."""
 
 
 class Outcome(NamedTuple):
     theta: Array
     value: Array
     gap: Array
-    n_iter: Array
-    status: Array
+    n_iter: Any
+    status: Any
     history: Any
-    rose: Array
+    rose: Any
     """The objective ended above where it began."""
-    separating: Any
+    separating: Array
 
     @classmethod
     def blank(cls, point: Point) -> "Outcome":
         """Of a search that has not begun."""
-        zero, verdict = jnp.int32(0), Verdict.unexamined(point)
+        verdict, status = Verdict.unexamined(point), np.int32(Status.MAX_ITER)
         return cls(
-            point.theta,
-            point.value,
-            verdict.gap,
-            zero,
-            zero,
-            None,
-            verdict.solved,
-            verdict.separating,
+            *point[:2], verdict.gap, np.int32(0), status, None, np.False_, verdict.separating
         )
 
 
 class _Walk(NamedTuple):
     point: Point
     state: Any
-    n_iter: Array
+    n_iter: Any
     history: Any
     estimate: Array
     least_value: Array
     least_estimate: Array
-    idle: Array
-    diverged: Array
+    idle: Any
+    diverged: Any
 
 
 class _Run(NamedTuple):
@@ -93,121 +86,148 @@ class _Run(NamedTuple):
     verdict: Verdict
     trigger: Array
     """After a false alarm, how low the estimate must fall before the next examination."""
-    running: Array
+    running: Any
+
+
+class _Round(NamedTuple):
+    search: Search
+    preconditioner: Preconditioner
+    trigger: Array
+    first: Any
+    last: Any
+
+    def stepping(self, walk: _Walk) -> Array:
+        goes_on = ~_looks_solved(self.search, walk, self.trigger) & ~_ended(self.search, walk)
+        goes_on &= walk.idle < _setback(self.search)
+        return ((walk.n_iter == self.first) | goes_on) & ~walk.diverged & (walk.n_iter < self.last)
+
+    def advance(self, walk: _Walk) -> _Walk:
+        search, n_iter = self.search, walk.n_iter + 1
+        problem, solver = search.problem, search.solver
+        point, state, moved = solver.step(problem, walk.point, walk.state, self.preconditioner)
+        entry = search.recorder.entry(problem, point.theta, point.value)
+        records = None if entry is None else history.write(walk.history, n_iter, entry)
+        estimate = search.judge.estimate(problem, point, self.preconditioner, search.cautious)
+        least = xp.minimum(point.value, walk.least_value), xp.minimum(estimate, walk.least_estimate)
+        after = _Walk(point, state, n_iter, records, estimate, *least, walk.idle, walk.diverged)
+        if solver.has_learning_rate:
+            return select(point.finite, after, walk._replace(diverged=np.True_))
+        better = (point.value < walk.least_value) | (estimate < 0.9 * walk.least_estimate)
+        idle = select(
+            moved, select(better, np.int32(0), walk.idle + 1), walk.idle + _setback(search)
+        )
+        return after._replace(idle=idle)
+
+
+def _setback(search: Search) -> int:
+    """The patience that a failed step costs: it gets one more try, from a cleared memory."""
+    return max(search.patience // 2, 1)
+
+
+def _ended(search: Search, walk: _Walk) -> Array:
+    stalled = (walk.idle >= search.patience) & (search.judge.tol != 0)
+    return (walk.n_iter >= search.max_iter) | stalled | walk.diverged
+
+
+def _looks_solved(search: Search, walk: _Walk, trigger: Array) -> Array:
+    within = (walk.estimate <= trigger) & (walk.estimate <= search.judge.goal(walk.point))
+    return within & (search.judge.tol != 0)
+
+
+@partial(kernel, cache=LARGE)
+def _compiled_steps(round: _Round, walk: _Walk) -> Found:
+    walk = while_loop(round.stepping, round.advance, walk)
+    rest = walk._replace(state=None, point=walk.point._replace(product=None))
+    return Found((walk.state, walk.point.product), rest)
+
+
+def _stride(round: _Round, walk: _Walk) -> _Walk:
+    """On the host, as many compiled steps as Ctrl-C can wait for."""
+    lanes = 1 if xp.active is None else len(xp.active)
+    last = walk.n_iter + plan.steps_per_launch(lanes * round.search.problem.work)
+    (state, product), walk, _ = _compiled_steps(
+        round._replace(last=xp.minimum(round.last, last)), walk
+    )
+    return walk._replace(state=state, point=walk.point._replace(product=product))
+
+
+@row_map
+def _compiled_init(search: Search, point: Point) -> Any:
+    return search.solver.init(search.problem, point)
 
 
 def drive(
-    problem: Problem,
-    judge: Judge,
-    build: Builder,
-    solver: Solver,
-    start: Point,
-    valid: Array,
-    schedule: Schedule,
-    n_iter: Array | int = 0,
-) -> Outcome:
+    search: Search, build: Builder, start: Point, valid: Any = np.True_, n_iter: Any = 0,
+    tick: Tick = None,
+) -> Outcome:  # fmt: skip
     """`n_iter` counts the iterations already spent on reaching `start`."""
-    exact_count = judge.tol == 0
-
-    def write(history: Any, n_iter: Array, theta: Array, value: Array) -> Any:
-        entry = schedule.record(theta, value)
-        return jax.tree.map(lambda whole, part: whole.at[n_iter].set(part), history, entry)
-
-    def ended(walk: _Walk) -> Array:
-        stalled = (walk.idle >= _PATIENCE) & ~exact_count
-        return (walk.n_iter >= schedule.max_iter) | stalled | walk.diverged
-
-    def looks_solved(walk: _Walk, trigger: Array) -> Array:
-        return (walk.estimate <= jnp.minimum(trigger, judge.goal(walk.point))) & ~exact_count
-
-    def advance(walk: _Walk, preconditioner: Preconditioner) -> _Walk:
-        point, state, moved = solver.step(problem, walk.point, walk.state, preconditioner)
-        estimate = judge.estimate(point, preconditioner, schedule.eager)
-        better = (point.value < walk.least_value) | (estimate < 0.9 * walk.least_estimate)
-        # A failed search gets one more try, from a cleared memory.
-        idle = jnp.where(moved, jnp.where(better, 0, walk.idle + 1), walk.idle + _PATIENCE // 2)
-        after = _Walk(
-            point,
-            state,
-            walk.n_iter + 1,
-            write(walk.history, walk.n_iter + 1, point.theta, point.value),
-            estimate,
-            jnp.minimum(point.value, walk.least_value),
-            jnp.minimum(estimate, walk.least_estimate),
-            walk.idle if solver.has_learning_rate else idle,
-            walk.diverged,
-        )
-        if schedule.tick is not None:
-            schedule.tick(after.n_iter, point.value)
-        if not solver.has_learning_rate:
-            return after
-        return select(point.finite, after, walk._replace(diverged=jnp.ones((), bool)))
+    problem, judge, solver = search.problem, search.judge, search.solver
+    compiles_steps = xp.on_host and solver.has_learning_rate
 
     def one_round(run: _Run) -> _Run:
-        preconditioner = build(run.walk.point)
-        estimate = judge.estimate(run.walk.point, preconditioner, schedule.eager)
+        point, preconditioner = run.walk.point, build(run.walk.point)
+        estimate = judge.estimate(problem, point, preconditioner, search.cautious)
         walk = run.walk._replace(estimate=estimate)
-        examined = looks_solved(walk, run.trigger) | ended(walk)
-        examine = partial(judge.examine, preconditioner=preconditioner, wanted=examined)
-        verdict = only_if(examined, examine, walk.point, run.verdict)
-        running = ~(ended(walk) | (examined & verdict.finished))
-        shortfall = jnp.minimum(divide(judge.goal(walk.point), verdict.gap), 1)
-        trigger = jnp.where(examined, estimate * jnp.clip(shortfall, 0.01, 1) / 2, run.trigger)
+        ended = _ended(search, walk)
+        examined = _looks_solved(search, walk, run.trigger) | ended
+        verdict = judge.examine(problem, point, preconditioner, examined)
+        running = ~(ended | (examined & verdict.finished))
 
-        first = walk.n_iter
-        length = jnp.maximum(first, schedule.first_round) if solver.hessian == "none" else 1
+        def lowered() -> Array:
+            return estimate * xp.clip(divide(judge.goal(point), verdict.gap), 0.01, 1) / 2
 
-        def stepping(walk: _Walk) -> Array:
-            goes_on = ~looks_solved(walk, trigger) & ~ended(walk) & (walk.idle < _PATIENCE // 2)
-            return (
-                running
-                & ((walk.n_iter == first) | goes_on)
-                & ~walk.diverged
-                & (walk.n_iter - first < length)
-            )
+        trigger = where_needed(examined & running, lowered, run.trigger)
+        length = xp.maximum(walk.n_iter, search.first_round) if solver.hessian == "none" else 1
+        round = _Round(search, preconditioner, trigger, walk.n_iter, walk.n_iter + running * length)
 
-        walk = lax.while_loop(stepping, lambda walk: advance(walk, preconditioner), walk)
-        return _Run(walk, verdict, trigger, running)
+        def advance(walk: _Walk) -> _Walk:
+            walk = _stride(round, walk) if compiles_steps else round.advance(walk)
+            if tick is not None:
+                tick(walk.n_iter, walk.point.value)
+            return walk
 
-    def first_entry(entry: Array) -> Array:
-        blank = jnp.full((schedule.max_iter + 1, *entry.shape), jnp.nan, entry.dtype)
-        return blank.at[0].set(jnp.where(valid, entry, jnp.nan))
+        return _Run(while_loop(round.stepping, advance, walk), verdict, trigger, running)
 
-    valid &= start.finite & solver.valid() & (judge.tol >= 0)
-    history = jax.tree.map(first_entry, schedule.record(start.theta, start.value))
-    zero, no = jnp.int32(0), jnp.zeros((), bool)
-    infinity = jnp.full_like(start.value, jnp.inf)
-    state = solver.init(problem, start)
-    walk = _Walk(start, state, zero + n_iter, history, infinity, start.value, infinity, zero, no)
+    valid = valid & start.finite & solver.valid() & (judge.tol >= 0)
+    entry = search.recorder.entry(problem, start.theta, start.value)
+    records = history.begin(
+        jax.tree.map(lambda a: xp.where(valid, a, np.nan), entry), search.max_iter + 1
+    )
+    state = _compiled_init(search, start) if compiles_steps else solver.init(problem, start)
+    zero, infinity = np.int32(0), xp.real(np.inf)
+    walk = _Walk(
+        start, state, zero + n_iter, records, infinity, start.value, infinity, zero, np.False_
+    )
     run = _Run(walk, Verdict.unexamined(start), infinity, valid)
-    run = lax.while_loop(lambda run: run.running, one_round, run)
+    walk, verdict, _, _ = while_loop(lambda run: run.running, one_round, run)
 
-    walk, verdict = run.walk, run.verdict
-    theta, value, gap, n_iter = walk.point.theta, walk.point.value, verdict.gap, walk.n_iter
-    history = walk.history
-    if schedule.eager or solver.hessian != "none":
+    def after_last_step() -> tuple[Any, ...]:
+        theta, value = (
+            xp.rounded(walk.point.theta + verdict.last_step),
+            walk.point.value - verdict.gain,
+        )
+        entry, n_iter = search.recorder.entry(problem, theta, value), walk.n_iter + 1
+        gap = xp.maximum(verdict.gap - verdict.gain, 0)
+        return theta, value, gap, n_iter, history.write(walk.history, n_iter, entry)
+
+    reached = *walk.point[:2], verdict.gap, walk.n_iter, walk.history
+    if search.cautious or solver.hessian != "none":
         # The examination has already paid for one more Newton step.
-        takes = (verdict.gain > 0) & (n_iter < schedule.max_iter)
-        gain = jnp.where(takes, verdict.gain, 0)
-        theta, n_iter = theta + jnp.where(takes, verdict.last_step, 0), n_iter + takes
-        value, gap = value - gain, jnp.maximum(gap - gain, 0)
-        history = select(takes, write(history, n_iter, theta, value), history)
+        takes = (verdict.gain > 0) & (walk.n_iter < search.max_iter)
+        reached = where_needed(takes, after_last_step, reached)
+    theta, value, gap, n_iter, records = reached
 
-    status = jnp.where(n_iter >= schedule.max_iter, Status.MAX_ITER.value, Status.STALLED.value)
-    for condition, verdict_status in [
-        (verdict.solved & ~exact_count, Status.CONVERGED),
-        (verdict.separated & ~exact_count, Status.SEPARATED),
+    status = np.int32(Status.STALLED)
+    for condition, its_status in [
+        (n_iter >= search.max_iter, Status.MAX_ITER),
+        (verdict.solved & (judge.tol != 0), Status.CONVERGED),
+        (verdict.separated & (judge.tol != 0), Status.SEPARATED),
         (walk.diverged, Status.DIVERGED),
         (~valid, Status.INVALID_INPUT),
     ]:
-        status = jnp.where(condition, verdict_status.value, status)
+        status = select(condition, np.int32(its_status), status)
+    theta, value = select(valid, (theta, value), (xp.zeros(theta.shape), infinity))
+    gap = select(xp.isnan(gap), infinity, gap)
     return Outcome(
-        jnp.where(valid, theta, 0),
-        jnp.where(valid, value, jnp.inf),
-        jnp.where(jnp.isnan(gap), jnp.inf, gap),
-        n_iter,
-        status.astype(jnp.int32),
-        history,
-        value > start.value,
-        verdict.separating,
+        theta, value, gap, n_iter, status, records, value > start.value, verdict.separating
     )

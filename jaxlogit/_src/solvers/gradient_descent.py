@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 
@@ -27,7 +28,10 @@ class GradientDescent(Solver):
     normalize: bool = False
 
     has_learning_rate = True
-    default_max_iter = 10_000
+
+    @property
+    def default_max_iter(self) -> int:
+        return 10_000
 
     def init(self, problem: Problem, point: Point) -> Array:
         return jnp.int32(0)
@@ -42,10 +46,11 @@ class GradientDescent(Solver):
         after = problem.evaluate(point.theta - rate * point.gradient)
         return Step(after, state + 1, jnp.ones((), bool))
 
-    def valid(self) -> Array | bool:
+    def valid(self) -> Any:
         if callable(self.learning_rate):
-            return True
-        return (self.learning_rate >= 0) & (self.learning_rate < jnp.inf)
+            return super().valid()
+        rate = xp.rounded(self.learning_rate)
+        return (rate >= 0) & (rate < jnp.inf)
 
     def user_code(self) -> Callable[[Any], Any] | None:
         return (lambda _: self.learning_rate(0)) if callable(self.learning_rate) else None

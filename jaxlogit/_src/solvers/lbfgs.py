@@ -1,14 +1,17 @@
 """Limited-memory BFGS (Nocedal and Wright, Numerical Optimization, algorithm 7.4)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, inner
-from jaxlogit._src.curvature.base import Operator, Preconditioner
+from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.linear_cg import Operator
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution import queues
+from jaxlogit._src.execution.control import both, surely
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
@@ -16,12 +19,12 @@ from jaxlogit._src.solvers.line_search import line_search
 _MEMORY = 10
 
 
-class _Pairs(NamedTuple):
-    """The latest steps, newest first. An empty place has a weight of 0."""
+class _Pair(NamedTuple):
+    """A step taken. An empty place in the memory has a weight of 0."""
 
-    steps: Array
-    gradient_changes: Array
-    weights: Array
+    step: Array
+    gradient_change: Array
+    weight: Array
 
 
 @jax.tree_util.register_static
@@ -32,19 +35,18 @@ class LBFGS(Solver):
     It starts from the columns' means and spreads, so their units do not matter.
     """
 
-    def init(self, problem: Problem, point: Point) -> _Pairs:
-        empty = jnp.zeros((_MEMORY, *point.theta.shape), point.theta.dtype)
-        return _Pairs(empty, empty, jnp.zeros(_MEMORY, empty.dtype))
+    def init(self, problem: Problem, point: Point) -> Any:
+        zeros = xp.zeros(point.theta.shape)
+        return queues.filled(_Pair(zeros, zeros, xp.real(0)), _MEMORY)
 
     def step(
-        self, problem: Problem, point: Point, state: _Pairs, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
         direction = _two_loops(state, -point.gradient, self._first_guess(preconditioner))
         after, moved = line_search(problem, point, direction)
         step, change = after.theta - point.theta, after.gradient - point.gradient
-        newest = _Pairs(step, change, divide(1, inner(step, change)))
-        pairs = jax.tree.map(lambda new, old: jnp.concatenate([new[None], old[:-1]]), newest, state)
-        return Step(after, pairs._replace(weights=jnp.where(moved, pairs.weights, 0)), moved)
+        pairs = queues.push(_Pair(step, change, divide(1, xp.inner(step, change))), state)
+        return Step(after, queues.each(lambda p: p._replace(weight=p.weight * moved), pairs), moved)
 
     def _first_guess(self, preconditioner: Preconditioner) -> Operator:
         return preconditioner.by_columns
@@ -59,19 +61,22 @@ class PreconditionedLBFGS(LBFGS):
         return preconditioner.solve
 
 
-def _two_loops(pairs: _Pairs, vector: Array, first_guess: Operator) -> Array:
-    def peel(vector: Array, pair: _Pairs) -> tuple[Array, Array]:
-        share = pair.weights * inner(pair.steps, vector)
-        return vector - share * pair.gradient_changes, share
+def _two_loops(pairs: Any, vector: Array, first_guess: Operator) -> Array:
+    def peel(vector: Array, pair: _Pair) -> tuple[Array, Array]:
+        if surely(pair.weight == 0):
+            return vector, pair.weight
+        share = pair.weight * xp.inner(pair.step, vector)
+        return vector - share * pair.gradient_change, share
 
-    def restore(vector: Array, item: tuple[_Pairs, Array]) -> tuple[Array, None]:
-        pair, share = item
-        seen = pair.weights * inner(pair.gradient_changes, vector)
-        return vector + (share - seen) * pair.steps, None
+    def restore(vector: Array, pair: _Pair, share: Array) -> tuple[Array, None]:
+        if surely(pair.weight == 0):
+            return vector, None
+        seen = pair.weight * xp.inner(pair.gradient_change, vector)
+        return vector + (share - seen) * pair.step, None
 
-    vector, shares = lax.scan(peel, vector, pairs)
-    change = pairs.gradient_changes[0]
-    vector, guessed = jax.vmap(first_guess)(jnp.stack([vector, change]))
-    stiffness = pairs.weights[0] * inner(change, guessed)
-    vector = vector / jnp.where(stiffness > 0, stiffness, 1)
-    return lax.scan(restore, vector, (pairs, shares), reverse=True)[0]
+    vector, shares = queues.scan(peel, vector, pairs)
+    newest = queues.newest(pairs)
+    vector, guessed = both(first_guess, vector, newest.gradient_change)
+    stiffness = newest.weight * xp.inner(newest.gradient_change, guessed)
+    vector = vector / xp.where(stiffness > 0, stiffness, 1)
+    return queues.scan(restore, vector, pairs, shares, reverse=True)[0]

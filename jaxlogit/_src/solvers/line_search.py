@@ -3,12 +3,14 @@
 Near the optimum, float32 values differ only by rounding, while slopes still have their digits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, epsilon, inner, select
+from jaxlogit._src.basics.arrays import divide, epsilon
+from jaxlogit._src.execution.control import select, where_needed, while_loop
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem
 
@@ -16,15 +18,19 @@ _MAX_TRIALS = 40
 
 
 class _Bracket(NamedTuple):
-    best: Point
     length: Array
     """The next to try."""
     short: Array
     short_slope: Array
     long: Array
     long_slope: Array
-    trials: Array
-    done: Array
+    trials: Any
+    goes_on: Any
+
+
+def falls_enough(point: Point, tried: Point, first_order: Array) -> Array:
+    """Armijo's condition, with room for the rounding of the values."""
+    return tried.value <= point.value + 1e-4 * first_order + 16 * epsilon() * xp.abs(point.value)
 
 
 def line_search(
@@ -34,17 +40,9 @@ def line_search(
 
     Returns the new point, and whether it differs from `point`.
     """
-    first_slope = inner(point.gradient, direction)
-    rounding = 16 * epsilon(point.value) * jnp.abs(point.value)
+    first_slope = xp.inner(point.gradient, direction)
 
-    def trial(b: _Bracket) -> _Bracket:
-        tried = problem.evaluate(point.theta + b.length * direction)
-        slope = inner(tried.gradient, direction)
-        lower = tried.value <= point.value + 1e-4 * b.length * first_slope + rounding
-        if problem.convex:
-            lower |= slope <= 0
-        lower &= jnp.isfinite(slope + tried.value)
-        accepted = lower & (jnp.abs(slope) <= -flatness * first_slope)
+    def narrow(b: _Bracket, value: Array, slope: Array, lower: Array) -> _Bracket:
         too_short = lower & (slope < 0)
         short, short_slope = select(too_short, (b.length, slope), (b.short, b.short_slope))
         long, long_slope = select(too_short, (b.long, b.long_slope), (b.length, slope))
@@ -52,31 +50,34 @@ def line_search(
         # A loss that is linear far out has a slope that jumps, so values narrow it faster.
         width = long - short
         by_slope = divide(-short_slope, long_slope - short_slope)
-        excess = tried.value - point.value - b.length * first_slope
-        by_value = jnp.where(lower | (short > 0), 1, divide(-first_slope * b.length, 2 * excess))
-        least = jnp.where(short > 0, 0.1, 0.1 ** (1 + b.trials.astype(slope.dtype)))
-        fraction = jnp.nan_to_num(jnp.minimum(by_slope, by_value))
-        inside = short + width * jnp.clip(
-            jnp.where(b.trials > 1, fraction / 4, fraction), least, 0.9
-        )
-        inside = jnp.where((short > 0) & (b.trials > 2), jnp.sqrt(short * long), inside)
-        reach = jnp.where(slope > first_slope, first_slope / (first_slope - slope), jnp.inf)
-        beyond = b.length * jnp.clip(reach, 1.2, 10)
+        excess = value - point.value - b.length * first_slope
+        by_value = xp.where(lower | (short > 0), 1, divide(-first_slope * b.length, 2 * excess))
+        least = xp.where(short > 0, 0.1, xp.real(0.1) ** (1 + b.trials))
+        fraction = xp.minimum(by_slope, by_value)
+        fraction = xp.where(b.trials > 1, fraction / 4, fraction)
+        inside = short + width * xp.where(fraction > least, xp.minimum(fraction, 0.9), least)
+        inside = xp.where((short > 0) & (b.trials > 2), xp.sqrt(short * long), inside)
+        reach = xp.where(slope > first_slope, first_slope / (first_slope - slope), np.inf)
+        length = xp.where(xp.isinf(long), b.length * xp.clip(reach, 1.2, 10), inside)
+        goes_on = (b.trials < _MAX_TRIALS) & ~(width < 0.02 * long)
+        return _Bracket(length, short, short_slope, long, long_slope, b.trials + 1, goes_on)
 
-        return _Bracket(
-            best=select(accepted | too_short, tried, b.best),
-            length=jnp.where(jnp.isinf(long), beyond, inside),
-            short=short,
-            short_slope=short_slope,
-            long=long,
-            long_slope=long_slope,
-            trials=b.trials + 1,
-            done=accepted | (b.trials >= _MAX_TRIALS) | (width < 0.02 * long),
-        )
+    def trial(state: tuple[Point, _Bracket]) -> tuple[Point, _Bracket]:
+        best, b = state
+        tried = problem.evaluate(point.theta + b.length * direction)
+        slope = xp.inner(tried.gradient, direction)
+        lower = falls_enough(point, tried, b.length * first_slope)
+        if problem.convex:
+            lower |= slope <= 0
+        lower &= xp.isfinite(slope + tried.value)
+        accepted = lower & (xp.abs(slope) <= -flatness * first_slope)
+        done = b._replace(goes_on=np.False_)
+        b = where_needed(~accepted, lambda: narrow(b, tried.value, slope, lower), done)
+        return select(accepted | (lower & (slope < 0)), tried, best), b
 
-    zero = jnp.zeros_like(first_slope)
+    zero = xp.real(0)
     start = _Bracket(
-        point, zero + 1, zero, first_slope, zero + jnp.inf, zero, jnp.int32(0), ~(first_slope < 0)
+        xp.real(1), zero, first_slope, xp.real(np.inf), zero, np.int32(0), first_slope < 0
     )
-    best = lax.while_loop(lambda b: ~b.done, trial, start).best
-    return best, jnp.any(best.theta != point.theta)
+    best = while_loop(lambda state: state[1].goes_on, trial, (point, start))[0]
+    return best, (best.theta != point.theta).any()

@@ -7,13 +7,18 @@ import jax
 
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.problem.objective import Point
-from jaxlogit._src.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 
 
 class _SecondOrder(Solver):
-    dense = True
-    default_max_iter = 200
+    @property
+    def needs(self) -> set[Need]:
+        return {"smooth", "dense X", "few parameters"}
+
+    @property
+    def default_max_iter(self) -> int:
+        return 200
 
     def step(
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
@@ -43,3 +48,7 @@ class IRLS(_SecondOrder):
     """
 
     hessian = "qr"
+
+    @property
+    def needs(self) -> set[Need]:
+        return super().needs | {"rows", "one device"}

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import inner
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.control import select
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
@@ -25,26 +25,27 @@ class NewtonCG(Solver):
     It needs only products with the Hessian, so it suits any number of features.
     """
 
-    default_max_iter = 200
+    @property
+    def default_max_iter(self) -> int:
+        return 200
 
     def step(
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
-        hessian = problem.hessian(point)
         steepest = -preconditioner.by_columns(point.gradient)
-        size = -inner(steepest, point.gradient)
-        enough = size * jnp.clip(jnp.sqrt(size), 1e-4, 0.1)
+        size = -xp.inner(steepest, point.gradient)
+        enough = size * xp.clip(xp.sqrt(size), 1e-4, 0.1)
 
         def unfinished(progress: Progress) -> Array:
             return progress.remaining > enough
 
         newton = conjugate_gradients(
-            lambda v: (hessian(v)[0], None),
+            problem.hessian(point),
             -point.gradient,
             preconditioner.by_columns,
             unfinished,
             _MAX_INNER_STEPS,
         )
-        descends = inner(newton.solution, point.gradient) < 0
-        after, moved = line_search(problem, point, jnp.where(descends, newton.solution, steepest))
+        descends = xp.inner(newton.solution, point.gradient) < 0
+        after, moved = line_search(problem, point, select(descends, newton.solution, steepest))
         return Step(after, state, moved)

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import inner
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +29,17 @@ class Optax(Solver):
     has_learning_rate = True
 
     @property
-    def default_max_iter(self) -> int:  # type: ignore[override]
+    def name(self) -> str:
+        return "Optax" if self.batch_size is None else "Minibatching"
+
+    @property
+    def needs(self) -> set[Need]:
+        return (
+            {"smooth"} if self.batch_size is None else {"smooth", "rows", "dense X", "one device"}
+        )
+
+    @property
+    def default_max_iter(self) -> int:
         return 10_000 if self.batch_size is None else 100
 
     def init(self, problem: Problem, point: Point) -> tuple[Any, Array]:
@@ -44,8 +53,9 @@ class Optax(Solver):
         if self.batch_size is None:
             theta, memory = self._update(problem, point, memory)
         else:
-            assert isinstance(problem, Objective)
-            theta, memory = self._epoch(problem, point.theta, memory, epoch, self.batch_size)
+            theta, memory = self._epoch(
+                cast(Objective, problem), point.theta, memory, epoch, self.batch_size
+            )
         return Step(problem.evaluate(theta), (memory, epoch + 1), jnp.ones((), bool))
 
     def user_code(self) -> Callable[[Any], Any]:
@@ -73,7 +83,7 @@ class Optax(Solver):
             # One pass gives the value and its gradient, so no derivative goes through the pass.
             theta = problem.from_tree(params)
             at = problem.evaluate(lax.stop_gradient(theta))
-            return at.value + inner(at.gradient, theta - at.theta)
+            return at.value + jnp.sum(at.gradient * (theta - at.theta))
 
         params, gradient = problem.as_tree(point.theta), problem.as_tree(point.gradient)
         params, state = self._optax_update(params, point.value, gradient, state, value_fn)
@@ -90,7 +100,7 @@ class Optax(Solver):
 
         def visit(carried: tuple[Array, Any], rows: Array) -> tuple[tuple[Array, Any], None]:
             real, rows = rows >= 0, jnp.maximum(rows, 0)
-            batch = objective.take(rows, real * objective.weights[rows] * n / real.sum())
+            batch = objective.take(rows, real * n / real.sum())
             return self._update(batch, batch.evaluate(carried[0]), carried[1]), None
 
         return lax.scan(visit, (theta, state), batches)[0]

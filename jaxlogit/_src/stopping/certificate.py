@@ -4,181 +4,252 @@ A solver's own idea of its progress only says when to look. The gap is then meas
 decrement, by conjugate gradients on the true Hessian.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import along_rows, divide, epsilon, inner, matmul
+from jaxlogit._src.basics.arrays import divide, epsilon
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.basics.models import Linear
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.stopping.separation import separating_direction
+from jaxlogit._src.execution.control import only_if, select, surely
+from jaxlogit._src.execution.kernels import Found, cheap_kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.problem.objective import Objective, Point, respond_to_move
+from jaxlogit._src.stopping.separation import separating_rows
 
 _MAX_STEPS = 500
-TRUSTED_LOGIT_MOVE = 0.5
+_TRUSTED_LOGIT_MOVE = 0.5
+"""Within this move a row's curvature changes by less than a factor of 1.7."""
 _RELATIVE_GAP = 1e-5
+"""Where J is tiny, this share of it keeps gradients through the fit accurate."""
+
+
+def default_tol(rows: int) -> float:
+    """At 0.005 / rows, every coefficient is within a tenth of a standard error."""
+    return min(1e-6 if float_dtype() == np.float32 else 1e-10, 0.005 / rows)
 
 
 class Verdict(NamedTuple):
     gap: Array
-    solved: Array
-    finished: Array
+    solved: Any
+    finished: Any
     """More steps would gain nothing that is wanted."""
-    separated: Array
+    separated: Any
     last_step: Array
-    """A Newton step that is safe to take unchecked, or zeros."""
+    """A Newton step that is safe to take unchecked, if it has a `gain`."""
     gain: Array
     """What `last_step` takes off the objective."""
-    separating: Any
+    separating: Array
     """The rows of `theta` along which the data separates."""
 
     @classmethod
     def unexamined(cls, point: Point) -> "Verdict":
-        no, zero = jnp.zeros((), bool), jnp.zeros_like(point.value)
-        no_rows = jnp.zeros(len(point.theta), bool)
-        return cls(zero + jnp.inf, no, no, no, jnp.zeros_like(point.theta), zero, no_rows)
+        no, shape = np.False_, point.theta.shape
+        return cls(
+            xp.real(np.inf), no, no, no, xp.zeros(shape), xp.real(0), xp.zeros(shape[0], bool)
+        )
 
 
-class RowFindings(NamedTuple):
-    """What a verdict needs from the single rows, about a point and its Newton step."""
+class TakenOnTrust(NamedTuple):
+    """A judge that believes the preconditioner's `bound`."""
 
-    outrun: Array
-    largest_move: Array
-    variance: Array
-    """The rows' total curvature, class by class."""
-    separated: Array
-    separating: Array
-
-
-def outruns_curvature(objective: Objective, curvature: Array, dz: Array, decrease: Array) -> Array:
-    """Whether the Newton step moves a row so far that the quadratic model says little.
-
-    One wild cell can supply nearly all the curvature, and lose it a few logits on.
-    """
-    if isinstance(objective.model, Linear):
-        return jnp.zeros((), bool)
-    pull = models.row_hessian_times(objective.model, curvature, dz)
-    move = divide(pull, models.row_variance(objective.model, curvature))
-    carried = along_rows(objective.weights, pull) * pull * move
-    return jnp.any((jnp.abs(move) > TRUSTED_LOGIT_MOVE) & (carried > 1e-6 * decrease))
-
-
-@dataclass(frozen=True)
-class GapCertificate:
-    objective: Objective
     tol: Array
-    relative: Array
-    """Whether to go on, where the objective is tiny, to a small fraction of it."""
+    share: Any = 0.0
+    """Of the objective, which is allowed beside `tol`."""
 
     def goal(self, point: Point) -> Array:
-        tighter = jnp.minimum(self.tol, _RELATIVE_GAP * point.value)
-        return jnp.where(self.relative, tighter, self.tol)
+        return self.tol + self.share * xp.abs(point.value)
 
-    def estimate(self, point: Point, preconditioner: Preconditioner, cautious: bool) -> Array:
-        gradient, open = self.objective.residual(point)
+    def estimate(
+        self, problem: Any, point: Point, scaling: Preconditioner, cautious: bool
+    ) -> Array:
+        return scaling.bound(point.gradient)
+
+    def examine(self, problem: Any, point: Point, scaling: Preconditioner, wanted: Any) -> Verdict:
+        gap = scaling.bound(point.gradient)
+        solved = gap <= self.goal(point)
+        return Verdict.unexamined(point)._replace(gap=gap, solved=solved, finished=solved)
+
+
+class GapCertificate(NamedTuple):
+    tol: Array
+    relative: Any
+    """Whether to go on, where the objective is tiny, to a small fraction of it."""
+
+    @classmethod
+    def of(cls, objective: Objective, tol: Any, own_solver: bool) -> "GapCertificate":
+        relative = np.False_
+        if tol is None:
+            tol = default_tol(objective.design.n_rows)
+            if objective.can_separate and not own_solver:
+                features = objective.penalty.unpenalized[int(objective.design.intercept) :]
+                relative = ~features.any() & ~objective.has_empty_class()
+        return cls(xp.rounded(tol) * objective.model.loss_scale(objective.tally.labels), relative)
+
+    def goal(self, point: Point) -> Array:
+        return select(self.relative, xp.minimum(self.tol, _RELATIVE_GAP * point.value), self.tol)
+
+    def estimate(
+        self, objective: Objective, point: Point, preconditioner: Preconditioner, cautious: bool
+    ) -> Array:
+        gradient, open = objective.residual(point)
         preconditioner = preconditioner.within(open)
         if cautious:
             return preconditioner.bound(gradient)
-        return inner(gradient, preconditioner.solve(gradient)) / 2
+        return xp.inner(gradient, preconditioner.solve(gradient)) / 2
 
-    def _newton_step(
-        self, point: Point, preconditioner: Preconditioner, wanted: Array
-    ) -> tuple[Progress, Array, Array]:
-        """The step, the gap that it shows, and whether it stays where the objective is smooth."""
-        objective, goal = self.objective, self.goal(point)
-        hessian = objective.hessian(point)
-        gradient, open = objective.residual(point)
-        restricted = preconditioner.within(open)
+    def examine(
+        self, objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
+    ) -> Verdict:
+        def examine(point: Point) -> Verdict:
+            return self._examine(objective, point, preconditioner, wanted)
 
-        def operator(v: Array) -> tuple[Array, tuple[Array, Array | None]]:
-            product, dz = hessian(v)
-            return (product, (dz, None)) if open is None else (open * product, (dz, product))
+        return only_if(wanted, examine, point, Verdict.unexamined(point))
 
-        def unfinished(progress: Progress) -> Array:
-            total = progress.decrease + restricted.bound(progress.residual)
-            # Past the goal the answer is no, and only a rough size is of use.
-            rough = (progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
-            return (total > goal) & ~rough
-
-        steps = jnp.where(wanted, _MAX_STEPS, 0)
-        newton = conjugate_gradients(operator, -gradient, restricted.solve, unfinished, steps)
-        common = objective.penalty.ridge(point.theta - objective.centre(point.theta))
-        gap = newton.decrease + restricted.bound(newton.residual) + common
-        dz, pull = newton.image
-        inside = jnp.ones((), bool)
-        if open is not None:
-            # The step may release a coefficient that is held for now.
-            after = objective.penalty.face(point.theta, point.gradient + pull)
-            gap += preconditioner.bound(after.open * ~open * (point.gradient + pull + after.slope))
-            face = objective.penalty.face(point.theta, point.gradient)
-            theta = point.theta + newton.solution
-            inside = jnp.all(
-                jnp.where(open, (face.lower < theta) & (theta < face.upper), ~after.open)
-            )
-        return newton._replace(image=dz), gap, inside
-
-    def examine(self, point: Point, preconditioner: Preconditioner, wanted: Array) -> Verdict:
-        objective, goal = self.objective, self.goal(point)
-        newton, gap, inside = self._newton_step(point, preconditioner, wanted)
-        rows = self.inspect_rows(point, preconditioner, newton, wanted)
-        separated, separating = rows.separated, rows.separating
-        trusted = jnp.isfinite(gap) & (~rows.outrun | objective.has_empty_class())
+    def _examine(
+        self, objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
+    ) -> Verdict:
+        goal, empty_class = self.goal(point), objective.has_empty_class()
+        found = _by_exact_hessian(objective, point, preconditioner)
+        found = found or _by_products(objective, point, preconditioner, goal, wanted)
+        step, decrease, gap, inside, variance, outrun, largest_move, separating = found
+        separated = separating.any()
+        trusted = xp.isfinite(gap) & (~outrun | empty_class)
         if objective.can_separate:
             # No loss is negative, so a tiny one bounds the gap.
             negligible = (point.value <= self.tol) & ~separated
-            gap = jnp.where(negligible, jnp.minimum(gap, point.value), gap)
+            gap = select(negligible, xp.minimum(gap, point.value), gap)
             trusted |= negligible
 
-        lost, noise = self._rounding(point, rows.variance)
-        lost += self._blur(point, preconditioner)
-        total = (jnp.sqrt(gap) + jnp.sqrt(lost)) ** 2
+        lost, noise = _rounding(objective, point, variance)
+        lost += _blur(objective, point, preconditioner)
+        total = (xp.sqrt(gap) + xp.sqrt(lost)) ** 2
         solved = trusted & (total <= self.tol)
         out_of_reach = (lost > self.tol / 2) & (gap < lost / 10)
-        safe = solved & inside & (noise < self.tol / 100) & (newton.decrease <= gap)
-        safe &= rows.largest_move < 2 * TRUSTED_LOGIT_MOVE
+        safe = solved & inside & (noise < self.tol / 100) & (decrease <= gap)
+        safe &= largest_move < 2 * _TRUSTED_LOGIT_MOVE
         return Verdict(
             gap=total,
             solved=solved,
-            finished=(solved & (gap <= jnp.where(inside, goal, goal / 100)))
+            finished=(solved & (gap <= select(inside, goal, goal / 100)))
             | (trusted & out_of_reach)
             | (separated & (gap <= goal)),
-            separated=separated,
-            last_step=jnp.where(safe, newton.solution, 0),
-            gain=jnp.where(safe, newton.decrease, 0),
+            separated=separated | empty_class,
+            last_step=step,
+            gain=select(safe, decrease, xp.real(0)),
             separating=separating,
         )
 
-    def inspect_rows(
-        self, point: Point, preconditioner: Preconditioner, newton: Progress, wanted: Array
-    ) -> RowFindings:
-        objective = self.objective
-        curvature = objective.curvature_at(point)
-        separated, separating = jnp.zeros((), bool), jnp.zeros(len(point.theta), bool)
-        if objective.can_separate:
-            separated, separating = separating_direction(objective, point, preconditioner, wanted)
-        return RowFindings(
-            outruns_curvature(objective, curvature, newton.image, newton.decrease),
-            jnp.max(jnp.abs(newton.image)),
-            objective.variance(curvature).sum(axis=0),
-            separated,
-            separating,
-        )
 
-    def _blur(self, point: Point, preconditioner: Preconditioner) -> Array:
-        """The gap that the gradient's own rounding can hide, between nearly collinear columns."""
-        residual = 2 * point.value if isinstance(self.objective.model, Linear) else 1
-        averaging = jnp.sum(self.objective.weights**2) + 1e-4
-        return epsilon(point.value) ** 2 * preconditioner.inflation * residual * averaging / 2
+class _Measured(NamedTuple):
+    """The Newton step, and what the rows say of it."""
 
-    def _rounding(self, point: Point, variance: Array) -> tuple[Array, Array]:
-        """What rounding the user's intercept may add to the gap, and rounding all of `theta`."""
-        design = self.objective.design
-        coef, intercept = design.to_user(point.theta)
-        cancelled = matmul(jnp.abs(design.shift), jnp.abs(coef))
-        error = jnp.where(cancelled > 0, jnp.abs(intercept) + cancelled, 0)
-        per_square = variance * epsilon(coef) ** 2 / 8
-        return jnp.sum(per_square * error**2), jnp.sum(per_square * point.theta**2)
+    step: Array
+    decrease: Array
+    gap: Array
+    inside: Any
+    """The step stays where the objective is smooth."""
+    variance: Array
+    outrun: Any
+    largest_move: Array
+    separating: Array
+
+
+def _by_exact_hessian(objective: Objective, point: Point, newton: Preconditioner) -> Any:
+    """On the host, most small fits need no more than this.
+
+    If the exact step moves no logit by 1, the probabilities that it predicts lie strictly inside
+    (0, 1) and balance the labels, which separated data does not allow.
+    """
+    if point.sums is None or not surely(newton.exact):
+        return None
+    step = -newton.solve(point.gradient)
+    move = _largest(objective.design.times(step)).maxima
+    if not surely(move < _TRUSTED_LOGIT_MOVE):
+        return None
+    decrease, nothing = -xp.inner(step, point.gradient) / 2, xp.zeros(len(step), bool)
+    # A tenth more allows for the few percent by which the Hessian may be off.
+    return _Measured(
+        step, decrease, 1.1 * decrease, np.True_, point.sums.variance, np.False_, move, nothing
+    )
+
+
+_largest = cheap_kernel(lambda dz: Found(maxima=xp.abs(dz).max()))
+
+
+def _by_products(
+    objective: Objective, point: Point, preconditioner: Preconditioner, goal: Array, wanted: Any
+) -> _Measured:
+    curvature = objective.curvature_at(point)
+    newton, gap, inside = _newton_step(objective, point, preconditioner, goal, wanted)
+    dz = objective.design.times(newton.solution)
+    _, variance, (outrun, largest_move) = _inspect_rows(
+        objective.model, dz, curvature.variance, curvature.factors, newton.decrease
+    )
+    separating = separating_rows(objective, point, preconditioner, wanted)
+    return _Measured(
+        newton.solution, newton.decrease, gap, inside, variance, outrun, largest_move, separating
+    )
+
+
+def _newton_step(
+    objective: Objective, point: Point, preconditioner: Preconditioner, goal: Array, wanted: Any
+) -> tuple[Progress, Array, Any]:
+    """The step, the gap that it shows, and whether it stays where the objective is smooth."""
+    gradient, open = objective.residual(point)
+    restricted, penalty = preconditioner.within(open), objective.penalty
+
+    def unfinished(progress: Progress) -> Array:
+        total = progress.decrease + restricted.bound(progress.residual)
+        # Past the goal the answer is no, and only a rough size is of use.
+        rough = (progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
+        return (total > goal) & ~rough
+
+    hessian, steps = objective.hessian(point), wanted * _MAX_STEPS
+    newton = conjugate_gradients(hessian, -gradient, restricted.solve, unfinished, steps, open)
+    gap = newton.decrease + restricted.bound(newton.residual)
+    if objective.model.coupled:
+        gap += penalty.ridge(point.theta - objective.centre(point.theta))
+    if open is None:
+        return newton, gap, np.True_
+    # The step may release a coefficient that is held for now.
+    moved = point.gradient + newton.image
+    face, after = penalty.face(point.theta, point.gradient), penalty.face(point.theta, moved)
+    gap += preconditioner.bound((after.open & ~open) * (moved + after.slope))
+    theta = point.theta + newton.solution
+    return (
+        newton,
+        gap,
+        xp.where(open, (face.lower < theta) & (theta < face.upper), ~after.open).all(),
+    )
+
+
+@cheap_kernel
+def _inspect_rows(model: Model, dz: Array, variance: Array, factors: Any, decrease: Array) -> Found:
+    """The total curvature, whether the Newton step outruns it, and the step's largest move.
+
+    One wild cell can supply nearly all the curvature, and lose it a few logits on.
+    """
+    response = respond_to_move(model, dz, *factors)[0]
+    move = divide(response, variance) if model.coupled else dz
+    far = (xp.abs(move) > _TRUSTED_LOGIT_MOVE) & (response * move > 1e-6 * decrease)
+    return Found(None, variance.sum(axis=0), (far.any() & (not model.quadratic), xp.abs(dz).max()))
+
+
+def _blur(objective: Objective, point: Point, preconditioner: Preconditioner) -> Array:
+    """The gap that the gradient's own rounding can hide, between nearly collinear columns."""
+    residual = 2 * point.value if objective.model.quadratic else 1
+    averaging = objective.tally.concentration + 1e-4
+    return epsilon() ** 2 * preconditioner.inflation * residual * averaging / 2
+
+
+def _rounding(objective: Objective, point: Point, variance: Array) -> tuple[Array, Array]:
+    """What rounding the user's intercept may add to the gap, and rounding all of `theta`."""
+    coef, intercept = objective.design.to_user(point.theta)
+    cancelled = xp.matmul(xp.abs(objective.design.shift), xp.abs(coef))
+    error = xp.where(cancelled > 0, xp.abs(intercept) + cancelled, 0)
+    per_square = variance * epsilon() ** 2 / 8
+    return (per_square * error**2).sum(), (per_square * point.theta**2).sum()

@@ -5,131 +5,166 @@ the rows that are not yet saturated unchanged, and it counts only if it then har
 verdict of separation is always backed by a direction that shows it.
 """
 
-from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import along_rows, epsilon, only_if
-from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.basics.arrays import along_rows, by_row, epsilon
+from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
+from jaxlogit._src.basics.models import Classifier
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.execution.control import only_if, select, surely, where_needed, while_loop
+from jaxlogit._src.execution.kernels import Found, cheap_kernel, cheap_row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Objective, Point, Rows
 
 SATURATED_MARGIN = 4.6  # odds of 100 to 1
-ROUNDS = 6
-MAX_PROJECTION_STEPS = 100
+_ROUNDS = 6
+_MAX_PROJECTION_STEPS = 100
+_LEAST_LIFT = 0.5
+"""A projection that leaves no row this many logits of gain has left nothing but rounding."""
+_SAMPLE_LIFT = 0.005
+"""A sample is projected this far, because other rows may move much more than its own."""
 
 
 class _Search(NamedTuple):
     direction: Array
     held: Array
     """For each row and class, whether the direction must leave its logit level with the label's."""
-    rounds: Array
-    found: Array
-    searching: Array
+    rounds: Any
+    found: Any
+    searching: Any
 
 
-def precision_of(like: Array) -> float:
+class _Effect(NamedTuple):
+    """The most that a direction does to any row."""
+
+    lift: Array
+    slip: Array
+    """Of a held row."""
+    harms: Array
+
+
+def _precision() -> float:
     """The share of a direction's effect that may be rounding."""
-    return 1e-9 if like.dtype == jnp.float64 else 100 * epsilon(like)
+    return max(100 * epsilon(), 1e-9)
 
 
-def row_sizes(direction: Array) -> Array:
-    return jnp.abs(direction).reshape(len(direction), -1).max(axis=1)
+@dataclass(frozen=True)
+class _Projector:
+    objective: Objective
+    margins: Array
+    free: Array
+    precondition: Operator
 
-
-def label_leads(y: Array, z: Array) -> Array:
-    """How far the label's logit is ahead of each other class."""
-    if y.ndim == 1:
-        return jnp.where(y == 1, z, jnp.where(y == 0, -z, -jnp.abs(z)))
-    return jnp.where(y > 0, z, jnp.inf).min(axis=1, keepdims=True) - z
-
-
-def holding_curvature(model: models.Model, held: Array, margins: Array) -> Array:
-    """A held row needs curvature to be held by, however saturated it is. Others get none."""
-    capped = jnp.clip(margins, -SATURATED_MARGIN, SATURATED_MARGIN)
-    return models.row_curvature(model, jnp.where(held, -capped, -1e4))
-
-
-def separating_direction(
-    objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Array
-) -> tuple[Array, Array]:
-    """Whether a separating direction was found, and which rows of `theta` it uses."""
-    unpenalized = objective.penalty.unpenalized[int(objective.design.intercept) :].any()
-    nothing = jnp.zeros((), bool), jnp.zeros(len(point.theta), bool)
-    return only_if(
-        wanted & unpenalized, partial(_search, objective, preconditioner), point, nothing
-    )
-
-
-def _search(
-    objective: Objective, preconditioner: Preconditioner, point: Point
-) -> tuple[Array, Array]:
-    lower, upper = objective.penalty.box(point.theta)
-    # A bound on the side that a coefficient has gone to keeps it finite.
-    unbounded = jnp.isinf(jnp.where(point.theta > 0, upper, lower))
-    free = along_rows(objective.penalty.unpenalized, point.theta) & unbounded
-    precondition = preconditioner.within(None if objective.penalty.smooth else free).solve
-    counted = objective.weights > 0
-    y = objective.targets
-    precision, leads = precision_of(y), partial(label_leads, y)
-
-    def over_rows(values: Array) -> Array:
-        return jnp.where(along_rows(counted, values), values, 0)
-
-    margins = leads(point.logits)
-
-    def project(search: _Search) -> Array:
-        curvature = holding_curvature(objective.model, search.held, margins)
-        unpenalized = replace(
-            objective, penalty=objective.penalty._replace(l2=0 * objective.penalty.l2)
+    def effect(self, direction: Array, held: Array, slack: Array | None = None) -> Found:
+        """With the rows that are then held: those before, and any harmed by more than `slack`."""
+        objective = self.objective
+        return _effect(
+            objective.model, objective.rows, objective.design.times(direction), held, slack
         )
 
-        def operator(v: Array) -> tuple[Array, Array]:
-            product, dz = unpenalized.hessian_times(curvature, v)
-            return free * product, dz
+    def project(self, direction: Array, held: Array, least_lift: float, steps: Any) -> Array:
+        """`direction`, less the part that moves the `held` rows."""
+        curvature = self.objective.curvature_of(_holding_logits(held, self.margins))
 
-        pull, start = operator(search.direction)
+        def operator(v: Array) -> Array:
+            return self.free * self.objective.data_hessian_times(curvature, v)
 
         def unfinished(progress: Progress) -> Array:
-            left = over_rows(leads(start - progress.image))
-            slip = jnp.max(jnp.where(search.held, jnp.abs(left), 0))
-            return (left.max() > 0.5) & (slip > precision * left.max() / 10)
+            left = self.effect(direction - progress.solution, held).maxima
+            return (left.lift > least_lift) & (left.slip > _precision() * left.lift / 10)
 
-        steps = jnp.where(search.rounds > 0, MAX_PROJECTION_STEPS, 0)
-        removed = conjugate_gradients(
-            operator, pull, lambda r: free * precondition(r), unfinished, steps
+        def precondition(r: Array) -> Array:
+            return self.free * self.precondition(r)
+
+        moves = operator(direction)
+        return (
+            direction
+            - conjugate_gradients(operator, moves, precondition, unfinished, steps).solution
         )
-        return search.direction - removed.solution
+
+
+def separating_rows(
+    objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
+) -> Array:
+    """The rows of `theta` that a separating direction uses: none, if none is found."""
+    nothing, penalty = xp.zeros(len(point.theta), bool), objective.penalty
+    if not objective.can_separate or penalty.on_every_feature:
+        return nothing
+    wanted &= penalty.unpenalized[int(objective.design.intercept) :].any()
+    return only_if(wanted, lambda at: _search(objective, at, preconditioner), point, nothing)
+
+
+def _search(objective: Objective, point: Point, preconditioner: Preconditioner) -> Array:
+    lower, upper = objective.penalty.box(point.theta)
+    # A bound on the side that a coefficient has gone to keeps it finite.
+    unbounded = xp.isinf(xp.where(point.theta > 0, upper, lower))
+    free = along_rows(objective.penalty.unpenalized, point.theta) & unbounded
+    precondition = preconditioner.within(None if objective.penalty.smooth else free).solve
+    fitted = free * objective.centre(point.theta)
+
+    def on(rows: Objective, logits: Array) -> tuple[_Projector, Array]:
+        margins = _margins(rows.model, rows.rows.y, logits)
+        return _Projector(rows, margins, free, precondition), _unsaturated(margins)
+
+    whole, held = on(objective, objective.logits(point))
 
     def attempt(search: _Search) -> _Search:
-        first = search.rounds == 0
-        direction = project(search)
-        # Without this, rounding left in other columns could hide the harm that a real one does.
-        size = row_sizes(direction)
-        noise = ~first & (size < 10 * precision * size.max())
-        direction = jnp.where(along_rows(noise, direction), 0, direction)
-        gains = over_rows(leads(objective.design.times(direction)))
-        rounding = objective.design.times(jnp.where(noise, 0, size), jnp.abs)
-        harmed = gains < -along_rows(jnp.where(first, 0, precision * rounding), gains)
-        lifts = gains.max() > jnp.where(first, 0, 1)
-        allowed = (direction == 0) | jnp.isinf(jnp.where(direction > 0, upper, lower))
-        found = lifts & ~harmed.any() & allowed.all()
-        held = search.held | (harmed & ~first)
-        more = ~found & lifts & (search.rounds < ROUNDS)
-        return _Search(direction, held, search.rounds + 1, found, more)
+        first, direction, slack = search.rounds == 0, search.direction, None
+        if not surely(first):
+            direction = whole.project(
+                direction, search.held, _LEAST_LIFT, ~first * _MAX_PROJECTION_STEPS
+            )
+            # Without this, rounding left in other columns could hide the harm that a real one does.
+            size = by_row(xp.abs(direction))
+            noise = ~first & (size < 10 * _precision() * size.max())
+            direction = xp.where(along_rows(noise, direction), 0, direction)
+            slack = objective.design.times(xp.where(first | noise, 0, _precision() * size), jnp.abs)
+        held, _, effect = whole.effect(direction, search.held, slack)
+        lifts = effect.lift > xp.where(first, 0, 1)
+        allowed = (direction == 0) | xp.isinf(xp.where(direction > 0, upper, lower))
+        found = lifts & ~effect.harms & allowed.all()
+        more = ~found & lifts & (search.rounds < _ROUNDS)
+        return _Search(direction, select(first, search.held, held), search.rounds + 1, found, more)
 
-    has_free_feature = jnp.any(free[int(objective.design.intercept) :])
-    start = _Search(
-        direction=free * objective.centre(point.theta),
-        held=margins < SATURATED_MARGIN,
-        rounds=jnp.int32(0),
-        found=jnp.zeros((), bool),
-        searching=has_free_feature & (over_rows(margins).max() > SATURATED_MARGIN),
+    searching = free[int(objective.design.intercept) :].any()
+    if objective.sample is not None:
+        # A direction that leaves all held rows alone leaves the sample's alone, and survives this.
+        sample, its_held = on(objective.sample, objective.sample.logits_at(point.theta))
+        left = sample.project(fitted, its_held, _SAMPLE_LIFT, _MAX_PROJECTION_STEPS)
+        searching &= ~sample.effect(fitted, its_held).maxima.harms | (
+            whole.effect(left, held).maxima.lift > _LEAST_LIFT
+        )
+    saturated = where_needed(
+        searching, lambda: _saturates(objective.rows.weights, whole.margins).maxima, np.False_
     )
-    search = lax.while_loop(lambda search: search.searching, attempt, start)
-    used = row_sizes(search.direction) > 0
-    return search.found, search.found & used
+    start = _Search(fitted, held, np.int32(0), np.False_, saturated)
+    search = while_loop(lambda search: search.searching, attempt, start)
+    return search.found & by_row(search.direction != 0)
+
+
+_margins = cheap_row_map(lambda model, y, z: model.margins(z, model.targets(y)))
+_unsaturated = cheap_row_map(lambda margins: margins < SATURATED_MARGIN)
+
+
+@cheap_kernel
+def _saturates(weights: Array, margins: Array) -> Found:
+    return Found(maxima=(along_rows(weights > 0, margins) & (margins > SATURATED_MARGIN)).any())
+
+
+@cheap_row_map
+def _holding_logits(held: Array, margins: Array) -> Array:
+    """A held row needs curvature to be held by, however saturated it is. Others get none."""
+    return xp.where(held, -xp.clip(margins, -SATURATED_MARGIN, SATURATED_MARGIN), -1e4)
+
+
+@cheap_kernel
+def _effect(model: Classifier, rows: Rows, dz: Array, held: Array, slack: Array | None) -> Found:
+    gains = xp.where(along_rows(rows.weights > 0, dz), model.margins(dz, model.targets(rows.y)), 0)
+    harmed = gains < (0 if slack is None else -along_rows(slack, gains))
+    slip = xp.where(held, xp.abs(gains), 0).max()
+    return Found(held | harmed, None, _Effect(gains.max(), slip, harmed.any()))

@@ -1,22 +1,23 @@
-"""`fit_stream`: the host's checks around a search that reads the data once a step."""
+"""`fit_stream`: a first pass that checks the data, and then the solver of `fit`."""
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src.api.fitting import prepare, report
-from jaxlogit._src.basics.models import Linear, Model
+from jaxlogit._src.api.fitting import as_it_stands, prepare, report
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result
+from jaxlogit._src.execution.control import range_over_lanes
+from jaxlogit._src.execution.running import as_results, is_plain, on_host
 from jaxlogit._src.host import conversion, diagnosis, frames
 from jaxlogit._src.host.progress import new_bar
-from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.problem.inputs import floats
-from jaxlogit._src.streaming.solving import solve_stream
+from jaxlogit._src.host.sparse_input import is_sparse
+from jaxlogit._src.optimum.solving import solve
+from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.streaming.objective import StreamObjective
 from jaxlogit._src.streaming.source import Source
 from jaxlogit._src.streaming.survey import survey
 
@@ -26,8 +27,10 @@ def fit_stream(
     *,
     model: Model | None = None,
     l2: Any = 0.0,
+    l1: Any = None,
     fit_intercept: bool = True,
     standardize: bool = False,
+    bounds: Any = None,
     init: Params | None = None,
     tol: Any = None,
     max_iter: int | None = None,
@@ -40,9 +43,11 @@ def fit_stream(
     input and warns if the problem was not solved.
 
     Args:
-        chunks: A function that yields `(X, y)` or `(X, y, weights)`, with a dense `X`. It is
-            called once a pass and must give the same rows each time, in any order and cut anywhere.
-        model, l2, fit_intercept, standardize, init, tol, max_iter, history: As in `fit`.
+        chunks: A function that yields `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`,
+            where `X` is always dense or always sparse, and `weights` may be None. It is called
+            once a pass and must give the same rows each time, in any order and cut anywhere.
+        model, l2, l1, fit_intercept, standardize, bounds, init, tol, max_iter, history: As in
+            `fit`.
         progress: Show a bar over the rows of each pass, which needs tqdm.
 
     >>> def chunks():
@@ -52,14 +57,13 @@ def fit_stream(
     >>> bool(result.converged), round(float(result.params.coef[0]), 3)
     (True, 0.693)
     """
-    # Under `jit`, even a sum of constants is traced.
-    if not is_concrete(l2, init, tol, jnp.add(0, 0)):
+    if not is_plain(l2, l1, bounds, init, tol):
         raise TypeError(
             "`fit_stream` reads data on the host, so it cannot run under `jit`, `vmap` or `grad`. "
             "Call it in a Python loop, or use `fit`."
         )
     model = conversion.check_model(model)
-    with new_bar(None, "row") if progress else nullcontext() as bar:
+    with new_bar(None, "row") if progress else nullcontext() as bar, on_host():
         source = Source(chunks, model, bar)
         first_pass = source.with_originals()
         first = next(first_pass, None)
@@ -69,7 +73,7 @@ def fit_stream(
                 "returns an iterator that has been used up, make a new one on each call."
             )
 
-        def with_names(X: np.ndarray) -> np.ndarray:
+        def with_names(X: Any) -> Any:
             return X if source.names is None else frames.labelled(X, source.names)
 
         # A wrong argument is refused on one row, before a pass that may take hours.
@@ -79,6 +83,8 @@ def fit_stream(
             row.y,
             model=model,
             l2=l2,
+            l1=l1,
+            bounds=bounds,
             fit_intercept=fit_intercept,
             standardize=standardize,
             init=init,
@@ -90,20 +96,21 @@ def fit_stream(
 
         found = survey(chain([first], first_pass), model, settings.standardize)
         del first
-        sample = found.sample._replace(X=np.asarray(conversion.matrix(with_names(found.sample.X))))
-        found = found._replace(sample=sample)
-        if settings.intercept and not isinstance(model, Linear):
-            diagnosis.check_two_classes(model, found.labels)
+        if not is_sparse(found.sample.X):
+            rounded = np.asarray(conversion.matrix(with_names(found.sample.X)))
+            found = found._replace(sample=found.sample._replace(X=rounded))
+        # A row for each class, with its weight, is all that a message needs of the labels.
+        shares = model.class_shares(found.tally.labels) if model.has_classes else np.ones(1)  # type: ignore[attr-defined]
+        summary = Inputs(found.ranges, np.arange(len(shares)), shares, None, 0.0)
+        if settings.intercept:
+            diagnosis.check_two_classes(model, summary)
 
-        def tick(_: jax.Array, loss: jax.Array) -> None:
+        def tick(_: Any, loss: Any) -> None:
             if bar is not None:
-                bar.set_postfix(loss=float(loss))
+                bar.set_postfix(loss=float(range_over_lanes(loss, loss)[1]))
 
-        controls = controls._replace(init=floats(controls.init))
-        with jax.disable_jit():
-            result, clues = solve_stream(settings, source, found, inputs.l2, controls, tick)
-    if not result.converged:
-        report(
-            settings, found.labels._replace(X=found.ranges), controls, result, clues, source.names
-        )
+        settings = as_it_stands(settings, inputs, controls)
+        objective = StreamObjective.of(settings, floats(inputs._replace(X=None)), source, found)
+        result, causes = as_results(solve(settings, objective, controls, tick))
+    report(settings, summary, controls, result, causes, source.names)
     return result

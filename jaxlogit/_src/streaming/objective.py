@@ -1,105 +1,92 @@
-"""The objective of a stream: each evaluation, and each product with the Hessian, is one pass."""
+"""The objective of a stream. Reading is what costs, so each evaluation sums the curvature too."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import along_rows, cross, matmul
-from jaxlogit._src.basics.models import Softmax
-from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.problem.objective import Hessian, Objective, Point
-from jaxlogit._src.streaming.blocks import Blocks, Totals, block_kernel
+from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.design import Design
+from jaxlogit._src.design.sparse import Sparse
+from jaxlogit._src.design.staging import coordinates
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.kernels import Deferred
+from jaxlogit._src.host.sparse_input import is_sparse
+from jaxlogit._src.optimum.warm_start import with_prior
+from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.problem.objective import Objective, Point, Rows
+from jaxlogit._src.streaming.blocks import Blocks
+from jaxlogit._src.streaming.source import Source
+from jaxlogit._src.streaming.survey import Survey
 
-_MAX_HESSIAN_ENTRIES = 2**20
+_PRIOR_LOGIT_SPREAD = 2.0
+"""Of the effect of a column's typical non-zero value."""
+
+
+class _StreamedMatrix(Deferred):
+    fused, has_blocks, can_take_rows = True, False, False
+    shape: tuple[int, int]
 
 
 @dataclass(frozen=True)
 class StreamObjective(Objective):
-    """Its `targets` and `weights` are a summary of the labels, and its design holds no rows.
+    sample: Any = None
 
-    In place of logits, a point carries what its pass saw of the curvature: `hessian_matrices`
-    where the parameters are few, and otherwise the columns' moments under the rows' variances.
-    """
+    @classmethod
+    def of(
+        cls, settings: Settings, given: Inputs, source: Source, survey: Survey
+    ) -> "StreamObjective":
+        """`given` has the penalties."""
+        (count, d), model, sparse = (
+            survey.sample.X.shape,
+            settings.model,
+            is_sparse(survey.sample.X),
+        )
+        shift, scale = coordinates(*survey.ranges, settings.intercept and not sparse)
+        width, k = d + settings.intercept, int(np.prod(model.logit_shape))
+        sums_hessian = not sparse and plan.stream_sums_hessian(width**2 * k ** (1 + model.coupled))
+        cells = width * k if sums_hessian else survey.sample.X.size // count + 1 + k
 
-    blocks: Blocks
-    shares: Array
+        def matrix(X: Any) -> Any:
+            if sparse:
+                return Sparse(X, settings.platform, scale, settings.intercept)
+            return Dense(X, settings.platform, shift, scale, settings.intercept)
 
-    def over_rows(self, kernel: Callable[..., Totals], *args: Any) -> Totals:
-        return self.blocks.reduce(lambda block: kernel(self.model, self.design, block, *args))
+        def over(chunks: Any, weight: float, n_rows: int) -> "StreamObjective":
+            blocks = Blocks(chunks, weight, plan.stream_block_rows(source.n_rows, cells))
+            streamed = _StreamedMatrix(blocks, lambda block: matrix(block.X))
+            streamed.shape = blocks.length, width
+            whole = Deferred(blocks, lambda block: block)
+            rows = Rows(whole[2], whole[1], None if survey.sample.offset is None else whole[3])
+            design = Design(streamed, shift, scale, settings.intercept, n_rows)
+            penalty = given._replace(X=design).penalty(settings, survey.variance)
+            return cls(
+                design,
+                rows,
+                survey.tally,
+                penalty,
+                model,
+                sums="hessian" if sums_hessian else "moments",
+            )
+
+        sample = over([survey.sample], survey.sample.weights.sum(dtype=float), count)
+        if sums_hessian:
+            # A rare column can separate the sample. A weak prior keeps a start from it where the
+            # whole stream still has curvature.
+            sizes = np.abs((survey.sample.X - shift.astype(np.float32)) * scale.astype(np.float32))
+            typical = np.where(sizes.any(axis=0), (sizes**2).sum(axis=0) / sizes.sum(axis=0), 1)
+            sample = with_prior(sample, (typical / _PRIOR_LOGIT_SPREAD) ** 2 / count)
+        return replace(over(source, survey.tally.weight, source.n_rows), sample=sample)
+
+    def default_method(self, lanes_share_X: bool) -> plan.Method:
+        return plan.Method("factored") if self.sums == "hessian" else plan.Method("matrix_free", 4)
+
+    def of_class(self, c: Array) -> "StreamObjective":
+        return replace(super().of_class(c), sample=self.sample and self.sample.of_class(c))
 
     def evaluate(self, theta: Array) -> Point:
-        value, gradient, curvature = self.over_rows(_evaluate, theta).sums
-        gradient += jax.grad(self.penalty.ridge)(theta)
-        return Point(theta, value + self.penalty.value(theta), gradient, curvature)
+        return super().evaluate(theta)._replace(product=None)
 
-    def hessian(self, point: Point) -> Hessian:
-        def times(direction: Array) -> tuple[Array, None]:
-            if not is_concrete(direction):
-                return direction, None  # only the result's shape is being asked for
-            product = self.over_rows(_hessian_times, point.theta, direction).sums
-            return product + self.penalty.hessian_times(direction), None
-
-        return times
-
-    def hessian_in(self, basis: Array, point: Point) -> Array:
-        return self.over_rows(_hessian_in, point.theta, basis).sums
-
-    def class_shares(self) -> Array:
-        return self.shares
-
-
-def has_few_parameters(objective: Objective) -> bool:
-    coupled = objective.size if isinstance(objective.model, Softmax) else objective.design.width
-    return objective.size * coupled <= _MAX_HESSIAN_ENTRIES
-
-
-def hessian_matrices(objective: Objective, curvature: Array, basis: Array | None) -> Array:
-    """The Hessian for the columns `A @ basis`, as `(groups, classes, width, classes, width)`.
-
-    Softmax has one group of all its classes. Otherwise each class is a group of its own.
-    """
-    design, model = objective.design, objective.model
-    if not isinstance(model, Softmax):
-        variance = objective.variance(curvature).reshape(len(curvature), -1)
-        return lax.map(lambda v: design.gram(v, basis), variance.T)[:, None, :, None]
-
-    def against(one_class: Array) -> Array:
-        def kernel(block: Array, pull: Array) -> Array:
-            block = block if basis is None else matmul(block, basis)
-            return cross(block, pull[:, :, None] * block[:, None, :])
-
-        pull = models.row_hessian_times(model, curvature, one_class)
-        return design.total(kernel, along_rows(objective.weights, pull) * pull)
-
-    return lax.map(against, jnp.eye(model.k))[None]
-
-
-def row_curvature(objective: Objective, theta: Array) -> Array:
-    return models.row_curvature(objective.model, objective.design.times(theta))
-
-
-@block_kernel
-def _evaluate(objective: Objective, theta: Array) -> Totals:
-    point = objective.evaluate(theta)
-    curvature = objective.curvature_at(point)
-    seen: Any
-    if has_few_parameters(objective):
-        seen = hessian_matrices(objective, curvature, None)
-    else:
-        seen = objective.design.moments(objective.variance(curvature))
-    return Totals((point.value, point.gradient, seen))
-
-
-@block_kernel
-def _hessian_times(objective: Objective, theta: Array, direction: Array) -> Totals:
-    return Totals(objective.hessian_times(row_curvature(objective, theta), direction)[0])
-
-
-@block_kernel
-def _hessian_in(objective: Objective, theta: Array, basis: Array) -> Totals:
-    return Totals(hessian_matrices(objective, row_curvature(objective, theta), basis))
+    def logits(self, point: Point) -> Array:
+        return self.logits_at(point.theta)

@@ -1,17 +1,16 @@
 """The user's chunks, checked, and held to the same rows on every pass."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxlogit._src.basics.models import Model, class_shape, valid_labels
+from jaxlogit._src.basics.models import Model
+from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import conversion, diagnosis, frames
+from jaxlogit._src.host.sparse_input import canonical, is_sparse, sparse_matrix
 from jaxlogit._src.problem.inputs import Inputs
 
-_LABELS_AT_ONCE = 4096
 _AFRESH = (
     "`chunks` must be a function that reads the same rows afresh on each call, such as a "
     "generator function, or `lambda: list_of_chunks`."
@@ -19,12 +18,23 @@ _AFRESH = (
 
 
 class Chunk(NamedTuple):
-    X: np.ndarray
+    X: Any
+    """A NumPy array, or SciPy's CSR."""
     y: np.ndarray
     weights: np.ndarray
+    offset: np.ndarray | None
 
     def take(self, rows: Any) -> "Chunk":
-        return Chunk(*(array[rows] for array in self))
+        return Chunk(*(None if array is None else array[rows] for array in self))
+
+
+def stack(parts: Sequence[Any]) -> Any:
+    """One field of several chunks."""
+    if is_sparse(parts[0]):
+        import scipy.sparse
+
+        return scipy.sparse.vstack(parts, format="csr")
+    return None if parts[0] is None else np.concatenate(parts)
 
 
 class Source:
@@ -35,14 +45,14 @@ class Source:
             raise TypeError(f"{_AFRESH} It is a {type(chunks).__name__}.")
         self._chunks, self._model, self._bar = chunks, model, bar
         self._passes = self._digest = 0
-        self._row_shapes: tuple[tuple[int, ...], ...] | None = None
+        self._layout: dict[str, Any] | None = None
         self.n_rows = 0
         self.names: list[str] | None = None
 
     def __iter__(self) -> Iterator[Chunk]:
         return (chunk for chunk, _ in self.with_originals())
 
-    def with_originals(self) -> Iterator[tuple[Chunk, np.ndarray]]:
+    def with_originals(self) -> Iterator[tuple[Chunk, Any]]:
         """Each chunk, and its X before it was rounded to JAX's dtype."""
         self._passes += 1
         first, n_rows, digest = self._passes == 1, 0, 0
@@ -78,35 +88,46 @@ class Source:
     def _changed(self, what: str) -> ValueError:
         return ValueError(f"Pass {self._passes} differs from the first: it has {what}. {_AFRESH}")
 
-    def _convert(self, item: Any) -> tuple[Chunk, np.ndarray] | None:
-        if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-            raise TypeError("A chunk must be a tuple `(X, y)` or `(X, y, weights)`.")
-        X, y, weights = item[0], item[1], item[2] if len(item) == 3 else None
-        conversion.require_dense(X, "`fit_stream`", "Yield `X.toarray()`, or use `fit`.")
+    def _convert(self, item: Any) -> tuple[Chunk, Any] | None:
+        if not isinstance(item, tuple | list) or len(item) not in (2, 3, 4):
+            raise TypeError(
+                "A chunk must be a tuple `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`."
+            )
+        X, y, weights, offset = (*item, None, None)[:4]
         if np.shape(X)[:1] == np.shape(y)[:1] == (0,):
             return None
-        frames.check_rows_aligned(X=X, y=y, weights=weights)
-        original = np.asarray(conversion.numeric(X, "X"))
-        # Naming the width leaves rounding to be judged over all chunks, not within each.
-        rounded = conversion.matrix(
-            original, features=original.shape[1] if original.ndim == 2 else None
-        )
-        n = len(rounded)
-        y = conversion.per_row(y, "y", n, *dict.fromkeys([(), class_shape(self._model)]))
+        frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
+        if is_sparse(X) and X.ndim == 2:
+            with np.errstate(over="ignore"):
+                original = rounded = canonical(X).astype(float_dtype(), copy=False)
+        else:
+            original = X if is_sparse(X) else np.asarray(conversion.numeric(X, "X"))
+            # Naming the width leaves rounding to be judged over all chunks, not within each.
+            features = original.shape[1] if original.ndim == 2 else None
+            rounded = conversion.matrix(original, features=features)
+        n, classes = rounded.shape[0], self._model.logit_shape
+        y = conversion.per_row(y, "y", n, *dict.fromkeys([(), classes]))
         weights = conversion.per_row(np.ones(n) if weights is None else weights, "weights", n, ())
-        chunk = Chunk(*(np.asarray(array, rounded.dtype) for array in (rounded, y, weights)))
+        offset = None if offset is None else conversion.per_row(offset, "offset", n, classes)
+        others = (a if a is None else np.asarray(a, rounded.dtype) for a in (y, weights, offset))
+        chunk = Chunk(rounded, *others)
         self._check_layout(chunk, conversion.column_names(X))
         return chunk, original
 
     def _check_layout(self, chunk: Chunk, names: list[str] | None) -> None:
-        shapes = chunk.X.shape[1:], chunk.y.shape[1:]
-        if self._row_shapes is None:
-            self._row_shapes, self.names = shapes, names
-        for name, shape, wanted in zip("Xy", shapes, self._row_shapes, strict=True):
-            if shape != wanted:
+        layout = {
+            "A row of `X` has shape {}, but {}": chunk.X.shape[1:],
+            "A row of `y` has shape {}, but {}": chunk.y.shape[1:],
+            "`X` is {}, but {}": "sparse" if is_sparse(chunk.X) else "dense",
+            "The offset is {}, but {}": "absent" if chunk.offset is None else "given",
+        }
+        if self._layout is None:
+            self._layout, self.names = layout, names
+        for message, wanted in self._layout.items():
+            if layout[message] != wanted:
                 raise ValueError(
-                    f"A row of `{name}` has shape {shape}, but {wanted} in the chunks before. "
-                    "Give every chunk the same columns."
+                    f"{message.format(layout[message], wanted)} in the chunks before. "
+                    "Give every chunk the same columns, in the same form."
                 )
         if names and self.names and names != self.names:
             raise ValueError(
@@ -115,29 +136,27 @@ class Source:
             )
 
     def _check_values(self, chunk: Chunk) -> None:
-        X, y, weights = chunk
-        extremes = [X.min(initial=0), X.max(initial=0), weights.max()]
+        X, y, weights, offset = chunk
+        cells = X.data if is_sparse(X) else X
+        extremes = [cells.min(initial=0), cells.max(initial=0), weights.max()]
         valid = np.isfinite(extremes).all() and weights.min() >= 0
-        # Pieces of one length, so that a chunk of a new length compiles nothing.
-        pieces = (
-            np.resize(y[start : start + _LABELS_AT_ONCE], (_LABELS_AT_ONCE, *y.shape[1:]))
-            for start in range(0, len(y), _LABELS_AT_ONCE)
-        )
-        if not (valid and all(_all_valid(self._model, piece) for piece in pieces)):
-            diagnosis.check_values(self._model, Inputs(X, y, weights, None, 0.0), self.names)
-
-
-@partial(jax.jit, static_argnums=0)
-def _all_valid(model: Model, y: jax.Array) -> jax.Array:
-    return valid_labels(model, y).all()
+        valid = valid and (offset is None or np.isfinite(offset).all())
+        if not (valid and self._model.valid_labels(y).all()):  # type: ignore[arg-type]
+            X = sparse_matrix(X) if is_sparse(X) else X
+            diagnosis.check_values(self._model, Inputs(X, y, weights, offset, 0.0), self.names)
 
 
 def _digest(chunk: Chunk) -> int:
     """A total of the rows' bits. Integers keep it exact, however the rows are ordered or cut."""
     rows = np.ones(len(chunk.y), np.uint64)
-    for array in chunk:
-        bits = array.reshape(len(rows), -1).view(f"u{array.itemsize}")
+    for array in (array for array in chunk if array is not None):
+        unsigned = np.dtype(f"u{array.dtype.itemsize}")
         # Odd multipliers tell the columns apart, and the shift brings exponents to the low bits.
-        total = np.einsum("ij,j->i", bits, np.arange(1, 2 * bits.shape[1], 2, dtype=bits.dtype))
-        rows *= 2 * (total ^ (total >> 4 * array.itemsize)).astype(np.uint64) + 1
+        if is_sparse(array):
+            terms = array.data.view(unsigned) * (2 * array.indices.astype(unsigned) + 1)
+            total = np.diff(np.pad(terms.cumsum(dtype=unsigned), (1, 0))[array.indptr])
+        else:
+            bits = array.reshape(len(rows), -1).view(unsigned)
+            total = np.einsum("ij,j->i", bits, np.arange(1, 2 * bits.shape[1], 2, dtype=unsigned))
+        rows *= 2 * (total ^ (total >> 4 * unsigned.itemsize)).astype(np.uint64) + 1
     return int(rows.sum())

@@ -5,75 +5,64 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit._src.basics.models import Linear, Model, OneVsAll
-from jaxlogit._src.host import diagnosis
-from jaxlogit._src.problem.inputs import Inputs
-from jaxlogit._src.streaming.source import Chunk
+from jaxlogit._src.basics.models import Linear, Model
+from jaxlogit._src.host.sparse_input import is_sparse
+from jaxlogit._src.problem.inputs import tally_rows
+from jaxlogit._src.problem.objective import Tally
+from jaxlogit._src.streaming.source import Chunk, stack
 
 _MAX_SAMPLE_ROWS = 2**15
 _MAX_SAMPLE_CELLS = 2**22
 
 
-class Moments(NamedTuple):
-    """A weighted mean and variance, in float64."""
-
-    weight: float = 0.0
-    mean: Any = 0.0
-    variance: Any = 0.0
-
-    def add(self, values: np.ndarray, weights: np.ndarray) -> "Moments":
-        """Pools spreads about each part's own mean, so a large mean cancels no digits."""
-        shares = weights / weights.sum()
-        mean = shares @ values
-        variance = shares @ (values - mean) ** 2
-        weight = self.weight + weights.sum()
-        old, new, apart = self.weight / weight, weights.sum() / weight, mean - self.mean
-        pooled = old * self.variance + new * variance + old * new * apart**2
-        return Moments(weight, self.mean + new * apart, pooled)
-
-
 class Survey(NamedTuple):
-    weight: float
+    tally: Tally
     ranges: np.ndarray
     """Two rows: each column's least and greatest value."""
     variance: Any
     """Of the columns, if it was asked for."""
-    labels: Inputs
-    """A few weighted rows with the stream's class totals, or with its mean and variance of y."""
-    class_shares: np.ndarray
     sample: Chunk
     """Drawn evenly from all rows, with X as it was given."""
 
 
-def survey(chunks: Iterable[tuple[Chunk, np.ndarray]], model: Model, with_variance: bool) -> Survey:
-    reservoir, columns, target = _Reservoir(), Moments(), Moments()
-    weight = 0.0
-    low: Any = np.inf
-    high: Any = -np.inf
-    totals: Any = 0.0
-    complements: Any = 0.0
+def survey(chunks: Iterable[tuple[Chunk, Any]], model: Model, with_variance: bool) -> Survey:
+    reservoir = _Reservoir()
+    tally: Any = None
     for chunk, original in chunks:
-        X, y, weights = chunk.X, chunk.y, chunk.weights.astype(float)
+        X, weights = chunk.X, chunk.weights.astype(float)
         reservoir.add(chunk._replace(X=original))
-        weight += weights.sum()
-        low, high = np.minimum(low, X.min(axis=0)), np.maximum(high, X.max(axis=0))
-        if with_variance:
-            columns = columns.add(X, weights)
-        if isinstance(model, Linear):
-            target = target.add(y, weights)
+        shares, its_tally, _ = tally_rows(model, weights, chunk.y.astype(float), chunk.offset)
+        its_low, its_high = (_dense_row(a) for a in (X.min(axis=0), X.max(axis=0)))
+        its_columns = _mean_and_variance(X, shares) if with_variance else np.zeros(2)
+        if tally is None:
+            tally, low, high, columns = its_tally, its_low, its_high, its_columns
             continue
-        its_totals = diagnosis.class_totals(model, Inputs(X, y, weights, None, 0.0))
-        totals += its_totals
-        complements += weights @ (1 - y) if y.ndim == 2 else its_totals.sum() - its_totals
+        low, high = np.minimum(low, its_low), np.maximum(high, its_high)
+        share = its_tally.weight / (tally.weight + its_tally.weight)
+        columns = Linear().pool(columns, its_columns, share)
+        tally = Tally(
+            tally.valid,
+            tally.weight + its_tally.weight,
+            (1 - share) ** 2 * tally.concentration + share**2 * its_tally.concentration,
+            model.pool(tally.labels, its_tally.labels, share),
+            None
+            if chunk.offset is None
+            else (1 - share) * tally.mean_offset + share * its_tally.mean_offset,
+        )
+    variance = np.where(low < high, columns[1], 0) if with_variance else None
+    return Survey(tally, np.stack([low, high]).astype(float), variance, reservoir.rows())
 
-    if isinstance(model, Linear):
-        y, totals = target.mean + np.sqrt(target.variance) * np.array([-1, 1]), np.full(2, weight)
-    else:
-        y = np.arange(len(totals))
-    labels = Inputs(None, y, totals / (totals.sum() or 1), None, 0.0)
-    shares = (np.stack([complements, totals]) if isinstance(model, OneVsAll) else totals) / weight
-    variance = np.where(low < high, columns.variance, 0)
-    return Survey(weight, np.stack([low, high]), variance, labels, shares, reservoir.rows())
+
+def _dense_row(row: Any) -> np.ndarray:
+    return row.toarray().ravel() if is_sparse(row) else row
+
+
+def _mean_and_variance(X: Any, shares: np.ndarray) -> np.ndarray:
+    """Spreads about each chunk's own mean, so that a large mean cancels no digits."""
+    mean = X.T @ shares
+    if is_sparse(X):
+        return np.stack([mean, np.maximum(X.astype(float).power(2).T @ shares - mean**2, 0)])
+    return np.stack([mean, shares @ (X - mean) ** 2])
 
 
 class _Reservoir:
@@ -85,7 +74,7 @@ class _Reservoir:
         self._cutoff, self._held, self._size = 1.0, 0, 0
 
     def add(self, chunk: Chunk) -> None:
-        cells = chunk.X[0].size + chunk.y[0].size
+        cells = chunk.X.size // len(chunk.y) + chunk.y[0].size
         self._size = min(_MAX_SAMPLE_ROWS, _MAX_SAMPLE_CELLS // cells + 1)
         keys, rows = self._lowest(self._random.random(len(chunk.y)), chunk)
         if len(keys):
@@ -96,7 +85,7 @@ class _Reservoir:
 
     def rows(self) -> Chunk:
         keys, parts = zip(*self._parts, strict=True)
-        pooled = Chunk(*map(np.concatenate, zip(*parts, strict=True)))
+        pooled = Chunk(*map(stack, zip(*parts, strict=True)))
         self._parts = [self._lowest(np.concatenate(keys), pooled)]
         self._held = len(self._parts[0][0])
         return self._parts[0][1]

@@ -6,20 +6,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxlogit._src.api import fitting
-from jaxlogit._src.api.prediction import batched_logits
-from jaxlogit._src.basics.arrays import along_rows
-from jaxlogit._src.basics.models import Model, class_shape
+from jaxlogit._src.basics.arrays import along_rows, divide
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
-from jaxlogit._src.design.sharded import program
+from jaxlogit._src.execution.control import one_by_one, scan
+from jaxlogit._src.execution.kernels import Found, cheap_row_map, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.host import frames
-from jaxlogit._src.host.reporting import is_concrete
 from jaxlogit._src.host.warn import warn
-from jaxlogit._src.optimum.solving import Controls, Settings
+from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.optimum.working_set import working_set_size
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.problem.objective import add_offset
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import failed, report_lanes
 from jaxlogit._src.sweeps.folds import assign_folds
@@ -46,12 +49,6 @@ class CrossValidation:
     """At `best`, the fit to all rows."""
     folds: Array
     """The fold that held out each row."""
-
-
-@dataclass(frozen=True)
-class _Settings(Settings):
-    n_folds: int = 0
-    metric: Any = None
 
 
 def cross_validate(
@@ -82,31 +79,38 @@ def cross_validate(
             of zero for those that trained.
         options: `fit`'s other keywords.
     """
-    plain, inputs, controls = prepare_grid(X, y, l2, l1, options)
+    settings, inputs, controls = prepare_grid(X, y, l2, l1, options)
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
-    score = as_metric(metric, plain.model).score
-    numbers, n_folds = assign_folds(plain.model, inputs, folds, groups, key)
-    settings = _Settings(**vars(plain), n_folds=n_folds, metric=metric)
+    score = as_metric(metric, settings.model).score
+    numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)
 
     def call_metric() -> Array:
         n = len(inputs.y)
-        logits = jnp.zeros((n, *class_shape(plain.model)))
-        return score(_labels(plain.model, jnp.zeros(inputs.y.shape)), logits, jnp.ones(n))
+        logits = jnp.zeros((n, *settings.model.logit_shape))
+        return score(_labels(settings.model, jnp.zeros(inputs.y.shape)), logits, jnp.ones(n))
 
     user_code = call_metric if callable(metric) else None
-    found = fitting.run(_compiled, settings, inputs, controls, numbers, user_code=user_code)
-    report_lanes(plain, inputs, controls, found.fits.status, X)
+    found = fitting.run(
+        _cross_validate,
+        settings,
+        inputs,
+        controls,
+        numbers,
+        Static((n_folds, metric)),
+        user_code=user_code,
+    )
+    report_lanes(settings, inputs, controls, found.fits.status, X)
     _report_undefined_scores(found, metric)
     if not is_concrete(found.scores) or not np.isnan(found.scores).all():
-        report_lanes(plain, inputs, controls, found.result.status[None], X, "refits on all rows")
+        report_lanes(settings, inputs, controls, found.result.status[None], X, "refits on all rows")
     return found
 
 
 def _report_undefined_scores(found: CrossValidation, metric: Any) -> None:
-    scores, converged = lax.stop_gradient(found.scores), found.fits.converged
-    if not is_concrete(scores, converged):
+    scores, status = primals(found.scores), found.fits.status
+    if not is_concrete(scores, status):
         return
-    undefined = np.isnan(scores) & np.asarray(converged)
+    undefined = np.isnan(scores) & (np.asarray(status) == Status.CONVERGED)
     folds = np.flatnonzero(undefined.any(axis=0))
     message = (
         f"The metric {metric!r} is NaN in fold {folds[:10].tolist()}. "
@@ -119,36 +123,53 @@ def _report_undefined_scores(found: CrossValidation, metric: Any) -> None:
 
 
 def _labels(model: Model, y: Array) -> Array:
-    return y.astype(int) if y.ndim == 1 and class_shape(model) else y
+    return y.astype(int) if y.ndim == 1 and model.logit_shape else y
 
 
-@program
-def _compiled(
-    settings: _Settings, inputs: Inputs, controls: Controls, folds: Array
+def _logits(inputs: Inputs, params: Params) -> Array:
+    design = inputs.X
+    return add_offset(design.times(design.to_working(params.coef, params.intercept)), inputs.offset)
+
+
+@cheap_row_map
+def _training_weights(weights: Array, folds: Array, fold: Array) -> Array:
+    return xp.where(folds == fold, 0, weights)
+
+
+@kernel
+def _score(settings: Settings, how: Static, rows: Any, fold: Array) -> Found:
+    metric, n_rows = how.value
+    y, z, weights, folds = (a[:n_rows] for a in rows)
+    score = as_metric(metric, settings.model).score
+    return Found(sums=score(_labels(settings.model, y), z, jnp.where(folds == fold, weights, 0)))
+
+
+def _cross_validate(
+    settings: Settings, inputs: Inputs, controls: Controls, given: Array, static: Static
 ) -> CrossValidation:
-    inputs, n_folds = inputs.as_floats(), settings.n_folds
-    metric = as_metric(settings.metric, settings.model)
-    weights = jnp.ones(len(folds)) if inputs.weights is None else inputs.weights
-    labels = _labels(settings.model, inputs.y)
-    size, most = len(inputs.l2), batches.lanes_per_chunk(settings, inputs, controls)
+    (n_folds, metric), size = static.value, len(inputs.l2)
+    most = batches.lanes_per_chunk(settings, inputs, controls)
+    inputs = inputs.staged(settings, n_folds * (size if inputs.l1 is None else 1), "whole")
+    folds = inputs.X.fill(xp.asarray(given), -1)
+    # The user's own function may count on the number of rows.
+    how = Static((metric, len(given) if callable(metric) else None))
 
     def training(fold: Array) -> Inputs:
-        return inputs._replace(weights=jnp.where(folds == fold, 0, weights))
+        return inputs._replace(weights=_training_weights(inputs.weights, folds, fold))
 
     def score(result: Result, fold: Array) -> Array:
-        z = batched_logits(result.params, inputs.X, inputs.offset)
-        value = metric.score(labels, z, jnp.where(folds == fold, weights, 0))
+        rows = inputs.y, _logits(inputs, result.params), inputs.weights, folds
         lost = (result.status == Status.DIVERGED.value) | (result.status > Status.SEPARATED.value)
-        return jnp.where(lost, jnp.nan, value)
+        return xp.where(lost, np.nan, _score(settings, how, rows, fold).sums)
 
     def one_lane(lane: Array) -> tuple[Result, Array]:
-        index, fold = jnp.divmod(lane, n_folds)
+        index, fold = lane // n_folds, lane % n_folds
         result = batches.one_fit(settings, batches.at_penalty(training(fold), index), controls)
         return result, score(result, fold)
 
     def one_fold(fold: Array) -> tuple[Result, Array]:
         results = batches.warm_started(replace(settings, progress=False), training(fold), controls)
-        return results, lax.map(lambda result: score(result, fold), results)
+        return results, one_by_one(lambda result: score(result, fold), results)
 
     if inputs.l1 is None:
         flat = batches.side_by_side(one_lane, size * n_folds, most, settings.progress)
@@ -159,16 +180,17 @@ def _compiled(
         by_fold = batches.side_by_side(one_fold, n_folds, most, settings.progress)
         fits, scores = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
 
-    unusable = failed(fits.status, controls) | jnp.isnan(scores)
-    best, best_1se, sound = _choose(metric.sign * scores, unusable, batches.strength(inputs))
+    unusable = failed(fits.status, floats(controls.tol)) | xp.isnan(scores)
+    losses = as_metric(metric, settings.model).sign * scores
+    best, best_1se, sound = _choose(losses, unusable, batches.strength(inputs))
     chosen = jax.tree.map(lambda leaf: leaf[best], fits)
     result = batches.one_fit(settings, batches.at_penalty(inputs, best), controls)
     # With nothing sound to choose from, the refit must not look like a success.
-    status = jnp.where(sound, result.status, jnp.maximum(result.status, chosen.status.max()))
-    status = jnp.where(jnp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
-    logits = _out_of_fold(chosen.params, inputs, folds)
+    status = xp.where(sound, result.status, xp.maximum(result.status, chosen.status.max()))
+    status = xp.where(xp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
+    logits = inputs.X.real_rows(_out_of_fold(chosen.params, inputs, folds))
     return CrossValidation(
-        scores, fits, best, best_1se, logits, replace(result, status=status), folds
+        scores, fits, best, best_1se, logits, replace(result, status=status), given
     )
 
 
@@ -177,18 +199,24 @@ def _choose(losses: Array, unusable: Array, strength: Array) -> tuple[Array, Arr
     telling = ~unusable.all(axis=0)
     eligible = ~(unusable & telling).any(axis=1) & telling.any()
     sound = eligible.any()
-    counted = jnp.where(sound, telling, ~jnp.isnan(losses).all(axis=0))
-    mean = losses.mean(axis=1, where=counted)
-    mean = jnp.where((eligible | ~sound) & ~jnp.isnan(mean), mean, jnp.inf)
+    counted = xp.where(sound, telling, ~xp.isnan(losses).all(axis=0))
+    count = counted.sum()
+    mean = losses.sum(axis=1, where=counted) / count
+    mean = xp.where((eligible | ~sound) & ~xp.isnan(mean), mean, np.inf)
     best = mean.argmin()
-    error = jnp.nan_to_num(losses[best].std(where=counted, ddof=1) / jnp.sqrt(counted.sum()))
-    return best, jnp.where(mean <= mean[best] + error, strength, -jnp.inf).argmax(), sound
+    squares = ((losses[best] - mean[best]) ** 2).sum(where=counted)
+    error = xp.nan_to_num(xp.sqrt(divide(squares, count * (count - 1))))
+    return best, xp.where(mean <= mean[best] + error, strength, -np.inf).argmax(), sound
+
+
+@cheap_row_map
+def _fill_fold(logits: Array, z: Array, folds: Array, fold: Array) -> Array:
+    return xp.where(along_rows(folds == fold, z), z, logits)
 
 
 def _out_of_fold(params: Params, inputs: Inputs, folds: Array) -> Array:
     def add_fold(logits: Array, item: tuple[Array, Params]) -> tuple[Array, None]:
-        z = batched_logits(item[1], inputs.X, inputs.offset)
-        return jnp.where(along_rows(folds == item[0], z), z, logits), None
+        return _fill_fold(logits, _logits(inputs, item[1]), folds, item[0]), None
 
-    blank = jnp.full((len(folds), *class_shape(params.model)), jnp.nan, params.coef.dtype)
-    return lax.scan(add_fold, blank, (jnp.arange(len(params.coef)), params))[0]
+    blank = xp.full((len(folds), *params.model.logit_shape), np.nan, inputs.y.dtype)
+    return scan(add_fold, blank, (xp.arange(len(params.coef)), params))[0]

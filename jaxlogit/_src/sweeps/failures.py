@@ -3,14 +3,14 @@
 from typing import Any
 
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxlogit._src.basics.models import Linear
 from jaxlogit._src.basics.types import ConvergenceWarning, SeparationWarning, Status
+from jaxlogit._src.execution.running import is_readable, primals
 from jaxlogit._src.host import conversion, diagnosis, reporting
 from jaxlogit._src.host.warn import warn
-from jaxlogit._src.optimum.solving import Controls, Settings
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.problem.inputs import Inputs, Settings
 
 _REMEDIES = {
     Status.MAX_ITER: "raise `max_iter`",
@@ -21,9 +21,9 @@ _REMEDIES = {
 }
 
 
-def failed(status: Array, controls: Controls) -> Array:
+def failed(status: Any, tol: Any) -> Array:
     """With `tol=0`, running out of iterations is what was asked for."""
-    counted = False if controls.tol is None else controls.tol == 0
+    counted = False if tol is None else tol == 0
     return status > counted * Status.MAX_ITER.value
 
 
@@ -36,18 +36,18 @@ def report_lanes(
     what: str = "fits",
 ) -> None:
     """Raise on bad input, and warn once of all the fits that failed."""
-    if not reporting.is_readable(status, controls.tol):
+    if not is_readable(status, controls.tol):
         return
     codes = np.asarray(status)
-    bad = np.asarray(failed(codes, controls))  # type: ignore[arg-type]
+    bad = np.asarray(failed(codes, controls.tol))
     if not bad.any():
         return
-    inputs, names = lax.stop_gradient(inputs), conversion.column_names(X)
+    inputs, names = primals(inputs), conversion.column_names(X)
     if (codes == Status.INVALID_INPUT).all():
         reporting.raise_invalid(settings.model, inputs, names)
-    if reporting.is_readable(inputs):
+    if is_readable(inputs):
         diagnosis.check_values(settings.model, inputs, names)
-        if settings.intercept and not settings.firth and not isinstance(settings.model, Linear):
+        if settings.intercept and not settings.firth:
             diagnosis.check_two_classes(settings.model, inputs)
     kinds = [Status(code) for code in np.unique(codes[bad])]
     causes = [f"{(codes == kind).sum()} {kind.name} ({_REMEDIES[kind]})" for kind in kinds]

@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.api.labels import group_numbers
-from jaxlogit._src.basics.arrays import divide, matmul
-from jaxlogit._src.basics.models import Binary, Linear, Model, targets
-from jaxlogit._src.design.sharded import program
+from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.models import Model
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import SMALL, Static
+from jaxlogit._src.execution.running import is_concrete, run
+from jaxlogit._src.execution.with_jax import matmul
 from jaxlogit._src.host import conversion, options
-from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.inputs import Inputs, floats
 
 
 def assign_folds(
@@ -35,11 +37,12 @@ def assign_folds(
     if count > n_units:
         what = "rows" if groups is None else "groups"
         raise ValueError(f"`folds` is {count}, but there are only {n_units} {what}. Use fewer.")
-    inputs = inputs._replace(X=None, l2=None, l1=None)
+    inputs = Inputs(None, inputs.y, inputs.weights, None, 0.0)
     key = None if key is None else options.random_key(key)
+    order = np.arange(n_units) if key is None else SMALL.call(_shuffled, key, Static(n_units))
     if units is None:
-        return _stratified(count, inputs, key), count
-    return _grouped((count, n_units, model), inputs, units, key), count
+        return run(_stratified, Static(count), inputs, order, cache=SMALL), count
+    return SMALL.call(_grouped, Static(count), model, inputs, units, order), count
 
 
 def _given(folds: Any, n: int) -> tuple[np.ndarray, int]:
@@ -64,32 +67,27 @@ def _given(folds: Any, n: int) -> tuple[np.ndarray, int]:
     return numbers.astype(np.int32), len(used)
 
 
-def _shuffled(key: Any, n: int) -> Array:
-    return jnp.arange(n) if key is None else jax.random.permutation(key, n)
+def _shuffled(key: Array, n: Static) -> Array:
+    return jax.random.permutation(key, n.value)
 
 
-@program
-def _stratified(count: int, inputs: Inputs, key: Any) -> Array:
+def _stratified(count: Static, inputs: Inputs, order: Array) -> Array:
     """Deal the rows out in order of their label, so that every fold gets its share of each."""
-    y, n = inputs.as_floats().y, len(inputs.y)
+    (y, weights), order = floats(inputs[1:3]), xp.asarray(order)
     label = y if y.ndim == 1 else y.argmax(axis=1)
-    if inputs.weights is not None:
-        label = jnp.where(inputs.weights > 0, label, jnp.inf)
-    rows = _shuffled(key, n)
-    rows = rows[jnp.argsort(label[rows], stable=True)]
-    return jnp.zeros(n, jnp.int32).at[rows].set(jnp.arange(n, dtype=jnp.int32) % count)
+    if weights is not None:
+        label = xp.where(weights > 0, label, np.inf)
+    rows = order[xp.argsort(label[order], stable=True)]
+    dealt = xp.arange(len(y), dtype=np.int32) % count.value
+    return xp.overwrite(xp.zeros(len(y), np.int32), rows, dealt)
 
 
-@program
-def _grouped(static: tuple[int, int, Model], inputs: Inputs, groups: Array, key: Any) -> Array:
+def _grouped(static: Static, model: Any, inputs: Inputs, groups: Array, order: Array) -> Array:
     """Largest first, each group joins the fold that has least of its classes."""
-    (count, n_groups, model), inputs = static, inputs.as_floats()
-    y = targets(model, inputs.y)
-    if isinstance(model, Binary | Linear):
-        y = jnp.stack([1 - y, y], axis=1) if isinstance(model, Binary) else jnp.ones((len(y), 1))
-    held = jax.ops.segment_sum(inputs.shares()[:, None] * y, groups, n_groups)
+    (shares, y, _), count, n_groups = floats(inputs).tallied(model)[0], static.value, len(order)
+    y = model.class_targets(y) if model.has_classes else jnp.ones((len(y), 1))
+    held = jax.ops.segment_sum(shares[:, None] * y, groups, n_groups)
     held = divide(held, held.sum(axis=0))
-    order = _shuffled(key, n_groups)
     order = order[jnp.argsort(-held[order].sum(axis=1), stable=True)]
 
     def place(filled: Array, group: Array) -> tuple[Array, Array]:

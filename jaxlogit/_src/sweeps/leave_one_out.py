@@ -1,8 +1,5 @@
 """Leave-one-out logits from one fit, by one Newton step for each row left out."""
 
-import math
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -10,17 +7,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import cross, matmul
+from jaxlogit._src.api import fitting
+from jaxlogit._src.basics.arrays import diagonal_matrix
 from jaxlogit._src.basics.factorizations import solve_small
-from jaxlogit._src.basics.models import Binary, OneVsAll, Softmax
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params
-from jaxlogit._src.design.whitening import inverse_factor, sufficient_damping
+from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.whitening import inverse_factor, least_damped
+from jaxlogit._src.execution.kernels import row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.execution.with_jax import matmul
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
-from jaxlogit._src.host.reporting import is_concrete
-from jaxlogit._src.optimum.solving import class_axes
-from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.optimum.solving import Controls, each_class
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.problem.objective import Objective, Rows
 
 
 def loo_logits(
@@ -45,7 +47,7 @@ def loo_logits(
     params, batch = conversion.parameters(params)
     if batch:
         raise ValueError("`params` is a batch of fits. Map over it with `jax.vmap`.")
-    size = params.coef.size if isinstance(params.model, Softmax) else len(params.coef)
+    size = params.coef.size if params.model.coupled else len(params.coef)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "
@@ -54,53 +56,55 @@ def loo_logits(
     matrix = conversion.matrix(X)
     conversion.require_dense(matrix, "`loo_logits`", "Use `cross_validate`.")
     conversion.matrix(matrix, features=len(params.coef))
-    inputs = conversion.gather(
-        params.model, matrix, y, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds
-    )
-    logits = _compiled(bool(fit_intercept), bool(standardize), params, inputs)
+    settings, inputs, controls = fitting.prepare(
+        matrix, y, model=params.model, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds,
+        fit_intercept=fit_intercept, standardize=standardize,
+    )  # fmt: skip
+    logits = fitting.run(_loo_logits, settings, inputs, controls._replace(init=params))
     if is_concrete(logits, inputs) and not np.isfinite(logits).all():
         diagnosis.check_values(params.model, inputs, conversion.column_names(X))
     return logits
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _compiled(intercept: bool, standardize: bool, params: Params, inputs: Inputs) -> Array:
-    inputs, model = inputs.as_floats(), params.model
-    params = floats(params)
-    valid = inputs.valid(model)
-    inputs = inputs.standardized() if standardize else inputs
-    step = partial(_one_step, intercept)
-    if isinstance(model, OneVsAll):
-        step = jax.vmap(step, (-1, class_axes(inputs)), -1)
-        params, inputs = (
-            replace(params, model=Binary()),
-            inputs._replace(y=models.targets(model, inputs.y)),
-        )
-    return jnp.where(valid, step(params, inputs), jnp.nan)
+def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> Array:
+    objective, params = inputs.staged(settings).objective(settings), floats(controls.init)
+    if settings.model.per_class:
+        logits = each_class(_one_step, objective, params)
+    else:
+        logits = _one_step(objective, params)
+    return xp.where(objective.tally.valid, objective.design.real_rows(logits), np.nan)
 
 
-def _one_step(intercept: bool, params: Params, inputs: Inputs) -> Array:
-    model, design = params.model, inputs.design(intercept)
-    objective = inputs.objective(model, design)
-    theta = objective.from_tree(params)
-    point, free = objective.evaluate(theta), objective.penalty.interior(theta)
-    size, k = objective.size, math.prod(models.class_shape(model))
+def _one_step(objective: Objective, params: Params) -> Array:
+    design, penalty, theta = objective.design, objective.penalty, objective.from_tree(params)
+    width, size, logits = design.width, objective.size, objective.logits_at(theta)
+    k, free = size // width, penalty.interior(theta).ravel()
 
-    def hessian_row(index: Array) -> Array:
-        unit = (jnp.arange(size) == index).reshape(theta.shape) & free
-        return (free * objective.hessian(point)(unit.astype(theta.dtype))[0]).ravel()
-
-    hessian = lax.map(hessian_row, jnp.arange(size), batch_size=128)
-    factor = inverse_factor(hessian, sufficient_damping(hessian))[0]
-    factor = jax.vmap(lambda v: objective.centre(v.reshape(theta.shape)).ravel(), 1, 1)(factor)
-    inverse = matmul(factor, factor.T).reshape(design.width, k, design.width, k)
+    # Flat, with the classes of each column together.
+    data = objective.data_hessian(objective.curvature_of(logits), None)
+    hessian = data.swapaxes(0, 1).swapaxes(2, 3).reshape(size, size)
+    hessian = (free[:, None] & free) * (hessian + diagonal_matrix(xp.repeat(penalty.l2, k)))
+    factor = inverse_factor(hessian, least_damped(xp.stop_gradient(hessian))[1])[0]
+    factor = objective.centre(factor.T.reshape(size, *theta.shape)).reshape(size, size).T
+    inverse = xp.matmul(factor, factor.T)
     # J is a mean, so a row that leaves takes its share of the penalty with it.
-    pull = jax.grad(objective.penalty.value)(theta).ravel()
-    relaxation = matmul(factor, cross(factor, pull)).reshape(design.width, k)
+    slope = penalty.hessian_times(theta)
+    if penalty.l1 is not None:
+        slope = slope + (penalty.l1 * xp.sign(theta).T).T
+    relaxation = design.widen(xp.matmul(inverse, slope.ravel()).reshape(width, k))
+    inverse = design.widen(inverse.reshape(width, k, width, k), 0, 2)
+    return _left_out(objective.model, design.matrix, objective.rows, logits, inverse, relaxation)
 
-    def kernel(block: Array, _: Array) -> tuple[tuple[Array, Array], None]:
+
+@row_map
+def _left_out(
+    model: Model, matrix: Dense, rows: Rows, logits: Array, inverse: Array, relaxation: Array
+) -> Array:
+    width, k = relaxation.shape
+
+    def of_block(block: Array, _: None) -> tuple[tuple[Array, Array], None]:
         def with_class(part: Array) -> Array:
-            spread = matmul(block, part.reshape(design.width, -1)).reshape(len(block), -1, k)
+            spread = matmul(block, part.reshape(width, -1)).reshape(len(block), -1, k)
             return jnp.sum(block[:, :, None] * spread, axis=1)
 
         influence = lax.map(with_class, inverse.swapaxes(0, 1)).swapaxes(0, 1)
@@ -108,12 +112,12 @@ def _one_step(intercept: bool, params: Params, inputs: Inputs) -> Array:
 
     def one_row(z: Array, y: Array, share: Array, influence: Array, relaxed: Array) -> Array:
         def loss(z: Array) -> Array:
-            return share * models.row_loss(model, z.reshape(y.shape), y)
+            return share * model.loss(z.reshape(y.shape), y)
 
         flat = z.ravel()
         without = jnp.eye(k) - matmul(influence, jax.hessian(loss)(flat))
         push = matmul(influence, jax.grad(loss)(flat)) + share * relaxed
         return z + solve_small(without, push).reshape(z.shape)
 
-    influence, relaxed = design.scan(kernel, objective.weights)[0]
-    return jax.vmap(one_row)(point.logits, objective.targets, objective.weights, influence, relaxed)
+    influence, relaxed = matrix.scan(of_block, None)[0]
+    return jax.vmap(one_row)(logits, model.targets(rows.y), rows.weights, influence, relaxed)

@@ -1,19 +1,21 @@
 """Fits along a grid of penalties."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.models import Model
-from jaxlogit._src.basics.types import Params, Result
-from jaxlogit._src.design.sharded import program
-from jaxlogit._src.host import conversion, diagnosis, reporting
-from jaxlogit._src.optimum.solving import Controls, Settings, null_params
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.basics.types import Result
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.host import conversion, diagnosis
+from jaxlogit._src.optimum.null_model import null_theta
+from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
 
@@ -39,7 +41,9 @@ def prepare_grid(
             "paired, not crossed. For every combination, flatten `jnp.meshgrid(l2, l1)`."
         )
     size = max(lengths, default=1)
-    grids = {name: jnp.broadcast_to(g, (size, *g.shape[1:])) for name, g in grids.items()}
+    for name, grid in grids.items():
+        library = np if isinstance(grid, np.ndarray) else jnp
+        grids[name] = library.broadcast_to(grid, (size, *grid.shape[1:]))
     return settings, inputs._replace(**grids), controls
 
 
@@ -55,14 +59,13 @@ def path(X: Any, y: Any, *, l2: Any = 0.0, l1: Any = None, **options: Any) -> Re
     [False, True]
     """
     settings, inputs, controls = prepare_grid(X, y, l2, l1, options)
-    results = fitting.run(_compiled_path, settings, inputs, controls)
+    results = fitting.run(_path, settings, inputs, controls)
     report_lanes(settings, inputs, controls, results.status, X)
     return results
 
 
-@program
-def _compiled_path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
-    inputs = inputs.as_floats()
+def _path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
+    inputs = inputs.staged(settings, lanes=len(inputs.l2) if inputs.l1 is None else 1)
     if inputs.l1 is not None:
         return batches.warm_started(settings, inputs, controls)
     return batches.side_by_side(
@@ -92,32 +95,25 @@ def l1_max(
     >>> float(l1_max([[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]))
     0.25
     """
-    settings, inputs, _ = fitting.prepare(
+    settings, inputs, controls = fitting.prepare(
         X, y, model=model, l2=l2, l1=1.0, weights=weights, offset=offset,
         fit_intercept=fit_intercept, standardize=standardize, bounds=bounds,
     )  # fmt: skip
-    largest = _compiled_l1_max(settings, inputs)
-    if reporting.is_concrete(largest, inputs) and not largest > 0:
+    largest = fitting.run(_l1_max, settings, inputs, controls)
+    if is_concrete(largest, inputs) and not float(largest) > 0:
         diagnosis.check_values(settings.model, inputs, conversion.column_names(X))
         if settings.intercept:
             diagnosis.check_two_classes(settings.model, inputs)
     return largest
 
 
-@program
-def _compiled_l1_max(settings: Settings, inputs: Inputs) -> Array:
-    inputs = inputs.as_floats()
-    start = null_params(settings, inputs)
-    if inputs.offset is not None and settings.intercept:
-        alone = Inputs(jnp.zeros((len(inputs.y), 0)), inputs.y, inputs.weights, inputs.offset, 0.0)
-        level = batches.one_fit(replace(settings, standardize=False), alone, Controls()).params
-        start = Params(start.coef, level.intercept, start.model)
-    penalized = inputs.standardized() if settings.standardize else inputs
-    objective = penalized.objective(settings.model, inputs.design(settings.intercept))
-    point = objective.evaluate(objective.from_tree(start))
+def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
+    inputs = inputs.staged(settings)
+    objective = inputs.objective(settings)
+    point = objective.evaluate(null_theta(settings, inputs, objective))
     lower, upper = objective.penalty.box(point.theta)
-    pull = jnp.maximum(point.gradient * (lower < 0), -point.gradient * (upper > 0))
-    pull = jnp.where((lower > 0) | (upper < 0), jnp.inf, pull)
+    descent = xp.maximum(point.gradient * (lower < 0), -point.gradient * (upper > 0))
+    descent = xp.where((lower > 0) | (upper < 0), np.inf, descent)
     features = slice(int(settings.intercept), None)
-    needed = pull[features] / along_rows(objective.penalty.l1[features], pull)
-    return jnp.where(inputs.valid(settings.model) & point.finite, needed.max(initial=0), jnp.nan)
+    needed = descent[features] / along_rows(objective.penalty.l1[features], descent)
+    return xp.where(objective.tally.valid & point.finite, needed.max(initial=0), np.nan)

@@ -1,29 +1,24 @@
 """The bootstrap. A resample is a set of weights on the one shared X."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.api.labels import group_numbers
-from jaxlogit._src.basics.arrays import select
 from jaxlogit._src.basics.types import Result
-from jaxlogit._src.design.sharded import program
+from jaxlogit._src.execution.control import select
+from jaxlogit._src.execution.kernels import row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.options import count, random_key
-from jaxlogit._src.optimum.solving import Controls, Settings, null_params
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
-
-
-@dataclass(frozen=True)
-class _Settings(Settings):
-    n_resamples: int = 0
-    n_units: int = 0
 
 
 def _units(clusters: Any, n: int) -> tuple[Any, int]:
@@ -53,8 +48,14 @@ def bootstrap_weights(
     The rows at zero are a resample's out-of-bag rows.
     """
     key, (units, n_units) = random_key(key), _units(clusters, count(n, "n", 1))
-    resamples = jnp.arange(count(n_resamples, "n_resamples", 1))
-    return jax.vmap(lambda resample: _draw(key, resample, units, n_units))(resamples)
+    return SMALL.call(
+        _draw_all, key, units, Static((count(n_resamples, "n_resamples", 1), n_units))
+    )
+
+
+def _draw_all(key: Array, units: Array | None, sizes: Static) -> Array:
+    n_resamples, n_units = sizes.value
+    return jax.vmap(lambda resample: _draw(key, resample, units, n_units))(jnp.arange(n_resamples))
 
 
 def bootstrap(
@@ -69,33 +70,34 @@ def bootstrap(
     of independent observations, repeat the rows first.
     """
     key = random_key(key)
-    plain, inputs, controls = fitting.prepare(X, y, **options)
+    settings, inputs, controls = fitting.prepare(X, y, **options)
     check_rows_aligned(X=X, y=y, clusters=clusters)
     units, n_units = _units(clusters, len(inputs.y))
-    n_resamples = count(n_resamples, "n_resamples", 1)
-    settings = _Settings(**vars(plain), n_resamples=n_resamples, n_units=n_units)
-    results = fitting.run(_compiled, settings, inputs, controls, key, units)
-    report_lanes(plain, inputs, controls, results.status, X)
+    sizes = Static((count(n_resamples, "n_resamples", 1), n_units))
+    results = fitting.run(_bootstrap, settings, inputs, controls, key, units, sizes)
+    report_lanes(settings, inputs, controls, results.status, X)
     return results
 
 
-@program
-def _compiled(
-    settings: _Settings, inputs: Inputs, controls: Controls, key: Array, units: Array | None
+@row_map
+def _resampled(weights: Array, key: Array, resample: Array, units: Any, n_units: Static) -> Array:
+    counts = _draw(key, resample, units, n_units.value)
+    return weights * jnp.pad(counts, (0, len(weights) - len(counts)))
+
+
+def _bootstrap(
+    settings: Settings, inputs: Inputs, controls: Controls, key: Array, units: Any, sizes: Static
 ) -> Result:
-    inputs = inputs.as_floats()
+    (n_resamples, n_units), most = sizes.value, batches.lanes_per_chunk(settings, inputs, controls)
+    inputs = inputs.staged(settings, n_resamples, "whole")
     if controls.init is None and controls.solver is None and not settings.history:
         # Every resample's optimum is near that of the data itself.
-        whole = lax.stop_gradient(batches.one_fit(settings, inputs, controls))
-        start = select(
-            whole.converged, whole.params, lax.stop_gradient(null_params(settings, inputs))
-        )
-        controls = controls._replace(init=jax.tree.map(jnp.nan_to_num, start))
+        whole = xp.stop_gradient(batches.one_fit(settings, inputs, controls))
+        start = select(whole.converged, whole.params, batches.null_params(settings, inputs))
+        controls = controls._replace(init=jax.tree.map(xp.nan_to_num, start))
 
     def lane(resample: Array) -> Result:
-        counts = _draw(key, resample, units, settings.n_units)
-        weights = counts if inputs.weights is None else counts * inputs.weights
+        weights = _resampled(inputs.weights, key, resample, units, Static(n_units))
         return batches.one_fit(settings, inputs._replace(weights=weights), controls)
 
-    most = batches.lanes_per_chunk(settings, inputs, controls)
-    return batches.side_by_side(lane, settings.n_resamples, most, settings.progress)
+    return batches.side_by_side(lane, n_resamples, most, settings.progress)

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit import metrics
-from jaxlogit._src.basics import models
-from jaxlogit._src.basics.arrays import inner
-from jaxlogit._src.basics.models import Binary, Linear, Model
+from jaxlogit._src.basics.models import Model
 
 
 class Metric(NamedTuple):
@@ -21,22 +19,22 @@ class Metric(NamedTuple):
 
 
 def _mean(rows: Array, weights: Array) -> Array:
-    return inner(weights, rows) / weights.sum()
+    return jnp.sum(weights * rows) / weights.sum()
 
 
 def _nll(model: Model, y: Array, z: Array, weights: Array) -> Array:
-    return _mean(models.row_loss(model, z, models.targets(model, y)), weights)
+    return _mean(model.loss(z, model.targets(y)), weights)
 
 
 def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
-    y = models.targets(model, y)
-    if models.labels_are_independent(model):
+    y = model.targets(y)
+    if model.has_threshold:
         return _mean(jnp.where(z >= 0, y, 1 - y).reshape(len(y), -1).prod(axis=1), weights)
     return _mean(jnp.take_along_axis(y, z.argmax(axis=1, keepdims=True), axis=1)[:, 0], weights)
 
 
 def _brier(model: Any, y: Array, z: Array, weights: Array) -> Array:
-    p, y = jnp.exp(models.log_probabilities(model, z)), models.targets(model, y)
+    p, y = jnp.exp(model.log_probabilities(z)), model.targets(y)
     # The second term makes a fractional label equal the rows that it stands for.
     return _mean(((p - y) ** 2 + y * (1 - y)).reshape(len(y), -1).sum(axis=1), weights)
 
@@ -47,10 +45,10 @@ def _roc_auc(model: Any, y: Array, z: Array, weights: Array) -> Array:
         split = jnp.concatenate([weights * (1 - y), weights * y])
         return metrics.roc_auc_score(labels, jnp.tile(score, 2), sample_weight=split)
 
-    if isinstance(model, Binary):
+    if z.ndim == 1:
         return one_class(y, z)
-    scores = models.log_probabilities(model, z)
-    return jax.vmap(one_class, 1)(models.targets(model, y), scores).mean()
+    scores = model.log_probabilities(z)
+    return jax.vmap(one_class, 1)(model.targets(y), scores).mean()
 
 
 _NAMED = {
@@ -79,6 +77,6 @@ def as_metric(metric: Any, model: Model) -> Metric:
             f"which lower is better, not {metric!r}."
         )
     function, sign = _NAMED[metric]
-    if isinstance(model, Linear) and function is not _nll:
+    if not model.has_classes and function is not _nll:
         raise ValueError(f"`metric={metric!r}` is for classes. For Linear(), leave it at 'nll'.")
     return Metric(partial(function, model), sign)

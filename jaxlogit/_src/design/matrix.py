@@ -1,0 +1,73 @@
+"""The working matrix `A = [1, (X - shift) * scale]`, as a kernel sees it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit._src.basics.arrays import along_rows
+
+Cell = Callable[[Array], Array]
+"""Applied to each entry of A. It leaves 0 and 1 as they are."""
+Respond = Callable[..., tuple[Array, Any]]
+"""From `(z, weights, *rows)` to a value for each row and totals, both linear in the weights."""
+
+
+def unchanged(a: Array) -> Array:
+    return a
+
+
+def square(a: Array) -> Array:
+    """Kept finite, so that a no-data value in a row of zero weight counts for nothing."""
+    return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
+
+
+class Matrix:
+    """A subclass gives its `shape` and two products. It may end in rows and columns of padding."""
+
+    has_blocks = False
+    """Whether it is a `Dense`, with a Gram matrix."""
+    can_take_rows = False
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    @property
+    def fused(self) -> bool:
+        """Whether `sweep` should be one kernel. If not, all sweeps share those of its products."""
+        return True
+
+    def times(self, theta: Array, cell: Cell = unchanged) -> Array:
+        """`cell(A) @ theta`."""
+        raise NotImplementedError
+
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        """`cell(A).T @ response`."""
+        raise NotImplementedError
+
+    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Array, Any]:
+        """`z = A @ theta`, then `A.T @ r` and the totals of `r, totals = respond(z, *rows)`."""
+        z = self.times(theta)
+        response, totals = respond(z, *rows)
+        return z, self.transpose_times(response), totals
+
+    def moments(self, weights: Array) -> tuple[Array, Array]:
+        """`A.T @ weights` and `(A**2).T @ weights`."""
+        return self.transpose_times(weights), self.transpose_times(weights, square)
+
+    def column_variance(self, weights: Array) -> Array:
+        """Of A, under weights that sum to 1; exactly 0 for a constant column."""
+        raise NotImplementedError
+
+
+def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Any]:
+    """The intercept is handled apart, because padding a block costs more than a pass."""
+    coef = theta[int(intercept) :]
+    return coef if scale is None else coef * along_rows(scale, coef), theta[0] if intercept else 0
+
+
+def join(first: Array, others: Array, scale: Array | None, intercept: bool) -> Array:
+    others = others if scale is None else others * along_rows(scale, others)
+    return jnp.concatenate([first[None], others]) if intercept else others

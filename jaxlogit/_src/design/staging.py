@@ -1,0 +1,103 @@
+"""From X to a `Design`: coordinates in which float32 loses least, and the way A is held."""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.design import Design
+from jaxlogit._src.design.sharded import Sharded, shard_count
+from jaxlogit._src.design.sparse import Sparse, SparseMatrix
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import surely
+from jaxlogit._src.execution.kernels import Found, in_numpy, kernel, row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.running import aligned_zeros, place
+from jaxlogit._src.execution.with_jax import float_dtype
+
+Ranges = Literal["pilot", "whole", "none"]
+"""Which rows the coordinates come from. With "none" they are the user's own."""
+
+
+def pilot_rows(n: int) -> np.ndarray:
+    """Rows spread over the whole table, at uneven steps so that no period hides a group."""
+    if n <= plan.PILOT_ROWS:
+        return np.arange(n)
+    stretch = np.arange(plan.PILOT_ROWS)
+    return ((stretch + stretch * 0.6180339887 % 1) * (n / plan.PILOT_ROWS)).astype(np.int32)
+
+
+def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
+    """The shift is the point of a column's range nearest zero, so it makes no value larger.
+
+    The scale is a power of two, which loses no digit, within limits that keep its square finite.
+    """
+    shift = xp.clip(0, low, high) if shifted else xp.zeros_like(low)
+    reach = xp.maximum(high - shift, shift - low)
+    clipped = xp.where(reach > 0, xp.clip(reach, 2.0**-40, 2.0**40), 1).astype(np.float32)
+    exponent_only = (clipped.view(np.int32) & 0x7F800000).view(np.float32)
+    return shift, 1 / exponent_only.astype(reach.dtype)
+
+
+def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1) -> Design:
+    """`logits` is how many a pass finds for each row, over all classes and lanes."""
+    if isinstance(X, SparseMatrix):
+        return _stage_sparse(X, intercept, platform, ranges)
+    (n, d), sharded = X.shape, shard_count(X) > 1
+    holder = None if isinstance(X, np.ndarray) else platform
+    pads = xp.on_host and not sharded and plan.stages_in_numpy(X.size, holder)
+    if pads:
+        X = np.asarray(X, float_dtype())
+    elif holder is None or X.dtype != float_dtype():
+        X = place(X) if holder is None and X.dtype == float_dtype() else _as_floats(X)
+
+    shift, scale = xp.zeros(d), xp.ones(d)
+    if ranges != "none":
+        whole = ranges == "whole" or sharded or n <= plan.PILOT_ROWS
+        rows = None if whole else pilot_rows(n)
+        if pads or (xp.on_host and platform == "cpu" and not whole):
+            found = in_numpy(_extremes, X, rows)
+        else:
+            found = kernel(_extremes)(xp.stop_gradient(X), rows)
+        shift, scale = coordinates(-found.maxima[0], found.maxima[1], intercept)
+
+    if pads:
+        A = aligned_zeros(plan.padded_shape(n, d + intercept, logits))
+        features = A[:n, int(intercept) : d + intercept]
+        np.multiply(
+            X - shift.astype(X.dtype) if shift.any() else X, scale.astype(X.dtype), features
+        )
+        A[:n, : int(intercept)] = 1
+        return Design(Dense(place(A), platform), shift, scale, intercept, n)
+    held = None if surely((shift == 0).all()) or ranges == "none" or not intercept else shift
+    matrix = (Sharded if sharded else Dense)(X, platform, held, scale, intercept)
+    if not sharded and plan.stores_working_matrix(X.size):
+        matrix = _stored(matrix)
+    return Design(matrix, shift, scale, intercept, n)
+
+
+def _stage_sparse(X: SparseMatrix, intercept: bool, platform: str, ranges: Ranges) -> Design:
+    n, d = X.shape
+    if xp.on_host:
+        X = place(replace(X, shape=plan.padded_sparse_shape(n, d)))
+    reach = xp.ones(X.shape[1]) if ranges == "none" else _reach(xp.stop_gradient(X)).maxima
+    shift, scale = coordinates(-reach, reach, shifted=False)
+    matrix = Sparse(X, platform, place(scale), intercept)
+    return Design(matrix, shift[:d], scale[:d], intercept, n)
+
+
+def _extremes(X: Array, rows: Array | None) -> Found:
+    X = X if rows is None else xp.pick(X, rows)
+    return Found(maxima=(-X.min(axis=0), X.max(axis=0)))
+
+
+@kernel
+def _reach(X: SparseMatrix) -> Found:
+    return Found(maxima=X.reach())
+
+
+_as_floats = row_map(lambda X: jnp.asarray(X, float))
+_stored = row_map(Dense.stored)

@@ -1,0 +1,160 @@
+"""Every choice that is made by shape or by device. None of them changes what "solved" means."""
+
+import math
+from typing import Literal, NamedTuple
+
+PILOT_ROWS = 2048
+"""Enough to find a column's usual range."""
+BAND = 64
+"""Working sets grow by this many columns."""
+
+
+def steers_on_host(platform: str, parameters: int) -> bool:
+    """Past this size, an accelerator would spend its time waiting for NumPy and for transfers."""
+    return platform == "cpu" or parameters <= 2**16
+
+
+def is_cheap_in_numpy(shape: tuple[int, ...], lanes: int) -> bool:
+    """Within a few milliseconds. NumPy is quick along rows, and slow across a few classes."""
+    return math.prod(shape) * lanes <= (2**21 if len(shape) < 2 and lanes == 1 else 2**16)
+
+
+def travels_with_each_launch(size: int) -> bool:
+    """Up to here, a dozen copies of an array take no longer than putting it on the device once."""
+    return size <= 2**12
+
+
+def steps_per_launch(work: int) -> int:
+    """Of a solver whose steps are compiled, at `work` products each: some milliseconds' worth."""
+    return min(max(2**25 // work, 1), 1024)
+
+
+# How X is held.
+
+
+def stores_working_matrix(cells: int) -> bool:
+    """One centred copy serves all passes. That pays while it stays in cache."""
+    return cells <= 2**23
+
+
+def stages_in_numpy(cells: int, platform: str | None) -> bool:
+    """Whether to pad X. A host array (no `platform`) must be copied to its device anyway."""
+    return (
+        stores_working_matrix(cells) if platform is None else platform == "cpu" and cells <= 2**20
+    )
+
+
+def round_up(size: int, steps: int, least: int = 1) -> int:
+    """To one of `steps` sizes between each two powers of two, and to a multiple of `least`."""
+    step = max(2 ** max(size - 1, 1).bit_length() // (2 * steps), least)
+    return max(-(-size // step), 1) * step
+
+
+def padded_shape(rows: int, width: int, logits: int) -> tuple[int, int]:
+    """Coarse while a pass costs little more than its launch. `logits` counts classes and lanes."""
+    if rows <= 8192 and width <= 64 and logits <= 4:
+        return round_up(rows, 1, 1024), round_up(width, 4, 16)
+    return round_up(rows, 8, 32), round_up(width, 8, 4)
+
+
+def padded_sparse_shape(rows: int, width: int) -> tuple[int, int]:
+    """A sparse pass costs by its entries, so the sides can be coarse."""
+    return round_up(rows, 4, 1024), round_up(width, 1, 1024) if width <= 2**13 else round_up(
+        width, 4
+    )
+
+
+SPARSE_BLOCK = 1024
+"""The segments that a CPU scatters at once, which keeps their terms in cache."""
+
+
+def segment_capacity(needed: int, steps: int) -> int:
+    return round_up(needed, steps, SPARSE_BLOCK)
+
+
+def scatter_sizes(segments: int, width: int, platform: str) -> tuple[int, int]:
+    """A scatter adds entry after entry, so each *run* of segments gets a float32 total of its own.
+
+    That costs a sweep over the columns, so a run grows with their number. Returns it and a block.
+    """
+    run = math.gcd(segments, min(max(2 ** width.bit_length(), 2**13), 2**16))
+    return run, math.gcd(run, SPARSE_BLOCK) if platform == "cpu" else run
+
+
+def block_count(rows: int, width: int, platform: str, least_rows: int) -> int:
+    """A CPU's block fits its cache. A product over more than 2^16 rows loses too many digits."""
+    cells = 2**21 if platform == "cpu" else 2**26
+    return -(-rows // min(max(cells // max(width, 1), least_rows), 2**16))
+
+
+def reads_in_place(cells: int) -> bool:
+    """For an X with no shift and one logit a row. Above this, blocks save a read from memory."""
+    return cells < 2**24
+
+
+def stream_block_rows(rows: int, cells_per_row: int) -> int:
+    return min(2**21 // cells_per_row + 1, 2**15, round_up(rows, 1, 1024))
+
+
+def stream_sums_hessian(entries: int) -> bool:
+    """Whether each pass adds up the Hessian too, which then costs less than reading the data."""
+    return entries <= 2**20
+
+
+# How a problem is solved.
+
+
+class Method(NamedTuple):
+    hessian: Literal["factored", "by_class", "matrix_free"]
+    """The first is for Newton's method, and the others precondition L-BFGS."""
+    first_round: int = 2
+    """The steps before the preconditioner is first renewed."""
+    sample: int = 0
+    """The rows that the Hessian is built from, or 0 for all."""
+
+
+def hessian_is_cheap(rows: int, size: int, smooth: bool = True) -> bool:
+    """As cheap as the few passes that it saves a smooth problem, or the dozens under L1 or bounds."""
+    return rows * size**2 <= (5e7 if smooth else 3e8)
+
+
+def default_method(rows: int, width: int, size: int, can_sample: bool) -> Method:
+    """For one smooth problem with a dense X, and `size` parameters."""
+    if size <= min(512, max(rows, 64)) and hessian_is_cheap(rows, size):
+        return Method("factored")
+    if size * width <= 512**2 and width <= rows:
+        sample = round_up(max(2048, 40 * width, rows // 32), 8)
+        return Method("by_class", 3, sample if 2 * sample < rows and can_sample else 0)
+    return MATRIX_FREE
+
+
+MATRIX_FREE = Method("matrix_free", 12)
+
+
+def shares_a_basis(rows: int, width: int) -> bool:
+    """Whether one decomposition of the Gram matrix costs less than the passes that it saves."""
+    return width <= min(2048, rows)
+
+
+def warm_start_rows(rows: int, size: int) -> int:
+    """The rows to sample for a start, or 0 where a sample would save nothing."""
+    # The tolerance tightens as rows are added, so a sample of fixed size would fall behind.
+    sample = max(100 * size, min(rows // 16, 20_000), rows // 32)
+    return round_up(sample, 8) if 4096 <= sample <= rows // 16 else 0
+
+
+def working_set_size(rows: int, features: int) -> int:
+    """The most columns that a working set of a dense X holds, or 0 where it would not pay."""
+    size = -(-min(rows + BAND, 4096, features // 4) // BAND) * BAND
+    return size if features >= 512 and rows <= 4 * features else 0
+
+
+def tries_plain_newton(cells: int, platform: str) -> bool:
+    """For inference, where safeguards would take most of a small fit's time."""
+    return platform == "cpu" and cells <= 2**19
+
+
+def lanes_per_chunk(bytes_per_lane: int, platform: str) -> int:
+    """As many as half a gigabyte holds. More than 256 gain a CPU nothing."""
+    lanes = max(2**29 // bytes_per_lane, 1)
+    return min(lanes, 256) if platform == "cpu" else lanes
