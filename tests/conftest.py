@@ -53,6 +53,18 @@ def hard_cases(shared):
 
 
 @pytest.fixture
+def empty_caches(monkeypatch):
+    """For counting programs: no earlier test has compiled them, or left a cache about to empty."""
+    from jaxlogit._src.execution import programs
+
+    caches = [value for value in vars(programs).values() if isinstance(value, programs.Cache)]
+    for cache in caches:
+        monkeypatch.setattr(cache, "_jitted", {})
+        monkeypatch.setattr(cache, "_held", 0)
+    return caches
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

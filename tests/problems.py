@@ -1,4 +1,4 @@
-"""Small seeded problems. Tests share their shape, so that they share compiled programs."""
+"""Small seeded problems. Tests share their shape, so that even traced fits can share a program."""
 
 from contextlib import contextmanager
 

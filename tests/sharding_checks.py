@@ -65,6 +65,57 @@ def rows(axis_type, model_name):
     assert_solved(compiled(*placed), X, y, l2=L2, offset=offset, weights=weights)
 
 
+def assert_errors(table, X, y):
+    """Those of the inverse information at the reference's optimum."""
+    best, A = reference.optimum(X, y), np.c_[np.ones(len(y)), X.astype(float)]
+    information = (A.T / (2 + 2 * np.cosh(A @ np.r_[best.intercept, best.coef]))) @ A
+    assert_solved(table.result, X, y)
+    np.testing.assert_allclose(table.se, np.sqrt(np.linalg.inv(information).diagonal()), rtol=1e-4)
+
+
+def plain_calls_on_rows(axis_type):
+    mesh, (X, y, _), grid = mesh_of(axis_type), problem(jl.Binary()), [L2, 0.1]
+    *placed, weights = jl.shard_rows(mesh, X, y)
+    answers = (
+        jl.fit(*placed, weights=weights, l2=L2),
+        jl.path(*placed, weights=weights, l2=grid),
+        jl.infer(*placed, weights=weights),
+    )
+    for leaf in jax.tree.leaves(answers):
+        assert leaf.sharding.mesh == mesh and leaf.is_fully_replicated
+    result, fits, table = jax.device_get(answers)
+    assert_solved(result, X, y, l2=L2)
+    for lane, l2 in enumerate(grid):
+        assert_solved(fits[lane], X, y, l2=l2)
+    assert_errors(table, X, y)
+
+
+def on_the_second_device():
+    device, (X, y, _), key = jax.devices()[1], problem(jl.Binary()), jax.random.key(0)
+    there, best = jax.device_put(X, device), reference.optimum(X, y, l2=L2)
+    answers = {
+        "fit": jl.fit(there, y, l2=L2),
+        "path": jl.path(there, y, l2=[L2, 0.1]),
+        "cross_validate": jl.cross_validate(there, y, l2=[L2], folds=2),
+        "bootstrap": jl.bootstrap(key, there, y, l2=L2, n_resamples=2),
+        "infer": jl.infer(there, y),
+        "logits": jl.logits(best, there),
+        "nll": jl.nll(best, there, y),
+        "others": [jl.predict(best, there), jl.predict_proba(best, there)],
+        "loo_logits": jl.loo_logits(best, there, y, l2=L2),
+    }
+    for path, leaf in jax.tree.leaves_with_path(answers):
+        assert leaf.devices() == {device} and leaf.committed, path
+    found = jax.device_get(answers)
+    for result in [found["fit"], found["path"][0], found["cross_validate"].result]:
+        assert_solved(result, X, y, l2=L2)
+    weights = jl.bootstrap_weights(key, ROWS, n_resamples=2)[1]
+    assert_solved(found["bootstrap"][1], X, y, l2=L2, weights=weights)
+    assert_errors(found["infer"], X, y)
+    np.testing.assert_allclose(found["logits"], X @ best.coef + best.intercept, atol=1e-5)
+    np.testing.assert_allclose(found["nll"], reference.objective(best, X, y), rtol=1e-5)
+
+
 def a_gather_is_seen():
     mesh = mesh_of("Auto")
     X = jl.shard_rows(mesh, *problem(jl.Binary())[:2])[0]

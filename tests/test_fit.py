@@ -16,19 +16,20 @@ core = pytest.mark.core
 
 
 @core
-def test_new_values_compile_nothing():
+def test_new_values_compile_nothing(empty_caches):
     X, y = simulate()
     with compilations() as seen:
         jl.fit(X, y, l2=0.1, tol=1e-6, max_iter=77)
-        assert len(seen) == 1
+        assert seen
+        seen.clear()
         X, y = simulate(seed=1)
         for l2, tol in [(0, 1e-5), (np.float32(0.5), 1e-4), (np.float64(2), np.float32(1e-3))]:
             jl.fit(X.astype(np.float32), y > 0, l2=l2, tol=tol, max_iter=77)
-        assert len(seen) == 1
+        assert not seen
 
 
 @core
-def test_a_fit_is_one_program_with_no_callback():
+def test_a_traced_fit_is_one_program_with_no_callback():
     program = jax.make_jaxpr(jl.fit)(*simulate())
     assert len(program.eqns) == 1 and "callback" not in str(program)
 

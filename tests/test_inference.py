@@ -1,7 +1,7 @@
 """`infer` against published tables, statsmodels and plain float64 formulas.
 
-A program compiles for each shape, so most tables are padded to one: with rows of zero weight, and
-with columns of zeros, which are aliased.
+Most tables are padded to one shape, so that traced calls share a program: with rows of zero weight,
+and with columns of zeros, which are aliased.
 """
 
 import jax

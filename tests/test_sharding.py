@@ -55,6 +55,11 @@ def test_sharded_rows_give_the_optimum_and_are_never_gathered():
     run_checks(4, checks)
 
 
+def test_plain_calls_answer_where_X_is():
+    checks = [["plain_calls_on_rows", axis_type] for axis_type in ["Auto", "Explicit"]]
+    run_checks(4, [["on_the_second_device"], *checks])
+
+
 def test_lanes_spread_over_devices():
     run_checks(4, [["lanes", "Explicit"]])
 

@@ -1,14 +1,14 @@
 import inspect
+import itertools
 import pickle
 import warnings
 
-import jax
 import numpy as np
 import pandas as pd
 import pytest
 import reference
 import sklearn
-from jaxlogit.sklearn._padding import padded_shape
+from problems import compilations
 from scipy import sparse
 from sklearn import linear_model
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit
@@ -17,6 +17,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import estimator_checks
 
 import jaxlogit as jl
+from jaxlogit._src.execution import plan
 from jaxlogit.sklearn import LogisticRegression, LogisticRegressionCV
 from jaxlogit.sklearn._parameters import allowed_gap
 
@@ -51,19 +52,6 @@ def gap(model, X, y, alpha=1.0, l1_ratio=0.0, weights=None):
     best = reference.box_optimum(X, codes, model=params.model, **terms)
     found, least = (reference.objective(p, X, codes, **terms) for p in (params, best))
     return found - least
-
-
-@pytest.fixture
-def compilations():
-    events = []
-
-    def listen(event, duration, **details):
-        if event.endswith("backend_compile_duration"):
-            events.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @estimator_checks.parametrize_with_checks(
@@ -137,7 +125,7 @@ def test_every_spelling_of_a_penalty_is_solved(keywords, alpha, l1_ratio):
 def test_x64_is_solved_to_its_own_tolerance(x64):
     X, y = table(k=3)
     assert gap(LogisticRegression().fit(X, y), X, y) <= 1e-10
-    gaps = [allowed_gap(tol, 120, 512) for tol in [1e-2, 1e-4, 1e-6, 0]]
+    gaps = [allowed_gap(tol, 120) for tol in [1e-2, 1e-4, 1e-6, 0]]
     assert gaps == [None, None, pytest.approx(1e-14, rel=1e-9, abs=0), 1e-20]
 
 
@@ -182,27 +170,52 @@ def test_column_names_are_kept_and_reach_warnings():
         model.predict(frame[["leak", "noise"]])
 
 
+def assert_share_kernels(tables, container):
+    """The first table compiles all that the others need."""
+    counts = []
+    for X, y in tables:
+        with compilations() as seen:
+            model = LogisticRegression(C=1 / len(y)).fit(container(X), y)
+            logits = model.decision_function(container(X))
+        counts.append(len(seen))
+        assert gap(model, X, y, len(y)) <= reference.allowed_gap(len(y))
+        np.testing.assert_allclose(logits, X @ model.coef_[0] + model.intercept_)
+    assert counts[0] and not any(counts[1:])
+
+
+@pytest.mark.usefixtures("empty_caches")
 @pytest.mark.parametrize("container", [np.asarray, sparse.csc_matrix], ids=["dense", "sparse"])
-def test_folds_that_differ_by_a_row_share_one_compilation(container, compilations):
+def test_folds_that_differ_by_a_row_share_kernels(container):
     X, y = table(n=703, d=33)
     X = np.where(X > 3.5, X, 0)
-    LogisticRegression().fit(container(X[:680]), y[:680])
-    assert compilations
-    compilations.clear()
-    for n in [681, 682, 703]:
-        model = LogisticRegression(C=1 / n).fit(container(X[:n]), y[:n])
-        assert gap(model, X[:n], y[:n], n) <= reference.allowed_gap(n)
-        logits = model.decision_function(container(X[:n]))
-        np.testing.assert_allclose(logits, X[:n] @ model.coef_[0] + model.intercept_)
-    assert not compilations
+    assert_share_kernels([(X[:n], y[:n]) for n in [680, 681, 682, 703]], container)
 
 
-def test_padding_is_small_and_leaves_the_tolerance_alone():
-    for n in [513, 4999, 5001, 10**6 + 1]:
-        padded = padded_shape(n, 10)[0]
-        assert n <= padded <= n * 1.125
-        default = reference.allowed_gap(padded)
-        assert (allowed_gap(1e-4, n, padded) or default) == reference.allowed_gap(n)
+@pytest.mark.usefixtures("empty_caches")
+def test_sparse_folds_that_differ_in_width_share_kernels():
+    """As those of a pipeline do, when each fold finds its own vocabulary."""
+    X, y = table(n=4000, d=230)
+    X = np.where(X > 6.1, X, 0)
+    shapes = [(3980, 200), (3981, 230), (4000, 171)]
+    assert_share_kernels([(X[:n, :d], y[:n]) for n, d in shapes], sparse.csr_array)
+
+
+def test_padding_is_bounded_and_leaves_few_shapes():
+    sizes = np.unique(np.geomspace(1, 10**7, 400).astype(int)).tolist()
+    for n, d in itertools.product(sizes, sizes[::5]):
+        for logits in [1, 10]:
+            rows, width = plan.padded_shape(n, d, logits)
+            assert rows >= n and width >= d
+            if n <= 8192 and d <= 64 and logits == 1:
+                assert rows <= max(2 * n, 1024) and width < d + 16
+            else:
+                assert rows <= max(1.125 * n, n + 31) and width <= max(1.125 * d, d + 3)
+        rows, width = plan.padded_sparse_shape(n, d)
+        assert n <= rows <= max(1.25 * n, n + 1023)
+        assert d <= width <= (max(2 * d, 1024) if d <= 8192 else 1.25 * d)
+    small = {plan.padded_shape(n, d, 1) for n in range(1, 8193, 7) for d in range(1, 65)}
+    assert len(small) <= 16
+    assert len({plan.padded_shape(n, 100, 1) for n in range(2**14 + 1, 2**15 + 1)}) <= 8
 
 
 def test_pipeline_grid_search_and_pickle():

@@ -1,4 +1,4 @@
-"""`fit_stream`. Most problems have five columns, because each new shape compiles anew."""
+"""`fit_stream`. Most problems have five columns, so that their blocks share kernels."""
 
 import itertools
 import weakref
@@ -30,9 +30,9 @@ class Chunks:
         self.passes += 1
         start = 0
         for size in itertools.cycle(self.sizes):
-            yield tuple(array[start : start + size] for array in self.arrays)
+            yield tuple(a if a is None else a[start : start + size] for a in self.arrays)
             start += size
-            if start >= len(self.arrays[0]):
+            if start >= len(self.arrays[1]):
                 return
 
 
@@ -79,6 +79,87 @@ def test_standardize_weighs_each_penalty_by_its_columns_variance():
     X, y = problem()
     result = jl.fit_stream(Chunks(X, y), l2=0.1, standardize=True)
     assert_solved(result, X, y, l2=0.1 * X.astype(float).var(axis=0))
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (BINARY, {"l1": 0.01, "bounds": (-0.1, 0.2)}),
+        (MODELS[1], {"bounds": (-0.1, 0.2)}),
+        (MODELS[2], {"l1": 0.01, "l2": 1e-3}),
+        (MODELS[3], {"l1": 0.01}),
+    ],
+    ids=str,
+)
+def test_l1_and_bounds_take_few_passes(model, options):
+    X, y = problem(model)
+    chunks = Chunks(X, y)
+    result = jl.fit_stream(chunks, model=model, **options)
+    best = reference.box_optimum(X, y, model=model, **options)
+    penalties = {name: options.get(name, 0) for name in ["l1", "l2"]}
+    found, least = (reference.objective(p, X, y, **penalties) for p in (result.params, best))
+    assert result.converged and chunks.passes <= 10
+    assert abs(found - least) <= reference.allowed_gap(len(y))
+    held = [
+        np.isin(np.float32(p.coef), np.float32([0, *options.get("bounds", [])]))
+        for p in (result.params, best)
+    ]
+    assert held[1].any()
+    np.testing.assert_array_equal(*held)
+
+
+@pytest.mark.parametrize(("model", "weighted"), [(BINARY, False), (MODELS[2], True)], ids=repr)
+def test_an_offset_with_or_without_weights(model, weighted):
+    (X, y), rng = problem(model), np.random.default_rng(1)
+    weights = rng.integers(4, size=len(y)) if weighted else None
+    offset = rng.normal(size=(len(y), *model.logit_shape)) + 2
+    chunks = Chunks(X, y, weights, offset)
+    result = jl.fit_stream(chunks, model=model, l2=1e-3)
+    assert_solved(result, X, y, l2=1e-3, weights=weights, offset=offset)
+    assert chunks.passes <= 10
+
+
+def sparse_problem(model=BINARY):
+    X, y = problem(model, d=30)
+    return np.where(np.random.default_rng(1).random(X.shape) < 0.2, X, 0), y
+
+
+@pytest.mark.parametrize("model", [BINARY, MODELS[2]], ids=repr)
+def test_sparse_chunks(model):
+    X, y = sparse_problem(model)
+    weights = np.arange(len(y)) % 3
+    chunks = Chunks(scipy.sparse.csr_array(X), y, weights)
+    result = jl.fit_stream(chunks, model=model, l2=0.01, standardize=True)
+    variance = np.cov(X.T, aweights=weights, bias=True).diagonal()
+    assert_solved(result, X, y, l2=0.01 * variance, weights=weights)
+    assert chunks.passes <= 15
+
+
+def test_sparse_chunks_under_l1():
+    X, y = sparse_problem()
+    chunks = Chunks(scipy.sparse.csr_array(X), y)
+    result, best = jl.fit_stream(chunks, l1=0.003), reference.box_optimum(X, y, l1=0.003)
+    found, least = (reference.objective(p, X, y, l1=0.003) for p in (result.params, best))
+    assert result.converged and abs(found - least) <= reference.allowed_gap(len(y))
+    np.testing.assert_array_equal(result.params.coef == 0, best.coef == 0)
+    assert chunks.passes <= 20
+
+
+def test_a_reader_may_fill_one_buffer_with_every_chunk():
+    X, y = problem()
+    weights, offset = 1 + np.arange(len(y)) % 3, np.sin(np.arange(len(y)))
+    arrays = [a.astype(np.float32) for a in (X, y, weights, offset)]
+    buffers = [np.empty_like(a[:300]) for a in arrays]
+
+    def chunks():
+        for start in range(0, len(y), 300):
+            for buffer, array in zip(buffers, arrays, strict=True):
+                buffer[:] = array[start : start + 300]
+            yield buffers
+        for buffer in buffers:
+            buffer[:] = np.nan
+
+    assert_solved(jl.fit_stream(chunks), X, y, weights=weights, offset=offset)
 
 
 def test_many_parameters_without_an_intercept():
@@ -230,7 +311,8 @@ ONES, LABELS = np.ones((3, 2)), [0, 1, 0]
         ((ONES, [0, 1]), ValueError, "`y` has 2 rows"),
         ((np.ones((3, 4)), LABELS), ValueError, r"`X` has shape \(4,\), but \(2,\)"),
         ((pd.DataFrame(ONES, columns=["b", "a"]), LABELS), ValueError, "columns of `X` are not"),
-        ((scipy.sparse.csr_array(ONES), LABELS), TypeError, "needs a dense `X`"),
+        ((scipy.sparse.csr_array(ONES), LABELS), ValueError, "`X` is sparse, but dense in"),
+        ((ONES, LABELS, None, [0, 0, 0]), ValueError, "The offset is given, but absent in"),
         (ONES, TypeError, "must be a tuple"),
     ],
 )

@@ -1,0 +1,37 @@
+"""Ctrl-C during calls that would never end. `test_ways_of_running.py` runs it in a new process."""
+
+import gc
+import os
+import signal
+import threading
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+import reference
+from problems import N, simulate
+
+import jaxlogit as jl
+
+X, y = simulate()
+CALLS = [
+    partial(jl.fit, X, y, l2=0.1),
+    partial(jl.fit, X, y, l2=0.1, solver=jl.GradientDescent(0.5)),
+    partial(jl.path, X, y, l2=[0.1, 0.01]),
+]
+
+if __name__ == "__main__":
+    # A background job inherits an ignored SIGINT, and Python drops what a collector's hook raises.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()
+    for call in CALLS:
+        call(max_iter=10**9)  # so that the signal finds the loop running, and not the compiler
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+            call(max_iter=10**9, tol=0)
+        print("stopped", flush=True)
+        assert np.all(call(max_iter=10**9).converged)
+    for result in [jl.fit(X, y), jax.jit(jl.fit)(X, y)]:
+        assert result.converged
+        assert reference.true_gap(result.params, X, y) <= reference.allowed_gap(N)

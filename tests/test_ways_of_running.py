@@ -1,0 +1,317 @@
+"""A plain call steers from the host, and a transformed one is traced. Both give the same answer."""
+
+import gc
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from threading import Barrier
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import reference
+import scipy.optimize
+import scipy.sparse
+import statsmodels.api as sm
+from jax.experimental.sparse import BCOO
+from problems import MODELS, D, K, N, compilations, lane, name, simulate
+from scipy.special import expit
+from sklearn import metrics
+
+import jaxlogit as jl
+from jaxlogit._src.execution import plan
+
+BINARY, SOFTMAX, ONE_VS_ALL, LINEAR = MODELS
+GRID = np.array([0.1, 0.003, 0.02])
+TESTS = Path(__file__).parent
+
+
+def both_ways(function, *args, **options):
+    """The plain answer and the jitted one, which are JAX arrays in the same form, on the host."""
+    function = partial(function, **options)
+    answers = function(*args), jax.jit(function)(*args)
+    plain, jitted = (jax.tree.flatten_with_path(answer) for answer in answers)
+    assert plain[1] == jitted[1]
+    for (path, a), (_, b) in zip(plain[0], jitted[0], strict=True):
+        assert isinstance(a, jax.Array) and isinstance(b, jax.Array), path
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), path
+    return jax.device_get(answers)
+
+
+def assert_solved(results, X, y, **options):
+    """Each is within the allowed gap of the one optimum, and reports its own objective."""
+    model, dtype = results[0].params.model, results[0].loss.dtype
+    allowed = reference.allowed_gap(len(y), dtype)
+    allowed *= {jl.Linear: np.var(y), jl.OneVsAll: K}.get(type(model), 1)
+    find = reference.box_optimum if {"l1", "bounds"} & options.keys() else reference.optimum
+    best = find(X, y, model=model, **options)
+    options.pop("bounds", None)
+    least = reference.objective(best, X, y, **options)
+    for result in results:
+        value = reference.objective(result.params, X, y, **options)
+        assert result.converged and abs(value - least) <= allowed
+        np.testing.assert_allclose(result.loss, value, rtol=20 * np.finfo(dtype).eps)
+
+
+# Each solver and each model is traced here at least once. `test_solvers.py` crosses them plainly.
+@pytest.mark.parametrize(
+    ("solver", "model"),
+    [
+        (None, ONE_VS_ALL),
+        (jl.Newton(), SOFTMAX),
+        (jl.IRLS(), BINARY),
+        (jl.NewtonCG(), LINEAR),
+        (jl.LBFGS(), SOFTMAX),
+        (jl.BFGS(), BINARY),
+        (jl.ConjugateGradient(), LINEAR),
+        (jl.GradientDescent(0.8), ONE_VS_ALL),
+        (optax.sgd(0.5, momentum=0.8), BINARY),
+    ],
+    ids=name,
+)
+def test_solvers_and_models(solver, model):
+    (X, y), rng = simulate(model), np.random.default_rng(1)
+    options = {
+        "l2": np.linspace(0, 0.1, D),
+        "weights": rng.integers(0, 4, N),
+        "offset": rng.normal(size=(N, *model.logit_shape)),
+    }
+    assert_solved(both_ways(jl.fit, X, y, model=model, solver=solver, **options), X, y, **options)
+
+
+@pytest.mark.core
+def test_l1_and_bounds_under_x64(x64):
+    X, y = simulate(SOFTMAX)
+    options = {"l1": 0.03, "l2": 0.01, "bounds": (-0.3, 0.4)}
+    plain, jitted = both_ways(jl.fit, X, y, model=SOFTMAX, **options)
+    assert_solved([plain, jitted], X, y, **options)
+    for held in [0, -0.3, 0.4]:
+        assert (plain.params.coef == held).any()
+        np.testing.assert_array_equal(plain.params.coef == held, jitted.params.coef == held)
+
+
+def test_a_wide_l1_problem_on_working_sets():
+    X, y = simulate(n=100, d=520)
+    assert plan.working_set_size(*X.shape)
+    plain, jitted = both_ways(jl.fit, X, y, l1=0.06)
+    assert_solved([plain, jitted], X, y, l1=0.06)
+    assert 0 < np.count_nonzero(plain.params.coef) < 100
+    np.testing.assert_array_equal(plain.params.coef != 0, jitted.params.coef != 0)
+
+
+def test_sparse():
+    X, y = simulate(d=100)
+    X = np.where(X > 2.8, X, 0)
+    X[np.arange(100), np.arange(100)] = 1  # so that no column is constant
+    matrix = BCOO.from_scipy_sparse(scipy.sparse.csr_array(X))
+    results = both_ways(jl.fit, matrix, y, l2=0.01, standardize=True)
+    assert_solved(results, X, y, l2=0.01 * X.var(axis=0))
+
+
+def test_firth():
+    X, _ = simulate(n=30, d=2)
+    y, A = X[:, 0] > 0, np.c_[np.ones(30), X]
+
+    def objective(theta):
+        z = A @ theta
+        information = (A.T * expit(z) * expit(-z)) @ A
+        return (np.sum(np.logaddexp(0, z) - y * z) - np.linalg.slogdet(information)[1] / 2) / 30
+
+    best = scipy.optimize.minimize(objective, np.zeros(3), method="Nelder-Mead", tol=1e-10)
+    for result in both_ways(jl.fit, X, y, firth=True):
+        theta = np.r_[result.params.intercept, result.params.coef].astype(float)
+        assert result.converged and abs(objective(theta) - best.fun) < 1e-6
+
+
+def test_history():
+    X, y = simulate()
+    start = jl.Params(np.ones(D), 1.0)
+
+    def watch(params):
+        return {"loss": jl.loss(params, X, y, l2=0.01), "params": params}
+
+    results = both_ways(jl.fit, X, y, l2=0.01, init=start, history=watch, max_iter=30)
+    assert_solved(results, X, y, l2=0.01)
+    for result in results:
+        steps, losses = int(result.n_iter), result.history["loss"]
+        visited = [lane(result.history["params"], step) for step in range(steps + 1)]
+        np.testing.assert_allclose(visited[0].coef, start.coef, rtol=1e-6)
+        np.testing.assert_allclose(visited[-1].coef, result.params.coef, rtol=1e-6)
+        expected = [reference.objective(params, X, y, l2=0.01) for params in visited]
+        np.testing.assert_allclose(losses[: steps + 1], expected, rtol=1e-5)
+        assert losses.shape == (31,) and np.isnan(losses[steps + 1 :]).all()
+
+
+def test_a_tall_table_that_starts_from_a_sample():
+    X, y = simulate(n=70_000, d=30)
+    X = (X * np.logspace(-2, 2, 30) + 3).astype(np.float32)
+    assert plan.warm_start_rows(len(X), 31) and plan.default_method(len(X), 31, 31, True).sample
+    for result in both_ways(jl.fit, jnp.asarray(X), y, l2=1e-5):
+        assert result.converged
+        assert reference.newton_decrement(result.params, X, y, 1e-5) <= reference.allowed_gap(
+            len(y)
+        )
+
+
+def test_path():
+    X, y = simulate()
+    paths = both_ways(jl.path, X, y, l1=GRID)
+    for index, l1 in enumerate(GRID):
+        assert_solved([lane(fits, index) for fits in paths], X, y, l1=l1)
+
+
+@pytest.mark.core
+def test_cross_validate():
+    X, y = simulate()
+    plain, jitted = both_ways(jl.cross_validate, X, y, l2=GRID, folds=2)
+    for field in ["folds", "best", "best_1se"]:
+        np.testing.assert_array_equal(getattr(plain, field), getattr(jitted, field))
+    assert_solved([plain.result, jitted.result], X, y, l2=GRID[plain.best])
+    for index, fold in np.ndindex(len(GRID), 2):
+        held_out, fits = plain.folds == fold, [lane(a.fits, (index, fold)) for a in (plain, jitted)]
+        assert_solved(fits, X, y, l2=GRID[index], weights=~held_out)
+        for found, fit in zip((plain, jitted), fits, strict=True):
+            params = fit.params
+            score = reference.objective(params, X[held_out], y[held_out])
+            assert found.scores[index, fold] == pytest.approx(score, rel=1e-5)
+            if index == found.best:
+                logits = X[held_out] @ params.coef + params.intercept
+                np.testing.assert_allclose(found.logits[held_out], logits, atol=1e-5)
+
+
+def test_bootstrap():
+    (X, y), key = simulate(), jax.random.key(0)
+    answers = both_ways(jl.bootstrap, key, X, y, n_resamples=3, solver=jl.Newton())
+    for index, weights in enumerate(np.asarray(jl.bootstrap_weights(key, N, n_resamples=3))):
+        assert_solved([lane(fits, index) for fits in answers], X, y, weights=weights)
+
+
+def test_loo_logits():
+    """Where the loss is quadratic, one Newton step is the whole refit."""
+    X, y = simulate(LINEAR)
+    params = reference.optimum(X, y, model=LINEAR)
+    refits = [reference.optimum(X, y, model=LINEAR, weights=np.arange(N) != i) for i in range(20)]
+    expected = [X[i] @ refit.coef + refit.intercept for i, refit in enumerate(refits)]
+    for logits in both_ways(jl.loo_logits, params, X, y):
+        np.testing.assert_allclose(logits[:20], expected, atol=1e-5)
+
+
+def test_infer():
+    X, y = simulate()
+    peer = sm.Logit(y, sm.add_constant(X)).fit(disp=0, cov_type="HC0")
+    tables = both_ways(jl.infer, X, y, kind="HC0")
+    assert_solved([table.result for table in tables], X, y)
+    for table in tables:
+        np.testing.assert_allclose(table.se, peer.bse, rtol=1e-4)
+        np.testing.assert_allclose(table.covariance, peer.cov_params(), atol=1e-6)
+        np.testing.assert_allclose([table.aic, table.bic], [peer.aic, peer.bic], rtol=1e-5)
+
+
+@pytest.mark.core
+def test_minimize():
+    def bowl(point, target):
+        return jnp.sum(jnp.cosh(point["a"] - target)) + (point["b"] - point["a"][0]) ** 2
+
+    def solve(init, target):
+        return jl.minimize(bowl, init, args=(target,), history=True)
+
+    target = np.array([1.0, -2.0, 0.5])
+    for result in both_ways(solve, {"a": np.zeros(3), "b": 0.0}, target):
+        assert result.converged and result.history[result.n_iter] == result.loss == pytest.approx(3)
+        np.testing.assert_allclose(
+            [*result.params["a"], result.params["b"]], [*target, 1], atol=3e-5
+        )
+
+
+def test_fits_from_several_threads_at_once():
+    problems = [(model, *simulate(model, seed)) for seed, model in enumerate(MODELS)]
+    together = Barrier(len(problems), timeout=300)
+
+    def work(model, X, y):
+        together.wait()
+        return [
+            (jl.fit(X, y, model=model, l2=l2), jl.path(X, y, model=model, l2=GRID)) for l2 in GRID
+        ]
+
+    with ThreadPoolExecutor(len(problems)) as pool:
+        found = jax.device_get(list(pool.map(work, *zip(*problems, strict=True))))
+    for (_, X, y), answers in zip(problems, found, strict=True):
+        for index, (one, fits) in enumerate(answers):
+            assert_solved([one, lane(fits, index)], X, y, l2=GRID[index])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
+def test_ctrl_c_stops_a_plain_call_and_spoils_no_later_one():
+    """In a process of its own, which can be killed if it does not stop."""
+    command = [sys.executable, TESTS / "interrupt_checks.py"]
+    environment = os.environ | {"PYTHONPATH": str(TESTS.parent)}
+    child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert child.returncode == 0 and child.stdout.count("stopped") == 3, child.stdout + child.stderr
+
+
+def memory_maps():
+    gc.collect()
+    return len(Path("/proc/self/maps").read_text().splitlines())
+
+
+def a_fit_of_a_new_shape(step):
+    assert jl.fit(*simulate(d=70 + 20 * step), l2=1.0).converged
+
+
+def predictions_in_new_lanes(step):
+    params, X = jl.Params(np.ones(D), 0.0), np.zeros((2 + step, 7, D), np.float32)
+    assert (np.asarray(jax.vmap(partial(jl.predict_proba, params))(X)) == 0.5).all()
+
+
+def parabola(x):
+    return (x - 1) ** 2
+
+
+def searches_in_new_lanes(step):
+    solve = partial(jl.minimize, parabola, solver=jl.GradientDescent(0.5))
+    assert (np.asarray(jax.vmap(solve)(np.zeros(2 + step, np.float32)).params) == 1).all()
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it counts Linux's memory maps")
+@pytest.mark.parametrize(
+    "call", [a_fit_of_a_new_shape, predictions_in_new_lanes, searches_in_new_lanes]
+)
+def test_a_full_cache_gives_its_memory_maps_back(call, empty_caches, monkeypatch):
+    counts = []
+    for step in range(6):
+        if step == 3:
+            for cache in empty_caches:
+                monkeypatch.setattr(cache, "_capacity", 1)
+        call(step)
+        counts.append(memory_maps())
+    assert counts[0] < counts[1] < counts[2], "a program that is kept should hold maps"
+    assert max(counts[3:]) < counts[2]
+
+
+def test_many_small_shapes_share_a_few_programs(empty_caches):
+    def use(n, d):
+        X, y = simulate(n=n, d=d)
+        result = jl.fit(X, y, l2=0.01)
+        params, p = jax.device_get((result.params, jl.predict_proba(result.params, X)))
+        assert reference.true_gap(params, X, y, l2=0.01) <= reference.allowed_gap(n)
+        np.testing.assert_allclose(p, expit(X @ params.coef + params.intercept), atol=1e-6)
+        assert float(jl.nll(params, X, y)) == pytest.approx(reference.objective(params, X, y), 1e-5)
+        for metric in jl.metrics.__all__:
+            guess = (p > 0.5) * 1 if metric in ("accuracy_score", "confusion_matrix") else p
+            found, expected = (getattr(m, metric)(y, guess) for m in (jl.metrics, metrics))
+            np.testing.assert_allclose(found, expected, rtol=1e-5)
+        errors = sm.Logit(y, sm.add_constant(X)).fit(disp=0).bse
+        np.testing.assert_allclose(jl.infer(X, y).se, errors, rtol=1e-4)
+
+    shapes = np.random.default_rng(0).integers([150, 1], [1000, 13], (30, 2)).tolist()
+    counts = []
+    with compilations() as seen:
+        for n, d in shapes:
+            use(n, d)
+            counts.append(len(seen))
+    assert 0 < counts[0] <= 20 and counts[-1] == counts[0]
