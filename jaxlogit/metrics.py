@@ -250,7 +250,7 @@ def _raise_first(checks: list[_Check]) -> None:
 
 
 def _run(score_of: Callable[..., _Scored], *arrays: _Numbers | None, **options: Any) -> Array:
-    cheap = all(plan.is_cheap_in_numpy(a.shape, 1) for a in arrays if a is not None)
+    cheap = all(plan.is_cheap_in_numpy(a.shape) for a in arrays if a is not None)
     how = Static((score_of, tuple(options.items())))
     score, checks = run(_evaluate, how, *arrays, host=cheap, cache=SMALL)
     _raise_first(checks)

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
-from jaxlogit._src.execution import plan, running
+from jaxlogit._src.execution import running
 from jaxlogit._src.execution.programs import LARGE, whole_program
 from jaxlogit._src.execution.running import is_concrete, is_plain, platform_of, primals
 from jaxlogit._src.host import closures, conversion, options, reporting
@@ -151,12 +151,8 @@ def run(
 ) -> T:
     """`function(settings, inputs, controls, *more)`, by whichever way of running can serve."""
     settings = as_it_stands(settings, inputs, controls, user_code)
-    size = inputs.X.shape[1] * math.prod(settings.model.logit_shape)
-    host, cache = (
-        plan.steers_on_host(settings.platform, size),
-        None if settings.fingerprint is None else LARGE,
-    )
-    return running.run(function, settings, inputs, controls, *more, host=host, cache=cache)
+    cache = None if settings.fingerprint is None else LARGE
+    return running.run(function, settings, inputs, controls, *more, cache=cache)
 
 
 def as_it_stands(

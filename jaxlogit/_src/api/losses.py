@@ -7,28 +7,37 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.api.padding import on_padded_rows
-from jaxlogit._src.api.prediction import batched_logits
+from jaxlogit._src.api.prediction import from_logits
 from jaxlogit._src.basics.types import Params
+from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import conversion, diagnosis
-from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.objective import Rows, add_offset
 from jaxlogit._src.problem.penalties import ElasticNet
 
 
-def _losses(params: Params, inputs: Inputs, reduce: Static) -> tuple[Any, Any]:
-    model, z = params.model, batched_logits(params, inputs.X, inputs.offset)
-    inputs = floats(inputs._replace(X=None))
-    (shares, y, _), tally = inputs.tallied(model)
-    # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
-    rows = model.loss(z, model.targets(y)) * jnp.where(tally.valid, 1, jnp.nan)
+def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[Any, Any]:
+    (shares, y, offset), tally = inputs.tallied(params.model)
+    rows = Rows(shares if reduce.value else inputs.weights, y, offset)
+    each, mean, _ = _weighted_losses(params.model, z, rows, tally.valid, reduce)
     if not reduce.value:
-        return rows if inputs.weights is None else rows * inputs.weights, None
+        return each, None
     penalty = ElasticNet(inputs.l2, inputs.l1).value
-    for _ in range(rows.ndim - 1):
+    for _ in range(mean.ndim):
         penalty = jax.vmap(penalty)
-    return None, jnp.sum(shares * rows, axis=-1) + penalty(floats(params.coef))
+    return None, mean + penalty(params.coef)
+
+
+@kernel
+def _weighted_losses(model: Any, z: Array, rows: Rows, valid: Array, reduce: Static) -> Found:
+    # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
+    each = model.loss(add_offset(z, rows.offset), model.targets(rows.y)) * jnp.where(
+        valid, 1, jnp.nan
+    )
+    each = each if rows.weights is None else each * rows.weights
+    return Found(sums=each.sum(axis=-1)) if reduce.value else Found(each)
 
 
 def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Array:
@@ -42,7 +51,7 @@ def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Ar
             if others[name] is not None
         }
     inputs = conversion.gather(params.model, matrix, y, **others)
-    rows, total = on_padded_rows(_losses, params, inputs, Static(reduce))
+    rows, total = from_logits(_losses, params, inputs, Static(reduce))
     value = total if reduce else rows
     if is_readable(value, inputs) and not np.isfinite(value).all():
         diagnosis.check_values(params.model, inputs, conversion.column_names(X))

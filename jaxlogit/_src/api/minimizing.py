@@ -12,10 +12,9 @@ from jax import Array, lax
 from jaxlogit._src.basics.arrays import epsilon
 from jaxlogit._src.basics.linear_cg import conjugate_gradients
 from jaxlogit._src.basics.types import Result, Status
-from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import LARGE
-from jaxlogit._src.execution.running import is_concrete, place, platform_of, run
+from jaxlogit._src.execution.running import is_concrete, place, run
 from jaxlogit._src.host import closures, conversion, options, reporting
 from jaxlogit._src.optimum.user_function import Scaling, UserFunction
 from jaxlogit._src.problem.inputs import floats
@@ -73,10 +72,7 @@ def minimize(
     )
     problem = UserFunction(args, fun, fingerprint, structure, tuple(leaf.shape for leaf in leaves))
     search = Search(problem, TakenOnTrust(tol), solver, max_iter, Recorder(history, fingerprint))
-    host = plan.steers_on_host(platform_of((init, args)), size)
-    result, rose = run(
-        _minimize, search, init, host=host, cache=None if fingerprint is None else LARGE
-    )
+    result, rose = run(_minimize, search, init, cache=None if fingerprint is None else LARGE)
     if is_concrete(result.status):
         if int(result.status) == Status.INVALID_INPUT:
             raise ValueError(

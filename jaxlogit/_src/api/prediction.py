@@ -8,32 +8,66 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.api.padding import on_padded_rows
 from jaxlogit._src.basics.types import Params
+from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.design.sparse import SparseMatrix
-from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import SMALL, Static
+from jaxlogit._src.execution.running import is_concrete, platform_of, run
 from jaxlogit._src.execution.with_jax import matmul
 from jaxlogit._src.host import conversion, diagnosis, frames
-from jaxlogit._src.problem.inputs import Inputs, floats
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import add_offset
 
 
-def batched_logits(params: Params, X: Any, offset: Array | None) -> Array:
-    """`(*batch, n, *classes)`, from one product with X however large the batch."""
+def batched_logits(params: Params, X: Any) -> Array:
+    """`(*batch, n, *classes)` without an offset, from one product however large the batch."""
 
     def one(coef: Array, intercept: Array) -> Array:
-        z = X.times(coef) if isinstance(X, SparseMatrix) else matmul(floats(X), coef)
-        return add_offset(z + intercept, floats(offset))
+        return (
+            X.times(coef) if isinstance(X, SparseMatrix) else matmul(floats(X), coef)
+        ) + intercept
 
     for _ in range(params.intercept.ndim - len(params.model.logit_shape)):
         one = jax.vmap(one)
     return one(*floats((params.coef, params.intercept)))
 
 
-def _predictions(params: Params, inputs: Inputs, finish: Static, extra: Any) -> tuple[Array, Array]:
-    z = batched_logits(params, inputs.X, inputs.offset)
-    return finish.value(params.model, z, *floats(extra)), jnp.isfinite(z).all()
+def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *more: Any) -> Any:
+    """`finish(params, logits, inputs, *more)`, which gives values by row or None, and a total.
+
+    A plain call on a small table pads it, and so shares its product with the fits of such tables.
+    """
+    X, single = inputs.X, params.intercept.shape == params.model.logit_shape
+    holder = None if isinstance(X, np.ndarray) else platform_of(X)
+    small = isinstance(X, SparseMatrix) or (
+        X.ndim == 2 and shard_count(X) == 1 and plan.stages_in_numpy(X.size, holder)
+    )
+    host = small and single and X.shape[0] > 0
+    return run(_from_logits, Static(finish), params, inputs, *more, host=host, cache=SMALL)
+
+
+def _from_logits(finish: Static, params: Params, inputs: Inputs, *more: Any) -> Any:
+    if not xp.on_host:
+        rest = floats(inputs._replace(X=None))
+        return finish.value(floats(params), batched_logits(params, inputs.X), rest, *more)
+    raw = Settings(params.model, True, platform_of(inputs.X), own_units=True)
+    inputs, params = inputs.staged(raw), floats(params)
+    z = inputs.X.times(inputs.X.to_working(params.coef, params.intercept))
+    rows, total = finish.value(params, z, inputs._replace(X=None), *more)
+    return rows if rows is None else inputs.X.real_rows(rows), total
+
+
+def _predictions(params: Params, z: Array, inputs: Inputs, *more: Any) -> tuple[Array, Array]:
+    return _link(params.model, z, inputs.offset, *more)[:2]
+
+
+@kernel
+def _link(model: Any, z: Array, offset: Array | None, link: Static, extra: Any) -> Found:
+    z = add_offset(z, offset)
+    return Found(link.value(model, z, *floats(extra)), jnp.isfinite(z).all())
 
 
 def _apply(finish: Callable[..., Array], params: Params, X: Any, offset: Any, *extra: Any) -> Array:
@@ -46,7 +80,7 @@ def _apply(finish: Callable[..., Array], params: Params, X: Any, offset: Any, *e
     elif offset is not None:
         offset = conversion.per_row(offset, "offset", X.shape[0], classes)
     inputs = Inputs(X, None, None, offset, None)
-    answer, finite = on_padded_rows(_predictions, params, inputs, Static(finish), extra)
+    answer, finite = from_logits(_predictions, params, inputs, Static(finish), extra)
     if is_concrete(finite, params, X, offset) and not finite:
         diagnosis.check_finite_matrix(X, names)
         for name, value in [("offset", offset), ("params", params)]:

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 _WORK_AT_ONCE = 2**13
 """In rows x columns x columns. JAX spreads a batch from 200,000 operations."""
+_INVERTED_WHOLE = 32
+"""Up to this size, a call costs more than its arithmetic."""
 _INVERTED_BY_PRODUCTS = range(32, 129)
 """At these sizes a BLAS wakes its threads, which can take a hundred times as long as the solve."""
 
@@ -88,6 +90,16 @@ def inverse_cholesky(matrix: Array) -> Array:
 
 
 def _numpy_inverse_cholesky(matrices: np.ndarray) -> np.ndarray:
+    """By halves, since NumPy has no triangular inverse, and its general one wakes threads."""
+    size, half = matrices.shape[-1], matrices.shape[-1] // 2
+    if size > _INVERTED_WHOLE:
+        factor = np.zeros_like(matrices)
+        first = factor[..., :half, :half] = _numpy_inverse_cholesky(matrices[..., :half, :half])
+        shared = first.swapaxes(-1, -2) @ matrices[..., :half, half:]
+        rest = matrices[..., half:, half:] - shared.swapaxes(-1, -2) @ shared
+        second = factor[..., half:, half:] = _numpy_inverse_cholesky(rest)
+        factor[..., :half, half:] = -first @ (shared @ second)
+        return factor
     try:
         return np.linalg.inv(np.linalg.cholesky(matrices).swapaxes(-1, -2))
     except np.linalg.LinAlgError:

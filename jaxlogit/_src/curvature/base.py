@@ -16,11 +16,6 @@ class Preconditioner:
         """The sum of the variance inflation factors, which magnify a gradient's rounding."""
         return 0.0
 
-    @property
-    def exact(self) -> Any:
-        """Whether `M` is the Hessian, to a few percent in every direction."""
-        return False
-
     def solve(self, r: Array) -> Array:
         """`M^-1 r`."""
         raise NotImplementedError

@@ -5,9 +5,10 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import epsilon, norm
+from jaxlogit._src.basics.arrays import along_rows, epsilon, norm
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.sampling import draw_rows, row_importance
 from jaxlogit._src.design.design import take_rows
@@ -51,14 +52,6 @@ def has_digits(inflation: Array) -> Array:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class ExactFactor(Factor):
-    @property
-    def exact(self) -> Array:
-        return has_digits(self.inflation) & (xp.diagonal(self.factor) > 0).all()
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
 class ClassBlocks(Preconditioner):
     """Softmax's Hessian without its coupling between classes: one factor a class."""
 
@@ -68,10 +61,12 @@ class ClassBlocks(Preconditioner):
     inflation: Any = 0.0
 
     def _whiten(self, factors: Array, r: Array) -> Array:
-        return (factors * self.centre(r).T[:, :, None]).sum(axis=1)
+        return xp.matmul(self.centre(r).T[:, None, :], factors)
 
     def solve(self, r: Array) -> Array:
-        return self.centre((self.likely * self._whiten(self.likely, r)[:, None, :]).sum(axis=2).T)
+        return self.centre(
+            xp.matmul(self.likely, self._whiten(self.likely, r).swapaxes(1, 2))[:, :, 0].T
+        )
 
     def bound(self, r: Array) -> Array:
         return (self._whiten(self.cautious, r) ** 2).sum() / 2
@@ -82,25 +77,24 @@ def factored(objective: Objective, sample: int = 0, by_class: bool = False) -> B
     importance = row_importance(objective, sample) if sample else None
 
     def build(point: Point) -> Preconditioner:
-        part, at, draft = objective, point, None
-        if not sample:
-            gram = objective.gram_at(point)
-        else:
-            variance = objective.curvature_at(point).total
-            gram = partial(objective.design.gram, variance)
-            mass = _chance(variance, objective.rows.weights, importance)
-            rows, boost = draw_rows(mass, sample)
-            part, at = (
-                objective.take(rows, boost),
-                point._replace(product=take_rows(point.product, rows)),
-            )
-            draft = part.gram_at(at)(None)
+        if not (sample or by_class):
+            basis = whiten(objective.gram_at(point), objective.penalty.l2)
+            if objective.model.coupled:
+                return _couple_classes(objective, point, basis)
+            return Factor(objective.centre, basis.vectors, EXACT_TRUST, basis.inflation)
+
+        design, (variance, total, _) = objective.design, objective.curvature_at(point)
+        gram, draft = partial(design.gram, total), None
+        if sample:
+            rows, boost = draw_rows(_chance(total, objective.rows.weights, importance), sample)
+            design = design.take(rows)
+            variance, total = (_boosted(take_rows(a, rows), boost) for a in (variance, total))
+            draft = design.gram(total)
         basis = whiten(gram, objective.penalty.l2, draft)
         if objective.model.coupled:
-            return (_class_blocks if by_class else _couple_classes)(part, at, basis)
-        if sample:
-            return Factor(objective.centre, basis.vectors, _SAMPLED_TRUST, basis.inflation)
-        return ExactFactor(objective.centre, basis.vectors, EXACT_TRUST, basis.inflation)
+            return _class_blocks(objective, point, basis, design.gram(variance, basis.vectors))
+        trust = _SAMPLED_TRUST if sample else EXACT_TRUST
+        return Factor(objective.centre, basis.vectors, trust, basis.inflation)
 
     return build
 
@@ -111,14 +105,19 @@ def _chance(variance: Array, weights: Array, importance: Array) -> Array:
     return (variance + 0.3 * weights * variance.sum()) * importance
 
 
+def _boosted(variance: Array, boost: Array) -> Array:
+    return along_rows(boost, variance) * (np.asarray(variance) if xp.on_host else variance)
+
+
 def _ridge(objective: Objective, basis: Array) -> Array:
     return xp.cross(basis, objective.penalty.hessian_times(basis))
 
 
-def _class_blocks(objective: Objective, point: Point, whitening: Whitening) -> Preconditioner:
+def _class_blocks(
+    objective: Objective, point: Point, whitening: Whitening, data: Array
+) -> Preconditioner:
     """Factored in a basis that has made the features well conditioned."""
     basis, (width, k) = whitening.vectors, objective.shape
-    data = objective.design.gram(objective.curvature_at(point).variance, basis)
     floor = _DAMPING * norm(xp.cross(basis, point.gradient)) * xp.eye(width)
     both = xp.concatenate([data + floor, _BY_CLASS_TRUST * data]) + _ridge(objective, basis)
     factors = xp.matmul(basis, vmap(lambda matrix: least_damped(matrix)[0], both))

@@ -8,8 +8,6 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.arrays import divide
-from jaxlogit._src.design.design import take_rows
-from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.execution.kernels import Found, cheap_kernel, cheap_row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
@@ -17,12 +15,8 @@ from jaxlogit._src.problem.objective import Objective
 
 
 def row_importance(objective: Objective, size: int) -> Array:
-    """How much each row says about some column, with 1 for a typical row."""
-    design, rows = objective.design, pilot_rows(objective.design.n_rows)
-    total, _, squares = design.take(rows).moments(take_rows(objective.rows.weights, rows))
-    # A row with a value in a column that the pilot saw empty gets the largest importance.
-    units = (xp.maximum(divide(squares, total), 1e-12) * design.width) ** -0.5
-    return _clip(design.squared_lengths(units), 0.1, 8 * design.n_rows / size)
+    """For a sample of this `size`, in which no row should take more than a few places."""
+    return _clip(objective.row_sizes, 0.1, 8 * objective.design.n_rows / size)
 
 
 _clip = cheap_row_map(lambda a, low, high: xp.clip(a, low, high))

@@ -6,6 +6,7 @@ under `vmap` it has no lane axis.
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,13 +30,19 @@ _TRUST = 1e-4
 
 
 @cheap_kernel
-def _into(basis: Array, r: Array) -> Found:
-    return Found(sums=xp.cross(basis, r))
+def _length(basis: Array, r: Array, units: Array) -> Found:
+    rotated = xp.cross(r, basis).T
+    return Found(sums=xp.inner(rotated, units * rotated))
 
 
 @cheap_kernel
-def _out_of(basis: Array, rotated: Array) -> Found:
-    return Found(sums=xp.matmul(basis, rotated))
+def _rescale(basis: Array, r: Array, units: Array) -> Found:
+    return Found(sums=xp.matmul(basis, units * xp.cross(r, basis).T))
+
+
+@cheap_kernel
+def _overlap(squared_basis: Array, squares: Array, units: Array) -> Found:
+    return Found(sums=xp.inner(xp.cross(squares, squared_basis).T, units))
 
 
 @jax.tree_util.register_dataclass
@@ -43,25 +50,19 @@ def _out_of(basis: Array, rotated: Array) -> Found:
 class SharedBasis(Preconditioner):
     basis: Array
     """If it is large, it is kept on the device, whose threads then multiply by it."""
-    squared_basis: Array
-    spread: Array
-    ridge: Array
+    likely: Array
+    """1 over the curvature along each of its vectors."""
+    cautious: Array
     columns: Diagonal
     """The lane's own, which covers what the basis hides: wild cells and masked rows."""
-    squares: Array
-
-    @property
-    def inflation(self) -> Array:
-        return divide(_into(self.squared_basis, self.squares).sums, self.spread + self.ridge).sum()
+    inflation: Any = 0.0
 
     def solve(self, r: Array) -> Array:
-        step = _out_of(self.basis, divide(_into(self.basis, r).sums, self.spread + self.ridge)).sums
+        step = _rescale(self.basis, r, self.likely).sums
         return self.columns.centre(step) + self.columns.solve(r) / len(r)
 
     def bound(self, r: Array) -> Array:
-        rotated = _into(self.basis, r).sums
-        in_basis = xp.inner(rotated, divide(rotated, _TRUST * self.spread + self.ridge)) / 2
-        return xp.maximum(in_basis, self.columns.bound(r))
+        return xp.maximum(_length(self.basis, r, self.cautious).sums / 2, self.columns.bound(r))
 
     def by_columns(self, r: Array) -> Array:
         return self.columns.solve(r)
@@ -82,12 +83,15 @@ def shared(objective: Objective) -> Builder:
     data = (
         xp.maximum((basis != 0).any(axis=0) - xp.matmul(least, squared), 1e-6) / _TYPICAL_VARIANCE
     )
-    placed = place((basis, squared))
+    placed, squared = place((basis, squared))
 
     def build(point: Point) -> Preconditioner:
         total, _, squares = moments = objective.moments_at(point)
-        spread = along_rows(data, point.theta) * total
-        columns = Diagonal.of(objective, moments, _TRUST)
-        return SharedBasis(*placed, spread, along_rows(ridge, spread), columns, squares)
+        spread, held = along_rows(data, point.theta) * total, along_rows(ridge, point.theta)
+        likely, cautious = divide(1, spread + held), divide(1, _TRUST * spread + held)
+        inflation = _overlap(squared, squares, likely).sums
+        return SharedBasis(
+            placed, likely, cautious, Diagonal.of(objective, moments, _TRUST), inflation
+        )
 
     return build

@@ -13,6 +13,7 @@ from jaxlogit._src.design.matrix import Cell, Matrix, Respond, join, split, squa
 from jaxlogit._src.design.sums import sum_rows
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import placeholder
+from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.with_jax import PRECISION, cross, matmul
 
 _LEAST_BLOCK_ROWS, _LEAST_SWEEP_ROWS = 1024, 64
@@ -37,12 +38,15 @@ class Dense(Matrix):
         return len(self.X), self.X.shape[1] + self.intercept
 
     @property
-    def fused(self) -> bool:
-        return self.scale is not None or self._block_count(len(self.X)) > 1
+    def entries(self) -> int:
+        return self.X.size
+
+    def fuses(self, one_logit: bool) -> bool:
+        return self.shift is not None or not (one_logit or len(self.X) <= plan.MAX_BLOCK_ROWS)
 
     def stored(self) -> "Dense":
         # Without the barrier, XLA would make the copy anew in every pass.
-        return Dense(lax.optimization_barrier(self._working(self.X)), self.platform)
+        return Dense(lax.optimization_barrier(self.working(self.X)), self.platform)
 
     def masked(self, kept: Array) -> "Dense":
         """With zeros in the columns of A that are not `kept`."""
@@ -61,39 +65,38 @@ class Dense(Matrix):
         return jnp.where(chosen < self.intercept, 1, working).T
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
-        coef, level = split(theta, None, self.intercept)
+        coef, level = split(
+            theta, self.scale if self.scale is None else cell(self.scale), self.intercept
+        )
 
         def kernel(x: Array, _: None) -> tuple[Array, None]:
-            return _product(cell(self._features(x)), coef) + level, None
+            return _product(cell(self._centred(x)), coef) + level, None
 
-        if self.scale is None:
+        if self.shift is None and cell is unchanged:
             return kernel(self.X, None)[0]
         return self.scan_rows(kernel, _LEAST_SWEEP_ROWS, None)[0]
 
-    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
-        def kernel(x: Array, r: Array) -> tuple[None, tuple[Array, Array]]:
-            return None, (r.sum(axis=0), sum_rows(r, cell(self._features(x))))
-
-        summed, pulled = self.scan_rows(kernel, len(self.X), response)[1]
-        return join(summed, pulled.T, None, self.intercept)
+    def transpose_times(self, response: Array) -> Array:
+        by_class = sum_rows(response, self._centred(self.X))
+        return self._join(response.sum(axis=0), by_class)
 
     def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Array, Any]:
         coef, level = split(theta, self.scale, self.intercept)
 
         def kernel(x: Array, *rows: Any) -> tuple[Array, Any]:
-            centred = x if self.shift is None else x - self.shift
+            centred = self._centred(x)
             z = _product(centred, coef) + level
             response, totals = respond(z, *rows)
             return z, (response.sum(axis=0), sum_rows(response, centred), totals)
 
-        whole = theta.ndim == 1 and self.shift is None and plan.reads_in_place(self.X.size)
-        if whole and self.scale is not None:
-            z, (summed, pulled, totals) = kernel(self.X, *rows)
-        else:
-            least = len(self.X) if self.scale is None else _LEAST_SWEEP_ROWS
-            z, (summed, pulled, totals) = self.scan_rows(kernel, least, *rows)
-        # Inside the kernel, XLA folds this transpose into the product and halves a fit's speed.
-        return z, join(summed, pulled.T, self.scale, self.intercept), totals
+        least = len(self.X) if self.scale is None else _LEAST_SWEEP_ROWS
+        z, (summed, by_class, totals) = self.scan_rows(kernel, least, *rows)
+        return z, self._join(summed, by_class), totals
+
+    def _join(self, summed: Array, by_class: Array) -> Array:
+        # Folded into the product, this transpose would halve a fit's speed.
+        by_column = by_class if by_class.ndim == 1 else lax.optimization_barrier(by_class).T
+        return join(summed, by_column, self.scale, self.intercept)
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
         def kernel(x: Array, w: Array) -> tuple[None, tuple[Array, Array, Array]]:
@@ -107,8 +110,8 @@ class Dense(Matrix):
 
     def squared_lengths(self, units: Array) -> Array:
         """Of the rows of `A * units`."""
-        per_feature, level = split(units, None, self.intercept)
-        return jnp.square(self._features(self.X) * per_feature).sum(axis=1) + level**2
+        per_feature, level = split(units, self.scale, self.intercept)
+        return jnp.square(self._centred(self.X) * per_feature).sum(axis=1) + level**2
 
     def column_variance(self, weights: Array) -> Array:
         mean = self.moments(weights)[0]
@@ -142,7 +145,7 @@ class Dense(Matrix):
         """
 
         def on_rows(x: Array, *others: Any) -> tuple[Any, Any]:
-            return kernel(self._working(x), *others)
+            return kernel(self.working(x), *others)
 
         return self.scan_rows(on_rows, _LEAST_BLOCK_ROWS, *rows, **options)
 
@@ -190,13 +193,16 @@ class Dense(Matrix):
     def _block_count(self, least_rows: int) -> int:
         return plan.block_count(*self.shape, self.platform, least_rows)
 
-    def _features(self, x: Array) -> Array:
-        x = x if self.shift is None else x - self.shift
-        return x if self.scale is None else x * self.scale
+    def _centred(self, x: Array) -> Array:
+        return x if self.shift is None else x - self.shift
 
-    def _working(self, x: Array) -> Array:
+    def _features(self, x: Array) -> Array:
+        return self._centred(x) if self.scale is None else self._centred(x) * self.scale
+
+    def working(self, x: Array) -> Array:
+        """These rows of X as rows of A."""
         x = self._features(x)
-        return jnp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
+        return xp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
 def _product(block: Array, coef: Array) -> Array:

@@ -89,7 +89,7 @@ class Design:
 
     def sweep(self, theta: Array, respond: Partial, *rows: Any) -> tuple[Array, Array, Any]:
         """`Matrix.sweep`: one pass."""
-        if self.matrix.fused:
+        if not xp.on_host or self.matrix.fuses(theta.ndim == 1 and xp.active is None):
             z, (product, totals), _ = _sweep(self.matrix, self.widen(theta), respond, rows)
         else:
             z = self.times(theta)
@@ -137,7 +137,7 @@ class Design:
         if xp.on_host:
             # The set has its true size, and repeats fill it up to one that has been compiled for.
             matrix = _stored_columns(
-                self.matrix, np.resize(chosen, plan.round_up(len(chosen), 1)), count
+                self.matrix, np.resize(chosen, plan.round_up(len(chosen), 2)), count
             )
         else:
             matrix = Columns.of(self.matrix, chosen, count)

@@ -34,17 +34,16 @@ class Matrix:
     def shape(self) -> tuple[int, int]:
         raise NotImplementedError
 
-    @property
-    def fused(self) -> bool:
-        """Whether `sweep` should be one kernel. If not, all sweeps share those of its products."""
+    def fuses(self, one_logit: bool) -> bool:
+        """Whether `sweep` must be one kernel. If not, all sweeps share those of its products."""
         return True
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         """`cell(A) @ theta`."""
         raise NotImplementedError
 
-    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
-        """`cell(A).T @ response`."""
+    def transpose_times(self, response: Array) -> Array:
+        """`A.T @ response`."""
         raise NotImplementedError
 
     def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Array, Any]:
@@ -55,7 +54,7 @@ class Matrix:
 
     def moments(self, weights: Array) -> tuple[Array, Array]:
         """`A.T @ weights` and `(A**2).T @ weights`."""
-        return self.transpose_times(weights), self.transpose_times(weights, square)
+        raise NotImplementedError
 
     def column_variance(self, weights: Array) -> Array:
         """Of A, under weights that sum to 1; exactly 0 for a constant column."""

@@ -28,6 +28,9 @@ def shard_count(X: Any) -> int:
 class Sharded(Dense):
     can_take_rows = False
 
+    def fuses(self, one_logit: bool) -> bool:
+        return True
+
     def scan_rows(
         self, kernel: Callable[..., tuple[Any, Any]], least_rows: int, *rows: Any, **options: Any
     ) -> tuple[Any, Any]:

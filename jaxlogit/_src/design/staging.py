@@ -33,9 +33,11 @@ def pilot_rows(n: int) -> np.ndarray:
 def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
     """The shift is the point of a column's range nearest zero, so it makes no value larger.
 
-    The scale is a power of two, which loses no digit, within limits that keep its square finite.
+    One that would gain less than a bit is left out. The scale is a power of two, which loses no
+    digit, within limits that keep its square finite.
     """
     shift = xp.clip(0, low, high) if shifted else xp.zeros_like(low)
+    shift = xp.where(xp.abs(shift) < high - low, 0, shift)
     reach = xp.maximum(high - shift, shift - low)
     clipped = xp.where(reach > 0, xp.clip(reach, 2.0**-40, 2.0**40), 1).astype(np.float32)
     exponent_only = (clipped.view(np.int32) & 0x7F800000).view(np.float32)
@@ -45,7 +47,9 @@ def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
 def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1) -> Design:
     """`logits` is how many a pass finds for each row, over all classes and lanes."""
     if isinstance(X, SparseMatrix):
-        return _stage_sparse(X, intercept, platform, ranges)
+        if not (xp.on_host and ranges != "none" and plan.fills_in(*X.shape, X.values.size)):
+            return _stage_sparse(X, intercept, platform, ranges)
+        X = _filled_in(X)
     (n, d), sharded = X.shape, shard_count(X) > 1
     holder = None if isinstance(X, np.ndarray) else platform
     pads = xp.on_host and not sharded and plan.stages_in_numpy(X.size, holder)
@@ -54,15 +58,22 @@ def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 
     elif holder is None or X.dtype != float_dtype():
         X = place(X) if holder is None and X.dtype == float_dtype() else _as_floats(X)
 
+    def extremes(rows: np.ndarray | None) -> tuple[Array, Array]:
+        if pads or (xp.on_host and platform == "cpu" and rows is not None):
+            return in_numpy(_extremes, X, rows).maxima
+        return kernel(_extremes)(xp.stop_gradient(X), rows).maxima
+
     shift, scale = xp.zeros(d), xp.ones(d)
     if ranges != "none":
         whole = ranges == "whole" or sharded or n <= plan.PILOT_ROWS
-        rows = None if whole else pilot_rows(n)
-        if pads or (xp.on_host and platform == "cpu" and not whole):
-            found = in_numpy(_extremes, X, rows)
-        else:
-            found = kernel(_extremes)(xp.stop_gradient(X), rows)
-        shift, scale = coordinates(-found.maxima[0], found.maxima[1], intercept)
+        below, high = extremes(None if whole else pilot_rows(n))
+        shift, scale = coordinates(-below, high, intercept)
+        # A rare dummy looks constant in the pilot rows. If it needs no shift, X is read in place.
+        if not (whole or pads) and surely(shift.any() & ((shift == 0) | (-below == high)).all()):
+            below, high = (
+                xp.where(shift == 0, *a) for a in zip((below, high), extremes(None), strict=True)
+            )
+            shift, scale = coordinates(-below, high, intercept)
 
     if pads:
         A = aligned_zeros(plan.padded_shape(n, d + intercept, logits))
@@ -74,7 +85,7 @@ def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 
         return Design(Dense(place(A), platform), shift, scale, intercept, n)
     held = None if surely((shift == 0).all()) or ranges == "none" or not intercept else shift
     matrix = (Sharded if sharded else Dense)(X, platform, held, scale, intercept)
-    if not sharded and plan.stores_working_matrix(X.size):
+    if not sharded and plan.stores_working_matrix(X.size) and (held is not None or not xp.on_host):
         matrix = _stored(matrix)
     return Design(matrix, shift, scale, intercept, n)
 
@@ -87,6 +98,13 @@ def _stage_sparse(X: SparseMatrix, intercept: bool, platform: str, ranges: Range
     shift, scale = coordinates(-reach, reach, shifted=False)
     matrix = Sparse(X, platform, place(scale), intercept)
     return Design(matrix, shift[:d], scale[:d], intercept, n)
+
+
+def _filled_in(X: SparseMatrix) -> np.ndarray:
+    values, columns, rows = map(np.asarray, (X.values, X.columns, X.rows))
+    dense, stored = np.zeros(X.shape, values.dtype), values != 0
+    dense.ravel()[(rows[:, None] * X.shape[1] + columns)[stored]] = values[stored]
+    return dense
 
 
 def _extremes(X: Array, rows: Array | None) -> Found:

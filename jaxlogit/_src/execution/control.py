@@ -18,6 +18,11 @@ from jaxlogit._src.execution.with_lanes import Lanes, every_lane
 T = TypeVar("T")
 
 
+def lane_count() -> int:
+    """Of the host's `vmap`s."""
+    return 1 if xp.active is None else len(xp.active)
+
+
 def surely(condition: Any) -> bool:
     """Whether the host knows that `condition` holds in every lane. It may only skip work."""
     if type(condition) is Lanes:

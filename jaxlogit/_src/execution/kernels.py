@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import SMALL, Cache, Static
+from jaxlogit._src.execution.programs import KERNELS, Cache, Static
 from jaxlogit._src.execution.with_lanes import Lanes
 
 
@@ -45,7 +45,7 @@ class Deferred:
         return Deferred(self.blocks, lambda block: self.at(block)[index])
 
 
-def kernel(function: Kernel, cache: Cache = SMALL) -> Kernel:
+def kernel(function: Kernel, cache: Cache = KERNELS) -> Kernel:
     """For functions that return `sums` or `maxima`. On a stream, a call is a pass."""
     return _runner(function, partial(_launch, cache=cache), _reduce)
 
@@ -101,7 +101,7 @@ def _reduce(blocks: Iterable[Any], on_block: Kernel) -> Found:
     return Found(_defer(blocks, on_block).rows, sums, maxima)
 
 
-def _launch(function: Kernel, args: Any, leaves: list[Any], cache: Cache = SMALL) -> Found:
+def _launch(function: Kernel, args: Any, leaves: list[Any], cache: Cache = KERNELS) -> Found:
     if Lanes not in map(type, leaves):
         rows, *totals = cache.call(function, *args)
         return Found(rows, *jax.tree.map(_for_steering, totals))
@@ -116,13 +116,18 @@ def _over_lanes(static: Static, args: Any) -> Found:
 
 
 def _launch_unless_cheap(function: Kernel, args: Any, leaves: list[Any]) -> Found:
-    lanes = len(xp.active) if Lanes in map(type, leaves) else 1
-    if not all(plan.is_cheap_in_numpy(np.shape(leaf), lanes) for leaf in leaves):
+    shapes = [np.shape(_values(leaf)) for leaf in leaves]
+    if Lanes in map(type, leaves):  # a vector that lanes share is broadcast over them
+        shapes = [(len(xp.active), *shape) if len(shape) == 1 else shape for shape in shapes]
+    if not all(map(plan.is_cheap_in_numpy, shapes)):
         return _launch(function, args, leaves)
     return in_numpy(function, *args)
 
 
 def in_numpy(function: Kernel, *args: Any) -> Found:
+    """A function in `xp`, which the host runs without compiling it."""
+    if not xp.on_host:
+        return function(*args)
     rows, *totals = function(*jax.tree.map(_lanewise(np.asarray), args))
     return Found(rows, *jax.tree.map(_lanewise(_for_steering), totals))
 

@@ -5,23 +5,25 @@ from typing import Literal, NamedTuple
 
 PILOT_ROWS = 2048
 """Enough to find a column's usual range."""
+MAX_BLOCK_ROWS = 2**16
+"""A matrix product over more rows loses too many digits of its sums."""
 BAND = 64
 """Working sets grow by this many columns."""
 
 
-def steers_on_host(platform: str, parameters: int) -> bool:
-    """Past this size, an accelerator would spend its time waiting for NumPy and for transfers."""
-    return platform == "cpu" or parameters <= 2**16
+def compiles_steps(parameters: int, platform: str) -> bool:
+    """Past this size, over all lanes, NumPy's share of two fits costs more than compiling it."""
+    return parameters > (2**17 if platform == "cpu" else 2**14)
 
 
-def is_cheap_in_numpy(shape: tuple[int, ...], lanes: int) -> bool:
-    """Within a few milliseconds. NumPy is quick along rows, and slow across a few classes."""
-    return math.prod(shape) * lanes <= (2**21 if len(shape) < 2 and lanes == 1 else 2**16)
+def is_cheap_in_numpy(shape: tuple[int, ...]) -> bool:
+    """Within a few milliseconds. NumPy is quick along rows, and slow across classes or lanes."""
+    return math.prod(shape) <= (2**21 if len(shape) < 2 else 2**16)
 
 
 def travels_with_each_launch(size: int) -> bool:
     """Up to here, a dozen copies of an array take no longer than putting it on the device once."""
-    return size <= 2**12
+    return size <= 2**14
 
 
 def steps_per_launch(work: int) -> int:
@@ -42,6 +44,14 @@ def stages_in_numpy(cells: int, platform: str | None) -> bool:
     return (
         stores_working_matrix(cells) if platform is None else platform == "cpu" and cells <= 2**20
     )
+
+
+def fills_in(rows: int, width: int, entries: int) -> bool:
+    """Whether to fit a small sparse X as a dense one, as suits one-hot tables.
+
+    An entry costs a pass as much as some 25 cells, and a dense X gets a better preconditioner.
+    """
+    return stores_working_matrix(rows * width) and rows * width <= 50 * entries
 
 
 def round_up(size: int, steps: int, least: int = 1) -> int:
@@ -82,14 +92,9 @@ def scatter_sizes(segments: int, width: int, platform: str) -> tuple[int, int]:
 
 
 def block_count(rows: int, width: int, platform: str, least_rows: int) -> int:
-    """A CPU's block fits its cache. A product over more than 2^16 rows loses too many digits."""
+    """A CPU's block fits its cache."""
     cells = 2**21 if platform == "cpu" else 2**26
-    return -(-rows // min(max(cells // max(width, 1), least_rows), 2**16))
-
-
-def reads_in_place(cells: int) -> bool:
-    """For an X with no shift and one logit a row. Above this, blocks save a read from memory."""
-    return cells < 2**24
+    return -(-rows // min(max(cells // max(width, 1), least_rows), MAX_BLOCK_ROWS))
 
 
 def stream_block_rows(rows: int, cells_per_row: int) -> int:
@@ -114,7 +119,7 @@ class Method(NamedTuple):
 
 
 def hessian_is_cheap(rows: int, size: int, smooth: bool = True) -> bool:
-    """As cheap as the few passes that it saves a smooth problem, or the dozens under L1 or bounds."""
+    """As cheap as the passes that it saves: a few, or under L1 or bounds some dozens."""
     return rows * size**2 <= (5e7 if smooth else 3e8)
 
 
@@ -149,12 +154,17 @@ def working_set_size(rows: int, features: int) -> int:
     return size if features >= 512 and rows <= 4 * features else 0
 
 
-def tries_plain_newton(cells: int, platform: str) -> bool:
-    """For inference, where safeguards would take most of a small fit's time."""
-    return platform == "cpu" and cells <= 2**19
+NEWTON_BLOCKS = 16, 512
+"""How many blocks the one kernel of plain Newton steps has room for, and their rows."""
+
+
+def tries_plain_newton(rows: int, width: int, platform: str | None, on_host: bool) -> bool:
+    """Where safeguards, or on the host launches, would take most of a fit's time."""
+    small = rows <= math.prod(NEWTON_BLOCKS) and width <= 64 if on_host else rows * width <= 2**19
+    return platform == "cpu" and small and width <= rows
 
 
 def lanes_per_chunk(bytes_per_lane: int, platform: str) -> int:
-    """As many as half a gigabyte holds. More than 256 gain a CPU nothing."""
+    """As many as half a gigabyte holds. More than 512 gain a CPU nothing."""
     lanes = max(2**29 // bytes_per_lane, 1)
-    return min(lanes, 256) if platform == "cpu" else lanes
+    return min(lanes, 512) if platform == "cpu" else lanes

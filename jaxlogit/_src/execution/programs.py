@@ -30,8 +30,8 @@ class Cache:
     _compilations = 0
     """In this process. An eager `vmap` compiles for each count of lanes without tracing again."""
 
-    def __init__(self, capacity: int) -> None:
-        self._capacity, self._held = capacity, 0
+    def __init__(self, capacity: int, options: dict[str, Any] | None = None) -> None:
+        self._capacity, self._options, self._held = capacity, options, 0
         self._jitted: dict[Callable[..., Any], Any] = {}
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
@@ -39,7 +39,9 @@ class Cache:
         if self._held >= self._capacity:
             self._jitted, self._held = {}, 0
         if (jitted := self._jitted.get(function)) is None:
-            jitted = self._jitted[function] = jax.jit(_traceable(function))
+            jitted = self._jitted[function] = jax.jit(
+                _traceable(function), compiler_options=self._options
+            )
         before = Cache._compilations
         try:
             return jitted(*args)
@@ -53,8 +55,13 @@ class Cache:
 
 jax.monitoring.register_event_duration_secs_listener(Cache.count)
 
-SMALL = Cache(400)
-"""For kernels, which hold up to about 40 maps each."""
+# JAX 0.10 can still use XLA's older code generator, which is a third quicker on small kernels.
+KERNELS = Cache(
+    300, {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+)
+"""Each holds up to about 40 maps. They are never called in a trace, which forbids options."""
+SMALL = Cache(200)
+"""For other programs of that size."""
 LARGE = Cache(16)
 """For programs with a solver's loop in them, which hold up to about 1,500."""
 

@@ -69,3 +69,7 @@ def weight_by_class(y: Array, weights: Array, k: int) -> Array:
 
 def sort_together(keys: Array, *others: Array) -> Any:
     return lax.sort((keys, *others), is_stable=False)
+
+
+def class_mean(a: Array) -> Array:
+    return a.mean(axis=-1, keepdims=True)

@@ -16,8 +16,8 @@ on_host = True
 stop_gradient = with_numpy.stop_gradient
 
 _ELEMENTWISE = {
-    "abs", "clip", "exp", "isfinite", "isinf", "isnan", "log", "maximum", "minimum", "nan_to_num",
-    "round", "rounded", "sign", "sqrt", "where", "zeros_like", "ones_like", "full_like",
+    "abs", "class_mean", "clip", "exp", "isfinite", "isinf", "isnan", "log", "maximum", "minimum",
+    "nan_to_num", "round", "rounded", "sign", "sqrt", "where", "zeros_like",
 }  # fmt: skip
 
 
@@ -60,11 +60,14 @@ class Lanes:
 
 
 def _aligned(operands: Any) -> list[Any]:
-    rank = max([getattr(a, "ndim", 0) for a in operands])
-    return [
-        a.values[slice(None), *[None] * (rank - a.ndim)] if type(a) is Lanes else a
-        for a in operands
-    ]
+    aligned, rank = [], 0
+    for a in operands:
+        rank = max(rank, a.values.ndim - 1 if type(a) is Lanes else getattr(a, "ndim", 0))
+    for a in operands:
+        if type(a) is Lanes and (a := a.values).ndim <= rank:
+            a = a[slice(None), *[None] * (rank + 1 - a.ndim)]
+        aligned.append(a)
+    return aligned
 
 
 def _elementwise(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:

@@ -77,3 +77,8 @@ def erf_inv(level: Any) -> Any:
 def sort_together(keys: Any, *others: Any) -> Any:
     order = np.argsort(keys)
     return keys[order], *(a[order].astype(float) for a in others)
+
+
+def class_mean(a: Any) -> Any:
+    # `mean` is three times as slow along a short axis.
+    return np.einsum("...k->...", a)[..., None] / a.shape[-1]

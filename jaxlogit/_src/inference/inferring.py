@@ -11,19 +11,24 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxlogit._src.api import fitting
-from jaxlogit._src.basics.arrays import by_row, divide
+from jaxlogit._src.basics.arrays import by_row, divide, epsilon
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution.control import branch
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.host.frames import check_rows_aligned
-from jaxlogit._src.inference import arguments, estimation, goodness, shortcut
+from jaxlogit._src.inference import arguments, estimation, goodness
 from jaxlogit._src.inference.coefficients import Coefficients, coefficients
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Inference, Labels, wald
-from jaxlogit._src.optimum.solving import Causes, Controls
-from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.optimum import shortcut
+from jaxlogit._src.optimum.solving import Causes, Controls, as_result
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+
+# The shortcut's Hessian is from before its last step, and is factored once. Within these limits,
+# its standard errors have five digits in float32, and no column is aliased by X's own rounding.
+_LAST_STEP_EPSILONS, _MAX_VARIANCE_INFLATION, _MAX_SHIFT_IN_RANGES = 400, 100, 10
 
 
 def infer(
@@ -129,10 +134,24 @@ def _with_safeguards(settings: Settings, problem: _Problem) -> _Findings:
 
 
 def _shortcut_first(settings: Settings, problem: _Problem) -> _Findings:
-    info, result = shortcut.attempt(settings, problem.inputs, problem.controls)
-    causes = Causes(np.False_, xp.zeros(problem.inputs.X.shape[1], bool))
-    found = partial(_findings, problem, info, result, causes)
-    return branch(result.converged, found, partial(_with_safeguards, settings, problem))
+    objective, init = problem.inputs.objective(settings), floats(problem.controls.init)
+    design, start = (
+        objective.design,
+        objective.base_rate() if init is None else objective.from_tree(init),
+    )
+    outcome = shortcut.attempt(objective, start, _LAST_STEP_EPSILONS * epsilon())
+    result, causes = as_result(settings, objective, outcome)
+    trusted = result.converged & (outcome.evidence.inflation < _MAX_VARIANCE_INFLATION)
+    trusted &= (xp.abs(design.shift * design.scale) < _MAX_SHIFT_IN_RANGES).all()
+
+    def found() -> _Findings:
+        logits, nothing = objective.logits_at(outcome.theta), xp.zeros((1, design.width))
+        info = Information(
+            objective, outcome.theta, logits, outcome.evidence.factor, nothing[0] > 0, nothing
+        )
+        return _findings(problem, info, result, causes)
+
+    return branch(trusted, found, partial(_with_safeguards, settings, problem))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -162,14 +181,15 @@ _lane_by_lane.defjvp(
 
 
 def _staged(find: Any, settings: Settings, problem: _Problem) -> _Findings:
-    return find(settings, problem._replace(inputs=problem.inputs.staged(settings, ranges="whole")))
+    return find(settings, problem._replace(inputs=problem.inputs.staged(settings)))
 
 
 def _infer(
     settings: Settings, given: Inputs, controls: Controls, errors: Errors, level: Array
 ) -> tuple[dict[str, Any], Causes]:
-    small = shortcut.applies(settings, given, controls)
-    inputs = given.staged(settings, ranges="whole" if small else "pilot")
+    inputs = given.staged(settings)
+    small = controls.solver is None and not settings.firth
+    small = small and shortcut.applies(inputs.objective(settings), settings.max_iter)
     if small and not xp.on_host:
         found = _lane_by_lane(settings, _Problem(given, controls, errors))
     else:

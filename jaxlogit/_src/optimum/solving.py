@@ -13,6 +13,7 @@ from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.execution.control import by_sharing, select, vmap, where_needed, while_loop
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.optimum import shortcut
 from jaxlogit._src.optimum.methods import choose_method
 from jaxlogit._src.optimum.warm_start import starting_sample, warm_start
 from jaxlogit._src.optimum.working_set import solve_on_working_sets, working_set_size
@@ -74,6 +75,16 @@ def _solve(
         theta = theta if settings.own_units else objective.centre(theta)
     if not objective.penalty.smooth:
         theta = objective.penalty.prox(theta, 0)
+    plain = controls.solver is None and controls.tol is None and not (settings.history or tick)
+    if (
+        xp.on_host
+        and plain
+        and not lanes_share_X
+        and shortcut.applies(objective, settings.max_iter)
+    ):
+        outcome = shortcut.attempt(objective, theta, shortcut.allowed_move())
+        if outcome.status == Status.CONVERGED:
+            return as_result(settings, objective, outcome)
     sample = None
     if controls.solver is None and controls.init is None:
         sample = starting_sample(objective, lanes_share_X)
@@ -98,6 +109,10 @@ def _solve(
     else:
         outcome = search(objective, start, 0)
 
+    return as_result(settings, objective, outcome)
+
+
+def as_result(settings: Settings, objective: Objective, outcome: Outcome) -> tuple[Result, Causes]:
     params = _zero_if_invalid(objective.params(outcome.theta), outcome.status)
     result = Result(params, *outcome[1:6])
     return result, Causes(outcome.rose, outcome.separating[int(settings.intercept) :])

@@ -15,6 +15,7 @@ from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.running import platform_of
 from jaxlogit._src.problem.objective import Point
 
 
@@ -42,6 +43,10 @@ class UserFunction:
     convex = False
     work = 2**20
     """Unknown. At this guess, a launch takes 32 steps."""
+
+    @property
+    def platform(self) -> str:
+        return platform_of(self.args)
 
     def from_tree(self, tree: Any) -> Array:
         return xp.concatenate([xp.rounded(leaf).ravel() for leaf in jax.tree.leaves(tree)])

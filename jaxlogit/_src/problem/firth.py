@@ -15,7 +15,7 @@ from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.whitening import whiten
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.problem.objective import Objective, Point, Rows, add_offset
+from jaxlogit._src.problem.objective import Curvature, Objective, Point, Rows, add_offset
 
 
 class _Prior(NamedTuple):
@@ -75,8 +75,8 @@ class FirthObjective(Objective):
         gradient = point.gradient + self.design.trim(gradient)
         return point._replace(value=point.value + value, gradient=gradient)
 
-    def hessian(self, point: Point) -> Operator:
-        likelihood, design = super().hessian(point), self.design
+    def hessian(self, point: Point, curvature: Curvature | None = None) -> Operator:
+        likelihood, design = super().hessian(point, curvature), self.design
         prior = partial(_hessian_times, self._prior(), design.widen(point.theta))
         return lambda v: likelihood(v) + design.trim(prior(design.widen(v)).sums)
 

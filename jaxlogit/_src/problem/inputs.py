@@ -82,9 +82,13 @@ class Inputs(NamedTuple):
         logits = lanes * math.prod(settings.model.logit_shape)
         design = stage(self.X, settings.intercept, settings.platform, ranges, logits)
         y, weights, offset = map(row_floats, self[1:4])
-        if weights is None and (xp.on_host or weighted):
+        if y is not None and weights is None and (xp.on_host or weighted):
             weights = xp.ones(len(y), y.dtype)
-        rows = design.fill(y, y[0] if xp.on_host else 0), design.fill(weights), design.fill(offset)
+        rows = (
+            design.fill(y, y[0] if xp.on_host and y is not None else 0),
+            design.fill(weights),
+            design.fill(offset),
+        )
         return Inputs(design, *rows, *floats(self[4:]))
 
     def valid_penalties(self) -> Array:

@@ -5,7 +5,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from operator import add, itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -15,15 +15,17 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.arrays import along_rows, divide
 from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design, take_rows
+from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.design.whitening import Gram
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.kernels import Found, cheap_row_map, kernel, row_map
+from jaxlogit._src.execution.control import lane_count
+from jaxlogit._src.execution.kernels import Found, cheap_row_map, in_numpy, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.problem.penalties import ElasticNet
@@ -123,9 +125,25 @@ class Objective:
         return math.prod(self.shape)
 
     @property
+    def platform(self) -> str | None:
+        return self.design.matrix.platform
+
+    @property
     def work(self) -> int:
         """The products in a pass."""
-        return self.design.n_rows * self.size
+        return self.design.matrix.entries * self.size // self.design.width
+
+    @cached_property
+    def row_sizes(self) -> Array:
+        """How much each row says about some column, with 1 for a typical row."""
+        design, rows = self.design, pilot_rows(self.design.n_rows)
+        weights = take_rows(self.rows.weights, rows)
+        total, squares = in_numpy(_square_sums, design.take(rows).matrix, weights).sums
+        squares = design.trim(squares)
+        # A row with a value in a column that the pilot saw empty gets the largest size.
+        return design.squared_lengths(
+            (xp.maximum(divide(squares, total), 1e-12) * design.width) ** -0.5
+        )
 
     def default_method(self, lanes_share_X: bool) -> plan.Method:
         design, matrix = self.design, self.design.matrix
@@ -138,8 +156,9 @@ class Objective:
 
     def summing_hessian(self) -> "Objective":
         """If that is cheap, and if there are launches to be saved."""
-        lanes = 1 if xp.active is None else len(xp.active)
-        cheap = plan.hessian_is_cheap(lanes * self.design.n_rows, self.size, self.penalty.smooth)
+        cheap = plan.hessian_is_cheap(
+            lane_count() * self.design.n_rows, self.size, self.penalty.smooth
+        )
         applies = xp.on_host and self.design.matrix.has_blocks and self.convex
         return replace(self, sums="hessian") if cheap and applies else self
 
@@ -179,9 +198,9 @@ class Objective:
             direction, Partial(respond_to_move, self.model), *curvature.factors
         )[1]
 
-    def hessian(self, point: Point) -> Operator:
+    def hessian(self, point: Point, curvature: Curvature | None = None) -> Operator:
         if self.penalty.smooth or self.sums != "hessian":
-            data = partial(self.data_hessian_times, self.curvature_at(point))
+            data = partial(self.data_hessian_times, curvature or self.curvature_at(point))
         else:
             # An active set takes hundreds of products, which need not each be a pass.
             matrix = point.sums.hessian.reshape(self.size, self.size)
@@ -192,7 +211,7 @@ class Objective:
         return lambda direction: data(direction) + self.penalty.hessian_times(direction)
 
     def moments_at(self, point: Point) -> tuple[Array, Array, Array]:
-        """`Design.moments` of the rows' variances. The first are of use only beside an intercept."""
+        """`Design.moments` of the rows' variances. Without an intercept, the first are void."""
         if point.sums is None:
             return self.design.moments(self.curvature_at(point).variance)
         variance, hessian, moments = point.sums
@@ -291,8 +310,13 @@ class Centring(NamedTuple):
     def __call__(self, theta: Array) -> Array:
         if not self.model.coupled:
             return theta
-        common = theta.mean(axis=-1, keepdims=True)
+        common = xp.class_mean(theta)
         return theta - (common if self.rows is None else self.rows[:, None] * common)
+
+
+def _square_sums(pilot: Dense, weights: Array) -> Found:
+    squares = xp.minimum(pilot.working(pilot.X) ** 2, 1e30)  # finite, even beside a weight of 0
+    return Found(sums=(weights.sum(), xp.einsum("i,ij", weights, squares)))
 
 
 _add, _multiply = cheap_row_map(lambda a, b: a + b), cheap_row_map(lambda a, b: a * b)

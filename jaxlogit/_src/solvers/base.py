@@ -18,6 +18,10 @@ class Problem(Protocol):
     def convex(self) -> bool: ...
 
     @property
+    def platform(self) -> str | None:
+        """Of the device that could run whole steps, if one could."""
+
+    @property
     def work(self) -> int: ...
 
     def evaluate(self, theta: Array) -> Point: ...

@@ -18,7 +18,7 @@ from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import select, where_needed, while_loop
+from jaxlogit._src.execution.control import lane_count, select, where_needed, while_loop
 from jaxlogit._src.execution.kernels import Found, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import LARGE
@@ -59,6 +59,7 @@ class Outcome(NamedTuple):
     rose: Any
     """The objective ended above where it began."""
     separating: Array
+    evidence: Any = None
 
     @classmethod
     def blank(cls, point: Point) -> "Outcome":
@@ -143,12 +144,17 @@ def _compiled_steps(round: _Round, walk: _Walk) -> Found:
 
 def _stride(round: _Round, walk: _Walk) -> _Walk:
     """On the host, as many compiled steps as Ctrl-C can wait for."""
-    lanes = 1 if xp.active is None else len(xp.active)
-    last = walk.n_iter + plan.steps_per_launch(lanes * round.search.problem.work)
+    last = walk.n_iter + plan.steps_per_launch(lane_count() * round.search.problem.work)
     (state, product), walk, _ = _compiled_steps(
         round._replace(last=xp.minimum(round.last, last)), walk
     )
     return walk._replace(state=state, point=walk.point._replace(product=product))
+
+
+def _compiles_steps(search: Search, size: int) -> bool:
+    solver, platform = search.solver, search.problem.platform
+    many = platform is not None and plan.compiles_steps(size * lane_count(), platform)
+    return solver.has_learning_rate or (many and solver.hessian == "none")
 
 
 @row_map
@@ -162,7 +168,7 @@ def drive(
 ) -> Outcome:  # fmt: skip
     """`n_iter` counts the iterations already spent on reaching `start`."""
     problem, judge, solver = search.problem, search.judge, search.solver
-    compiles_steps = xp.on_host and solver.has_learning_rate
+    compiles_steps = xp.on_host and _compiles_steps(search, start.theta.size)
 
     def one_round(run: _Run) -> _Run:
         point, preconditioner = run.walk.point, build(run.walk.point)
@@ -198,7 +204,7 @@ def drive(
     walk = _Walk(
         start, state, zero + n_iter, records, infinity, start.value, infinity, zero, np.False_
     )
-    run = _Run(walk, Verdict.unexamined(start), infinity, valid)
+    run = _Run(walk, judge.blank(start), infinity, valid)
     walk, verdict, _, _ = while_loop(lambda run: run.running, one_round, run)
 
     def after_last_step() -> tuple[Any, ...]:
@@ -229,5 +235,13 @@ def drive(
     theta, value = select(valid, (theta, value), (xp.zeros(theta.shape), infinity))
     gap = select(xp.isnan(gap), infinity, gap)
     return Outcome(
-        theta, value, gap, n_iter, status, records, value > start.value, verdict.separating
+        theta,
+        value,
+        gap,
+        n_iter,
+        status,
+        records,
+        value > start.value,
+        verdict.separating,
+        verdict.evidence,
     )

@@ -13,11 +13,11 @@ from jaxlogit._src.basics.arrays import divide, epsilon
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution.control import only_if, select, surely
+from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.execution.kernels import Found, cheap_kernel
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.with_jax import float_dtype
-from jaxlogit._src.problem.objective import Objective, Point, respond_to_move
+from jaxlogit._src.problem.objective import Curvature, Objective, Point, respond_to_move
 from jaxlogit._src.stopping.separation import separating_rows
 
 _MAX_STEPS = 500
@@ -44,6 +44,8 @@ class Verdict(NamedTuple):
     """What `last_step` takes off the objective."""
     separating: Array
     """The rows of `theta` along which the data separates."""
+    evidence: Any = None
+    """What else the judge has to hand on."""
 
     @classmethod
     def unexamined(cls, point: Point) -> "Verdict":
@@ -59,6 +61,8 @@ class TakenOnTrust(NamedTuple):
     tol: Array
     share: Any = 0.0
     """Of the objective, which is allowed beside `tol`."""
+
+    blank = Verdict.unexamined
 
     def goal(self, point: Point) -> Array:
         return self.tol + self.share * xp.abs(point.value)
@@ -78,6 +82,8 @@ class GapCertificate(NamedTuple):
     tol: Array
     relative: Any
     """Whether to go on, where the objective is tiny, to a small fraction of it."""
+
+    blank = Verdict.unexamined
 
     @classmethod
     def of(cls, objective: Objective, tol: Any, own_solver: bool) -> "GapCertificate":
@@ -113,9 +119,15 @@ class GapCertificate(NamedTuple):
         self, objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
     ) -> Verdict:
         goal, empty_class = self.goal(point), objective.has_empty_class()
-        found = _by_exact_hessian(objective, point, preconditioner)
-        found = found or _by_products(objective, point, preconditioner, goal, wanted)
-        step, decrease, gap, inside, variance, outrun, largest_move, separating = found
+        curvature = objective.curvature_at(point)
+        newton, gap, inside = _newton_step(
+            objective, point, curvature, preconditioner, goal, wanted
+        )
+        dz = objective.design.times(newton.solution)
+        _, variance, (outrun, largest_move) = _inspect_rows(
+            objective.model, dz, curvature.variance, curvature.factors, newton.decrease
+        )
+        separating = separating_rows(objective, point, preconditioner, wanted)
         separated = separating.any()
         trusted = xp.isfinite(gap) & (~outrun | empty_class)
         if objective.can_separate:
@@ -129,7 +141,7 @@ class GapCertificate(NamedTuple):
         total = (xp.sqrt(gap) + xp.sqrt(lost)) ** 2
         solved = trusted & (total <= self.tol)
         out_of_reach = (lost > self.tol / 2) & (gap < lost / 10)
-        safe = solved & inside & (noise < self.tol / 100) & (decrease <= gap)
+        safe = solved & inside & (noise < self.tol / 100) & (newton.decrease <= gap)
         safe &= largest_move < 2 * _TRUSTED_LOGIT_MOVE
         return Verdict(
             gap=total,
@@ -138,65 +150,19 @@ class GapCertificate(NamedTuple):
             | (trusted & out_of_reach)
             | (separated & (gap <= goal)),
             separated=separated | empty_class,
-            last_step=step,
-            gain=select(safe, decrease, xp.real(0)),
+            last_step=newton.solution,
+            gain=select(safe, newton.decrease, xp.real(0)),
             separating=separating,
         )
 
 
-class _Measured(NamedTuple):
-    """The Newton step, and what the rows say of it."""
-
-    step: Array
-    decrease: Array
-    gap: Array
-    inside: Any
-    """The step stays where the objective is smooth."""
-    variance: Array
-    outrun: Any
-    largest_move: Array
-    separating: Array
-
-
-def _by_exact_hessian(objective: Objective, point: Point, newton: Preconditioner) -> Any:
-    """On the host, most small fits need no more than this.
-
-    If the exact step moves no logit by 1, the probabilities that it predicts lie strictly inside
-    (0, 1) and balance the labels, which separated data does not allow.
-    """
-    if point.sums is None or not surely(newton.exact):
-        return None
-    step = -newton.solve(point.gradient)
-    move = _largest(objective.design.times(step)).maxima
-    if not surely(move < _TRUSTED_LOGIT_MOVE):
-        return None
-    decrease, nothing = -xp.inner(step, point.gradient) / 2, xp.zeros(len(step), bool)
-    # A tenth more allows for the few percent by which the Hessian may be off.
-    return _Measured(
-        step, decrease, 1.1 * decrease, np.True_, point.sums.variance, np.False_, move, nothing
-    )
-
-
-_largest = cheap_kernel(lambda dz: Found(maxima=xp.abs(dz).max()))
-
-
-def _by_products(
-    objective: Objective, point: Point, preconditioner: Preconditioner, goal: Array, wanted: Any
-) -> _Measured:
-    curvature = objective.curvature_at(point)
-    newton, gap, inside = _newton_step(objective, point, preconditioner, goal, wanted)
-    dz = objective.design.times(newton.solution)
-    _, variance, (outrun, largest_move) = _inspect_rows(
-        objective.model, dz, curvature.variance, curvature.factors, newton.decrease
-    )
-    separating = separating_rows(objective, point, preconditioner, wanted)
-    return _Measured(
-        newton.solution, newton.decrease, gap, inside, variance, outrun, largest_move, separating
-    )
-
-
 def _newton_step(
-    objective: Objective, point: Point, preconditioner: Preconditioner, goal: Array, wanted: Any
+    objective: Objective,
+    point: Point,
+    curvature: Curvature,
+    preconditioner: Preconditioner,
+    goal: Array,
+    wanted: Any,
 ) -> tuple[Progress, Array, Any]:
     """The step, the gap that it shows, and whether it stays where the objective is smooth."""
     gradient, open = objective.residual(point)
@@ -208,7 +174,7 @@ def _newton_step(
         rough = (progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
         return (total > goal) & ~rough
 
-    hessian, steps = objective.hessian(point), wanted * _MAX_STEPS
+    hessian, steps = objective.hessian(point, curvature), wanted * _MAX_STEPS
     newton = conjugate_gradients(hessian, -gradient, restricted.solve, unfinished, steps, open)
     gap = newton.decrease + restricted.bound(newton.residual)
     if objective.model.coupled:

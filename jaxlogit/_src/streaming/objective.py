@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design
+from jaxlogit._src.design.matrix import Matrix
 from jaxlogit._src.design.sparse import Sparse
 from jaxlogit._src.design.staging import coordinates
 from jaxlogit._src.execution import plan
@@ -25,13 +26,15 @@ _PRIOR_LOGIT_SPREAD = 2.0
 
 
 class _StreamedMatrix(Deferred):
-    fused, has_blocks, can_take_rows = True, False, False
+    has_blocks, can_take_rows, fuses = False, False, Matrix.fuses
     shape: tuple[int, int]
 
 
 @dataclass(frozen=True)
 class StreamObjective(Objective):
     sample: Any = None
+
+    platform = None
 
     @classmethod
     def of(
