@@ -56,7 +56,6 @@ def held_out_loss(data: Rows, l2: float) -> float:
 
 
 def shapes(out: Path, quick: bool, course: Path | None) -> dict[str, float]:
-    # The quick heart has the shape of the next experiment, so that one compiled fit serves both.
     degrees, rows = ({"heart": 6}, 118) if quick else ({"line": 1, "circle": 2, "heart": 6}, 800)
     figure, figures = new_figure(11, 3.7), {}
     for column, (shape, degree) in enumerate(degrees.items(), start=1):

@@ -65,6 +65,12 @@ def empty_caches(monkeypatch):
 
 
 @pytest.fixture
+def kept_sparse(monkeypatch):
+    """A plain fit would fill in a matrix as small as a test's."""
+    monkeypatch.setattr("jaxlogit._src.execution.plan.fills_in", lambda *sizes: False)
+
+
+@pytest.fixture
 def x64():
     with jax.enable_x64(True):
         yield

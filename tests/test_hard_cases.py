@@ -114,7 +114,7 @@ def test_many_rows(hard_cases, dtype, recipe):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("layout", [np.asarray, csr_matrix], ids=["dense", "sparse"])
-def test_a_tall_table_sorted_by_label(layout):
+def test_a_tall_table_sorted_by_label(layout, kept_sparse):
     """A float32 sum that adds row after row loses the gradient here."""
     rng = np.random.default_rng(0)
     X = rng.integers(2, size=(800_000, 8)).astype(np.float32)

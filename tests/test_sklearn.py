@@ -208,6 +208,8 @@ def test_padding_is_bounded_and_leaves_few_shapes():
             assert rows >= n and width >= d
             if n <= 8192 and d <= 64 and logits == 1:
                 assert rows <= max(2 * n, 1024) and width < d + 16
+            elif n * d * logits <= 2**18:
+                assert rows <= max(1.5 * n, n + 31) and width <= max(1.5 * d, d + 3)
             else:
                 assert rows <= max(1.125 * n, n + 31) and width <= max(1.125 * d, d + 3)
         rows, width = plan.padded_sparse_shape(n, d)

@@ -10,6 +10,8 @@ from problems import MODELS, name, simulate
 
 import jaxlogit as jl
 
+pytestmark = pytest.mark.usefixtures("kept_sparse")
+
 
 def thinned(model=MODELS[0]):
     X, y = simulate(model, d=30)

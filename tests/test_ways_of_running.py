@@ -24,7 +24,9 @@ from scipy.special import expit
 from sklearn import metrics
 
 import jaxlogit as jl
+from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.execution import plan
+from jaxlogit._src.stopping.certificate import GapCertificate
 
 BINARY, SOFTMAX, ONE_VS_ALL, LINEAR = MODELS
 GRID = np.array([0.1, 0.003, 0.02])
@@ -39,7 +41,7 @@ def both_ways(function, *args, **options):
     assert plain[1] == jitted[1]
     for (path, a), (_, b) in zip(plain[0], jitted[0], strict=True):
         assert isinstance(a, jax.Array) and isinstance(b, jax.Array), path
-        assert (a.shape, a.dtype) == (b.shape, b.dtype), path
+        assert (a.shape, a.dtype, a.weak_type) == (b.shape, b.dtype, b.weak_type), path
     return jax.device_get(answers)
 
 
@@ -104,7 +106,7 @@ def test_a_wide_l1_problem_on_working_sets():
     np.testing.assert_array_equal(plain.params.coef != 0, jitted.params.coef != 0)
 
 
-def test_sparse():
+def test_sparse(kept_sparse):
     X, y = simulate(d=100)
     X = np.where(X > 2.8, X, 0)
     X[np.arange(100), np.arange(100)] = 1  # so that no column is constant
@@ -315,3 +317,64 @@ def test_many_small_shapes_share_a_few_programs(empty_caches):
             use(n, d)
             counts.append(len(seen))
     assert 0 < counts[0] <= 20 and counts[-1] == counts[0]
+
+
+@pytest.mark.parametrize("model", MODELS[:2], ids=name)
+def test_a_small_sparse_table_is_fitted_as_its_dense_twin(model):
+    X, y = simulate(model, d=30)
+    X[np.random.default_rng(0).random(X.shape) < 0.7] = 0
+    found, twin = (jl.fit(A, y, model=model, l2=1e-3) for A in (scipy.sparse.csr_array(X), X))
+    np.testing.assert_array_equal(found.params.coef, twin.params.coef)
+    assert_solved([found], X, y, l2=1e-3)
+
+
+@pytest.mark.parametrize("l2", [1e-2, np.array([1e-2, 1e-3])], ids=["one fit", "lanes"])
+def test_steps_that_are_compiled_for_many_parameters(monkeypatch, l2):
+    monkeypatch.setattr(plan, "compiles_steps", lambda *sizes: True)
+    X, y = simulate(n=60, d=100)
+    fits = jl.path(X, y, l2=l2, solver=jl.LBFGS(), history=True)
+    for fit, strength in zip(fits, np.atleast_1d(l2), strict=True):
+        assert_solved([fit], X, y, l2=strength)
+        assert fit.history[fit.n_iter] == fit.loss
+
+
+@pytest.mark.parametrize("n", [300, 513, 8192])
+def test_whole_newton_steps_serve_every_row_count(dtype, n):
+    X, y = simulate(n=n)
+    rng = np.random.default_rng(n)
+    options = {"weights": rng.integers(3, size=n), "offset": rng.normal(size=n) / 2}
+    jl.fit(X[:200], y[:200], **{key: value[:200] for key, value in options.items()})
+    with compilations() as seen:
+        result = jl.fit(X, y, **options)
+    assert not seen
+    assert_solved([result], X, y, **options)
+
+
+@pytest.mark.parametrize("code", [1e4, 999_999, 999_999_999])
+@pytest.mark.parametrize("label", [0, 1])
+def test_whole_newton_steps_are_not_fooled_by_a_wild_cell(code, label):
+    """The row is not among those that the columns' ranges are taken from."""
+    X, y = simulate(n=5000)
+    row = np.setdiff1d(np.arange(5000), pilot_rows(5000))[0]
+    X[row, 0], y[row] = code, label
+    result = jl.fit(X, y)
+    assert result.converged and reference.true_gap(result.params, X, y) < 1e-6
+
+
+def test_a_false_alarm_at_an_estimate_of_zero_is_not_raised_at_every_step(monkeypatch):
+    examined, examine = [], GapCertificate._examine
+    monkeypatch.setattr(GapCertificate, "_examine", lambda *a: examined.append(1) or examine(*a))
+    with pytest.warns(jl.ConvergenceWarning):
+        jl.fit(*simulate(), solver=jl.GradientDescent(1e10), max_iter=300)
+    assert 0 < len(examined) < 10
+
+
+@pytest.mark.parametrize("mode", [jax.disable_jit, partial(jax.transfer_guard, "disallow")])
+def test_plain_calls_in_the_modes_that_jax_has_for_debugging(mode, kept_sparse):
+    X, y = simulate()
+    on_device, labels, l2 = jax.device_put((X, y, np.float32(0.01)))
+    with mode():
+        fits = [jl.fit(A, labels, l2=l2) for A in (on_device, scipy.sparse.csr_array(X))]
+        score = jl.metrics.roc_auc_score(labels, jl.predict_proba(fits[0].params, on_device))
+    assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves((fits, score)))
+    assert_solved(fits, X, y, l2=0.01)

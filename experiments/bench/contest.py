@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 # liblinear penalizes the intercept, and sag and saga need many passes to be this accurate.
 SOLVERS = ("newton-cholesky", "newton-cg", "lbfgs")
+AMPLE_SECONDS = 10  # a hiccup or a cold file cache no longer decides a time this long
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -51,7 +52,10 @@ def whole_process(
 
 def best_of(attempt: Callable[[], Outcome], settings: Settings) -> Outcome:
     """The shortest time, and each lane's worst answer."""
-    times, excesses = zip(*(attempt() for _ in range(settings.processes)), strict=True)
+    outcomes = [attempt()]
+    while len(outcomes) < settings.processes and sum(o.seconds for o in outcomes) < AMPLE_SECONDS:
+        outcomes.append(attempt())
+    times, excesses = zip(*outcomes, strict=True)
     return Outcome(min(times), np.max(excesses, axis=0))
 
 

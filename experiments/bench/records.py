@@ -27,7 +27,7 @@ class Settings:
 
     @property
     def processes(self) -> int:
-        """Runs of a script whose time is reported. The first also fills the file cache."""
+        """The most runs of a script whose time is reported. The first also fills the file cache."""
         return 1 if self.quick else 4
 
 

@@ -71,12 +71,12 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
     )
 
 
-def svd(matrix: Array) -> tuple[Array, Array, Array]:
+def svd(matrix: Array) -> Any:
     matrix = xp.nan_to_num(matrix)
     return _in_numpy(np.linalg.svd, matrix) if xp.on_host else few_at_a_time(jnp.linalg.svd, matrix)
 
 
-def stack_triangular(upper: Array, rows: Array) -> Array:
+def stack_triangular(upper: Array, rows: Array) -> Any:
     """The triangular factor of `upper` with `rows` below it."""
     both = xp.concatenate([upper, rows])
     if xp.on_host:

@@ -25,7 +25,7 @@ _LEAST_BLOCK_ROWS, _LEAST_SWEEP_ROWS = 1024, 64
 class Dense(Matrix):
     """With no `scale`, X is the stored A. A `shift` of zero may be None."""
 
-    X: Array
+    X: Any
     platform: str = field(metadata={"static": True})
     shift: Array | None = None
     scale: Array | None = None

@@ -80,9 +80,9 @@ class Design:
         shape = (self.matrix.shape[0] - len(rows), *rows.shape[1:])
         return xp.concatenate([rows, xp.full(shape, value, rows.dtype)])
 
-    def real_rows(self, rows: Array) -> Array:
+    def real_rows(self, rows: Any) -> Any:
         """The inverse of `fill`."""
-        return np.asarray(rows)[: self.n_rows] if len(rows) > self.n_rows else rows  # type: ignore[return-value]
+        return np.asarray(rows)[: self.n_rows] if len(rows) > self.n_rows else rows
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         return _times(self.matrix, self.widen(theta), Static(cell))
@@ -114,7 +114,7 @@ class Design:
         working = self.trim(_column_variance(self.matrix, weights).sums)
         return working[int(self.intercept) :] / self.scale**2
 
-    def take(self, rows: Array) -> "Design":
+    def take(self, rows: Any) -> "Design":
         matrix = replace(self.matrix, X=take_rows(self.matrix.X, rows))
         return replace(self, matrix=matrix, n_rows=len(rows))
 
@@ -146,7 +146,7 @@ class Design:
         )
 
 
-def take_rows(a: Any, rows: Array) -> Any:
+def take_rows(a: Any, rows: Any) -> Any:
     """In a CPU's memory, NumPy can gather rows with nothing to compile."""
     if a is not None and xp.on_host and platform_of(a) == "cpu":
         return place(xp.pick(a, rows))

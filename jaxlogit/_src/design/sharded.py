@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -37,7 +37,7 @@ class Sharded(Dense):
         shards = shard_count(self.X)
 
         def one_shard(X: jax.Array, *local: Any) -> tuple[Any, Any]:
-            return Dense(**vars(self) | {"X": X}).scan_rows(kernel, least_rows, *local, **options)
+            return Dense.scan_rows(replace(self, X=X), kernel, least_rows, *local, **options)
 
         runs = jax.tree.map(
             lambda a: a.reshape(shards, len(a) // shards, *a.shape[1:]), (self.X, *rows)

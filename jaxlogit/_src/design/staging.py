@@ -47,7 +47,9 @@ def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
 def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1) -> Design:
     """`logits` is how many a pass finds for each row, over all classes and lanes."""
     if isinstance(X, SparseMatrix):
-        if not (xp.on_host and ranges != "none" and plan.fills_in(*X.shape, X.values.size)):
+        if not (
+            xp.on_host and ranges != "none" and plan.fills_in(*X.shape, np.count_nonzero(X.values))
+        ):
             return _stage_sparse(X, intercept, platform, ranges)
         X = _filled_in(X)
     (n, d), sharded = X.shape, shard_count(X) > 1

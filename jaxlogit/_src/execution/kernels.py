@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import KERNELS, Cache, Static
+from jaxlogit._src.execution.programs import KERNELS, SMALL, Cache, Static
 from jaxlogit._src.execution.with_lanes import Lanes
 
 
@@ -102,6 +102,8 @@ def _reduce(blocks: Iterable[Any], on_block: Kernel) -> Found:
 
 
 def _launch(function: Kernel, args: Any, leaves: list[Any], cache: Cache = KERNELS) -> Found:
+    if any(getattr(argument, "scatters", False) for argument in args):
+        cache = SMALL
     if Lanes not in map(type, leaves):
         rows, *totals = cache.call(function, *args)
         return Found(rows, *jax.tree.map(_for_steering, totals))

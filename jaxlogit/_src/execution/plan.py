@@ -64,7 +64,8 @@ def padded_shape(rows: int, width: int, logits: int) -> tuple[int, int]:
     """Coarse while a pass costs little more than its launch. `logits` counts classes and lanes."""
     if rows <= 8192 and width <= 64 and logits <= 4:
         return round_up(rows, 1, 1024), round_up(width, 4, 16)
-    return round_up(rows, 8, 32), round_up(width, 8, 4)
+    steps = 2 if rows * width * logits <= 2**18 else 8
+    return round_up(rows, steps, 32), round_up(width, steps, 4)
 
 
 def padded_sparse_shape(rows: int, width: int) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from jaxlogit._src.execution import with_jax
@@ -55,7 +56,8 @@ class Cache:
 
 jax.monitoring.register_event_duration_secs_listener(Cache.count)
 
-# JAX 0.10 can still use XLA's older code generator, which is a third quicker on small kernels.
+# JAX 0.10 can still use XLA's older code generator, which compiles a third sooner. Its scatters
+# are three times as slow, so a kernel with an argument that `scatters` goes in `SMALL`.
 KERNELS = Cache(
     300, {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 )
@@ -79,6 +81,7 @@ def _traceable(function: Callable[..., T]) -> Callable[..., T]:
     """With `xp` as JAX, and any Explicit axes left to the compiler."""
 
     def traced(*args: Any) -> T:
+        args = jax.tree.map(jnp.asarray, args)  # under `disable_jit`, nothing else converts them
         with using(with_jax):
             for leaf in jax.tree.leaves(args):
                 mesh = jax.typeof(leaf).sharding.mesh

@@ -48,7 +48,11 @@ def is_plain(*values: Any) -> bool:
     if not is_concrete(values) or not all(a.is_fully_addressable for a in _on_devices(values)):
         return False
     # Under `jit`, even a function of constants is traced.
-    return jax.extend.core.find_top_trace(()) is _NO_TRACE or is_concrete(SMALL.call(jnp.sign, 0))
+    return jax.extend.core.find_top_trace(()) is _NO_TRACE or is_concrete(SMALL.call(_constant))
+
+
+def _constant() -> jax.Array:
+    return jnp.zeros(())
 
 
 def platform_of(X: Any) -> str:
@@ -71,8 +75,9 @@ def _on_devices(tree: Any) -> list[jax.Array]:
 
 @contextmanager
 def on_host(home: Any = None) -> Iterator[None]:
-    # The steering meets infinity and NaN on purpose, as traced code does.
-    with using(with_numpy), np.errstate(all="ignore"), jax.core.eval_context():
+    # The steering meets infinity and NaN on purpose, as traced code does, and means its transfers.
+    quiet, transfers = np.errstate(all="ignore"), jax.transfer_guard("allow")
+    with using(with_numpy), quiet, transfers, jax.core.eval_context():
         xp.home = home
         yield
 

@@ -101,10 +101,19 @@ def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
 
 
 def check_two_classes(model: Any, inputs: Inputs) -> None:
-    present = np.flatnonzero(class_shares(model, inputs)) if model.has_classes else []
+    present = np.flatnonzero(class_shares(model, inputs) if model.has_classes else [])
     if len(present) == 1 and model.exclusive:
         among = "" if inputs.weights is None else " among the rows of positive weight"
         raise ValueError(
             f"`y` has one class only ({present[0]}){among}, so there is nothing to tell apart. "
             "Include rows of at least two classes."
         )
+
+
+def empty_classes(model: Model, inputs: Inputs) -> str:
+    """A sentence on the classes that have no rows, if there are any."""
+    empty = np.flatnonzero(class_shares(model, inputs) == 0 if model.has_classes else [])
+    return bool(len(empty)) * (
+        f"Class {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
+        "optimum; it is given a probability near 0. Add rows of it, or lower k."
+    )

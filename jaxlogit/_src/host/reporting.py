@@ -51,13 +51,8 @@ def warn_of_separation(
     """`separating` marks the features along which the data separates."""
     if intercept and is_readable(inputs):
         diagnosis.check_two_classes(model, inputs)
-        empty = np.flatnonzero(diagnosis.class_shares(model, inputs) == 0)
-        if len(empty):
-            return warn(
-                f"Class {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
-                "optimum; it is given a probability near 0. Add rows of it, or lower k.",
-                SeparationWarning,
-            )
+        if cause := diagnosis.empty_classes(model, inputs):
+            return warn(cause, SeparationWarning)
     columns = [describe_column(int(index), names) for index in np.flatnonzero(separating)]
     listed = ", ".join(columns[:10]) + f" and {len(columns) - 10} more" * (len(columns) > 10)
     remedy = "Add a penalty with `l2`" + ", or pass `firth=True`" * ("firth" in model.supports)

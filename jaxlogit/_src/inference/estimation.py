@@ -72,7 +72,8 @@ def at_params(settings: Settings, inputs: Inputs, params: Params) -> Information
     objective = replace(objective, design=design.masked(~aliased))
 
     fixed, fixed_theta = xp.stop_gradient((objective, theta))
-    point, separated = fixed.evaluate(fixed_theta), np.False_
+    point = fixed.evaluate(fixed_theta)
+    separated: Any = np.False_
     if not settings.firth:
         separated = separating_rows(fixed, point, factored(fixed)(point), np.True_).any()
         separated |= fixed.has_empty_class()

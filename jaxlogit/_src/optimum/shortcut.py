@@ -90,8 +90,8 @@ class _WholeSteps(Solver):
 class _SmallStep(NamedTuple):
     """The judge: the Newton step moves no logit by more than `tol`.
 
-    The probabilities that it predicts then lie inside (0, 1) and balance the labels, which separated
-    data does not allow, and the gap is at most `tol**2 / 8`.
+    The probabilities that it predicts then lie inside (0, 1) and balance the labels, which
+    separated data does not allow, and the gap is at most `tol**2 / 8`.
     """
 
     tol: Array

@@ -60,7 +60,7 @@ def solve(
     def on(design: Design, rest: tuple[Objective, Controls], shared: bool) -> tuple[Result, Causes]:
         return _solve(settings, replace(rest[0], design=design), rest[1], tick, shared)
 
-    return by_sharing(on, objective.design, (replace(objective, design=None), controls))  # type: ignore[arg-type]
+    return by_sharing(on, objective.design, (replace(objective, design=None), controls))
 
 
 def _solve(

@@ -27,7 +27,7 @@ class _Prior(NamedTuple):
     stretch: Array
     """From the user's units to the basis, which is triangular. It is 0 for an aliased column."""
 
-    def __call__(self, theta: Array) -> Array:
+    def value(self, theta: Array) -> Array:
         weights, y, offset = self.rows
         curvature = self.model.curvature(add_offset(self.matrix.times(theta), offset), y)
         information, kept = self.matrix.gram(weights * curvature, self.basis), self.stretch > 0
@@ -38,12 +38,12 @@ class _Prior(NamedTuple):
 
 @kernel
 def _value_and_gradient(prior: _Prior, theta: Array) -> Found:
-    return Found(sums=jax.value_and_grad(prior)(theta))
+    return Found(sums=jax.value_and_grad(prior.value)(theta))
 
 
 @kernel
 def _hessian_times(prior: _Prior, theta: Array, direction: Array) -> Found:
-    return Found(sums=jax.jvp(jax.grad(prior), (theta,), (direction,))[1])
+    return Found(sums=jax.jvp(jax.grad(prior.value), (theta,), (direction,))[1])
 
 
 @jax.tree_util.register_dataclass

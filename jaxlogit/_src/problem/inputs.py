@@ -1,7 +1,7 @@
 """The numbers that define one problem, in the user's own units."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -13,7 +13,6 @@ from jax import Array
 
 from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.models import Model
-from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.design.staging import Ranges, stage
 from jaxlogit._src.execution.kernels import Found, cheap_kernel
@@ -36,7 +35,7 @@ class Settings:
     max_iter: int = 0
     standardize: bool = False
     firth: bool = False
-    history: bool | Callable[[Params], Any] = False
+    history: Any = False
     progress: bool = False
     own_units: bool = False
     """The solver acts on the user's own parameters."""
@@ -126,7 +125,7 @@ class Inputs(NamedTuple):
         )
 
 
-def tally_rows(model: Model, weights: Array | None, y: Array, offset: Array | None) -> Found:
+def tally_rows(model: Model, weights: Any, y: Any, offset: Any) -> Found:
     valid = model.valid_labels(y)
     if weights is None:
         weight, shares = xp.real(len(y)), xp.full(len(y), 1 / len(y), y.dtype)

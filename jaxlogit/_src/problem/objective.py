@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from operator import add, itemgetter
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.design import Design, take_rows
+from jaxlogit._src.design.design import take_rows
 from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.design.whitening import Gram
 from jaxlogit._src.execution import plan
@@ -53,10 +53,10 @@ class Point(NamedTuple):
 class Rows(NamedTuple):
     """What each row has beside its features."""
 
-    weights: Array
+    weights: Any
     """They sum to 1."""
-    y: Array
-    offset: Array | None
+    y: Any
+    offset: Any
 
 
 class Tally(NamedTuple):
@@ -97,7 +97,7 @@ class CurvatureSums(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Objective:
-    design: Design
+    design: Any
     rows: Rows
     tally: Tally
     penalty: ElasticNet
@@ -106,10 +106,10 @@ class Objective:
         default=None, kw_only=True, metadata={"static": True}
     )
     """Where a pass costs much more than its products, what else each evaluation adds up."""
+    sample: Any = field(default=None, kw_only=True)
+    """Where passes are dear, the same objective on some of the rows."""
 
     convex = True
-    sample: ClassVar[Any] = None
-    """Where passes are dear, the same objective on some of the rows."""
 
     @property
     def can_separate(self) -> bool:
@@ -174,11 +174,8 @@ class Objective:
             gradient = design.trim(gradient)
             if sums.hessian is not None:
                 sums = CurvatureSums(sums.variance, design.trim(sums.hessian, 1, 3), None)
-        value, gradient = (
-            value + self.penalty.value(theta),
-            gradient + self.penalty.hessian_times(theta),
-        )
-        return Point(theta, value, gradient, z, sums)
+        gradient = gradient + self.penalty.hessian_times(theta)
+        return Point(theta, value + self.penalty.value(theta), gradient, z, sums)
 
     def logits(self, point: Point) -> Array:
         return add_offset(point.product, self.rows.offset)
@@ -267,7 +264,8 @@ class Objective:
             tally = tally._replace(mean_offset=xp.pick(tally.mean_offset, c))
         tally = tally._replace(labels=xp.pick(tally.labels, c))
         rows = Rows(self.rows.weights, y, offset)
-        return replace(self, rows=rows, tally=tally, model=self.model.per_class)
+        sample = self.sample and self.sample.of_class(c)
+        return replace(self, rows=rows, tally=tally, model=self.model.per_class, sample=sample)
 
     def has_empty_class(self) -> Any:
         """Whether an intercept has no finite optimum."""
@@ -294,7 +292,8 @@ class Objective:
         return Params(coef, intercept - intercept.mean(), self.model)
 
     def as_tree(self, theta: Array) -> Params:
-        return Params(*self.design.to_user(theta), self.model)
+        coef, intercept = self.design.to_user(theta)
+        return Params(coef, intercept, self.model)
 
     def from_tree(self, tree: Params) -> Array:
         return self.design.to_working(tree.coef, tree.intercept)

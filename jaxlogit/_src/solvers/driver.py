@@ -131,7 +131,8 @@ def _ended(search: Search, walk: _Walk) -> Array:
 
 
 def _looks_solved(search: Search, walk: _Walk, trigger: Array) -> Array:
-    within = (walk.estimate <= trigger) & (walk.estimate <= search.judge.goal(walk.point))
+    # Strictly below the trigger, or a false alarm at an estimate of 0 would recur at every step.
+    within = (walk.estimate < trigger) & (walk.estimate <= search.judge.goal(walk.point))
     return within & (search.judge.tol != 0)
 
 

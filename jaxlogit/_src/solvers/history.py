@@ -41,7 +41,9 @@ def _apply(recorder: Recorder, params: Any) -> Found:
 
 
 def begin(entry: Any, length: int) -> Any:
-    return write(jax.tree.map(lambda a: xp.full((length, *a.shape), np.nan), entry), 0, entry)
+    return write(
+        jax.tree.map(lambda a: xp.full((length, *a.shape), np.nan, float), entry), 0, entry
+    )
 
 
 def write(records: Any, index: Any, entry: Any) -> Any:

@@ -62,7 +62,8 @@ class TakenOnTrust(NamedTuple):
     share: Any = 0.0
     """Of the objective, which is allowed beside `tol`."""
 
-    blank = Verdict.unexamined
+    def blank(self, point: Point) -> Verdict:
+        return Verdict.unexamined(point)
 
     def goal(self, point: Point) -> Array:
         return self.tol + self.share * xp.abs(point.value)
@@ -83,7 +84,8 @@ class GapCertificate(NamedTuple):
     relative: Any
     """Whether to go on, where the objective is tiny, to a small fraction of it."""
 
-    blank = Verdict.unexamined
+    def blank(self, point: Point) -> Verdict:
+        return Verdict.unexamined(point)
 
     @classmethod
     def of(cls, objective: Objective, tol: Any, own_solver: bool) -> "GapCertificate":

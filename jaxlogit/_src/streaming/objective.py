@@ -32,8 +32,6 @@ class _StreamedMatrix(Deferred):
 
 @dataclass(frozen=True)
 class StreamObjective(Objective):
-    sample: Any = None
-
     platform = None
 
     @classmethod
@@ -46,7 +44,9 @@ class StreamObjective(Objective):
             settings.model,
             is_sparse(survey.sample.X),
         )
-        shift, scale = coordinates(*survey.ranges, settings.intercept and not sparse)
+        shift, scale = coordinates(
+            survey.ranges[0], survey.ranges[1], settings.intercept and not sparse
+        )
         width, k = d + settings.intercept, int(np.prod(model.logit_shape))
         sums_hessian = not sparse and plan.stream_sums_hessian(width**2 * k ** (1 + model.coupled))
         cells = width * k if sums_hessian else survey.sample.X.size // count + 1 + k
@@ -54,9 +54,11 @@ class StreamObjective(Objective):
         def matrix(X: Any) -> Any:
             if sparse:
                 return Sparse(X, settings.platform, scale, settings.intercept)
-            return Dense(X, settings.platform, shift, scale, settings.intercept)
+            return Dense(
+                X, settings.platform, shift if shift.any() else None, scale, settings.intercept
+            )
 
-        def over(chunks: Any, weight: float, n_rows: int) -> "StreamObjective":
+        def over(chunks: Any, weight: Any, n_rows: int) -> Any:
             blocks = Blocks(chunks, weight, plan.stream_block_rows(source.n_rows, cells))
             streamed = _StreamedMatrix(blocks, lambda block: matrix(block.X))
             streamed.shape = blocks.length, width
@@ -84,9 +86,6 @@ class StreamObjective(Objective):
 
     def default_method(self, lanes_share_X: bool) -> plan.Method:
         return plan.Method("factored") if self.sums == "hessian" else plan.Method("matrix_free", 4)
-
-    def of_class(self, c: Array) -> "StreamObjective":
-        return replace(super().of_class(c), sample=self.sample and self.sample.of_class(c))
 
     def evaluate(self, theta: Array) -> Point:
         return super().evaluate(theta)._replace(product=None)

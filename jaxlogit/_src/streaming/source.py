@@ -20,9 +20,9 @@ _AFRESH = (
 class Chunk(NamedTuple):
     X: Any
     """A NumPy array, or SciPy's CSR."""
-    y: np.ndarray
-    weights: np.ndarray
-    offset: np.ndarray | None
+    y: Any
+    weights: Any
+    offset: Any
 
     def take(self, rows: Any) -> "Chunk":
         return Chunk(*(None if array is None else array[rows] for array in self))
@@ -93,7 +93,8 @@ class Source:
             raise TypeError(
                 "A chunk must be a tuple `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`."
             )
-        X, y, weights, offset = (*item, None, None)[:4]
+        X, y, *others = item
+        weights, offset = [*others, None, None][:2]
         if np.shape(X)[:1] == np.shape(y)[:1] == (0,):
             return None
         frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
@@ -109,8 +110,8 @@ class Source:
         y = conversion.per_row(y, "y", n, *dict.fromkeys([(), classes]))
         weights = conversion.per_row(np.ones(n) if weights is None else weights, "weights", n, ())
         offset = None if offset is None else conversion.per_row(offset, "offset", n, classes)
-        others = (a if a is None else np.asarray(a, rounded.dtype) for a in (y, weights, offset))
-        chunk = Chunk(rounded, *others)
+        rest = (a if a is None else np.asarray(a, rounded.dtype) for a in (y, weights, offset))
+        chunk = Chunk(rounded, *rest)
         self._check_layout(chunk, conversion.column_names(X))
         return chunk, original
 
@@ -141,7 +142,7 @@ class Source:
         extremes = [cells.min(initial=0), cells.max(initial=0), weights.max()]
         valid = np.isfinite(extremes).all() and weights.min() >= 0
         valid = valid and (offset is None or np.isfinite(offset).all())
-        if not (valid and self._model.valid_labels(y).all()):  # type: ignore[arg-type]
+        if not (valid and self._model.valid_labels(y).all()):
             X = sparse_matrix(X) if is_sparse(X) else X
             diagnosis.check_values(self._model, Inputs(X, y, weights, offset, 0.0), self.names)
 
