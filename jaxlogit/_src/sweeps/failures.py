@@ -50,11 +50,11 @@ def report_lanes(
         diagnosis.check_values(settings.model, inputs, names)
         if settings.intercept and not settings.firth:
             diagnosis.check_two_classes(settings.model, inputs)
-            empty = diagnosis.empty_classes(settings.model, inputs)
+            empty = f" {diagnosis.empty_classes(settings.model, inputs)}".rstrip()
     kinds = [Status(code) for code in np.unique(codes[bad])]
     causes = [f"{(codes == kind).sum()} {kind.name} ({_REMEDIES[kind]})" for kind in kinds]
     warn(
         f"{bad.sum()} of {bad.size} {what} did not converge: {'; '.join(causes)}. "
-        f"The first is at index {np.argwhere(bad)[0].tolist()}; `status` marks them all. {empty}".rstrip(),
+        f"The first is at index {np.argwhere(bad)[0].tolist()}; `status` marks them all.{empty}",
         SeparationWarning if Status.SEPARATED in kinds else ConvergenceWarning,
     )
