@@ -184,3 +184,16 @@ def test_only_the_unpenalized_lane_fails(hard_cases, dtype):
     results = jax.vmap(lambda l2: jl.fit(X, y, l2=l2))(grid)
     assert results.status[0] == jl.Status.SEPARATED
     assert all(solved(results[i], {"X": X, "y": y, "l2": grid[i]}, dtype) for i in (1, 2, 3))
+
+
+def test_a_wild_cell_does_not_cost_its_column_the_shift():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(70_000, 16)).astype(np.float32)
+    y = rng.random(len(X)) < expit(X[:, :3].sum(axis=1))
+    X[:, 0] += 1000
+    X[:, 1] += 5
+    weights = np.r_[0, np.ones(len(X) - 1)]
+    X[0, :2] = 999_999
+    result = jl.fit(jax.device_put(X), y, weights=weights)
+    gap = reference.newton_decrement(result.params, X[1:], y[1:], 0.0)
+    assert result.converged and gap < reference.allowed_gap(len(y))

@@ -262,7 +262,7 @@ def memory_maps():
 
 
 def a_fit_of_a_new_shape(step):
-    assert jl.fit(*simulate(d=70 + 20 * step), l2=1.0).converged
+    assert jl.fit(*simulate(n=200 * 2**step, d=70), l2=1.0).converged
 
 
 def predictions_in_new_lanes(step):

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.design import Design
+from jaxlogit._src.design.design import Design, take_rows
 from jaxlogit._src.design.sharded import Sharded, shard_count
 from jaxlogit._src.design.sparse import Sparse, SparseMatrix
 from jaxlogit._src.execution import plan
@@ -33,11 +33,9 @@ def pilot_rows(n: int) -> np.ndarray:
 def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
     """The shift is the point of a column's range nearest zero, so it makes no value larger.
 
-    One that would gain less than a bit is left out. The scale is a power of two, which loses no
-    digit, within limits that keep its square finite.
+    The scale is a power of two, which loses no digit, within limits that keep its square finite.
     """
     shift = xp.clip(0, low, high) if shifted else xp.zeros_like(low)
-    shift = xp.where(xp.abs(shift) < high - low, 0, shift)
     reach = xp.maximum(high - shift, shift - low)
     clipped = xp.where(reach > 0, xp.clip(reach, 2.0**-40, 2.0**40), 1).astype(np.float32)
     exponent_only = (clipped.view(np.int32) & 0x7F800000).view(np.float32)
@@ -70,12 +68,14 @@ def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 
         whole = ranges == "whole" or sharded or n <= plan.PILOT_ROWS
         below, high = extremes(None if whole else pilot_rows(n))
         shift, scale = coordinates(-below, high, intercept)
-        # A rare dummy looks constant in the pilot rows. If it needs no shift, X is read in place.
-        if not (whole or pads) and surely(shift.any() & ((shift == 0) | (-below == high)).all()):
-            below, high = (
-                xp.where(shift == 0, *a) for a in zip((below, high), extremes(None), strict=True)
-            )
-            shift, scale = coordinates(-below, high, intercept)
+        if xp.on_host and not (pads or sharded):
+            # With no shift, X is read in place. So drop those that gain typical rows under a bit,
+            # and read all rows before shifting a rare dummy that looks constant in the pilot.
+            typical = np.asarray(take_rows(X, np.array([0, n // 2, n - 1])))
+            shift = xp.where(xp.abs(shift) < xp.abs(typical - shift).min(axis=0), 0, shift)
+            if not whole and shift.any() and (-below == high)[shift != 0].all():
+                below, high = extremes(None)
+                shift, scale = xp.where(shift == 0, (shift, scale), coordinates(-below, high, True))
 
     if pads:
         A = aligned_zeros(plan.padded_shape(n, d + intercept, logits))
