@@ -27,7 +27,7 @@ class SparseMatrix:
     """The row of each segment."""
     shape: tuple[int, int] = field(metadata={"static": True})
 
-    ndim, scatters = 2, True
+    ndim = 2
 
     def times(self, coef: Array) -> Array:
         # Written out, the gathers fuse into one loop that stores nothing.
@@ -71,8 +71,6 @@ class Sparse(Matrix):
     platform: str = field(metadata={"static": True})
     scale: Array
     intercept: bool = field(metadata={"static": True})
-
-    scatters = True
 
     @property
     def shape(self) -> tuple[int, int]:

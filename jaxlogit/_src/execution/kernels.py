@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import KERNELS, SMALL, Cache, Static
+from jaxlogit._src.execution.programs import SMALL, TINY, Cache, Static
 from jaxlogit._src.execution.with_lanes import Lanes
 
 
@@ -45,7 +45,7 @@ class Deferred:
         return Deferred(self.blocks, lambda block: self.at(block)[index])
 
 
-def kernel(function: Kernel, cache: Cache = KERNELS) -> Kernel:
+def kernel(function: Kernel, cache: Cache | None = None) -> Kernel:
     """For functions that return `sums` or `maxima`. On a stream, a call is a pass."""
     return _runner(function, partial(_launch, cache=cache), _reduce)
 
@@ -101,9 +101,10 @@ def _reduce(blocks: Iterable[Any], on_block: Kernel) -> Found:
     return Found(_defer(blocks, on_block).rows, sums, maxima)
 
 
-def _launch(function: Kernel, args: Any, leaves: list[Any], cache: Cache = KERNELS) -> Found:
-    if any(getattr(argument, "scatters", False) for argument in args):
-        cache = SMALL
+def _launch(function: Kernel, args: Any, leaves: list[Any], cache: Cache | None = None) -> Found:
+    if cache is None:
+        largest = max(getattr(_values(leaf), "size", 1) for leaf in leaves or [0])
+        cache = TINY if plan.compiles_for_longer_than_it_runs(largest) else SMALL
     if Lanes not in map(type, leaves):
         rows, *totals = cache.call(function, *args)
         return Found(rows, *jax.tree.map(_for_steering, totals))

@@ -26,6 +26,11 @@ def travels_with_each_launch(size: int) -> bool:
     return size <= 2**14
 
 
+def compiles_for_longer_than_it_runs(size: int) -> bool:
+    """Of a kernel whose largest array has this size, over the launches of dozens of fits."""
+    return size <= 2**16
+
+
 def steps_per_launch(work: int) -> int:
     """Of a solver whose steps are compiled, at `work` products each: some milliseconds' worth."""
     return min(max(2**25 // work, 1), 1024)

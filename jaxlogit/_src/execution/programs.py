@@ -56,14 +56,15 @@ class Cache:
 
 jax.monitoring.register_event_duration_secs_listener(Cache.count)
 
-# JAX 0.10 can still use XLA's older code generator, which compiles a third sooner. Its scatters
-# are three times as slow, so a kernel with an argument that `scatters` goes in `SMALL`.
-KERNELS = Cache(
-    300, {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+SMALL = Cache(300)
+"""For kernels and other programs that hold up to about 40 maps each."""
+TINY = Cache(
+    200, {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 )
-"""Each holds up to about 40 maps. They are never called in a trace, which forbids options."""
-SMALL = Cache(200)
-"""For other programs of that size."""
+"""JAX 0.10 still has XLA's older code generator, which takes less time to make slower code.
+
+A trace forbids such options, so this is for the host's kernels alone.
+"""
 LARGE = Cache(16)
 """For programs with a solver's loop in them, which hold up to about 1,500."""
 

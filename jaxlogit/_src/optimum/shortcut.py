@@ -5,6 +5,7 @@ converges only at a well-conditioned optimum, and any other problem is then fitt
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from jaxlogit._src.design.whitening import inverse_factor
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import TINY
 from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.problem.objective import Objective, Point, Rows, add_offset
 from jaxlogit._src.solvers.base import Problem, Solver, Step
@@ -131,7 +133,7 @@ def allowed_move() -> float:
     return 3 * epsilon() ** 0.5
 
 
-@kernel
+@partial(kernel, cache=TINY)
 def _steps(table: _Table, theta: Array, tol: Array, shift: Array, valid: Array) -> Found:
     judge = _SmallStep(tol, jnp.abs(table.columns).max(axis=(0, 2)), shift)
     search, start = Search(table, judge, _WholeSteps(), MAX_STEPS), Point(theta, xp.real(0), theta)  # type: ignore[arg-type]
