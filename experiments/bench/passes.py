@@ -10,9 +10,20 @@ from unittest.mock import patch
 import jax
 
 from jaxlogit._src.design.design import Design
+from jaxlogit._src.optimum import shortcut
+from jaxlogit._src.problem.objective import Objective
 
-READERS = ("sweep", "times", "moments", "gram", "squared_lengths")
-"""The passes of the solvers that the benchmark times, but for softmax's coupled Hessian."""
+
+def _cells(design: Design) -> int:
+    return design.shape[0] * design.shape[1]
+
+
+# Each method that reads X, and the cells that it reads, or None for all of them.
+READERS: list[tuple[type, str, Callable[[Any], int | None]]] = [
+    *((Design, name, _cells) for name in ("sweep", "times", "moments", "gram", "squared_lengths")),
+    (Objective, "evaluate", lambda objective: _cells(objective.design)),
+    (shortcut._Table, "newton_system", lambda _: None),
+]
 
 
 def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
@@ -23,15 +34,17 @@ def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
     cells: list[int] = []
     depth = 0
 
-    def counting(method: Callable[..., Any]) -> Callable[..., Any]:
-        def counted(design: Design, *arguments: Any) -> Any:
+    def counting(
+        method: Callable[..., Any], read: Callable[[Any], int | None]
+    ) -> Callable[..., Any]:
+        def counted(owner: Any, *arguments: Any) -> Any:
             nonlocal depth
-            size = design.shape[0] * design.shape[1]
+            size = read(owner) or shape[0] * shape[1]
             if not depth:
                 jax.debug.callback(lambda: cells.append(size))
             depth += 1
             try:
-                return method(design, *arguments)
+                return method(owner, *arguments)
             finally:
                 depth -= 1
 
@@ -40,8 +53,8 @@ def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
     with ExitStack() as stack:
         jax.clear_caches()
         stack.callback(jax.clear_caches)
-        for name in READERS:
-            stack.enter_context(patch.object(Design, name, counting(getattr(Design, name))))
+        for owner, name, read in READERS:
+            stack.enter_context(patch.object(owner, name, counting(getattr(owner, name), read)))
         jax.block_until_ready(call())
         jax.effects_barrier()
     return sum(cells) / (shape[0] * shape[1])
