@@ -1,7 +1,7 @@
 """Every choice that is made by shape or by device. None of them changes what "solved" means."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, SupportsInt
 
 PILOT_ROWS = 2048
 """Enough to find a column's usual range."""
@@ -51,12 +51,12 @@ def stages_in_numpy(cells: int, platform: str | None) -> bool:
     )
 
 
-def fills_in(rows: int, width: int, entries: int) -> bool:
+def fills_in(rows: int, width: int, entries: SupportsInt) -> bool:
     """Whether to fit a small sparse X as a dense one, as suits one-hot tables.
 
     An entry costs a pass as much as some 25 cells, and a dense X gets a better preconditioner.
     """
-    return stores_working_matrix(rows * width) and rows * width <= 50 * entries
+    return stores_working_matrix(rows * width) and rows * width <= 50 * int(entries)
 
 
 def round_up(size: int, steps: int, least: int = 1) -> int:
