@@ -118,7 +118,7 @@ def test_bad_input_to_a_loss_or_prediction_raises_or_is_nan():
 def test_encode_labels():
     codes, classes = jl.encode_labels([5, -1, 5, 2])
     assert (codes.tolist(), classes.tolist()) == ([2, 0, 2, 1], [-1, 2, 5])
-    assert jl.encode_labels(["b"], classes=["c", "a", "b"])[0].tolist() == [1]
+    assert jl.encode_labels(["b"], classes=["a", "b", "c"])[0].tolist() == [1]
     with pytest.raises(ValueError, match="'z' at row 1"):
         jl.encode_labels(["b", "z"], classes=["a", "b"])
     for missing in (["a", None], ["a", np.nan], [1.0, np.nan]):

@@ -1,6 +1,7 @@
 import datetime
 import os
 import pickle
+import zipfile
 from pathlib import Path
 
 import jax
@@ -125,6 +126,7 @@ def test_labels_come_back(path, classes):
         ({"classes": ["a", 1]}, TypeError, "all text"),
         ({"classes": ["a", None]}, TypeError, "none missing"),
         ({"classes": [datetime.date(2020, 1, day) for day in (1, 2)]}, TypeError, "pickle"),
+        ({"classes": np.ma.masked_equal([0, -9], -9)}, ValueError, "masked"),
         ({"feature_names": ["a"]}, ValueError, "needs 2"),
         ({"feature_names": "ab"}, TypeError, "one string"),
     ],
@@ -199,6 +201,21 @@ def test_a_wrong_byte_never_changes_the_parameters(path):
             assert_same_bits(loaded, counting_params(jl.Linear(), dtype=np.float64))
 
 
+def test_a_flipped_bit_in_the_directory_loses_no_member(path):
+    """The members themselves have checksums."""
+    whole = (FIXTURES / "v1_binary.npz").read_bytes()
+    for bit in range(8 * whole.index(b"PK\x01\x02"), 8 * len(whole)):
+        damaged = bytearray(whole)
+        damaged[bit // 8] ^= 1 << bit % 8
+        path.write_bytes(damaged)
+        try:
+            metadata = jl.load_metadata(path)
+        except ValueError:
+            continue
+        assert metadata["classes"].tolist() == ["no", "sí"]
+        assert metadata["feature_names"] == ["age", "größe"]
+
+
 @pytest.mark.parametrize(
     ("write", "message"),
     [
@@ -244,3 +261,14 @@ def test_byte_order_compression_and_unknown_members_are_accepted(path):
     params = counting_params()
     rewritten(path, coef=params.coef.astype(">f4"), note="from a later release")
     assert_same_bits(jl.load(path), params)
+
+
+def test_an_unknown_object_member_is_ignored_and_not_unpickled(path, monkeypatch):
+    rewritten(path, notes=np.array([{"by": "another program"}]))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("README", "no array at all")
+        archive.comment = b"a comment"
+    for name in ("load", "loads"):
+        monkeypatch.setattr(pickle, name, lambda *_, **__: pytest.fail("unpickled"))
+    assert_same_bits(jl.load(path), counting_params())
+    assert jl.load_metadata(path)["feature_names"] == ["age", "größe"]

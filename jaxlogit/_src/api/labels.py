@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src.host.warn import warn
+
 
 def _is_missing(label: Any) -> bool:
     # NaN differs from itself, and pandas' NA answers a comparison with NA.
@@ -13,7 +15,19 @@ def _is_missing(label: Any) -> bool:
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
+def refuse_masked(**arguments: Any) -> None:
+    """NumPy's conversions drop a mask, and use whatever lies under it."""
+    for name, values in arguments.items():
+        if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+            row = np.argwhere(np.atleast_1d(values.mask))[0, 0]
+            raise ValueError(
+                f"`{name}` is missing at row {row}, which is masked. Drop those rows, or fill in "
+                "the values."
+            )
+
+
 def _vector(values: Any, name: str) -> np.ndarray:
+    refuse_masked(**{name: values})
     # NumPy would turn a list of strings with a NaN in it into the string "nan".
     array = np.asarray(values)
     cells = np.asarray(values, object) if array.dtype.kind in "US" else array
@@ -27,19 +41,27 @@ def _vector(values: Any, name: str) -> np.ndarray:
     return array
 
 
-def encode_labels(y: Any, *, classes: Any = None) -> tuple[np.ndarray, np.ndarray]:
+def encode_labels(
+    y: Any, *, classes: Any = None, sort: bool | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Number labels of any kind: returns `(codes, classes)`, with `classes[codes] == y`.
 
-    The classes are sorted. Pass those of the training set as `classes`, so that a test set
-    that lacks some gets the same codes.
+    Args:
+        classes: Those of the training set, so that a test set that lacks some gets the same codes.
+        sort: False numbers `classes` in the order given, and True in sorted order. The default
+            sorts too, and warns if that changes the order given.
 
     >>> codes, classes = encode_labels(["spam", "ham", "spam"])
     >>> codes.tolist(), classes.tolist()
     ([1, 0, 1], ['ham', 'spam'])
+    >>> encode_labels(["low", "high"], classes=["low", "high"], sort=False)[0].tolist()
+    [0, 1]
     """
+    if classes is None and not (sort is None or sort):
+        raise ValueError("`sort=False` keeps the order of `classes`. Pass them, or drop `sort`.")
     try:
         found, codes = np.unique(_vector(y, "y"), return_inverse=True)
-        known = found if classes is None else np.unique(_vector(classes, "classes"))
+        known = found if classes is None else _in_order(_vector(classes, "classes"), sort)
     except TypeError:
         raise TypeError(
             "The labels mix kinds that cannot be sorted, such as text and numbers. "
@@ -54,6 +76,22 @@ def encode_labels(y: Any, *, classes: Any = None) -> tuple[np.ndarray, np.ndarra
             "Add it to `classes`, or drop those rows."
         )
     return renumbered, known
+
+
+def _in_order(classes: np.ndarray, sort: bool | None) -> np.ndarray:
+    distinct, first = np.unique(classes, return_index=True)
+    if sort is None and (np.diff(first) < 0).any():
+        warn(
+            f"`classes` is not sorted, and the codes follow the sorted order, which starts "
+            f"{distinct[:5].tolist()}. Pass `sort=False` to keep your order, or `sort=True` to "
+            "keep these codes.",
+            UserWarning,
+        )
+    if sort is None or sort:
+        return distinct
+    if len(distinct) < len(classes):
+        raise ValueError("`classes` repeats a label, so it gives no one order. List each once.")
+    return classes.copy()
 
 
 def group_numbers(labels: Any, name: str, n: int) -> tuple[Any, int]:

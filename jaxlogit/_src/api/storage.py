@@ -6,13 +6,14 @@ import uuid
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.basics.models import Binary, Linear, Model, OneVsAll, Softmax
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.running import is_concrete
@@ -23,6 +24,9 @@ _VERSION_KEY = "jaxlogit_format"
 # These words are the file's, so renaming a class cannot change the format.
 _MODEL_NAMES = {Binary: "binary", Linear: "linear", Softmax: "softmax", OneVsAll: "one_vs_all"}
 _MULTILABEL = "multilabel"
+_MEMBERS = ("model", "coef", "intercept", "classes", "feature_names")
+# A ZIP archive ends in a record of 22 bytes, and a comment of less than 64 KiB.
+_END_SIGNATURE, _END_SIZE, _MAX_COMMENT = b"PK\x05\x06", 22, 2**16
 # What zipfile and NumPy raise, by which byte is wrong.
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
@@ -41,6 +45,7 @@ def save(
     batch = conversion.parameters(params)[1]
     if not is_concrete(params):
         raise TypeError("`params` is traced. Return it from the transformation, then save it.")
+    refuse_masked(classes=classes, feature_names=feature_names)
     model = params.model
     name = _MULTILABEL if getattr(model, "multilabel", False) else _MODEL_NAMES[type(model)]
     arrays = {
@@ -126,9 +131,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[Params, dict[str, np.ndarray]]:
     shown = repr(os.fspath(path))
     with open(path, "rb") as file:
         try:
-            # NumPy stops reading where an array's header says, which can be short of the checksum.
-            if damaged := zipfile.ZipFile(file).testzip():
-                raise ValueError(f"{damaged} fails its checksum")
+            _check_whole(file)
             with NpzFile(file, allow_pickle=False) as archive:
                 version = _version(archive)
                 arrays = _members(archive) if version == _VERSION else {}
@@ -156,13 +159,28 @@ def _read(path: str | os.PathLike[str]) -> tuple[Params, dict[str, np.ndarray]]:
         ) from error
 
 
+def _check_whole(file: BinaryIO) -> None:
+    archive = zipfile.ZipFile(file)
+    # NumPy stops reading where an array's header says, which can be short of the checksum.
+    if damaged := archive.testzip():
+        raise ValueError(f"{damaged} fails its checksum")
+    # The directory has no checksum, and one wrong length in it hides the entries that follow.
+    # The end record counts them, which zipfile does not check.
+    file.seek(max(file.seek(0, os.SEEK_END) - _END_SIZE - _MAX_COMMENT, 0))
+    tail = file.read()
+    end = tail.rindex(_END_SIGNATURE, 0, len(tail) - _END_SIZE + len(_END_SIGNATURE))
+    listed, counted = len(archive.infolist()), int.from_bytes(tail[end + 10 : end + 12], "little")
+    if listed != counted:
+        raise ValueError(f"its directory lists {listed} of {counted} members")
+
+
 def _version(archive: NpzFile) -> int | None:
     version = np.asarray(archive.get(_VERSION_KEY))
     return int(version) if version.shape == () and version.dtype.kind in "iu" else None
 
 
 def _members(archive: NpzFile) -> dict[str, np.ndarray]:
-    arrays = {name: np.asarray(member) for name, member in archive.items()}
+    arrays = {name: np.asarray(archive[name]) for name in _MEMBERS if name in archive}
     return {name: a.astype(a.dtype.newbyteorder("="), copy=False) for name, a in arrays.items()}
 
 
