@@ -38,7 +38,8 @@ def main(
     grid = float(jl.l1_max(X, y, standardize=True)) * np.logspace(0, -2.5, 15 if quick else 50)
     fits = jl.path(X, y, l1=grid, standardize=True)
     cv = jl.cross_validate(X, y, l1=grid, standardize=True)
-    coef, losses = np.asarray(fits.params.coef), np.asarray(cv.scores).mean(axis=1)
+    coef = np.asarray(fits.params.coef)
+    losses = np.average(cv.scores, axis=1, weights=cv.fold_weights)
 
     print(f"{len(y)} patients, {X.shape[1]:,} genes")
     choices = np.array([cv.best, cv.best_1se])

@@ -12,6 +12,9 @@ from jax.typing import ArrayLike
 
 import jaxlogit as jl
 from jaxlogit import metrics
+from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.execution.running import on_host
+from jaxlogit._src.sweeps.scoring import over_folds
 
 try:
     from matplotlib import colormaps, pyplot
@@ -48,6 +51,7 @@ def decision_boundary(
     If `params` was fitted on other features, `feature_map` makes them from rows of two columns,
     as `lambda X: polynomial_features(X, 6)` does. A soft label is drawn as its likeliest class.
     """
+    refuse_masked(X=X, y=y)
     points, labels = np.asarray(X, float), _rows(y)
     if isinstance(params.model, jl.Linear) or getattr(params.model, "multilabel", False):
         raise ValueError(
@@ -237,21 +241,24 @@ def coefficient_path(
 def validation_curve(penalties: ArrayLike, cv: Any, *, ax: Axes | None = None) -> Axes:
     """The mean held-out score against the penalty, from what `cross_validate` returns.
 
-    The band is one standard error over the folds to either side, and vertical lines mark `cv.best`
-    and `cv.best_1se`. A penalty with a failed fold leaves a gap, marked with a cross.
+    Folds count by `cv.fold_weights`, as they did in the choice. The band is one standard error to
+    either side, and vertical lines mark `cv.best` and `cv.best_1se`. A penalty with a failed fold
+    leaves a gap, marked with a cross.
     """
     scores = np.asarray(cv.scores, float)
     if scores.ndim != 2:
         raise ValueError(f"cv.scores must have shape (grid, folds), not {scores.shape}.")
     grid, order = _ascending(penalties, len(scores))
     scores = np.where(np.isfinite(scores), scores, np.nan)[order]
-    mean, folds = scores.mean(axis=1), scores.shape[1]
+    given = getattr(cv, "fold_weights", None)
+    weights = np.ones(scores.shape[1]) if given is None else np.asarray(given, float)
+    with on_host():
+        mean, error = over_folds(scores, weights)
 
     ax = _penalty_axes(ax, grid, np.isnan(mean), "held-out score")
     (line,) = ax.plot(grid, mean, ".-", label="mean over the folds")
     color = line.get_color()
-    if folds > 1:
-        error = scores.std(axis=1, ddof=1) / np.sqrt(folds)
+    if np.count_nonzero(weights) > 1:
         low, high = mean - error, mean + error
         ax.fill_between(grid, low, high, color=color, alpha=0.2, lw=0, label="± 1 standard error")
     for index, style, name in [(cv.best, "--", "best"), (cv.best_1se, ":", "one-error rule")]:

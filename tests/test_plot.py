@@ -152,6 +152,15 @@ def test_validation_curve_has_its_band_and_both_choices(ax):
         np.testing.assert_allclose([edges.min(), edges.max()], band, rtol=1e-14)
 
 
+def test_validation_curve_counts_folds_as_the_choice_did(ax):
+    scores = np.array([[0.2, 0.6, NAN], [0.5, 0.1, NAN]])
+    cv = SimpleNamespace(scores=scores, fold_weights=[30, 10, 0], best=0, best_1se=1)
+    plot.validation_curve([0.1, 1], cv, ax=ax)
+    np.testing.assert_allclose(curves(ax)["mean over the folds"], [[0.1, 0.3], [1, 0.4]])
+    x, height = ax.collections[0].get_paths()[0].vertices.T
+    assert np.ptp(height[x == 1]) / 2 == pytest.approx(np.sqrt(0.75 * 0.1**2 + 0.25 * 0.3**2))
+
+
 @pytest.mark.parametrize(
     ("draw", "arguments", "message"),
     [

@@ -59,6 +59,27 @@ def test_l1_max_with_weights_an_offset_and_standardizing():
     assert found == pytest.approx(expected, rel=1e-5)
 
 
+def glmnet_choices(scores, held_out, grid):
+    mean = np.average(scores, axis=1, weights=held_out)
+    variance = np.cov(scores[mean.argmin()], aweights=held_out, ddof=0)
+    within = mean <= mean.min() + np.sqrt(variance / (len(held_out) - 1))
+    return mean.argmin(), np.where(within, grid, 0).argmax()
+
+
+@pytest.mark.parametrize("light", ["few rows", "small weights"])
+def test_a_light_fold_does_not_sway_the_choice(light):
+    grid, odd = np.logspace(0, -4, 9), np.arange(N) < (2 if light == "few rows" else N // 3)
+    folds = np.where(odd, 0, 1 + np.arange(N) % 2)
+    weights = np.where(odd & (light == "small weights"), 0.01, 1)
+    labels = np.where(odd, X @ reference.optimum(X, y).coef < 0, y)
+    found = jl.cross_validate(X, labels, l2=grid, folds=folds, weights=weights)
+    held_out = np.bincount(folds, weights)
+    np.testing.assert_allclose(found.fold_weights, held_out, rtol=1e-6)
+    wanted, unweighted = (glmnet_choices(found.scores, w, grid) for w in (held_out, np.ones(3)))
+    assert (found.best, found.best_1se) == wanted
+    assert wanted[0] != unweighted[0] and wanted[1] != unweighted[1]
+
+
 @pytest.mark.core
 def test_cross_validation_equals_refits_on_repeated_rows():
     weights, folds = 1 + np.arange(N) % 4, np.where(np.arange(N) < 9, -1, FOLDS)
@@ -74,9 +95,8 @@ def test_cross_validation_equals_refits_on_repeated_rows():
                 found.logits[test], X[test] @ params.coef + params.intercept, atol=5e-3
             )
     np.testing.assert_allclose(found.scores, expected, rtol=1e-3)
-    mean = expected.mean(axis=1)
-    within = mean <= mean.min() + expected[mean.argmin()].std(ddof=1) / np.sqrt(3)
-    assert found.best == mean.argmin() and GRID[found.best_1se] == GRID[within].max()
+    held_out = np.bincount(folds[9:], weights[9:])
+    assert (found.best, found.best_1se) == glmnet_choices(expected, held_out, GRID)
     assert np.isnan(found.logits[:9]).all() and found.fits.status.shape == (4, 3)
     l2 = GRID[found.best] * X[rows].var(axis=0)
     assert reference.true_gap(found.result.params, X[rows], y[rows], l2=l2) < 1e-6
@@ -97,7 +117,9 @@ def test_a_fold_that_lacks_a_class_keeps_its_shapes(hard_cases):
             case["X"], case["y"], model=jl.Softmax(3), l2=GRID, folds=case["folds"]
         )
     assert found.logits.shape == (300, 3) and np.isfinite(found.scores).all()
-    assert found.best == found.scores[:, 1:].mean(axis=1).argmin() and found.result.converged
+    held_out = np.bincount(case["folds"])[1:]
+    assert found.best == glmnet_choices(found.scores[:, 1:], held_out, GRID)[0]
+    assert found.fold_weights.tolist() == [0, *held_out] and found.result.converged
 
 
 def test_folds_are_stratified_and_keep_groups_whole():

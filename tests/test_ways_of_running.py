@@ -171,7 +171,7 @@ def test_path():
 def test_cross_validate():
     X, y = simulate()
     plain, jitted = both_ways(jl.cross_validate, X, y, l2=GRID, folds=2)
-    for field in ["folds", "best", "best_1se"]:
+    for field in ["folds", "fold_weights", "best", "best_1se"]:
         np.testing.assert_array_equal(getattr(plain, field), getattr(jitted, field))
     assert_solved([plain.result, jitted.result], X, y, l2=GRID[plain.best])
     for index, fold in np.ndindex(len(GRID), 2):

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.api import fitting
-from jaxlogit._src.basics.arrays import along_rows, divide
+from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution.control import one_by_one, scan
@@ -27,7 +27,7 @@ from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import failed, report_lanes
 from jaxlogit._src.sweeps.folds import assign_folds
 from jaxlogit._src.sweeps.paths import prepare_grid
-from jaxlogit._src.sweeps.scoring import as_metric
+from jaxlogit._src.sweeps.scoring import as_metric, over_folds
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +40,7 @@ class CrossValidation:
     fits: Result
     """The fit behind each score."""
     best: Array
-    """The index into the grid of the best mean score."""
+    """The index into the grid of the best mean score, under `fold_weights`."""
     best_1se: Array
     """That of the strongest penalty within one standard error of the best."""
     logits: Array
@@ -49,6 +49,8 @@ class CrossValidation:
     """At `best`, the fit to all rows."""
     folds: Array
     """The fold that held out each row."""
+    fold_weights: Any = None
+    """What each fold counts for in the choice: its held-out weight, or 0 if it was left out."""
 
 
 def cross_validate(
@@ -65,8 +67,9 @@ def cross_validate(
 ) -> CrossValidation:
     """Score each penalty on held-out rows, choose the best, and refit there on all rows.
 
-    A penalty with a fit that did not converge is never chosen. A fold that fails at every
-    penalty, as one that lacks a class does, is left out of the choice.
+    Each fold counts by the weight of the rows that it holds out, as in cv.glmnet. A penalty with a
+    fit that did not converge is never chosen. A fold that fails at every penalty, as one that
+    lacks a class does, is left out of the choice.
 
     Args:
         l2, l1: The grid, as in `path`.
@@ -141,7 +144,8 @@ def _score(settings: Settings, how: Static, rows: Any, fold: Array) -> Found:
     metric, n_rows = how.value
     y, z, weights, folds = (a[:n_rows] for a in rows)
     score = as_metric(metric, settings.model).score
-    return Found(sums=score(_labels(settings.model, y), z, jnp.where(folds == fold, weights, 0)))
+    held_out = jnp.where(folds == fold, weights, 0)
+    return Found(sums=(score(_labels(settings.model, y), z, held_out), held_out.sum()))
 
 
 def _cross_validate(
@@ -157,32 +161,33 @@ def _cross_validate(
     def training(fold: Array) -> Inputs:
         return inputs._replace(weights=_training_weights(inputs.weights, folds, fold))
 
-    def score(result: Result, fold: Array) -> Array:
+    def score(result: Result, fold: Array) -> tuple[Array, Array]:
         rows = inputs.y, _logits(inputs, result.params), inputs.weights, folds
         lost = (result.status == Status.DIVERGED.value) | (result.status > Status.SEPARATED.value)
-        return xp.where(lost, np.nan, _score(settings, how, rows, fold).sums)
+        value, weight = _score(settings, how, rows, fold).sums
+        return xp.where(lost, np.nan, value), weight
 
-    def one_lane(lane: Array) -> tuple[Result, Array]:
+    def one_lane(lane: Array) -> tuple[Result, Any]:
         index, fold = lane // n_folds, lane % n_folds
         result = batches.one_fit(settings, batches.at_penalty(training(fold), index), controls)
         return result, score(result, fold)
 
-    def one_fold(fold: Array) -> tuple[Result, Array]:
+    def one_fold(fold: Array) -> tuple[Result, Any]:
         results = batches.warm_started(replace(settings, progress=False), training(fold), controls)
         return results, one_by_one(lambda result: score(result, fold), results)
 
     if inputs.l1 is None:
         flat = batches.side_by_side(one_lane, size * n_folds, most, settings.progress)
-        fits, scores = jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), flat)
+        fits, (scores, held) = jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), flat)
     else:
         # Folds that each pick their own columns have no pass to share.
         most = 1 if working_set_size(inputs.X) else most
         by_fold = batches.side_by_side(one_fold, n_folds, most, settings.progress)
-        fits, scores = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
+        fits, (scores, held) = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
 
     unusable = failed(fits.status, floats(controls.tol)) | xp.isnan(scores)
     losses = as_metric(metric, settings.model).sign * scores
-    best, best_1se, sound = _choose(losses, unusable, batches.strength(inputs))
+    best, best_1se, weights, sound = _choose(losses, held[0], unusable, batches.strength(inputs))
     chosen = jax.tree.map(lambda leaf: leaf[best], fits)
     result = batches.one_fit(settings, batches.at_penalty(inputs, best), controls)
     # With nothing sound to choose from, the refit must not look like a success.
@@ -190,23 +195,23 @@ def _cross_validate(
     status = xp.where(xp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
     logits = inputs.X.real_rows(_out_of_fold(chosen.params, inputs, folds))
     return CrossValidation(
-        scores, fits, best, best_1se, logits, replace(result, status=status), given
+        scores, fits, best, best_1se, logits, replace(result, status=status), given, weights
     )
 
 
-def _choose(losses: Array, unusable: Array, strength: Array) -> tuple[Array, Array, Array]:
-    """`best`, `best_1se`, and whether any penalty was fit to be chosen."""
-    telling = ~unusable.all(axis=0)
-    eligible = ~(unusable & telling).any(axis=1) & telling.any()
+def _choose(
+    losses: Array, held_out: Array, unusable: Array, strength: Array
+) -> tuple[Array, Array, Array, Array]:
+    """`best`, `best_1se`, `fold_weights`, and whether any penalty was fit to be chosen."""
+    telling = ~unusable.all(axis=0) & (held_out > 0)
+    eligible = ~(unusable & telling[None]).any(axis=1) & telling.any()
     sound = eligible.any()
-    counted = xp.where(sound, telling, ~xp.isnan(losses).all(axis=0))
-    count = counted.sum()
-    mean = losses.sum(axis=1, where=counted) / count
+    weights = xp.where(xp.where(sound, telling, ~xp.isnan(losses).all(axis=0)), held_out, 0)
+    mean, error = over_folds(losses, weights)
     mean = xp.where((eligible | ~sound) & ~xp.isnan(mean), mean, np.inf)
     best = mean.argmin()
-    squares = ((losses[best] - mean[best]) ** 2).sum(where=counted)
-    error = xp.nan_to_num(xp.sqrt(divide(squares, count * (count - 1))))
-    return best, xp.where(mean <= mean[best] + error, strength, -np.inf).argmax(), sound
+    within = mean <= mean[best] + xp.nan_to_num(error[best])
+    return best, xp.where(within, strength, -np.inf).argmax(), weights, sound
 
 
 @cheap_row_map

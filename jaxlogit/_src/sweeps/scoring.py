@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit import metrics
+from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.basics.models import Model
+from jaxlogit._src.execution.namespace import xp
 
 
 class Metric(NamedTuple):
@@ -80,3 +82,15 @@ def as_metric(metric: Any, model: Model) -> Metric:
     if not model.has_classes and function is not _nll:
         raise ValueError(f"`metric={metric!r}` is for classes. For Linear(), leave it at 'nll'.")
     return Metric(partial(function, model), sign)
+
+
+def over_folds(scores: Any, weights: Any) -> tuple[Array, Array]:
+    """For `(grid, folds)` scores, the weighted mean and its standard error, as in cv.glmnet.
+
+    A fold of no weight is left out, whatever its score. One fold alone has an error of zero.
+    """
+    counted, shares = (weights > 0)[None], (weights / weights.sum())[None]
+    mean = xp.where(counted, shares * scores, 0).sum(axis=1)
+    variance = xp.where(counted, shares * (scores - mean[:, None]) ** 2, 0).sum(axis=1)
+    mean = xp.where(counted.any(), mean, jnp.nan)
+    return mean, xp.sqrt(divide(variance, counted.sum(dtype=variance.dtype) - 1))
