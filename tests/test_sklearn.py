@@ -10,7 +10,7 @@ import reference
 import sklearn
 from problems import compilations
 from scipy import sparse
-from sklearn import linear_model
+from sklearn import exceptions, linear_model, metrics
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -116,6 +116,7 @@ def test_matches_scikit_learn(k, class_weight):
     ids=str,
 )
 @pytest.mark.core
+@pytest.mark.filterwarnings("ignore:.*overrules")
 def test_every_spelling_of_a_penalty_is_solved(keywords, alpha, l1_ratio):
     X, y = table()
     model = LogisticRegression(**keywords).fit(X, y)
@@ -307,6 +308,123 @@ def test_a_class_missing_from_a_fold_warns_and_is_still_scored():
     assert np.isfinite(model.scores_).all()
 
 
+@pytest.mark.core
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("labels", [[1, 2], [-1, 1], ["no", "yes"], [3, 1, 2]], ids=str)
+def test_a_scorer_sees_the_labels_and_a_fitted_estimator(labels):
+    X, y = table(k=len(labels))
+    y, weights = np.array(labels)[jl.encode_labels(y)[0]], 1 + np.arange(len(y)) % 3
+    Cs, folds, first = [0.02, 1.0], list(KFold(2).split(X)), labels[0]
+    peers = [
+        [
+            linear_model.LogisticRegression(C=C, **EXACT).fit(X[train], y[train], weights[train])
+            for C in Cs
+        ]
+        for train, _ in folds
+    ]
+
+    def by_hand(model, X, y, sample_weight):
+        assert model.classes_.tolist() == sorted(labels) and model.n_features_in_ == 4
+        assert model.n_iter_.shape == (1,)
+        return model.C + np.average(model.predict(X)[y == first] == first)
+
+    def recall(**options):
+        return metrics.make_scorer(metrics.recall_score, **options)
+
+    pairs = [(by_hand, by_hand), ("f1_macro", metrics.get_scorer("f1_macro"))]
+    of_first = {"labels": [first], "average": "macro"}
+    pairs.append((recall(**of_first), recall(**of_first, pos_label=None)))
+    if len(labels) == 2:
+        precision = metrics.make_scorer(
+            metrics.average_precision_score,
+            response_method="decision_function",
+            pos_label=1 if 1 in labels else labels[1],
+        )
+        pairs += [(recall(pos_label=first),) * 2, ("recall", recall(pos_label=labels[1]))]
+        pairs.append(("average_precision", precision))
+    for scoring, meaning in pairs:
+        model = LogisticRegressionCV(Cs=Cs, cv=folds, scoring=scoring, use_legacy_attributes=False)
+        model.fit(pd.DataFrame(X, columns=[*"abcd"]), pd.Series(y), weights)
+        wanted = [
+            [meaning(peer, X[test], y[test], sample_weight=weights[test]) for peer in by_C]
+            for by_C, (_, test) in zip(peers, folds, strict=True)
+        ]
+        assert_close(model.scores_[:, 0], wanted, 1e-9)
+
+
+@pytest.mark.parametrize("k", [2, 3])
+def test_a_training_fold_of_one_class_warns_and_does_not_sway_the_choice(k):
+    X, y = table(k=k)
+    rows, options = np.arange(len(y)), {"Cs": [0.001, 0.3], "use_legacy_attributes": False}
+    sound = list(KFold(2).split(X))
+    model = LogisticRegressionCV(cv=[(rows[y == "bee"], rows), *sound], **options)
+    with pytest.warns(jl.SeparationWarning, match="one class only, 'bee'"):
+        model.fit(X, y)
+    assert_close(model.scores_[0, 0], [np.mean(y == "bee")] * 2, 0)
+    assert_close(model.coef_, LogisticRegressionCV(cv=sound, **options).fit(X, y).coef_, 0)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("category", [jl.ConvergenceWarning, exceptions.ConvergenceWarning])
+def test_a_filter_on_either_library_s_class_catches_the_warning(category):
+    X, y = table()
+    for model, labels in [
+        (LogisticRegression(max_iter=1), y),
+        (LogisticRegressionCV(Cs=[0.1, 10], cv=2, max_iter=1), y),
+        (LogisticRegression(C=np.inf), X[:, 0] > 3),
+    ]:
+        with warnings.catch_warnings(action="error", category=category), pytest.raises(category):
+            model.fit(X, labels)
+    with pytest.warns(jl.ConvergenceWarning) as told:
+        jl.fit(X, y == "ant", max_iter=1)
+    assert told[0].category is jl.ConvergenceWarning
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"penalty": None, "C": 0.1}, "penalty=None will ignore the C"),
+        ({"penalty": None, "alpha": 3}, "penalty=None will ignore the C and alpha"),
+        ({"penalty": "l2", "l1_ratio": 0.5}, "overrules `l1_ratio=0.5`"),
+    ],
+    ids=str,
+)
+def test_a_parameter_that_penalty_overrules_warns(keywords, message):
+    with pytest.warns(UserWarning, match=message):
+        model = LogisticRegression(**keywords).fit(*table())
+    assert_close(model.coef_, LogisticRegression(keywords["penalty"]).fit(*table()).coef_, 0)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("routing", [False, True])
+def test_metadata_is_routed_or_refused_as_scikit_learn_does(routing):
+    X, y = table()
+    w = 1 + np.arange(len(y)) % 3
+
+    def outcomes(single, search):
+        def new(requested=False):
+            scorer = metrics.make_scorer(metrics.accuracy_score)
+            if requested and routing:
+                scorer.set_score_request(sample_weight=True)
+            return search(Cs=[0.1, 10], cv=2, scoring=scorer)
+
+        for call in [
+            lambda: new().fit(X, y, groups=w),
+            lambda: new().fit(X, y, w).score(X, y),
+            lambda: new().fit(X, y).score(X, y, unknown=w),
+            lambda: make_pipeline(new(True)).fit(X, y).score(X, y, sample_weight=w),
+            lambda: make_pipeline(single()).fit(X, y).score(X, y, sample_weight=w),
+        ]:
+            try:
+                yield call()
+            except (TypeError, ValueError) as error:
+                yield repr(error)
+
+    with sklearn.config_context(enable_metadata_routing=routing):
+        theirs = outcomes(linear_model.LogisticRegression, linear_model.LogisticRegressionCV)
+        assert list(outcomes(LogisticRegression, LogisticRegressionCV)) == list(theirs)
+
+
 def test_groups_reach_the_splitter_under_metadata_routing():
     X, y = table()
     groups, splitter = np.arange(len(y)) // 7, GroupKFold(3)
@@ -316,6 +434,7 @@ def test_groups_reach_the_splitter_under_metadata_routing():
         routed.fit(X, y, groups=groups)
     with sklearn.config_context(enable_metadata_routing=True):
         accuracy = routed.fit(X, y, groups=groups).score(X, y)
+        assert routed.set_score_request(sample_weight=True) is routed
     assert accuracy == np.mean(routed.predict(X) == y)
     assert_close(routed.scores_, listed.fit(X, y).scores_, 0)
 

@@ -13,6 +13,7 @@ from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit.sklearn import _parameters
 
 
@@ -22,9 +23,13 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     coef_: Any
     intercept_: np.ndarray
 
+    # From 1.10, metadata routing sends weights unasked to scikit-learn's estimators, by this flag.
+    _auto_request_sample_weight = True
+
     def _training_data(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
         """X, class numbers, and each row's weight with its class's included."""
         _parameters.check_shared(self)
+        refuse_masked(X=X, y=y, sample_weight=sample_weight)
         X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
         check_classification_targets(y)
         classes, codes = np.unique(y, return_inverse=True)
@@ -52,6 +57,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     def decision_function(self, X: Any) -> np.ndarray:
         """The logits: `(n,)`, of `classes_[1]`, or `(n, k)` for more than two classes."""
         check_is_fitted(self, "coef_")
+        refuse_masked(X=X)
         X = validate_data(self, X, accept_sparse="csr", reset=False)
         logits = safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
         return logits[:, 0] if logits.shape[1] == 1 else logits
@@ -72,6 +78,11 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`, finite even where that rounds to 0."""
         return special.log_softmax(self._class_logits(X), axis=1)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy."""
+        refuse_masked(y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)
 
     def sparsify(self) -> Self:
         """Store `coef_` as a SciPy sparse array."""

@@ -1,17 +1,23 @@
 """The estimator that chooses its penalty by cross-validation."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import sklearn
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
-from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
+from sklearn.utils.metadata_routing import (
+    MetadataRouter,
+    MethodMapping,
+    _raise_for_params,
+    process_routing,
+)
 
+from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit.sklearn import _parameters
 from jaxlogit.sklearn._base import LinearClassifier, row_weights
 from jaxlogit.sklearn._problem import Problem
-from jaxlogit.sklearn._scoring import held_out_scores
+from jaxlogit.sklearn._scoring import fold_models, held_out_scores
 
 # Where the versions differ, code was written for the one that is installed.
 _BEFORE_1_10 = sklearn.__version__.startswith("1.9.")
@@ -24,7 +30,8 @@ class LogisticRegressionCV(LinearClassifier):
         Cs, alphas: The grid, as values or as a count between 1e-4 and 1e4. Set at most one.
         l1_ratios: The L1 shares, each crossed with the grid. None is pure L2.
         cv: A number of stratified folds (5 if None), a splitter, or `(train, test)` pairs.
-        scoring: A scorer or its name. None is accuracy.
+        scoring: A scorer or its name. None is accuracy. It is given a fitted `LogisticRegression`,
+            the held-out rows as an array, and their labels.
         refit: Fit all rows at the best mean score. If false, average each fold's best fit.
         use_legacy_attributes: Whether the attributes have the shapes of scikit-learn 1.9 and
             earlier. None follows the installed scikit-learn.
@@ -35,6 +42,9 @@ class LogisticRegressionCV(LinearClassifier):
         scores_, n_iter_: `(folds, l1_ratios, grid)`.
         coefs_paths_: `(folds, l1_ratios, grid, classes, features + 1)`, intercept last.
     """
+
+    # `score` only hands its weights on, so it is for the scorer to request them.
+    __metadata_request__score: ClassVar = {"sample_weight": False}
 
     def __init__(
         self,
@@ -68,6 +78,8 @@ class LogisticRegressionCV(LinearClassifier):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         """Under metadata routing, `params` (such as `groups`) go to the splitter and the scorer."""
+        refuse_masked(**params)
+        _raise_for_params(params, self, "fit")
         if self.penalty is None:
             raise ValueError("`penalty=None` leaves nothing to choose. Use LogisticRegression.")
         self.Cs_, self.alphas_ = _parameters.grid(self.Cs, self.alphas)
@@ -79,15 +91,17 @@ class LogisticRegressionCV(LinearClassifier):
         elif sample_weight is not None:
             params["sample_weight"] = row_weights(sample_weight, len(codes))
         for_splitter, for_scorer = self._route("fit", params)
-        splitter = check_cv(self.cv, codes, classifier=True)
+        y = self.classes_[codes]
+        splitter = check_cv(self.cv, y, classifier=True)
 
         problem, paths, scores = Problem(self, X, codes, weights), [], []
-        for train, test in splitter.split(X, codes, **for_splitter):
+        for train, test in splitter.split(X, y, **for_splitter):
             # As weights on the one X, folds of any size share its compiled passes.
             times_drawn = np.bincount(np.arange(len(codes))[train], minlength=len(codes))
             for ratio in self.l1_ratios_:
                 paths.append(problem.solve(weights * times_drawn, self.alphas_, ratio))
-                scores.append(held_out_scores(self._scoring, paths[-1], X, codes, test, for_scorer))
+                models = fold_models(self, paths[-1], ratio)
+                scores.append(held_out_scores(self._scoring, models, X, y, test, for_scorer))
         if not paths:
             raise ValueError("`cv` gave no folds. If it is a generator, pass `list(cv)`.")
 
@@ -151,6 +165,8 @@ class LogisticRegressionCV(LinearClassifier):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
         """The score by `scoring`."""
+        refuse_masked(y=y, sample_weight=sample_weight, **params)
+        _raise_for_params(params, self, "score")
         if sample_weight is not None:
             params["sample_weight"] = sample_weight
         return get_scorer(self._scoring)(self, X, y, **self._route("score", params)[1])
@@ -160,11 +176,6 @@ class LogisticRegressionCV(LinearClassifier):
         if sklearn.get_config()["enable_metadata_routing"]:
             routed = process_routing(self, method, **params)
             return routed.splitter.split if method == "fit" else {}, routed.scorer.score
-        if unrouted := sorted(params.keys() - {"sample_weight"}):
-            raise ValueError(
-                f"`{method}` takes {unrouted} only under metadata routing. Turn it on with "
-                "`sklearn.set_config(enable_metadata_routing=True)`."
-            )
         return {}, params
 
     def get_metadata_routing(self) -> MetadataRouter:

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.utils import check_scalar
 
 from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.host.warn import warn
 from jaxlogit._src.stopping.certificate import default_tol
 
 _SOLVERS = (
@@ -64,6 +65,12 @@ def strength(C: Any, alpha: Any, penalty: Any) -> float:
     C, alpha = _inverse_strengths(given(C, 1.0), "C", 0), _strengths(alpha, "alpha", 0)
     if C != 1 and alpha != 1:
         raise ValueError(f"Both `C` ({C}) and `alpha` ({alpha}) are set. Set one: alpha = 1 / C.")
+    if penalty is None and (C != 1 or alpha != 1):
+        warn(
+            "Setting penalty=None will ignore the C and alpha that are given. Drop `penalty` to "
+            "apply them, or drop them to fit without a penalty.",
+            UserWarning,
+        )
     return 0.0 if penalty is None else float(alpha / C)
 
 
@@ -90,7 +97,10 @@ def grid(Cs: Any, alphas: Any) -> tuple[np.ndarray, np.ndarray]:
 def l1_shares(values: Any, name: str, penalty: Any, ndim: int) -> np.ndarray:
     """`l1_ratio` or `l1_ratios`, unless the older `penalty` overrules it."""
     if penalty in ("l1", "l2"):
-        return np.full((1,) * ndim, float(penalty == "l1"))
+        share = float(penalty == "l1")
+        if values is not None and not np.isin(values, (0, share)).all():
+            warn(f"`penalty={penalty!r}` overrules `{name}={values!r}`. Drop one.", UserWarning)
+        return np.full((1,) * ndim, share)
     if values is None:
         if penalty == "elasticnet":
             raise ValueError(f"`penalty='elasticnet'` needs `{name}`, between 0 and 1.")

@@ -8,10 +8,13 @@ from scipy import sparse
 import jaxlogit as jl
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import frames
-from jaxlogit.sklearn import _parameters
+from jaxlogit._src.host.warn import substituting, warn
+from jaxlogit.sklearn import _parameters, _warnings
 
 _SAMPLED_ROWS = 1024
 """Enough to find a column's usual range."""
+_ABSENT_LOGIT = np.log(1e-6)
+"""For a class with no rows: odds at which the loss is within the usual gap of its limit."""
 
 
 class Solution(NamedTuple):
@@ -36,7 +39,7 @@ class Problem:
                 self.X = np.subtract(X, self.shift, out=np.empty(X.shape, float_dtype()))
         if hasattr(estimator, "feature_names_in_") and isinstance(self.X, np.ndarray):
             self.X = frames.labelled(self.X, estimator.feature_names_in_)
-        self.binary = k == 2
+        self.classes, self.binary = estimator.classes_, k == 2
         self.options: dict[str, Any] = {
             "model": jl.Binary() if self.binary else jl.Softmax(k),
             "fit_intercept": estimator.fit_intercept,
@@ -44,12 +47,16 @@ class Problem:
             "max_iter": _parameters.iteration_limit(estimator.max_iter),
         }
 
+    @substituting(_warnings.OF_BOTH_LIBRARIES)
     def solve(
         self, weights: np.ndarray, alpha: Any, l1_ratio: float, start: Solution | None = None
     ) -> Solution:
         """The optimum at `alpha`, or side by side at each of an array of them."""
         if not weights.any():
             raise ValueError("A training fold has no row of positive weight. Change `cv`.")
+        present = np.bincount(self.y, weights, len(self.classes)) > 0
+        if present.sum() == 1 and self.options["fit_intercept"]:
+            return self._of_one_class(present, np.shape(alpha))
         per_row = np.asarray(alpha) / weights.sum()
         result = (jl.path if per_row.ndim else jl.fit)(
             self.X,
@@ -70,6 +77,18 @@ class Problem:
         if not self.binary:
             intercept -= intercept.mean(axis=-1, keepdims=True)
         return Solution(coef, intercept, np.array(result.n_iter, np.int32))
+
+    def _of_one_class(self, present: np.ndarray, grid: tuple[int, ...]) -> Solution:
+        """Under any penalty, the fit tends to no slopes and to certainty of that class."""
+        warn(
+            f"A training fold has one class only, {self.classes[present].tolist()[0]!r}, so it "
+            "predicts that class at every penalty. Choose a `cv` that trains on every class.",
+            jl.SeparationWarning,
+        )
+        logits = np.where(present, 0, _ABSENT_LOGIT)
+        intercept = np.diff(logits) if self.binary else logits - logits.mean()
+        coef = np.zeros((*grid, len(intercept), len(self.shift)))
+        return Solution(coef, np.tile(intercept, (*grid, 1)), np.zeros(grid, np.int32))
 
     def _as_params(self, start: Solution) -> jl.Params:
         coef: Any = start.coef.T

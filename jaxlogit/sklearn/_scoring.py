@@ -1,5 +1,7 @@
 """Held-out scores of fitted coefficients, by any of scikit-learn's scorers."""
 
+import copy
+import inspect
 from typing import Any
 
 import numpy as np
@@ -9,40 +11,53 @@ from sklearn.utils import _safe_indexing
 from jaxlogit.sklearn._problem import Solution
 from jaxlogit.sklearn._single import LogisticRegression
 
-# These refuse a fold that lacks a class, unless they are told all the classes.
-_NEED_CLASSES = {
-    "neg_log_loss": (metrics.log_loss, False),
-    "neg_brier_score": (metrics.brier_score_loss, False),
-    "d2_log_loss_score": (metrics.d2_log_loss_score, True),
-    "d2_brier_score": (metrics.d2_brier_score, True),
-}
+_SHARED_PARAMETERS = ("fit_intercept", "class_weight", "solver", "tol", "max_iter")
 
 
-def _fold_scorer(scoring: Any, k: int) -> Any:
-    if scoring not in _NEED_CLASSES:
-        return metrics.get_scorer(scoring)
-    function, greater_is_better = _NEED_CLASSES[scoring]
-    return metrics.make_scorer(
-        function,
-        greater_is_better=greater_is_better,
-        response_method="predict_proba",
-        labels=np.arange(k),
-    )
+def _fold_scorer(scoring: Any, classes: np.ndarray, keywords: dict[str, Any]) -> Any:
+    """As in scikit-learn, a metric is told the classes, since a fold may lack one.
+
+    The later of two is then the positive one. What the user has set is kept.
+    """
+    scorer = metrics.get_scorer(scoring)
+    if not hasattr(scorer, "_score_func"):
+        return scorer
+    takes, labels = inspect.signature(scorer._score_func).parameters, classes.tolist()
+    told: dict[str, Any] = {"labels": classes} if "labels" in takes else {}
+    if len(labels) == 2 and "pos_label" in takes:
+        if told and scorer._kwargs.get("average", "binary") != "binary":
+            told["pos_label"] = None
+        elif told or takes["pos_label"].default not in labels:
+            told["pos_label"] = classes[1]
+    # `make_scorer` would drop the scorer's requests for metadata.
+    scorer = copy.copy(scorer)
+    scorer._kwargs = {name: told[name] for name in told.keys() - keywords.keys()} | scorer._kwargs
+    return scorer
+
+
+def fold_models(search: Any, path: Solution, l1_ratio: float) -> list[LogisticRegression]:
+    """A fitted estimator for each penalty in the grid of `search`."""
+    shared, models = {name: getattr(search, name) for name in _SHARED_PARAMETERS}, []
+    for C, coef, intercept, n_iter in zip(search.Cs_, *path, strict=True):
+        model = LogisticRegression(C=float(C), l1_ratio=float(l1_ratio), **shared)
+        model.classes_, model.n_features_in_ = search.classes_, search.n_features_in_
+        model.coef_, model.intercept_, model.n_iter_ = coef, intercept, n_iter.reshape(1)
+        models.append(model)
+    return models
 
 
 def held_out_scores(
-    scoring: Any, path: Solution, X: Any, codes: np.ndarray, rows: Any, keywords: dict[str, Any]
+    scoring: Any,
+    models: list[LogisticRegression],
+    X: Any,
+    y: np.ndarray,
+    rows: Any,
+    keywords: dict[str, Any],
 ) -> list[float]:
-    """The score on `rows` of each fit along `path`. The scorer sees class numbers, not labels."""
-    model = LogisticRegression()
-    model.classes_ = np.arange(max(path.coef.shape[1], 2))
-    scorer = _fold_scorer(scoring, len(model.classes_))
+    scorer = _fold_scorer(scoring, models[0].classes_, keywords)
     keywords = {
-        name: _safe_indexing(value, rows) if np.shape(value)[:1] == codes.shape else value
+        name: _safe_indexing(value, rows) if np.shape(value)[:1] == y.shape else value
         for name, value in keywords.items()
     }
-    X, codes, scores = X[rows], codes[rows], []
-    for coef, intercept in zip(path.coef, path.intercept, strict=True):
-        model.coef_, model.intercept_ = coef, intercept
-        scores.append(scorer(model, X, codes, **keywords))
-    return scores
+    X, y = X[rows], y[rows]
+    return [scorer(model, X, y, **keywords) for model in models]
