@@ -20,9 +20,10 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import one_by_one
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
-from jaxlogit._src.execution.running import run
-from jaxlogit._src.host.conversion import numeric
+from jaxlogit._src.execution.running import is_readable, run
+from jaxlogit._src.host.conversion import numeric, refuse_masked
 from jaxlogit._src.host.frames import check_rows_aligned
+from jaxlogit._src.host.naming import check_per_class
 
 __all__ = ["accuracy_score", "brier_score_loss", "confusion_matrix", "log_loss", "roc_auc_score"]
 
@@ -113,10 +114,10 @@ def confusion_matrix(
     if true.ndim != 1:
         raise ValueError(f"y_true must have shape (n,), not {true.shape}. Use .argmax(axis=1).")
     if labels is None:
-        if isinstance(true, Tracer) or isinstance(predicted, Tracer):
+        if not is_readable(true, predicted):
             raise TypeError(
-                "Under jit or vmap the number of classes cannot be read from the data. "
-                "Pass labels=range(k)."
+                "Under jit or vmap, or over several processes, the number of classes cannot be "
+                "read from the data. Pass labels=range(k)."
             )
         # Rounded, so that probabilities reach their error without first sizing a huge matrix.
         labels = np.unique(np.round(np.union1d(true, predicted) * 1))
@@ -135,7 +136,10 @@ _ENCODE = "jaxlogit.encode_labels turns labels of any kind into class numbers."
 
 def _numbers(name: str, values: ArrayLike) -> _Numbers:
     """As in `fit`, a column counts as a vector."""
+    refuse_masked(values, name)
     array = numeric(values, name)
+    if array.dtype.itemsize > 8:  # JAX has no long double
+        array = array.astype(np.float64)
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
@@ -183,6 +187,7 @@ def _paired_labels(
     y_true: ArrayLike, y_pred: ArrayLike, sample_weight: ArrayLike | None
 ) -> tuple[_Numbers, _Numbers, _Numbers | None]:
     check_rows_aligned(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
+    check_per_class(y_true=y_true, y_pred=y_pred)
     true, predicted = _labels("y_true", y_true), _labels("y_pred", y_pred)
     _check_rows("y_true", true)
     _check_rows("y_pred", predicted)
@@ -198,6 +203,7 @@ def _labels_and_scores(
     y_true: ArrayLike, name: str, y_score: ArrayLike, sample_weight: ArrayLike | None
 ) -> tuple[_Numbers, _Numbers, _Numbers | None]:
     check_rows_aligned(y_true=y_true, sample_weight=sample_weight, **{name: y_score})
+    check_per_class(None, y_true=y_true, **{name: y_score})
     true, scores = _labels("y_true", y_true), _floats(name, y_score)
     _check_rows("y_true", true)
     _check_rows(name, scores)

@@ -90,6 +90,21 @@ def plain_calls_on_rows(axis_type):
     assert_errors(table, X, y)
 
 
+def scores_and_least_squares(axis_type):
+    """The row of padding counts for nothing."""
+    mesh, (X, y, _) = mesh_of(axis_type), problem(jl.Binary())
+    p = 1 / (1 + np.exp(-X[:, 0]))
+    there, true, proba, called, weights = jl.shard_rows(mesh, X, y, p, p > 0.5)
+    found = jl.metrics.confusion_matrix(true, called, sample_weight=weights)
+    np.testing.assert_array_equal(np.ravel(found), np.bincount(2 * y + (p > 0.5)))
+    area = (p[y, None] > p[~y]).mean()
+    for score in [jl.metrics.roc_auc_score, jax.jit(jl.metrics.roc_auc_score)]:
+        np.testing.assert_allclose(score(true, proba, sample_weight=weights), area, rtol=1e-5)
+    theta = np.linalg.lstsq(np.c_[np.ones(ROWS), X], y)[0]
+    params = jax.device_get(jl.normal_equation(there, true, weights=weights))
+    np.testing.assert_allclose(np.r_[params.intercept, params.coef], theta, atol=1e-5)
+
+
 def on_the_second_device():
     device, (X, y, _), key = jax.devices()[1], problem(jl.Binary()), jax.random.key(0)
     there, best = jax.device_put(X, device), reference.optimum(X, y, l2=L2)
@@ -153,11 +168,15 @@ def one_of_two_processes(port, index):
     local_X, local_y, weights = jl.shard_rows(mesh_of("Explicit"), X[mine], y[mine])
     assert not local_X.is_fully_addressable
     assert_solved(jl.fit(local_X, local_y, weights=weights, l2=L2), X, y, l2=L2)
+    score = jl.metrics.accuracy_score(local_y, local_y, sample_weight=weights)
+    assert score == 1
 
     X[0, 0] = np.nan  # a row that only process 0 holds
     local_X, local_y, weights = jl.shard_rows(mesh_of("Explicit"), X[mine], y[mine])
     with pytest.raises(ValueError, match="cannot be fitted"):
         jl.fit(local_X, local_y, weights=weights, l2=L2)
+    with pytest.raises(ValueError, match="cannot be fitted"):
+        jl.normal_equation(local_X, local_y, weights=weights)
 
 
 def under_x64(name, *arguments):

@@ -50,8 +50,9 @@ def leave_one_out_slope(X, y):
         lambda X, y: jl.infer(X, y, firth=True),
         lambda X, y: jl.fit(X, y, solver=jl.IRLS()),
         leave_one_out_slope,
+        jl.normal_equation,
     ],
-    ids=["firth", "irls", "leave-one-out"],
+    ids=["firth", "irls", "leave-one-out", "normal_equation"],
 )
 def test_many_lanes_give_lapack_no_batch_that_can_hang_the_thread_pool(lane):
     if jax.default_backend() != "cpu":

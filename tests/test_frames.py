@@ -205,3 +205,22 @@ def test_no_optional_library_is_imported():
         "print([name for name in ('pandas', 'polars', 'sklearn') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_shard_rows_refuses_rows_out_of_step_and_masked_cells():
+    mesh, frame = jax.make_mesh((1,), ("rows",)), pd.DataFrame(COLUMNS)
+    with pytest.raises(ValueError, match=r"`X` and `others\[1\]` differ"):
+        jl.shard_rows(mesh, frame, Y, frame["age"], frame["dose"][::-1])
+    with pytest.raises(ValueError, match=r"`y` and `others\[0\]` differ"):
+        jl.shard_rows(mesh, X, pd.Series(Y), frame["dose"][::-1])
+    table, vector = np.ma.array(X), np.ma.array(X[:, 0])
+    np.testing.assert_array_equal(jl.shard_rows(mesh, table, Y, vector)[2], X[:, 0])
+    table[3, 1] = vector[3] = np.ma.masked
+    for *arrays, weights in [
+        (table, Y, None),
+        (X, vector, None),
+        (X, Y, table, None),
+        (X, Y, vector),
+    ]:
+        with pytest.raises(ValueError, match="is masked at row 3"):
+            jl.shard_rows(mesh, *arrays, weights=weights)

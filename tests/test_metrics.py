@@ -191,6 +191,21 @@ def test_bad_values_name_the_cause(name, true, predicted, options, message):
         getattr(metrics, name)(true, predicted, **options)
 
 
+@pytest.mark.parametrize("wrap", [lambda score: score, lambda score: jax.jit(score)])
+def test_big_endian_arrays(wrap):
+    true, p, weights = np.array([0, 1], ">i4"), np.array([0.2, 0.6], ">f4"), np.array([1, 3], ">f8")
+    found = wrap(lambda: metrics.log_loss(true, p, sample_weight=weights))()
+    assert found == pytest.approx(-np.log([0.8, 0.6]) @ [0.25, 0.75])
+    assert wrap(lambda: metrics.confusion_matrix(true, true, labels=true))().trace() == 2
+
+
+@pytest.mark.parametrize("name", ["y_true", "y_pred", "labels", "sample_weight"])
+def test_masked_cells_are_refused_even_under_jit(name):
+    arguments = {"y_true": [0, 1], "y_pred": [0, 1], name: np.ma.masked_equal([0, 1], 1)}
+    with pytest.raises(ValueError, match=f"`{name}` is masked at row 1"):
+        jax.jit(lambda: metrics.confusion_matrix(**arguments))()
+
+
 def test_text_labels_are_sent_to_encode_labels():
     with pytest.raises(TypeError, match="encode_labels"):
         metrics.accuracy_score(["a", "b"], ["a", "a"])

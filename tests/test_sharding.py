@@ -56,7 +56,8 @@ def test_sharded_rows_give_the_optimum_and_are_never_gathered():
 
 
 def test_plain_calls_answer_where_X_is():
-    checks = [["plain_calls_on_rows", axis_type] for axis_type in ["Auto", "Explicit"]]
+    names = ["plain_calls_on_rows", "scores_and_least_squares"]
+    checks = [[name, axis_type] for name in names for axis_type in ["Auto", "Explicit"]]
     run_checks(4, [["on_the_second_device"], *checks])
 
 

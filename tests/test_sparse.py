@@ -111,3 +111,34 @@ def test_refusals():
     X[11, 4] = np.nan
     with pytest.raises(ValueError, match="NaN at row 11, column 4"):
         jl.fit(sp.csr_array(X), y, l2=1e-2, standardize=True)
+
+
+def test_a_stored_zero_has_the_dense_gradient():
+    X, y = simulate(MODELS[0], d=3)
+    X = (X - X.mean(axis=0)) / X.std(axis=0) + 1
+    X[:4], X[9, 1] = 0, 0
+    indices = np.argwhere(np.ones(X.shape))[::-1]
+    params, l2 = jl.Params(np.array([0.5, -1.0, 2.0]), 0.1), 0.1
+
+    def stored(data):
+        return BCOO((data, indices), shape=X.shape)
+
+    def of_given(data):
+        return jl.logits(params, stored(data)).sum() + len(y) * jl.nll(params, stored(data), y)
+
+    def of_fit(data):
+        return jl.fit(stored(data), y, l2=l2, standardize=True).params.coef.sum()
+
+    def moved(cell, step):
+        other = X.copy()
+        other[cell] += step
+        return reference.optimum(other, y, l2=l2 * other.var(axis=0)).coef.sum()
+
+    data = X.ravel()[::-1].astype(np.float32)
+    residual = 1 / (1 + np.exp(-X @ params.coef - 0.1)) - y
+    found = jax.jit(jax.grad(of_given))(data)[::-1].reshape(X.shape)
+    np.testing.assert_allclose(found, np.outer(1 + residual, params.coef), atol=1e-5)
+    found = np.asarray(jax.grad(of_fit)(data))[::-1].reshape(X.shape)
+    for cell in [(0, 0), (3, 2), (9, 1), (10, 1)]:
+        slope = (moved(cell, 1e-3) - moved(cell, -1e-3)) / 2e-3
+        assert found[cell] == pytest.approx(slope, rel=5e-3)

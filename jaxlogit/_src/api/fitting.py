@@ -14,7 +14,7 @@ from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import running
 from jaxlogit._src.execution.programs import LARGE, whole_program
 from jaxlogit._src.execution.running import is_concrete, is_plain, platform_of, primals
-from jaxlogit._src.host import closures, conversion, options, reporting
+from jaxlogit._src.host import closures, conversion, naming, options, reporting
 from jaxlogit._src.host.combinations import check_combination
 from jaxlogit._src.host.progress import ProgressBar, require_tqdm
 from jaxlogit._src.optimum.implicit import with_derivatives
@@ -83,18 +83,22 @@ def fit(
     else:
         result, causes = run(fit_once, settings, inputs, controls)
     report(settings, inputs, controls, result, causes, conversion.column_names(X))
-    return result
+    return naming.attach(result, naming.of_data(X, y))
 
 
-def prepare(X: Any, y: Any, **keywords: Any) -> tuple[Settings, Inputs, Controls]:
-    """`fit`'s arguments, checked as far as their shapes and types go."""
+def prepare(
+    X: Any, y: Any, at: Params | None = None, **keywords: Any
+) -> tuple[Settings, Inputs, Controls]:
+    """`fit`'s arguments, checked as far as shapes, types and names go. `at` is a finished fit."""
     defaults = fit.__kwdefaults__ or {}
     for name in keywords.keys() - defaults.keys():
         raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {list(defaults)}.")
     given = SimpleNamespace(**defaults | keywords)
     model, intercept = conversion.check_model(given.model), bool(given.fit_intercept)
     numbers = {name: getattr(given, name) for name in ("weights", "offset", "l2", "l1", "bounds")}
-    inputs = conversion.gather(model, conversion.matrix(X), y, **numbers)
+    init = None if given.init is None else conversion.parameters(given.init, "init")[0]
+    naming.check_columns(at or init, X, "params" if at else "init")
+    inputs = conversion.gather(model, conversion.matrix(X), y, params=at or init, **numbers)
     d = inputs.X.shape[1]
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
@@ -110,18 +114,18 @@ def prepare(X: Any, y: Any, **keywords: Any) -> tuple[Settings, Inputs, Controls
         options.iteration_limit(given.max_iter, solver),
         bool(given.standardize),
         bool(given.firth),
-        options.history_option(given.history),
+        options.history_option(given.history, naming.of_data(X, y)),
         bool(given.progress),
         own_units=solver is not None and solver.has_learning_rate,
     )
     tol = None if given.tol is None else options.amount(given.tol, "tol")
-    return settings, inputs, Controls(solver, _starting_point(given.init, model, d), tol)
+    return settings, inputs, Controls(solver, _starting_point(init, model, d), tol)
 
 
-def _starting_point(init: Any, model: Model, d: int) -> Params | None:
+def _starting_point(init: Params | None, model: Model, d: int) -> Params | None:
     if init is None:
         return None
-    init, shape = conversion.parameters(init, "init")[0], (d, *model.logit_shape)
+    shape = (d, *model.logit_shape)
     if init.coef.shape != shape:
         raise ValueError(
             f"`init.coef` has shape {init.coef.shape}, but this problem needs {shape}. "

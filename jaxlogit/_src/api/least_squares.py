@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import divide, epsilon
+from jaxlogit._src.basics.factorizations import thin_svd
 from jaxlogit._src.basics.models import Linear
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.execution.running import is_concrete, is_readable
 from jaxlogit._src.execution.with_jax import cross, matmul
-from jaxlogit._src.host import conversion, diagnosis
+from jaxlogit._src.host import conversion, diagnosis, naming
 from jaxlogit._src.problem.inputs import Inputs, floats
 
 
@@ -33,9 +34,13 @@ def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Pa
     conversion.require_dense(inputs.X, "`normal_equation`", "Use `fit` with `model=Linear()`.")
     params, valid = SMALL.call(_checked_solution, inputs)
     if is_concrete(valid, inputs) and not valid:
-        diagnosis.check_values(Linear(), inputs, conversion.column_names(X))
-        raise ValueError("The values of `X` or `y` overflow. Scale them down.")
-    return params
+        if is_readable(inputs):
+            diagnosis.check_values(Linear(), inputs, conversion.column_names(X))
+        raise ValueError(
+            "The input cannot be fitted. Check that `X` and `y` are finite and do not overflow, "
+            "and that weights and penalties are zero or more."
+        )
+    return naming.attach(params, naming.of_data(X, y))
 
 
 def _checked_solution(inputs: Inputs) -> tuple[Params, Array]:
@@ -52,18 +57,20 @@ def _solve(inputs: Inputs, shares: Array) -> Params:
     # Measuring from a row that counts makes a constant column exactly zero.
     origin = table[shares.argmax()]
     mean = matmul(shares, table - origin)
-    centred = jnp.sqrt(shares)[:, None] * (table - origin - mean)
+    centred = table - origin - mean
     rows, y = centred[:, :d], centred[:, d]
     l2 = jnp.broadcast_to(inputs.l2, d)
-    fixed_rows, fixed_y, fixed_l2 = lax.stop_gradient((rows, y, l2))
+    # The root of a weight of zero, as of a row of padding, has no derivative.
+    weighted = jnp.sqrt(lax.stop_gradient(shares))[:, None] * centred
+    fixed_rows, fixed_y, fixed_l2 = lax.stop_gradient((weighted[:, :d], weighted[:, d], l2))
     scale = divide(1, jnp.sqrt(jnp.sum(fixed_rows**2, axis=0) + fixed_l2))
     system = jnp.concatenate([fixed_rows, jnp.diag(jnp.sqrt(fixed_l2))]) * scale
-    left, singular, right = jnp.linalg.svd(jnp.nan_to_num(system), full_matrices=False)
+    left, singular, right = thin_svd(system)
     kept = jnp.where(singular > 16 * epsilon() * singular.max(initial=0), singular, 0)
     factor = scale[:, None] * right.T * divide(1, kept)
 
     def gradient(coef: Array) -> Array:
-        return cross(rows, matmul(rows, coef) - y) + l2 * coef
+        return cross(rows, shares * (matmul(rows, coef) - y)) + l2 * coef
 
     def pseudo_inverse(_: Any, rhs: Array) -> Array:
         return matmul(factor, cross(factor, rhs))

@@ -12,7 +12,7 @@ from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.host import conversion, diagnosis
+from jaxlogit._src.host import conversion, diagnosis, naming
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.problem.objective import Rows, add_offset
 from jaxlogit._src.problem.penalties import ElasticNet
@@ -42,6 +42,7 @@ def _weighted_losses(model: Any, z: Array, rows: Rows, valid: Array, reduce: Sta
 
 def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Array:
     params, batch = conversion.parameters(params)
+    naming.check_columns(params, X)
     matrix = conversion.matrix(X, features=params.coef.shape[len(batch)])
     if matrix.ndim == 1:
         matrix, y = matrix[None], conversion.floating(y, "y")[None]
@@ -50,7 +51,7 @@ def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Ar
             for name in ("weights", "offset")
             if others[name] is not None
         }
-    inputs = conversion.gather(params.model, matrix, y, **others)
+    inputs = conversion.gather(params.model, matrix, y, params=params, **others)
     rows, total = from_logits(_losses, params, inputs, Static(reduce))
     value = total if reduce else rows
     if is_readable(value, inputs) and not np.isfinite(value).all():

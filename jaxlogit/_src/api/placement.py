@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlogit._src.host import conversion, frames
+from jaxlogit._src.host import conversion, frames, naming, rounding
 
 
 def shard_rows(
@@ -22,19 +22,25 @@ def shard_rows(
 
     With several processes, every one calls this with its own rows, however many it has.
     """
+    given = {"y": y, **{f"others[{i}]": a for i, a in enumerate(others)}, "weights": weights}
+    for name, value in {"X": X, **given}.items():
+        conversion.refuse_masked(value, name)
     X = conversion.matrix(X)
     if not isinstance(X, np.ndarray | Array):
         raise TypeError("A sparse `X` cannot be sharded. Fit it on one device.")
     n = len(X)
     if n == 0:
         raise ValueError("`X` has no rows. Give every process at least one.")
-    frames.check_rows_aligned(X=X, y=y, weights=weights)
-    weights = np.ones(n) if weights is None else weights
-    arrays = [X] + [
-        conversion.per_row(array, name, n, () if np.ndim(array) < 2 else np.shape(array)[1:])
-        for name, array in [("y", y), *(("others", other) for other in others)]
-    ]
-    arrays.append(conversion.per_row(weights, "weights", n, ()))
+    frames.check_rows_aligned(X=X, **given)
+    naming.check_per_class(**given)
+    given["weights"] = np.ones(n) if weights is None else weights
+    exact = {}
+    for name, value in given.items():
+        array = conversion.numeric(value, name)
+        row = array.shape[1:] if name != "weights" else ()
+        exact[name] = conversion.exact_per_row(array, name, n, row)
+    _check_rounding(*list(exact.values())[:-1])
+    arrays = [X, *(conversion.floating(array, name) for name, array in exact.items())]
 
     names = mesh.axis_names if axis is None else (axis,) if isinstance(axis, str) else tuple(axis)
     if not set(names) <= set(mesh.axis_names):
@@ -57,6 +63,15 @@ def shard_rows(
         return jax.make_array_from_process_local_data(sharding, np.asarray(padded), shape)
 
     return (*(place(array, False) for array in arrays[:-1]), place(arrays[-1], True))
+
+
+def _check_rounding(y: Any, *others: Any) -> None:
+    """The fit will see only what is left. The model is not known yet, nor which is the offset."""
+    if y.ndim == 1 and not 0 <= np.asarray(y)[0] <= 1:  # or else it may be a probability
+        for offset in [None, *(other for other in others if other.ndim == 1)]:
+            rounding.check_outcome(y, offset)
+    for index, other in enumerate(others):
+        rounding.check_logits(other, f"others[{index}]")
 
 
 def _most_on_any_process(count: int, mesh: Mesh) -> int:

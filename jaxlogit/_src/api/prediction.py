@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.types import Params
+from jaxlogit._src.basics.types import Params, names_of
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.execution import plan
@@ -17,7 +17,7 @@ from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_concrete, platform_of, run
 from jaxlogit._src.execution.with_jax import matmul
-from jaxlogit._src.host import conversion, diagnosis, frames
+from jaxlogit._src.host import conversion, diagnosis, frames, naming
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import add_offset
 
@@ -72,6 +72,8 @@ def _link(model: Any, z: Array, offset: Array | None, link: Static, extra: Any) 
 
 def _apply(finish: Callable[..., Array], params: Params, X: Any, offset: Any, *extra: Any) -> Array:
     params, batch = conversion.parameters(params)
+    naming.check_columns(params, X)
+    naming.check_per_class(names_of(params).classes, offset=offset)
     frames.check_rows_aligned(X=X, offset=offset)
     names, classes = conversion.column_names(X), params.model.logit_shape
     X = frames.drop_labels(conversion.matrix(X, features=params.coef.shape[len(batch)]))
@@ -143,8 +145,9 @@ def predict(params: Params, X: Any, *, offset: Any = None, threshold: Any = 0.5)
     largest logit wins, and the lowest class on a tie. Under a transformation, where a NaN in `X`
     cannot raise, its row gets -1.
     """
-    threshold = conversion.floating(threshold, "threshold")
-    model = conversion.parameters(params)[0].model
+    params, labels = conversion.parameters(params)[0], frames.last_axis_labels(threshold)
+    naming.check_order("threshold", labels, "params", names_of(params).classes)
+    threshold, model = conversion.floating(threshold, "threshold"), params.model
     if threshold.shape not in ((), model.logit_shape):
         raise ValueError("`threshold` must be a scalar, or one value a label if `multilabel`.")
     if is_concrete(threshold):

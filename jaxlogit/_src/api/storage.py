@@ -15,9 +15,9 @@ from numpy.lib.npyio import NpzFile
 
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.basics.models import Binary, Linear, Model, OneVsAll, Softmax
-from jaxlogit._src.basics.types import Params
+from jaxlogit._src.basics.types import Names, Params, with_names
 from jaxlogit._src.execution.running import is_concrete
-from jaxlogit._src.host import conversion
+from jaxlogit._src.host import conversion, naming
 
 _VERSION = 1
 _VERSION_KEY = "jaxlogit_format"
@@ -40,9 +40,11 @@ def save(
 
     Args:
         classes: The label of each class, as `encode_labels` returns them.
-        feature_names: The name of each column of X, such as `frame.columns`.
+        feature_names: The name of each column of X, such as `frame.columns`. The default is
+            `params.feature_names`.
     """
-    batch = conversion.parameters(params)[1]
+    checked, batch = conversion.parameters(params)
+    feature_names = checked.feature_names if feature_names is None else feature_names
     if not is_concrete(params):
         raise TypeError("`params` is traced. Return it from the transformation, then save it.")
     refuse_masked(classes=classes, feature_names=feature_names)
@@ -62,6 +64,7 @@ def save(
         if isinstance(feature_names, str):
             raise TypeError("`feature_names` is one string. Pass a list, with a name a column.")
         names, d = [str(name) for name in feature_names], arrays["coef"].shape[len(batch)]
+        naming.check_order("feature_names", names, "params", checked.feature_names)
         arrays["feature_names"] = _stored_labels(names, "feature_names", d).astype(str)
     _write_atomically(Path(os.path.realpath(path)), arrays)
 
@@ -71,13 +74,15 @@ def load(path: str | os.PathLike[str]) -> Params:
 
     The leaves are JAX arrays, except that float64 ones stay NumPy arrays unless x64 is enabled.
     """
-    return jax.tree.map(_to_jax_if_exact, _read(path)[0])
+    params, arrays = _read(path)
+    names = tuple(arrays["feature_names"].tolist()) if "feature_names" in arrays else None
+    return with_names(jax.tree.map(_to_jax_if_exact, params), Names(names))
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The keywords given to `save`: `classes`, an array, and `feature_names`, a list.
 
-    One that was not given is None.
+    One that was not saved is None.
     """
     arrays = _read(path)[1]
     names = arrays["feature_names"].tolist() if "feature_names" in arrays else None

@@ -39,7 +39,7 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
         for _ in lanes:
             whole = jax.vmap(whole)
         on_mesh = not jax.typeof(matrices).sharding.mesh.empty  # a loop would gather its lanes
-        if not lanes or 0 in lanes or on_mesh:
+        if not lanes or 0 in matrices.shape or on_mesh:
             return whole(matrices)
 
         def looped(matrices: Array) -> Any:
@@ -74,6 +74,11 @@ def eigh(matrix: Array) -> tuple[Array, Array]:
 def svd(matrix: Array) -> Any:
     matrix = xp.nan_to_num(matrix)
     return _in_numpy(np.linalg.svd, matrix) if xp.on_host else few_at_a_time(jnp.linalg.svd, matrix)
+
+
+def thin_svd(matrix: Array) -> Any:
+    """Of a traced matrix, with no more left vectors than it has columns."""
+    return few_at_a_time(partial(jnp.linalg.svd, full_matrices=False), jnp.nan_to_num(matrix))
 
 
 def stack_triangular(upper: Array, rows: Array) -> Any:

@@ -1,8 +1,9 @@
 """What a fit returns, and how it warns."""
 
+import copy
 import enum
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +16,28 @@ from jaxlogit._src.basics.models import Binary, Model
 _BINARY = Binary()
 
 
+class Names(NamedTuple):
+    """The labels of the columns of a fit's X, and of its y, where those are frames."""
+
+    features: tuple[Any, ...] | None = None
+    classes: tuple[Any, ...] | None = None
+
+
+_NO_NAMES = Names()
+
+
+class _Named:
+    """In a slot, names are no part of the tree structure, nor of `fields` or `vars`.
+
+    A static field would keep parameters with other names, or none, from being combined.
+    """
+
+    __slots__ = ("_names",)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Params:
+class Params(_Named):
     """A model's parameters: a pytree with two leaves.
 
     `coef` and `intercept` are `(d,)` and `()`, or `(d, k)` and `(k,)` for `k` classes. Any
@@ -27,6 +47,23 @@ class Params:
     coef: Array
     intercept: Array
     model: Model = field(default=_BINARY, metadata={"static": True})
+
+    @property
+    def feature_names(self) -> list[Any] | None:
+        """The columns of the frame that was fitted, against which later frames are checked.
+
+        They are no part of the pytree, so parameters that JAX has rebuilt have None.
+        """
+        features = names_of(self).features
+        return None if features is None else list(features)
+
+    def __getstate__(self) -> dict[str, Any]:
+        names = names_of(self)
+        return vars(self) | ({"_names": tuple(names)} if any(names) else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for key, value in state.items():
+            object.__setattr__(self, key, Names(*value) if key == "_names" else value)
 
     def to_vector(self) -> Array:
         """The textbook theta, intercept first: `(d + 1,)`, or `(d + 1, k)`."""
@@ -40,6 +77,18 @@ class Params:
         axis = -1 - len(model.logit_shape)
         first, coef = jnp.split(jnp.asarray(theta, float), [1], axis=axis)
         return cls(coef, first.squeeze(axis), model)
+
+
+def names_of(params: Any) -> Names:
+    return getattr(params, "_names", _NO_NAMES)
+
+
+def with_names(params: Params, names: Names) -> Params:
+    if names == names_of(params):
+        return params
+    named = copy.copy(params)
+    object.__setattr__(named, "_names", names)
+    return named
 
 
 class Status(enum.IntEnum):
@@ -87,7 +136,8 @@ class Result:
             # NumPy raises on an index out of range, where JAX would clamp it.
             shape = self.status.shape
             lane = np.unravel_index(np.arange(self.status.size).reshape(shape)[lane], shape)
-        return jax.tree.map(lambda leaf: leaf[lane], self)
+        one = jax.tree.map(lambda leaf: leaf[lane], self)
+        return replace(one, params=with_names(one.params, names_of(self.params)))
 
 
 class ConvergenceWarning(UserWarning):
@@ -99,4 +149,4 @@ class SeparationWarning(ConvergenceWarning):
 
 
 class PrecisionWarning(UserWarning):
-    """Float32 cannot hold a column of X."""
+    """Float32 cannot hold a column of X, a `y` or an offset."""

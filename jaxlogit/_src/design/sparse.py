@@ -104,9 +104,11 @@ class Sparse(Matrix):
         # Counting rows is exact where subtracting weights is not, as in a full column of years.
         full = self._total(stored, lax.stop_gradient(counted)) == counted.sum()
         empty = jnp.where(full, 0, 1 - self._total(stored, weights))
-        apart = stored * (X.values - mean[X.columns])
+        apart = X.values - stored * mean[X.columns]
+        # A stored zero counts among the `empty`. This adds nothing to that but its derivative.
+        squares = apart * (apart - 2 * (1 - stored) * mean[X.columns])
         first = self._total(apart, weights) - empty * mean
-        second = self._total(apart**2, weights) + empty * mean**2
+        second = self._total(squares, weights) + empty * mean**2
         variance = second - first**2
         variance = jnp.where(variance > (4 * epsilon() * mean) ** 2 + 1e-3 * first**2, variance, 0)
         return join(jnp.zeros(()), variance, self.scale**2, self.intercept)

@@ -8,23 +8,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.basics.models import Binary, Model
-from jaxlogit._src.basics.types import Params, PrecisionWarning
-from jaxlogit._src.design.staging import pilot_rows
+from jaxlogit._src.basics.types import Params, names_of, with_names
 from jaxlogit._src.execution.with_jax import float_dtype
-from jaxlogit._src.host import frames
+from jaxlogit._src.host import frames, naming, rounding
 from jaxlogit._src.host.sparse_input import is_sparse, sparse_matrix
-from jaxlogit._src.host.warn import warn
 from jaxlogit._src.problem.inputs import Inputs
 
 _ENCODE = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
 
 
 def column_names(X: Any) -> list[str] | None:
-    return [str(name) for name in X.columns] if hasattr(X, "columns") else None
+    labels = frames.column_labels(X)
+    return None if labels is None else [str(label) for label in labels]
 
 
-def describe_column(index: int, names: list[str] | None) -> str:
-    return f"column {index}" if names is None else f"column {names[index]!r}"
+def refuse_masked(value: Any, name: str) -> None:
+    """For where the NaN that `numeric` makes of a masked cell would not be refused."""
+    if np.ma.is_masked(value):
+        row = np.argwhere(np.atleast_1d(value.mask))[0, 0]
+        raise ValueError(
+            f"`{name}` is masked at row {row}. Drop the masked rows from every argument, or fill "
+            f"in the values with `numpy.ma.filled`."
+        )
 
 
 def numeric(value: Any, name: str) -> Any:
@@ -44,6 +49,8 @@ def numeric(value: Any, name: str) -> Any:
         if value.dtype == object and not any(isinstance(cell, str) for cell in value.flat):
             with suppress(TypeError, ValueError):
                 value = value.astype(np.float64)
+        if not value.dtype.isnative:
+            value = value.astype(value.dtype.newbyteorder("="))
     if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
         return value
     remedy = _ENCODE if name == "y" else "Convert it to real numbers first."
@@ -61,9 +68,18 @@ def floating(value: Any, name: str) -> Any:
 
 def matrix(X: Any, *, features: int | None = None) -> Any:
     """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
+    given = exact_matrix(X, features)
+    if is_sparse(given):
+        return sparse_matrix(given, to_be_fitted=features is None)
+    if features is None:
+        rounding.check_dense(given, column_names(X))
+    return frames.keep_labels(floating(given, "X"), X)
+
+
+def exact_matrix(X: Any, features: int | None = None) -> Any:
     given = X if is_sparse(X) else numeric(X, "X")
     if features is not None and given.shape == (features,) and not is_sparse(given):
-        return floating(given, "X")
+        return given
     if given.ndim == 1:
         raise ValueError(
             f"`X` must be (rows, features), but its shape is {given.shape}. Use "
@@ -79,12 +95,7 @@ def matrix(X: Any, *, features: int | None = None) -> Any:
             f"`X` has {given.shape[1]} columns, but the parameters are for {features}. "
             "Pass the columns of the fit, in the same order, with none for the intercept."
         )
-    if is_sparse(given):
-        return sparse_matrix(given)
-    converted = floating(given, "X")
-    if features is None and isinstance(given, np.ndarray) and given.size:
-        _warn_of_rounding(given, converted, column_names(X))
-    return frames.keep_labels(converted, X)
+    return given
 
 
 def require_dense(X: Any, what: str, remedy: str) -> None:
@@ -92,29 +103,13 @@ def require_dense(X: Any, what: str, remedy: str) -> None:
         raise TypeError(f"{what} needs a dense `X`, and this one is sparse. {remedy}")
 
 
-def _warn_of_rounding(given: np.ndarray, converted: np.ndarray, names: list[str] | None) -> None:
-    if converted.dtype == np.float64 or (given.dtype.kind == "f" and given.itemsize <= 4):
-        return
-    sample = given[pilot_rows(len(given))].astype(np.float64, copy=False)
-    with np.errstate(all="ignore"):
-        step = np.abs(sample[0]) * np.finfo(np.float32).eps
-        # Most tables are cleared by two of their rows, which keeps a small fit quick.
-        suspects = np.flatnonzero(step > 1e-5 * np.abs(sample[0] - sample[-1]))
-        for index in suspects[step[suspects] > 1e-3 * sample[:, suspects].std(axis=0)]:
-            column = given[:, index].astype(np.float64)
-            error = (converted[:, index] - column).std()
-            if error > 1e-4 * column.std() and np.ptp(column) > 1e-14 * np.abs(column[0]):
-                warn(
-                    f"Float32 cannot hold {describe_column(index, names)} of `X`: its mean is "
-                    f"{column.mean():.6g} and its spread only {column.std():.3g}. Subtract the "
-                    "mean first, or enable x64 with `jax.config.update('jax_enable_x64', True)`.",
-                    PrecisionWarning,
-                )
-
-
 def per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
+    return floating(exact_per_row(value, name, n, *shapes), name)
+
+
+def exact_per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
     """An array with `n` rows, each of one of `shapes`. A column counts as a vector."""
-    array = floating(value, name)
+    array = numeric(value, name)
     if () in shapes and array.shape[1:] == (1,):
         array = array[:, 0]
     if array.ndim and len(array) != n:
@@ -158,13 +153,19 @@ def gather(
     l2: Any = 0.0,
     l1: Any = None,
     bounds: Any = None,
+    params: Params | None = None,
 ) -> Inputs:
-    """All the numbers of one problem, from an `X` that has been through `matrix`."""
+    """All the numbers of one problem, from an `X` that has been through `matrix`.
+
+    Names are checked against those of `params`.
+    """
     (n, d), classes = X.shape, model.logit_shape
     if n == 0:
         raise ValueError("`X` has no rows: there is nothing to fit or score.")
     frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
-    frames.check_features_aligned(X, l2=l2, l1=l1)
+    names = names_of(params)
+    naming.check_per_class(names.classes, y=y, offset=offset)
+    by_feature = {"l2": l2, "l1": l1}
     lower = upper = None
     if bounds is not None:
         scipy_style = isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds)
@@ -173,14 +174,20 @@ def gather(
                 "`bounds` must be one pair `(lower, upper)`, not a pair for each feature. Each "
                 "side is None, a scalar or one value a feature."
             )
-        frames.check_features_aligned(X, **{"bounds[0]": bounds[0], "bounds[1]": bounds[1]})
+        by_feature |= {"bounds[0]": bounds[0], "bounds[1]": bounds[1]}
         lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d)
         upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d)
+    columns = frames.column_labels(X)
+    naming.check_per_feature("X" if columns else "params", columns or names.features, **by_feature)
+    y = exact_per_row(y, "y", n, *dict.fromkeys([(), classes]))
+    if offset is not None:
+        offset = exact_per_row(offset, "offset", n, classes)
+    rounding.check_rows(model, y, offset)
     return Inputs(
         frames.drop_labels(X),
-        per_row(y, "y", n, *dict.fromkeys([(), classes])),
+        floating(y, "y"),
         None if weights is None else per_row(weights, "weights", n, ()),
-        None if offset is None else per_row(offset, "offset", n, classes),
+        None if offset is None else floating(offset, "offset"),
         per_feature(0.0 if l2 is None else l2, "l2", d),
         None if l1 is None else per_feature(l1, "l1", d),
         lower,
@@ -205,4 +212,4 @@ def parameters(params: Any, name: str = "params") -> tuple[Params, tuple[int, ..
             + (f"(d, {classes[0]}) and {classes}" if classes else "(d,) and ()")
             + ", after any batch axes that both share."
         )
-    return Params(coef, intercept, model), batch
+    return with_names(Params(coef, intercept, model), naming.of_parameters(params, depth)), batch

@@ -7,7 +7,7 @@ import numpy as np
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.execution.running import on_host
-from jaxlogit._src.host.conversion import describe_column
+from jaxlogit._src.host.frames import describe_column
 from jaxlogit._src.problem.inputs import Inputs
 
 _ENCODE = "`codes, classes = jaxlogit.encode_labels(y)`"

@@ -20,6 +20,8 @@ _LABEL_ARGUMENTS = ("y", "y_true", "y_pred")
 _NUMBER_OBJECTS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _TIME_OBJECTS = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
 
+Labels = tuple[Any, ...]
+
 
 class LabelledMatrix(np.ndarray):
     """A converted X that remembers its frame's labels, for checks and messages further on."""
@@ -28,7 +30,9 @@ class LabelledMatrix(np.ndarray):
     columns: Any = ()
 
 
-def labelled(matrix: np.ndarray, columns: Any, index: Any = None) -> LabelledMatrix:
+def labelled(matrix: Any, columns: Any, index: Any = None) -> Any:
+    if columns is None:
+        return matrix
     view = matrix.view(LabelledMatrix)
     view.columns, view.index = columns, index
     return view
@@ -161,16 +165,36 @@ def check_rows_aligned(**arguments: Any) -> None:
             )
 
 
-def check_features_aligned(X: Any, **arguments: Any) -> None:
-    """A series with a value for each feature must name the columns of X in their order, or none."""
-    if not isinstance(X, LabelledMatrix):
-        return
-    columns = X.columns
-    for name, value in arguments.items():
-        if not _is(value, "pandas", "Series") or len(value) != len(columns):
-            continue
-        if list(value.index) not in (list(columns), list(range(len(columns)))):
-            raise ValueError(
-                f"The index of `{name}` is not the columns of `X`, in order. Pass "
-                f"`{name}.loc[X.columns]`, or `{name}.to_numpy()` to pair them by position."
-            )
+def column_labels(value: Any) -> Labels | None:
+    if not (isinstance(value, LabelledMatrix) or _is_frame(value)):
+        return None
+    return _as_labels(value.columns)
+
+
+def axis_labels(value: Any) -> tuple[Labels | None, ...]:
+    """For each axis of a frame or series of parameters. Plain positions are no labels."""
+    index = _row_index(value)
+    axes = None if index is None else _as_labels(index), column_labels(value)
+    return tuple(None if a is None or are_positions(a) else a for a in axes)
+
+
+def last_axis_labels(value: Any) -> Labels | None:
+    """The columns of a frame, or the index of a series that is one row of a frame."""
+    return axis_labels(value)[0] if _is(value, "pandas", "Series") else column_labels(value)
+
+
+def are_positions(labels: Labels) -> bool:
+    return labels == tuple(range(len(labels)))
+
+
+def describe_column(index: int, names: list[str] | None) -> str:
+    return f"column {index}" if names is None else f"column {names[index]!r}"
+
+
+def _is_frame(value: Any) -> bool:
+    return _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame")
+
+
+def _as_labels(index: Any) -> Labels:
+    # Iterating over a pandas index takes ten times as long.
+    return tuple(index.tolist() if hasattr(index, "tolist") else index)

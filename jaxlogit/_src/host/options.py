@@ -7,8 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlogit._src.basics.types import Names
 from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host.conversion import floating
+from jaxlogit._src.host.naming import GivenNames
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.gradient_descent import GradientDescent
 from jaxlogit._src.solvers.optax_adapter import Optax
@@ -80,9 +82,9 @@ def iteration_limit(max_iter: Any, solver: Solver | None) -> int:
     return _DEFAULT_MAX_ITER if solver is None else solver.default_max_iter
 
 
-def history_option(history: Any) -> Any:
+def history_option(history: Any, names: Names | None = None) -> Any:
     if callable(history):
-        return history
+        return GivenNames(history, names) if names and any(names) else history
     if history not in (None, False, True):
         raise TypeError(f"`history` must be True, False or a function, not {history!r}.")
     return bool(history)

@@ -8,7 +8,7 @@ from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import ConvergenceWarning, Result, SeparationWarning, Status
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import diagnosis
-from jaxlogit._src.host.conversion import describe_column
+from jaxlogit._src.host.frames import describe_column
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.problem.inputs import Inputs
 

@@ -11,6 +11,7 @@ from jaxlogit._src.design.sparse import SEGMENT, SparseMatrix
 from jaxlogit._src.execution.plan import segment_capacity
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import aligned_zeros
+from jaxlogit._src.host import rounding
 
 MAX_ENTRIES = 2**31 - 1
 
@@ -23,11 +24,15 @@ def is_sparse(X: Any) -> bool:
     return isinstance(X, (SparseMatrix, jax_sparse.JAXSparse) if jax_sparse else SparseMatrix)
 
 
-def sparse_matrix(X: Any) -> SparseMatrix:
+def sparse_matrix(X: Any, to_be_fitted: bool = False) -> SparseMatrix:
     if isinstance(X, SparseMatrix):
         return X
     X = canonical(X)
-    return from_csr(X) if hasattr(X, "indptr") else _from_traced(X)
+    if not hasattr(X, "indptr"):
+        return _from_traced(X)
+    if to_be_fitted:
+        rounding.check_sparse(X)
+    return from_csr(X)
 
 
 def canonical(X: Any) -> Any:
@@ -82,7 +87,8 @@ def from_csr(X: Any, steps: int = 8) -> SparseMatrix:
 
 def _from_traced(X: Any) -> SparseMatrix:
     if not (X.unique_indices and X.indices_sorted):
-        X = X.astype(float).sum_duplicates(nse=X.nse)
+        # A stored zero has a derivative like any other entry.
+        X = X.astype(float).sum_duplicates(nse=X.nse, remove_zeros=False)
     return SMALL.call(_from_sorted_entries, X.data, X.indices, Static(X.shape))
 
 

@@ -125,7 +125,7 @@ class _Fit(NamedTuple):
         d = len(params.coef)
         settings, inputs, _ = fitting.prepare(
             X, y, model=params.model, weights=weights, offset=offset, fit_intercept=intercept,
-            firth=firth,
+            firth=firth, at=params,
         )  # fmt: skip
         arguments.check_problem(params.model, inputs.X)
         conversion.matrix(inputs.X, features=d)

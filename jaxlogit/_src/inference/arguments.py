@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlogit._src.api.labels import encode_labels
 from jaxlogit._src.execution.running import is_concrete
-from jaxlogit._src.host import conversion
+from jaxlogit._src.host import conversion, frames, naming
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inference.sandwich import Errors
@@ -102,6 +102,7 @@ def feature_names(names: Any, X: Any, d: int) -> list[str] | None:
             f"`names` has {len(listed)} entries, but `X` has {d} columns. Give one for each "
             "column, and none for the intercept."
         )
+    naming.check_order("names", listed, "X", frames.column_labels(X))
     return listed
 
 

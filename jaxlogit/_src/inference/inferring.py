@@ -16,6 +16,7 @@ from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution.control import branch
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.host import naming
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness
 from jaxlogit._src.inference.coefficients import Coefficients, coefficients
@@ -90,6 +91,7 @@ def infer(
     arrays, causes = fitting.run(_infer, settings, inputs, controls, errors, level)
     labels = _labels(settings, errors, arguments.terms(names, d, settings.intercept))
     fitting.report(settings, inputs, controls, arrays["result"], causes, names)
+    arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, names))
     return Inference(**arrays, _labels=labels)
 
 

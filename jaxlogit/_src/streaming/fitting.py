@@ -12,7 +12,7 @@ from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result
 from jaxlogit._src.execution.control import range_over_lanes
 from jaxlogit._src.execution.running import as_results, is_plain, on_host
-from jaxlogit._src.host import conversion, diagnosis, frames
+from jaxlogit._src.host import conversion, diagnosis, frames, naming, rounding
 from jaxlogit._src.host.progress import new_bar
 from jaxlogit._src.host.sparse_input import is_sparse
 from jaxlogit._src.optimum.solving import solve
@@ -73,14 +73,11 @@ def fit_stream(
                 "returns an iterator that has been used up, make a new one on each call."
             )
 
-        def with_names(X: Any) -> Any:
-            return X if source.names is None else frames.labelled(X, source.names)
-
         # A wrong argument is refused on one row, before a pass that may take hours.
         row = first[0].take([0])
         settings, inputs, controls = prepare(
-            with_names(row.X),
-            row.y,
+            frames.labelled(row.X, source.labels.features),
+            frames.labelled(row.y, source.labels.classes),
             model=model,
             l2=l2,
             l1=l1,
@@ -96,9 +93,13 @@ def fit_stream(
 
         found = survey(chain([first], first_pass), model, settings.standardize)
         del first
-        if not is_sparse(found.sample.X):
-            rounded = np.asarray(conversion.matrix(with_names(found.sample.X)))
-            found = found._replace(sample=found.sample._replace(X=rounded))
+        sample = found.sample
+        if is_sparse(sample.X):
+            rounding.check_sparse(sample.X)
+        else:
+            rounding.check_dense(sample.X, source.names)
+        rounding.check_rows(model, sample.y, sample.offset)
+        found = found._replace(sample=sample.rounded())
         # A row for each class, with its weight, is all that a message needs of the labels.
         shares = model.class_shares(found.tally.labels) if model.has_classes else np.ones(1)  # type: ignore[attr-defined]
         summary = Inputs(found.ranges, np.arange(len(shares)), shares, None, 0.0)
@@ -113,4 +114,4 @@ def fit_stream(
         objective = StreamObjective.of(settings, floats(inputs._replace(X=None)), source, found)
         result, causes = as_results(solve(settings, objective, controls, tick))
     report(settings, summary, controls, result, causes, source.names)
-    return result
+    return naming.attach(result, source.labels)

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.types import Names
 from jaxlogit._src.execution.with_jax import float_dtype
-from jaxlogit._src.host import conversion, diagnosis, frames
+from jaxlogit._src.host import conversion, diagnosis, frames, naming
 from jaxlogit._src.host.sparse_input import canonical, is_sparse, sparse_matrix
 from jaxlogit._src.problem.inputs import Inputs
 
@@ -26,6 +27,10 @@ class Chunk(NamedTuple):
 
     def take(self, rows: Any) -> "Chunk":
         return Chunk(*(None if array is None else array[rows] for array in self))
+
+    def rounded(self) -> "Chunk":
+        with np.errstate(over="ignore"):
+            return Chunk(*(a if a is None else a.astype(float_dtype(), copy=False) for a in self))
 
 
 def stack(parts: Sequence[Any]) -> Any:
@@ -47,13 +52,17 @@ class Source:
         self._passes = self._digest = 0
         self._layout: dict[str, Any] | None = None
         self.n_rows = 0
-        self.names: list[str] | None = None
+        self.labels = Names()
+
+    @property
+    def names(self) -> list[str] | None:
+        return [str(label) for label in self.labels.features or ()] or None
 
     def __iter__(self) -> Iterator[Chunk]:
         return (chunk for chunk, _ in self.with_originals())
 
-    def with_originals(self) -> Iterator[tuple[Chunk, Any]]:
-        """Each chunk, and its X before it was rounded to JAX's dtype."""
+    def with_originals(self) -> Iterator[tuple[Chunk, Chunk]]:
+        """Each chunk, and the same before it was rounded to JAX's dtype."""
         self._passes += 1
         first, n_rows, digest = self._passes == 1, 0, 0
         if self._bar is not None:
@@ -77,7 +86,7 @@ class Source:
                 self._bar.update(len(chunk.y))
             counted = chunk.weights > 0
             if counted.any():
-                yield read if counted.all() else (chunk.take(counted), original[counted])
+                yield read if counted.all() else (chunk.take(counted), original.take(counted))
         if first:
             self.n_rows, self._digest = n_rows, digest
         elif n_rows != self.n_rows:
@@ -88,7 +97,7 @@ class Source:
     def _changed(self, what: str) -> ValueError:
         return ValueError(f"Pass {self._passes} differs from the first: it has {what}. {_AFRESH}")
 
-    def _convert(self, item: Any) -> tuple[Chunk, Any] | None:
+    def _convert(self, item: Any) -> tuple[Chunk, Chunk] | None:
         if not isinstance(item, tuple | list) or len(item) not in (2, 3, 4):
             raise TypeError(
                 "A chunk must be a tuple `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`."
@@ -98,24 +107,19 @@ class Source:
         if np.shape(X)[:1] == np.shape(y)[:1] == (0,):
             return None
         frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
-        if is_sparse(X) and X.ndim == 2:
-            with np.errstate(over="ignore"):
-                original = rounded = canonical(X).astype(float_dtype(), copy=False)
-        else:
-            original = X if is_sparse(X) else np.asarray(conversion.numeric(X, "X"))
-            # Naming the width leaves rounding to be judged over all chunks, not within each.
-            features = original.shape[1] if original.ndim == 2 else None
-            rounded = conversion.matrix(original, features=features)
-        n, classes = rounded.shape[0], self._model.logit_shape
-        y = conversion.per_row(y, "y", n, *dict.fromkeys([(), classes]))
+        naming.check_per_class(y=y, offset=offset)
+        labels = naming.of_data(X, y)
+        X = conversion.exact_matrix(X)
+        n, classes = X.shape[0], self._model.logit_shape
+        y = conversion.exact_per_row(y, "y", n, *dict.fromkeys([(), classes]))
         weights = conversion.per_row(np.ones(n) if weights is None else weights, "weights", n, ())
-        offset = None if offset is None else conversion.per_row(offset, "offset", n, classes)
-        rest = (a if a is None else np.asarray(a, rounded.dtype) for a in (y, weights, offset))
-        chunk = Chunk(rounded, *rest)
-        self._check_layout(chunk, conversion.column_names(X))
-        return chunk, original
+        offset = None if offset is None else conversion.exact_per_row(offset, "offset", n, classes)
+        rest = (a if a is None else np.asarray(a) for a in (y, weights, offset))
+        original = Chunk(canonical(X) if is_sparse(X) else np.asarray(X), *rest)
+        self._check_layout(original, labels)
+        return original.rounded(), original
 
-    def _check_layout(self, chunk: Chunk, names: list[str] | None) -> None:
+    def _check_layout(self, chunk: Chunk, labels: Names) -> None:
         layout = {
             "A row of `X` has shape {}, but {}": chunk.X.shape[1:],
             "A row of `y` has shape {}, but {}": chunk.y.shape[1:],
@@ -123,18 +127,20 @@ class Source:
             "The offset is {}, but {}": "absent" if chunk.offset is None else "given",
         }
         if self._layout is None:
-            self._layout, self.names = layout, names
+            self._layout = layout
         for message, wanted in self._layout.items():
             if layout[message] != wanted:
                 raise ValueError(
                     f"{message.format(layout[message], wanted)} in the chunks before. "
                     "Give every chunk the same columns, in the same form."
                 )
-        if names and self.names and names != self.names:
+        if labels.features and self.names and list(map(str, labels.features)) != self.names:
             raise ValueError(
                 "The columns of `X` are not those of the chunks before, in their order. Select "
                 "them by name in every chunk."
             )
+        naming.check_order("y", labels.classes, "the first y", self.labels.classes)
+        self.labels = Names(*(old or new for old, new in zip(self.labels, labels, strict=True)))
 
     def _check_values(self, chunk: Chunk) -> None:
         X, y, weights, offset = chunk

@@ -22,15 +22,15 @@ class Survey(NamedTuple):
     variance: Any
     """Of the columns, if it was asked for."""
     sample: Chunk
-    """Drawn evenly from all rows, with X as it was given."""
+    """Drawn evenly from all rows, as they were given."""
 
 
-def survey(chunks: Iterable[tuple[Chunk, Any]], model: Model, with_variance: bool) -> Survey:
+def survey(chunks: Iterable[tuple[Chunk, Chunk]], model: Model, with_variance: bool) -> Survey:
     reservoir = _Reservoir()
     tally: Any = None
     for chunk, original in chunks:
         X, weights = chunk.X, chunk.weights.astype(float)
-        reservoir.add(chunk._replace(X=original))
+        reservoir.add(original)
         shares, its_tally, _ = tally_rows(model, weights, chunk.y.astype(float), chunk.offset)
         its_low, its_high = (_dense_row(a) for a in (X.min(axis=0), X.max(axis=0)))
         its_columns = _mean_and_variance(X, shares) if with_variance else np.zeros(2)

@@ -17,7 +17,7 @@ from jaxlogit._src.execution.kernels import Found, cheap_row_map, kernel
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_concrete, primals
-from jaxlogit._src.host import frames
+from jaxlogit._src.host import frames, naming
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.optimum.working_set import working_set_size
@@ -106,7 +106,7 @@ def cross_validate(
     _report_undefined_scores(found, metric)
     if not is_concrete(found.scores) or not np.isnan(found.scores).all():
         report_lanes(settings, inputs, controls, found.result.status[None], X, "refits on all rows")
-    return found
+    return naming.attach(found, naming.of_data(X, y))
 
 
 def _report_undefined_scores(found: CrossValidation, metric: Any) -> None:

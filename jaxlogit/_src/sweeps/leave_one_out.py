@@ -58,7 +58,7 @@ def loo_logits(
     conversion.matrix(matrix, features=len(params.coef))
     settings, inputs, controls = fitting.prepare(
         matrix, y, model=params.model, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds,
-        fit_intercept=fit_intercept, standardize=standardize,
+        fit_intercept=fit_intercept, standardize=standardize, at=params,
     )  # fmt: skip
     logits = fitting.run(_loo_logits, settings, inputs, controls._replace(init=params))
     if is_concrete(logits, inputs) and not np.isfinite(logits).all():

@@ -12,7 +12,7 @@ from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Result
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.running import is_concrete
-from jaxlogit._src.host import conversion, diagnosis
+from jaxlogit._src.host import conversion, diagnosis, naming
 from jaxlogit._src.optimum.null_model import null_theta
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.problem.inputs import Inputs, Settings
@@ -34,6 +34,7 @@ def prepare_grid(
                 f"`{name}` must be a scalar, (grid,) or (grid, {d}), with at least one value, "
                 f"not {grid.shape}."
             )
+    naming.check_grids(X, **given)
     lengths = {len(grid) for grid in grids.values() if grid.ndim}
     if len(lengths - {1}) > 1:
         raise ValueError(
@@ -61,7 +62,7 @@ def path(X: Any, y: Any, *, l2: Any = 0.0, l1: Any = None, **options: Any) -> Re
     settings, inputs, controls = prepare_grid(X, y, l2, l1, options)
     results = fitting.run(_path, settings, inputs, controls)
     report_lanes(settings, inputs, controls, results.status, X)
-    return results
+    return naming.attach(results, naming.of_data(X, y))
 
 
 def _path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:

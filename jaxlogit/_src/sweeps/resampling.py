@@ -13,6 +13,7 @@ from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.kernels import row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
+from jaxlogit._src.host import naming
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.options import count, random_key
 from jaxlogit._src.optimum.solving import Controls
@@ -76,7 +77,7 @@ def bootstrap(
     sizes = Static((count(n_resamples, "n_resamples", 1), n_units))
     results = fitting.run(_bootstrap, settings, inputs, controls, key, units, sizes)
     report_lanes(settings, inputs, controls, results.status, X)
-    return results
+    return naming.attach(results, naming.of_data(X, y))
 
 
 @row_map

@@ -1,0 +1,142 @@
+"""Columns are paired by position, so those that have names must have them in the same order."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+
+from jaxlogit._src.basics.types import Names, Params, names_of, with_names
+from jaxlogit._src.host import frames
+from jaxlogit._src.host.frames import Labels
+from jaxlogit._src.host.warn import warn
+
+T = TypeVar("T")
+
+
+def of_data(X: Any, y: Any, otherwise: list[str] | None = None) -> Names:
+    features = frames.column_labels(X) or tuple(otherwise or ()) or None
+    return Names(features, frames.column_labels(y))
+
+
+def of_parameters(params: Params, depth: int) -> Names:
+    """Those of their fit, or of a `coef` that is a frame or series with `depth` batch axes."""
+    own = Names(*frames.axis_labels(params.coef)[depth:])
+    return own if any(own) else names_of(params)
+
+
+def attach(tree: T, names: Names) -> T:
+    """`tree`, in which every `Params` has `names`."""
+    if not any(names):
+        return tree
+
+    def is_params(node: Any) -> bool:
+        return isinstance(node, Params)
+
+    return jax.tree.map(
+        lambda node: with_names(node, names) if is_params(node) else node, tree, is_leaf=is_params
+    )
+
+
+@dataclass(frozen=True)
+class GivenNames:
+    """A user's function of the parameters, which sees them as their fit will return them."""
+
+    function: Callable[[Params], Any]
+    names: Names
+
+    def __call__(self, params: Params) -> Any:
+        return self.function(with_names(params, self.names))
+
+
+def check_columns(params: Params | None, X: Any, name: str = "params") -> None:
+    """`X` is a table, or one row."""
+    if fitted := names_of(params).features:
+        remedy = f"Select the columns `{name}.feature_names` of `X`"
+        _check_features("X", frames.last_axis_labels(X), name, fitted, remedy)
+
+
+def check_per_feature(owner: str, features: Labels | None, **arguments: Any) -> None:
+    """Frames and series with a value for each feature. Without `features`, the first sets them."""
+    for name, value in arguments.items():
+        given = frames.last_axis_labels(value)
+        if given is None or frames.are_positions(given):
+            continue
+        if features is None:
+            owner, features = name, given
+        is_series = len(value.shape) == 1
+        wanted = {"X": "X.columns", "params": "params.feature_names"}.get(owner)
+        remedy = f"Give `{name}` the names of `{owner}`, in order"
+        if wanted:
+            remedy = f"Pass `{name}.loc[{wanted}]`" if is_series else f"Pass `{name}[{wanted}]`"
+        _check_features(name, given, owner, features, remedy, renaming=not is_series)
+
+
+def check_grids(X: Any, **grids: Any) -> None:
+    """The first axis of a grid is over fits, and a second is over features."""
+    features = frames.column_labels(X)
+    for name, grid in grids.items():
+        fits = frames.axis_labels(grid)[0]
+        if fits and features and set(_text(fits)) == set(_text(features)):
+            warn(
+                f"The index of `{name}` is the columns of `X`, but each of its rows is one fit. "
+                f"For a penalty on each feature, pass `pandas.DataFrame({name}).T[X.columns]`.",
+                UserWarning,
+            )
+    tables = {name: grid for name, grid in grids.items() if frames.column_labels(grid)}
+    check_per_feature("X", features, **tables)
+
+
+def check_per_class(classes: Labels | None = None, **arguments: Any) -> None:
+    """Labels, scores and offsets name the classes each in its own way, so only order is checked."""
+    seen = {"params": classes}
+    for name, value in arguments.items():
+        given = frames.column_labels(value)
+        for owner, wanted in seen.items():
+            check_order(name, given, owner, wanted)
+        seen[name] = given
+
+
+def check_order(name: str, given: Any, owner: str, wanted: Any) -> None:
+    """Refuse the same names in another order."""
+    if given is not None and wanted is not None:
+        given, wanted = _text(given), _text(wanted)
+        if given != wanted and sorted(given) == sorted(wanted):
+            raise ValueError(
+                f"`{name}` has the names of `{owner}` in another order: {_shown(given)} for "
+                f"{_shown(wanted)}. Put them in the order of `{owner}`."
+            )
+
+
+def _check_features(
+    name: str,
+    given: Labels | None,
+    owner: str,
+    wanted: Labels | None,
+    remedy: str,
+    renaming: bool = True,
+) -> None:
+    # Counts that differ have a plainer message of their own.
+    if given is None or wanted is None or len(given) != len(wanted):
+        return
+    given, wanted = _text(given), _text(wanted)
+    if given == wanted:
+        return
+    known, differing = set(wanted), [i for i, label in enumerate(given) if label != wanted[i]]
+    # Numbers overlap by chance, as when one of two files without a header starts with its labels.
+    moved = [i for i in differing if given[i] in known and not given[i].isdigit()]
+    at = (moved or differing)[0]
+    found = f"`{name}` has {given[at]!r} at position {at}, where `{owner}` has {wanted[at]!r}"
+    remedy += f", or pass `{name}.to_numpy()` to pair them by position."
+    if moved or set(given) == known or not renaming:
+        raise ValueError(f"{found}, so the columns would not match. {remedy}")
+    warn(f"{found}. The names differ, so the columns go by position. {remedy}", UserWarning)
+
+
+def _text(labels: Any) -> tuple[str, ...]:
+    """As a saved file holds them."""
+    return tuple(map(str, labels))
+
+
+def _shown(labels: tuple[str, ...]) -> str:
+    return "[" + ", ".join(map(repr, labels[:8])) + ", ..." * (len(labels) > 8) + "]"

@@ -1,0 +1,125 @@
+"""A warning where float32 loses what varies in a column, as it does of a timestamp."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.types import PrecisionWarning
+from jaxlogit._src.design.staging import pilot_rows
+from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.host.frames import describe_column
+from jaxlogit._src.host.warn import warn
+
+_EPSILON = float(np.finfo(np.float32).eps)
+_HARMFUL = 1e-4
+"""Rounding error, as a share of the spread, from which a slope's fourth digit is in doubt."""
+_FEWEST_STORED = 10
+"""Among the many rare columns of a sparse X, fewer values than this lie close by chance."""
+
+
+def _can_judge(given: Any) -> bool:
+    """Not under x64, nor an array that is traced or that reading would gather from its devices."""
+    if float_dtype() == np.float64 or given is None or isinstance(given, jax.core.Tracer):
+        return False
+    return given.size > 0 and (isinstance(given, np.ndarray) or len(given.devices()) == 1)
+
+
+def _is_rounded(given: Any) -> bool:
+    return _can_judge(given) and given.dtype.itemsize > (2 if given.dtype.kind in "iu" else 4)
+
+
+def _read(given: Any) -> np.ndarray:
+    return given if isinstance(given, np.ndarray) else jax.device_get(given)
+
+
+def _sample(given: Any) -> np.ndarray:
+    return _read(given)[pilot_rows(len(given))].astype(np.float64, copy=False)
+
+
+def _error(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float32) - values
+
+
+def _warn_if_lost(subject: str, values: np.ndarray, error: float, remedy: str) -> None:
+    # Values that differ only by float64's own rounding are a constant.
+    if error > _HARMFUL * values.std() and np.ptp(values) > 1e-14 * np.abs(values[0]):
+        warn(
+            f"Float32 cannot hold {subject}: its mean is {values.mean():.6g} and its spread only "
+            f"{values.std():.3g}. {remedy} first, or enable x64 with "
+            "`jax.config.update('jax_enable_x64', True)`.",
+            PrecisionWarning,
+        )
+
+
+def check_dense(given: Any, names: list[str] | None) -> None:
+    if not _is_rounded(given):
+        return
+    given = _read(given)
+    sample = _sample(given)
+    with np.errstate(all="ignore"):
+        step = np.abs(sample[0]) * _EPSILON
+        # Most tables are cleared by two of their rows, which keeps a small fit quick.
+        suspects = np.flatnonzero(step > 1e-5 * np.abs(sample[0] - sample[-1]))
+        for index in suspects[step[suspects] > 1e-3 * sample[:, suspects].std(axis=0)]:
+            column, subject = given[:, index].astype(np.float64), describe_column(index, names)
+            _warn_if_lost(f"{subject} of `X`", column, _error(column).std(), "Subtract the mean")
+
+
+def check_sparse(X: Any) -> None:
+    """A CSR's columns, by their values other than zero, since a zero often stands for no value."""
+    if not _is_rounded(X.data):
+        return
+    rows = pilot_rows(X.shape[0])
+    # Past 2**24 float32 skips whole numbers, so a column that the sample misses is worth finding.
+    sample = X if len(rows) == X.shape[0] or X.data.max() > 2**24 else X[rows]
+    stored = sample.data != 0
+    values, columns = sample.data[stored].astype(np.float64), sample.indices[stored]
+    with np.errstate(all="ignore"):
+        if not (error := _error(values)).any():
+            return
+        counts = np.bincount(columns)
+
+        def spread(a: np.ndarray) -> np.ndarray:
+            apart = a - (np.bincount(columns, a) / counts)[columns]
+            return np.sqrt(np.bincount(columns, apart**2) / counts)
+
+        enough = counts >= min(_FEWEST_STORED, len(rows))
+        for index in np.flatnonzero(enough & (spread(error) > _HARMFUL * spread(values)))[:10]:
+            own, remedy = columns == index, "Subtract the mean from its stored values"
+            _warn_if_lost(f"column {index} of `X`", values[own], error[own].std(), remedy)
+
+
+def check_outcome(y: Any, offset: Any = None) -> None:
+    """A `y` of real numbers. What is fitted is its difference from the offset."""
+    if not _can_judge(y):
+        return
+    with np.errstate(all="ignore"):
+        values, subject, remedy = _sample(y), "`y`", "Subtract the mean"
+        # Even a `y` that float32 holds is fitted by predictions that it rounds. That error falls
+        # with the rows, so it counts only where a step of float32 is a hundredth of the spread.
+        error, least = _error(values), 100 * _HARMFUL * _EPSILON * np.abs(values[0])
+        if _can_judge(offset):
+            known, subject, remedy = _sample(offset), "`y - offset`", f"{remedy} and the offset"
+            values, error = values - known, error - _error(known)
+        _warn_if_lost(subject, values, max(error.std(), least), remedy)
+
+
+def check_logits(offset: Any, name: str = "offset") -> None:
+    """The offset of a classifier."""
+    if not _is_rounded(offset):
+        return
+    sample = _sample(offset)
+    with np.errstate(all="ignore"):
+        # However little an offset varies, logits matter on a scale of 1.
+        large = np.abs(np.ravel(sample[0])) * _EPSILON > _HARMFUL
+        for column in sample.reshape(len(sample), -1).T[large]:
+            _warn_if_lost(f"`{name}`", column, _error(column).std(), "Subtract the mean")
+
+
+def check_rows(model: Model, y: Any, offset: Any) -> None:
+    if model.has_classes:
+        check_logits(offset)
+    else:
+        check_outcome(y, offset)
