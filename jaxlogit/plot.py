@@ -14,6 +14,7 @@ import jaxlogit as jl
 from jaxlogit import metrics
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.execution.running import on_host
+from jaxlogit._src.host import naming
 from jaxlogit._src.sweeps.scoring import over_folds
 
 try:
@@ -76,6 +77,8 @@ def decision_boundary(
     margin = np.where(high > low, 0.05 * (high - low), 1)
     across, up = np.meshgrid(*np.linspace(low - margin, high + margin, _GRID_POINTS).T)
     grid = np.column_stack([across.ravel(), up.ravel()])
+    if feature_map is None:
+        naming.check_columns(params, X)
     features = grid if feature_map is None else feature_map(grid)
     if np.shape(features) != (len(grid), len(params.coef)):
         raise ValueError(
@@ -221,6 +224,7 @@ def coefficient_path(
     titles = [f"feature {j}" for j in range(coef.shape[1])] if names is None else list(names)
     if len(titles) != coef.shape[1]:
         raise ValueError(f"names has {len(titles)} entries. Pass {coef.shape[1]}, one a feature.")
+    naming.check_order("names", titles, "result", result.params.feature_names)
     failed = np.asarray(result.status)[order] > jl.Status.STALLED
     sizes = np.abs(coef[~failed]).max(axis=(0, 2), initial=0)
     coef[failed] = np.nan

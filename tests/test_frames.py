@@ -224,3 +224,10 @@ def test_shard_rows_refuses_rows_out_of_step_and_masked_cells():
     ]:
         with pytest.raises(ValueError, match="is masked at row 3"):
             jl.shard_rows(mesh, *arrays, weights=weights)
+
+
+def test_big_endian_parameters_and_arguments():
+    coef = np.array([1, 2], ">f4")
+    assert jl.Params(coef, np.array(3, ">f4")).to_vector().tolist() == [3, 1, 2]
+    found = jl.minimize(lambda t, a: ((t - a) ** 2).sum(), np.zeros(2), args=(coef,))
+    np.testing.assert_allclose(found.params, [1, 2], atol=1e-5)

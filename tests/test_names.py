@@ -12,7 +12,7 @@ import pytest
 import reference
 
 import jaxlogit as jl
-from jaxlogit import metrics
+from jaxlogit import metrics, plot
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -123,6 +123,13 @@ def test_names_are_no_part_of_the_tree_or_the_fields(params):
     np.testing.assert_array_equal(jl.logits(params, X), jl.logits(plain, FRAME))
 
 
+def test_plots_refuse_another_order():
+    with pytest.raises(ValueError, match="would not match"):
+        plot.decision_boundary(jl.fit(FRAME[NAMES[1:]], Y).params, SWAPPED[OTHER_ORDER[1:]], Y)
+    with pytest.raises(ValueError, match="another order"):
+        plot.coefficient_path([0.1, 1], jl.path(FRAME, Y, l2=[0.1, 1]), names=OTHER_ORDER)
+
+
 def test_lists_of_names_in_another_order(params, tmp_path):
     with pytest.raises(ValueError, match="`names` has the names of `X` in another order"):
         jl.infer(FRAME, Y, names=OTHER_ORDER)
@@ -154,7 +161,7 @@ def test_a_series_of_penalties_is_checked_against_whatever_has_names(params):
         with pytest.raises(ValueError, match=MISMATCH):
             call()
     with pytest.warns(UserWarning, match="each of its rows is one fit"):
-        jl.path(FRAME, Y, l2=right[:2].reindex(NAMES, fill_value=1))
+        jl.path(FRAME, Y, l2=right)
 
 
 def test_the_columns_of_labels():

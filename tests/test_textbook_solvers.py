@@ -163,6 +163,15 @@ def test_normal_equation(dtype):
         jl.normal_equation(repeated, y, l2=-1)
 
 
+def test_normal_equation_has_a_derivative_in_a_weight_of_zero():
+    X, y = simulate(jl.Linear(), n=20, d=2)
+    A, weights = np.c_[np.ones(20), X], np.arange(20.0) % 3
+    influence = np.linalg.solve(A.T * weights @ A, A.T)
+    residuals = y - A @ (influence @ (weights * y))
+    found = jax.jit(jax.grad(lambda w: jl.normal_equation(X, y, weights=w).coef[0]))(weights)
+    np.testing.assert_allclose(found, influence[1] * residuals, atol=1e-5)
+
+
 def test_minimize_sees_closed_over_values_change():
     target, shift = 1.0, np.zeros(2)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import epsilon
+from jaxlogit._src.basics.arrays import epsilon, native
 from jaxlogit._src.basics.linear_cg import conjugate_gradients
 from jaxlogit._src.basics.types import Result, Status
 from jaxlogit._src.execution.namespace import xp
@@ -86,6 +86,7 @@ def minimize(
 
 def _unwrapped(leaf: Any) -> Any:
     """Host integers too large for JAX's become floats, and do not wrap."""
+    leaf = native(leaf)
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
         fits = np.array_equal(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)), leaf)
         return leaf if fits else conversion.floating(leaf, "args")

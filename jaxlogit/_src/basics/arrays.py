@@ -18,6 +18,13 @@ def epsilon() -> float:
     return _EPSILONS[float_dtype()]
 
 
+def native(value: Any) -> Any:
+    """JAX refuses a NumPy array of the other byte order, such as FITS and netCDF files give."""
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
+    return value
+
+
 def along_rows(vector: Array, like: Array) -> Array:
     """`vector` shaped to multiply the rows of `like`, which may have a class axis."""
     missing = like.ndim - vector.ndim

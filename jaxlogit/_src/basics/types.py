@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxlogit._src.basics.arrays import native
 from jaxlogit._src.basics.models import Binary, Model
 
 _BINARY = Binary()
@@ -68,8 +69,8 @@ class Params(_Named):
     def to_vector(self) -> Array:
         """The textbook theta, intercept first: `(d + 1,)`, or `(d + 1, k)`."""
         axis = -1 - len(self.model.logit_shape)
-        first = jnp.expand_dims(jnp.asarray(self.intercept), axis)
-        return jnp.concatenate([first, jnp.asarray(self.coef)], axis=axis)
+        first = jnp.expand_dims(jnp.asarray(native(self.intercept)), axis)
+        return jnp.concatenate([first, jnp.asarray(native(self.coef))], axis=axis)
 
     @classmethod
     def from_vector(cls, theta: ArrayLike, model: Model = _BINARY) -> "Params":

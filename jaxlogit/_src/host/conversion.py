@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src.basics.arrays import native
 from jaxlogit._src.basics.models import Binary, Model
 from jaxlogit._src.basics.types import Params, names_of, with_names
 from jaxlogit._src.execution.with_jax import float_dtype
@@ -43,14 +44,12 @@ def numeric(value: Any, name: str) -> Any:
         value = value.astype(float).filled(np.nan)
     if not isinstance(value, jax.Array):
         try:
-            value = np.asarray(value)
+            value = native(np.asarray(value))
         except ValueError:
             raise ValueError(f"The rows of `{name}` differ in length: make them equal.") from None
         if value.dtype == object and not any(isinstance(cell, str) for cell in value.flat):
             with suppress(TypeError, ValueError):
                 value = value.astype(np.float64)
-        if not value.dtype.isnative:
-            value = value.astype(value.dtype.newbyteorder("="))
     if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
         return value
     remedy = _ENCODE if name == "y" else "Convert it to real numbers first."
