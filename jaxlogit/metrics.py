@@ -16,12 +16,13 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import one_by_one
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_readable, run
-from jaxlogit._src.host.conversion import numeric, refuse_masked
+from jaxlogit._src.host.conversion import numeric
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.naming import check_per_class
 
@@ -136,7 +137,7 @@ _ENCODE = "jaxlogit.encode_labels turns labels of any kind into class numbers."
 
 def _numbers(name: str, values: ArrayLike) -> _Numbers:
     """As in `fit`, a column counts as a vector."""
-    refuse_masked(values, name)
+    refuse_masked(**{name: values})
     array = numeric(values, name)
     if array.dtype.itemsize > 8:  # JAX has no long double
         array = array.astype(np.float64)

@@ -222,7 +222,7 @@ def test_shard_rows_refuses_rows_out_of_step_and_masked_cells():
         (X, Y, table, None),
         (X, Y, vector),
     ]:
-        with pytest.raises(ValueError, match="is masked at row 3"):
+        with pytest.raises(ValueError, match="at row 3, which is masked"):
             jl.shard_rows(mesh, *arrays, weights=weights)
 
 

@@ -202,7 +202,7 @@ def test_big_endian_arrays(wrap):
 @pytest.mark.parametrize("name", ["y_true", "y_pred", "labels", "sample_weight"])
 def test_masked_cells_are_refused_even_under_jit(name):
     arguments = {"y_true": [0, 1], "y_pred": [0, 1], name: np.ma.masked_equal([0, 1], 1)}
-    with pytest.raises(ValueError, match=f"`{name}` is masked at row 1"):
+    with pytest.raises(ValueError, match=f"`{name}` is missing at row 1, which is masked"):
         jax.jit(lambda: metrics.confusion_matrix(**arguments))()
 
 

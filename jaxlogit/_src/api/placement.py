@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.host import conversion, frames, naming, rounding
 
 
@@ -23,8 +24,7 @@ def shard_rows(
     With several processes, every one calls this with its own rows, however many it has.
     """
     given = {"y": y, **{f"others[{i}]": a for i, a in enumerate(others)}, "weights": weights}
-    for name, value in {"X": X, **given}.items():
-        conversion.refuse_masked(value, name)
+    refuse_masked(X=X, **given)
     X = conversion.matrix(X)
     if not isinstance(X, np.ndarray | Array):
         raise TypeError("A sparse `X` cannot be sharded. Fit it on one device.")

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.basics.arrays import native
 from jaxlogit._src.basics.models import Binary, Linear, Model, OneVsAll, Softmax
 from jaxlogit._src.basics.types import Names, Params, with_names
 from jaxlogit._src.execution.running import is_concrete
@@ -186,7 +187,7 @@ def _version(archive: NpzFile) -> int | None:
 
 def _members(archive: NpzFile) -> dict[str, np.ndarray]:
     arrays = {name: np.asarray(archive[name]) for name in _MEMBERS if name in archive}
-    return {name: a.astype(a.dtype.newbyteorder("="), copy=False) for name, a in arrays.items()}
+    return {name: native(a) for name, a in arrays.items()}
 
 
 def _parameters(arrays: dict[str, Any]) -> Params:

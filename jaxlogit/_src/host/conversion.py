@@ -23,16 +23,6 @@ def column_names(X: Any) -> list[str] | None:
     return None if labels is None else [str(label) for label in labels]
 
 
-def refuse_masked(value: Any, name: str) -> None:
-    """For where the NaN that `numeric` makes of a masked cell would not be refused."""
-    if np.ma.is_masked(value):
-        row = np.argwhere(np.atleast_1d(value.mask))[0, 0]
-        raise ValueError(
-            f"`{name}` is masked at row {row}. Drop the masked rows from every argument, or fill "
-            f"in the values with `numpy.ma.filled`."
-        )
-
-
 def numeric(value: Any, name: str) -> Any:
     """A JAX or NumPy array of real numbers, in the dtype that it came in."""
     value = frames.unwrap(value, name)
