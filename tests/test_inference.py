@@ -4,6 +4,8 @@ Most tables are padded to one shape, so that traced calls share a program: with 
 and with columns of zeros, which are aliased.
 """
 
+from functools import partial
+
 import jax
 import numpy as np
 import pandas as pd
@@ -255,9 +257,23 @@ def test_an_offset_with_traced_clusters_of_any_integers():
     assert_close(table.se, peer.bse)
     assert_close([table.deviance, table.null_deviance], [peer.deviance, peer.null_deviance])
     assert "cluster-robust (HC1)" in str(table)
+    assert table.n_clusters == 25 and "clusters 4: too few" in str(clustered(codes % 4))
     assert np.isnan(clustered(0 * codes).se).all()
     with pytest.raises(TypeError, match="must hold integers"):
         clustered(1.0 * codes)
+
+
+@pytest.mark.filterwarnings("error:There are only")
+def test_no_more_clusters_than_parameters_warn():
+    X, y, _ = simulate()
+    rows, params = np.arange(len(y)), jl.infer(X, y).result.params
+    for call in [jl.infer, partial(jl.covariance, params), partial(jl.marginal_effects, params)]:
+        call(X, y, clusters=rows % 5)
+        for options in [{"clusters": rows % 4}, {"clusters": rows % 5, "weights": rows % 5}]:
+            with pytest.warns(UserWarning, match="only 4 clusters for 4 parameters"):
+                call(X, y, **options)
+    assert np.linalg.matrix_rank(jl.infer(X, y, clusters=rows % 5).covariance) == 4
+    assert jl.infer(np.c_[X, X], y, clusters=rows % 5).n_clusters == 5  # aliased ones do not count
 
 
 def test_sampling_weights_without_an_intercept():

@@ -20,7 +20,7 @@ from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, information
 from jaxlogit._src.inference.coefficients import coefficients, delta_method
 from jaxlogit._src.inference.information import Fitted, Information
-from jaxlogit._src.inference.sandwich import Errors
+from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Estimates, Labels, wald
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
@@ -142,7 +142,7 @@ class _Fit(NamedTuple):
     def run(self, finish: Callable[..., Any], *more: Any) -> Any:
         settings, inputs = self.settings, self.inputs
         controls = Controls(init=self.params)
-        answer, valid, separated = fitting.run(
+        answer, valid, separated, counts = fitting.run(
             _answer, settings, inputs, controls, Static(finish), *more
         )
         if is_concrete(valid, separated):
@@ -153,13 +153,17 @@ class _Fit(NamedTuple):
                 reporting.warn_of_separation(
                     settings.model, inputs, features, settings.intercept, self.names
                 )
+        arguments.warn_of_few_clusters(*counts)
         return answer
 
 
 def _answer(
     settings: Settings, inputs: Inputs, controls: Controls, finish: Static, *more: Any
-) -> tuple[Any, Array, Array]:
-    """With whether the input is valid, and which columns of the design separate."""
+) -> tuple[Any, Array, Array, Any]:
+    """With whether the input is valid, which columns separate, and the clusters and parameters.
+
+    Any `more` starts with the `Errors`.
+    """
     inputs = inputs.staged(settings)
     info = estimation.at_params(settings, inputs, floats(controls.init))
     valid = info.objective.tally.valid & xp.isfinite(info.logits).all()
@@ -168,7 +172,8 @@ def _answer(
         lambda a: a & valid if a.dtype == bool else xp.where(valid, a, np.nan),
         finish.value(info, inputs, *more),
     )
-    return answer, valid, by_row(separated)
+    n_clusters = more[0].count_clusters(more[0].copies(inputs)) if more else None
+    return answer, valid, by_row(separated), (n_clusters, count_parameters(info))
 
 
 def _covariance(info: Information, inputs: Inputs, errors: Errors) -> Array:

@@ -93,6 +93,21 @@ def _cluster_codes(clusters: Any, inputs: Inputs) -> Any:
     return codes
 
 
+def warn_of_few_clusters(n_clusters: Any, n_params: Any) -> None:
+    """The clusters' scores sum to zero, so they span one direction fewer than their number."""
+    if (
+        n_clusters is not None
+        and is_concrete(n_clusters, n_params)
+        and int(n_clusters) <= int(n_params)
+    ):
+        warn(
+            f"There are only {n_clusters} clusters for {n_params} parameters, so the covariance "
+            "is singular and the standard errors may be far too small. Cluster by a finer label, "
+            "or use fewer columns.",
+            UserWarning,
+        )
+
+
 def feature_names(names: Any, X: Any, d: int) -> list[str] | None:
     if names is None:
         return conversion.column_names(X)

@@ -18,7 +18,7 @@ from jaxlogit._src.execution.control import branch
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.host import naming
 from jaxlogit._src.host.frames import check_rows_aligned
-from jaxlogit._src.inference import arguments, estimation, goodness
+from jaxlogit._src.inference import arguments, estimation, goodness, sketch
 from jaxlogit._src.inference.coefficients import Coefficients, coefficients
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
@@ -92,6 +92,7 @@ def infer(
     labels = _labels(settings, errors, arguments.terms(names, d, settings.intercept))
     fitting.report(settings, inputs, controls, arrays["result"], causes, names)
     arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, names))
+    arguments.warn_of_few_clusters(arrays["n_clusters"], arrays["n_params"])
     return Inference(**arrays, _labels=labels)
 
 
@@ -108,6 +109,7 @@ class _Problem(NamedTuple):
     inputs: Inputs
     controls: Controls
     errors: Errors
+    started: sketch.Started
 
 
 class _Findings(NamedTuple):
@@ -119,6 +121,7 @@ class _Findings(NamedTuple):
     mean_loss: Array
     result: Result
     causes: Causes
+    sketch: sketch.Sketch
 
 
 def _findings(problem: _Problem, info: Information, result: Result, causes: Causes) -> _Findings:
@@ -128,6 +131,7 @@ def _findings(problem: _Problem, info: Information, result: Result, causes: Caus
         *goodness.mean_deviance_and_loss(info.objective, info.logits),
         result,
         causes,
+        sketch.finish(problem.started, info.objective.design),
     )
 
 
@@ -192,13 +196,15 @@ def _infer(
     inputs = given.staged(settings)
     small = controls.solver is None and not settings.firth
     small = small and shortcut.applies(inputs.objective(settings), settings.max_iter)
+    started = sketch.start(settings.model, inputs)
     if small and not xp.on_host:
-        found = _lane_by_lane(settings, _Problem(given, controls, errors))
+        found = _lane_by_lane(settings, _Problem(given, controls, errors, started))
     else:
         find = _shortcut_first if small else _with_safeguards
-        found = find(settings, _Problem(inputs, controls, errors))
+        found = find(settings, _Problem(inputs, controls, errors, started))
 
-    count = errors.copies(inputs).sum()
+    copies = errors.copies(inputs)
+    count = copies.sum()
     null_deviance, null_loss = goodness.of_null_model(settings, inputs)
     orderings = 0 if given.weights is None else goodness.log_orderings(settings.model, inputs)
     # Sampling weights make the objective no likelihood.
@@ -219,5 +225,6 @@ def _infer(
     )
     table = wald(values, covariance, xp.rounded(level), aliased & valid, separated & valid)
     counts = {"n_obs": count, "n_params": found.n_params, "result": found.result}
+    counts |= {"n_clusters": errors.count_clusters(copies), "_sketch": found.sketch}
     causes = found.causes._replace(separating=by_row(separated)[int(settings.intercept) :])
     return table | figures | counts, causes

@@ -9,7 +9,8 @@ from jax import Array, lax
 from jaxlogit._src.basics.arrays import epsilon
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.execution.running import is_concrete, run
+from jaxlogit._src.inference import sketch
 from jaxlogit._src.inference.tables import Inference
 
 _FLAWS = (
@@ -17,6 +18,11 @@ _FLAWS = (
     "The fits are of different data: their `n_obs` differ. Fit both to the same rows and weights.",
     "`full` must have more parameters than `reduced`, not counting aliased ones. Pass the "
     "smaller model first.",
+    "The fits are of different data: their labels or weights differ. Fit both to the same `y` and "
+    "`weights`, in the same order.",
+    "The models are not nested: the columns of `full` do not make up every column of `reduced` and "
+    "any difference of their offsets. Fit both to the same rows in the same order, and give `full` "
+    "every column of `reduced`; or compare their `aic`.",
     "`full` fits worse than `reduced`, so they are not nested. Give `full` every column of "
     "`reduced`, and the same `y`.",
 )
@@ -33,9 +39,10 @@ class LikelihoodRatio(NamedTuple):
 def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRatio:
     """Test the fall in deviance from `reduced` to `full` against a chi-square distribution.
 
-    Both come from `infer` on the same rows, and `full` has every column of `reduced`. Tables with
-    lanes broadcast. A pair that cannot be nested raises; among lanes, or under a transformation,
-    it gives NaN. Unlike a Wald test, this one has an answer for a column that separates.
+    Both come from `infer` on the same rows, labels and weights. Each column of `reduced`, and any
+    difference of the offsets, must be a combination of the columns of `full`. Any other pair
+    raises; among lanes, which broadcast, or under a transformation, it gives NaN. Unlike a Wald
+    test, this one has an answer for a column that separates.
     """
     for name, table in [("reduced", reduced), ("full", full)]:
         if not isinstance(table, Inference):
@@ -47,7 +54,8 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
             )
     if reduced._labels.classes != full._labels.classes:
         raise ValueError("`reduced` and `full` have different classes. Use one `model` for both.")
-    test, flaws = SMALL.call(_test, _Figures.of(reduced), _Figures.of(full))
+    verdicts = run(sketch.compare, reduced._sketch, full._sketch, cache=SMALL)
+    test, flaws = SMALL.call(_test, _Figures.of(reduced), _Figures.of(full), *verdicts)
     if is_concrete(flaws) and flaws.ndim == 1 and np.any(flaws):
         raise ValueError(_FLAWS[int(np.argmax(flaws))])
     return test
@@ -66,7 +74,9 @@ class _Figures(NamedTuple):
         return cls(table.deviance, table.n_obs, table.n_params, table.result.status)
 
 
-def _test(reduced: _Figures, full: _Figures) -> tuple[LikelihoodRatio, Array]:
+def _test(
+    reduced: _Figures, full: _Figures, same_outcomes: Array, nested: Array
+) -> tuple[LikelihoodRatio, Array]:
     def unsolved(table: _Figures) -> Array:
         return (table.status != Status.CONVERGED.value) & (table.status != Status.SEPARATED.value)
 
@@ -77,6 +87,8 @@ def _test(reduced: _Figures, full: _Figures) -> tuple[LikelihoodRatio, Array]:
             unsolved(reduced) | unsolved(full),
             jnp.abs(reduced.n_obs - full.n_obs) > 4 * epsilon() * full.n_obs,
             df <= 0,
+            ~same_outcomes,
+            ~nested,
             fall < -rounding * (1 + reduced.deviance),
         ]
     )

@@ -30,6 +30,12 @@ class Errors:
             return xp.ones(len(inputs.y))
         return (inputs.weights > 0).astype(float) if self.sampling else inputs.weights.astype(float)
 
+    def count_clusters(self, copies: Array) -> Array | None:
+        if self.clusters is None:
+            return None
+        n = len(self.clusters)
+        return (xp.segment_sum(copies[:n], self.clusters, n) > 0).sum()
+
     def describe(self) -> str:
         if self.clusters is not None:
             return f"cluster-robust ({self.kind})"
@@ -45,10 +51,14 @@ def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Ar
     design, root, count = info.objective.design, xp.matmul(jacobian, info.factor), copies.sum()
     if errors.kind == "model":
         return xp.matmul(root, root.T) / count
-    if errors.clusters is not None:
+    if (groups := errors.count_clusters(copies)) is not None:
+        groups = groups.astype(count.dtype)
         errors = replace(errors, clusters=design.fill(xp.asarray(errors.clusters)))
-    meat, groups = _meat(Fitted.of(info.objective, info.logits, info.factor), errors, copies).sums
+    meat = _meat(Fitted.of(info.objective, info.logits, info.factor), errors, copies).sums
     matrix = xp.matmul(xp.matmul(root, design.trim(meat, 0, 1)), root.T)
+    if groups is not None:
+        # The total of a single cluster is the gradient, which is zero whatever the data.
+        matrix = matrix * xp.where(groups > 1, 1, jnp.nan)
     if errors.kind == "HC1":
         scale = count if groups is None else groups / (groups - 1) * (count - 1)
         matrix = matrix * scale / (count - count_parameters(info))
@@ -57,7 +67,7 @@ def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Ar
 
 @kernel
 def _meat(fitted: Fitted, errors: Errors, copies: Array) -> Found:
-    """The mean score's covariance where the Hessian is the identity, and a count of clusters."""
+    """The mean score's covariance where the Hessian is the identity."""
     weights, slopes = (
         fitted.rows.weights,
         free_classes(fitted.model.slope(fitted.logits, fitted.targets)),
@@ -68,11 +78,9 @@ def _meat(fitted: Fitted, errors: Errors, copies: Array) -> Found:
     )
     weighted = weights[:, None] * scores
     if errors.clusters is None:
-        return Found(sums=(xp.cross(weighted, share_of_copy[:, None] * scores), None))
+        return Found(sums=xp.cross(weighted, share_of_copy[:, None] * scores))
     totals = jax.ops.segment_sum(weighted, errors.clusters, len(scores))
-    groups = jnp.sum(jax.ops.segment_sum(copies, errors.clusters, len(scores)) > 0)
-    # The total of a single cluster is the gradient, which is zero whatever the data.
-    return Found(sums=(xp.cross(totals, totals) * jnp.where(groups > 1, 1, jnp.nan), groups))
+    return Found(sums=xp.cross(totals, totals))
 
 
 def _left_out(slopes: Array, fitted: Fitted, share_of_copy: Array) -> Array:

@@ -13,6 +13,7 @@ from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
+from jaxlogit._src.inference.sketch import Sketch
 
 
 @jax.tree_util.register_dataclass
@@ -89,6 +90,9 @@ class Inference(Estimates):
     n_params: Array
     """Without the aliased ones."""
     result: Result
+    n_clusters: Array | None
+    """Those of positive weight. With no more than `n_params`, `covariance` is singular."""
+    _sketch: Sketch
 
     @property
     def odds_ratio(self) -> Array:
@@ -104,6 +108,9 @@ class Inference(Estimates):
             f"Deviance {self.deviance:.3f}, null deviance {self.null_deviance:.3f}, "
             f"McFadden's R2 {self.mcfadden_r2:.4f}",
         ]
+        if self.n_clusters is not None:
+            few = ": too few for these parameters" * bool(self.n_clusters <= self.n_params)
+            lines[0] += f", clusters {int(self.n_clusters):,}{few}"
         if np.isfinite(self.aic):
             lines.append(
                 f"Log-likelihood {self.log_likelihood:.3f}, AIC {self.aic:.3f}, BIC {self.bic:.3f}"

@@ -1,0 +1,201 @@
+"""What a table keeps of its data, so that two tables can be told to be nested without it.
+
+Each row is multiplied by a fixed random number and added to one of a few buckets, both chosen by
+its position. That is linear, so a combination of columns stays that combination. Where the rows of
+two tables are in different orders, their columns are matched by moments instead.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.basics.arrays import divide, epsilon, norm
+from jaxlogit._src.basics.factorizations import solve_small, stack_triangular
+from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.design import Design
+from jaxlogit._src.execution.control import branch
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.inputs import Inputs
+
+_FEWEST_BUCKETS, _MOST_BUCKETS = 32, 512
+"""Powers of two. Every lane keeps the most, and as many columns as buckets can make up anything."""
+_TOLERANCE = 1e-4
+"""Of a column's range. It passes digits lost in a text file, which barely move a deviance."""
+_ROUNDINGS = 8
+"""Of X, of its shift and of the sums."""
+
+
+class Sketch(NamedTuple):
+    """No shape depends on the number of rows. Columns are scaled to a mean square of 1."""
+
+    columns: Array
+    """In at least twice as many buckets, up to the most. An aliased column is zero."""
+    mixture: Array
+    """A random combination of the columns, plus the offset, in the most buckets."""
+    offset: Array
+    """In the buckets of `columns`."""
+    outcomes: Array
+    """Each class's labels under the weights, in the fewest buckets."""
+    coarseness: Array
+    """How much larger each column was before its shift, and so its rounding."""
+    digest: Array
+    """Of the labels, weights and offsets, whatever their order."""
+    moments: Array
+    """Each column's mean, standard deviation and covariance with each class, in its own units."""
+
+
+class Draws(NamedTuple):
+    """A value for each row."""
+
+    shares: Array
+    targets: Array
+    buckets: Array
+    factors: Array
+
+
+class Started(NamedTuple):
+    """The part that does not read X, so that lanes which differ only in X share the work."""
+
+    draws: Draws
+    offset: Array
+    outcomes: Array
+    class_shares: Array
+    digest: Array
+
+
+def start(model: Any, inputs: Inputs) -> Started:
+    draws, sums, _ = _start(model, *xp.stop_gradient((inputs.y, inputs.weights, inputs.offset)))
+    return Started(draws, *sums)
+
+
+def finish(started: Started, design: Design) -> Sketch:
+    design, (draws, offset, outcomes, shares, digest) = xp.stop_gradient(design), started
+    columns, squares, by_class = _of_columns(design.matrix, draws).sums
+    columns, squares, by_class = (
+        design.trim(columns, 1),
+        design.trim(squares),
+        design.trim(by_class.T),
+    )
+    scale, shift = design.per_column(design.scale, 1.0), design.per_column(design.shift)
+    unit, mean = divide(1.0, xp.sqrt(squares)), by_class.sum(axis=1)
+    columns = columns * unit[None]
+    covariances = by_class - mean[:, None] * shares[None]
+    # What is left of a constant column's variance is rounding, which a root would magnify.
+    deviation = xp.sqrt(xp.where(squares - mean**2 > _TOLERANCE * squares, squares - mean**2, 0))
+    buckets = min(max(1 << (2 * design.width - 1).bit_length(), _FEWEST_BUCKETS), _MOST_BUCKETS)
+    return Sketch(
+        _folded(columns, buckets),
+        _mixed(columns) + offset,
+        _folded(offset, buckets),
+        outcomes,
+        xp.where(unit > 0, 1 + xp.abs(shift * scale) * unit, 0),
+        digest,
+        xp.column_stack([mean + shift * scale, deviation, covariances]) / scale[:, None],
+    )
+
+
+def _folded(buckets: Array, count: int) -> Array:
+    return buckets.reshape(-1, count, *buckets.shape[1:]).sum(axis=0)
+
+
+def _mixed(columns: Array) -> Array:
+    factors = np.random.default_rng(0).uniform(0.5, 1.5, columns.shape[1])
+    return xp.matmul(columns, xp.asarray(factors, columns.dtype))
+
+
+def _scrambled(bits: Array) -> Array:
+    """Shifts and odd multipliers, after which each bit depends on all."""
+    for multiplier in (0x9E3779B1, 0x85EBCA6B):
+        bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
+    return bits ^ (bits >> 15)
+
+
+def _digest(weights: Array, values: Array) -> Array:
+    """A whole weight counts as that many rows. Integer sums are exact in any order."""
+    whole = (weights == jnp.round(weights)) & (weights < 2.0**31)
+    values = jnp.column_stack([values, jnp.where(whole, 0, weights)]).astype(jnp.float32)
+    bits = jnp.where(values == 0, 0, lax.bitcast_convert_type(values, jnp.uint32))
+    places = _scrambled(jnp.arange(1, values.shape[1] + 1, dtype=jnp.uint32))
+    total = partial(jnp.sum, dtype=jnp.uint32)
+    rows = _scrambled(total(_scrambled(bits + places[None]), axis=1))
+    return total(rows * jnp.where(whole, weights, 1).astype(jnp.uint32))
+
+
+def _bucketed(values: Array, draws: Draws) -> Array:
+    scaled = values * (jnp.sqrt(draws.shares) * draws.factors)[:, None]
+    return jax.ops.segment_sum(scaled, draws.buckets, _MOST_BUCKETS)
+
+
+@kernel
+def _start(model: Any, y: Array, weights: Any, offset: Any) -> Found:
+    weights, targets = jnp.ones(len(y)) if weights is None else weights, model.class_targets(y)
+    offset = jnp.zeros(len(y)) if offset is None else offset
+    if offset.ndim == 2:
+        offset = _mixed(offset[:, 1:] - offset[:, :1])
+    shares, bits = weights / weights.sum(), _scrambled(jnp.arange(1, len(y) + 1, dtype=jnp.uint32))
+    # The low bits pick the bucket, and the high ones a factor of mean 0 and variance 1.
+    buckets = (bits % _MOST_BUCKETS).astype(jnp.int32)
+    factors = ((bits >> 16).astype(shares.dtype) / 2**16 - 0.5) * 12**0.5
+    draws, values = Draws(shares, targets, buckets, factors), jnp.column_stack([offset, targets])
+    found = _bucketed(values, draws)
+    outcomes = _folded(found[:, 1:], _FEWEST_BUCKETS)
+    return Found(
+        draws, (found[:, 0], outcomes, xp.cross(shares, targets), _digest(weights, values))
+    )
+
+
+@kernel
+def _of_columns(matrix: Dense, draws: Draws) -> Found:
+    def of_block(block: Array, *rows: Array) -> tuple[Array, Array, Array]:
+        draws = Draws(*rows)
+        return (
+            _bucketed(block, draws),
+            xp.cross(draws.shares, block * block),
+            xp.cross(draws.shares[:, None] * draws.targets, block),
+        )
+
+    return Found(sums=matrix.total(of_block, *draws))
+
+
+def compare(reduced: Sketch, full: Sketch) -> tuple[Array, Array]:
+    """Whether the outcomes are the same and whether the models are nested, over any lanes."""
+
+    def one_pair(*leaves: Array) -> tuple[Array, Array]:
+        reduced, full = Sketch(*leaves[: len(leaves) // 2]), Sketch(*leaves[len(leaves) // 2 :])
+        in_step = norm(reduced.outcomes - full.outcomes) < _TOLERANCE * norm(full.outcomes)
+        nested = branch(in_step, partial(_spans, full, reduced), partial(_has_twins, full, reduced))
+        return in_step | (reduced.digest == full.digest), nested
+
+    axes = "(b{0},p{0}),(most),(b{0}),(fewest,k),(p{0}),(),(p{0},m)"
+    signature = f"{axes.format(0)},{axes.format(1)}->(),()"
+    return xp.vectorize(one_pair, signature=signature)(*reduced, *full)
+
+
+def _spans(full: Sketch, reduced: Sketch) -> Array:
+    """Whether the columns of `full` make up those of `reduced`, and the offsets' difference."""
+    buckets, width = full.columns.shape
+    if width >= buckets:
+        return xp.asarray(True)
+    target = _folded(reduced.mixture, buckets) - full.offset
+    # Least squares, in which a ridge of one rounding keeps an aliased column's share at zero.
+    ridge = epsilon() * xp.eye(width, width + 1)
+    upper = stack_triangular(ridge, xp.column_stack([full.columns, target]))
+    solve = np.linalg.solve if xp.on_host else solve_small
+    shares = solve(upper[:-1, :-1], upper[:-1, -1])
+    offsets = norm(reduced.offset) + norm(full.offset)
+    sizes = norm(reduced.coarseness) + norm(shares * full.coarseness) + offsets
+    return xp.abs(upper[-1, -1]) <= _TOLERANCE * (1 + offsets) + _ROUNDINGS * epsilon() * sizes
+
+
+def _has_twins(full: Sketch, reduced: Sketch) -> Array:
+    """Whether `full` has a column with the moments of each column of `reduced`."""
+    mean, deviation = xp.abs(reduced.moments[:, 0]), reduced.moments[:, 1]
+    reach = xp.hypot(mean, deviation) / xp.maximum(reduced.coarseness, 1)
+    allowed = _TOLERANCE * reach + _ROUNDINGS * epsilon() * mean
+    distance = xp.abs(reduced.moments[:, None] - full.moments[None]).max(axis=2)
+    return (distance.min(axis=1) <= allowed).all()
