@@ -42,6 +42,11 @@ def _error(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) - values
 
 
+def _lie_close(first: np.ndarray, last: np.ndarray) -> np.ndarray:
+    """Most columns are cleared by two values that differ by a hundredth, which keeps fits quick."""
+    return np.abs(first) * _EPSILON > 1e-5 * np.abs(first - last)
+
+
 def _warn_if_lost(subject: str, values: np.ndarray, error: float, remedy: str) -> None:
     # Values that differ only by float64's own rounding are a constant.
     if error > _HARMFUL * values.std() and np.ptp(values) > 1e-14 * np.abs(values[0]):
@@ -60,8 +65,7 @@ def check_dense(given: Any, names: list[str] | None) -> None:
     sample = _sample(given)
     with np.errstate(all="ignore"):
         step = np.abs(sample[0]) * _EPSILON
-        # Most tables are cleared by two of their rows, which keeps a small fit quick.
-        suspects = np.flatnonzero(step > 1e-5 * np.abs(sample[0] - sample[-1]))
+        suspects = np.flatnonzero(_lie_close(sample[0], sample[-1]))
         for index in suspects[step[suspects] > 1e-3 * sample[:, suspects].std(axis=0)]:
             column, subject = given[:, index].astype(np.float64), describe_column(index, names)
             _warn_if_lost(f"{subject} of `X`", column, _error(column).std(), "Subtract the mean")
@@ -74,9 +78,14 @@ def check_sparse(X: Any) -> None:
     rows = pilot_rows(X.shape[0])
     # Past 2**24 float32 skips whole numbers, so a column that the sample misses is worth finding.
     sample = X if len(rows) == X.shape[0] or X.data.max() > 2**24 else X[rows]
-    stored = sample.data != 0
-    values, columns = sample.data[stored].astype(np.float64), sample.indices[stored]
+    values, columns = sample.data, sample.indices
+    if not values.all():
+        values, columns = values[values != 0], columns[values != 0]
     with np.errstate(all="ignore"):
+        first, last = np.zeros((2, X.shape[1]))
+        first[columns[::-1]], last[columns] = values[::-1], values
+        suspect = _lie_close(first, last).take(columns)
+        values, columns = values[suspect].astype(np.float64), columns[suspect]
         if not (error := _error(values)).any():
             return
         counts = np.bincount(columns)
