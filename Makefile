@@ -17,8 +17,10 @@ test: install
 	$(PYTEST) -m optimized --dist load $(ARGS)
 	$(PYTEST) -m "not optimized" --quick-compile $(ARGS)
 
+STRICT := JAX_NUMPY_RANK_PROMOTION=raise JAX_NUMPY_DTYPE_PROMOTION=strict
+
 test-core: install
-	$(PYTEST) -m core --quick-compile $(ARGS)
+	$(STRICT) $(PYTEST) -m core --quick-compile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

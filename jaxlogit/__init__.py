@@ -24,6 +24,7 @@ from jaxlogit._src.basics.types import (
     SeparationWarning,
     Status,
 )
+from jaxlogit._src.execution import boundary as _boundary
 from jaxlogit._src.inference.after_fit import covariance, diagnostics, marginal_effects
 from jaxlogit._src.inference.inferring import infer
 from jaxlogit._src.inference.likelihood_ratio import likelihood_ratio_test
@@ -96,3 +97,8 @@ __all__ = [
     "sigmoid",
     "softmax",
 ]
+
+_boundary.guard_exports(
+    globals(),
+    work_in_a_fork="encode_labels load load_metadata logit odds save sigmoid softmax".split(),  # noqa: SIM905
+)

@@ -18,6 +18,7 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.boundary import guard_exports
 from jaxlogit._src.execution.control import one_by_one
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
@@ -431,3 +432,6 @@ def _confusion(true: Array, predicted: Array, weights: Array | None, classes: Ar
     cell += xp.arange(len(true)) % runs * (k + 1) ** 2
     sums = xp.segment_sum(weights, cell, runs * (k + 1) ** 2).reshape(runs, k + 1, -1)
     return sums.sum(axis=0)[:k, :k].astype(weights.dtype), checks
+
+
+guard_exports(globals(), work_in_a_fork=__all__)  # `run` refuses what NumPy cannot score

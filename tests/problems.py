@@ -1,6 +1,8 @@
 """Small seeded problems. Tests share their shape, so that even traced fits can share a program."""
 
+import gc
 from contextlib import contextmanager
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -30,6 +32,11 @@ def simulate(model=MODELS[0], seed=0, n=N, d=D):
 
 def lane(params, index):
     return jax.tree.map(lambda leaf: leaf[index], params)
+
+
+def memory_maps():
+    gc.collect()
+    return len(Path("/proc/self/maps").read_text().splitlines())
 
 
 @contextmanager

@@ -7,12 +7,16 @@ import sys
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import reference
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxlogit as jl
+from jaxlogit._src.basics.factorizations import inverse_cholesky
+from jaxlogit._src.execution.programs import traceable
 
 ROWS, FEATURES, L2 = 2203, 5, 1e-3
 COLLECTIVE = re.compile(
@@ -157,6 +161,82 @@ def lanes(axis_type):
     on_host = jax.device_get(results)
     for lane, l2 in enumerate(grid):
         assert_solved(on_host[lane], X, y, l2=float(l2))
+
+
+def factorizations_of_lanes(axis_type):
+    """Each device takes its own lanes, in batches too small to hang, and gathers nothing."""
+    rows = np.random.default_rng(0).standard_normal((22, 100, 40), np.float32)
+    matrices, mesh = rows.swapaxes(1, 2) @ rows / 100, mesh_of(axis_type)
+    expected = np.linalg.inv(np.linalg.cholesky(matrices.astype(float))).swapaxes(1, 2)
+    for count, spec in [(20, PartitionSpec("rows")), (22, PartitionSpec())]:
+        placed = jax.device_put(matrices[:count], NamedSharding(mesh, spec))
+        compiled = jax.jit(jax.vmap(traceable(inverse_cholesky))).lower(placed).compile()
+        calls = re.findall(r"= \(?f32\[([\d,]+)\].*lapack", compiled.as_text())
+        assert {math.prod(map(int, shape.split(","))) for shape in calls} == {40 * 40}, calls
+        assert count == 22 or largest_transfer(compiled) == 0
+        np.testing.assert_allclose(compiled(placed), expected[:count], atol=1e-4)
+
+
+def on_each_device(function, *shared, axis_type="Auto"):
+    """`function(item, *shared)` for an item on each of four devices."""
+    mesh, own = mesh_of(axis_type), PartitionSpec("rows")
+
+    def local(items, *shared):
+        return jax.tree.map(lambda leaf: leaf[None], function(items[0], *shared))
+
+    specs = own, *[PartitionSpec()] * len(shared)
+    mapped = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=own)
+    return lambda items: mapped(jax.device_put(items, NamedSharding(mesh, own)), *shared)
+
+
+def fits_in_shard_map():
+    X, y, _ = problem(jl.Binary())
+    X, grid = (X - X.mean(0)) / X.std(0), np.array([1, 0.3, 0.1, 0.03], np.float32)
+
+    def answers(l2):
+        fits = jl.path(X, y, l2=l2[None], solver=optax.lbfgs())
+        # Here only the transformation differs between devices.
+        one_step = jl.fit(X, y, solver=optax.sgd(l2), tol=0, max_iter=1).params.coef
+        return fits[0], jl.logits(fits[0].params, X[:3]), one_step
+
+    results, logits, steps = jax.device_get(on_each_device(answers, axis_type="Explicit")(grid))
+    for lane, l2 in enumerate(grid):
+        assert_solved(results[lane], X, y, l2=float(l2))
+        params = results[lane].params
+        np.testing.assert_allclose(logits[lane], X[:3] @ params.coef + params.intercept, atol=1e-5)
+        np.testing.assert_allclose(steps[lane], l2 * X.T @ (y - 0.5) / ROWS, atol=1e-6)
+
+
+def derivatives_in_shard_map():
+    """A device's own value gets its own derivative, and a shared one the sum of them all."""
+    (X, y, _), grid = problem(jl.Binary()), np.array([1, 0.3, 0.1, 0.03], np.float32)
+
+    def least(l2, shift):
+        return jl.fit(X, y, l2=l2, offset=shift * X[:, 0]).loss
+
+    def total(grid, shift):
+        return on_each_device(least, shift)(grid).sum()
+
+    own, shared = jax.jit(jax.grad(total, (0, 1)))(grid, 0.0)
+    coef = np.array([reference.optimum(X, y, l2=float(l2)).coef for l2 in grid])
+    np.testing.assert_allclose(own, (coef**2).sum(axis=1) / 2, rtol=2e-3)
+    np.testing.assert_allclose(shared, -grid @ coef[:, 0], rtol=2e-3)
+
+
+def minimize_in_shard_map():
+    """Over what each device closes over, and over a function that sums them all."""
+    targets = np.array([1, 2, 4, 9], np.float32)
+
+    def pooled(x, target):
+        return jax.lax.psum((x - target) ** 2, "rows")
+
+    def optima(target):
+        alone = jl.minimize(lambda x: (x - target) ** 2, 0.0)
+        return jnp.stack([alone.params, jl.minimize(pooled, 0.0, args=(target,)).params])
+
+    found, change = jax.jit(lambda t: jax.jvp(on_each_device(optima), (t,), (t,)))(targets)
+    for answer in found, change:
+        np.testing.assert_allclose(answer, np.c_[targets, [4] * 4], atol=1e-4)
 
 
 def one_of_two_processes(port, index):

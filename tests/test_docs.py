@@ -32,7 +32,7 @@ def test_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring_prints_what_it_says(name):
     documented = getattr(jl, name)
-    names = vars(inspect.getmodule(documented)) | vars(jl)
+    names = vars(inspect.getmodule(inspect.unwrap(documented))) | vars(jl)
     example = doctest.DocTestParser().get_doctest(documented.__doc__, names, name, None, 0)
     assert doctest.DocTestRunner().run(example).failed == 0
 

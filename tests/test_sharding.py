@@ -62,7 +62,12 @@ def test_plain_calls_answer_where_X_is():
 
 
 def test_lanes_spread_over_devices():
-    run_checks(4, [["lanes", "Explicit"]])
+    checks = [["factorizations_of_lanes", axis_type] for axis_type in ["Auto", "Explicit"]]
+    run_checks(4, [["lanes", "Explicit"], *checks])
+
+
+def test_inside_shard_map():
+    run_checks(4, [[f"{what}_in_shard_map"] for what in ["fits", "derivatives", "minimize"]])
 
 
 def test_two_processes_with_uneven_rows_get_the_optimum():

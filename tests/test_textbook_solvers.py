@@ -63,13 +63,64 @@ def test_optax_matches_a_hand_written_loop(transformation):
 
     params = jl.Params(jnp.zeros(D), jnp.zeros(()))
     state = transformation.init(params)
-    for _ in range(4):
-        params, state = step(params, state)
+    with jax.numpy_dtype_promotion("standard"):  # which optax needs
+        for _ in range(4):
+            params, state = step(params, state)
     result = jl.fit(X, y, l2=0.01, solver=transformation, tol=0, max_iter=4)
     np.testing.assert_allclose(result.params.to_vector(), params.to_vector(), atol=1e-5)
     with compilations() as seen:
         jl.fit(X, y, l2=0.02, solver=transformation, tol=0, max_iter=4)
     assert not seen
+
+
+def test_lookahead_steps_as_by_hand():
+    fast = slow = np.zeros(D + 1)
+    for step in range(1, 8):
+        fast = fast - A.T @ (expit(A @ fast) - y) / N
+        if step % 3 == 0:
+            fast = slow = (slow + fast) / 2
+    solver = optax.chain(optax.clip(10.0), optax.lookahead(optax.sgd(1.0), 3, 0.5))
+    result = jl.fit(X, y, solver=solver, tol=0, max_iter=7)
+    np.testing.assert_allclose(result.params.to_vector(), fast, atol=1e-6)
+
+
+SGD = optax.sgd(1.0)
+WRAPPED = {
+    "MultiSteps, apply_if_finite, flatten": optax.MultiSteps(
+        optax.apply_if_finite(optax.flatten(SGD), 3), 2
+    ),
+    "partition, masked, inject_hyperparams, reduce_on_plateau": optax.chain(
+        optax.masked(optax.clip(0.1), jl.Params(True, False)),
+        optax.partition(
+            {"a": SGD, "b": optax.inject_hyperparams(optax.sgd)(0.5)}, jl.Params("a", "b")
+        ),
+        optax.contrib.reduce_on_plateau(factor=0.9),
+    ),
+    "schedule_free": optax.contrib.schedule_free(SGD, 1.0),
+    "sam": optax.contrib.sam(SGD, optax.sgd(0.1)),
+    "opaque sam": optax.contrib.sam(SGD, optax.sgd(0.1), opaque_mode=True),
+}
+
+
+@pytest.mark.parametrize("wrappers", WRAPPED)
+def test_optax_wrappers_reach_the_optimum(wrappers):
+    result = jl.fit(X, y, l2=0.1, solver=WRAPPED[wrappers])
+    assert result.converged
+    assert reference.true_gap(result.params, X, y, l2=0.1) <= reference.allowed_gap(N)
+
+
+@pytest.mark.parametrize(
+    "transformation",
+    [
+        optax.contrib.sophia(0.1),
+        optax.masked(SGD, {"coef": True}),
+        optax.stateless_with_tree_map(lambda gradient, _: gradient.sum()),
+    ],
+    ids=["needs a keyword", "a mask of another structure", "updates of another shape"],
+)
+def test_optax_transformations_that_cannot_be_solvers(transformation):
+    with pytest.raises(TypeError, match=r"(?s)cannot be a solver.*write your own loop"):
+        jl.fit(X, y, solver=transformation)
 
 
 @pytest.mark.core

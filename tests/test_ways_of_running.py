@@ -1,6 +1,5 @@
 """A plain call steers from the host, and a transformed one is traced. Both give the same answer."""
 
-import gc
 import os
 import subprocess
 import sys
@@ -19,7 +18,7 @@ import scipy.optimize
 import scipy.sparse
 import statsmodels.api as sm
 from jax.experimental.sparse import BCOO
-from problems import MODELS, D, K, N, compilations, lane, name, simulate
+from problems import MODELS, D, K, N, compilations, lane, memory_maps, name, simulate
 from scipy.special import expit
 from sklearn import metrics
 
@@ -256,11 +255,6 @@ def test_ctrl_c_stops_a_plain_call_and_spoils_no_later_one():
     assert child.returncode == 0 and child.stdout.count("stopped") == 3, child.stdout + child.stderr
 
 
-def memory_maps():
-    gc.collect()
-    return len(Path("/proc/self/maps").read_text().splitlines())
-
-
 def a_fit_of_a_new_shape(step):
     assert jl.fit(*simulate(n=200 * 2**step, d=70), l2=1.0).converged
 
@@ -270,18 +264,15 @@ def predictions_in_new_lanes(step):
     assert (np.asarray(jax.vmap(partial(jl.predict_proba, params))(X)) == 0.5).all()
 
 
-def parabola(x):
-    return (x - 1) ** 2
-
-
-def searches_in_new_lanes(step):
-    solve = partial(jl.minimize, parabola, solver=jl.GradientDescent(0.5))
-    assert (np.asarray(jax.vmap(solve)(np.zeros(2 + step, np.float32)).params) == 1).all()
+def searches_of_new_functions(step):
+    assert (
+        jl.minimize(lambda x: (x - step) ** 2, 0.5, solver=jl.GradientDescent(0.5)).params == step
+    )
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it counts Linux's memory maps")
 @pytest.mark.parametrize(
-    "call", [a_fit_of_a_new_shape, predictions_in_new_lanes, searches_in_new_lanes]
+    "call", [a_fit_of_a_new_shape, predictions_in_new_lanes, searches_of_new_functions]
 )
 def test_a_full_cache_gives_its_memory_maps_back(call, empty_caches, monkeypatch):
     counts = []

@@ -6,15 +6,14 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import running
-from jaxlogit._src.execution.programs import LARGE, whole_program
+from jaxlogit._src.execution.programs import LARGE
 from jaxlogit._src.execution.running import is_concrete, is_plain, platform_of, primals
-from jaxlogit._src.host import closures, conversion, naming, options, reporting
+from jaxlogit._src.host import conversion, naming, options, reporting
 from jaxlogit._src.host.combinations import check_combination
 from jaxlogit._src.host.progress import ProgressBar, require_tqdm
 from jaxlogit._src.optimum.implicit import with_derivatives
@@ -79,7 +78,7 @@ def fit(
     if not is_concrete(inputs) and is_plain(values := primals((inputs, controls))):
         # Under an eager `grad`, only the derivative has to be traced.
         result, causes = run(fit_once, settings, *values)
-        result = whole_program(with_derivatives, replace(settings, history=False), result, inputs)
+        result = LARGE.call(with_derivatives, replace(settings, history=False), result, inputs)
     else:
         result, causes = run(fit_once, settings, inputs, controls)
     report(settings, inputs, controls, result, causes, conversion.column_names(X))
@@ -146,41 +145,17 @@ def fit_once(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Re
 
 
 def run(
-    function: Callable[..., T],
-    settings: Settings,
-    inputs: Inputs,
-    controls: Controls,
-    *more: Any,
-    user_code: Callable[[], Any] | None = None,
+    function: Callable[..., T], settings: Settings, inputs: Inputs, controls: Controls, *more: Any
 ) -> T:
     """`function(settings, inputs, controls, *more)`, by whichever way of running can serve."""
-    settings = as_it_stands(settings, inputs, controls, user_code)
-    cache = None if settings.fingerprint is None else LARGE
-    return running.run(function, settings, inputs, controls, *more, cache=cache)
+    return running.run(function, as_it_stands(settings, inputs), inputs, controls, *more)
 
 
-def as_it_stands(
-    settings: Settings, inputs: Inputs, controls: Controls, user_code: Any = None
-) -> Settings:
-    """For the penalties and the user's functions as they are now. `user_code` calls any others."""
-    solver_code = controls.solver.user_code() if controls.solver else None
-    history = settings.history if callable(settings.history) else None
-    model, d = settings.model, inputs.X.shape[1]
-
-    def zeros(model: Model) -> Params:
-        return Params(jnp.zeros((d, *model.logit_shape)), jnp.zeros(model.logit_shape), model)
-
-    def all_user_code() -> Any:
-        return (
-            solver_code and solver_code(zeros(model.per_class or model)),
-            history and history(zeros(model)),
-            user_code and user_code(),
-        )
-
-    fingerprint = closures.fingerprint(all_user_code) if solver_code or history or user_code else ()
+def as_it_stands(settings: Settings, inputs: Inputs) -> Settings:
+    """For the penalties as they are now."""
     strengths = [a for a in (inputs.l2, inputs.l1) if a is not None and running.is_readable(a)]
     penalizes_all = any((np.asarray(a) > 0).all() for a in strengths)
-    return replace(settings, fingerprint=fingerprint, penalizes_all=penalizes_all)
+    return replace(settings, penalizes_all=penalizes_all)
 
 
 def report(

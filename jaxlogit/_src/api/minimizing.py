@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,10 @@ from jax import Array, lax
 from jaxlogit._src.basics.arrays import epsilon, native
 from jaxlogit._src.basics.linear_cg import conjugate_gradients
 from jaxlogit._src.basics.types import Result, Status
+from jaxlogit._src.execution.manual_axes import Untouched, with_constants_shed
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import LARGE
 from jaxlogit._src.execution.running import is_concrete, place, run
-from jaxlogit._src.host import closures, conversion, options, reporting
+from jaxlogit._src.host import conversion, options, reporting
 from jaxlogit._src.optimum.user_function import Scaling, UserFunction
 from jaxlogit._src.problem.inputs import floats
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
@@ -60,19 +60,9 @@ def minimize(
         tol = 1e-5 if conversion.float_dtype() == np.float32 else 1e-8
     tol, history = options.amount(tol, "tol"), options.history_option(history)
     max_iter = options.iteration_limit(max_iter, solver)
-
-    def user_code(init: Any, args: Any) -> Any:
-        others = [solver.user_code(), history]
-        return fun(init, *args), [function(init) for function in others if callable(function)]
-
-    fingerprint = closures.fingerprint(
-        lambda init, args: user_code(jax.tree.map(lambda a: jnp.asarray(a, float), init), args),
-        init,
-        args,
-    )
-    problem = UserFunction(args, fun, fingerprint, structure, tuple(leaf.shape for leaf in leaves))
-    search = Search(problem, TakenOnTrust(tol), solver, max_iter, Recorder(history, fingerprint))
-    result, rose = run(_minimize, search, init, cache=None if fingerprint is None else LARGE)
+    problem = UserFunction(Untouched(args), fun, structure, tuple(leaf.shape for leaf in leaves))
+    search = Search(problem, TakenOnTrust(tol), solver, max_iter, Recorder(history))
+    result, rose = run(_minimize, search, init)
     if is_concrete(result.status):
         if int(result.status) == Status.INVALID_INPUT:
             raise ValueError(
@@ -118,10 +108,27 @@ def _with_derivatives(problem: UserFunction, outcome: Outcome) -> tuple[Array, A
     def value(theta: Array) -> Array:
         return flat(theta, *masked)
 
-    theta = only_if_usable(
-        lax.custom_root(jax.grad(value), outcome.theta, lambda _, theta: theta, _solve_tangent)
-    )
+    if problem.has_second_derivative(outcome.theta):
+        theta = lax.custom_root(
+            jax.grad(value), outcome.theta, lambda _, theta: theta, _solve_tangent
+        )
+    else:
+        theta = _without_derivative(outcome.theta, masked)
+    theta = only_if_usable(theta)
     return theta, jnp.where(usable, value(theta), outcome.value)
+
+
+@jax.custom_jvp
+def _without_derivative(theta: Array, inputs: Any) -> Array:
+    return theta
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "The derivative of an optimum needs the second derivative of `fun`, which JAX cannot "
+        "take. Give `fun` one, or apply `jax.lax.stop_gradient` to what it depends on."
+    )
 
 
 def _solve_tangent(hessian_times: Callable[[Array], Array], rhs: Array) -> Array:
@@ -136,4 +143,5 @@ def _solve_tangent(hessian_times: Callable[[Array], Array], rhs: Array) -> Array
         ).solution
         return jnp.where(jnp.isfinite(solution), solution, 0)
 
+    hessian_times = with_constants_shed(hessian_times, rhs)
     return lax.custom_linear_solve(hessian_times, rhs, solve, symmetric=True)

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
+from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.with_jax import float_dtype
 
@@ -54,6 +55,7 @@ def diagonal_matrix(vector: Array) -> Array:
 def define_jvp(function: Any, *by_argument: Callable[..., Array]) -> None:
     """Unlike `defjvps`, this does no work for an argument that stays constant."""
 
+    @in_standard_modes
     def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
         parts = [
             part(*primals, tangent)

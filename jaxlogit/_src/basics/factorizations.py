@@ -5,6 +5,7 @@ pool's threads until they are done. As many such calls at once as there are core
 So batches here stay too small to be spread, and derivatives use products alone.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -14,7 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.with_jax import cross, matmul
 from jaxlogit._src.execution.with_lanes import Lanes
@@ -33,18 +36,19 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
     """`factorize(matrix)`, of which a `vmap` on a CPU is a loop. It has no reverse mode."""
 
     @custom_vmap
+    @in_standard_modes
     def mapped(matrices: Array) -> Any:
         *lanes, rows, columns = matrices.shape
         whole = factorize
         for _ in lanes:
             whole = jax.vmap(whole)
-        on_mesh = not jax.typeof(matrices).sharding.mesh.empty  # a loop would gather its lanes
-        if not lanes or 0 in matrices.shape or on_mesh:
+        if not lanes or 0 in matrices.shape:
             return whole(matrices)
 
         def looped(matrices: Array) -> Any:
             at_once = max(1, _WORK_AT_ONCE // (rows * columns**2))
-            found = lax.map(factorize, matrices.reshape(-1, rows, columns), batch_size=at_once)
+            loop = partial(lax.map, factorize, batch_size=at_once)
+            found = _shared_among_devices(loop, matrices.reshape(-1, rows, columns))
             return jax.tree.map(lambda part: part.reshape(*lanes, *part.shape[1:]), found)
 
         return lax.platform_dependent(matrices, cpu=looped, default=whole)
@@ -55,6 +59,21 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
         return found, jax.tree.map(lambda _: batched[0], found)
 
     return mapped(matrix)
+
+
+def _shared_among_devices(loop: Callable[[Array], T], matrices: Array) -> T:
+    """On a mesh each device loops over its own lanes, since one loop over all would gather them."""
+    mesh = jax.typeof(matrices).sharding.mesh
+    axes = mesh.auto_axes  # `traceable` leaves no Explicit ones, and Manual ones are already cut
+    if not axes:
+        return loop(matrices)
+    count, devices = len(matrices), math.prod(mesh.shape[name] for name in axes)
+    padded = jnp.pad(matrices, ((0, -count % devices), (0, 0), (0, 0)))
+    shares = padded.reshape(devices, -1, *matrices.shape[1:])
+    found = jax.vmap(loop)(
+        lax.with_sharding_constraint(shares, NamedSharding(mesh, PartitionSpec(axes)))
+    )
+    return jax.tree.map(lambda part: part.reshape(len(padded), *part.shape[2:])[:count], found)
 
 
 def _in_numpy(factorize: Callable[[Any], Any], matrix: Any) -> Any:

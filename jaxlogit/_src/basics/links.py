@@ -6,6 +6,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.basics.arrays import define_jvp
+from jaxlogit._src.execution.boundary import in_standard_modes
 
 
 def _floating(x: ArrayLike) -> Array:
@@ -91,8 +92,8 @@ def log_softmax_tangent(p: Array, dz: Array) -> Array:
     return dz
 
 
-log_softmax.defjvps(lambda dz, _, z: log_softmax_tangent(_softmax(z), dz))
-_softmax.defjvps(lambda dz, p, _: p * log_softmax_tangent(p, dz))
+log_softmax.defjvps(in_standard_modes(lambda dz, _, z: log_softmax_tangent(_softmax(z), dz)))
+_softmax.defjvps(in_standard_modes(lambda dz, p, _: p * log_softmax_tangent(p, dz)))
 
 
 @jax.custom_jvp

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.basics.arrays import native
 from jaxlogit._src.basics.models import Binary, Model
+from jaxlogit._src.execution.boundary import in_standard_modes
 
 _BINARY = Binary()
 
@@ -66,6 +67,7 @@ class Params(_Named):
         for key, value in state.items():
             object.__setattr__(self, key, Names(*value) if key == "_names" else value)
 
+    @in_standard_modes
     def to_vector(self) -> Array:
         """The textbook theta, intercept first: `(d + 1,)`, or `(d + 1, k)`."""
         axis = -1 - len(self.model.logit_shape)
@@ -73,6 +75,7 @@ class Params(_Named):
         return jnp.concatenate([first, jnp.asarray(native(self.coef))], axis=axis)
 
     @classmethod
+    @in_standard_modes
     def from_vector(cls, theta: ArrayLike, model: Model = _BINARY) -> "Params":
         """The inverse of `to_vector`."""
         axis = -1 - len(model.logit_shape)
@@ -127,9 +130,11 @@ class Result:
     """If asked for, `max_iter + 1` records from the start on, padded with NaN."""
 
     @property
+    @in_standard_modes
     def converged(self) -> Array:
         return self.status == Status.CONVERGED.value
 
+    @in_standard_modes
     def __getitem__(self, lane: Any) -> "Result":
         if self.status.ndim == 0:
             raise TypeError("This Result is one fit and has no lanes: use its attributes.")

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxlogit._src.execution import with_lanes
+from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.kernels import Deferred, row_map
 from jaxlogit._src.execution.namespace import using, xp
 from jaxlogit._src.execution.programs import Static
@@ -173,6 +174,7 @@ def by_sharing(solve: Callable[[Any, Any, bool], T], X: Any, rest: Any) -> T:
         return solve(X, rest, False)
 
     @alone.def_vmap
+    @in_standard_modes
     def together(size: int, batched: list[Any], X: Any, rest: Any) -> tuple[T, Any]:
         shared = not any(jax.tree.leaves(batched[0]))
         axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))

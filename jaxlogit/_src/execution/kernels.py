@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlogit._src.execution import plan
+from jaxlogit._src.execution import plan, user_code
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, TINY, Cache, Static
 from jaxlogit._src.execution.with_lanes import Lanes
@@ -106,10 +106,10 @@ def _launch(function: Kernel, args: Any, leaves: list[Any], cache: Cache | None 
         largest = max(getattr(_values(leaf), "size", 1) for leaf in leaves or [0])
         cache = TINY if plan.compiles_for_longer_than_it_runs(largest) else SMALL
     if Lanes not in map(type, leaves):
-        rows, *totals = cache.call(function, *args)
+        rows, *totals = user_code.launch(cache, function, *args)
         return Found(rows, *jax.tree.map(_for_steering, totals))
     axes = Static((function, tuple(0 if type(leaf) is Lanes else None for leaf in leaves)))
-    rows, *totals = cache.call(_over_lanes, axes, jax.tree.map(_values, args))
+    rows, *totals = user_code.launch(cache, _over_lanes, axes, jax.tree.map(_values, args))
     return jax.tree.map(Lanes, Found(rows, *jax.tree.map(_for_steering, totals)))
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from jaxlogit._src.execution import with_jax
+from jaxlogit._src.execution.manual_axes import as_on_one_device
 from jaxlogit._src.execution.namespace import using
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ class Static:
     """An argument that picks the program, as a model does."""
 
     value: Any
+    calls_user_code: bool = False
 
 
 class Cache:
@@ -41,7 +43,7 @@ class Cache:
             self._jitted, self._held = {}, 0
         if (jitted := self._jitted.get(function)) is None:
             jitted = self._jitted[function] = jax.jit(
-                _traceable(function), compiler_options=self._options
+                traceable(function), compiler_options=self._options
             )
         before = Cache._compilations
         try:
@@ -69,17 +71,18 @@ LARGE = Cache(16)
 """For programs with a solver's loop in them, which hold up to about 1,500."""
 
 
-def whole_program(function: Callable[..., T], *args: Any, cache: Cache | None = LARGE) -> T:
-    """`function(*args)` as one program. A static argument that holds a tracer rules out a cache."""
-    if cache is not None:
-        return cache.call(function, *args)
+def once(function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)` as a program that is not kept, which suits one with user code in it."""
     leaves, structure = jax.tree.flatten(args)
-    traceable = _traceable(function)
-    return jax.jit(lambda leaves: traceable(*jax.tree.unflatten(structure, leaves)))(leaves)
+    traced = traceable(function, has_user_code=True)
+    return jax.jit(lambda leaves: traced(*jax.tree.unflatten(structure, leaves)))(leaves)
 
 
-def _traceable(function: Callable[..., T]) -> Callable[..., T]:
-    """With `xp` as JAX, and any Explicit axes left to the compiler."""
+def traceable(function: Callable[..., T], has_user_code: bool = False) -> Callable[..., T]:
+    """With `xp` as JAX, any Explicit axes left to the compiler, and any Manual ones hidden."""
+
+    def local(*args: Any) -> T:
+        return as_on_one_device(function, args, has_user_code)
 
     def traced(*args: Any) -> T:
         args = jax.tree.map(jnp.asarray, args)  # under `disable_jit`, nothing else converts them
@@ -88,12 +91,10 @@ def _traceable(function: Callable[..., T]) -> Callable[..., T]:
                 mesh = jax.typeof(leaf).sharding.mesh
                 if mesh.explicit_axes:
                     replicated = NamedSharding(mesh, PartitionSpec())
-                    partitioned = auto_axes(
-                        function, axes=mesh.explicit_axes, out_sharding=replicated
-                    )
+                    partitioned = auto_axes(local, axes=mesh.explicit_axes, out_sharding=replicated)
                     with jax.sharding.use_abstract_mesh(mesh):
                         return partitioned(*args)
-            return function(*args)
+            return local(*args)
 
     traced.__name__ = function.__name__
     return traced

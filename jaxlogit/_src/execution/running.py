@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import jax
@@ -12,8 +12,10 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jaxlogit._src.execution import plan, with_jax, with_numpy
+from jaxlogit._src.execution.boundary import refuse_if_forked
 from jaxlogit._src.execution.namespace import using, xp
-from jaxlogit._src.execution.programs import LARGE, SMALL, Cache, whole_program
+from jaxlogit._src.execution.programs import LARGE, SMALL, Cache, once
+from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code, new_call
 from jaxlogit._src.execution.with_lanes import Lanes
 
 T = TypeVar("T")
@@ -74,23 +76,28 @@ def _on_devices(tree: Any) -> list[jax.Array]:
 
 
 @contextmanager
-def on_host(home: Any = None) -> Iterator[None]:
-    # The steering meets infinity and NaN on purpose, as traced code does, and means its transfers.
-    quiet, transfers = np.errstate(all="ignore"), jax.transfer_guard("allow")
-    with using(with_numpy), quiet, transfers, jax.core.eval_context():
+def on_host(home: Any = None, has_user_code: bool = True) -> Iterator[None]:
+    # The steering meets infinity and NaN on purpose, as traced code does.
+    quiet = np.errstate(all="ignore")
+    with using(with_numpy), quiet, new_call(has_user_code), jax.core.eval_context():
         xp.home = home
         yield
 
 
-def run(
-    function: Callable[..., T], *args: Any, host: bool = True, cache: Cache | None = LARGE
-) -> T:
+def run(function: Callable[..., T], *args: Any, host: bool = True, cache: Cache = LARGE) -> T:
     """`function(*args)`: steered from the host if that is possible and `host`, or else traced."""
-    if not (host and cache and is_plain(args)):
-        return whole_program(function, *args, cache=cache)
+    has_user_code = holds_user_code(args)
+    if host and is_plain(args):
+        with suppress(ClosesOverTracer):  # which shows only once the user's function is traced
+            return _from_host(function, args, has_user_code)
+    refuse_if_forked()
+    return once(function, *args) if has_user_code else cache.call(function, *args)
+
+
+def _from_host(function: Callable[..., T], args: Any, has_user_code: bool) -> T:
     home = home_of(args)
     if not isinstance(home, NamedSharding):
-        with on_host(home):
+        with on_host(home, has_user_code):
             return as_results(function(*args), home)
 
     # Kernels leave it to the compiler how what they find is spread.
@@ -101,7 +108,7 @@ def run(
             return a
         return jax.device_put(a, NamedSharding(mesh, a.sharding.spec))
 
-    with on_host(NamedSharding(mesh, PartitionSpec())), jax.set_mesh(mesh):
+    with on_host(NamedSharding(mesh, PartitionSpec()), has_user_code), jax.set_mesh(mesh):
         found = function(*jax.tree.map(on_auto_axes, args))
     return jax.device_put(found, home)
 

@@ -14,6 +14,7 @@ from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arrays import by_row, divide, epsilon
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params, Result, Status
+from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import branch
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.host import naming
@@ -168,6 +169,7 @@ def _lane_by_lane(settings: Settings, problem: _Problem) -> _Findings:
         mapped = custom_vmap(one)
 
         @mapped.def_vmap
+        @in_standard_modes
         def loop(size: int, batched: list[Any], problem: _Problem) -> tuple[Any, Any]:
             def lane(index: Array) -> _Findings:
                 own = jax.tree.map(lambda a, b: a[index] if b else a, problem, batched[0])
@@ -182,7 +184,9 @@ def _lane_by_lane(settings: Settings, problem: _Problem) -> _Findings:
 
 
 _lane_by_lane.defjvp(
-    lambda settings, *along: jax.jvp(partial(_staged, _with_safeguards, settings), *along)
+    in_standard_modes(
+        lambda settings, *along: jax.jvp(partial(_staged, _with_safeguards, settings), *along)
+    )
 )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.types import Result
+from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.inference import printing
@@ -43,10 +44,12 @@ class Estimates:
     def names(self) -> tuple[str, ...]:
         return self._labels.terms
 
+    @in_standard_modes
     def to_frame(self) -> Any:
         """A pandas DataFrame with a row for each estimate, of every lane."""
         return printing.frame(self._labels, self.level.shape, self._columns())
 
+    @in_standard_modes
     def __getitem__(self, lane: Any) -> Self:
         if self.level.ndim == 0:
             raise TypeError("This table is one fit and has no lanes: use its attributes.")
@@ -54,6 +57,7 @@ class Estimates:
         lanes = range(len(self.level))[lane] if isinstance(lane, int) else lane
         return jax.tree.map(lambda leaf: leaf[lanes], self)
 
+    @in_standard_modes
     def __repr__(self) -> str:
         name = type(self).__name__
         if not printing.is_printable(self):

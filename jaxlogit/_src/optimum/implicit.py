@@ -19,6 +19,7 @@ from jaxlogit._src.basics.arrays import along_rows, epsilon
 from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.design.design import Design
+from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import by_sharing, select
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.optimum.methods import choose_method
@@ -45,6 +46,7 @@ def _optimum(
 
 
 @partial(_optimum.defjvp, symbolic_zeros=True)
+@in_standard_modes
 def _optimum_jvp(settings: Settings, primals: Any, tangents: Any) -> tuple[Any, Any]:
     # Calling `_optimum` again is what makes this rule differentiable in its turn.
     params, loss = _optimum(settings, *primals)

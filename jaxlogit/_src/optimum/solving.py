@@ -90,7 +90,7 @@ def _solve(
         sample = starting_sample(objective, lanes_share_X)
     start = objective.evaluate(theta) if sample is None else warm_start(objective, sample, theta)
     judge = GapCertificate.of(objective, controls.tol, controls.solver is not None)
-    recorder = Recorder(settings.history, settings.fingerprint)
+    recorder = Recorder(settings.history)
 
     def search(objective: Objective, start: Point, n_iter: Any, wanted: Any = np.True_) -> Outcome:
         solver, build, first_round = choose_method(objective, controls.solver, lanes_share_X)
@@ -159,7 +159,7 @@ def _solve_each_class(
 
     records = jax.tree.map(hold_last, each.history)
     if callable(settings.history):
-        recorder = Recorder(settings.history, settings.fingerprint)
+        recorder = Recorder(settings.history)
         records = _apply_to_first(recorder, replace(records, model=objective.model), n_iter + 1)
     elif settings.history:
         records = records.sum(axis=-1)

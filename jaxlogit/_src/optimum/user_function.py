@@ -1,19 +1,20 @@
 """A user's own function as a problem for the solvers, judged by its gradient's norm."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import divide, epsilon, norm
 from jaxlogit._src.basics.factorizations import eigh
 from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.manual_axes import Untouched, call_user
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.running import platform_of
 from jaxlogit._src.problem.objective import Point
@@ -34,12 +35,12 @@ class Scaling(Preconditioner):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class UserFunction:
-    args: Any
+    args: Untouched
     fun: Callable[..., Array] = field(metadata={"static": True})
-    fingerprint: Hashable | None = field(metadata={"static": True})
     structure: Any = field(metadata={"static": True})
     shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
 
+    calls_user_code = True
     convex = False
     work = 2**20
     """Unknown. At this guess, a launch takes 32 steps."""
@@ -59,7 +60,7 @@ class UserFunction:
     params = as_tree
 
     def __call__(self, theta: Array) -> Array:
-        return self.fun(self.as_tree(theta), *self.args)
+        return call_user(lambda params: self.fun(params, *self.args.values), self.as_tree(theta))
 
     def evaluate(self, theta: Array) -> Point:
         theta = xp.rounded(theta)
@@ -67,6 +68,14 @@ class UserFunction:
 
     def hessian(self, point: Point) -> Operator:
         return lambda direction: _hessian_times(self, point.theta, direction).sums
+
+    def has_second_derivative(self, theta: Array) -> bool:
+        """Whether JAX can take it. It cannot, for one, of a gradient from a callback."""
+        try:
+            jax.eval_shape(lambda: _exact_hessian(self, theta)(theta))
+        except (TypeError, ValueError, NotImplementedError):
+            return False
+        return True
 
     def newton_scaling(self, point: Point) -> Scaling:
         """The Hessian with its eigenvalues made positive, so that every step descends."""
@@ -86,9 +95,35 @@ def _value_and_gradient(function: UserFunction, theta: Array) -> Found:
 
 @kernel
 def _hessian_times(function: UserFunction, theta: Array, direction: Array) -> Found:
-    return Found(sums=xp.stop_gradient(jax.jvp(jax.grad(function), (theta,), (direction,))[1]))
+    times = _exact_hessian if function.has_second_derivative(theta) else _hessian_by_differences
+    return Found(sums=xp.stop_gradient(times(function, theta)(direction)))
 
 
 @kernel
 def _hessian(function: UserFunction, theta: Array) -> Found:
-    return Found(sums=xp.stop_gradient(jax.hessian(function)(theta)))
+    identity = xp.eye(len(theta), dtype=theta.dtype)
+    if function.has_second_derivative(theta):
+        hessian = jax.vmap(_exact_hessian(function, theta))(identity)
+    else:
+        # A callback need not have a `vmap`.
+        hessian = lax.map(_hessian_by_differences(function, theta), identity)
+    return Found(sums=xp.stop_gradient(hessian))
+
+
+def _exact_hessian(function: UserFunction, theta: Array) -> Operator:
+    """In reverse mode, which is the only one that a `custom_vjp` has."""
+    pull_back = jax.vjp(jax.grad(function), theta)[1]
+    return lambda direction: pull_back(direction)[0]
+
+
+def _hessian_by_differences(function: UserFunction, theta: Array) -> Operator:
+    def times(direction: Array) -> Array:
+        # No parameter moves by more than this share of its size, or of 1. At the cube root of
+        # epsilon, a central difference loses as much to rounding as to truncation.
+        largest_share = (xp.abs(direction) / xp.maximum(xp.abs(theta), 1)).max()
+        step = divide(epsilon() ** (1 / 3), largest_share)
+        ends = xp.stack([theta + step * direction, theta - step * direction])
+        ahead, behind = lax.map(jax.grad(function), ends)
+        return divide(ahead - behind, 2 * step)
+
+    return times

@@ -1,7 +1,6 @@
 """The numbers that define one problem, in the user's own units."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import reduce
 from operator import and_
@@ -40,8 +39,10 @@ class Settings:
     own_units: bool = False
     """The solver acts on the user's own parameters."""
     penalizes_all: bool = False
-    fingerprint: Hashable | None = ()
-    """Of the user's functions: see `closures.fingerprint`."""
+
+    @property
+    def calls_user_code(self) -> bool:
+        return callable(self.history)
 
 
 def floats(tree: Any) -> Any:

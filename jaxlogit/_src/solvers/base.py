@@ -1,6 +1,5 @@
 """What the driver asks of a solver, and what a solver may ask of a problem."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -82,6 +81,7 @@ class Solver:
         """Whether its traced settings can be used."""
         return np.True_
 
-    def user_code(self) -> Callable[[Any], Any] | None:
-        """A function of the parameters that calls whatever functions the user supplied."""
-        return None
+    @property
+    def calls_user_code(self) -> bool:
+        """Whether it holds a user's function, which it must call through `call_user`."""
+        return False

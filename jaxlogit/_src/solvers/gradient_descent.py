@@ -1,6 +1,5 @@
 """Gradient descent, exactly as in the textbook."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +9,7 @@ from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.manual_axes import call_user
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
@@ -39,7 +39,7 @@ class GradientDescent(Solver):
     def step(
         self, problem: Problem, point: Point, state: Array, preconditioner: Preconditioner
     ) -> Step:
-        rate = self.learning_rate(state) if callable(self.learning_rate) else self.learning_rate
+        rate = call_user(self.learning_rate, state) if self.calls_user_code else self.learning_rate
         rate = lax.stop_gradient(jnp.asarray(rate, point.theta.dtype))
         if self.normalize:
             rate = divide(rate, jnp.linalg.norm(point.gradient))
@@ -52,8 +52,9 @@ class GradientDescent(Solver):
         rate = xp.rounded(self.learning_rate)
         return (rate >= 0) & (rate < jnp.inf)
 
-    def user_code(self) -> Callable[[Any], Any] | None:
-        return (lambda _: self.learning_rate(0)) if callable(self.learning_rate) else None
+    @property
+    def calls_user_code(self) -> bool:
+        return callable(self.learning_rate)
 
     def tree_flatten(self) -> tuple[tuple[Any], tuple[Any, bool]]:
         if callable(self.learning_rate):

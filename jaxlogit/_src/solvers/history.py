@@ -1,6 +1,5 @@
 """What a search records of each iteration."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.manual_axes import call_user
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.solvers.base import Problem
 
@@ -21,8 +21,10 @@ PARAMS = object()
 class Recorder:
     history: Any = False
     """True for the objective, or a function of the parameters."""
-    fingerprint: Hashable | None = ()
-    """Of the user's functions, the solver's among them."""
+
+    @property
+    def calls_user_code(self) -> bool:
+        return callable(self.history)
 
     def entry(self, problem: Problem, theta: Array, value: Array) -> Any:
         if isinstance(self.history, bool):
@@ -37,7 +39,8 @@ class Recorder:
 @kernel
 def _apply(recorder: Recorder, params: Any) -> Found:
     """As constant floats, which can be padded with NaN."""
-    return Found(sums=xp.stop_gradient(jax.tree.map(xp.rounded, recorder.history(params))))
+    entry = call_user(recorder.history, params)
+    return Found(sums=xp.stop_gradient(jax.tree.map(xp.rounded, entry)))
 
 
 def begin(entry: Any, length: int) -> Any:

@@ -1,6 +1,7 @@
 """Any optax transformation as a solver, on all rows or on minibatches."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.manual_axes import call_user, from_user
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 
@@ -19,7 +21,8 @@ class Optax(Solver):
     """An optax `transformation`, step for step as in a hand-written loop over your parameters.
 
     With `batch_size`, an iteration is an epoch of minibatches, shuffled by `key`. Without it,
-    the transformation itself can be passed as `solver`.
+    the transformation itself can be passed as `solver`. Of `optax.lookahead`'s two sets of
+    parameters, the fast ones are judged and returned.
     """
 
     transformation: Any = field(metadata={"static": True})
@@ -42,9 +45,15 @@ class Optax(Solver):
     def default_max_iter(self) -> int:
         return 10_000 if self.batch_size is None else 100
 
+    @property
+    def calls_user_code(self) -> bool:
+        return True
+
     def init(self, problem: Problem, point: Point) -> tuple[Any, Array]:
-        state = self.transformation.init(problem.as_tree(point.theta))
-        return lax.stop_gradient(state), jnp.int32(0)
+        params = problem.as_tree(point.theta)
+        slow = params if _looks_ahead(self.transformation, params) else None
+        state = _call(self.transformation.init, _as_optax_holds(params, slow))
+        return lax.stop_gradient((state, slow)), jnp.int32(0)
 
     def step(
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
@@ -58,36 +67,27 @@ class Optax(Solver):
             )
         return Step(problem.evaluate(theta), (memory, epoch + 1), jnp.ones((), bool))
 
-    def user_code(self) -> Callable[[Any], Any]:
-        def one_update(params: Any) -> Any:
-            def value_fn(params: Any) -> Array:
-                return jnp.asarray(sum(jnp.sum(leaf) for leaf in jax.tree.leaves(params)))
-
-            state = self.transformation.init(params)
-            return self._optax_update(params, value_fn(params), params, state, value_fn)
-
-        return one_update
-
-    def _optax_update(
-        self, params: Any, value: Array, gradient: Any, state: Any, value_fn: Callable[..., Array]
-    ) -> tuple[Any, Any]:
+    def _update(self, problem: Problem, point: Point, memory: Any) -> tuple[Array, Any]:
         import optax  # Here, because importing it takes as long as compiling a fit.
 
-        updates, state = optax.with_extra_args_support(self.transformation).update(
-            gradient, state, params, value=value, grad=gradient, value_fn=value_fn
-        )
-        return optax.apply_updates(params, updates), state
-
-    def _update(self, problem: Problem, point: Point, state: Any) -> tuple[Array, Any]:
         def value_fn(params: Any) -> Array:
             # One pass gives the value and its gradient, so no derivative goes through the pass.
-            theta = problem.from_tree(params)
+            theta = problem.from_tree(from_user(params))
             at = problem.evaluate(lax.stop_gradient(theta))
             return at.value + jnp.sum(at.gradient * (theta - at.theta))
 
-        params, gradient = problem.as_tree(point.theta), problem.as_tree(point.gradient)
-        params, state = self._optax_update(params, point.value, gradient, state, value_fn)
-        return lax.stop_gradient((problem.from_tree(params), state))
+        (state, slow), gradient = memory, problem.as_tree(point.gradient)
+        params = _as_optax_holds(problem.as_tree(point.theta), slow)
+        extra = {"value": point.value, "grad": gradient, "value_fn": value_fn}
+        if _holds(state, optax.contrib.SAMState):  # it refuses those, and line searches refuse this
+            extra = {"grad_fn": lambda params, _: jax.grad(value_fn)(params)}
+        update = optax.with_extra_args_support(self.transformation).update
+        updates, state = _call(update, gradient, state, params, **extra)
+        if (shapes := jax.tree.map(jnp.shape, updates)) != jax.tree.map(jnp.shape, params):
+            raise _refusal(f"Its updates have the shapes {shapes}, unlike the parameters")
+        params = optax.apply_updates(params, updates)
+        params, slow = (params, None) if slow is None else (params.fast, params.slow)
+        return lax.stop_gradient((problem.from_tree(params), (state, slow)))
 
     def _epoch(
         self, objective: Objective, theta: Array, state: Any, epoch: Array, batch_size: int
@@ -104,3 +104,41 @@ class Optax(Solver):
             return self._update(batch, batch.evaluate(carried[0]), carried[1]), None
 
         return lax.scan(visit, (theta, state), batches)[0]
+
+
+def _as_optax_holds(params: Any, slow: Any) -> Any:
+    import optax
+
+    return params if slow is None else optax.LookaheadParams(fast=params, slow=slow)
+
+
+def _looks_ahead(transformation: Any, params: Any) -> bool:
+    """Whether `optax.lookahead` is in it, which only its state shows."""
+    import optax
+
+    # Lookahead logs a warning unless it is given a pair. Others may refuse one, as a mask does.
+    with suppress(Exception):
+        state = jax.eval_shape(lambda: transformation.init(_as_optax_holds(params, params)))
+        return _holds(state, optax.LookaheadState)
+    return False
+
+
+def _holds(state: Any, kind: type) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+def _call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    try:
+        # Not with their true types, which inside `shard_map` optax's line searches refuse.
+        return call_user(lambda: function(*args, **keywords))
+    except Exception as error:
+        raise _refusal(f"It raised {error!r}") from error
+
+
+def _refusal(cause: str) -> TypeError:
+    return TypeError(
+        f"This optax transformation cannot be a solver. {cause}. A solver is given the parameters "
+        "(in a fit, as `Params`), their one gradient, and the keywords `value`, `grad` and "
+        "`value_fn`. Use another, or write your own loop over `jaxlogit.loss`."
+    )

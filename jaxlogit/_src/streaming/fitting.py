@@ -110,7 +110,7 @@ def fit_stream(
             if bar is not None:
                 bar.set_postfix(loss=float(range_over_lanes(loss, loss)[1]))
 
-        settings = as_it_stands(settings, inputs, controls)
+        settings = as_it_stands(settings, inputs)
         objective = StreamObjective.of(settings, floats(inputs._replace(X=None)), source, found)
         result, causes = as_results(solve(settings, objective, controls, tick))
     report(settings, summary, controls, result, causes, source.names)

@@ -84,23 +84,15 @@ def cross_validate(
     """
     settings, inputs, controls = prepare_grid(X, y, l2, l1, options)
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
-    score = as_metric(metric, settings.model).score
+    as_metric(metric, settings.model)  # refuses a wrong one before any work
     numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)
-
-    def call_metric() -> Array:
-        n = len(inputs.y)
-        logits = jnp.zeros((n, *settings.model.logit_shape))
-        return score(_labels(settings.model, jnp.zeros(inputs.y.shape)), logits, jnp.ones(n))
-
-    user_code = call_metric if callable(metric) else None
     found = fitting.run(
         _cross_validate,
         settings,
         inputs,
         controls,
         numbers,
-        Static((n_folds, metric)),
-        user_code=user_code,
+        Static((n_folds, metric), callable(metric)),
     )
     report_lanes(settings, inputs, controls, found.fits.status, X)
     _report_undefined_scores(found, metric)
@@ -156,7 +148,7 @@ def _cross_validate(
     inputs = inputs.staged(settings, n_folds * (size if inputs.l1 is None else 1), "whole")
     folds = inputs.X.fill(xp.asarray(given), -1)
     # The user's own function may count on the number of rows.
-    how = Static((metric, len(given) if callable(metric) else None))
+    how = Static((metric, len(given) if callable(metric) else None), callable(metric))
 
     def training(fold: Array) -> Inputs:
         return inputs._replace(weights=_training_weights(inputs.weights, folds, fold))

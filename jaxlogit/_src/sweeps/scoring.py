@@ -11,6 +11,7 @@ from jax import Array
 from jaxlogit import metrics
 from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.basics.models import Model
+from jaxlogit._src.execution.manual_axes import call_user
 from jaxlogit._src.execution.namespace import xp
 
 
@@ -72,7 +73,7 @@ def as_metric(metric: Any, model: Model) -> Metric:
             f"Pass its name instead: one of {list(_NAMED)}."
         )
     if callable(metric):
-        return Metric(metric, 1)
+        return Metric(partial(call_user, metric), 1)
     if metric not in _NAMED:
         raise ValueError(
             f"`metric` must be one of {list(_NAMED)} or a function `fn(y, logits, weights)` for "

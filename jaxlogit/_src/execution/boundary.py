@@ -1,0 +1,81 @@
+"""What every public function does first: it sets JAX's modes, and checks that JAX can run."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax._src.xla_bridge import backends_are_initialized  # JAX has no public way to ask
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MODES: list[tuple[Any, str]] = [
+    (jax.numpy_rank_promotion, "allow"),
+    (jax.numpy_dtype_promotion, "standard"),
+    (jax.transfer_guard_host_to_device, "allow"),
+    (jax.transfer_guard_device_to_device, "allow"),
+    (jax.transfer_guard_device_to_host, "allow"),
+]
+"""The library means its broadcasts, its promotions and its transfers."""
+
+
+def in_standard_modes(function: Callable[P, T]) -> Callable[P, T]:
+    """For public functions, and for custom rules, which JAX may trace after those have returned."""
+
+    @wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> T:
+        changes = [mode(wanted) for mode, wanted in _MODES if mode.value not in (wanted, None)]
+        if not changes:
+            return function(*args, **keywords)
+        with ExitStack() as stack:
+            for change in changes:
+                stack.enter_context(change)
+            return function(*args, **keywords)
+
+    return call
+
+
+class _Fork:
+    had_started = False
+    """JAX had, at this process's latest fork."""
+    # A child may import this after its fork. A JAX that started here would have made threads.
+    lost_threads = backends_are_initialized() and len([*Path("/proc/self/task").glob("*")]) == 1
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(
+        before=lambda: setattr(_Fork, "had_started", backends_are_initialized()),
+        after_in_child=lambda: setattr(_Fork, "lost_threads", _Fork.had_started),
+    )
+
+
+def refuse_if_forked() -> None:
+    if _Fork.lost_threads:
+        raise RuntimeError(
+            "This process was forked after JAX had started, so JAX's threads are gone and the call "
+            "would hang. Start workers with `multiprocessing.get_context('spawn')`, or fork before "
+            "the first use of JAX."
+        )
+
+
+def _needing_threads(function: Callable[P, T]) -> Callable[P, T]:
+    @wraps(function)
+    def call(*args: P.args, **keywords: P.kwargs) -> T:
+        refuse_if_forked()
+        return function(*args, **keywords)
+
+    return call
+
+
+def guard_exports(module: dict[str, Any], work_in_a_fork: Collection[str]) -> None:
+    """Puts the boundary around each function in the `__all__` of a module's `globals()`."""
+    for name in module["__all__"]:
+        if inspect.isfunction(function := module[name]):
+            function = function if name in work_in_a_fork else _needing_threads(function)
+            module[name] = in_standard_modes(function)
+            module[name].__module__ = module["__name__"]  # where pickle will look for it

@@ -1,0 +1,132 @@
+"""Inside `shard_map`, where a value's type names the mesh axes along which it varies.
+
+A loop must keep its state's type, so one that starts from constants and then reads a device's own
+data is refused. No program here talks between devices, so it is traced as for one device: its
+arguments shed their axes, and its results get them all back. Users' functions see the true types.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import starmap
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+T = TypeVar("T")
+
+
+class Untouched(NamedTuple):
+    """Arguments that only a user's function reads. They keep their types, as for its `psum`."""
+
+    values: Any
+
+
+class _Program(threading.local):
+    shed: frozenset[Any] = frozenset()
+    """Every value varies along these axes, whatever its type says."""
+    met: frozenset[Any] = frozenset()
+    """The axes along which the results of users' functions have varied."""
+
+
+_program = _Program()
+
+
+def as_on_one_device(function: Callable[..., T], args: Any, has_user_code: bool) -> T:
+    """`function(*args)`."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return function(*args)
+
+    def shedding(axes: frozenset[Any]) -> tuple[T, frozenset[Any]]:
+        with _tracing(axes):
+            return _restore(function(*_shed(args, axes)), axes), _program.met
+
+    axes = [_varying(args)]
+    if has_user_code:  # which may close over a device's own values
+        jax.eval_shape(lambda: axes.append(shedding(axes[0])[1]))
+    return shedding(frozenset().union(*axes))[0]
+
+
+def call_user(function: Callable[..., T], *args: Any) -> T:
+    """Every call of a user's function goes through here. `args` get their true types."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return function(*args)
+    found = function(*_restore(args, _program.shed))
+    _program.met |= _varying(found)
+    return _shed(found, _program.shed | _varying(found))
+
+
+def from_user(tree: T) -> T:
+    """What a user's function hands to one of ours."""
+    return _shed(tree, _varying(tree))
+
+
+def with_constants_shed(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
+    """For `custom_linear_solve`, which goes wrong if only some of what it reads has axes."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return function
+    traced = jax.make_jaxpr(function)(example)
+    constants = [(from_user(constant), _varying(constant)) for constant in traced.consts]
+    return lambda a: jax.core.eval_jaxpr(traced.jaxpr, [*starmap(_restore, constants)], a)[0]
+
+
+@contextmanager
+def _tracing(shed: frozenset[Any]) -> Iterator[None]:
+    outer = _program.shed, _program.met
+    _program.shed, _program.met = shed, frozenset()
+    try:
+        yield
+    finally:
+        _program.shed, _program.met = outer
+
+
+def _is_untouched(node: Any) -> bool:
+    return isinstance(node, Untouched)
+
+
+def _varying(tree: Any) -> frozenset[Any]:
+    arrays = filter(_is_array, jax.tree.leaves(tree, _is_untouched))
+    return frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in arrays))
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype")
+
+
+def _each_array(change: Callable[[Any], Any], tree: T, axes: frozenset[Any]) -> T:
+    if not axes:
+        return tree
+    return jax.tree.map(lambda a: change(a) if _is_array(a) else a, tree, is_leaf=_is_untouched)
+
+
+def _shed(tree: T, axes: frozenset[Any]) -> T:
+    def shed(a: Any) -> Any:
+        # The transpose of this cast adds up the devices' derivatives to a value that they share.
+        a = lax.pcast(a, tuple(axes - _varying(a)), to="varying")
+        return _retype.bind(a, varying=frozenset())
+
+    return _each_array(shed, tree, axes)
+
+
+def _restore(tree: T, axes: frozenset[Any]) -> T:
+    return _each_array(partial(_retype.bind, varying=axes), tree, axes)
+
+
+_retype = Primitive("retype")
+"""Changes only a type. Unlike `lax.pcast` it can drop axes, and its transpose is no `psum`."""
+_retype.def_impl(lambda a, varying: a)
+_retype.def_abstract_eval(
+    lambda a, varying: a.update(
+        sharding=a.sharding.update(mesh=jax.sharding.get_abstract_mesh()),
+        manual_axis_type=a.manual_axis_type.update(varying=varying),
+    )
+)
+ad.deflinear2(
+    _retype, lambda back, a, varying: [_retype.bind(back, varying=a.aval.manual_axis_type.varying)]
+)
+batching.defvectorized(_retype)
+mlir.register_lowering(_retype, lambda context, a, varying: [a])
