@@ -21,7 +21,7 @@ from jaxlogit._src.problem.inputs import floats
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
 from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.solvers.lbfgs import LBFGS
-from jaxlogit._src.stopping.certificate import TakenOnTrust
+from jaxlogit._src.stopping.verdict import TakenOnTrust
 
 
 def minimize(

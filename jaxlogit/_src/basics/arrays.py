@@ -43,6 +43,12 @@ def norm(a: Array) -> Array:
     return xp.sqrt(xp.inner(a, a))
 
 
+def power_of_two(size: Array) -> Array:
+    """The largest that `size` reaches, within float32's range."""
+    clipped = xp.clip(size, 2.0**-100, 2.0**127).astype(np.float32)
+    return (clipped.view(np.int32) & 0x7F800000).view(np.float32).astype(size.dtype)
+
+
 def by_row(a: Array) -> Array:
     """The largest value in each row of `a`, which may have a class axis."""
     return a if a.ndim == 1 else a.max(axis=1)

@@ -73,6 +73,21 @@ class Model:
         """The diagonal of each row's Hessian in logit space."""
         return curvature
 
+    def limit_move(self, z: Array, dz: Array) -> Array:
+        """`dz`, cut so that the slopes which it predicts are half-way inside their range."""
+        return dz
+
+    def lasting(self, z: Array, reach: Array) -> tuple[Any, Array]:
+        """A factor and logits, whose curvature the slopes have room for: see the derivation.
+
+        `reach` is each row's weight over four times the gap that is to be shown.
+        """
+        return 1.0, z
+
+    def largest_curvature(self, z: Array, y: Array, error: Array) -> Array:
+        """Of each row, along moves of at most 1 in each logit, within `error` of `z`."""
+        return self.curvature(z, y)
+
     def targets(self, y: Array) -> Array:
         """`y` in the shape of the logits."""
         return y
@@ -129,6 +144,16 @@ class Classifier(Model):
             chosen, unknown = z.argmax(axis=-1), jnp.isnan(z).any(axis=-1)
         return jnp.where(unknown, -1, chosen).astype(jnp.int32)
 
+    def limit_move(self, z: Array, dz: Array) -> Array:
+        return jnp.clip(dz, -0.5 / links.sigmoid(-z), 0.5 / links.sigmoid(z))
+
+    def lasting(self, z: Array, reach: Array) -> tuple[Any, Array]:
+        no, yes = (_lasting_log_mass(-links.binary_cross_entropy(z, y), reach) for y in (0, 1))
+        return jnp.exp(no) + jnp.exp(yes), yes - no
+
+    def largest_curvature(self, z: Array, y: Array, error: Array) -> Array:
+        return jnp.minimum(jnp.exp(error - jnp.abs(z)), 0.25)
+
     def class_targets(self, y: Array) -> Array:
         """With a column for each class."""
         return xp.stack([1 - y, y], axis=-1)
@@ -152,6 +177,11 @@ class Classifier(Model):
     def margins(self, z: Array, y: Array) -> Array:
         """How far the label's logit is ahead of each other class. Separation makes it grow."""
         return xp.where(y == 1, z, xp.where(y == 0, -z, -xp.abs(z)))
+
+
+def _lasting_log_mass(log_p: Array, reach: Array) -> Array:
+    """The logarithm of `min(p, reach * p**2)`, finite even where `reach` is 0."""
+    return log_p + jnp.minimum(log_p + jnp.log(jnp.maximum(reach, 1e-30)), 0)
 
 
 @dataclass(frozen=True)
@@ -254,6 +284,21 @@ class Softmax(_Multiclass):
         likely = curvature > 0.75
         rest = xp.where(likely, 0, curvature).sum(axis=-1, keepdims=True)
         return curvature * xp.where(likely, rest, 1 - curvature)
+
+    def limit_move(self, z: Array, dz: Array) -> Array:
+        p = links.softmax(z)
+        # Cutting class by class spares the others. It shifts the mean, so it leaves a little room.
+        move = links.log_softmax_tangent(p, jnp.maximum(links.log_softmax_tangent(p, dz), -0.4))
+        return move / jnp.maximum(-2 * move.min(axis=-1, keepdims=True), 1)
+
+    def lasting(self, z: Array, reach: Array) -> tuple[Any, Array]:
+        log_mass = _lasting_log_mass(links.log_softmax(z), reach[:, None])
+        return jnp.exp(log_mass).sum(axis=-1), log_mass
+
+    def largest_curvature(self, z: Array, y: Array, error: Array) -> Array:
+        leads = jnp.arange(self.k) == z.argmax(axis=-1, keepdims=True)
+        odds = jnp.exp(z - z.max(axis=-1, keepdims=True) + 2 * error[:, None])
+        return jnp.minimum(4 * jnp.where(leads, 0, odds).sum(axis=-1), 1)
 
     def valid_labels(self, y: Array) -> Array:
         in_range = super().valid_labels(y)

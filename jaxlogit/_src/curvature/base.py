@@ -1,7 +1,6 @@
 """What every kind of preconditioner offers."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jax import Array
 
@@ -11,17 +10,12 @@ from jaxlogit._src.problem.objective import Point
 class Preconditioner:
     """An approximation `M` of the Hessian at one point: a frozen dataclass and a pytree."""
 
-    @property
-    def inflation(self) -> Any:
-        """The sum of the variance inflation factors, which magnify a gradient's rounding."""
-        return 0.0
-
     def solve(self, r: Array) -> Array:
         """`M^-1 r`."""
         raise NotImplementedError
 
     def bound(self, r: Array) -> Array:
-        """A cautious value of `r @ H^-1 @ r / 2`: the gap that a gradient `r` leaves."""
+        """A cautious guess at `r @ H^-1 @ r / 2`, the gap that a gradient `r` leaves."""
         raise NotImplementedError
 
     def by_columns(self, r: Array) -> Array:

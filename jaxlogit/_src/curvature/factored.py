@@ -1,8 +1,7 @@
-"""The Hessian itself, by Cholesky, from all rows or from a sample of them."""
+"""Cholesky factors of the Hessian, one a class, from all rows or from a sample of them."""
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,13 +12,13 @@ from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.sampling import draw_rows, row_importance
 from jaxlogit._src.design.design import take_rows
 from jaxlogit._src.design.whitening import Whitening, least_damped, whiten
-from jaxlogit._src.execution.control import surely, vmap
+from jaxlogit._src.execution.control import vmap
 from jaxlogit._src.execution.kernels import cheap_row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Centring, Objective, Point
 
 # The Hessian is taken to be at least this share of its stand-in.
-EXACT_TRUST, _COUPLED_TRUST, _SAMPLED_TRUST = 0.5, 0.1, 0.05
+EXACT_TRUST, _SAMPLED_TRUST = 0.5, 0.05
 _BY_CLASS_TRUST = 1e-3
 """Of the data's curvature alone. The coupling that is left out cancels much of it."""
 _DAMPING = 0.1
@@ -34,7 +33,6 @@ class Factor(Preconditioner):
     centre: Centring
     factor: Array
     trust: float = field(metadata={"static": True})
-    inflation: Any = 0.0
 
     def solve(self, r: Array) -> Array:
         step = xp.matmul(self.factor, xp.cross(self.factor, self.centre(r).ravel()))
@@ -58,7 +56,6 @@ class ClassBlocks(Preconditioner):
     centre: Centring
     likely: Array
     cautious: Array
-    inflation: Any = 0.0
 
     def _whiten(self, factors: Array, r: Array) -> Array:
         return xp.matmul(self.centre(r).T[:, None, :], factors)
@@ -72,17 +69,11 @@ class ClassBlocks(Preconditioner):
         return (self._whiten(self.cautious, r) ** 2).sum() / 2
 
 
-def factored(objective: Objective, sample: int = 0, by_class: bool = False) -> Builder:
+def by_class(objective: Objective, sample: int) -> Builder:
     """From a `sample` of so many rows, if it is not 0."""
     importance = row_importance(objective, sample) if sample else None
 
     def build(point: Point) -> Preconditioner:
-        if not (sample or by_class):
-            basis = whiten(objective.gram_at(point), objective.penalty.l2)
-            if objective.model.coupled:
-                return _couple_classes(objective, point, basis)
-            return Factor(objective.centre, basis.vectors, EXACT_TRUST, basis.inflation)
-
         design, (variance, total, _) = objective.design, objective.curvature_at(point)
         gram, draft = partial(design.gram, total), None
         if sample:
@@ -94,7 +85,7 @@ def factored(objective: Objective, sample: int = 0, by_class: bool = False) -> B
         if objective.model.coupled:
             return _class_blocks(objective, point, basis, design.gram(variance, basis.vectors))
         trust = _SAMPLED_TRUST if sample else EXACT_TRUST
-        return Factor(objective.centre, basis.vectors, trust, basis.inflation)
+        return Factor(objective.centre, basis.vectors, trust)
 
     return build
 
@@ -121,19 +112,4 @@ def _class_blocks(
     floor = _DAMPING * norm(xp.cross(basis, point.gradient)) * xp.eye(width)
     both = xp.concatenate([data + floor, _BY_CLASS_TRUST * data]) + _ridge(objective, basis)
     factors = xp.matmul(basis, vmap(lambda matrix: least_damped(matrix)[0], both))
-    return ClassBlocks(objective.centre, factors[:k], factors[k:], whitening.inflation)
-
-
-def _couple_classes(objective: Objective, point: Point, whitening: Whitening) -> Factor:
-    """The whole softmax Hessian, likewise."""
-    basis, (width, k) = whitening.vectors, objective.shape
-    ridge = xp.eye(k)[:, None, :, None] * _ridge(objective, basis)[:, None]
-    if objective.sums == "hessian" and surely(has_digits(whitening.inflation)):
-        data = xp.matmul(basis.T, xp.matmul(point.sums.hessian, basis).reshape(k, width, -1))
-        data = data.reshape(k, width, k, width)
-    else:
-        data = objective.data_hessian(objective.curvature_at(point), basis)
-    hessian = (data + ridge).reshape(k * width, -1)
-    by_class = xp.matmul(basis, least_damped(hessian)[0].reshape(k, width, -1))
-    factor = by_class.swapaxes(0, 1).reshape(k * width, -1)
-    return Factor(objective.centre, factor, _COUPLED_TRUST, whitening.inflation)
+    return ClassBlocks(objective.centre, factors[:k], factors[k:])

@@ -57,6 +57,6 @@ def orthogonal(objective: Objective) -> Builder:
         kept = singular > 2 * ALIASED_EPSILONS * epsilon() * singular[0]
         stretch = divide(1, xp.where(kept, singular, 0))
         factor = scale[:, None] * right.T * stretch
-        return Factor(objective.centre, factor, EXACT_TRUST, (stretch**2).sum())
+        return Factor(objective.centre, factor, EXACT_TRUST)
 
     return build

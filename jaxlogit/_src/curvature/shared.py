@@ -6,7 +6,6 @@ under `vmap` it has no lane axis.
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -40,11 +39,6 @@ def _rescale(basis: Array, r: Array, units: Array) -> Found:
     return Found(sums=xp.matmul(basis, units * xp.cross(r, basis).T))
 
 
-@cheap_kernel
-def _overlap(squared_basis: Array, squares: Array, units: Array) -> Found:
-    return Found(sums=xp.inner(xp.cross(squares, squared_basis).T, units))
-
-
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class SharedBasis(Preconditioner):
@@ -55,7 +49,6 @@ class SharedBasis(Preconditioner):
     cautious: Array
     columns: Diagonal
     """The lane's own, which covers what the basis hides: wild cells and masked rows."""
-    inflation: Any = 0.0
 
     def solve(self, r: Array) -> Array:
         step = _rescale(self.basis, r, self.likely).sums
@@ -83,15 +76,12 @@ def shared(objective: Objective) -> Builder:
     data = (
         xp.maximum((basis != 0).any(axis=0) - xp.matmul(least, squared), 1e-6) / _TYPICAL_VARIANCE
     )
-    placed, squared = place((basis, squared))
+    placed = place(basis)
 
     def build(point: Point) -> Preconditioner:
-        total, _, squares = moments = objective.moments_at(point)
-        spread, held = along_rows(data, point.theta) * total, along_rows(ridge, point.theta)
+        moments = objective.moments_at(point)
+        spread, held = along_rows(data, point.theta) * moments[0], along_rows(ridge, point.theta)
         likely, cautious = divide(1, spread + held), divide(1, _TRUST * spread + held)
-        inflation = _overlap(squared, squares, likely).sums
-        return SharedBasis(
-            placed, likely, cautious, Diagonal.of(objective, moments, _TRUST), inflation
-        )
+        return SharedBasis(placed, likely, cautious, Diagonal.of(objective, moments, _TRUST))
 
     return build

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.matrix import Cell, Matrix, square, unchanged
+from jaxlogit._src.design.matrix import Cell, Matrix, unchanged
 from jaxlogit._src.execution.control import placeholder
 from jaxlogit._src.execution.plan import BAND
 from jaxlogit._src.execution.with_jax import cross, matmul
@@ -56,9 +56,6 @@ class Columns(Matrix):
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
         return jnp.concatenate(self._each(lambda x, _: matmul(cell(x), response)))
-
-    def moments(self, weights: Array) -> tuple[Array, Array]:
-        return self.transpose_times(weights), self.transpose_times(weights, square)
 
 
 def _if_used(count: Array, piece: slice, compute: Callable[[], Array]) -> Array:

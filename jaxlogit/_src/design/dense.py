@@ -76,7 +76,9 @@ class Dense(Matrix):
             return kernel(self.X, None)[0]
         return self.scan_rows(kernel, _LEAST_SWEEP_ROWS, None)[0]
 
-    def transpose_times(self, response: Array) -> Array:
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        if cell is not unchanged:
+            return self.moments(response, cell)[0]
         by_class = sum_rows(response, self._centred(self.X))
         return self._join(response.sum(axis=0), by_class)
 
@@ -98,9 +100,9 @@ class Dense(Matrix):
         by_column = by_class if by_class.ndim == 1 else lax.optimization_barrier(by_class).T
         return join(summed, by_column, self.scale, self.intercept)
 
-    def moments(self, weights: Array) -> tuple[Array, Array]:
+    def moments(self, weights: Array, cell: Cell = unchanged) -> tuple[Array, Array]:
         def kernel(x: Array, w: Array) -> tuple[None, tuple[Array, Array, Array]]:
-            a = self._features(x)
+            a = cell(self._features(x))
             return None, (w.sum(axis=0), cross(w, a), cross(w, square(a)))
 
         summed, first, second = self.scan_rows(kernel, _LEAST_SWEEP_ROWS, weights)[1]

@@ -58,6 +58,13 @@ class Design:
             return coef, xp.zeros(theta.shape[1:])
         return coef, theta[0] - xp.matmul(self.shift, coef)
 
+    def rounded_intercept(self, theta: Array, less: Any = 0.0) -> tuple[Array, Array]:
+        """The user's intercept, `less` a constant, as the dtype holds it; and what that loses."""
+        if not self.intercept:
+            return (xp.zeros(theta.shape[1:]),) * 2
+        factors = xp.concatenate([xp.ones(2), -self.shift * self.scale])
+        return xp.rounded_product(factors, xp.concatenate([xp.zeros_like(theta[:1]) - less, theta]))
+
     def widen(self, a: Any, *axes: int) -> Any:
         """With zeros for the matrix's padding, along axes that go by its columns; by default 0."""
         extra = self.matrix.shape[1] - self.width
@@ -97,9 +104,9 @@ class Design:
             product = _transpose_times(self.matrix, response).sums
         return z, self.trim(product), totals
 
-    def moments(self, weights: Array) -> tuple[Array, Array, Array]:
-        """The weights' total, `A.T @ weights` and `(A**2).T @ weights`."""
-        total, first, second = _moments(self.matrix, weights).sums
+    def moments(self, weights: Array, cell: Cell = unchanged) -> tuple[Array, Array, Array]:
+        """The weights' total, and `Matrix.moments`."""
+        total, first, second = _moments(self.matrix, weights, Static(cell)).sums
         return total, self.trim(first), self.trim(second)
 
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
@@ -185,8 +192,8 @@ def _sweep(matrix: Matrix, theta: Array, respond: Partial, rows: Any) -> Found:
 
 
 @kernel
-def _moments(matrix: Matrix, weights: Array) -> Found:
-    return Found(sums=(weights.sum(axis=0), *matrix.moments(weights)))
+def _moments(matrix: Matrix, weights: Array, cell: Static) -> Found:
+    return Found(sums=(weights.sum(axis=0), *matrix.moments(weights, cell.value)))
 
 
 @kernel

@@ -9,7 +9,7 @@ from jax import Array
 from jaxlogit._src.basics.arrays import along_rows
 
 Cell = Callable[[Array], Array]
-"""Applied to each entry of A. It leaves 0 and 1 as they are."""
+"""Applied to each entry of A. It leaves 0 and 1 as they are, and keeps products."""
 Respond = Callable[..., tuple[Array, Any]]
 """From `(z, weights, *rows)` to a value for each row and totals, both linear in the weights."""
 
@@ -42,8 +42,8 @@ class Matrix:
         """`cell(A) @ theta`."""
         raise NotImplementedError
 
-    def transpose_times(self, response: Array) -> Array:
-        """`A.T @ response`."""
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        """`cell(A).T @ response`."""
         raise NotImplementedError
 
     def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Array, Any]:
@@ -52,9 +52,11 @@ class Matrix:
         response, totals = respond(z, *rows)
         return z, self.transpose_times(response), totals
 
-    def moments(self, weights: Array) -> tuple[Array, Array]:
-        """`A.T @ weights` and `(A**2).T @ weights`."""
-        raise NotImplementedError
+    def moments(self, weights: Array, cell: Cell = unchanged) -> tuple[Array, Array]:
+        """`B.T @ weights` and `(B**2).T @ weights`, for `B = cell(A)`."""
+        return self.transpose_times(weights, cell), self.transpose_times(
+            weights, lambda a: square(cell(a))
+        )
 
     def column_variance(self, weights: Array) -> Array:
         """Of A, under weights that sum to 1; exactly 0 for a constant column."""

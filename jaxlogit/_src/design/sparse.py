@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import along_rows, epsilon
-from jaxlogit._src.design.matrix import Cell, Matrix, join, split, square, unchanged
+from jaxlogit._src.design.matrix import Cell, Matrix, join, split, unchanged
 from jaxlogit._src.execution import plan
 
 SEGMENT = 8
@@ -90,9 +90,6 @@ class Sparse(Matrix):
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
         by_column = self._total(cell(self.X.values), response)
         return join(response.sum(axis=0), by_column, cell(self.scale), self.intercept)
-
-    def moments(self, weights: Array) -> tuple[Array, Array]:
-        return self.transpose_times(weights), self.transpose_times(weights, square)
 
     def _total(self, values: Array, response: Array) -> Array:
         return replace(self.X, values=values).transpose_times(response, self.platform)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.basics.arrays import epsilon, power_of_two
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design, take_rows
 from jaxlogit._src.design.sharded import Sharded, shard_count
@@ -33,13 +34,14 @@ def pilot_rows(n: int) -> np.ndarray:
 def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
     """The shift is the point of a column's range nearest zero, so it makes no value larger.
 
+    It has no digits below those of the largest value, so subtracting it is exact.
     The scale is a power of two, which loses no digit, within limits that keep its square finite.
     """
     shift = xp.clip(0, low, high) if shifted else xp.zeros_like(low)
+    last_digit = epsilon() * power_of_two(xp.maximum(high, -low))
+    shift = xp.trunc(shift / last_digit) * last_digit
     reach = xp.maximum(high - shift, shift - low)
-    clipped = xp.where(reach > 0, xp.clip(reach, 2.0**-40, 2.0**40), 1).astype(np.float32)
-    exponent_only = (clipped.view(np.int32) & 0x7F800000).view(np.float32)
-    return shift, 1 / exponent_only.astype(reach.dtype)
+    return shift, 1 / power_of_two(xp.where(reach > 0, xp.clip(reach, 2.0**-40, 2.0**40), 1))
 
 
 def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1) -> Design:

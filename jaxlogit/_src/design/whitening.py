@@ -75,11 +75,12 @@ def least_damped(matrix: Array) -> tuple[Array, Array]:
     return while_loop(lambda state: state[-1], attempt, start)[:2]
 
 
-def whiten(gram: Gram, ridge: Array, draft: Array | None = None) -> Whitening:
+def whiten(gram: Gram | None, ridge: Array, draft: Array | None = None) -> Whitening:
     """Its `vectors` are `T`, with `T.T @ (gram(None) + diag(ridge)) @ T = I`.
 
     A column of `T` is zero where that column of A is a combination of earlier ones. `draft` is
-    a cheap estimate of the Gram matrix: all rows are read only if it is nearly singular.
+    a cheap estimate of the Gram matrix: all rows are read only if it is nearly singular, and
+    never if there is no `gram`.
     """
     width = len(ridge)
     identity, least_damping = xp.eye(width), _least_damping(width)
@@ -123,4 +124,6 @@ def whiten(gram: Gram, ridge: Array, draft: Array | None = None) -> Whitening:
         basis = basis._replace(
             vectors=basis.vectors + identity * unseen, resolved=basis.resolved & ~unseen.any()
         )
+    if gram is None:
+        return basis
     return while_loop(lambda b: ~b.resolved & (b.rounds < _MAX_ROUNDS), refine, basis)

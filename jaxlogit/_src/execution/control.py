@@ -1,6 +1,7 @@
 """Loops, branches and maps, as `lax` has them. On the host they are Python's, so Ctrl-C works."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxlogit._src.execution import with_lanes
+from jaxlogit._src.execution import with_lanes, with_numpy
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.kernels import Deferred, row_map
 from jaxlogit._src.execution.namespace import using, xp
@@ -136,6 +137,28 @@ def vmap(function: Callable[..., T], items: Any, *shared: Any) -> T:
 
 
 _repeat_on_device = row_map(lambda a, count: jnp.repeat(a, count.value, axis=0))
+
+
+def lane_by_lane(condition: Any, function: Callable[[T, Any], T], found: T, operand: Any) -> T:
+    """On the host, `function(found, operand)` in place of `found` where `condition` holds.
+
+    Each such lane runs alone, so the others pay nothing.
+    """
+    if xp.active is None:
+        return function(found, operand) if condition else found
+    chosen = np.flatnonzero(every_lane(condition) & xp.active)
+    if not len(chosen):
+        return found
+    whole = jax.tree.map(lambda a: np.array(every_lane(a)), found)
+    for lane in chosen:
+        own = jax.tree.map(partial(_one_lane, lane), (found, operand))
+        with using(with_numpy):
+            jax.tree.map(lambda a, new, lane=lane: a.__setitem__(lane, new), whole, function(*own))
+    return jax.tree.map(Lanes, whole)
+
+
+def _one_lane(lane: int, a: Any) -> Any:
+    return np.asarray(a.values)[lane] if type(a) is Lanes else a
 
 
 def placeholder(function: Callable[..., T], *args: Any) -> Any:

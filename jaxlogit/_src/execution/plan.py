@@ -142,6 +142,41 @@ def default_method(rows: int, width: int, size: int, can_sample: bool) -> Method
 MATRIX_FREE = Method("matrix_free", 12)
 
 
+def steps_before_newton(size: int) -> int:
+    """With a cheap preconditioner. By then they have cost as much as a few whole Hessians."""
+    return 16 + size
+
+
+NEWTON_STEPS_IN_FLOAT32 = 60
+"""A wild cell's row saturates within 40. A fit that needs more is quicker in float64."""
+
+
+def can_factor_hessian(work: int, size: int, by_gram: bool, has_lanes: bool) -> bool:
+    """Whether the whole Hessian is within reach, where nothing less will do.
+
+    One that is no Gram matrix takes a product for each parameter, at `work` each. Past 128 of them
+    that is more than a fit, and is allowed only while it takes about a second.
+    """
+    if size > (256 if has_lanes else 2048):
+        return False
+    return by_gram or size <= 128 or work * size <= 2**32
+
+
+def floors_on_pilot(rows: int, size: int) -> bool:
+    """Whether a bound should first try the pilot's rows, which then span the parameters."""
+    return rows >= 4 * PILOT_ROWS >= 16 * size and not hessian_is_cheap(rows, size)
+
+
+def products_at_once(rows: int, size: int, has_lanes: bool) -> int:
+    """With the Hessian, for `rows` logits. They share a pass, and take 16 MB a lane at most."""
+    return min(max((2**14 if has_lanes else 2**22) // rows, 1), size)
+
+
+def can_finish_in_float64(cells: int, platform: str | None) -> bool:
+    """The copy of X takes up to 2 GB, and a TPU has no float64."""
+    return cells <= 2**28 and platform != "tpu"
+
+
 def shares_a_basis(rows: int, width: int) -> bool:
     """Whether one decomposition of the Gram matrix costs less than the passes that it saves."""
     return width <= min(2048, rows)

@@ -46,6 +46,24 @@ def inner(a: Array, b: Array) -> Array:
     return jnp.sum(a * b)
 
 
+def rounded_product(vector: Array, other: Array) -> tuple[Array, Array]:
+    """`vector @ other` rounded once, however much cancels, and the size of that rounding."""
+    limits = jnp.finfo(other.dtype)
+
+    def halves(a: Array) -> Array:
+        upper = lax.reduce_precision(a, limits.nexp, limits.nmant // 2)
+        return jnp.stack([upper, a - upper])
+
+    # Products of halves are exact, and so is any sum of their parts on one coarse grid.
+    terms = jnp.einsum("aj,bj...->abj...", halves(vector), halves(other), precision=PRECISION)
+    terms = terms.reshape(-1, *other.shape[1:])
+    grid = jnp.ldexp(2 * limits.eps, jnp.frexp(jnp.abs(terms).sum(axis=0) + 2.0**-60)[1])
+    coarse = jnp.round(terms / grid) * grid
+    large, small = coarse.sum(axis=0), (terms - coarse).sum(axis=0)
+    total = lax.optimization_barrier(large + small)
+    return total, jnp.abs((large - total) + small)
+
+
 def pick(a: Array, index: Any) -> Array:
     """`a[index]`, for indices that are in range."""
     return jnp.asarray(a).at[index].get(mode="promise_in_bounds")

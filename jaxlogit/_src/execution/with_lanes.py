@@ -141,6 +141,13 @@ def cross(a: Any, b: Any) -> Any:
     return matmul(a.T, b)
 
 
+def rounded_product(vector: Any, other: Any) -> Any:
+    if type(vector) is Lanes or type(other) is not Lanes:
+        return _lane_by_lane(with_numpy.rounded_product, vector, other)
+    found = with_numpy.rounded_product(vector, other.values.reshape(*other.values.shape[:2], -1))
+    return [Lanes(a.reshape(len(a), *other.shape[1:])) for a in found]
+
+
 def inner(a: Any, b: Any) -> Any:
     if Lanes not in (type(a), type(b)):
         return with_numpy.inner(a, b)

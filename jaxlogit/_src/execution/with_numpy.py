@@ -46,6 +46,12 @@ def inner(a: Any, b: Any) -> Any:
     return np.vdot(a, b) if a.size < _THREADED_DOT else np.einsum("i,i", a.ravel(), b.ravel())
 
 
+def rounded_product(vector: Any, other: Any) -> tuple[Any, Any]:
+    total = vector @ other
+    unknown = np.finfo(float).eps * (np.abs(vector) @ np.abs(other))
+    return rounded(total), np.abs(total - rounded(total)) + unknown
+
+
 def pick(a: Any, index: Any) -> Any:
     return np.asarray(a).take(index, axis=0)
 

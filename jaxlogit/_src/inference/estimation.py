@@ -11,7 +11,7 @@ from jaxlogit._src.basics.arrays import along_rows, epsilon
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.curvature.factored import factored
+from jaxlogit._src.curvature.exact import exact
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.inference import aliasing, information
@@ -23,8 +23,8 @@ from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.driver import Search, drive
-from jaxlogit._src.stopping.certificate import TakenOnTrust
 from jaxlogit._src.stopping.separation import separating_rows
+from jaxlogit._src.stopping.verdict import TakenOnTrust
 
 _MAX_POLISHING_STEPS = 30
 
@@ -75,7 +75,7 @@ def at_params(settings: Settings, inputs: Inputs, params: Params) -> Information
     point = fixed.evaluate(fixed_theta)
     separated: Any = np.False_
     if not settings.firth:
-        separated = separating_rows(fixed, point, factored(fixed)(point), np.True_).any()
+        separated = separating_rows(fixed, point, exact(fixed)(point), np.True_).any()
         separated |= fixed.has_empty_class()
     limit = find_limit(fixed, fixed.logits(point), aliased, separated)
     return _information(objective, theta, limit, aliased)

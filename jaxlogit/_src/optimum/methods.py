@@ -1,10 +1,11 @@
 """The solver and the stand-in for the Hessian that the plan's choices name."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxlogit._src.curvature.base import Builder
 from jaxlogit._src.curvature.diagonal import diagonal
-from jaxlogit._src.curvature.factored import factored
+from jaxlogit._src.curvature.exact import exact
+from jaxlogit._src.curvature.factored import by_class
 from jaxlogit._src.curvature.orthogonal import orthogonal
 from jaxlogit._src.curvature.shared import shared
 from jaxlogit._src.execution import plan
@@ -19,6 +20,10 @@ class Method(NamedTuple):
     solver: Solver
     build: Builder
     first_round: int = 2
+    fallback: Builder | None = None
+    """The Hessian itself, for when `build` proves too slow."""
+    is_newton: bool = False
+    """Whether `build` is that already."""
 
 
 def _matrix_free(objective: Objective) -> Builder:
@@ -27,20 +32,27 @@ def _matrix_free(objective: Objective) -> Builder:
     return shared(objective) if has_basis else diagonal(objective)
 
 
-def choose_method(objective: Objective, solver: Solver | None, lanes_share_X: bool) -> Method:
+def choose_method(
+    objective: Objective, solver: Solver | None, lanes_share_X: bool, hard: bool = False
+) -> Method:
+    """A problem that is known to be `hard` gets the Hessian itself, if that is within reach."""
     if solver is not None:
-        kinds = {"cholesky": factored, "qr": orthogonal, "none": _matrix_free}
+        kinds: Any = {"cholesky": exact, "qr": orthogonal, "none": _matrix_free}
         return Method(solver, kinds[solver.hessian](objective))
-    if not objective.penalty.smooth:
-        return Method(ActiveSet(), diagonal(objective))
     if not objective.convex:
         # A prior's own curvature is not in the information matrix, and has to be learnt.
-        return Method(PreconditionedLBFGS(), factored(objective))
-    choice = objective.default_method(lanes_share_X)
-    if choice.hessian == "factored":
-        return Method(Newton(), factored(objective))
+        return Method(PreconditionedLBFGS(), exact(objective))
+    smooth, choice = objective.penalty.smooth, objective.default_method(lanes_share_X)
+    whole = exact(objective, lanes_share_X) if objective.can_factor_hessian(lanes_share_X) else None
+    at_once = choice.hessian == "factored" if smooth else objective.sums == "hessian"
+    if at_once or (hard and whole):
+        return Method(
+            Newton() if smooth else ActiveSet(), whole or exact(objective), is_newton=True
+        )
+    if not smooth:
+        return Method(ActiveSet(), diagonal(objective), fallback=whole)
     if choice.hessian == "by_class":
-        build = factored(objective, choice.sample, by_class=True)
+        build = by_class(objective, choice.sample)
     else:
         build = _matrix_free(objective)
-    return Method(PreconditionedLBFGS(), build, choice.first_round)
+    return Method(PreconditionedLBFGS(), build, choice.first_round, whole)

@@ -25,7 +25,7 @@ from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.problem.objective import Objective, Point, Rows, add_offset
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
-from jaxlogit._src.stopping.certificate import Verdict
+from jaxlogit._src.stopping.verdict import Verdict
 
 MAX_STEPS = 12
 """From the base rate, a problem that needs more is near separation."""

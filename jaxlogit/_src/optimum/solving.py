@@ -11,9 +11,17 @@ from jax import Array
 from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.design.design import Design
-from jaxlogit._src.execution.control import by_sharing, select, vmap, where_needed, while_loop
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import (
+    by_sharing,
+    lane_by_lane,
+    select,
+    vmap,
+    where_needed,
+    while_loop,
+)
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.optimum import shortcut
+from jaxlogit._src.optimum import finishing, shortcut
 from jaxlogit._src.optimum.methods import choose_method
 from jaxlogit._src.optimum.warm_start import starting_sample, warm_start
 from jaxlogit._src.optimum.working_set import solve_on_working_sets, working_set_size
@@ -43,6 +51,8 @@ class Causes(NamedTuple):
     rose: Any
     separating: Array
     """For each feature, whether the data separates along it."""
+    in_float64: Any = np.False_
+    """Float32 stalled, and the fit was finished in float64."""
 
 
 def solve(
@@ -66,8 +76,6 @@ def solve(
 def _solve(
     settings: Settings, objective: Objective, controls: Controls, tick: Tick, lanes_share_X: bool
 ) -> tuple[Result, Causes]:
-    if controls.solver is None and objective.takes_newton_steps(lanes_share_X):
-        objective = objective.summing_hessian()
     if controls.init is None:
         theta = xp.zeros(objective.shape) if settings.own_units else objective.base_rate()
     else:
@@ -85,35 +93,81 @@ def _solve(
         outcome = shortcut.attempt(objective, theta, shortcut.allowed_move())
         if outcome.status == Status.CONVERGED:
             return as_result(settings, objective, outcome)
+
+    judge = GapCertificate.of(objective, controls.tol, controls.solver is not None, lanes_share_X)
+    finishes = finishing.is_possible(settings, objective)
+    how = _Strategy(controls.solver, lanes_share_X, controls.init is None, hands_over=finishes)
+    found = as_result(settings, objective, _search(settings, objective, judge, theta, how, tick))
+    if not finishes:
+        return found
+
+    def finish(found: tuple[Result, Causes], problem: Any) -> tuple[Result, Causes]:
+        objective, judge, solver = problem
+
+        def search(objective: Objective, judge: GapCertificate, theta: Array) -> Outcome:
+            silent, how = replace(settings, history=False), _Strategy(solver, hard=True)
+            return _search(silent, objective, judge, theta, how, None)
+
+        result, separating = finishing.finish(objective, judge, found[0], search)
+        if settings.history:
+            recorder = Recorder(settings.history)
+            entry = recorder.entry(objective, objective.from_tree(result.params), result.loss)
+            result = replace(result, history=history.write(result.history, result.n_iter, entry))
+        return result, Causes(found[1].rose, separating[int(settings.intercept) :], np.True_)
+
+    stalled = (found[0].status == Status.STALLED.value) & (judge.tol > 0)
+    return lane_by_lane(stalled, finish, found, (objective, judge, controls.solver))
+
+
+class _Strategy(NamedTuple):
+    solver: Solver | None
+    lanes_share_X: bool = False
+    starts_cold: bool = False
+    hard: bool = False
+    hands_over: bool = False
+    """Whether float64 will take over from a search that stalls."""
+
+
+def _search(
+    settings: Settings, objective: Objective, judge: GapCertificate, theta: Array, how: _Strategy,
+    tick: Tick,
+) -> Outcome:  # fmt: skip
     sample = None
-    if controls.solver is None and controls.init is None:
-        sample = starting_sample(objective, lanes_share_X)
+    if how.solver is None and objective.takes_newton_steps(how.lanes_share_X):
+        objective = objective.summing_hessian()
+    if how.solver is None and how.starts_cold:
+        sample = starting_sample(objective, how.lanes_share_X)
     start = objective.evaluate(theta) if sample is None else warm_start(objective, sample, theta)
-    judge = GapCertificate.of(objective, controls.tol, controls.solver is not None)
     recorder = Recorder(settings.history)
 
     def search(objective: Objective, start: Point, n_iter: Any, wanted: Any = np.True_) -> Outcome:
-        solver, build, first_round = choose_method(objective, controls.solver, lanes_share_X)
-        first_round = first_round if sample is None else _ROUND_AFTER_A_SAMPLE
-        cautious = controls.solver is None and solver.hessian == "none"
-        search = Search(
-            objective, judge, solver, settings.max_iter, recorder, first_round, cautious
+        method = choose_method(objective, how.solver, how.lanes_share_X, how.hard)
+        first_round = method.first_round if sample is None else _ROUND_AFTER_A_SAMPLE
+        cautious = how.solver is None and method.solver.hessian == "none"
+        cheap_steps, most = (
+            0 if method.is_newton else plan.steps_before_newton(objective.size),
+            None,
         )
-        return drive(search, build, start, objective.tally.valid & wanted, n_iter, tick)
+        if how.hands_over and (method.is_newton or method.fallback):
+            # Rounds double, so the last with the cheap preconditioner can end that much later.
+            most = 2 * cheap_steps + plan.NEWTON_STEPS_IN_FLOAT32
+        search = Search(
+            objective, judge, method.solver, settings.max_iter, recorder, first_round, cautious,
+            fallback_after=cheap_steps, most_steps=most,
+        )  # fmt: skip
+        valid = objective.tally.valid & wanted
+        return drive(search, method.build, start, valid, n_iter, tick, method.fallback)
 
     sparse_answer = objective.penalty.l1 is not None and working_set_size(objective.design)
-    if sparse_answer and not lanes_share_X and not settings.history:
-        narrow = solve_on_working_sets(objective, start, search)
-        rest = partial(search, objective, narrow.point, narrow.outcome.n_iter, ~narrow.settled)
-        outcome = where_needed(~narrow.settled, rest, narrow.outcome)
-    else:
-        outcome = search(objective, start, 0)
-
-    return as_result(settings, objective, outcome)
+    if not sparse_answer or how.lanes_share_X or settings.history:
+        return search(objective, start, 0)
+    narrow = solve_on_working_sets(objective, start, search)
+    rest = partial(search, objective, narrow.point, narrow.outcome.n_iter, ~narrow.settled)
+    return where_needed(~narrow.settled, rest, narrow.outcome)
 
 
 def as_result(settings: Settings, objective: Objective, outcome: Outcome) -> tuple[Result, Causes]:
-    params = _zero_if_invalid(objective.params(outcome.theta), outcome.status)
+    params = _zero_if_invalid(objective.rounded_params(outcome.theta)[0], outcome.status)
     result = Result(params, *outcome[1:6])
     return result, Causes(outcome.rose, outcome.separating[int(settings.intercept) :])
 
@@ -164,7 +218,9 @@ def _solve_each_class(
     elif settings.history:
         records = records.sum(axis=-1)
     result = Result(params, each.loss.sum(), each.gap.max(), n_iter, status, records)
-    return result, Causes(causes.rose.any(), causes.separating.any(axis=-1))
+    return result, Causes(
+        causes.rose.any(), causes.separating.any(axis=-1), causes.in_float64.any()
+    )
 
 
 def _apply_to_first(recorder: Recorder, steps: Params, count: Array) -> Any:

@@ -7,7 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.arrays import diagonal_matrix
-from jaxlogit._src.curvature.factored import Factor, factored
+from jaxlogit._src.curvature.exact import exact
+from jaxlogit._src.curvature.factored import Factor
 from jaxlogit._src.curvature.sampling import draw_rows, row_importance
 from jaxlogit._src.design.whitening import inverse_factor
 from jaxlogit._src.execution import plan
@@ -17,7 +18,7 @@ from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.driver import Search, drive
 from jaxlogit._src.solvers.newton import Newton
-from jaxlogit._src.stopping.certificate import TakenOnTrust
+from jaxlogit._src.stopping.verdict import TakenOnTrust
 
 _MAX_STEPS = 8
 
@@ -57,13 +58,13 @@ def warm_start(objective: Objective, sample: Objective, theta: Array) -> Point:
     sample = sample.summing_hessian()
 
     def damped(point: Point) -> Factor:
-        gram = sample.gram_at(point)(None) + diagonal_matrix(sample.penalty.l2)
+        gram = sample.gram_at(point) + diagonal_matrix(sample.penalty.l2)
         return Factor(sample.centre, inverse_factor(gram, 1e-4)[0], 1.0)
 
     # Much closer than its own sampling error would be wasted.
     judge = TakenOnTrust(xp.real(1e-12), objective.size / (4 * sample.design.n_rows))
     first = sample.evaluate(theta)
-    build = factored(sample) if sample.model.coupled else damped
+    build = exact(sample) if sample.model.coupled else damped
     candidate = drive(Search(sample, judge, Newton(), _MAX_STEPS), build, first).theta
 
     def attempt(state: _Attempt) -> _Attempt:

@@ -12,7 +12,7 @@ from jaxlogit._src.basics.arrays import along_rows, by_row
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import while_loop
+from jaxlogit._src.execution.control import where_needed, while_loop
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.plan import BAND
 from jaxlogit._src.problem.objective import Objective, Point
@@ -51,6 +51,12 @@ def solve_on_working_sets(
     def violates(point: Point) -> Array:
         return by_row(penalty.face(point.theta, point.gradient).open)
 
+    def doubtful(point: Point, outcome: Outcome) -> Array:
+        """The columns whose gradient, at the dual point of the set's gap, may free them."""
+        slack = penalty.subgradient(point.theta, point.gradient)[1]
+        # That point is `sqrt(gap)` from the one examined, which is up to a last step from here.
+        return by_row(slack < 3 * xp.sqrt(outcome.gap * objective.moments_at(point)[2]))
+
     def has_room(point: Point) -> Array:
         return needed(point).sum() < capacity - BAND // 4
 
@@ -58,7 +64,7 @@ def solve_on_working_sets(
         """Columns in order of merit, with any intercept first, and how many of them to use."""
         point, kept = search.point, needed(search.point)
         ratio = by_row(xp.abs(point.gradient)) / penalty.l1
-        ratio = xp.where(search.violates | (ratio < 1), ratio, 0)
+        ratio = xp.where(search.violates, xp.maximum(ratio, 1), xp.where(ratio < 1, ratio, 0))
         # Doubling keeps a cold start from filling the set with columns that soon drop out.
         wanted = xp.minimum((kept | (ratio > _NEAR)).sum(), 2 * kept.sum() + BAND // 2)
         count = xp.clip(-(-wanted // BAND) * BAND, BAND, capacity).astype(np.int32)
@@ -87,6 +93,7 @@ def solve_on_working_sets(
         after = objective.evaluate(scatter(outcome.theta))
         outcome = outcome._replace(theta=after.theta, separating=scatter(outcome.separating))
         free, converged = violates(after), outcome.status == Status.CONVERGED.value
+        free = where_needed(~(free & ~scatter(used)).any(), lambda: doubtful(after, outcome), free)
         complete = ~(free & ~scatter(used)).any()
         goes_on = converged & ~complete & has_room(after) & (search.rounds < _MAX_ROUNDS)
         return Narrowed(after, outcome, converged & complete, free, goes_on, search.rounds + 1)

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics.factorizations import inverse_cholesky
-from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.whitening import whiten
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.problem.objective import Curvature, Objective, Point, Rows, add_offset
+from jaxlogit._src.problem.objective import Objective, Point, Rows, add_offset
 
 
 class _Prior(NamedTuple):
@@ -75,10 +74,10 @@ class FirthObjective(Objective):
         gradient = point.gradient + self.design.trim(gradient)
         return point._replace(value=point.value + value, gradient=gradient)
 
-    def hessian(self, point: Point, curvature: Curvature | None = None) -> Operator:
-        likelihood, design = super().hessian(point, curvature), self.design
-        prior = partial(_hessian_times, self._prior(), design.widen(point.theta))
-        return lambda v: likelihood(v) + design.trim(prior(design.widen(v)).sums)
+    def prior_hessian_times(self, point: Point, direction: Array) -> Array:
+        at, along = map(self.design.widen, (point.theta, direction))
+        own = self.design.trim(_hessian_times(self._prior(), at, along).sums)
+        return own + super().prior_hessian_times(point, direction)
 
     def base_rate(self) -> Array:
         """Half a row of each class keeps the start finite, as it does the optimum."""

@@ -5,8 +5,8 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial, reduce
-from operator import add, itemgetter
+from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -22,7 +22,6 @@ from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import take_rows
 from jaxlogit._src.design.staging import pilot_rows
-from jaxlogit._src.design.whitening import Gram
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import lane_count
 from jaxlogit._src.execution.kernels import Found, cheap_row_map, in_numpy, kernel, row_map
@@ -154,6 +153,15 @@ class Objective:
     def takes_newton_steps(self, lanes_share_X: bool) -> bool:
         return not self.penalty.smooth or self.default_method(lanes_share_X).hessian == "factored"
 
+    def can_factor_hessian(self, has_lanes: bool) -> bool:
+        by_gram = self.design.matrix.has_blocks and not self.model.coupled
+        return plan.can_factor_hessian(self.work, self.size, by_gram, has_lanes)
+
+    def in_float64(self) -> "Objective":
+        """Under x64, the same problem with its rows in that dtype."""
+        matrix, rows = _in_float64((self.design.matrix, self.rows))
+        return replace(self, design=replace(self.design, matrix=matrix), rows=rows)
+
     def summing_hessian(self) -> "Objective":
         """If that is cheap, and if there are launches to be saved."""
         cheap = plan.hessian_is_cheap(
@@ -187,7 +195,7 @@ class Objective:
         return self.curvature_of(self.logits(point))
 
     def curvature_of(self, logits: Array) -> Curvature:
-        return _curvature(self.model, logits, self.rows)
+        return curvature_of_rows(self.model, logits, self.rows)
 
     def data_hessian_times(self, curvature: Curvature, direction: Array) -> Array:
         """Without the penalty's part."""
@@ -205,7 +213,11 @@ class Objective:
             def data(v: Array) -> Array:  # type: ignore[misc]
                 return xp.matmul(matrix, v.T.ravel()).reshape(v.shape[::-1]).T
 
-        return lambda direction: data(direction) + self.penalty.hessian_times(direction)
+        return lambda direction: data(direction) + self.prior_hessian_times(point, direction)
+
+    def prior_hessian_times(self, point: Point, direction: Array) -> Array:
+        """All of the Hessian but the data's part."""
+        return self.penalty.hessian_times(direction)
 
     def moments_at(self, point: Point) -> tuple[Array, Array, Array]:
         """`Design.moments` of the rows' variances. Without an intercept, the first are void."""
@@ -219,18 +231,11 @@ class Objective:
             ]
         return variance, *(a.reshape(self.shape) for a in moments)
 
-    def gram_at(self, point: Point) -> Gram:
-        """Of the data's Hessian, the sum of the classes' own blocks."""
-        if self.sums != "hessian":
-            return partial(self.design.gram, self.curvature_at(point).total)
-
-        def gram(basis: Array | None) -> Array:
-            if basis is not None:
-                return self.design.gram(self.curvature_at(point).total, basis)
-            hessian = point.sums.hessian
-            return reduce(add, [hessian[c, :, c] for c in range(len(hessian))])
-
-        return gram
+    def gram_at(self, point: Point) -> Array:
+        """The data's Hessian, where a row has one logit."""
+        if self.sums == "hessian":
+            return point.sums.hessian[0, :, 0]
+        return self.design.gram(self.curvature_at(point).total)
 
     def data_hessian(self, curvature: Curvature, basis: Array | None) -> Array:
         """For the columns `A @ basis`, as `(classes, width, classes, width)`."""
@@ -287,9 +292,21 @@ class Objective:
         """The user's parameters, with softmax classes centred where that changes nothing."""
         if not self.model.coupled:
             return self.as_tree(theta)
-        free = along_rows(self.penalty.unpenalized, theta)
-        coef, intercept = self.design.to_user(xp.where(free, self.centre(theta), theta))
+        coef, intercept = self.design.to_user(self._centred_where_free(theta))
         return Params(coef, intercept - intercept.mean(), self.model)
+
+    def rounded_params(self, theta: Array) -> tuple[Params, Array]:
+        """`params` as a fit returns them, and the most that an intercept loses by rounding."""
+        less: Any = 0.0
+        if self.model.coupled:
+            theta = xp.rounded(self._centred_where_free(theta))
+            less = self.design.to_user(theta)[1].mean()
+        intercept, error = self.design.rounded_intercept(theta, less)
+        return Params(self.design.to_user(theta)[0], intercept, self.model), error.max()
+
+    def _centred_where_free(self, theta: Array) -> Array:
+        free = along_rows(self.penalty.unpenalized, theta)
+        return xp.where(free, self.centre(theta), theta)
 
     def as_tree(self, theta: Array) -> Params:
         coef, intercept = self.design.to_user(theta)
@@ -338,7 +355,7 @@ def respond_to_move(model: Model, dz: Array, weights: Array, own: Any) -> tuple[
     return along_rows(weights, dz) * (dz if own is None else model.hessian_times(own, dz)), None
 
 
-def _curvature(model: Model, z: Array, rows: Rows) -> Curvature:
+def curvature_of_rows(model: Model, z: Array, rows: Rows) -> Curvature:
     found = _row_curvatures(model, z, rows.weights, rows.y)
     if model.coupled:
         return Curvature(found[0], found[1], (rows.weights, found[2]))
@@ -350,6 +367,11 @@ def _row_curvatures(model: Model, z: Array, weights: Array, y: Array) -> Any:
     own = model.curvature(z, model.targets(y))
     variance = along_rows(weights, z) * model.variance(own)
     return (variance, variance.sum(axis=1), own) if model.coupled else variance
+
+
+@row_map
+def _in_float64(tree: Any) -> Any:
+    return jax.tree.map(lambda a: a.astype(float) if a.dtype == np.float32 else a, tree)
 
 
 _class_column = row_map(lambda model, a, c: model.targets(a)[:, c])
@@ -375,7 +397,7 @@ def _hessian(model: Model, matrix: Dense, basis: Any, factors: tuple[Array, Any]
 def _evaluate(how: Static, matrix: Dense, rows: Rows, theta: Array) -> Found:
     model, wanted = how.value
     z, gradient, value = matrix.sweep(theta, partial(_loss, model), *rows)
-    curvature = _curvature(model, add_offset(z, rows.offset), rows)
+    curvature = curvature_of_rows(model, add_offset(z, rows.offset), rows)
     hessian = _hessian(model, matrix, None, curvature.factors).sums if wanted == "hessian" else None
     moments = matrix.moments(curvature.variance) if hessian is None else None
     return Found(

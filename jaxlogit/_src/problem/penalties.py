@@ -85,6 +85,14 @@ class ElasticNet:
             return inside
         return inside & ((coef != 0) | along_rows(self.l1 == 0, coef))
 
+    def subgradient(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
+        """The objective's shortest, and by how much `gradient` may change while that stays 0."""
+        lower, upper = self.box(coef)
+        l1 = 0 if self.l1 is None else along_rows(self.l1, coef)
+        least = xp.where(coef <= lower, -np.inf, xp.where(coef > 0, l1, -l1)) + gradient
+        most = xp.where(coef >= upper, np.inf, xp.where(coef < 0, -l1, l1)) + gradient
+        return xp.clip(0, least, most), xp.minimum(-least, most)
+
     def face(self, coef: Array, gradient: Array) -> Face:
         """`gradient` is that of the smooth part of the objective."""
         lower, upper = self.box(coef)

@@ -17,8 +17,9 @@ from jax import Array
 from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.curvature.either import Either
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import lane_count, select, where_needed, while_loop
+from jaxlogit._src.execution.control import lane_count, select, surely, where_needed, while_loop
 from jaxlogit._src.execution.kernels import Found, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import LARGE
@@ -26,7 +27,7 @@ from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers import history
 from jaxlogit._src.solvers.base import Problem, Solver
 from jaxlogit._src.solvers.history import Recorder
-from jaxlogit._src.stopping.certificate import Verdict
+from jaxlogit._src.stopping.verdict import Verdict
 
 Tick = Callable[[Array, Array], None] | None
 """Told of each iteration and its objective."""
@@ -47,6 +48,10 @@ class Search:
     """Steps cost no more than examining does: go on until the cautious estimate passes too."""
     patience: int = field(default=30, metadata={"static": True})
     """Steps that improve neither the objective nor its estimated gap, before a descent stalls."""
+    fallback_after: int = field(default=0, metadata={"static": True})
+    """The steps before a `fallback` takes over."""
+    most_steps: int | None = field(default=None, metadata={"static": True})
+    """After which it stalls, because something else will do better."""
 
 
 class Outcome(NamedTuple):
@@ -88,6 +93,7 @@ class _Run(NamedTuple):
     trigger: Array
     """After a false alarm, how low the estimate must fall before the next examination."""
     running: Any
+    fell_back: Any
 
 
 class _Round(NamedTuple):
@@ -165,26 +171,49 @@ def _compiled_init(search: Search, point: Point) -> Any:
 
 def drive(
     search: Search, build: Builder, start: Point, valid: Any = np.True_, n_iter: Any = 0,
-    tick: Tick = None,
+    tick: Tick = None, fallback: Builder | None = None,
 ) -> Outcome:  # fmt: skip
-    """`n_iter` counts the iterations already spent on reaching `start`."""
+    """`n_iter` counts the iterations already spent on reaching `start`.
+
+    `fallback` gives the Hessian itself. It takes over from a `build` that is slow or stuck, and
+    is renewed at every step.
+    """
     problem, judge, solver = search.problem, search.judge, search.solver
-    compiles_steps = xp.on_host and _compiles_steps(search, start.theta.size)
+    compiles_steps = xp.on_host and fallback is None and _compiles_steps(search, start.theta.size)
 
     def one_round(run: _Run) -> _Run:
-        point, preconditioner = run.walk.point, build(run.walk.point)
+        walk, trigger, fell_back = run.walk, run.trigger, run.fell_back
+        point, steps = walk.point, walk.n_iter - n_iter
+        if fallback is None:
+            preconditioner = build(point)
+        else:
+            slow = (steps >= search.fallback_after) | (walk.idle >= _setback(search))
+            fresh = walk._replace(idle=zero, least_estimate=infinity), infinity
+            walk, trigger = select(slow & ~fell_back, fresh, (walk, trigger))
+            fell_back = fell_back | slow
+            preconditioner = Either.of(build, fallback, point, fell_back)
+            if solver.hessian == "none" and not surely(~fell_back):
+                state = select(fell_back, solver.init(problem, point), walk.state)
+                walk = walk._replace(state=state)
         estimate = judge.estimate(problem, point, preconditioner, search.cautious)
-        walk = run.walk._replace(estimate=estimate)
+        walk = walk._replace(estimate=estimate)
         ended = _ended(search, walk)
-        examined = _looks_solved(search, walk, run.trigger) | ended
+        if search.most_steps is not None:
+            ended |= steps >= search.most_steps
+        examined = _looks_solved(search, walk, trigger) | ended
         verdict = judge.examine(problem, point, preconditioner, examined)
         running = ~(ended | (examined & verdict.finished))
 
         def lowered() -> Array:
             return estimate * xp.clip(divide(judge.goal(point), verdict.gap), 0.01, 1) / 2
 
-        trigger = where_needed(examined & running, lowered, run.trigger)
+        trigger = where_needed(examined & running, lowered, trigger)
+        # Rows that are still saturating hide the gap, so the estimates so far were void.
+        fresh = walk._replace(idle=zero, least_estimate=infinity), estimate / 10
+        walk, trigger = select(verdict.outrun & running, fresh, (walk, trigger))
+        trigger = select(estimate > 10 * judge.goal(point), infinity, trigger)
         length = xp.maximum(walk.n_iter, search.first_round) if solver.hessian == "none" else 1
+        length = select(fell_back, np.int32(1), zero + length)
         round = _Round(search, preconditioner, trigger, walk.n_iter, walk.n_iter + running * length)
 
         def advance(walk: _Walk) -> _Walk:
@@ -193,7 +222,7 @@ def drive(
                 tick(walk.n_iter, walk.point.value)
             return walk
 
-        return _Run(while_loop(round.stepping, advance, walk), verdict, trigger, running)
+        return _Run(while_loop(round.stepping, advance, walk), verdict, trigger, running, fell_back)
 
     valid = valid & start.finite & solver.valid() & (judge.tol >= 0)
     entry = search.recorder.entry(problem, start.theta, start.value)
@@ -205,8 +234,8 @@ def drive(
     walk = _Walk(
         start, state, zero + n_iter, records, infinity, start.value, infinity, zero, np.False_
     )
-    run = _Run(walk, judge.blank(start), infinity, valid)
-    walk, verdict, _, _ = while_loop(lambda run: run.running, one_round, run)
+    run = _Run(walk, judge.blank(start), infinity, valid, np.False_)
+    walk, verdict = while_loop(lambda run: run.running, one_round, run)[:2]
 
     def after_last_step() -> tuple[Any, ...]:
         theta, value = (
@@ -214,8 +243,7 @@ def drive(
             walk.point.value - verdict.gain,
         )
         entry, n_iter = search.recorder.entry(problem, theta, value), walk.n_iter + 1
-        gap = xp.maximum(verdict.gap - verdict.gain, 0)
-        return theta, value, gap, n_iter, history.write(walk.history, n_iter, entry)
+        return theta, value, verdict.gap, n_iter, history.write(walk.history, n_iter, entry)
 
     reached = *walk.point[:2], verdict.gap, walk.n_iter, walk.history
     if search.cautious or solver.hessian != "none":

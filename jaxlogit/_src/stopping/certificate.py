@@ -1,30 +1,39 @@
-"""The one meaning of "solved", whatever the solver.
+"""The one meaning of "solved", whatever the solver: a duality gap, derived in docs/derivation.md.
 
-A solver's own idea of its progress only says when to look. The gap is then measured as the Newton
-decrement, by conjugate gradients on the true Hessian.
+A solver's own idea of its progress only says when to look. A rough Newton step then gives a dual
+point, and a floor under the Hessian bounds what it costs to make that point feasible. So a poor
+step or preconditioner can make the bound large, but never wrong.
 """
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxlogit._src.basics.arrays import divide, epsilon
+from jaxlogit._src.basics.arrays import along_rows, epsilon
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution.control import only_if, select
-from jaxlogit._src.execution.kernels import Found, cheap_kernel
+from jaxlogit._src.execution.control import only_if, select, surely, where_needed
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.problem.objective import Curvature, Objective, Point, respond_to_move
+from jaxlogit._src.stopping.floors import Floor, best_floor
 from jaxlogit._src.stopping.separation import separating_rows
+from jaxlogit._src.stopping.survey import Survey
+from jaxlogit._src.stopping.verdict import Verdict
 
 _MAX_STEPS = 500
-_TRUSTED_LOGIT_MOVE = 0.5
-"""Within this move a row's curvature changes by less than a factor of 1.7."""
+_SAFE_LOGIT_MOVE = 0.75
+"""Within this move the curvature changes so little that a Newton step cannot go uphill."""
 _RELATIVE_GAP = 1e-5
 """Where J is tiny, this share of it keeps gradients through the fit accurate."""
+_NEARLY_RELEASED = 0.1
+"""Of the most that the dual point can move a gradient. With less slack, a parameter needs a floor."""
 
 
 def default_tol(rows: int) -> float:
@@ -32,73 +41,36 @@ def default_tol(rows: int) -> float:
     return min(1e-6 if float_dtype() == np.float32 else 1e-10, 0.005 / rows)
 
 
-class Verdict(NamedTuple):
-    gap: Array
-    solved: Any
-    finished: Any
-    """More steps would gain nothing that is wanted."""
-    separated: Any
-    last_step: Array
-    """A Newton step that is safe to take unchecked, if it has a `gain`."""
-    gain: Array
-    """What `last_step` takes off the objective."""
-    separating: Array
-    """The rows of `theta` along which the data separates."""
-    evidence: Any = None
-    """What else the judge has to hand on."""
-
-    @classmethod
-    def unexamined(cls, point: Point) -> "Verdict":
-        no, shape = np.False_, point.theta.shape
-        return cls(
-            xp.real(np.inf), no, no, no, xp.zeros(shape), xp.real(0), xp.zeros(shape[0], bool)
-        )
-
-
-class TakenOnTrust(NamedTuple):
-    """A judge that believes the preconditioner's `bound`."""
-
-    tol: Array
-    share: Any = 0.0
-    """Of the objective, which is allowed beside `tol`."""
-
-    def blank(self, point: Point) -> Verdict:
-        return Verdict.unexamined(point)
-
-    def goal(self, point: Point) -> Array:
-        return self.tol + self.share * xp.abs(point.value)
-
-    def estimate(
-        self, problem: Any, point: Point, scaling: Preconditioner, cautious: bool
-    ) -> Array:
-        return scaling.bound(point.gradient)
-
-    def examine(self, problem: Any, point: Point, scaling: Preconditioner, wanted: Any) -> Verdict:
-        gap = scaling.bound(point.gradient)
-        solved = gap <= self.goal(point)
-        return Verdict.unexamined(point)._replace(gap=gap, solved=solved, finished=solved)
-
-
-class GapCertificate(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class GapCertificate:
     tol: Array
     relative: Any
     """Whether to go on, where the objective is tiny, to a small fraction of it."""
-
-    def blank(self, point: Point) -> Verdict:
-        return Verdict.unexamined(point)
+    has_lanes: bool = field(default=False, metadata={"static": True})
+    aim: float = field(default=1.0, metadata={"static": True})
+    """The share of `tol` to go on to, if that can be done."""
 
     @classmethod
-    def of(cls, objective: Objective, tol: Any, own_solver: bool) -> "GapCertificate":
+    def of(
+        cls, objective: Objective, tol: Any, own_solver: bool, has_lanes: bool = False
+    ) -> "GapCertificate":
         relative = np.False_
         if tol is None:
             tol = default_tol(objective.design.n_rows)
             if objective.can_separate and not own_solver:
                 features = objective.penalty.unpenalized[int(objective.design.intercept) :]
                 relative = ~features.any() & ~objective.has_empty_class()
-        return cls(xp.rounded(tol) * objective.model.loss_scale(objective.tally.labels), relative)
+        scale = objective.model.loss_scale(objective.tally.labels)
+        return cls(xp.rounded(tol) * scale, relative, has_lanes)
+
+    def blank(self, point: Point) -> Verdict:
+        return Verdict.unexamined(point)
 
     def goal(self, point: Point) -> Array:
-        return select(self.relative, xp.minimum(self.tol, _RELATIVE_GAP * point.value), self.tol)
+        """For the Newton decrement, of which the bound is about twice."""
+        goal = self.aim * self.tol / 2
+        return select(self.relative, xp.minimum(goal, _RELATIVE_GAP * point.value), goal)
 
     def estimate(
         self, objective: Objective, point: Point, preconditioner: Preconditioner, cautious: bool
@@ -120,104 +92,166 @@ class GapCertificate(NamedTuple):
     def _examine(
         self, objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
     ) -> Verdict:
-        goal, empty_class = self.goal(point), objective.has_empty_class()
-        curvature = objective.curvature_at(point)
-        newton, gap, inside = _newton_step(
-            objective, point, curvature, preconditioner, goal, wanted
-        )
-        dz = objective.design.times(newton.solution)
-        _, variance, (outrun, largest_move) = _inspect_rows(
-            objective.model, dz, curvature.variance, curvature.factors, newton.decrease
-        )
+        gradient, open = objective.residual(point)
+        restricted, goal = preconditioner.within(open), self.goal(point)
         separating = separating_rows(objective, point, preconditioner, wanted)
-        separated = separating.any()
-        trusted = xp.isfinite(gap) & (~outrun | empty_class)
+        separated = separating.any() | objective.has_empty_class()
+
+        survey = Survey.of(objective, point, self.tol)
+        movable = xp.ones(objective.shape, bool)
+        if open is not None:
+            slack = objective.penalty.subgradient(point.theta, point.gradient)[1]
+            movable = open | (slack <= _NEARLY_RELEASED * xp.sqrt(survey.squares * self.tol))
+        # With no optimum or no tolerance there is nothing to show, and an estimate is reported.
+        bounded = ~separated & (self.tol > 0)
+        floor = best_floor(objective, survey, self.tol, movable, self.has_lanes, wanted & bounded)
+        bounded &= floor.noise < self.tol
+        repair = _Repair(objective, point, survey, floor, restricted, bounded)
+
+        curvature = objective.curvature_at(point)
+        newton = _newton_step(repair, curvature, gradient, open, 2 * goal, self.tol, wanted)
+        dual = _dual_point(objective, point, curvature, newton.solution)
+        cost, holds = repair.cost(dual.gradient)
+        distance = xp.sqrt(dual.distance) + cost + repair.noise
+        if objective.model.coupled:
+            common = objective.penalty.ridge(point.theta - objective.centre(point.theta))
+            distance = xp.sqrt(distance**2 + common)
         if objective.can_separate:
             # No loss is negative, so a tiny one bounds the gap.
-            negligible = (point.value <= self.tol) & ~separated
-            gap = select(negligible, xp.minimum(gap, point.value), gap)
-            trusted |= negligible
+            negligible = (point.value <= self.tol) & ~separating.any()
+            shown = select(bounded & holds, xp.minimum(distance**2, point.value), point.value)
+            distance = select(negligible, xp.sqrt(shown), distance)
+            shown = negligible | (bounded & holds)
+        else:
+            shown = bounded & holds
 
-        lost, noise = _rounding(objective, point, variance)
-        lost += _blur(objective, point, preconditioner)
-        total = (xp.sqrt(gap) + xp.sqrt(lost)) ** 2
-        solved = trusted & (total <= self.tol)
-        out_of_reach = (lost > self.tol / 2) & (gap < lost / 10)
-        safe = solved & inside & (noise < self.tol / 100) & (newton.decrease <= gap)
-        safe &= largest_move < 2 * _TRUSTED_LOGIT_MOVE
+        def with_rounding(theta: Array) -> tuple[Array, Array]:
+            blur = survey.blur + survey.stiffness * _intercept_error(objective, theta)
+            return distance**2 + distance * blur + blur**2 / 2, blur**2 / 2
+
+        gap, lost = with_rounding(point.theta)
+        solved, decrement = (
+            shown & (gap <= self.tol),
+            newton.decrease + restricted.bound(newton.residual),
+        )
+        inside = np.True_ if open is None else _stays_inside(objective, point, newton, open)
+        outrun = dual.distance < 1.98 * newton.decrease
+        lost += xp.where(separated, 0, xp.minimum(floor.noise, self.tol))
+        out_of_reach = (
+            ~solved & ~outrun & inside & (lost > self.tol / 2) & (decrement < self.tol / 1e3)
+        )
+
+        safe = solved & inside & (dual.far_moves == 0) & (survey.blur**2 < self.tol / 100)
+        stepped = where_needed(safe, lambda: with_rounding(point.theta + newton.solution)[0], gap)
+        safe &= (stepped <= self.tol) & (newton.decrease <= gap)
+        close = xp.minimum(decrement, gap) <= select(inside, goal, goal / 100)
         return Verdict(
-            gap=total,
+            gap=select(safe, stepped, gap),
             solved=solved,
-            finished=(solved & (gap <= select(inside, goal, goal / 100)))
-            | (trusted & out_of_reach)
-            | (separated & (gap <= goal)),
-            separated=separated | empty_class,
+            finished=(solved & close) | out_of_reach | (separated & (decrement <= goal)),
+            separated=separated,
             last_step=newton.solution,
             gain=select(safe, newton.decrease, xp.real(0)),
             separating=separating,
+            outrun=outrun & ~solved & ~separated,
         )
 
 
+class _Repair(NamedTuple):
+    """What it takes to make a dual point feasible, in the square root of the gap's units."""
+
+    objective: Objective
+    point: Point
+    survey: Survey
+    floor: Floor
+    preconditioner: Preconditioner
+    bounded: Any
+    """If not, the floor is of no use and the costs are estimates."""
+
+    @property
+    def noise(self) -> Array:
+        return xp.where(self.bounded, xp.sqrt(self.floor.noise), 0)
+
+    def cost(self, gradient: Array) -> tuple[Array, Any]:
+        """From the smooth part's `gradient` there. Also whether what is held stays held."""
+        objective, slack = self.objective, None
+        if not objective.penalty.smooth:
+            gradient, slack = objective.penalty.subgradient(self.point.theta, gradient)
+        r = objective.centre(gradient)
+        squared = where_needed(~self.bounded, lambda: 2 * self.preconditioner.bound(r), xp.real(0))
+        cost = xp.sqrt(where_needed(self.bounded, lambda: self.floor.bound(r), squared))
+        if slack is None:
+            return cost, np.True_
+        moves = xp.sqrt(self.survey.squares) * (cost + self.noise) + xp.sqrt(self.survey.noise)
+        return cost, (self.floor.covered | (slack >= moves)).all()
+
+
 def _newton_step(
-    objective: Objective,
-    point: Point,
-    curvature: Curvature,
-    preconditioner: Preconditioner,
-    goal: Array,
-    wanted: Any,
-) -> tuple[Progress, Array, Any]:
-    """The step, the gap that it shows, and whether it stays where the objective is smooth."""
-    gradient, open = objective.residual(point)
-    restricted, penalty = preconditioner.within(open), objective.penalty
+    repair: _Repair, curvature: Curvature, gradient: Array, open: Array | None, goal: Array,
+    tol: Array, wanted: Any,
+) -> Progress:  # fmt: skip
+    """By conjugate gradients, until it shows a gap of `goal`, or cannot."""
+    objective, point, preconditioner = repair.objective, repair.point, repair.preconditioner
+    room = xp.sqrt(tol) - repair.noise - repair.survey.blur
 
     def unfinished(progress: Progress) -> Array:
-        total = progress.decrease + restricted.bound(progress.residual)
+        there = -progress.residual if open is None else point.gradient + progress.image
+        (cost, holds), length = repair.cost(there), xp.sqrt(2 * progress.decrease)
+        close = progress.decrease + preconditioner.bound(progress.residual) <= goal / 2
+        shown = close & holds & (length + cost <= room)
         # Past the goal the answer is no, and only a rough size is of use.
-        rough = (progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
-        return (total > goal) & ~rough
+        rough = (2 * progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
+        # The residual is now below the rounding of the gradient itself.
+        spent = progress.remaining < epsilon() ** 2 * progress.decrease
+        if open is not None:
+            # What the step releases is beyond its reach.
+            spent |= close & (repair.cost(there + progress.residual)[0] > 0.9 * cost)
+        return ~(shown | rough | spent | (close & holds & (cost < xp.sqrt(tol) / 50)))
 
     hessian, steps = objective.hessian(point, curvature), wanted * _MAX_STEPS
-    newton = conjugate_gradients(hessian, -gradient, restricted.solve, unfinished, steps, open)
-    gap = newton.decrease + restricted.bound(newton.residual)
-    if objective.model.coupled:
-        gap += penalty.ridge(point.theta - objective.centre(point.theta))
-    if open is None:
-        return newton, gap, np.True_
-    # The step may release a coefficient that is held for now.
-    moved = point.gradient + newton.image
-    face, after = penalty.face(point.theta, point.gradient), penalty.face(point.theta, moved)
-    gap += preconditioner.bound((after.open & ~open) * (moved + after.slope))
+    return conjugate_gradients(hessian, -gradient, preconditioner.solve, unfinished, steps, open)
+
+
+class _DualPoint(NamedTuple):
+    gradient: Array
+    """Of the smooth part, with the dual point's slopes in place of the rows' own."""
+    distance: Array
+    """Squared: the rows' chi-squared divergences, and the step's length under the ridge."""
+    far_moves: Array
+    """The weight of the rows that the step moves further than is safe."""
+
+
+def _dual_point(
+    objective: Objective, point: Point, curvature: Curvature, step: Array
+) -> _DualPoint:
+    respond = Partial(_limited_response, objective.model)
+    rows = *curvature.factors, objective.logits(point), objective.rows.weights
+    _, change, (distance, far_moves) = objective.design.sweep(step, respond, *rows)
+    prior = objective.prior_hessian_times(point, step)
+    return _DualPoint(point.gradient + change + prior, distance + xp.inner(step, prior), far_moves)
+
+
+def _limited_response(
+    model: Model, dz: Array, factor: Array, own: Any, z: Array, weights: Array
+) -> tuple[Array, Any]:
+    move = jnp.where(along_rows(weights > 0, dz), model.limit_move(z, dz), 0)
+    response = respond_to_move(model, move, factor, own)[0]
+    far = along_rows(weights, dz) * ((jnp.abs(dz) > _SAFE_LOGIT_MOVE) & (not model.quadratic))
+    return response, (jnp.sum(response * move), far.sum())
+
+
+def _stays_inside(objective: Objective, point: Point, newton: Progress, open: Array) -> Array:
+    """Whether the step keeps to where the objective is smooth, and releases nothing."""
+    face = objective.penalty.face(point.theta, point.gradient)
+    after = objective.penalty.face(point.theta, point.gradient + newton.image)
     theta = point.theta + newton.solution
-    return (
-        newton,
-        gap,
-        xp.where(open, (face.lower < theta) & (theta < face.upper), ~after.open).all(),
-    )
+    return xp.where(open, (face.lower < theta) & (theta < face.upper), ~after.open).all()
 
 
-@cheap_kernel
-def _inspect_rows(model: Model, dz: Array, variance: Array, factors: Any, decrease: Array) -> Found:
-    """The total curvature, whether the Newton step outruns it, and the step's largest move.
-
-    One wild cell can supply nearly all the curvature, and lose it a few logits on.
-    """
-    response = respond_to_move(model, dz, *factors)[0]
-    move = divide(response, variance) if model.coupled else dz
-    far = (xp.abs(move) > _TRUSTED_LOGIT_MOVE) & (response * move > 1e-6 * decrease)
-    return Found(None, variance.sum(axis=0), (far.any() & (not model.quadratic), xp.abs(dz).max()))
-
-
-def _blur(objective: Objective, point: Point, preconditioner: Preconditioner) -> Array:
-    """The gap that the gradient's own rounding can hide, between nearly collinear columns."""
-    residual = 2 * point.value if objective.model.quadratic else 1
-    averaging = objective.tally.concentration + 1e-4
-    return epsilon() ** 2 * preconditioner.inflation * residual * averaging / 2
-
-
-def _rounding(objective: Objective, point: Point, variance: Array) -> tuple[Array, Array]:
-    """What rounding the user's intercept may add to the gap, and rounding all of `theta`."""
-    coef, intercept = objective.design.to_user(point.theta)
-    cancelled = xp.matmul(xp.abs(objective.design.shift), xp.abs(coef))
-    error = xp.where(cancelled > 0, xp.abs(intercept) + cancelled, 0)
-    per_square = variance * epsilon() ** 2 / 8
-    return (per_square * error**2).sum(), (per_square * point.theta**2).sum()
+def _intercept_error(objective: Objective, theta: Array) -> Array:
+    """What the user's intercept loses, where it has to cancel the columns' means."""
+    if surely((objective.design.shift == 0).all()):
+        return xp.real(0)
+    error = objective.rounded_params(xp.rounded(theta))[1]
+    # The curvature can grow by `exp(2 * error)` on the way.
+    return error if objective.model.quadratic else error * xp.exp(error)

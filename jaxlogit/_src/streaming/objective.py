@@ -27,6 +27,8 @@ _PRIOR_LOGIT_SPREAD = 2.0
 
 class _StreamedMatrix(Deferred):
     has_blocks, can_take_rows, fuses = False, False, Matrix.fuses
+    entries = 0
+    """That are held in memory."""
     shape: tuple[int, int]
 
 
@@ -86,6 +88,13 @@ class StreamObjective(Objective):
 
     def default_method(self, lanes_share_X: bool) -> plan.Method:
         return plan.Method("factored") if self.sums == "hessian" else plan.Method("matrix_free", 4)
+
+    def can_factor_hessian(self, has_lanes: bool) -> bool:
+        return self.sums == "hessian" or plan.can_factor_hessian(2**32, self.size, False, False)
+
+    def in_float64(self) -> "StreamObjective":
+        """Its blocks are made in whichever dtype is in force."""
+        return self
 
     def evaluate(self, theta: Array) -> Point:
         return super().evaluate(theta)._replace(product=None)

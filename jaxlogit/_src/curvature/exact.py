@@ -1,0 +1,127 @@
+"""The whole Hessian, for any model and any layout of X, factored down to the rounding of X."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.basics.arrays import diagonal_matrix
+from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.curvature.factored import EXACT_TRUST, Factor
+from jaxlogit._src.design.matrix import Matrix
+from jaxlogit._src.design.whitening import Gram, Whitening, least_damped, whiten
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.problem.objective import Centring, Curvature, Objective, Point, respond_to_move
+
+
+def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gram:
+    """Of the data's Hessian, over `theta.ravel()`."""
+    design, size = objective.design, objective.size
+    if design.matrix.has_blocks and not (objective.model.coupled or has_lanes):
+        return partial(design.gram, curvature.total)
+    logits = design.matrix.shape[0] * size // design.width
+    how = Static((objective.model, plan.products_at_once(logits, size, has_lanes)))
+
+    def gram(basis: Array | None) -> Array:
+        vectors = design.widen(xp.eye(size) if basis is None else basis, 0, 1)
+        images = design.trim(_products(how, design.matrix, curvature.factors, vectors).sums, 0, 1)
+        found = images if basis is None else xp.matmul(images, basis)
+        return (found + found.T) / 2
+
+    return gram
+
+
+@kernel
+def _products(how: Static, matrix: Matrix, factors: Any, vectors: Array) -> Found:
+    model, at_once = how.value
+
+    def product(vector: Array) -> Array:
+        direction = vector.reshape(-1, *model.logit_shape)
+        return matrix.sweep(direction, partial(respond_to_move, model), *factors)[1].ravel()
+
+    # Equal batches, so that the pass is compiled once.
+    batch = max(b for b in range(1, at_once + 1) if len(vectors) % b == 0)
+    return Found(sums=lax.map(product, vectors.T, batch_size=batch if batch > 1 else None))
+
+
+def _ridge(objective: Objective) -> Array:
+    return objective.penalty.hessian_times(xp.ones(objective.shape)).ravel()
+
+
+def pinned(matrix: Array, pins: Array | None, basis: Array | None = None) -> Array:
+    """With a curvature of `pins` for each row's part that is common to softmax's classes."""
+    if pins is None:
+        return matrix
+    vectors = xp.eye(len(matrix)) if basis is None else basis
+    common = vectors.reshape(len(pins), -1, len(matrix)).sum(axis=1)
+    return matrix + xp.cross(common, pins[:, None] * common) * (len(pins) / len(matrix))
+
+
+def pins_for(objective: Objective, matrix: Array) -> Array | None:
+    """Any would do, as no step changes that part. The least lets every class keep its digits."""
+    if not objective.model.coupled:
+        return None
+    diagonal = xp.diagonal(matrix).reshape(-1, *objective.model.logit_shape)
+    least = xp.where(diagonal > 0, diagonal, np.inf).min(axis=1)
+    free = True if objective.centre.rows is None else objective.centre.rows[: len(least)]
+    return xp.where((least < np.inf) & free, least, 0)
+
+
+def whiten_hessian(
+    objective: Objective, gram: Gram, kept: Array | None = None, refines: bool = True
+) -> Whitening:
+    """With the penalty's part, and for the `kept` parameters alone."""
+    first = gram(None) if objective.model.coupled or not refines else None
+    pins = None if first is None else pins_for(objective, first)
+    mask, ridge = None, _ridge(objective)
+    if kept is not None:
+        mask, ridge = 1.0 * kept.ravel(), xp.where(kept.ravel(), ridge, 1)
+
+    def restrict(matrix: Array) -> Array:
+        return pinned(matrix, pins) if mask is None else pinned(matrix, pins) * mask * mask[:, None]
+
+    def in_basis(basis: Array | None) -> Array:
+        if basis is None:
+            return restrict(gram(None))
+        basis = basis if mask is None else mask[:, None] * basis
+        return pinned(gram(basis), pins, basis)
+
+    found = whiten(in_basis if refines else None, ridge, None if first is None else restrict(first))
+    return found if mask is None else found._replace(vectors=mask[:, None] * found.vectors)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class WholeHessian(Preconditioner):
+    """For L1 and bounds, where it is factored anew for each set of open parameters."""
+
+    centre: Centring
+    matrix: Array
+
+    def within(self, open: Array | None) -> Factor:
+        mask = 1.0 if open is None else 1.0 * open.ravel()
+        kept = self.matrix if open is None else self.matrix * mask * mask[:, None]
+        return Factor(self.centre, least_damped(kept)[0], EXACT_TRUST)
+
+
+def exact(objective: Objective, has_lanes: bool = False) -> Builder:
+    def build(point: Point) -> Preconditioner:
+        def gram(basis: Array | None) -> Array:
+            if basis is None and objective.sums == "hessian":
+                by_class = point.sums.hessian
+                return by_class.swapaxes(0, 1).swapaxes(2, 3).reshape(objective.size, -1)
+            return data_gram(objective, objective.curvature_at(point), has_lanes)(basis)
+
+        if objective.penalty.smooth:
+            return Factor(objective.centre, whiten_hessian(objective, gram).vectors, EXACT_TRUST)
+        data = gram(None)
+        matrix = pinned(data, pins_for(objective, data)) + diagonal_matrix(_ridge(objective))
+        return WholeHessian(objective.centre, matrix)
+
+    return build

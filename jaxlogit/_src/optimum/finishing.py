@@ -1,0 +1,87 @@
+"""A plain fit that float32 could not finish goes on in float64, and is then rounded to float32."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.types import Params, Result, Status
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.problem.inputs import Settings
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.solvers.driver import Outcome
+from jaxlogit._src.stopping.certificate import GapCertificate
+
+_SHARE_OF_TOL = 1 / 16
+"""For the optimum in float64. The rest is for rounding it."""
+_AIM = 1e-3
+"""Near enough that the parameters round as the optimum's do."""
+_MAX_NUDGES = 30
+
+
+def is_possible(settings: Settings, objective: Objective) -> bool:
+    return (
+        xp.on_host
+        and float_dtype() == np.float32
+        and not settings.own_units
+        and objective.convex
+        and plan.can_finish_in_float64(objective.design.matrix.entries, settings.platform)
+    )
+
+
+def finish(
+    objective: Objective,
+    judge: GapCertificate,
+    stalled: Result,
+    search: Callable[[Objective, GapCertificate, Array], Outcome],
+) -> tuple[Result, Array]:
+    """It counts as one more iteration. Also returns the rows along which the data separates."""
+    with jax.enable_x64(True):
+        objective = objective.in_float64()
+        strict = replace(judge, tol=judge.tol * _SHARE_OF_TOL, has_lanes=False, aim=_AIM)
+        best = search(objective, strict, objective.from_tree(stalled.params))
+        least = best.value - best.gap
+        params, value = _in_float32(objective, best.theta, least + judge.tol)
+        before = objective.evaluate(objective.from_tree(stalled.params)).value
+    if not value <= before:
+        params, value = stalled.params, before
+    status = Status.STALLED
+    if best.status == Status.CONVERGED and value - least <= judge.tol:
+        status = Status.CONVERGED
+    elif best.status == Status.SEPARATED:
+        status = Status.SEPARATED
+    gap = np.maximum(value - least, 0)
+    result = Result(params, value, gap, stalled.n_iter + 1, np.int32(status), stalled.history)
+    return result, best.separating
+
+
+def _in_float32(objective: Objective, theta: Array, enough: float) -> tuple[Params, Array]:
+    """Parameters that float32 holds, and their objective: the first that is low `enough`."""
+    design, exact = objective.design, objective.params(theta)
+
+    def rounded(a: Array) -> Array:
+        return xp.asarray(a, np.float32).astype(float)
+
+    def at(coef: Array, follows: bool = True) -> tuple[Params, Point]:
+        # The intercept can take up what rounding the coefficients does at the columns' shift.
+        intercept = exact.intercept + follows * xp.matmul(design.shift, exact.coef - coef)
+        params = replace(exact, coef=coef, intercept=rounded(intercept))
+        return params, objective.evaluate(objective.from_tree(params))
+
+    tried = [at(rounded(exact.coef), follows=False), at(rounded(exact.coef))]
+    while min(point.value for _, point in tried) > enough and len(tried) < _MAX_NUDGES:
+        # Beside a wild cell, one last digit can put a row on the wrong side. The gradient shows it.
+        params, point = tried[-1]
+        slope = objective.residual(point)[0][int(design.intercept) :]
+        slope = slope / along_rows(design.scale, slope)
+        coef = xp.asarray(params.coef, np.float32)
+        next_to = xp.nextafter(coef, xp.where(slope > 0, -np.inf, np.inf).astype(np.float32))
+        gain = xp.abs(slope * (next_to - params.coef))
+        tried.append(at(xp.where(gain > gain.max(initial=0) / 4, next_to, params.coef)))
+    params, point = min(tried, key=lambda pair: pair[1].value)
+    return params, point.value

@@ -1,0 +1,136 @@
+"""Matrices that the lasting Hessian is known to exceed, from the cheapest to the tightest.
+
+A floor `F` turns what is left of a gradient, `r`, into a bound: `r @ F^-1 @ r`.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.basics.arrays import along_rows, divide
+from jaxlogit._src.curvature.exact import data_gram, pinned, pins_for, whiten_hessian
+from jaxlogit._src.design.design import take_rows
+from jaxlogit._src.design.staging import pilot_rows
+from jaxlogit._src.design.whitening import least_damped
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import only_if, select, surely
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.stopping.survey import Survey, has_wild_cells
+
+_SAFETY = 2.0
+"""A factor's own rounding is a few percent, and it is counted on for only half its curvature."""
+_NOISE_SHARE = 1 / 32
+"""Of the gap to be shown. A floor in which the gradient's rounding takes more is too loose."""
+_FORGIVEN = 200.0
+"""Without a floor, the squares of a gradient's entries may add up to this many roundings.
+
+That is room for some dozens of columns that are exact combinations of others.
+"""
+
+
+class Floor(NamedTuple):
+    """`F^-1` as a diagonal, a factor for the intercepts and a factor for everything, added up."""
+
+    diagonal: Array
+    intercepts: Array
+    factor: Array | None
+    noise: Array
+    """The bound on the gradient's rounding."""
+    bare: Array
+    """Parameters that have no floor. Their gradient has to vanish to within its rounding."""
+    covered: Array
+    """The others are left where an L1 kink or a bound holds them."""
+
+    def bound(self, r: Array) -> Array:
+        total = xp.where(r == 0, 0, self.diagonal * r**2).sum()
+        total += (xp.cross(self.intercepts, r[:1].ravel()) ** 2).sum()
+        if self.factor is not None:
+            total += (xp.cross(self.factor, r.ravel()) ** 2).sum()
+        return total
+
+
+def best_floor(
+    objective: Objective, survey: Survey, level: Array, movable: Array, has_lanes: bool, wanted: Any
+) -> Floor:
+    """The cheapest that can show a gap of `level`. Only `movable` parameters need one."""
+    floor = _ridge_floor(objective, survey, level)
+
+    def too_loose(floor: Floor) -> Array:
+        return wanted & ((floor.bare & movable).any() | ~(floor.noise <= _NOISE_SHARE * level))
+
+    can_factor = objective.can_factor_hessian(has_lanes)
+    if can_factor and not surely(~too_loose(floor)):
+        floor = floor._replace(factor=xp.zeros((objective.size,) * 2))
+        design = objective.design
+        samples = design.matrix.can_take_rows and plan.floors_on_pilot(
+            design.n_rows, objective.size
+        )
+        for on_pilot in [True] * samples + [False]:
+
+            def factored(survey: Survey, on_pilot: bool = on_pilot) -> Floor:
+                return _gram_floor(objective, survey, level, movable, has_lanes, on_pilot)
+
+            floor = only_if(too_loose(floor), factored, survey, floor)
+
+    def unless_blind(survey: Survey) -> Array:
+        wild = along_rows(has_wild_cells(objective, survey), movable)
+        return xp.where((wild & floor.bare).any(), np.inf, floor.noise)
+
+    return floor._replace(
+        noise=only_if(wanted & floor.bare.any(), unless_blind, survey, floor.noise)
+    )
+
+
+def _forgiving(survey: Survey, level: Array) -> Array:
+    return xp.where(survey.noise > 0, divide(level, _FORGIVEN * survey.noise), np.inf)
+
+
+def _ridge_floor(objective: Objective, survey: Survey, level: Array) -> Floor:
+    """Half the ridge, and what its other half leaves of the intercepts' curvature."""
+    design, ones = objective.design, xp.ones(objective.shape)
+    feature = along_rows(design.per_column(1.0), ones) * ones > 0
+    inverse = divide(2, objective.penalty.hessian_times(ones))
+    strong = feature & (inverse > 0) & (inverse <= _forgiving(survey, level))
+    inverse, bare = xp.where(strong, inverse, 0), feature & ~strong
+    noise, k = xp.inner(inverse, survey.noise), objective.size // design.width
+
+    factor = xp.zeros((k, k))
+    if design.intercept:
+        coupling = 1 + xp.inner(inverse, survey.squares) / k
+        matrix = pinned(survey.intercepts, pins_for(objective, survey.intercepts))
+        factor, damping = least_damped(matrix)
+        hidden = damping * xp.inner(xp.diagonal(matrix), (factor**2).sum(axis=1))
+        factor = factor * xp.sqrt(_SAFETY * coupling)
+        noise += xp.inner(survey.noise[:1].ravel(), (factor**2).sum(axis=1))
+        noise = xp.where((hidden < 0.25) & (xp.diagonal(matrix) > 0).all(), noise, np.inf)
+    diagonal = xp.where(bare, _forgiving(survey, level), inverse)
+    return Floor(diagonal, factor, None, noise, bare, ones > 0)
+
+
+def _gram_floor(
+    objective: Objective, survey: Survey, level: Array, movable: Array, has_lanes: bool,
+    on_pilot: bool,
+) -> Floor:  # fmt: skip
+    """The lasting Hessian itself, or the part of it that a few rows give."""
+    lasting, part = survey.lasting, objective
+    if on_pilot:
+        rows = pilot_rows(objective.design.n_rows)
+        lasting = jax.tree.map(lambda a: take_rows(a, rows), lasting)
+        part = objective.take(rows, xp.real(1))
+    kept = None if objective.penalty.smooth else movable
+    found = whiten_hessian(objective, data_gram(part, lasting, has_lanes), kept, not on_pilot)
+    factor = found.vectors * _SAFETY**0.5
+    unseen = ~(found.kept & (found.column_norms > 0)).reshape(objective.shape)
+    noise = xp.inner(survey.noise.ravel(), (factor**2).sum(axis=1))
+    bare, k = unseen & movable, len(survey.intercepts)
+    return Floor(
+        xp.where(bare, _forgiving(survey, level), 0),
+        xp.zeros((k, k)),
+        factor,
+        select(found.resolved, noise, xp.real(np.inf)),
+        bare,
+        movable,
+    )

@@ -1,0 +1,102 @@
+"""What a bound on the gap needs to know of the rows: their lasting curvature, and their rounding."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxlogit._src.basics.arrays import along_rows, by_row, divide, epsilon
+from jaxlogit._src.basics.models import Model
+from jaxlogit._src.design.matrix import Matrix
+from jaxlogit._src.execution.kernels import Found, kernel, row_map
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Curvature, Objective, Point, Rows, curvature_of_rows
+
+_PARTIAL_SUMS = 1e-4
+"""A sum's roundings average out over rows, until those of its partial sums are all that is left.
+
+Those are taken to be a hundredth of the terms' size, as measured on tables sorted by label.
+"""
+
+
+class Survey(NamedTuple):
+    lasting: Curvature
+    """The share of each row's curvature that the bound may count on."""
+    squares: Array
+    """For each parameter, at least the diagonal of the Hessian that `lasting` gives."""
+    intercepts: Array
+    """That Hessian for the intercepts alone."""
+    noise: Array
+    """For each parameter, the square of the rounding in its gradient."""
+    blur: Array
+    """How far the rounding of the logits may move them, in the norm of the curvature."""
+    stiffness: Array
+    """The same for a move of 1 in the intercepts."""
+
+    @classmethod
+    def of(cls, objective: Objective, point: Point, level: Array) -> "Survey":
+        """For showing a gap of at most `level`."""
+        design, model, logits = objective.design, objective.model, objective.logits(point)
+        lasting = _lasting(model, logits, objective.rows, divide(0.25, level))
+        sizes = design.widen(by_row(xp.abs(point.theta)))
+        found = _survey(model, design.matrix, objective.rows, logits, lasting, sizes).sums
+        totals, squares, intercepts, blur, stiffness = found
+        squares, shift = design.trim(squares), design.per_column(design.shift * design.scale)
+        # The user's X was rounded before it was shifted, by a third of a last digit on average.
+        noise = squares[:, 1:] + shift[:, None] ** 2 * totals[1:] / 9
+        return cls(
+            lasting,
+            along_rows(squares[:, 0], point.theta) + xp.zeros(objective.shape),
+            intercepts,
+            (epsilon() / 2) ** 2 * noise.reshape(objective.shape),
+            xp.sqrt(blur),
+            xp.sqrt(stiffness),
+        )
+
+
+@row_map
+def _lasting(model: Model, z: Array, rows: Rows, per_weight: Array) -> Curvature:
+    factor, z = model.lasting(z, rows.weights * per_weight)
+    return curvature_of_rows(model, z, rows._replace(weights=rows.weights * factor))
+
+
+@kernel
+def _survey(
+    model: Model, matrix: Matrix, rows: Rows, z: Array, lasting: Curvature, sizes: Array
+) -> Found:
+    weights, y = rows.weights, model.targets(rows.y)
+    slopes = model.slope(z, y).reshape(len(z), -1)
+    noise = (weights * (weights + _PARTIAL_SUMS))[:, None] * slopes**2
+    by_column = jnp.concatenate([lasting.total[:, None], noise], axis=1)
+
+    mass, own = lasting.factors
+    intercepts = mass.sum()[None, None]
+    if own is not None:
+        between = xp.cross(mass[:, None] * own, own) * (1 - jnp.eye(own.shape[1]))
+        intercepts = jnp.diag(between.sum(axis=1)) - between
+
+    terms = matrix.times(sizes, jnp.abs)
+    if rows.offset is not None:
+        terms += by_row(jnp.abs(rows.offset))
+    error = jnp.where(weights > 0, epsilon() / 2 * terms, 0)
+    curvature = weights * model.largest_curvature(z, y, error)
+    blur = jnp.where(curvature > 0, curvature * error**2, 0).sum()
+    squares = matrix.moments(by_column)[1]
+    return Found(sums=(by_column.sum(axis=0), squares, intercepts, blur, curvature.sum()))
+
+
+def has_wild_cells(objective: Objective, survey: Survey) -> Array:
+    """The columns in which the rounding of a few cells outweighs a thousandth of a typical one.
+
+    That they cancel, or that their gradient is only rounding, then says nothing of the other rows.
+    """
+    weights = survey.lasting.total
+    _, first, second = objective.design.moments(weights, _inverse_eighth_root)
+    # A low power finds the typical size even where most cells hold a code for "missing".
+    typical = divide(first, second) ** 8
+    mean_square = divide(by_row(survey.squares), first * typical**0.125)
+    return epsilon() * xp.sqrt(mean_square) > 1e-3 * typical
+
+
+def _inverse_eighth_root(a: Array) -> Array:
+    return jnp.where(a == 0, 0, 1 / jnp.sqrt(jnp.sqrt(jnp.sqrt(jnp.abs(a)))))
