@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import diagonal_matrix
+from jaxlogit._src.basics.models import Model
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.factored import EXACT_TRUST, Factor
 from jaxlogit._src.design.matrix import Matrix
@@ -18,6 +19,9 @@ from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.problem.objective import Centring, Curvature, Objective, Point, respond_to_move
+
+_ALIASED_EPSILONS = 10
+"""A Hessian that is formed from products cannot tell a combination that cancels better from 0."""
 
 
 def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gram:
@@ -63,14 +67,13 @@ def pinned(matrix: Array, pins: Array | None, basis: Array | None = None) -> Arr
     return matrix + xp.cross(common, pins[:, None] * common) * (len(pins) / len(matrix))
 
 
-def pins_for(objective: Objective, matrix: Array) -> Array | None:
-    """Any would do, as no step changes that part. The least lets every class keep its digits."""
-    if not objective.model.coupled:
+def pins_for(model: Model, matrix: Array, kept: Array | None = None) -> Array | None:
+    """For the rows of which every class is `kept`. The least curvature lets all keep their digits."""
+    if not model.coupled:
         return None
-    diagonal = xp.diagonal(matrix).reshape(-1, *objective.model.logit_shape)
+    diagonal = xp.diagonal(matrix).reshape(-1, *model.logit_shape)
     least = xp.where(diagonal > 0, diagonal, np.inf).min(axis=1)
-    free = True if objective.centre.rows is None else objective.centre.rows[: len(least)]
-    return xp.where((least < np.inf) & free, least, 0)
+    return xp.where((least < np.inf) & (True if kept is None else kept.all(axis=1)), least, 0)
 
 
 def whiten_hessian(
@@ -78,7 +81,7 @@ def whiten_hessian(
 ) -> Whitening:
     """With the penalty's part, and for the `kept` parameters alone."""
     first = gram(None) if objective.model.coupled or not refines else None
-    pins = None if first is None else pins_for(objective, first)
+    pins = None if first is None else pins_for(objective.model, first, kept)
     mask, ridge = None, _ridge(objective)
     if kept is not None:
         mask, ridge = 1.0 * kept.ravel(), xp.where(kept.ravel(), ridge, 1)
@@ -92,7 +95,8 @@ def whiten_hessian(
         basis = basis if mask is None else mask[:, None] * basis
         return pinned(gram(basis), pins, basis)
 
-    found = whiten(in_basis if refines else None, ridge, None if first is None else restrict(first))
+    draft = None if first is None else restrict(first)
+    found = whiten(in_basis if refines else None, ridge, draft, _ALIASED_EPSILONS)
     return found if mask is None else found._replace(vectors=mask[:, None] * found.vectors)
 
 
@@ -105,9 +109,10 @@ class WholeHessian(Preconditioner):
     matrix: Array
 
     def within(self, open: Array | None) -> Factor:
-        mask = 1.0 if open is None else 1.0 * open.ravel()
-        kept = self.matrix if open is None else self.matrix * mask * mask[:, None]
-        return Factor(self.centre, least_damped(kept)[0], EXACT_TRUST)
+        matrix = pinned(self.matrix, pins_for(self.centre.model, self.matrix, open))
+        if open is not None:
+            matrix = matrix * open.ravel() * open.ravel()[:, None]
+        return Factor(self.centre, least_damped(matrix)[0], EXACT_TRUST)
 
 
 def exact(objective: Objective, has_lanes: bool = False) -> Builder:
@@ -120,8 +125,6 @@ def exact(objective: Objective, has_lanes: bool = False) -> Builder:
 
         if objective.penalty.smooth:
             return Factor(objective.centre, whiten_hessian(objective, gram).vectors, EXACT_TRUST)
-        data = gram(None)
-        matrix = pinned(data, pins_for(objective, data)) + diagonal_matrix(_ridge(objective))
-        return WholeHessian(objective.centre, matrix)
+        return WholeHessian(objective.centre, gram(None) + diagonal_matrix(_ridge(objective)))
 
     return build

@@ -75,7 +75,9 @@ def least_damped(matrix: Array) -> tuple[Array, Array]:
     return while_loop(lambda state: state[-1], attempt, start)[:2]
 
 
-def whiten(gram: Gram | None, ridge: Array, draft: Array | None = None) -> Whitening:
+def whiten(
+    gram: Gram | None, ridge: Array, draft: Array | None = None, epsilons: float = ALIASED_EPSILONS
+) -> Whitening:
     """Its `vectors` are `T`, with `T.T @ (gram(None) + diag(ridge)) @ T = I`.
 
     A column of `T` is zero where that column of A is a combination of earlier ones. `draft` is
@@ -84,7 +86,7 @@ def whiten(gram: Gram | None, ridge: Array, draft: Array | None = None) -> White
     """
     width = len(ridge)
     identity, least_damping = xp.eye(width), _least_damping(width)
-    rounding = (ALIASED_EPSILONS * epsilon()) ** 2
+    rounding = (epsilons * epsilon()) ** 2
 
     def absorb(basis: Whitening, matrix: Array, is_first: bool) -> Whitening:
         factor, hidden = inverse_factor(matrix, basis.damping)

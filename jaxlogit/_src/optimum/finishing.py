@@ -45,6 +45,10 @@ def finish(
         objective = objective.in_float64()
         strict = replace(judge, tol=judge.tol * _SHARE_OF_TOL, has_lanes=False, aim=_AIM)
         best = search(objective, strict, objective.from_tree(stalled.params))
+        if best.status == Status.STALLED:
+            # Float32 may have strayed far along a direction that it could not see.
+            again = search(objective, strict, objective.penalty.prox(objective.base_rate(), 0))
+            best = min(best, again, key=lambda one: (one.status == Status.STALLED, one.value))
         least = best.value - best.gap
         params, value = _in_float32(objective, best.theta, least + judge.tol)
         before = objective.evaluate(objective.from_tree(stalled.params)).value

@@ -209,9 +209,10 @@ class Objective:
         else:
             # An active set takes hundreds of products, which need not each be a pass.
             matrix = point.sums.hessian.reshape(self.size, self.size)
+            centre = Centring(self.model, None)  # or rounding would curve what is flat
 
             def data(v: Array) -> Array:  # type: ignore[misc]
-                return xp.matmul(matrix, v.T.ravel()).reshape(v.shape[::-1]).T
+                return centre(xp.matmul(matrix, centre(v).T.ravel()).reshape(v.shape[::-1]).T)
 
         return lambda direction: data(direction) + self.prior_hessian_times(point, direction)
 

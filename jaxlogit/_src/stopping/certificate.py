@@ -33,7 +33,7 @@ _SAFE_LOGIT_MOVE = 0.75
 _RELATIVE_GAP = 1e-5
 """Where J is tiny, this share of it keeps gradients through the fit accurate."""
 _NEARLY_RELEASED = 0.1
-"""Of the most that the dual point can move a gradient. With less slack, a parameter needs a floor."""
+"""Of the most that the dual point moves a gradient. With less slack, a parameter needs a floor."""
 
 
 def default_tol(rows: int) -> float:

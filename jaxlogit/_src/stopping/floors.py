@@ -37,6 +37,8 @@ class Floor(NamedTuple):
     diagonal: Array
     intercepts: Array
     factor: Array | None
+    common: Array | None
+    """For softmax under L1 or bounds, the same for each row's mean over the classes."""
     noise: Array
     """The bound on the gradient's rounding."""
     bare: Array
@@ -49,6 +51,8 @@ class Floor(NamedTuple):
         total += (xp.cross(self.intercepts, r[:1].ravel()) ** 2).sum()
         if self.factor is not None:
             total += (xp.cross(self.factor, r.ravel()) ** 2).sum()
+        if self.common is not None:
+            total += xp.where(self.common > 0, self.common * xp.class_mean(r) ** 2, 0).sum()
         return total
 
 
@@ -63,7 +67,8 @@ def best_floor(
 
     can_factor = objective.can_factor_hessian(has_lanes)
     if can_factor and not surely(~too_loose(floor)):
-        floor = floor._replace(factor=xp.zeros((objective.size,) * 2))
+        common = _common_floor(objective, survey, level, xp.zeros(objective.shape, bool))
+        floor = floor._replace(factor=xp.zeros((objective.size,) * 2), common=common)
         design = objective.design
         samples = design.matrix.can_take_rows and plan.floors_on_pilot(
             design.n_rows, objective.size
@@ -100,14 +105,26 @@ def _ridge_floor(objective: Objective, survey: Survey, level: Array) -> Floor:
     factor = xp.zeros((k, k))
     if design.intercept:
         coupling = 1 + xp.inner(inverse, survey.squares) / k
-        matrix = pinned(survey.intercepts, pins_for(objective, survey.intercepts))
+        matrix = pinned(survey.intercepts, pins_for(objective.model, survey.intercepts))
         factor, damping = least_damped(matrix)
         hidden = damping * xp.inner(xp.diagonal(matrix), (factor**2).sum(axis=1))
         factor = factor * xp.sqrt(_SAFETY * coupling)
         noise += xp.inner(survey.noise[:1].ravel(), (factor**2).sum(axis=1))
         noise = xp.where((hidden < 0.25) & (xp.diagonal(matrix) > 0).all(), noise, np.inf)
     diagonal = xp.where(bare, _forgiving(survey, level), inverse)
-    return Floor(diagonal, factor, None, noise, bare, ones > 0)
+    return Floor(diagonal, factor, None, None, noise, bare, ones > 0)
+
+
+def _common_floor(
+    objective: Objective, survey: Survey, level: Array, movable: Array
+) -> Array | None:
+    """The data has no curvature for a move of all classes together: only the ridge has."""
+    if objective.centre.rows is None:
+        return None
+    k, l2 = objective.shape[1], objective.penalty.l2
+    forgiving = divide(k * level, _FORGIVEN * xp.class_mean(survey.noise)[:, 0])
+    inverse = xp.where(l2 > 0, xp.minimum(divide(k, l2), forgiving), forgiving)
+    return xp.where(movable.all(axis=1) & ~objective.centre.rows, inverse, 0)[:, None]
 
 
 def _gram_floor(
@@ -130,6 +147,7 @@ def _gram_floor(
         xp.where(bare, _forgiving(survey, level), 0),
         xp.zeros((k, k)),
         factor,
+        _common_floor(objective, survey, level, movable),
         select(found.resolved, noise, xp.real(np.inf)),
         bare,
         movable,

@@ -1,4 +1,4 @@
-"""What a bound on the gap needs to know of the rows: their lasting curvature, and their rounding."""
+"""What a bound on the gap needs of the rows: their lasting curvature, and their rounding."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,8 @@ class Survey(NamedTuple):
     def of(cls, objective: Objective, point: Point, level: Array) -> "Survey":
         """For showing a gap of at most `level`."""
         design, model, logits = objective.design, objective.model, objective.logits(point)
-        lasting = _lasting(model, logits, objective.rows, divide(0.25, level))
+        parts = _lasting(model, logits, objective.rows, divide(0.25, level))
+        lasting = Curvature(parts[0], parts[1], parts[2])
         sizes = design.widen(by_row(xp.abs(point.theta)))
         found = _survey(model, design.matrix, objective.rows, logits, lasting, sizes).sums
         totals, squares, intercepts, blur, stiffness = found

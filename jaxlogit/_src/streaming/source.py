@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxlogit._src.basics.models import Model
@@ -51,7 +52,7 @@ class Source:
         self._chunks, self._model, self._bar = chunks, model, bar
         self._passes = self._digest = 0
         self._layout: dict[str, Any] | None = None
-        self.n_rows = 0
+        self.n_rows, self._x64 = 0, float_dtype() == np.float64
         self.labels = Names()
 
     @property
@@ -59,7 +60,10 @@ class Source:
         return [str(label) for label in self.labels.features or ()] or None
 
     def __iter__(self) -> Iterator[Chunk]:
-        return (chunk for chunk, _ in self.with_originals())
+        chunks = self.with_originals()
+        # A fit that is finished in float64 must still read what its first pass read.
+        read = jax.enable_x64(self._x64)(lambda: next(chunks, None))
+        return (chunk for chunk, _ in iter(read, None))
 
     def with_originals(self) -> Iterator[tuple[Chunk, Chunk]]:
         """Each chunk, and the same before it was rounded to JAX's dtype."""
