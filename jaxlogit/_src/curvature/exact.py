@@ -68,7 +68,7 @@ def pinned(matrix: Array, pins: Array | None, basis: Array | None = None) -> Arr
 
 
 def pins_for(model: Model, matrix: Array, kept: Array | None = None) -> Array | None:
-    """For the rows of which every class is `kept`. The least curvature lets all keep their digits."""
+    """For the rows of which every class is `kept`. At the least curvature, all keep digits."""
     if not model.coupled:
         return None
     diagonal = xp.diagonal(matrix).reshape(-1, *model.logit_shape)
