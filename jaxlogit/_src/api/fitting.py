@@ -13,7 +13,7 @@ from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import running
 from jaxlogit._src.execution.programs import LARGE
 from jaxlogit._src.execution.running import is_concrete, is_plain, platform_of, primals
-from jaxlogit._src.host import conversion, naming, options, reporting
+from jaxlogit._src.host import conversion, naming, options, reporting, stalls
 from jaxlogit._src.host.combinations import check_combination
 from jaxlogit._src.host.progress import ProgressBar, require_tqdm
 from jaxlogit._src.optimum.implicit import with_derivatives
@@ -165,8 +165,12 @@ def report(
     result: Result,
     causes: Causes,
     names: list[str] | None,
+    sample: Any = None,
 ) -> None:
-    """Raise or warn for one fit that is known not to have converged."""
+    """Raise or warn for one fit that is known not to have converged.
+
+    A stream gives a `sample` of its rows, and the columns' ranges as `inputs.X`.
+    """
     if not is_concrete(result.status) or (status := int(result.status)) == Status.CONVERGED:
         return
     inputs, result = primals((inputs, result))
@@ -177,5 +181,8 @@ def report(
             settings.model, inputs, causes.separating, settings.intercept, names
         )
     elif controls.tol is None or controls.tol > 0 or status == Status.DIVERGED:
-        measure = "the gap to the optimum"
-        reporting.warn_unless_converged(result, causes.rose, measure, settings.own_units)
+        measure, cause = "the gap to the optimum", ""
+        if status == Status.STALLED:
+            rows, ranges = (inputs, None) if sample is None else (sample, inputs.X)
+            cause = stalls.explain(rows.X, rows.weights, result.params.coef, names, ranges)
+        reporting.warn_unless_converged(result, causes.rose, measure, settings.own_units, cause)

@@ -122,7 +122,10 @@ class Result:
     loss: Array
     """The objective at `params`."""
     gap: Array
-    """An estimate of how far `loss` is above its minimum; from `minimize`, the gradient's norm."""
+    """How far `loss` may be above its minimum: a bound if the fit converged, else an estimate.
+
+    From `minimize`, the gradient's norm.
+    """
     n_iter: Array
     status: Array
     """A `Status` value, as an integer array."""

@@ -110,6 +110,7 @@ def whiten(
         )
 
     def refine(basis: Whitening) -> Whitening:
+        assert gram is not None
         if surely(basis.rounds == 0):
             return absorb(basis, gram(None) + diagonal_matrix(ridge), is_first=True)
         # The floor outweighs rounding, which would otherwise pass for a direction of the data.

@@ -157,7 +157,7 @@ def lane_by_lane(condition: Any, function: Callable[[T, Any], T], found: T, oper
     return jax.tree.map(Lanes, whole)
 
 
-def _one_lane(lane: int, a: Any) -> Any:
+def _one_lane(lane: Any, a: Any) -> Any:
     return np.asarray(a.values)[lane] if type(a) is Lanes else a
 
 

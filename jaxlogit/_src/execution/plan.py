@@ -151,15 +151,19 @@ NEWTON_STEPS_IN_FLOAT32 = 60
 """A wild cell's row saturates within 40. A fit that needs more is quicker in float64."""
 
 
+FEW_PRODUCTS = 128
+"""With the Hessian. Up to here they cost no more than a hard fit does."""
+
+
 def can_factor_hessian(work: int, size: int, by_gram: bool, has_lanes: bool) -> bool:
     """Whether the whole Hessian is within reach, where nothing less will do.
 
-    One that is no Gram matrix takes a product for each parameter, at `work` each. Past 128 of them
-    that is more than a fit, and is allowed only while it takes about a second.
+    One that is no Gram matrix takes a product for each parameter, at `work` each. Many are
+    allowed only while they take about a second.
     """
     if size > (256 if has_lanes else 2048):
         return False
-    return by_gram or size <= 128 or work * size <= 2**32
+    return by_gram or size <= FEW_PRODUCTS or work * size <= 2**32
 
 
 def floors_on_pilot(rows: int, size: int) -> bool:

@@ -15,7 +15,15 @@ from jaxlogit._src.problem.inputs import Inputs
 _LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`."
 
 
-def warn_unless_converged(result: Result, rose: Any, measure: str, has_rate: bool) -> None:
+def stall_remedy(cause: str, dtype: Any) -> str:
+    """After the `cause`, if one was found."""
+    x64 = " or enable x64 with `jax.config.update('jax_enable_x64', True)`" * (dtype == np.float32)
+    return f"{cause} Or raise `tol`{x64}." if cause else f"Raise `tol`{x64}."
+
+
+def warn_unless_converged(
+    result: Result, rose: Any, measure: str, has_rate: bool, cause: str = ""
+) -> None:
     """For the statuses that `fit` and `minimize` share. `measure` names `result.gap`."""
     status, steps = int(result.status), int(result.n_iter)
     left = f"{measure} is about {float(result.gap):.2g}"
@@ -27,10 +35,8 @@ def warn_unless_converged(result: Result, rose: Any, measure: str, has_rate: boo
         remedy = ", change the learning rate, scale the columns or leave `solver=None`" * has_rate
         message = f"Not solved after {steps} iterations: {left}. Raise `max_iter`{remedy}."
     elif status == Status.STALLED:
-        remedy = "Centre the columns, drop nearly collinear ones or raise `tol`"
-        if result.loss.dtype == np.float32:
-            remedy += "; or enable x64 with `jax.config.update('jax_enable_x64', True)`"
-        message = f"Rounding in {result.loss.dtype} stopped progress where {left}. {remedy}."
+        remedy = stall_remedy(cause, result.loss.dtype)
+        message = f"Rounding in {result.loss.dtype} stopped progress where {left}. {remedy}"
     else:
         return
     warn(message, ConvergenceWarning)

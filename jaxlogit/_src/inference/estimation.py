@@ -23,6 +23,7 @@ from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.driver import Search, drive
+from jaxlogit._src.stopping.certificate import default_tol
 from jaxlogit._src.stopping.separation import separating_rows
 from jaxlogit._src.stopping.verdict import TakenOnTrust
 
@@ -45,15 +46,19 @@ def at_optimum(
     theta, separated = minimized.from_tree(result.params), result.status == Status.SEPARATED.value
     limit = find_limit(minimized, minimized.logits_at(theta), aliased, separated)
     near = result.converged | separated | (result.status == Status.STALLED.value)
+    # Float32 could only undo what float64 has finished.
+    near &= separated | ~causes.in_float64
     remaining, judge = limit.objective(minimized), TakenOnTrust(xp.real(epsilon() ** 2 / 100))
     steps = _MAX_POLISHING_STEPS
     search = Search(remaining, judge, _Polish(), steps, first_round=steps, patience=1)
     found = drive(
         search, lambda _: InverseInformation(limit.factor), remaining.evaluate(theta), near
     )
-    gap = select(result.converged, found.gap, result.gap)
-    polished = replace(result, params=minimized.params(found.theta), loss=found.value, gap=gap)
-    result, theta = select(near, (polished, found.theta), (result, theta))
+    params, error = minimized.rounded_params(found.theta)
+    # An intercept that cancels large means may round worse than the one that the verdict passed.
+    harmless = ~result.converged | (error**2 < default_tol(minimized.design.n_rows) / 100)
+    result = select(near & harmless, replace(result, params=params, loss=found.value), result)
+    theta = select(near, found.theta, theta)
     result = with_derivatives(settings, result, inputs)
 
     # The working parameters have digits that the user's intercept may lack.

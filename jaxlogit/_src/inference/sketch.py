@@ -185,7 +185,7 @@ def _spans(full: Sketch, reduced: Sketch) -> Array:
     # Least squares, in which a ridge of one rounding keeps an aliased column's share at zero.
     ridge = epsilon() * xp.eye(width, width + 1)
     upper = stack_triangular(ridge, xp.column_stack([full.columns, target]))
-    solve = np.linalg.solve if xp.on_host else solve_small
+    solve: Any = np.linalg.solve if xp.on_host else solve_small
     shares = solve(upper[:-1, :-1], upper[:-1, -1])
     offsets = norm(reduced.offset) + norm(full.offset)
     sizes = norm(reduced.coarseness) + norm(shares * full.coarseness) + offsets

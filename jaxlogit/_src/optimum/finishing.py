@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -49,7 +50,7 @@ def finish(
             # Float32 may have strayed far along a direction that it could not see.
             again = search(objective, strict, objective.penalty.prox(objective.base_rate(), 0))
             best = min(best, again, key=lambda one: (one.status == Status.STALLED, one.value))
-        least = best.value - best.gap
+        least: Any = best.value - best.gap
         params, value = _in_float32(objective, best.theta, least + judge.tol)
         before = objective.evaluate(objective.from_tree(stalled.params)).value
     if not value <= before:
@@ -59,8 +60,8 @@ def finish(
         status = Status.CONVERGED
     elif best.status == Status.SEPARATED:
         status = Status.SEPARATED
-    gap = np.maximum(value - least, 0)
-    result = Result(params, value, gap, stalled.n_iter + 1, np.int32(status), stalled.history)
+    gap, code = xp.maximum(value - least, 0), xp.asarray(status, np.int32)
+    result = Result(params, value, gap, stalled.n_iter + 1, code, stalled.history)
     return result, best.separating
 
 

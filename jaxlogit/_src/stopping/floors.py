@@ -134,7 +134,7 @@ def _gram_floor(
     """The lasting Hessian itself, or the part of it that a few rows give."""
     lasting, part = survey.lasting, objective
     if on_pilot:
-        rows = pilot_rows(objective.design.n_rows)
+        rows: Any = pilot_rows(objective.design.n_rows)
         lasting = jax.tree.map(lambda a: take_rows(a, rows), lasting)
         part = objective.take(rows, xp.real(1))
     kept = None if objective.penalty.smooth else movable

@@ -113,5 +113,5 @@ def fit_stream(
         settings = as_it_stands(settings, inputs)
         objective = StreamObjective.of(settings, floats(inputs._replace(X=None)), source, found)
         result, causes = as_results(solve(settings, objective, controls, tick))
-    report(settings, summary, controls, result, causes, source.names)
+    report(settings, summary, controls, result, causes, source.names, found.sample)
     return naming.attach(result, source.labels)

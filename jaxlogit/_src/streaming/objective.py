@@ -90,7 +90,7 @@ class StreamObjective(Objective):
         return plan.Method("factored") if self.sums == "hessian" else plan.Method("matrix_free", 4)
 
     def can_factor_hessian(self, has_lanes: bool) -> bool:
-        return self.sums == "hessian" or plan.can_factor_hessian(2**32, self.size, False, False)
+        return self.sums == "hessian" or self.size <= plan.FEW_PRODUCTS
 
     def in_float64(self) -> "StreamObjective":
         """Its blocks are made in whichever dtype is in force."""

@@ -94,10 +94,10 @@ def cross_validate(
         numbers,
         Static((n_folds, metric), callable(metric)),
     )
-    report_lanes(settings, inputs, controls, found.fits.status, X)
+    report_lanes(settings, inputs, controls, found.fits, X)
     _report_undefined_scores(found, metric)
     if not is_concrete(found.scores) or not np.isnan(found.scores).all():
-        report_lanes(settings, inputs, controls, found.result.status[None], X, "refits on all rows")
+        report_lanes(settings, inputs, controls, found.result, X, "refits on all rows")
     return naming.attach(found, naming.of_data(X, y))
 
 

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.types import ConvergenceWarning, SeparationWarning, Status
+from jaxlogit._src.basics.types import ConvergenceWarning, Result, SeparationWarning, Status
 from jaxlogit._src.execution.running import is_readable, primals
-from jaxlogit._src.host import conversion, diagnosis, reporting
+from jaxlogit._src.host import conversion, diagnosis, reporting, stalls
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.problem.inputs import Inputs, Settings
 
 _REMEDIES = {
     Status.MAX_ITER: "raise `max_iter`",
-    Status.STALLED: "centre the columns, raise `tol` or enable x64",
+    Status.STALLED: "rounding stopped progress",
     Status.DIVERGED: "lower the learning rate",
     Status.SEPARATED: "add a penalty, and give every class rows in every fit",
     Status.INVALID_INPUT: "give every fit a row of positive weight",
@@ -31,14 +31,14 @@ def report_lanes(
     settings: Settings,
     inputs: Inputs,
     controls: Controls,
-    status: Array,
+    fits: Result,
     X: Any,
     what: str = "fits",
 ) -> None:
     """Raise on bad input, and warn once of all the fits that failed."""
-    if not is_readable(status, controls.tol):
+    if not is_readable(fits.status, controls.tol):
         return
-    codes = np.asarray(status)
+    codes = np.atleast_1d(fits.status)
     bad = np.asarray(failed(codes, controls.tol))
     if not bad.any():
         return
@@ -51,10 +51,17 @@ def report_lanes(
         if settings.intercept and not settings.firth:
             diagnosis.check_two_classes(settings.model, inputs)
             empty = f" {diagnosis.empty_classes(settings.model, inputs)}".rstrip()
+    stalled = ""
+    if (first := np.flatnonzero(codes == Status.STALLED)[:1]).size:
+        coef = primals(fits.params.coef)
+        coef = coef.reshape(codes.size, -1)[first[0]]
+        cause = stalls.explain(inputs.X, inputs.weights, coef, names)
+        stalled = f" {reporting.stall_remedy(cause, coef.dtype)}"
     kinds = [Status(code) for code in np.unique(codes[bad])]
     causes = [f"{(codes == kind).sum()} {kind.name} ({_REMEDIES[kind]})" for kind in kinds]
     warn(
         f"{bad.sum()} of {bad.size} {what} did not converge: {'; '.join(causes)}. "
-        f"The first is at index {np.argwhere(bad)[0].tolist()}; `status` marks them all.{empty}",
+        f"The first is at index {np.argwhere(bad)[0].tolist()}; `status` marks them all."
+        f"{empty}{stalled}",
         SeparationWarning if Status.SEPARATED in kinds else ConvergenceWarning,
     )

@@ -61,7 +61,7 @@ def path(X: Any, y: Any, *, l2: Any = 0.0, l1: Any = None, **options: Any) -> Re
     """
     settings, inputs, controls = prepare_grid(X, y, l2, l1, options)
     results = fitting.run(_path, settings, inputs, controls)
-    report_lanes(settings, inputs, controls, results.status, X)
+    report_lanes(settings, inputs, controls, results, X)
     return naming.attach(results, naming.of_data(X, y))
 
 

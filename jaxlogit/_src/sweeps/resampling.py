@@ -76,7 +76,7 @@ def bootstrap(
     units, n_units = _units(clusters, len(inputs.y))
     sizes = Static((count(n_resamples, "n_resamples", 1), n_units))
     results = fitting.run(_bootstrap, settings, inputs, controls, key, units, sizes)
-    report_lanes(settings, inputs, controls, results.status, X)
+    report_lanes(settings, inputs, controls, results, X)
     return naming.attach(results, naming.of_data(X, y))
 
 

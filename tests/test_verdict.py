@@ -1,0 +1,181 @@
+"""`converged` is a bound, what can be solved is solved, and a stall names its cause."""
+
+import warnings
+from collections import Counter
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+import reference
+import scipy.sparse
+from fuzz import cases, ways
+from fuzz.judge import Problem, judge, problems_of
+from problems import MODELS, name, simulate
+from scipy.special import expit
+
+import jaxlogit as jl
+
+pytestmark = pytest.mark.optimized
+PLAIN_WAYS = sorted(set(cases.WAYS) - {"vmap"})
+
+
+def quietly(function, *args, **options):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return function(*args, **options)
+
+
+def table(model=MODELS[0], seed=0, n=400, d=6):
+    X, y = simulate(model, seed, n, d)
+    return X.astype(np.float32), y
+
+
+@pytest.mark.parametrize("model", MODELS, ids=name)
+def test_the_fuzzers_judge_finds_the_optimum_and_tells_a_false_claim(model):
+    X, y = table(model)
+    result = jl.fit(X, y, model=model, l2=1e-2)
+    least = sum(p.descend(0 * t)[1] for p, t in problems_of(model, X, y, result.params, l2=1e-2))
+    best = reference.optimum(X, y, model=model, l2=1e-2)
+    assert least == pytest.approx(reference.objective(best, X, y, l2=1e-2), abs=1e-10)
+    assert judge(result, model, X, y, l2=1e-2) == "solved"
+    assert judge(result, model, X, y, l2=3e-2) == "false"
+    assert judge(quietly(jl.fit, X, y, model=model, max_iter=0), model, X, y) == "missed"
+
+
+@pytest.mark.parametrize("way", PLAIN_WAYS)
+def test_a_slice_of_the_fuzzer(way):
+    found = Counter()
+    for seed, model, penalty in [
+        *((seed, jl.Binary(), None) for seed in range(1, 13)),
+        *((seed, jl.Softmax(4), "l2") for seed in range(17, 21)),
+    ]:
+        found.update(ways.outcomes(cases.draw(seed, way, model, penalty)))
+    assert found["solved"] >= 10 and not found["false"] and not found["missed"], found
+
+
+def test_a_slice_of_the_fuzzer_under_vmap():
+    drawn = (cases.draw(seed, "vmap", jl.Binary(), "l2") for seed in range(40))
+    found = Counter(outcome for case in drawn for outcome in ways.outcomes(case))
+    assert not found["false"] and found["solved"] >= 0.9 * found.total(), found
+
+
+@pytest.mark.parametrize("model", MODELS, ids=name)
+@pytest.mark.parametrize("penalty", ["l2", "l1"])
+def test_codes_for_missing_values_are_solved(model, penalty):
+    for seed in range(4):
+        X, y = table(model, seed)
+        X[np.random.default_rng(seed).random(X.shape) < 0.003] = 999_999_999
+        result = jl.fit(X, y, model=model, **{penalty: 1e-3})
+        assert judge(result, model, X, y, **{penalty: 1e-3}) == "solved"
+
+
+@pytest.mark.parametrize("solver", [jl.LBFGS(), jl.NewtonCG(), jl.BFGS(), jl.Newton()], ids=name)
+def test_no_solver_is_fooled_by_a_wild_cell(solver):
+    for seed in range(6):
+        X, y = table(seed=seed)
+        X[0, 0] = 999_999_999
+        assert judge(jl.fit(X, y, l2=1e-3, solver=solver), jl.Binary(), X, y, l2=1e-3) == "solved"
+
+
+def cancelling(closeness, d=6):
+    """The labels follow the small difference of two columns."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, d))
+    y = rng.random(len(X)) < expit(0.3 * X[:, 1])
+    X[:, 1] = X[:, 0] + closeness * X[:, 1]
+    return X.astype(np.float32), y
+
+
+@pytest.mark.parametrize("closeness", [1 / 3000, 1 / 30_000])
+@pytest.mark.parametrize(
+    "options", [{"l1": 1e-9}, {"bounds": (-1e6, 1e6)}, {}], ids=["l1", "bounds", "sparse"]
+)
+def test_columns_that_cancel_hide_no_gap(kept_sparse, closeness, options):
+    X, y = cancelling(closeness)
+    result = jl.fit(X if options else scipy.sparse.csr_array(X), y, **options)
+    assert judge(result, jl.Binary(), X, y, **options) == "solved"
+    traced = jax.jit(lambda X: jl.fit(X, y, **options))(X)
+    assert judge(traced, jl.Binary(), X, y, **options) != "false"
+
+
+def test_columns_that_cancel_hide_no_gap_among_too_many_to_factor(monkeypatch, kept_sparse):
+    monkeypatch.setattr("jaxlogit._src.execution.plan.can_factor_hessian", lambda *sizes: False)
+    for closeness in (1 / 3000, 1 / 30_000):
+        X, y = cancelling(closeness, d=20)
+        result = quietly(jl.fit, scipy.sparse.csr_array(X), y)
+        assert judge(result, jl.Binary(), X, y) != "false"
+
+
+@pytest.mark.parametrize("run", [jl.fit, jax.jit(jl.fit)], ids=["plain", "jit"])
+def test_a_million_rows_at_a_large_mean_are_solved(run):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1_000_000, 5))
+    y = rng.random(len(X)) < expit(X @ rng.normal(size=5) / 2)
+    X = (1000 + X).astype(np.float32)
+    result = run(X, y)
+    problem = Problem(jl.Binary(), X, y)
+    theta = problem.theta(result.params.coef, result.params.intercept)[:, 0]
+    p = expit(problem.A @ theta)
+    gradient, hessian = problem.A.T @ (p - y), problem.A.T * (p * (1 - p)) @ problem.A
+    gap = gradient @ np.linalg.solve(hessian, gradient) / 2 / len(y)
+    assert result.converged and gap <= problem.tol
+
+
+@pytest.mark.parametrize("model", MODELS[:2], ids=name)
+@pytest.mark.parametrize("options", [{"l2": 1e-3}, {"l1": 1e-2}, {}], ids=["l2", "l1", "none"])
+def test_the_reported_gap_is_at_least_the_true_one(model, options):
+    X, y = table(model)
+    for tol in (1e-2, 1e-3, 1e-4, 1e-5):
+        result = jl.fit(X, y, model=model, tol=tol, **options)
+        ((problem, theta),) = problems_of(model, X, y, result.params, **options)
+        assert problem.value(theta) - problem.descend(theta)[1] <= result.gap <= tol
+
+
+@pytest.mark.parametrize("fault", [cases.large_means, cases.a_block_of_codes])
+def test_infer_returns_parameters_that_are_still_solved(fault):
+    for seed in range(8):
+        X, y = table(seed=seed)
+        fault(X, np.random.default_rng(seed))
+        assert judge(quietly(jl.infer, X, y).result, jl.Binary(), X, y) != "false"
+
+
+def stalling(kind):
+    """A table whose optimum float32 cannot hold, and what a warning has to say of it."""
+    X, y = table()
+    if kind == "mean":
+        X[:, 2] += 3e6
+        return X, y, r"column 'c' lies at 3e\+06 .* Subtract its mean"
+    if kind == "code":
+        X[7:9, 1:3], y[7:9] = 999_999_999, [0, 1]
+        return X, y, r"1e\+09 at (row 7, )?column '[bc]'.* missing value"
+    X, y = cancelling(3e-6)
+    return X, y, "column 'a' and column 'b' are nearly collinear. Drop one"
+
+
+@pytest.mark.parametrize("kind", ["mean", "code", "collinear"])
+@pytest.mark.parametrize(
+    "fit",
+    [
+        jl.fit,
+        lambda X, y, **options: jl.path(X, y, l2=[0.0, 0.0], **options)[0],
+        lambda X, y, **options: jl.fit_stream(lambda: [(X, y)], **options),
+    ],
+    ids=["fit", "path", "stream"],
+)
+def test_a_stall_names_its_cause_and_the_remedy(kind, fit):
+    X, y, expected = stalling(kind)
+    with pytest.warns(jl.ConvergenceWarning, match=expected):
+        assert fit(pd.DataFrame(X, columns=list("abcdef")), y, tol=1e-9).status == jl.Status.STALLED
+
+
+def test_a_stall_in_a_sparse_matrix_names_a_cell_that_has_weight(kept_sparse):
+    X, y, _ = stalling("code")
+    X[0, 0], weights = 1e12, np.arange(len(y)) > 0
+    with pytest.warns(jl.ConvergenceWarning, match=r"1e\+09 at row 7, column [12]"):
+        jl.fit(scipy.sparse.csr_array(X), y, weights=weights, tol=1e-9)
+
+
+def test_a_stall_blames_no_column_of_a_clean_table():
+    with pytest.warns(jl.ConvergenceWarning, match=r"about \S+\. Raise `tol` or enable x64"):
+        jl.fit(*table(), tol=1e-20)
