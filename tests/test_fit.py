@@ -19,11 +19,17 @@ core = pytest.mark.core
 def test_new_values_compile_nothing(empty_caches):
     X, y = simulate()
     with compilations() as seen:
-        jl.fit(X, y, l2=0.1, tol=1e-6, max_iter=77)
+        # With no penalty, the bound takes one more kind of pass.
+        jl.fit(X, y, l2=0.0, tol=1e-6, max_iter=77)
         assert seen
         seen.clear()
         X, y = simulate(seed=1)
-        for l2, tol in [(0, 1e-5), (np.float32(0.5), 1e-4), (np.float64(2), np.float32(1e-3))]:
+        for l2, tol in [
+            (0, 1e-5),
+            (0.1, 1e-6),
+            (np.float32(0.5), 1e-4),
+            (np.float64(2), np.float32(1e-3)),
+        ]:
             jl.fit(X.astype(np.float32), y > 0, l2=l2, tol=tol, max_iter=77)
         assert not seen
 

@@ -1,5 +1,6 @@
 """The whole Hessian, for any model and any layout of X, factored down to the rounding of X."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,8 +14,9 @@ from jaxlogit._src.basics.models import Model
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.factored import EXACT_TRUST, Factor
 from jaxlogit._src.design.matrix import Matrix
-from jaxlogit._src.design.whitening import Gram, Whitening, least_damped, whiten
+from jaxlogit._src.design.whitening import Gram, Whitening, inverse_factor, least_damped, whiten
 from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
@@ -22,6 +24,8 @@ from jaxlogit._src.problem.objective import Centring, Curvature, Objective, Poin
 
 _ALIASED_EPSILONS = 10
 """A Hessian that is formed from products cannot tell a combination that cancels better from 0."""
+_FLAT_COLUMNS, _WIDE_DAMPING = 2.5, 0.1
+"""A step along a flat direction closes one coefficient. With more of them, that is too slow."""
 
 
 def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gram:
@@ -29,12 +33,15 @@ def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gr
     design, size = objective.design, objective.size
     if design.matrix.has_blocks and not (objective.model.coupled or has_lanes):
         return partial(design.gram, curvature.total)
-    logits = design.matrix.shape[0] * size // design.width
-    how = Static((objective.model, plan.products_at_once(logits, size, has_lanes)))
+    logits, stored = (side * size // design.width for side in design.matrix.shape)
+    count = min(stored, plan.round_up(size, 2, 32))
+    how = Static((objective.model, plan.products_at_once(logits, count, has_lanes)))
 
     def gram(basis: Array | None) -> Array:
-        vectors = design.widen(xp.eye(size) if basis is None else basis, 0, 1)
-        images = design.trim(_products(how, design.matrix, curvature.factors, vectors).sums, 0, 1)
+        vectors = design.widen(xp.eye(size) if basis is None else basis)
+        vectors = xp.concatenate([vectors, xp.zeros((stored, count - size))], 1)
+        images = design.trim(_products(how, design.matrix, curvature.factors, vectors).sums, 1)
+        images = images[:size]
         found = images if basis is None else xp.matmul(images, basis)
         return (found + found.T) / 2
 
@@ -96,7 +103,8 @@ def whiten_hessian(
         return pinned(gram(basis), pins, basis)
 
     draft = None if first is None else restrict(first)
-    found = whiten(in_basis if refines else None, ridge, draft, _ALIASED_EPSILONS)
+    classes = objective.size // objective.design.width
+    found = whiten(in_basis if refines else None, ridge, draft, _ALIASED_EPSILONS, classes)
     return found if mask is None else found._replace(vectors=mask[:, None] * found.vectors)
 
 
@@ -112,7 +120,11 @@ class WholeHessian(Preconditioner):
         matrix = pinned(self.matrix, pins_for(self.centre.model, self.matrix, open))
         if open is not None:
             matrix = matrix * open.ravel() * open.ravel()[:, None]
-        return Factor(self.centre, least_damped(matrix)[0], EXACT_TRUST)
+        factor, damping = least_damped(matrix)
+        flat = damping * xp.inner(xp.diagonal(matrix), (factor**2).sum(axis=1))
+        too_many = flat > _FLAT_COLUMNS * math.prod(self.centre.model.logit_shape)
+        factor = only_if(too_many, lambda m: inverse_factor(m, _WIDE_DAMPING)[0], matrix, factor)
+        return Factor(self.centre, factor, EXACT_TRUST)
 
 
 def exact(objective: Objective, has_lanes: bool = False) -> Builder:

@@ -47,6 +47,10 @@ class Columns(Matrix):
     def shape(self) -> tuple[int, int]:
         return self.pieces[0].shape[1], sum(map(len, self.pieces))
 
+    @property
+    def entries(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
     def _each(self, product: Callable[[Array, slice], Array]) -> list[Array]:
         pieces = zip(self.pieces, _pieces(self.shape[1]), strict=True)
         return [_if_used(self.count, piece, partial(product, x, piece)) for x, piece in pieces]

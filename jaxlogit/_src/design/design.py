@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.arrays import along_rows, divide
 from jaxlogit._src.design.columns import Columns
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.matrix import Cell, Matrix, unchanged
@@ -109,6 +109,15 @@ class Design:
         total, first, second = _moments(self.matrix, weights, Static(cell)).sums
         return total, self.trim(first), self.trim(second)
 
+    def typical_sizes(self, weights: Array) -> tuple[Array, Array]:
+        """Of each column's cells that are not zero, and roughly their weight.
+
+        A low power finds that size even where most cells hold a code for "missing".
+        """
+        _, first, second = self.moments(weights, _inverse_eighth_root)
+        root = divide(first, second)
+        return root**8, first * root
+
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
         found = _gram(self.matrix, weights, self.widen(basis, 0, 1)).sums
         return self.trim(found, found.ndim - 2, found.ndim - 1)
@@ -158,6 +167,10 @@ def take_rows(a: Any, rows: Any) -> Any:
     if a is not None and xp.on_host and platform_of(a) == "cpu":
         return place(xp.pick(a, rows))
     return a if a is None else _pick(a, rows)
+
+
+def _inverse_eighth_root(a: Array) -> Array:
+    return xp.where(a == 0, 0, 1 / xp.sqrt(xp.sqrt(xp.sqrt(xp.abs(a)))))
 
 
 _pick = row_map(lambda a, rows: xp.pick(a, rows))

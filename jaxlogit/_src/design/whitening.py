@@ -76,13 +76,14 @@ def least_damped(matrix: Array) -> tuple[Array, Array]:
 
 
 def whiten(
-    gram: Gram | None, ridge: Array, draft: Array | None = None, epsilons: float = ALIASED_EPSILONS
-) -> Whitening:
+    gram: Gram | None, ridge: Array, draft: Array | None = None, epsilons: float = ALIASED_EPSILONS,
+    classes: int = 1,
+) -> Whitening:  # fmt: skip
     """Its `vectors` are `T`, with `T.T @ (gram(None) + diag(ridge)) @ T = I`.
 
     A column of `T` is zero where that column of A is a combination of earlier ones. `draft` is
     a cheap estimate of the Gram matrix: all rows are read only if it is nearly singular, and
-    never if there is no `gram`.
+    never if there is no `gram`. Softmax has an entry for each of its `classes` in each column.
     """
     width = len(ridge)
     identity, least_damping = xp.eye(width), _least_damping(width)
@@ -96,8 +97,14 @@ def whiten(
         failed = xp.isnan(hidden)
         vectors = factor if is_first else xp.matmul(basis.vectors, factor)
         terms = norms[:, None] * vectors**2
-        aliased = (terms.sum(axis=0) > 0.5 / rounding) & (xp.diagonal(terms) > 1e3)
+        nearness = terms.sum(axis=0) * rounding
+        aliased = (nearness > 0.5) & (xp.diagonal(terms) > 1e3)
         kept = basis.kept & ~aliased
+        if classes > 1:
+            # One class alone would still span the aliased direction, once it is centred.
+            kept &= xp.repeat(kept.reshape(-1, classes).sum(axis=1) > 1, classes)
+        # A round that stretches a direction is too coarse to tell whether it is aliased.
+        unsure = ((nearness > 0.01) & ((factor**2).sum(axis=0) > 2)).any()
         # Later columns were made orthogonal to an aliased one's rounding, so begin again.
         restart = aliased.any() & (basis.rounds < _MAX_ROUNDS - 3)
         return Whitening(
@@ -105,7 +112,7 @@ def whiten(
             norms,
             kept,
             select(failed, 30 * basis.damping, least_damping),
-            (hidden < 0.05) & ~restart,
+            (hidden < 0.05) & ~restart & ~unsure,
             basis.rounds + 1,
         )
 

@@ -129,6 +129,11 @@ def hessian_is_cheap(rows: int, size: int, smooth: bool = True) -> bool:
     return rows * size**2 <= (5e7 if smooth else 3e8)
 
 
+def factors_each_face(rows: int, size: int) -> bool:
+    """Under L1 or bounds: whether a factor is cheaper than the products it saves, and regular."""
+    return size <= min(128, rows // 4)
+
+
 def default_method(rows: int, width: int, size: int, can_sample: bool) -> Method:
     """For one smooth problem with a dense X, and `size` parameters."""
     if size <= min(512, max(rows, 64)) and hessian_is_cheap(rows, size):

@@ -29,9 +29,10 @@ def explain(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: An
     described = [describe_column(int(index), names) for index in suspects]
 
     terms = columns @ np.asarray(coef, float).reshape(X.shape[1], -1)[suspects]
-    causes = [_cancelling(columns, sizes[suspects], terms, described)]
+    causes, tame = [], np.ones(len(columns), bool)
     for index, values, name in zip(suspects, columns.T, described, strict=True):
         centre, spread = _centre_and_spread(values)
+        tame &= np.abs(values - centre) <= _HARMFUL * spread
         if not spread:
             continue
         extremes = values if ranges is None else ranges[:, index]
@@ -46,7 +47,10 @@ def explain(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: An
         # Float32 copes with a wild cell far longer than with a large mean.
         causes += [((abs(extremes[farthest] - centre) / spread) ** 0.5, wild)]
         causes += [(abs(centre) / spread, far)]
-    harm, cause = max(causes)
+    if tame.any():
+        # Columns that share a code look collinear, so such rows are left out.
+        causes += [_cancelling(columns[tame], sizes[suspects], terms[tame], described)]
+    harm, cause = max(causes, default=(0, ""))
     return cause if harm >= _HARMFUL else ""
 
 

@@ -3,24 +3,38 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxlogit._src.basics.arrays import along_rows, epsilon
+from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.design.whitening import whiten
 from jaxlogit._src.execution.control import surely, while_loop
+from jaxlogit._src.execution.kernels import row_map
 from jaxlogit._src.execution.namespace import xp
 
 # Text files hold about 15 digits, so float64 data is seldom exact to its own precision.
 _FINEST_RESOLUTION = 1e-13
+_WILD = 100
+"""Times a typical row's size. A row within that leaves the others five digits in float32."""
 
 
 class _Elimination(NamedTuple):
     basis: Array
     kept: Array
     goes_on: Any
+
+
+def even_shares(design: Design, shares: Array) -> Array:
+    """Less for a row with wild cells, beside which two columns could pass for the same."""
+    design, shares = xp.stop_gradient((design, shares))
+    typical = design.typical_sizes(shares)[0]
+    return _tamed(shares, design.times(divide(1, typical), jnp.abs) / design.width)
+
+
+_tamed = row_map(lambda shares, size: shares / jnp.maximum(size / _WILD, 1) ** 2)
 
 
 def column_basis(design: Design, shares: Array) -> Array:

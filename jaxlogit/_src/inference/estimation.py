@@ -35,7 +35,8 @@ def at_optimum(
 ) -> tuple[Information, Result, Causes]:
     """Fit without the aliased columns, and go on to the dtype's precision."""
     plain = replace(settings, firth=False)
-    aliased = aliasing.unused(aliasing.column_basis(inputs.X, inputs.objective(plain).rows.weights))
+    shares = aliasing.even_shares(inputs.X, inputs.objective(plain).rows.weights)
+    aliased = aliasing.unused(aliasing.column_basis(inputs.X, shares))
     inputs = inputs._replace(X=inputs.X.masked(~aliased))
     if (init := floats(controls.init)) is not None:
         coef = init.coef * along_rows(~aliased[int(settings.intercept) :], init.coef)
@@ -70,7 +71,8 @@ def at_optimum(
 
 def at_params(settings: Settings, inputs: Inputs, params: Params) -> Information:
     objective = inputs.objective(replace(settings, firth=False))
-    design, shares = objective.design, objective.rows.weights
+    design = objective.design
+    shares = aliasing.even_shares(design, objective.rows.weights)
     basis = aliasing.column_basis(design, shares)
     aliased = aliasing.unused(basis)
     theta = aliasing.reassign(objective.from_tree(params), design, shares, basis)

@@ -23,6 +23,8 @@ _SHARE_OF_TOL = 1 / 16
 _AIM = 1e-3
 """Near enough that the parameters round as the optimum's do."""
 _MAX_NUDGES = 30
+_VALUE_ROUNDING = 1e-14
+"""Two sums of losses in float64 can differ by this share where the true ones are equal."""
 
 
 def is_possible(settings: Settings, objective: Objective) -> bool:
@@ -50,7 +52,7 @@ def finish(
             # Float32 may have strayed far along a direction that it could not see.
             again = search(objective, strict, objective.penalty.prox(objective.base_rate(), 0))
             best = min(best, again, key=lambda one: (one.status == Status.STALLED, one.value))
-        least: Any = best.value - best.gap
+        least: Any = best.value * (1 - _VALUE_ROUNDING) - best.gap
         params, value = _in_float32(objective, best.theta, least + judge.tol)
         before = objective.evaluate(objective.from_tree(stalled.params)).value
     if not value <= before:

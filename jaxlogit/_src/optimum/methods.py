@@ -44,7 +44,10 @@ def choose_method(
         return Method(PreconditionedLBFGS(), exact(objective))
     smooth, choice = objective.penalty.smooth, objective.default_method(lanes_share_X)
     whole = exact(objective, lanes_share_X) if objective.can_factor_hessian(lanes_share_X) else None
-    at_once = choice.hessian == "factored" if smooth else objective.sums == "hessian"
+    at_once = choice.hessian == "factored"
+    if not smooth:
+        narrow = plan.factors_each_face(objective.design.n_rows, objective.size)
+        at_once = narrow and objective.sums == "hessian"
     if at_once or (hard and whole):
         return Method(
             Newton() if smooth else ActiveSet(), whole or exact(objective), is_newton=True

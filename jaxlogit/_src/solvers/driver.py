@@ -199,10 +199,13 @@ def drive(
         walk = walk._replace(estimate=estimate)
         ended = _ended(search, walk)
         if search.most_steps is not None:
-            ended |= steps >= search.most_steps
+            ended |= (steps >= search.most_steps) & (judge.tol != 0)
         examined = _looks_solved(search, walk, trigger) | ended
+        # On the host a lane waits for the others, so that they share an examination's passes.
+        waits = examined & (xp.on_host and not surely(examined))
+        examined = examined & ~waits
         verdict = judge.examine(problem, point, preconditioner, examined)
-        running = ~(ended | (examined & verdict.finished))
+        running = ~(examined & (ended | verdict.finished))
 
         def lowered() -> Array:
             return estimate * xp.clip(divide(judge.goal(point), verdict.gap), 0.01, 1) / 2
@@ -214,7 +217,8 @@ def drive(
         trigger = select(estimate > 10 * judge.goal(point), infinity, trigger)
         length = xp.maximum(walk.n_iter, search.first_round) if solver.hessian == "none" else 1
         length = select(fell_back, np.int32(1), zero + length)
-        round = _Round(search, preconditioner, trigger, walk.n_iter, walk.n_iter + running * length)
+        last = walk.n_iter + (running & ~waits) * length
+        round = _Round(search, preconditioner, trigger, walk.n_iter, last)
 
         def advance(walk: _Walk) -> _Walk:
             walk = _stride(round, walk) if compiles_steps else round.advance(walk)

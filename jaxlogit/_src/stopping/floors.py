@@ -17,6 +17,7 @@ from jaxlogit._src.design.whitening import least_damped
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import only_if, select, surely
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.stopping.survey import Survey, has_wild_cells
 
@@ -24,11 +25,8 @@ _SAFETY = 2.0
 """A factor's own rounding is a few percent, and it is counted on for only half its curvature."""
 _NOISE_SHARE = 1 / 32
 """Of the gap to be shown. A floor in which the gradient's rounding takes more is too loose."""
-_FORGIVEN = 200.0
-"""Without a floor, the squares of a gradient's entries may add up to this many roundings.
-
-That is room for some dozens of columns that are exact combinations of others.
-"""
+_ALIASED_SLACK = 1e4
+"""A column that is known to be aliased inherits the rounding of all that it is made of."""
 
 
 class Floor(NamedTuple):
@@ -89,8 +87,17 @@ def best_floor(
     )
 
 
+def _forgiven() -> float:
+    """Without a floor, the squares of a gradient's entries may add up to this many roundings.
+
+    That is room for some columns that are exact combinations of others, or in float64 for any
+    number. It can hide a gap only where columns cancel to 1 part in 30,000, or in 100 million.
+    """
+    return 5e3 if float_dtype() == np.float32 else 1e10
+
+
 def _forgiving(survey: Survey, level: Array) -> Array:
-    return xp.where(survey.noise > 0, divide(level, _FORGIVEN * survey.noise), np.inf)
+    return xp.where(survey.noise > 0, divide(level, _forgiven() * survey.noise), np.inf)
 
 
 def _ridge_floor(objective: Objective, survey: Survey, level: Array) -> Floor:
@@ -122,7 +129,7 @@ def _common_floor(
     if objective.centre.rows is None:
         return None
     k, l2 = objective.shape[1], objective.penalty.l2
-    forgiving = divide(k * level, _FORGIVEN * xp.class_mean(survey.noise)[:, 0])
+    forgiving = divide(k * level, _forgiven() * xp.class_mean(survey.noise)[:, 0])
     inverse = xp.where(l2 > 0, xp.minimum(divide(k, l2), forgiving), forgiving)
     return xp.where(movable.all(axis=1) & ~objective.centre.rows, inverse, 0)[:, None]
 
@@ -143,8 +150,9 @@ def _gram_floor(
     unseen = ~(found.kept & (found.column_norms > 0)).reshape(objective.shape)
     noise = xp.inner(survey.noise.ravel(), (factor**2).sum(axis=1))
     bare, k = unseen & movable, len(survey.intercepts)
+    slack = xp.where(found.kept.reshape(objective.shape), 1, _ALIASED_SLACK)
     return Floor(
-        xp.where(bare, _forgiving(survey, level), 0),
+        xp.where(bare, _forgiving(survey, level) / slack, 0),
         xp.zeros((k, k)),
         factor,
         _common_floor(objective, survey, level, movable),

@@ -91,13 +91,5 @@ def has_wild_cells(objective: Objective, survey: Survey) -> Array:
 
     That they cancel, or that their gradient is only rounding, then says nothing of the other rows.
     """
-    weights = survey.lasting.total
-    _, first, second = objective.design.moments(weights, _inverse_eighth_root)
-    # A low power finds the typical size even where most cells hold a code for "missing".
-    typical = divide(first, second) ** 8
-    mean_square = divide(by_row(survey.squares), first * typical**0.125)
-    return epsilon() * xp.sqrt(mean_square) > 1e-3 * typical
-
-
-def _inverse_eighth_root(a: Array) -> Array:
-    return jnp.where(a == 0, 0, 1 / jnp.sqrt(jnp.sqrt(jnp.sqrt(jnp.abs(a)))))
+    typical, mass = objective.design.typical_sizes(survey.lasting.total)
+    return epsilon() * xp.sqrt(divide(by_row(survey.squares), mass)) > 1e-3 * typical
