@@ -6,7 +6,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-core lint bench experiments install peers
+.PHONY: demo test test-core fuzz lint bench experiments install peers
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -21,6 +21,9 @@ STRICT := JAX_NUMPY_RANK_PROMOTION=raise JAX_NUMPY_DTYPE_PROMOTION=strict
 
 test-core: install
 	$(STRICT) $(PYTEST) -m core --quick-compile $(ARGS)
+
+fuzz: install
+	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

@@ -32,6 +32,8 @@ def test_gradient_descent_steps_as_by_hand(solver):
 
 def test_a_rate_that_is_too_large_says_so_and_a_new_rate_compiles_nothing():
     assert jl.fit(X, y, l2=0.1, solver=jl.GradientDescent(1)).converged
+    with pytest.warns(jl.ConvergenceWarning):  # a wild point takes one more kind of pass to judge
+        jl.fit(X, y, l2=0.1, solver=jl.GradientDescent(2e3))
     with compilations() as seen:
         for rate, status in [(12.0, jl.Status.MAX_ITER), (1e3, jl.Status.DIVERGED)]:
             with pytest.warns(jl.ConvergenceWarning, match="learning rate is too large"):
