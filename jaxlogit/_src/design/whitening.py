@@ -23,6 +23,8 @@ Gram = Callable[[Array | None], Array]
 _MAX_ROUNDS = 8
 ALIASED_EPSILONS = 3
 """A combination of columns that cancels to this many roundings counts as exactly zero."""
+FINEST_RESOLUTION = 1e-13
+"""Text files hold about 15 digits, so float64 data is seldom exact to its own precision."""
 
 
 class Whitening(NamedTuple):
@@ -87,7 +89,7 @@ def whiten(
     """
     width = len(ridge)
     identity, least_damping = xp.eye(width), _least_damping(width)
-    rounding = (epsilons * epsilon()) ** 2
+    rounding = max(epsilons * epsilon(), FINEST_RESOLUTION) ** 2
 
     def absorb(basis: Whitening, matrix: Array, is_first: bool) -> Whitening:
         factor, hidden = inverse_factor(matrix, basis.damping)

@@ -10,13 +10,11 @@ from jax.tree_util import Partial
 
 from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.design.design import Design
-from jaxlogit._src.design.whitening import whiten
+from jaxlogit._src.design.whitening import FINEST_RESOLUTION, whiten
 from jaxlogit._src.execution.control import surely, while_loop
 from jaxlogit._src.execution.kernels import row_map
 from jaxlogit._src.execution.namespace import xp
 
-# Text files hold about 15 digits, so float64 data is seldom exact to its own precision.
-_FINEST_RESOLUTION = 1e-13
 _WILD = 100
 """Times a typical row's size. A row within that leaves the others five digits in float32."""
 
@@ -45,7 +43,7 @@ def column_basis(design: Design, shares: Array) -> Array:
     """
     design, shares = xp.stop_gradient((design, shares))
     sizes = design.moments(shares)[2] + design.per_column(design.shift * design.scale) ** 2
-    limit = max(epsilon(), _FINEST_RESOLUTION) ** -2
+    limit = max(epsilon(), FINEST_RESOLUTION) ** -2
 
     def drop_one(state: _Elimination) -> _Elimination:
         basis = whiten(

@@ -71,24 +71,43 @@ def _in_float32(objective: Objective, theta: Array, enough: float) -> tuple[Para
     """Parameters that float32 holds, and their objective: the first that is low `enough`."""
     design, exact = objective.design, objective.params(theta)
 
-    def rounded(a: Array) -> Array:
-        return xp.asarray(a, np.float32).astype(float)
-
     def at(coef: Array, follows: bool = True) -> tuple[Params, Point]:
         # The intercept can take up what rounding the coefficients does at the columns' shift.
         intercept = exact.intercept + follows * xp.matmul(design.shift, exact.coef - coef)
-        params = replace(exact, coef=coef, intercept=rounded(intercept))
+        params = replace(exact, coef=coef, intercept=_rounded(intercept))
         return params, objective.evaluate(objective.from_tree(params))
 
-    tried = [at(rounded(exact.coef), follows=False), at(rounded(exact.coef))]
+    tried = [at(_rounded(exact.coef), follows=False), at(_rounded(exact.coef))]
     while min(point.value for _, point in tried) > enough and len(tried) < _MAX_NUDGES:
-        # Beside a wild cell, one last digit can put a row on the wrong side. The gradient shows it.
-        params, point = tried[-1]
-        slope = objective.residual(point)[0][int(design.intercept) :]
-        slope = slope / along_rows(design.scale, slope)
-        coef = xp.asarray(params.coef, np.float32)
-        next_to = xp.nextafter(coef, xp.where(slope > 0, -np.inf, np.inf).astype(np.float32))
-        gain = xp.abs(slope * (next_to - params.coef))
-        tried.append(at(xp.where(gain > gain.max(initial=0) / 4, next_to, params.coef)))
+        coef = _nudged(objective, *tried[-1])
+        if coef is None:
+            break
+        tried.append(at(coef))
     params, point = min(tried, key=lambda pair: pair[1].value)
     return params, point.value
+
+
+def _nudged(objective: Objective, params: Params, point: Point) -> Array | None:
+    """With the one coefficient moved, by a few last digits, that promises the most.
+
+    Beside a wild cell, one last digit can put a row on the wrong side. A coefficient with finer
+    digits may make up for it.
+    """
+    first, coef = int(objective.design.intercept), params.coef
+    scale = along_rows(objective.design.scale, coef)
+    slope = objective.residual(point)[0][first:]
+    curvature = objective.moments_at(point)[2][first:]
+    reach = 2 * (np.spacing(np.abs(coef).astype(np.float32)) / scale).max(initial=0)
+    wanted = -np.sign(slope) * np.minimum(np.abs(slope) / (curvature + 1e-300), reach)
+    moved = _rounded(coef + wanted * scale)
+    move = (moved - coef) / scale
+    gain = -move * (slope + curvature * move / 2)
+    after = point.theta + objective.design.to_working(moved - coef, 0 * params.intercept)
+    gain *= (objective.penalty.interior(point.theta) & objective.penalty.interior(after))[first:]
+    if not gain.max(initial=0) > 0:
+        return None
+    return np.where(np.arange(gain.size).reshape(gain.shape) == gain.argmax(), moved, coef)
+
+
+def _rounded(a: Array) -> Array:
+    return xp.asarray(a, np.float32).astype(float)
