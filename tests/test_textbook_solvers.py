@@ -153,8 +153,8 @@ def test_minibatches_visit_every_row_once_an_epoch():
 
 def test_minibatches_of_uneven_size_approach_the_optimum():
     X, y = simulate(jl.Softmax(K))
-    solver = jl.Optax(optax.sgd(optax.cosine_decay_schedule(0.5, 1000)), 70, jax.random.key(0))
-    result = jl.fit(X, y, model=jl.Softmax(K), l2=0.05, solver=solver, tol=1e-4)
+    solver = jl.Optax(optax.sgd(optax.cosine_decay_schedule(0.5, 2000)), 70, jax.random.key(0))
+    result = jl.fit(X, y, model=jl.Softmax(K), l2=0.05, solver=solver, tol=1e-4, max_iter=500)
     assert result.converged and reference.true_gap(result.params, X, y, l2=0.05) < 1e-4
 
 

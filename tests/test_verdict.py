@@ -60,6 +60,10 @@ def test_a_slice_of_the_fuzzer_under_vmap():
     assert not found["false"] and found["solved"] >= 0.9 * found.total(), found
 
 
+def test_small_terms_that_a_sum_loses_after_wild_ones_hide_no_gap():
+    assert "false" not in ways.outcomes(cases.draw(1234))
+
+
 @pytest.mark.parametrize("model", MODELS, ids=name)
 @pytest.mark.parametrize("penalty", ["l2", "l1"])
 def test_codes_for_missing_values_are_solved(model, penalty):

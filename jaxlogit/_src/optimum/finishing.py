@@ -106,7 +106,7 @@ def _nudged(objective: Objective, params: Params, point: Point) -> Array | None:
     gain *= (objective.penalty.interior(point.theta) & objective.penalty.interior(after))[first:]
     if not gain.max(initial=0) > 0:
         return None
-    return np.where(np.arange(gain.size).reshape(gain.shape) == gain.argmax(), moved, coef)
+    return xp.where(np.arange(gain.size).reshape(gain.shape) == gain.argmax(), moved, coef)
 
 
 def _rounded(a: Array) -> Array:

@@ -25,7 +25,7 @@ _SAFETY = 2.0
 """A factor's own rounding is a few percent, and it is counted on for only half its curvature."""
 _NOISE_SHARE = 1 / 32
 """Of the gap to be shown. A floor in which the gradient's rounding takes more is too loose."""
-_ALIASED_SLACK = 1e4
+_ALIASED_SLACK = 1e3
 """A column that is known to be aliased inherits the rounding of all that it is made of."""
 
 
@@ -91,9 +91,9 @@ def _forgiven() -> float:
     """Without a floor, the squares of a gradient's entries may add up to this many roundings.
 
     That is room for some columns that are exact combinations of others, or in float64 for any
-    number. It can hide a gap only where columns cancel to 1 part in 30,000, or in 100 million.
+    number. It can hide a gap only where columns cancel to 1 part in 10,000, or in 100 million.
     """
-    return 5e3 if float_dtype() == np.float32 else 1e10
+    return 200 if float_dtype() == np.float32 else 1e8
 
 
 def _forgiving(survey: Survey, level: Array) -> Array:
@@ -105,7 +105,9 @@ def _ridge_floor(objective: Objective, survey: Survey, level: Array) -> Floor:
     design, ones = objective.design, xp.ones(objective.shape)
     feature = along_rows(design.per_column(1.0), ones) * ones > 0
     inverse = divide(2, objective.penalty.hessian_times(ones))
-    strong = feature & (inverse > 0) & (inverse <= _forgiving(survey, level))
+    # A ridge counts if the rounding that it lets through leaves seven eighths of the gap.
+    strong = feature & (inverse > 0) & (inverse * survey.noise <= level / (8 * objective.size))
+    weak = xp.minimum(xp.where(inverse > 0, inverse, np.inf), _forgiving(survey, level))
     inverse, bare = xp.where(strong, inverse, 0), feature & ~strong
     noise, k = xp.inner(inverse, survey.noise), objective.size // design.width
 
@@ -118,7 +120,7 @@ def _ridge_floor(objective: Objective, survey: Survey, level: Array) -> Floor:
         factor = factor * xp.sqrt(_SAFETY * coupling)
         noise += xp.inner(survey.noise[:1].ravel(), (factor**2).sum(axis=1))
         noise = xp.where((hidden < 0.25) & (xp.diagonal(matrix) > 0).all(), noise, np.inf)
-    diagonal = xp.where(bare, _forgiving(survey, level), inverse)
+    diagonal = xp.where(bare, weak, inverse)
     return Floor(diagonal, factor, None, None, noise, bare, ones > 0)
 
 

@@ -12,6 +12,11 @@ from jaxlogit._src.execution.kernels import Found, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Curvature, Objective, Point, Rows, curvature_of_rows
 
+_LATER_ROUNDINGS = 128
+"""A product adds up hundreds of rows in one run, and each addition rounds the earlier terms again.
+
+Over 400 rows, that has been seen to make 25 times the square of one rounding.
+"""
 _PARTIAL_SUMS = 1e-4
 """A sum's roundings average out over rows, until those of its partial sums are all that is left.
 
@@ -44,7 +49,7 @@ class Survey(NamedTuple):
         totals, squares, intercepts, blur, stiffness = found
         squares, shift = design.trim(squares), design.per_column(design.shift * design.scale)
         # The user's X was rounded before it was shifted, by a third of a last digit on average.
-        noise = squares[:, 1:] + shift[:, None] ** 2 * totals[1:] / 9
+        noise = squares[:, 1:] + shift[:, None] ** 2 * totals[1:] / (9 * _LATER_ROUNDINGS)
         return cls(
             lasting,
             along_rows(squares[:, 0], point.theta) + xp.zeros(objective.shape),
@@ -67,7 +72,7 @@ def _survey(
 ) -> Found:
     weights, y = rows.weights, model.targets(rows.y)
     slopes = model.slope(z, y).reshape(len(z), -1)
-    noise = (weights * (weights + _PARTIAL_SUMS))[:, None] * slopes**2
+    noise = (weights * (_LATER_ROUNDINGS * weights + _PARTIAL_SUMS))[:, None] * slopes**2
     by_column = jnp.concatenate([lasting.total[:, None], noise], axis=1)
 
     mass, own = lasting.factors
