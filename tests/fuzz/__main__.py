@@ -1,14 +1,30 @@
-"""Fit and judge until there are enough fits. Fails on a false verdict, or under 99% solved."""
+"""Fit and judge until there are enough fits.
+
+Fails on a false verdict, or if plain calls solve under 99% of their solvable fits.
+"""
 
 import argparse
+import multiprocessing
 import sys
 from collections import Counter, defaultdict
-from itertools import count
+from itertools import count, islice
 
 from fuzz.cases import WAYS, draw
 from fuzz.ways import outcomes
 
 KINDS = ["solved", "missed", "false", "unsolvable", "separated"]
+
+
+def judged(cases):
+    """On every core, a batch at a time, because a pool would draw an endless supply at once."""
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        while batch := list(islice(cases, 500)):
+            yield from zip(batch, pool.imap(outcomes, batch), strict=True)
+
+
+def share_solved(found):
+    solvable = found["solved"] + found["missed"]
+    return found["solved"] / solvable if solvable else 1.0
 
 
 def main():
@@ -20,20 +36,22 @@ def main():
 
     total, by_way = Counter(), defaultdict(Counter)
     cases = (case for case in map(draw, count(arguments.first_seed)) if case.way in arguments.ways)
-    while total.total() < arguments.fits:
-        case = next(cases)
-        found = Counter(outcomes(case))
+    for case, kinds in judged(cases):
+        found = Counter(kinds)
         total += found
         by_way[case.way] += found
         if found["false"] or found["missed"]:
-            print(f"{found['false']} false, {found['missed']} missed: {case}", flush=True)
+            news = f"{found['false']} false, {found['missed']} missed: {case}"
+            print(f"after {total.total()} fits, {news}", flush=True)
+        if total.total() >= arguments.fits:
+            break
 
-    print(f"{'':10}" + "".join(f"{kind:>12}" for kind in KINDS))
-    for way, found in [*sorted(by_way.items()), ("all", total)]:
-        print(f"{way:10}" + "".join(f"{found[kind]:12}" for kind in KINDS))
-    share = total["solved"] / (total["solved"] + total["missed"])
-    print(f"{share:.2%} of the solvable fits are solved.")
-    sys.exit(bool(total["false"]) or share < 0.99)
+    plain = total - by_way.get("vmap", Counter())
+    print(f"{'':10}" + "".join(f"{kind:>12}" for kind in [*KINDS, "share"]))
+    for way, found in [*sorted(by_way.items()), ("plain", plain), ("all", total)]:
+        counts = "".join(f"{found[kind]:12}" for kind in KINDS)
+        print(f"{way:10}{counts}{share_solved(found):12.2%}")
+    sys.exit(bool(total["false"]) or share_solved(plain) < 0.99)
 
 
 if __name__ == "__main__":

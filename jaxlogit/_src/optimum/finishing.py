@@ -79,7 +79,7 @@ def _in_float32(objective: Objective, theta: Array, enough: float) -> tuple[Para
 
     tried = [at(_rounded(exact.coef), follows=False), at(_rounded(exact.coef))]
     while min(point.value for _, point in tried) > enough and len(tried) < _MAX_NUDGES:
-        coef = _nudged(objective, *tried[-1])
+        coef = _nudged(objective, *tried[-1], enough)
         if coef is None:
             break
         tried.append(at(coef))
@@ -87,7 +87,7 @@ def _in_float32(objective: Objective, theta: Array, enough: float) -> tuple[Para
     return params, point.value
 
 
-def _nudged(objective: Objective, params: Params, point: Point) -> Array | None:
+def _nudged(objective: Objective, params: Params, point: Point, enough: float) -> Array | None:
     """With the one coefficient moved, by a few last digits, that promises the most.
 
     Beside a wild cell, one last digit can put a row on the wrong side. A coefficient with finer
@@ -97,16 +97,18 @@ def _nudged(objective: Objective, params: Params, point: Point) -> Array | None:
     scale = along_rows(objective.design.scale, coef)
     slope = objective.residual(point)[0][first:]
     curvature = objective.moments_at(point)[2][first:]
-    reach = 2 * (np.spacing(np.abs(coef).astype(np.float32)) / scale).max(initial=0)
-    wanted = -np.sign(slope) * np.minimum(np.abs(slope) / (curvature + 1e-300), reach)
-    moved = _rounded(coef + wanted * scale)
-    move = (moved - coef) / scale
-    gain = -move * (slope + curvature * move / 2)
-    after = point.theta + objective.design.to_working(moved - coef, 0 * params.intercept)
-    gain *= (objective.penalty.interior(point.theta) & objective.penalty.interior(after))[first:]
-    if not gain.max(initial=0) > 0:
-        return None
-    return xp.where(np.arange(gain.size).reshape(gain.shape) == gain.argmax(), moved, coef)
+    digit = np.spacing(np.abs(coef).astype(np.float32)) / scale
+    newton = np.minimum(np.abs(slope) / (curvature + 1e-300), 2 * digit.max(initial=0))
+    # A wild row's curvature is gone within one digit, so that move may gain where Newton's is lost.
+    for length, bend in [(newton, curvature), (digit, 0)]:
+        moved = _rounded(coef - np.sign(slope) * length * scale)
+        move = (moved - coef) / scale
+        after = point.theta + objective.design.to_working(moved - coef, 0 * params.intercept)
+        smooth = objective.penalty.interior(point.theta) & objective.penalty.interior(after)
+        gain = -move * (slope + bend * move / 2) * smooth[first:]
+        if gain.max(initial=0) > (point.value - enough) / _MAX_NUDGES:
+            return xp.where(np.arange(gain.size).reshape(gain.shape) == gain.argmax(), moved, coef)
+    return None
 
 
 def _rounded(a: Array) -> Array:

@@ -92,12 +92,13 @@ class GapCertificate:
     def _examine(
         self, objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
     ) -> Verdict:
+        survey = Survey.of(objective, point, self.tol)
+        point = survey.balanced(objective, point)
         gradient, open = objective.residual(point)
         restricted, goal = preconditioner.within(open), self.goal(point)
         separating = separating_rows(objective, point, preconditioner, wanted)
         separated = separating.any() | objective.has_empty_class()
 
-        survey = Survey.of(objective, point, self.tol)
         movable = xp.ones(objective.shape, bool)
         if open is not None:
             slack = objective.penalty.subgradient(point.theta, point.gradient)[1]

@@ -150,7 +150,10 @@ def _gram_floor(
     found = whiten_hessian(objective, data_gram(part, lasting, has_lanes), kept, not on_pilot)
     factor = found.vectors * _SAFETY**0.5
     unseen = ~(found.kept & (found.column_norms > 0)).reshape(objective.shape)
-    noise = xp.inner(survey.noise.ravel(), (factor**2).sum(axis=1))
+    effect = factor.reshape(*objective.shape, -1)
+    if objective.model.coupled:  # the gradient has been `balanced`
+        effect = effect - (survey.blame[:, :, None] * effect).sum(axis=1, keepdims=True)
+    noise = xp.inner(survey.noise, (effect**2).sum(axis=-1))
     bare, k = unseen & movable, len(survey.intercepts)
     slack = xp.where(found.kept.reshape(objective.shape), 1, _ALIASED_SLACK)
     return Floor(

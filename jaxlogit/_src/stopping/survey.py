@@ -59,6 +59,24 @@ class Survey(NamedTuple):
             xp.sqrt(stiffness),
         )
 
+    @property
+    def blame(self) -> Array:
+        """For softmax, each class's share of the rounding in a row of the gradient."""
+        return divide(self.noise, self.noise.sum(axis=1, keepdims=True))
+
+    def balanced(self, objective: Objective, point: Point) -> Point:
+        """Softmax's slopes add up to 0. The classes that are to `blame` give up any excess.
+
+        Shared equally, it would swamp the gradient of a class that is nearly separated.
+        """
+        if not objective.model.coupled:
+            return point
+        of_data = point.gradient - objective.penalty.hessian_times(point.theta)
+        # Past four standard errors it is no rounding, but soft labels whose sum is not quite 1.
+        most = 4 * xp.sqrt(self.noise.sum(axis=1, keepdims=True))
+        excess = xp.clip(of_data.sum(axis=1, keepdims=True), -most, most)
+        return point._replace(gradient=point.gradient - self.blame * excess)
+
 
 @row_map
 def _lasting(model: Model, z: Array, rows: Rows, per_weight: Array) -> Curvature:
