@@ -1,5 +1,7 @@
 """Gradient descent, optax, `minimize` and the normal equation."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -125,9 +127,17 @@ def test_optax_transformations_that_cannot_be_solvers(transformation):
         jl.fit(X, y, solver=transformation)
 
 
+@pytest.fixture
+def frozen_heap():
+    """The check for leaks collects garbage after every trace, which is slow on a large heap."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.mark.core
 @pytest.mark.parametrize("make", [jl.GradientDescent, optax.sgd])
-def test_rates_can_be_swept_and_have_no_derivative(make):
+def test_rates_can_be_swept_and_have_no_derivative(make, frozen_heap):
     def final_loss(rate):
         return jl.fit(X, y, solver=make(rate), tol=0, max_iter=1).loss
 

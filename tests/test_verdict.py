@@ -77,6 +77,14 @@ def test_codes_for_missing_values_are_solved(model, penalty):
     assert found["solved"] >= 3 and set(found) <= {"solved", "unsolvable"}
 
 
+def test_soft_labels_that_do_not_quite_add_up_are_solved(dtype):
+    X, y = table(jl.Softmax(3))
+    soft = np.round(np.eye(3)[y] * 2 / 3 + 1 / 9, 5) * (1 - 8e-5)
+    result = jax.jit(lambda X: jl.fit(X, soft, model=jl.Softmax(3)))(X)
+    exact = soft / soft.sum(axis=1, keepdims=True)
+    assert result.converged and reference.true_gap(result.params, X, exact) < 1e-6
+
+
 @pytest.mark.parametrize("solver", [jl.LBFGS(), jl.NewtonCG(), jl.BFGS(), jl.Newton()], ids=name)
 def test_no_solver_is_fooled_by_a_wild_cell(solver):
     for seed in range(6):
