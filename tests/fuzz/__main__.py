@@ -1,4 +1,4 @@
-"""Fit and judge until there are enough fits.
+"""Fit and judge a range of seeds, at three fits a seed on average.
 
 Fails on a false verdict, or if plain calls solve under 99% of their solvable fits.
 """
@@ -7,19 +7,18 @@ import argparse
 import multiprocessing
 import sys
 from collections import Counter, defaultdict
-from itertools import count, islice
+
+from tqdm import tqdm
 
 from fuzz.cases import WAYS, draw
-from fuzz.ways import outcomes
+from fuzz.ways import tally_seed
 
 KINDS = ["solved", "missed", "false", "unsolvable", "separated"]
 
 
-def judged(cases):
-    """On every core, a batch at a time, because a pool would draw an endless supply at once."""
-    with multiprocessing.get_context("spawn").Pool() as pool:
-        while batch := list(islice(cases, 500)):
-            yield from zip(batch, pool.imap(outcomes, batch), strict=True)
+def programs_needed(seed):
+    case = draw(seed)
+    return case.X.shape, str(case.model), case.way, case.penalty
 
 
 def share_solved(found):
@@ -29,23 +28,21 @@ def share_solved(found):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fits", type=int, default=20_000)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 6800), metavar=("FIRST", "END"))
     parser.add_argument("--ways", nargs="+", default=WAYS, choices=sorted(set(WAYS)))
     arguments = parser.parse_args()
 
-    total, by_way = Counter(), defaultdict(Counter)
-    cases = (case for case in map(draw, count(arguments.first_seed)) if case.way in arguments.ways)
-    for case, kinds in judged(cases):
-        found = Counter(kinds)
-        total += found
-        by_way[case.way] += found
-        if found["false"] or found["missed"]:
-            news = f"{found['false']} false, {found['missed']} missed: {case}"
-            print(f"after {total.total()} fits, {news}", flush=True)
-        if total.total() >= arguments.fits:
-            break
+    # In the order drawn, the cases would need more programs than the library keeps.
+    seeds = [seed for seed in range(*arguments.seeds) if draw(seed).way in arguments.ways]
+    seeds.sort(key=programs_needed)
+    by_way = defaultdict(Counter)
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        for case, found in tqdm(pool.imap_unordered(tally_seed, seeds, 16), total=len(seeds)):
+            by_way[case.way] += found
+            if found["false"] or found["missed"]:
+                tqdm.write(f"{found['false']} false, {found['missed']} missed: {case}")
 
+    total = sum(by_way.values(), Counter())
     plain = total - by_way.get("vmap", Counter())
     print(f"{'':10}" + "".join(f"{kind:>12}" for kind in [*KINDS, "share"]))
     for way, found in [*sorted(by_way.items()), ("plain", plain), ("all", total)]:

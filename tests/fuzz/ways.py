@@ -1,6 +1,7 @@
 """Each way of fitting gives its fits, with the weights and the penalty of each."""
 
 import warnings
+from collections import Counter
 from functools import cache
 from unittest import mock
 
@@ -9,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 import jaxlogit as jl
+from fuzz.cases import draw
 from fuzz.judge import judge
 
 _FOLDS = _RESAMPLES = 4
@@ -100,3 +102,8 @@ def outcomes(case):
         judge(result, case.model, case.X, case.y, weights=weights, **case.options(strength))
         for result, weights, strength in fits_of(case)
     ]
+
+
+def tally_seed(seed):
+    case = draw(seed)
+    return case, Counter(outcomes(case))

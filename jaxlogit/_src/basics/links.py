@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.basics.arrays import define_jvp
 from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.with_jax import einsum
 
 
 def _floating(x: ArrayLike) -> Array:
@@ -63,6 +64,11 @@ def binary_cross_entropy(z: Array, y: Array | float) -> Array:
     return jnp.log1p(_decay(z)) + jnp.where(z > 0, 1 - y, -y) * z
 
 
+def _class_inner(a: Array, b: Array) -> Array:
+    # Where lanes share one factor, XLA's sum of a product is up to 400 times as slow on a CPU.
+    return einsum("...k,...k->...", a, b)
+
+
 def _softmax_terms(z: Array) -> tuple[Array, Array, Array]:
     """Logits less the largest, their exponentials, and the sum of those less 1."""
     behind = z - z.max(axis=-1, keepdims=True)
@@ -88,7 +94,7 @@ def log_softmax_tangent(p: Array, dz: Array) -> Array:
     """How `log(p)` moves with the logits: `dz` less its mean under `p`."""
     # The second round restores what the first cancels when one probability is nearly 1.
     for _ in range(2):
-        dz = dz - (p * dz).sum(axis=-1, keepdims=True)
+        dz = dz - _class_inner(p, dz)[..., None]
     return dz
 
 
@@ -100,7 +106,7 @@ _softmax.defjvps(in_standard_modes(lambda dz, p, _: p * log_softmax_tangent(p, d
 def softmax_cross_entropy(z: Array, y: Array) -> Array:
     """`-sum(y * log(softmax(z)))`, for rows of `y` that sum to 1."""
     behind, _, rest = _softmax_terms(z)
-    return jnp.log1p(rest[..., 0]) - (y * behind).sum(axis=-1)
+    return jnp.log1p(rest[..., 0]) - _class_inner(y, behind)
 
 
 @jax.custom_jvp
@@ -113,7 +119,7 @@ def _softmax_residual(z: Array, y: Array) -> Array:
 
 define_jvp(
     softmax_cross_entropy,
-    lambda z, y, dz: (_softmax_residual(z, y) * dz).sum(axis=-1),
+    lambda z, y, dz: _class_inner(_softmax_residual(z, y), dz),
     lambda z, y, dy: -(log_softmax(z) * dy).sum(axis=-1),
 )
 define_jvp(
