@@ -5,6 +5,7 @@ The names here are public, and so are the modules `jaxlogit.metrics`, `jaxlogit.
 """
 
 from jaxlogit import metrics
+from jaxlogit._src.api.categorical import CategoricalMatrix
 from jaxlogit._src.api.features import polynomial_features
 from jaxlogit._src.api.fitting import fit
 from jaxlogit._src.api.labels import encode_labels
@@ -47,6 +48,7 @@ __all__ = [
     "IRLS",
     "LBFGS",
     "Binary",
+    "CategoricalMatrix",
     "ConjugateGradient",
     "ConvergenceWarning",
     "CrossValidation",

@@ -163,6 +163,32 @@ def lanes(axis_type):
         assert_solved(on_host[lane], X, y, l2=float(l2))
 
 
+def sweeps_over_a_mesh(axis_type):
+    """No count of lanes here is a multiple of the devices."""
+    (X, y, _), grid, key = problem(jl.Binary()), np.logspace(0, -4, 5), jax.random.key(0)
+    mesh = mesh_of(axis_type, (2, 2), ("a", "b"))
+    if axis_type == "Auto":
+        fits = jax.device_get(jl.path(X, y, l2=grid, mesh=mesh, progress=True))
+        for lane, l2 in enumerate(grid):
+            assert_solved(fits[lane], X, y, l2=l2)
+
+        def resample(X):
+            return jl.bootstrap(key, X, y, l2=L2, n_resamples=6, mesh=mesh)
+
+        compiled = jax.jit(resample).lower(X).compile()
+        assert "f32[2,2203]" in compiled.as_text() and "f32[8,2203]" not in compiled.as_text()
+        weights = jl.bootstrap_weights(key, ROWS, n_resamples=6)[5]
+        assert_solved(jax.device_get(compiled(X))[5], X, y, l2=L2, weights=weights)
+        with pytest.raises(TypeError, match=r"`mesh` must be a `jax\.sharding\.Mesh`"):
+            jl.path(X, y, mesh=jax.devices())
+    else:
+        there, options = jax.device_put(X, jax.devices()[1]), {"l2": grid, "folds": 3}
+        spread = jl.cross_validate(there, y, mesh=mesh, **options)
+        alone = jl.cross_validate(X, y, **options)
+        assert spread.scores.devices() == set(jax.devices()) and int(spread.best) == int(alone.best)
+        np.testing.assert_allclose(spread.scores, alone.scores, atol=1e-4)
+
+
 def factorizations_of_lanes(axis_type):
     """Each device takes its own lanes, in batches too small to hang, and gathers nothing."""
     rows = np.random.default_rng(0).standard_normal((22, 100, 40), np.float32)

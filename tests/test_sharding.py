@@ -66,6 +66,10 @@ def test_lanes_spread_over_devices():
     run_checks(4, [["lanes", "Explicit"], *checks])
 
 
+def test_sweeps_spread_over_a_mesh():
+    run_checks(4, [["sweeps_over_a_mesh", axis_type] for axis_type in ["Auto", "Explicit"]])
+
+
 def test_inside_shard_map():
     run_checks(4, [[f"{what}_in_shard_map"] for what in ["fits", "derivatives", "minimize"]])
 

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from unittest import mock
 
 import jax
 import numpy as np
@@ -15,6 +16,7 @@ from problems import MODELS, name, simulate
 from scipy.special import expit
 
 import jaxlogit as jl
+from jaxlogit._src.optimum import finishing
 
 pytestmark = pytest.mark.optimized
 PLAIN_WAYS = sorted(set(cases.WAYS) - {"vmap"})
@@ -62,6 +64,17 @@ def test_a_slice_of_the_fuzzer_under_vmap():
 
 def test_small_terms_that_a_sum_loses_after_wild_ones_hide_no_gap():
     assert "false" not in ways.outcomes(cases.draw(1234))
+
+
+@pytest.mark.optimized
+def test_a_logit_that_is_rounded_again_after_a_wild_term_hides_no_gap():
+    assert ways.outcomes(cases.draw(2160)) == ["solved"]
+
+
+def test_one_class_of_a_stream_is_finished_in_float64():
+    case = cases.draw(13, "stream", jl.OneVsAll(3), "l2")
+    with mock.patch.object(finishing, "finish", wraps=finishing.finish) as finish:
+        assert ways.outcomes(case) == ["solved"] and finish.called
 
 
 @pytest.mark.parametrize("model", MODELS, ids=name)

@@ -16,7 +16,7 @@ from scipy.sparse import issparse
 
 import jaxlogit as jl
 from experiments.bench import reference, search
-from experiments.bench.calls import Call, warm_time
+from experiments.bench.calls import warm_time
 from experiments.bench.passes import count_passes
 from experiments.bench.problem import Answer, Judge, Problem
 from experiments.bench.records import Measurement, PeerTime, Settings
@@ -27,7 +27,7 @@ def measure(task: Task, settings: Settings) -> Measurement:
     problem, budget = task.problem, settings.budget
     minima = Memory(settings.output / "minima", verbose=0).cache(reference.minima)(problem)
 
-    on_host = Call(task.call, (problem.X, task.y))
+    on_host = task.on_host
     resident = on_host.resident()
     X, y = resident.arrays
     first_call = resident.first_time()
@@ -71,8 +71,9 @@ def _time_bare_pass(X: Any, params: jl.Params, budget: float) -> float:
     coef = jnp.ones(X.shape[1]) if isinstance(params.model, jl.Binary) else params.coef
     if issparse(X):
         return warm_time(partial(X.dot, np.asarray(coef)), budget)[0]
-    product = partial(jax.jit(partial(jnp.matmul, precision="highest")), X, coef)
-    return warm_time(product, budget)[0]
+    categorical = isinstance(X, jl.CategoricalMatrix)
+    product = type(X).times if categorical else partial(jnp.matmul, precision="highest")
+    return warm_time(partial(jax.jit(product), X, coef), budget)[0]
 
 
 def _time_one_fit(problem: Problem, X: jax.Array, y: jax.Array, budget: float) -> PeerTime:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse as sp
 from scipy.special import logsumexp
 
 # A (coef, intercept) pair for each lane. A (d,) coef is binary; a (d, k) coef is softmax.
@@ -35,12 +37,26 @@ class Lane:
         return float(np.average(rows, weights=self.weights) + penalty)
 
 
+class Factors(NamedTuple):
+    """Dense columns, and each row's level of each factor."""
+
+    dense: np.ndarray
+    codes: np.ndarray
+    levels: tuple[int, ...]
+
+    def one_hot(self) -> sp.csr_matrix:
+        each = zip(self.codes.T, self.levels, strict=True)
+        dummies = [sp.eye(count, format="csr", dtype=np.float32)[own] for own, count in each]
+        return sp.hstack([sp.csr_matrix(self.dense), *dummies], format="csr")
+
+
 @dataclass(frozen=True)
 class Problem:
     X: np.ndarray
     lanes: Sequence[Lane]
     n_logits: int = 1  # of one lane: 1 if binary, the number of classes if softmax
     folds: np.ndarray | None = None  # each row's fold, where lanes are penalties x folds
+    factors: Factors | None = None  # X again, for those who need no one-hot columns
 
     @property
     def is_sweep(self) -> bool:

@@ -22,7 +22,7 @@ from experiments.bench.startup import measure_startup
 
 QUICK_ROWS = 1_000
 
-Source = Callable[[Settings], workloads.Data]
+Source = Callable[[Settings], tuple[Any, Any]]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Row:
     transformed: bool = False  # whether that runs under the user's own jit, vmap or grad
 
 
-def generated(generator: Callable[..., workloads.Data], **size: int) -> Source:
+def generated(generator: Callable[..., tuple[Any, Any]], **size: int) -> Source:
     return lambda settings: generator(**(size | {"n": QUICK_ROWS} if settings.quick else size))
 
 
@@ -124,6 +124,8 @@ ROWS = {
     "leukemia-path": timed(1, stored("leukemia"), tasks.l1_path),
     "text": timed(1.5, generated(workloads.text), tasks.sparse, l2=1e-5),
     "reuters_r8": timed(1.5, stored("reuters_r8"), tasks.sparse, l2=1e-5),
+    # With no recipe, since a baseline may have no such design.
+    "sales": replace(timed(2, generated(workloads.sales), tasks.categorical, l2=1e-5), recipe=None),
     "table-growth": Row(1 / 11, measure_growth),
     "table-stream": Row(None, measure_stream),
     "table-large": accelerated(

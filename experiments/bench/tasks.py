@@ -23,7 +23,7 @@ from experiments.bench.peers import (
     SKLEARN_CV,
     Peer,
 )
-from experiments.bench.problem import Lane, Problem
+from experiments.bench.problem import Factors, Lane, Problem
 
 PENALTIES = np.logspace(0, -5, 32)
 
@@ -36,10 +36,15 @@ class Task:
     peers: Sequence[Peer]
     versus_one_fit: bool = False  # the yardstick is jaxlogit's own time for a single lane
 
+    @property
+    def on_host(self) -> Call:
+        factors = self.problem.factors
+        X = self.problem.X if factors is None else jl.CategoricalMatrix(*factors)
+        return Call(self.call, (X, self.y))
+
 
 def call_of(make_task: Callable[[], Task]) -> Call:
-    task = make_task()
-    return Call(task.call, (task.problem.X, task.y))
+    return make_task().on_host
 
 
 def binary(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
@@ -55,6 +60,11 @@ def softmax(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:
 
 def sparse(X: Any, y: np.ndarray, *, l2: float) -> Task:
     return replace((softmax if y.max() > 1 else binary)(X, y, l2=l2), peers=[SKLEARN])
+
+
+def categorical(X: Factors, y: np.ndarray, *, l2: float) -> Task:
+    problem = Problem(X.one_hot(), [Lane(y, l2)], factors=X)
+    return Task(problem, y, partial(jl.fit, l2=l2), [GLUM, SKLEARN])
 
 
 def one_vs_all(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:

@@ -8,6 +8,8 @@ import numpy as np
 import scipy.sparse as sp
 from scipy.special import expit
 
+from experiments.bench.problem import Factors
+
 Data = tuple[np.ndarray, np.ndarray]
 
 
@@ -85,6 +87,19 @@ def census(n: int, seed: int = 0) -> Data:
         score += rng.standard_normal(levels)[level]
         columns.append(np.array([f"level {j}" for j in range(levels)], object)[level])
     return np.column_stack(columns), _labels(rng, score, bias=-1.5)
+
+
+def sales(n: int = 1_000_000, seed: int = 0) -> tuple[Factors, np.ndarray]:
+    """10 correlated columns, and factors of 10, 300 and 20,000 levels with Zipf's shares."""
+    rng, levels = np.random.default_rng(seed), (10, 300, 20_000)
+    dense = _correlated(rng, n, 10)
+    score, codes = dense @ rng.standard_normal(10) / 2, []
+    for count in levels:
+        share = 1.0 / np.arange(1, count + 1)
+        codes.append(rng.choice(count, n, p=share / share.sum()))
+        score += rng.standard_normal(count)[codes[-1]]
+    factors = Factors(dense.astype(np.float32), np.column_stack(codes).astype(np.int32), levels)
+    return factors, _labels(rng, score, bias=-1.5)
 
 
 def wide(n: int = 1_000, d: int = 5_000, seed: int = 0) -> Data:

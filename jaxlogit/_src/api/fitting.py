@@ -148,7 +148,10 @@ def run(
     function: Callable[..., T], settings: Settings, inputs: Inputs, controls: Controls, *more: Any
 ) -> T:
     """`function(settings, inputs, controls, *more)`, by whichever way of running can serve."""
-    return running.run(function, as_it_stands(settings, inputs), inputs, controls, *more)
+    args = as_it_stands(settings, inputs), inputs, controls, *more
+    if settings.mesh is None:
+        return running.run(function, *args)
+    return running.run(function, *running.movable(args, settings.mesh), host=False)
 
 
 def as_it_stands(settings: Settings, inputs: Inputs) -> Settings:

@@ -27,7 +27,7 @@ def shard_rows(
     refuse_masked(X=X, **given)
     X = conversion.matrix(X)
     if not isinstance(X, np.ndarray | Array):
-        raise TypeError("A sparse `X` cannot be sharded. Fit it on one device.")
+        raise TypeError("A categorical or sparse `X` cannot be sharded. Fit it on one device.")
     n = len(X)
     if n == 0:
         raise ValueError("`X` has no rows. Give every process at least one.")

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.basics.arrays import is_half
 from jaxlogit._src.basics.types import Params, names_of
+from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.execution import plan
@@ -26,9 +29,11 @@ def batched_logits(params: Params, X: Any) -> Array:
     """`(*batch, n, *classes)` without an offset, from one product however large the batch."""
 
     def one(coef: Array, intercept: Array) -> Array:
-        return (
-            X.times(coef) if isinstance(X, SparseMatrix) else matmul(floats(X), coef)
-        ) + intercept
+        if isinstance(X, SparseMatrix | FactorTable):
+            return X.times(coef) + intercept
+        if is_half(X) and X.ndim == 2 and shard_count(X) == 1 and len(X):
+            return Dense(X, platform_of(X)).times(coef) + intercept
+        return matmul(floats(X), coef) + intercept
 
     for _ in range(params.intercept.ndim - len(params.model.logit_shape)):
         one = jax.vmap(one)
@@ -43,7 +48,10 @@ def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *mor
     X, single = inputs.X, params.intercept.shape == params.model.logit_shape
     holder = None if isinstance(X, np.ndarray) else platform_of(X)
     small = isinstance(X, SparseMatrix) or (
-        X.ndim == 2 and shard_count(X) == 1 and plan.stages_in_numpy(X.size, holder)
+        not isinstance(X, FactorTable)
+        and X.ndim == 2
+        and shard_count(X) == 1
+        and plan.stages_in_numpy(X.size, holder)
     )
     host = small and single and X.shape[0] > 0
     return run(_from_logits, Static(finish), params, inputs, *more, host=host, cache=SMALL)

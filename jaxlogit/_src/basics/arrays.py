@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
@@ -17,6 +18,11 @@ _EPSILONS = {dtype: float(np.finfo(dtype).eps) for dtype in (np.float32, np.floa
 def epsilon() -> float:
     """Of the passes over X, which limit the steering's precision whatever its own dtype."""
     return _EPSILONS[float_dtype()]
+
+
+def is_half(a: Any) -> bool:
+    """Such an X stays as it is, and is widened a block of rows at a time."""
+    return a.dtype in (np.float16, jnp.bfloat16)
 
 
 def native(value: Any) -> Any:

@@ -1,11 +1,15 @@
 """The link functions, accurate in value and in every derivative far into the tails."""
 
+from functools import partial, reduce
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.basics.arrays import define_jvp
+from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.with_jax import einsum
 
@@ -69,18 +73,29 @@ def _class_inner(a: Array, b: Array) -> Array:
     return einsum("...k,...k->...", a, b)
 
 
-def _softmax_terms(z: Array) -> tuple[Array, Array, Array]:
-    """Logits less the largest, their exponentials, and the sum of those less 1."""
-    behind = z - z.max(axis=-1, keepdims=True)
+def across_classes(combine: Any, a: Array, by_slices: bool = True) -> Array:
+    """A reduction that keeps the last axis. If that is short, slices are far quicker."""
+    if by_slices and a.ndim > 1 and 0 < a.shape[-1] <= plan.FEW_CLASSES:
+        return reduce(combine, [a[..., c : c + 1] for c in range(a.shape[-1])])
+    return combine.reduce(a, axis=-1, keepdims=True)
+
+
+def _softmax_terms(z: Array, by_slices: bool = False) -> tuple[Array, Array, Array]:
+    """Logits less the largest, their exponentials, and the sum of those less 1.
+
+    In a loss and its gradient, XLA would find the exponentials anew for each slice.
+    """
+    across = partial(across_classes, by_slices=by_slices)
+    behind = z - across(jnp.maximum, z)
     exponentials = jnp.exp(behind)
     leading = (behind == 0).astype(z.dtype)
-    ties = leading.sum(axis=-1, keepdims=True) - 1
-    return behind, exponentials, (exponentials - leading).sum(axis=-1, keepdims=True) + ties
+    ties = across(jnp.add, leading) - 1
+    return behind, exponentials, across(jnp.add, exponentials - leading) + ties
 
 
 @jax.custom_jvp
 def _softmax(z: Array) -> Array:
-    _, exponentials, rest = _softmax_terms(z)
+    _, exponentials, rest = _softmax_terms(z, by_slices=True)
     return exponentials * (1 / (1 + rest))
 
 

@@ -282,7 +282,7 @@ class Softmax(_Multiclass):
     def variance(self, curvature: Array) -> Array:
         # The other classes' total has the digits that `1 - p` loses.
         likely = curvature > 0.75
-        rest = xp.where(likely, 0, curvature).sum(axis=-1, keepdims=True)
+        rest = links.across_classes(xp.add, xp.where(likely, 0, curvature))
         return curvature * xp.where(likely, rest, 1 - curvature)
 
     def limit_move(self, z: Array, dz: Array) -> Array:

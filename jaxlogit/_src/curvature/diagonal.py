@@ -1,6 +1,7 @@
 """The Hessian's diagonal on centred columns: for any number of features."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from jaxlogit._src.problem.objective import Centring, Objective
 
 _INTERCEPT_TRUST = 1e-2
 """Centring has made the intercept independent of the features, so far more can be counted on."""
+_SHARE_ROUNDING = 100
+"""In last digits: a factor's shares may be this far from adding up to 1."""
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +30,9 @@ class Diagonal(Preconditioner):
     cautious: Array
     """The same, for the share of it that the bound counts on."""
     unmeasured: Array
+    together: tuple[Array, ...] = ()
+    """For each factor, 1 over the curvature when all its levels move alike."""
+    levels: tuple[int, ...] = field(default=(), metadata={"static": True})
 
     @classmethod
     def of(cls, objective: Objective, moments: tuple[Array, ...], trust: float) -> "Diagonal":
@@ -38,18 +44,36 @@ class Diagonal(Preconditioner):
         ridge = along_rows(objective.penalty.l2, spread)
         counted = along_rows(design.per_column(trust, _INTERCEPT_TRUST), spread) * spread
         likely, cautious = divide(1, spread + ridge), divide(1, counted + ridge)
-        return cls(objective.centre, mean, likely, cautious, ~(spread + ridge > 0))
+        plain = cls(objective.centre, mean, likely, cautious, ~(spread + ridge > 0))
+        if mean is None or not (levels := design.matrix.levels):
+            return plain
+
+        def together(factor: slice) -> Array:
+            # The intercept undoes such a move, so the levels' own curvatures say nothing of it.
+            share = mean[factor].sum(axis=0)
+            curvature = total * share * (1 - share) + ridge[factor].sum(axis=0)
+            return divide(curvature > _SHARE_ROUNDING * epsilon() * total, curvature)
+
+        factors = _factors(design.width, levels)
+        return replace(plain, together=tuple(map(together, factors)), levels=levels)
 
     def within(self, open: Array | None) -> "Diagonal":
         if open is None:
             return self
-        return replace(self, likely=open * self.likely, cautious=open * self.cautious)
+        return replace(self, likely=open * self.likely, cautious=open * self.cautious, levels=())
 
     def _centred(self, r: Array) -> Array:
         return r if self.mean is None else r - self.mean * r[0]
 
     def solve(self, r: Array) -> Array:
-        step = self.likely * self._centred(self.centre(r))
+        centred = self._centred(self.centre(r))
+        step = self.likely * centred
+        if factors := _factors(len(r), self.levels):
+            each = zip(factors, self.together, strict=True)
+            moved = [
+                step[factor] + inverse * centred[factor].sum(axis=0) for factor, inverse in each
+            ]
+            step = xp.concatenate([step[: factors[0].start], *moved])
         if self.mean is not None:
             step = xp.concatenate([(step[0] - (self.mean * step).sum(axis=0))[None], step[1:]])
         return self.centre(step)
@@ -60,6 +84,10 @@ class Diagonal(Preconditioner):
         if surely(~self.unmeasured.any()):
             return found
         return xp.where((self.unmeasured & (r != 0)).any(), np.inf, found)
+
+
+def _factors(width: int, levels: tuple[int, ...]) -> list[slice]:
+    return [slice(*ends) for ends in pairwise(accumulate(levels, initial=width - sum(levels)))]
 
 
 def diagonal(objective: Objective) -> Builder:

@@ -38,6 +38,9 @@ def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gr
     how = Static((objective.model, plan.products_at_once(logits, count, has_lanes)))
 
     def gram(basis: Array | None) -> Array:
+        if basis is None and xp.on_host and design.matrix.has_blocks and not has_lanes:
+            # Ten times as quick as the products, which a trace has to hold in any case.
+            return _by_parameter(objective.data_hessian(curvature, None))
         vectors = design.widen(xp.eye(size) if basis is None else basis)
         vectors = xp.concatenate([vectors, xp.zeros((stored, count - size))], 1)
         images = design.trim(_products(how, design.matrix, curvature.factors, vectors).sums, 1)
@@ -46,6 +49,11 @@ def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gr
         return (found + found.T) / 2
 
     return gram
+
+
+def _by_parameter(by_class: Array) -> Array:
+    """From the layout of `Objective.data_hessian` to that of `theta.ravel()`."""
+    return by_class.swapaxes(0, 1).swapaxes(2, 3).reshape(math.prod(by_class.shape[:2]), -1)
 
 
 @kernel
@@ -131,8 +139,7 @@ def exact(objective: Objective, has_lanes: bool = False) -> Builder:
     def build(point: Point) -> Preconditioner:
         def gram(basis: Array | None) -> Array:
             if basis is None and objective.sums == "hessian":
-                by_class = point.sums.hessian
-                return by_class.swapaxes(0, 1).swapaxes(2, 3).reshape(objective.size, -1)
+                return _by_parameter(point.sums.hessian)
             return data_gram(objective, objective.curvature_at(point), has_lanes)(basis)
 
         if objective.penalty.smooth:

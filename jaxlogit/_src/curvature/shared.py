@@ -20,7 +20,6 @@ from jaxlogit._src.execution.control import range_over_lanes
 from jaxlogit._src.execution.kernels import Found, cheap_kernel
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.running import place
-from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.problem.objective import Objective, Point
 
 _TYPICAL_VARIANCE = 0.05
@@ -66,7 +65,7 @@ def shared(objective: Objective) -> Builder:
     usable = xp.isfinite(l2) & (l2 >= 0)
     least, most = range_over_lanes(xp.where(usable, l2, np.inf), xp.where(usable, l2, 0))
     least = xp.minimum(least, most)
-    even = design.fill(xp.full(design.n_rows, _TYPICAL_VARIANCE / design.n_rows, float_dtype()))
+    even = xp.real(_TYPICAL_VARIANCE / design.n_rows)
     whitened = whiten(partial(design.gram, even), least, design.gram(even)).vectors
     basis = xp.matmul(whitened, eigh(xp.cross(whitened, most[:, None] * whitened))[1])
 

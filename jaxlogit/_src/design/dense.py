@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, epsilon
+from jaxlogit._src.basics.arrays import along_rows, epsilon, is_half
 from jaxlogit._src.design.matrix import Cell, Matrix, Respond, join, split, square, unchanged
 from jaxlogit._src.design.sums import sum_rows
 from jaxlogit._src.execution import plan
@@ -30,6 +31,8 @@ class Dense(Matrix):
     shift: Array | None = None
     scale: Array | None = None
     intercept: bool = field(default=False, metadata={"static": True})
+    precision: Any = field(default=PRECISION, metadata={"static": True})
+    """Of sweeps and Gram matrices."""
 
     has_blocks = can_take_rows = True
 
@@ -41,8 +44,16 @@ class Dense(Matrix):
     def entries(self) -> int:
         return self.X.size
 
+    @property
+    def in_place(self) -> bool:
+        """Whether a product can read X as it is."""
+        return self.shift is None and not is_half(self.X)
+
     def fuses(self, one_logit: bool) -> bool:
-        return self.shift is not None or not (one_logit or len(self.X) <= plan.MAX_BLOCK_ROWS)
+        """Whole products are quickest, unless X must be converted, or its sums need blocks."""
+        n, d = self.X.shape
+        in_a_tree = one_logit and d > plan.NARROW
+        return not self.in_place or (n > plan.MAX_BLOCK_ROWS and not in_a_tree)
 
     def stored(self) -> "Dense":
         # Without the barrier, XLA would make the copy anew in every pass.
@@ -65,31 +76,41 @@ class Dense(Matrix):
         return jnp.where(chosen < self.intercept, 1, working).T
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
-        coef, level = split(
-            theta, self.scale if self.scale is None else cell(self.scale), self.intercept
-        )
+        # A cell gets scaled values, whose squares are in range whatever the user's units.
+        plain = cell is unchanged
+        coef, level = split(theta, self.scale if plain else None, self.intercept)
 
         def kernel(x: Array, _: None) -> tuple[Array, None]:
-            return _product(cell(self._centred(x)), coef) + level, None
+            block = self._centred(x) if plain else cell(self._features(x))
+            return _product(block, coef, self.precision) + level, None
 
-        if self.shift is None and cell is unchanged:
+        if self.in_place and plain:
             return kernel(self.X, None)[0]
         return self.scan_rows(kernel, _LEAST_SWEEP_ROWS, None)[0]
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
         if cell is not unchanged:
             return self.moments(response, cell)[0]
-        by_class = sum_rows(response, self._centred(self.X))
-        return self._join(response.sum(axis=0), by_class)
+
+        def kernel(x: Array, response: Array) -> tuple[None, tuple[Array, Array]]:
+            return None, (response.sum(axis=0), self._sum_rows(response, self._centred(x)))
+
+        if not self.fuses(response.ndim == 1):
+            return self._join(*kernel(self.X, response)[1])
+        return self._join(*self.scan_rows(kernel, _LEAST_SWEEP_ROWS, response)[1])
+
+    def _sum_rows(self, response: Array, x: Array) -> Array:
+        exact = self.precision == PRECISION
+        return sum_rows(response, x) if exact else cross(response, x, self.precision)
 
     def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Array, Any]:
         coef, level = split(theta, self.scale, self.intercept)
 
         def kernel(x: Array, *rows: Any) -> tuple[Array, Any]:
             centred = self._centred(x)
-            z = _product(centred, coef) + level
+            z = _product(centred, coef, self.precision) + level
             response, totals = respond(z, *rows)
-            return z, (response.sum(axis=0), sum_rows(response, centred), totals)
+            return z, (response.sum(axis=0), self._sum_rows(response, centred), totals)
 
         least = len(self.X) if self.scale is None else _LEAST_SWEEP_ROWS
         z, (summed, by_class, totals) = self.scan_rows(kernel, least, *rows)
@@ -113,7 +134,11 @@ class Dense(Matrix):
     def squared_lengths(self, units: Array) -> Array:
         """Of the rows of `A * units`."""
         per_feature, level = split(units, self.scale, self.intercept)
-        return jnp.square(self._centred(self.X) * per_feature).sum(axis=1) + level**2
+
+        def kernel(x: Array, _: None) -> tuple[Array, None]:
+            return jnp.square(self._centred(x) * per_feature).sum(axis=1) + level**2, None
+
+        return self.scan_rows(kernel, _LEAST_SWEEP_ROWS, None)[0]
 
     def column_variance(self, weights: Array) -> Array:
         mean = self.moments(weights)[0]
@@ -125,13 +150,14 @@ class Dense(Matrix):
 
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
         """`B.T @ diag(w) @ B`, for `B = A @ basis` and for each column `w` of `weights`."""
+        product = partial(matmul, precision=self.precision)
 
         def kernel(block: Array, weights: Array) -> Array:
-            block = block if basis is None else matmul(block, basis)
+            block = block if basis is None else product(block, basis)
             if weights.ndim == 1:
-                return cross(block * weights[:, None], block)
+                return cross(block * weights[:, None], block, self.precision)
             weighted = (weights.T[:, None, :] * block.T).reshape(-1, len(block))
-            return matmul(weighted, block).reshape(weights.shape[1], -1, block.shape[1])
+            return product(weighted, block).reshape(weights.shape[1], -1, block.shape[1])
 
         return self.total(kernel, weights)
 
@@ -163,17 +189,10 @@ class Dense(Matrix):
         n, count = len(self.X), self._block_count(least_rows)
         if count == 1:
             return kernel(self.X, weights, *rows)
-        size = -(-n // count)
 
         def visit(index: Array) -> tuple[Array, Any, Any]:
-            start = jnp.minimum(index * size, n - size)
-            x, w, *others = jax.tree.map(
-                lambda a: lax.dynamic_slice_in_dim(a, start, size, allow_negative_indices=False),
-                (self.X, weights, *rows),
-            )
-            if w is not None and n % count:
-                w = jnp.where(along_rows(start + jnp.arange(size) >= index * size, w), w, 0)
-            return start, *kernel(x, w, *others)
+            start, *block = cut_block(index, count, self.X, weights, *rows)
+            return start, *kernel(*block)
 
         def accumulate(index: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
             start, per_row, totals = visit(index)
@@ -196,6 +215,7 @@ class Dense(Matrix):
         return plan.block_count(*self.shape, self.platform, least_rows)
 
     def _centred(self, x: Array) -> Array:
+        x = x.astype(float) if is_half(x) else x
         return x if self.shift is None else x - self.shift
 
     def _features(self, x: Array) -> Array:
@@ -207,8 +227,24 @@ class Dense(Matrix):
         return xp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
-def _product(block: Array, coef: Array) -> Array:
+def cut_block(index: Any, count: int, X: Array, weights: Array | None, *rows: Any) -> Any:
+    """Where one of `count` blocks starts, and its rows. Those that it repeats have no weight."""
+    n, size = len(X), plan.block_rows(len(X), count)
+    start = jnp.minimum(index * size, n - size)
+    if is_half(X):
+        # A CPU slices in float32, and XLA would move that widening of all of X out of the loop.
+        start, X = lax.optimization_barrier((start, X))
+    x, w, *others = jax.tree.map(
+        lambda a: lax.dynamic_slice_in_dim(a, start, size, allow_negative_indices=False),
+        (X, weights, *rows),
+    )
+    if w is not None and count * size > n:
+        w = jnp.where(along_rows(start + jnp.arange(size) >= index * size, w), w, 0)
+    return start, x, w, *others
+
+
+def _product(block: Array, coef: Array, precision: Any) -> Array:
     """`block @ coef`. With a vector on the left, a `vmap`'s lanes come out untransposed."""
     if coef.ndim == 2:
-        return matmul(block, coef)
-    return lax.dot_general(coef, block, (((0,), (1,)), ((), ())), precision=PRECISION)
+        return matmul(block, coef, precision=precision)
+    return lax.dot_general(coef, block, (((0,), (1,)), ((), ())), precision=precision)

@@ -119,6 +119,7 @@ class Design:
         return root**8, first * root
 
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
+        """`weights` may be one number for all rows, if a few of them may count twice."""
         found = _gram(self.matrix, weights, self.widen(basis, 0, 1)).sums
         return self.trim(found, found.ndim - 2, found.ndim - 1)
 
@@ -211,6 +212,7 @@ def _moments(matrix: Matrix, weights: Array, cell: Static) -> Found:
 
 @kernel
 def _gram(matrix: Dense, weights: Array, basis: Array | None) -> Found:
+    weights = weights if weights.ndim else xp.full(len(matrix.X), weights)
     return Found(sums=matrix.gram(weights, basis))
 
 

@@ -29,6 +29,8 @@ class Matrix:
     has_blocks = False
     """Whether it is a `Dense`, with a Gram matrix."""
     can_take_rows = False
+    levels: tuple[int, ...] = ()
+    """Its last columns belong to factors with so many levels."""
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import epsilon, power_of_two
+from jaxlogit._src.basics.arrays import epsilon, is_half, power_of_two
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design, take_rows
+from jaxlogit._src.design.factors import Factored, FactorTable
 from jaxlogit._src.design.sharded import Sharded, shard_count
 from jaxlogit._src.design.sparse import Sparse, SparseMatrix
 from jaxlogit._src.execution import plan
@@ -46,19 +47,31 @@ def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
 
 def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1) -> Design:
     """`logits` is how many a pass finds for each row, over all classes and lanes."""
+    may_fill = xp.on_host and ranges != "none"
     if isinstance(X, SparseMatrix):
-        if not (
-            xp.on_host and ranges != "none" and plan.fills_in(*X.shape, np.count_nonzero(X.values))
-        ):
+        if not (may_fill and plan.fills_in(*X.shape, np.count_nonzero(X.values))):
             return _stage_sparse(X, intercept, platform, ranges)
         X = _filled_in(X)
+    elif isinstance(X, FactorTable):
+        if not (may_fill and plan.fills_in(*X.shape, X.entries)):
+            return _stage_factors(X, intercept, platform, ranges)
+        X = X.filled_in()
+    return _stage_dense(X, intercept, platform, ranges, logits)
+
+
+def _stage_dense(
+    X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int | None
+) -> Design:
+    """Without `logits`, it is never padded."""
     (n, d), sharded = X.shape, shard_count(X) > 1
     holder = None if isinstance(X, np.ndarray) else platform
-    pads = xp.on_host and not sharded and plan.stages_in_numpy(X.size, holder)
+    pads = xp.on_host and bool(logits) and not sharded and plan.stages_in_numpy(X.size, holder)
     if pads:
         X = np.asarray(X, float_dtype())
-    elif holder is None or X.dtype != float_dtype():
-        X = place(X) if holder is None and X.dtype == float_dtype() else _as_floats(X)
+    elif X.dtype != float_dtype() and not is_half(X):
+        X = _as_floats(X)
+    elif holder is None:
+        X = place(X)
 
     def extremes(rows: np.ndarray | None) -> tuple[Array, Array]:
         if pads or (xp.on_host and platform == "cpu" and rows is not None):
@@ -73,14 +86,14 @@ def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 
         if xp.on_host and not (pads or sharded):
             # With no shift, X is read in place. So drop those that gain typical rows under a bit,
             # and read all rows before shifting a rare dummy that looks constant in the pilot.
-            typical = np.asarray(take_rows(X, np.array([0, n // 2, n - 1])))
+            typical = np.asarray(take_rows(X, np.array([0, n // 2, n - 1])), float)
             shift = xp.where(xp.abs(shift) < xp.abs(typical - shift).min(axis=0), 0, shift)
             if not whole and shift.any() and (-below == high)[shift != 0].all():
                 below, high = extremes(None)
                 shift, scale = xp.where(shift == 0, (shift, scale), coordinates(-below, high, True))
 
     if pads:
-        A = aligned_zeros(plan.padded_shape(n, d + intercept, logits))
+        A = aligned_zeros(plan.padded_shape(n, d + intercept, logits or 1))
         features = A[:n, int(intercept) : d + intercept]
         np.multiply(
             X - shift.astype(X.dtype) if shift.any() else X, scale.astype(X.dtype), features
@@ -89,9 +102,16 @@ def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 
         return Design(Dense(place(A), platform), shift, scale, intercept, n)
     held = None if surely((shift == 0).all()) or ranges == "none" or not intercept else shift
     matrix = (Sharded if sharded else Dense)(X, platform, held, scale, intercept)
-    if not sharded and plan.stores_working_matrix(X.size) and (held is not None or not xp.on_host):
+    if not sharded and plan.stores_working_matrix(X.size) and not (matrix.in_place and xp.on_host):
         matrix = _stored(matrix)
     return Design(matrix, shift, scale, intercept, n)
+
+
+def _stage_factors(X: FactorTable, intercept: bool, platform: str, ranges: Ranges) -> Design:
+    dense, zeros = _stage_dense(X.dense, intercept, platform, ranges, None), xp.zeros(sum(X.levels))
+    shift, scale = xp.concatenate([dense.shift, zeros]), xp.concatenate([dense.scale, zeros + 1])
+    matrix = Factored(dense.matrix, place(X.codes), X.levels)
+    return Design(matrix, shift, scale, intercept, dense.n_rows)
 
 
 def _stage_sparse(X: SparseMatrix, intercept: bool, platform: str, ranges: Ranges) -> Design:
@@ -113,7 +133,8 @@ def _filled_in(X: SparseMatrix) -> np.ndarray:
 
 def _extremes(X: Array, rows: Array | None) -> Found:
     X = X if rows is None else xp.pick(X, rows)
-    return Found(maxima=(-X.min(axis=0), X.max(axis=0)))
+    low, high = (a.astype(float_dtype()) for a in (X.min(axis=0), X.max(axis=0)))
+    return Found(maxima=(-low, high))
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 A CPU's matrix-vector product adds row after row. On a table sorted by label its running total grows
 large before it cancels, and a million rows leave a gradient wrong by 1e-4. A reduction adds in a
-tree instead. Lanes that share `x` still get one matrix product, which adds in short runs.
+tree instead. Narrow rows, and lanes that share `x`, get a matrix product, which adds in short runs.
 """
 
 from typing import Any
@@ -13,6 +13,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap
 
 from jaxlogit._src.basics.arrays import define_jvp
+from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.with_jax import PRECISION, cross
 
 
@@ -21,21 +22,26 @@ def sum_rows(response: Array, x: Array) -> Array:
 
 
 @custom_vmap
-def _in_a_tree(response: Array, x: Array) -> Array:
-    return jnp.sum(response[..., None] * x, axis=-2)
+def _in_short_runs(response: Array, x: Array) -> Array:
+    *batch, n, d = x.shape
+    if batch or not plan.folds_rows(n, d):
+        return jnp.sum(response[..., None] * x, axis=-2)
+    # Side by side, a few narrow rows fill a vector register. Only the diagonal blocks are of use.
+    folded = cross(response.reshape(-1, plan.FOLD), x.reshape(-1, plan.FOLD * d))
+    return jnp.trace(folded.reshape(plan.FOLD, plan.FOLD, d))
 
 
-@_in_a_tree.def_vmap
+@_in_short_runs.def_vmap
 def _over_lanes(size: int, batched: list[bool], response: Array, x: Array) -> tuple[Any, bool]:
     if not batched[1]:
         return jnp.einsum("l...n,...nd->l...d", response, x, precision=PRECISION), True
-    return _in_a_tree(jnp.broadcast_to(response, x.shape[:-1]), x), True
+    return _in_short_runs(jnp.broadcast_to(response, x.shape[:-1]), x), True
 
 
 @jax.custom_jvp
 def _differentiable(response: Array, x: Array) -> Array:
     """`custom_vmap` has no reverse mode, so tangents go through the plain product."""
-    return _in_a_tree(response, x)
+    return _in_short_runs(response, x)
 
 
 define_jvp(

@@ -71,7 +71,11 @@ def only_if(condition: Any, function: Callable[[Any], T], operand: Any, otherwis
 
     def once(state: tuple[Array, T]) -> tuple[Any, T]:
         # Tied to the loop's state, the work cannot be hoisted out of the loop.
-        return np.False_, function(lax.optimization_barrier((state[0], operand))[1])
+        leaves, structure = jax.tree.flatten(operand)
+        arrays = [None if isinstance(leaf, Deferred) else leaf for leaf in leaves]
+        tied = lax.optimization_barrier((state[0], arrays))[1]
+        leaves = [old if new is None else new for old, new in zip(leaves, tied, strict=True)]
+        return np.False_, function(jax.tree.unflatten(structure, leaves))
 
     return lax.while_loop(lambda state: state[0], once, (condition, otherwise))[1]
 
@@ -158,6 +162,8 @@ def lane_by_lane(condition: Any, function: Callable[[T, Any], T], found: T, oper
 
 
 def _one_lane(lane: Any, a: Any) -> Any:
+    if isinstance(a, Deferred):
+        return a.with_arguments(partial(_one_lane, lane))
     return np.asarray(a.values)[lane] if type(a) is Lanes else a
 
 

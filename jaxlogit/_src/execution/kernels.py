@@ -4,12 +4,16 @@ A kernel sees X in its stored shape, so problems of nearly one size share it. Wh
 row is opaque to the steering, which only hands it to other kernels.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial, wraps
+from collections.abc import Callable
+from copy import copy
+from functools import partial, reduce, wraps
+from operator import add, itemgetter
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxlogit._src.execution import plan, user_code
 from jaxlogit._src.execution.namespace import xp
@@ -29,24 +33,37 @@ Kernel = Callable[..., Found]
 
 
 class Deferred:
-    """A value for each row of a stream, which exists only for the block that is being read."""
+    """A value for each row, which exists only for the block that is being read.
 
-    def __init__(self, blocks: Iterable[Any], compute: Callable[[Any], Any]) -> None:
-        self.blocks, self._compute = blocks, compute
-        self._block = self._value = None
+    It is `compute(*args)`, of which some are deferred too; or without `compute`, the block itself.
+    Traced code must be able to count and index the `blocks`.
+    """
 
-    def at(self, block: Any) -> Any:
-        if self._block is not block:
-            self._block, self._value = block, self._compute(block)
-        return self._value
+    def __init__(self, blocks: Any, compute: Callable[..., Any] | None = None, *args: Any) -> None:
+        self.blocks, self._compute, self._args = blocks, compute, args
+
+    def at(self, block: Any, known: dict["Deferred", Any]) -> Any:
+        """`known` collects what has been found for this block."""
+        if self._compute is not None and self not in known:
+            known[self] = self._compute(*_at(self._args, block, known))
+        return known.get(self, block)
+
+    def with_arguments(self, change: Callable[[Any], Any]) -> "Deferred":
+        changed = copy(self)
+        changed._args = jax.tree.map(change, self._args)
+        return changed
 
     def __getitem__(self, index: int) -> "Deferred":
         """One part of a tuple of values."""
-        return Deferred(self.blocks, lambda block: self.at(block)[index])
+        return Deferred(self.blocks, itemgetter(index), self)
+
+
+def _at(args: Any, block: Any, known: dict[Deferred, Any]) -> Any:
+    return jax.tree.map(lambda a: a.at(block, known) if isinstance(a, Deferred) else a, args)
 
 
 def kernel(function: Kernel, cache: Cache | None = None) -> Kernel:
-    """For functions that return `sums` or `maxima`. On a stream, a call is a pass."""
+    """For functions that return `sums` or `maxima`. On deferred rows, a call is a pass."""
     return _runner(function, partial(_launch, cache=cache), _reduce)
 
 
@@ -56,7 +73,7 @@ def cheap_kernel(function: Kernel) -> Kernel:
 
 
 def row_map(function: Callable[..., Any], cheap: bool = False) -> Callable[..., Any]:
-    """For functions that return only a value for each row. On a stream, a call costs no pass."""
+    """For functions that return only a value for each row. Deferred rows stay deferred."""
 
     @wraps(function)
     def as_found(*args: Any) -> Found:
@@ -69,36 +86,41 @@ def row_map(function: Callable[..., Any], cheap: bool = False) -> Callable[..., 
 cheap_row_map = partial(row_map, cheap=True)
 
 
-def _runner(function: Kernel, launch: Kernel, on_stream: Kernel) -> Kernel:
+def _runner(function: Kernel, launch: Kernel, by_blocks: Kernel) -> Kernel:
     @wraps(function)
     def run(*args: Any) -> Found:
-        if not xp.on_host:
-            return function(*args)
         leaves = jax.tree.leaves(args)
-        streamed = [leaf for leaf in leaves if isinstance(leaf, Deferred)]
-        if not streamed:
-            return launch(function, args, leaves)
-
-        def on_block(block: Any) -> Found:
-            return run(*jax.tree.map(lambda a: a.at(block) if isinstance(a, Deferred) else a, args))
-
-        return on_stream(streamed[0].blocks, on_block)
+        for leaf in leaves:
+            if isinstance(leaf, Deferred):
+                return by_blocks(leaf.blocks, run, args)
+        return launch(function, args, leaves) if xp.on_host else function(*args)
 
     return run
 
 
-def _defer(blocks: Iterable[Any], on_block: Kernel) -> Found:
-    return Found(Deferred(blocks, lambda block: on_block(block).rows))
+def _defer(blocks: Any, run: Kernel, args: Any) -> Found:
+    return Found(Deferred(blocks, run, *args)[0])
 
 
-def _reduce(blocks: Iterable[Any], on_block: Kernel) -> Found:
-    """Sums are kept in float64, so their error does not grow with the rows."""
-    parts = map(on_block, blocks)
-    _, sums, maxima = next(parts)
-    for part in parts:
-        sums = jax.tree.map(lambda a, b: a + b, sums, part.sums)
-        maxima = jax.tree.map(xp.maximum, maxima, part.maxima)
-    return Found(_defer(blocks, on_block).rows, sums, maxima)
+def _reduce(blocks: Any, run: Kernel, args: Any) -> Found:
+    """The host keeps sums in float64, so their error does not grow with the rows."""
+
+    def totals(block: Any) -> tuple[Any, Any]:
+        return run(*_at(args, block, {}))[1:]
+
+    def merge(a: tuple[Any, Any], b: tuple[Any, Any]) -> tuple[Any, Any]:
+        return jax.tree.map(add, a[0], b[0]), jax.tree.map(xp.maximum, a[1], b[1])
+
+    def least(like: Any) -> Any:
+        return jnp.full(like.shape, False if like.dtype == bool else -np.inf, like.dtype)
+
+    if xp.on_host:
+        found = reduce(merge, map(totals, blocks))
+    else:
+        sums, maxima = jax.eval_shape(lambda: totals(blocks[0]))
+        found = jax.tree.map(jnp.zeros_like, sums), jax.tree.map(least, maxima)
+        found = lax.fori_loop(0, len(blocks), lambda i, a: merge(a, totals(blocks[i])), found)
+    return Found(_defer(blocks, run, args).rows, *found)
 
 
 def _launch(function: Kernel, args: Any, leaves: list[Any], cache: Cache | None = None) -> Found:

@@ -1,12 +1,18 @@
 """Every choice that is made by shape or by device. None of them changes what "solved" means."""
 
 import math
-from typing import Literal, NamedTuple, SupportsInt
+from typing import Any, Literal, NamedTuple, SupportsInt
+
+from jax import lax
 
 PILOT_ROWS = 2048
 """Enough to find a column's usual range."""
 MAX_BLOCK_ROWS = 2**16
 """A matrix product over more rows loses too many digits of its sums."""
+_LEAST_PRODUCT_ROWS = 1024
+"""With fewer, adding a block's gradient to the total rivals the products that give it."""
+FEW_CLASSES = 8
+"""With more, writing out a sum over the classes costs more to compile than it saves."""
 BAND = 64
 """Working sets grow by this many columns."""
 
@@ -97,10 +103,52 @@ def scatter_sizes(segments: int, width: int, platform: str) -> tuple[int, int]:
     return run, math.gcd(run, SPARSE_BLOCK) if platform == "cpu" else run
 
 
+def level_copies(rows: int, levels: int) -> int:
+    """Of a factor's totals: a power of two. Each gets 512 rows, as far as 4 places a row allow."""
+    return 2 ** (min(rows // 512, 4 * rows // levels) // 2).bit_length()
+
+
 def block_count(rows: int, width: int, platform: str, least_rows: int) -> int:
     """A CPU's block fits its cache."""
     cells = 2**21 if platform == "cpu" else 2**26
     return -(-rows // min(max(cells // max(width, 1), least_rows), MAX_BLOCK_ROWS))
+
+
+FOLD, NARROW = 4, 24
+"""Rows of up to `NARROW` columns are summed `FOLD` at a time, which is 3 to 15 times as quick."""
+
+
+def folds_rows(rows: int, width: int) -> bool:
+    """Few rows gain nothing, and too many lose digits."""
+    return width <= NARROW and rows % FOLD == 0 and 8192 < rows <= FOLD * MAX_BLOCK_ROWS
+
+
+def block_rows(rows: int, count: int) -> int:
+    """Of `count` blocks, of which the last overlaps the others."""
+    return min(-(-rows // (count * FOLD)) * FOLD, rows)
+
+
+def holds_logits(logits: int, samples: bool) -> bool:
+    """A fit has a dozen arrays of this size, which past 2**24 is nearly a gigabyte.
+
+    Without them it cannot draw `samples` of its rows, which are worth eight times that.
+    """
+    return logits <= (2**27 if samples else 2**24)
+
+
+def logit_block_count(rows: int, width: int, classes: int, platform: str) -> int:
+    """Where the logits are not held. An accelerator's block has rows enough to keep it busy."""
+    least = _LEAST_PRODUCT_ROWS if platform == "cpu" else 8 * _LEAST_PRODUCT_ROWS
+    return -(-rows // min(max(2**21 // max(width, classes), least), MAX_BLOCK_ROWS))
+
+
+def rough_precision(work: int, logits: int, platform: str) -> Any:
+    """For the steps far from the optimum: TF32 on a GPU, and three bfloat16 passes on a TPU.
+
+    With under 32 logits a row, a pass waits for memory and not for arithmetic. With under 2**34
+    products it takes a millisecond at most, and a second solver is not worth compiling.
+    """
+    return lax.Precision.HIGH if platform != "cpu" and logits >= 32 and work >= 2**34 else None
 
 
 def stream_block_rows(rows: int, cells_per_row: int) -> int:

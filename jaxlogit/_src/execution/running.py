@@ -71,6 +71,16 @@ def home_of(tree: Any) -> Any:
     return NamedSharding(home.mesh, PartitionSpec()) if isinstance(home, NamedSharding) else home
 
 
+def movable(tree: T, mesh: Any) -> T:
+    """With a copy on each device of `mesh` of any array that is tied to devices of its own."""
+
+    def one(a: Any) -> Any:
+        tied = isinstance(a, jax.Array) and is_concrete(a) and a.committed
+        return jax.device_put(a, NamedSharding(mesh, PartitionSpec())) if tied else a
+
+    return jax.tree.map(one, tree)
+
+
 def _on_devices(tree: Any) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 

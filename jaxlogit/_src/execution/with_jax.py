@@ -37,9 +37,9 @@ def rounded(a: Any) -> Array:
     return jnp.asarray(a, float)
 
 
-def cross(a: Array, b: Array) -> Array:
+def cross(a: Array, b: Array, precision: Any = PRECISION) -> Array:
     """`a.T @ b`, without a transposed copy of `a`."""
-    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=PRECISION)
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), precision=precision)
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -82,7 +82,12 @@ def largest(values: Array, count: int) -> Array:
 
 def weight_by_class(y: Array, weights: Array, k: int) -> Array:
     # A scatter would add one weight at a time, and lose float32's digits.
-    return cross(weights, (y[:, None] == jnp.arange(k, dtype=y.dtype)).astype(weights.dtype))
+    def total(label: Array) -> Array:
+        return jnp.where(y == label, weights, 0).sum()
+
+    # No more than 2**22 indicators at once.
+    at_once = max(size for size in range(1, max(2**22 // len(y), 1) + 1)[:k] if k % size == 0)
+    return lax.map(total, jnp.arange(k, dtype=y.dtype), batch_size=at_once)
 
 
 def sort_together(keys: Array, *others: Array) -> Any:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src.basics.arrays import native
+from jaxlogit._src.basics.arrays import is_half, native
 from jaxlogit._src.basics.models import Binary, Model
 from jaxlogit._src.basics.types import Params, names_of, with_names
+from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import frames, naming, rounding
 from jaxlogit._src.host.sparse_input import is_sparse, sparse_matrix
@@ -57,12 +58,17 @@ def floating(value: Any, name: str) -> Any:
 
 def matrix(X: Any, *, features: int | None = None) -> Any:
     """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
+    if isinstance(X, FactorTable):
+        _check_width(X, features)
+        if features is None:
+            rounding.check_dense(X.dense, column_names(X))
+        return FactorTable(floating(X.dense, "X"), X.codes, X.levels, X.columns, X.index)
     given = exact_matrix(X, features)
     if is_sparse(given):
         return sparse_matrix(given, to_be_fitted=features is None)
     if features is None:
         rounding.check_dense(given, column_names(X))
-    return frames.keep_labels(floating(given, "X"), X)
+    return frames.keep_labels(given if is_half(given) else floating(given, "X"), X)
 
 
 def exact_matrix(X: Any, features: int | None = None) -> Any:
@@ -79,17 +85,22 @@ def exact_matrix(X: Any, features: int | None = None) -> Any:
             f"`X` must be (rows, features), but its shape is {given.shape}. Flatten each row "
             "with `X.reshape(len(X), -1)`, or map over data sets with `jax.vmap`."
         )
-    if features is not None and given.shape[1] != features:
-        raise ValueError(
-            f"`X` has {given.shape[1]} columns, but the parameters are for {features}. "
-            "Pass the columns of the fit, in the same order, with none for the intercept."
-        )
+    _check_width(given, features)
     return given
 
 
+def _check_width(X: Any, features: int | None) -> None:
+    if features is not None and X.shape[1] != features:
+        raise ValueError(
+            f"`X` has {X.shape[1]} columns, but the parameters are for {features}. "
+            "Pass the columns of the fit, in the same order, with none for the intercept."
+        )
+
+
 def require_dense(X: Any, what: str, remedy: str) -> None:
-    if is_sparse(X):
-        raise TypeError(f"{what} needs a dense `X`, and this one is sparse. {remedy}")
+    if is_sparse(X) or isinstance(X, FactorTable):
+        kind = "sparse" if is_sparse(X) else "a `CategoricalMatrix`"
+        raise TypeError(f"{what} needs a dense `X`, and this one is {kind}. {remedy}")
 
 
 def per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogit._src.basics.models import Model
+from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.execution.running import on_host
 from jaxlogit._src.host.frames import describe_column
@@ -21,7 +22,7 @@ def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
 
 
 def check_finite_matrix(X: Any, names: list[str] | None) -> None:
-    sparse = isinstance(X, SparseMatrix)
+    X, sparse = X.dense if isinstance(X, FactorTable) else X, isinstance(X, SparseMatrix)
     cells = np.atleast_2d(X.values if sparse else X)
     bad = ~np.isfinite(cells)
     if bad.any():

@@ -5,11 +5,16 @@ Neither library is imported: whoever holds a frame has imported it already.
 
 import sys
 from numbers import Real
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-_TO_DUMMIES = "Turn it into 0/1 columns with `pandas.get_dummies` or polars' `to_dummies`"
+from jaxlogit._src.design.factors import FactorTable
+
+_TO_DUMMIES = (
+    "Pass `jaxlogit.CategoricalMatrix.from_frame(X)`, turn it into 0/1 columns with "
+    "`pandas.get_dummies` or polars' `to_dummies`"
+)
 _REMEDIES = {
     "text": f"{_TO_DUMMIES}, parse it if it holds numbers, or drop it.",
     "categorical": f"{_TO_DUMMIES}, or drop it.",
@@ -119,6 +124,39 @@ def _from_polars(value: Any, name: str) -> np.ndarray:
     return np.stack(columns).T if columns else np.zeros(value.shape)
 
 
+class Factor(NamedTuple):
+    codes: np.ndarray
+    labels: list[Any]
+
+
+def is_factor(column: Any) -> bool:
+    """Whether a series is categorical, or holds only text."""
+    if _is(column, "polars", "Series"):
+        polars = sys.modules["polars"]
+        return column.dtype in (polars.Categorical, polars.Enum, polars.String)
+    if column.dtype.name.startswith(("category", "dictionary")):
+        return True
+    return sys.modules["pandas"].api.types.infer_dtype(column) == "string"
+
+
+def factor(column: Any) -> Factor:
+    """Levels come in the order that the dtype declares, even if unused; or else sorted."""
+    in_polars = _is(column, "polars", "Series")
+    missing = (column.is_null() if in_polars else column.isna()).to_numpy()
+    if missing.any():
+        _refuse_missing(column, "X", missing[:, None])
+    if not in_polars:
+        column = column.astype(object) if column.dtype.name.startswith("dictionary") else column
+        levels = column.astype("category").cat
+        return Factor(levels.codes.to_numpy(np.int32), levels.categories.tolist())
+    polars = sys.modules["polars"]
+    if column.dtype != polars.Enum:
+        column = column.cast(polars.String)
+        column = column.cast(polars.Enum(column.unique().sort()))
+    codes = column.to_physical().to_numpy().astype(np.int32)
+    return Factor(codes, column.dtype.categories.to_list())
+
+
 def _subject(value: Any, name: str, position: int) -> str:
     if len(value.shape) == 2:
         return f"`{name}`, column {str(value.columns[position])!r},"
@@ -136,7 +174,7 @@ def _refuse_type(value: Any, name: str, position: int, what: str, dtype: Any) ->
 
 def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
     row, position = map(int, np.unravel_index(missing.argmax(), missing.shape))
-    index = _row_index(value)
+    index = row_index(value)
     label = "" if index is None or str(index[row]) == str(row) else f" (index {index[row]})"
     raise ValueError(
         f"{_subject(value, name, position)} is missing (NaN or null) at row {row}{label}; "
@@ -145,14 +183,15 @@ def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
     )
 
 
-def _row_index(value: Any) -> Any:
-    has_index = isinstance(value, LabelledMatrix) or _is(value, "pandas", "DataFrame", "Series")
+def row_index(value: Any) -> Any:
+    converted = isinstance(value, LabelledMatrix | FactorTable)
+    has_index = converted or _is(value, "pandas", "DataFrame", "Series")
     return value.index if has_index else None
 
 
 def check_rows_aligned(**arguments: Any) -> None:
     """Rows are paired by position, where a pandas user expects them to be paired by label."""
-    indexes = {name: _row_index(value) for name, value in arguments.items()}
+    indexes = {name: row_index(value) for name, value in arguments.items()}
     named = [(name, index) for name, index in indexes.items() if index is not None]
     for name, index in named[1:]:
         first, wanted = named[0]
@@ -166,6 +205,8 @@ def check_rows_aligned(**arguments: Any) -> None:
 
 
 def column_labels(value: Any) -> Labels | None:
+    if isinstance(value, FactorTable):
+        return value.columns
     if not (isinstance(value, LabelledMatrix) or _is_frame(value)):
         return None
     return _as_labels(value.columns)
@@ -173,7 +214,7 @@ def column_labels(value: Any) -> Labels | None:
 
 def axis_labels(value: Any) -> tuple[Labels | None, ...]:
     """For each axis of a frame or series of parameters. Plain positions are no labels."""
-    index = _row_index(value)
+    index = row_index(value)
     axes = None if index is None else _as_labels(index), column_labels(value)
     return tuple(None if a is None or are_positions(a) else a for a in axes)
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from jaxlogit._src.basics.types import Names, Params, names_of, with_names
+from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.host import frames
 from jaxlogit._src.host.frames import Labels
 from jaxlogit._src.host.warn import warn
@@ -51,9 +52,19 @@ class GivenNames:
 
 def check_columns(params: Params | None, X: Any, name: str = "params") -> None:
     """`X` is a table, or one row."""
-    if fitted := names_of(params).features:
-        remedy = f"Select the columns `{name}.feature_names` of `X`"
-        _check_features("X", frames.last_axis_labels(X), name, fitted, remedy)
+    fitted, given = names_of(params).features, frames.last_axis_labels(X)
+    if not fitted or not given:
+        return
+    if not isinstance(X, FactorTable):
+        _check_features(
+            "X", given, name, fitted, f"Select the columns `{name}.feature_names` of `X`"
+        )
+    elif given != _text(fitted):
+        # Other levels are never the same columns under new names.
+        raise ValueError(
+            f"`X` has other columns or levels than `{name}`. Build it with "
+            f"`CategoricalMatrix.from_frame(frame, columns={name}.feature_names)`."
+        )
 
 
 def check_per_feature(owner: str, features: Labels | None, **arguments: Any) -> None:

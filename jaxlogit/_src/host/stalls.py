@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host.frames import describe_column
@@ -17,6 +18,8 @@ _HARMFUL = 100
 
 def explain(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: Any = None) -> str:
     """The likeliest cause and its remedy, or "". With the columns' `ranges`, X is only a sample."""
+    if isinstance(X, FactorTable):
+        X, coef = X.dense, coef[: X.dense.shape[1]]
     if not is_readable(X, weights, coef) or 0 in X.shape:
         return ""
     X = _in_scipy(X) if isinstance(X, SparseMatrix) else X if is_sparse(X) else np.asarray(X)

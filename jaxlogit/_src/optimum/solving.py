@@ -23,8 +23,9 @@ from jaxlogit._src.execution.control import (
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.optimum import finishing, shortcut
 from jaxlogit._src.optimum.methods import choose_method
-from jaxlogit._src.optimum.warm_start import starting_sample, warm_start
+from jaxlogit._src.optimum.warm_start import approach, starting_sample, warm_start
 from jaxlogit._src.optimum.working_set import solve_on_working_sets, working_set_size
+from jaxlogit._src.problem.deferred import BlockedObjective
 from jaxlogit._src.problem.inputs import Settings, floats
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers import history
@@ -132,7 +133,12 @@ def _search(
     settings: Settings, objective: Objective, judge: GapCertificate, theta: Array, how: _Strategy,
     tick: Tick,
 ) -> Outcome:  # fmt: skip
-    sample = None
+    sample, n_iter = None, 0
+    if how.solver is None:
+        if not (settings.history or how.hard) and (rough := objective.on_tensor_cores()):
+            theta, n_iter = approach(rough, theta, settings.max_iter // 2, how.lanes_share_X, tick)
+            how = how._replace(starts_cold=False)
+        objective = BlockedObjective.if_needed(objective)
     if how.solver is None and objective.takes_newton_steps(how.lanes_share_X):
         objective = objective.summing_hessian()
     if how.solver is None and how.starts_cold:
@@ -160,7 +166,7 @@ def _search(
 
     sparse_answer = objective.penalty.l1 is not None and working_set_size(objective.design)
     if not sparse_answer or how.lanes_share_X or settings.history:
-        return search(objective, start, 0)
+        return search(objective, start, n_iter)
     narrow = solve_on_working_sets(objective, start, search)
     rest = partial(search, objective, narrow.point, narrow.outcome.n_iter, ~narrow.settled)
     return where_needed(~narrow.settled, rest, narrow.outcome)

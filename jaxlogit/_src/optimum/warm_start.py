@@ -1,4 +1,4 @@
-"""A start near the optimum of a tall problem, from a fit to a small sample of its rows."""
+"""A start near the optimum of a large problem: from a sample of its rows, or by rough products."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,12 +15,18 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import placeholder, select, while_loop
 from jaxlogit._src.execution.kernels import cheap_row_map
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.optimum.methods import choose_method
+from jaxlogit._src.problem.deferred import BlockedObjective
 from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.solvers.driver import Search, drive
+from jaxlogit._src.solvers.driver import Search, Tick, drive
 from jaxlogit._src.solvers.newton import Newton
-from jaxlogit._src.stopping.verdict import TakenOnTrust
+from jaxlogit._src.stopping.verdict import Hopeful, TakenOnTrust
 
 _MAX_STEPS = 8
+_ROUGH_GAP = 1e-5
+"""As a share of 1 + J. TF32 keeps 11 bits of each coefficient, which costs about a tenth of it."""
+_ROUGH_PATIENCE = 4
+"""Steps that gain nothing, after which the products' rounding is taken to be the cause."""
 
 
 class _Attempt(NamedTuple):
@@ -51,6 +57,21 @@ _favour = cheap_row_map(lambda weights, importance: weights * (1 + importance))
 def with_prior(sample: Objective, l2: Any) -> Objective:
     l2 = sample.penalty.l2 + sample.design.per_column(l2)
     return replace(sample, penalty=replace(sample.penalty, l2=l2))
+
+
+def approach(
+    rough: Objective, theta: Array, max_iter: int, lanes_share_X: bool, tick: Tick
+) -> tuple[Array, Any]:
+    """As far as a `rough` objective can lead, and the steps that took. It gives no verdict."""
+    rough = BlockedObjective.if_needed(rough)
+    method = choose_method(rough, None, lanes_share_X)
+    judge = Hopeful(xp.real(_ROUGH_GAP), _ROUGH_GAP)
+    search = Search(
+        rough, judge, method.solver, max_iter, first_round=method.first_round,
+        patience=_ROUGH_PATIENCE,
+    )  # fmt: skip
+    outcome = drive(search, method.build, rough.evaluate(theta), rough.tally.valid, tick=tick)
+    return outcome.theta, outcome.n_iter
 
 
 def warm_start(objective: Objective, sample: Objective, theta: Array) -> Point:

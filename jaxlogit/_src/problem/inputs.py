@@ -39,6 +39,8 @@ class Settings:
     own_units: bool = False
     """The solver acts on the user's own parameters."""
     penalizes_all: bool = False
+    mesh: Any = None
+    """Over which a sweep spreads its lanes."""
 
     @property
     def calls_user_code(self) -> bool:

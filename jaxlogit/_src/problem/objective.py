@@ -17,6 +17,7 @@ from jax.tree_util import Partial
 
 from jaxlogit._src.basics.arrays import along_rows, divide
 from jaxlogit._src.basics.linear_cg import Operator
+from jaxlogit._src.basics.links import across_classes
 from jaxlogit._src.basics.models import Model
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
@@ -162,6 +163,17 @@ class Objective:
         matrix, rows = _in_float64((self.design.matrix, self.rows))
         return replace(self, design=replace(self.design, matrix=matrix), rows=rows)
 
+    def on_tensor_cores(self) -> "Objective | None":
+        """The same problem with quicker and rougher products, where those pay."""
+        matrix, lanes = self.design.matrix, lane_count()
+        if not (matrix.has_blocks and self.convex and self.penalty.smooth):
+            return None
+        logits = lanes * self.size // self.design.width
+        if (precision := plan.rough_precision(lanes * self.work, logits, matrix.platform)) is None:
+            return None
+        design = replace(self.design, matrix=replace(matrix, precision=precision))
+        return replace(self, design=design)
+
     def summing_hessian(self) -> "Objective":
         """If that is cheap, and if there are launches to be saved."""
         cheap = plan.hessian_is_cheap(
@@ -190,6 +202,13 @@ class Objective:
 
     def logits_at(self, theta: Array) -> Array:
         return add_offset(self.design.times(theta), self.rows.offset)
+
+    def pack(self, flags: Any) -> Any:
+        """A flag for each logit, in a form that a loop can carry."""
+        return flags
+
+    def unpack(self, packed: Any) -> Any:
+        return packed
 
     def curvature_at(self, point: Point) -> Curvature:
         return self.curvature_of(self.logits(point))
@@ -367,7 +386,7 @@ def curvature_of_rows(model: Model, z: Array, rows: Rows) -> Curvature:
 def _row_curvatures(model: Model, z: Array, weights: Array, y: Array) -> Any:
     own = model.curvature(z, model.targets(y))
     variance = along_rows(weights, z) * model.variance(own)
-    return (variance, variance.sum(axis=1), own) if model.coupled else variance
+    return (variance, across_classes(jnp.add, variance)[:, 0], own) if model.coupled else variance
 
 
 @row_map

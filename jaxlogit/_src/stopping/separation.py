@@ -115,21 +115,21 @@ def _search(objective: Objective, point: Point, preconditioner: Preconditioner) 
 
     def attempt(search: _Search) -> _Search:
         first, direction, slack = search.rounds == 0, search.direction, None
+        held = objective.unpack(search.held)
         if not surely(first):
-            direction = whole.project(
-                direction, search.held, _LEAST_LIFT, ~first * _MAX_PROJECTION_STEPS
-            )
+            direction = whole.project(direction, held, _LEAST_LIFT, ~first * _MAX_PROJECTION_STEPS)
             # Without this, rounding left in other columns could hide the harm that a real one does.
             size = by_row(xp.abs(direction))
             noise = ~first & (size < 10 * _precision() * size.max())
             direction = xp.where(along_rows(noise, direction), 0, direction)
             slack = objective.design.times(xp.where(first | noise, 0, _precision() * size), jnp.abs)
-        held, _, effect = whole.effect(direction, search.held, slack)
+        held, _, effect = whole.effect(direction, held, slack)
         lifts = effect.lift > xp.where(first, 0, 1)
         allowed = (direction == 0) | xp.isinf(xp.where(direction > 0, upper, lower))
         found = lifts & ~effect.harms & allowed.all()
         more = ~found & lifts & (search.rounds < _ROUNDS)
-        return _Search(direction, select(first, search.held, held), search.rounds + 1, found, more)
+        held = select(first, search.held, objective.pack(held))
+        return _Search(direction, held, search.rounds + 1, found, more)
 
     searching = free[int(objective.design.intercept) :].any()
     if objective.sample is not None:
@@ -142,7 +142,7 @@ def _search(objective: Objective, point: Point, preconditioner: Preconditioner) 
     saturated = where_needed(
         searching, lambda: _saturates(objective.rows.weights, whole.margins).maxima, np.False_
     )
-    start = _Search(fitted, held, np.int32(0), np.False_, saturated)
+    start = _Search(fitted, objective.pack(held), np.int32(0), np.False_, saturated)
     search = while_loop(lambda search: search.searching, attempt, start)
     return search.found & by_row(search.direction != 0)
 

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxlogit._src.basics.arrays import along_rows, by_row, divide, epsilon
 from jaxlogit._src.basics.models import Model
-from jaxlogit._src.design.matrix import Matrix
+from jaxlogit._src.design.matrix import Matrix, square
 from jaxlogit._src.execution.kernels import Found, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Curvature, Objective, Point, Rows, curvature_of_rows
@@ -99,7 +99,9 @@ def _survey(
         between = xp.cross(mass[:, None] * own, own) * (1 - jnp.eye(own.shape[1]))
         intercepts = jnp.diag(between.sum(axis=1)) - between
 
-    terms = matrix.times(sizes, jnp.abs)
+    # Each addition to a logit rounds its earlier terms again: on average, half of them.
+    additions = max(matrix.entries / len(z) / 2, 2)
+    terms = jnp.sqrt(additions * matrix.times(square(sizes), square))
     if rows.offset is not None:
         terms += by_row(jnp.abs(rows.offset))
     error = jnp.where(weights > 0, epsilon() / 2 * terms, 0)

@@ -54,6 +54,15 @@ class TakenOnTrust(NamedTuple):
         return scaling.bound(point.gradient)
 
     def examine(self, problem: Any, point: Point, scaling: Preconditioner, wanted: Any) -> Verdict:
-        gap = scaling.bound(point.gradient)
+        gap = self.estimate(problem, point, scaling, True)
         solved = gap <= self.goal(point)
         return Verdict.unexamined(point)._replace(gap=gap, solved=solved, finished=solved)
+
+
+class Hopeful(TakenOnTrust):
+    """A judge that takes the preconditioner for the Hessian itself."""
+
+    def estimate(
+        self, problem: Any, point: Point, scaling: Preconditioner, cautious: bool
+    ) -> Array:
+        return xp.inner(point.gradient, scaling.solve(point.gradient)) / 2

@@ -3,20 +3,20 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
-from jax import Array
 
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design
-from jaxlogit._src.design.matrix import Matrix
 from jaxlogit._src.design.sparse import Sparse
 from jaxlogit._src.design.staging import coordinates
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.kernels import Deferred
 from jaxlogit._src.host.sparse_input import is_sparse
 from jaxlogit._src.optimum.warm_start import with_prior
+from jaxlogit._src.problem.deferred import DeferredMatrix, DeferredObjective
 from jaxlogit._src.problem.inputs import Inputs, Settings
-from jaxlogit._src.problem.objective import Objective, Point, Rows
+from jaxlogit._src.problem.objective import Rows
 from jaxlogit._src.streaming.blocks import Blocks
 from jaxlogit._src.streaming.source import Source
 from jaxlogit._src.streaming.survey import Survey
@@ -25,17 +25,9 @@ _PRIOR_LOGIT_SPREAD = 2.0
 """Of the effect of a column's typical non-zero value."""
 
 
-class _StreamedMatrix(Deferred):
-    has_blocks, can_take_rows, fuses = False, False, Matrix.fuses
-    entries = 0
-    """That are held in memory."""
-    shape: tuple[int, int]
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class StreamObjective(Objective):
-    platform = None
-
+class StreamObjective(DeferredObjective):
     @classmethod
     def of(
         cls, settings: Settings, given: Inputs, source: Source, survey: Survey
@@ -62,9 +54,9 @@ class StreamObjective(Objective):
 
         def over(chunks: Any, weight: Any, n_rows: int) -> Any:
             blocks = Blocks(chunks, weight, plan.stream_block_rows(source.n_rows, cells))
-            streamed = _StreamedMatrix(blocks, lambda block: matrix(block.X))
+            whole = Deferred(blocks)
+            streamed = DeferredMatrix(blocks, matrix, whole[0])
             streamed.shape = blocks.length, width
-            whole = Deferred(blocks, lambda block: block)
             rows = Rows(whole[2], whole[1], None if survey.sample.offset is None else whole[3])
             design = Design(streamed, shift, scale, settings.intercept, n_rows)
             penalty = given._replace(X=design).penalty(settings, survey.variance)
@@ -95,9 +87,3 @@ class StreamObjective(Objective):
     def in_float64(self) -> "StreamObjective":
         """Its blocks are made in whichever dtype is in force."""
         return self
-
-    def evaluate(self, theta: Array) -> Point:
-        return super().evaluate(theta)._replace(product=None)
-
-    def logits(self, point: Point) -> Array:
-        return self.logits_at(point.theta)

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from jaxlogit._src.api.fitting import fit_once
 from jaxlogit._src.basics.types import Params, Result, Status
@@ -39,20 +40,42 @@ def one_fit(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     return fit_once(replace(settings, progress=False), inputs, controls)[0]
 
 
-def side_by_side(lane: Callable[[Array], T], count: int, most: int, progress: bool) -> T:
-    """`lane(i)` for each `i` below `count`, as a `vmap` over at most `most` lanes at a time."""
-    chunks = -(-count // most)
-    size = -(-count // chunks)
-    bar = ProgressBar(count, "fit") if progress else None
+def over_mesh(settings: Settings, mesh: Any) -> Settings:
+    if mesh is None:
+        return settings
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f"`mesh` must be a `jax.sharding.Mesh`, not a {type(mesh).__name__}. For all devices, "
+            "pass `jax.make_mesh((jax.device_count(),), ('devices',))`."
+        )
+    auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+    return replace(settings, mesh=auto, platform=mesh.devices.flat[0].platform)
+
+
+def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, most: int) -> T:
+    """`lane(i)` for each `i` below `count`, as a `vmap` over at most `most` lanes a device."""
+    mesh = settings.mesh
+    devices = 1 if mesh is None else mesh.size
+    chunks = -(-count // (most * devices))
+    size = devices * -(-count // (chunks * devices))
+    bar = ProgressBar(count, "fit") if settings.progress else None
+
+    def on_one_device(lanes: Array) -> T:
+        if len(lanes) == 1:
+            return jax.tree.map(lambda leaf: leaf[None], lane(lanes[0]))
+        return vmap(lane, lanes)
 
     def chunk(first: Array) -> T:
         # The last chunk is filled with repeats, so that one program serves them all.
         lanes = xp.minimum(first + xp.arange(size), count - 1)
         if bar:
             bar.show(first)
-        if size == 1:
-            return jax.tree.map(lambda leaf: leaf[None], lane(lanes[0]))
-        return vmap(lane, lanes)
+        if mesh is None:
+            return on_one_device(lanes)
+        own = PartitionSpec(mesh.axis_names)
+        return jax.shard_map(
+            on_one_device, mesh=mesh, in_specs=own, out_specs=own, check_vma=False
+        )(lanes)
 
     stacked = one_by_one(chunk, size * xp.arange(chunks))
     if bar:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arrays import along_rows
@@ -63,6 +64,7 @@ def cross_validate(
     groups: Any = None,
     key: Any = None,
     metric: Any = "nll",
+    mesh: Mesh | None = None,
     **options: Any,
 ) -> CrossValidation:
     """Score each penalty on held-out rows, choose the best, and refit there on all rows.
@@ -80,9 +82,11 @@ def cross_validate(
             `jaxlogit.metrics`, or a traceable
             `fn(y, logits, weights)` for which lower is better. It is given all rows, with a weight
             of zero for those that trained.
+        mesh: Spreads the fits over its devices; under `l1`, the folds.
         options: `fit`'s other keywords.
     """
     settings, inputs, controls = prepare_grid(X, y, l2, l1, options)
+    settings = batches.over_mesh(settings, mesh)
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
     as_metric(metric, settings.model)  # refuses a wrong one before any work
     numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)
@@ -169,12 +173,12 @@ def _cross_validate(
         return results, one_by_one(lambda result: score(result, fold), results)
 
     if inputs.l1 is None:
-        flat = batches.side_by_side(one_lane, size * n_folds, most, settings.progress)
+        flat = batches.side_by_side(settings, one_lane, size * n_folds, most)
         fits, (scores, held) = jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), flat)
     else:
         # Folds that each pick their own columns have no pass to share.
         most = 1 if working_set_size(inputs.X) else most
-        by_fold = batches.side_by_side(one_fold, n_folds, most, settings.progress)
+        by_fold = batches.side_by_side(settings, one_fold, n_folds, most)
         fits, (scores, held) = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
 
     unusable = failed(fits.status, floats(controls.tol)) | xp.isnan(scores)

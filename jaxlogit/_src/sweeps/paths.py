@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arrays import along_rows
@@ -48,18 +49,22 @@ def prepare_grid(
     return settings, inputs._replace(**grids), controls
 
 
-def path(X: Any, y: Any, *, l2: Any = 0.0, l1: Any = None, **options: Any) -> Result:
+def path(
+    X: Any, y: Any, *, l2: Any = 0.0, l1: Any = None, mesh: Mesh | None = None, **options: Any
+) -> Result:
     """One fit for each penalty: a `Result` with a leading grid axis, in the grid's order.
 
     `l2` and `l1` are each a scalar, `(grid,)` or `(grid, d)`, and are paired, not crossed.
     `options` are `fit`'s other keywords. L2 fits run side by side and share each pass over X;
-    L1 fits run from strong to weak, each from the last.
+    a `mesh` spreads them over its devices. L1 fits run from strong to weak, each from the last, so
+    they use one device.
 
     >>> fits = path([[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1], l1=[1.0, 0.01])
     >>> (fits.params.coef[:, 0] > 0).tolist()
     [False, True]
     """
     settings, inputs, controls = prepare_grid(X, y, l2, l1, options)
+    settings = batches.over_mesh(settings, mesh if l1 is None else None)
     results = fitting.run(_path, settings, inputs, controls)
     report_lanes(settings, inputs, controls, results, X)
     return naming.attach(results, naming.of_data(X, y))
@@ -70,10 +75,10 @@ def _path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     if inputs.l1 is not None:
         return batches.warm_started(settings, inputs, controls)
     return batches.side_by_side(
+        settings,
         lambda index: batches.one_fit(settings, batches.at_penalty(inputs, index), controls),
         len(inputs.l2),
         batches.lanes_per_chunk(settings, inputs, controls),
-        settings.progress,
     )
 
 

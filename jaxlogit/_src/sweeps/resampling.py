@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.api.labels import group_numbers
@@ -60,18 +61,26 @@ def _draw_all(key: Array, units: Array | None, sizes: Static) -> Array:
 
 
 def bootstrap(
-    key: Array, X: Any, y: Any, *, n_resamples: int = 1000, clusters: Any = None, **options: Any
+    key: Array,
+    X: Any,
+    y: Any,
+    *,
+    n_resamples: int = 1000,
+    clusters: Any = None,
+    mesh: Mesh | None = None,
+    **options: Any,
 ) -> Result:
     """Fits to resamples of the rows, drawn with replacement: a `Result` with a leading axis.
 
-    With `clusters`, a label for each row, whole clusters are drawn. `options` are `fit`'s other
-    keywords; use only the lanes that have `converged`.
+    With `clusters`, a label for each row, whole clusters are drawn. A `mesh` spreads the fits over
+    its devices. `options` are `fit`'s other keywords; use only the lanes that have `converged`.
 
     A row is drawn whole and keeps its weight, as suits sampling weights. If the weights are counts
     of independent observations, repeat the rows first.
     """
     key = random_key(key)
     settings, inputs, controls = fitting.prepare(X, y, **options)
+    settings = batches.over_mesh(settings, mesh)
     check_rows_aligned(X=X, y=y, clusters=clusters)
     units, n_units = _units(clusters, len(inputs.y))
     sizes = Static((count(n_resamples, "n_resamples", 1), n_units))
@@ -101,4 +110,4 @@ def _bootstrap(
         weights = _resampled(inputs.weights, key, resample, units, Static(n_units))
         return batches.one_fit(settings, inputs._replace(weights=weights), controls)
 
-    return batches.side_by_side(lane, n_resamples, most, settings.progress)
+    return batches.side_by_side(settings, lane, n_resamples, most)
