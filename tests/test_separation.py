@@ -1,5 +1,7 @@
 """Separation against a linear program, and Firth's remedy for it."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -30,6 +32,23 @@ def test_status_agrees_with_a_linear_program(dtype, k, n):
     results = fit(*map(np.stack, zip(*sets, strict=True)))
     assert 30 < expected.sum() < 120
     np.testing.assert_array_equal(results.status, np.where(expected, jl.Status.SEPARATED, 0))
+
+
+def test_separation_is_found_in_any_order_of_the_rows():
+    """No unsaturated row has a say in one of this set's coefficients."""
+    (X, y), rng = borderline(54, 60, 3), np.random.default_rng(0)
+    orders = np.stack([rng.permutation(60) for _ in range(150)])
+    fit = jax.jit(jax.vmap(lambda X, y: jl.fit(X, y, model=jl.Softmax(3))))
+    assert reference.is_separated(X, y, 3)
+    assert (fit(X[orders], y[orders]).status == jl.Status.SEPARATED).all()
+
+
+def test_a_long_move_that_changes_no_probability_is_no_separation():
+    sets = [borderline(seed, 60, 3) for seed in [762, 1328] * 75]
+    rng, fit = np.random.default_rng(0), partial(jl.fit, model=jl.Softmax(3))
+    shuffled = [(X[order], y[order]) for X, y in sets for order in [rng.permutation(60)]]
+    assert not any(reference.is_separated(X, y, 3) for X, y in sets[:2])
+    assert jax.vmap(fit)(*map(np.stack, zip(*shuffled, strict=True))).converged.all()
 
 
 def test_firth_minimizes_the_penalized_likelihood():

@@ -37,6 +37,10 @@ class _Search(NamedTuple):
     rounds: Any
     found: Any
     searching: Any
+    doubtful: Any = np.False_
+    """A projection has lifted some rows and harmed others, which may be its own doing."""
+    plain: Any = np.False_
+    """The search has begun again, with no preconditioner."""
 
 
 class _Effect(NamedTuple):
@@ -67,8 +71,13 @@ class _Projector:
             objective.model, objective.rows, objective.design.times(direction), held, slack
         )
 
-    def project(self, direction: Array, held: Array, least_lift: float, steps: Any) -> Array:
-        """`direction`, less the part that moves the `held` rows."""
+    def project(
+        self, direction: Array, held: Array, least_lift: float, steps: Any, plain: Any = np.False_
+    ) -> Array:
+        """`direction`, less the part that moves the `held` rows.
+
+        The preconditioner lets it drift where all rows are saturated. A `plain` one does not.
+        """
         curvature = self.objective.curvature_of(_holding_logits(held, self.margins))
 
         def operator(v: Array) -> Array:
@@ -79,7 +88,7 @@ class _Projector:
             return (left.lift > least_lift) & (left.slip > _precision() * left.lift / 10)
 
         def precondition(r: Array) -> Array:
-            return self.free * self.precondition(r)
+            return self.free * select(plain, self.objective.centre(r), self.precondition(r))
 
         moves = operator(direction)
         return (
@@ -117,7 +126,8 @@ def _search(objective: Objective, point: Point, preconditioner: Preconditioner) 
         first, direction, slack = search.rounds == 0, search.direction, None
         held = objective.unpack(search.held)
         if not surely(first):
-            direction = whole.project(direction, held, _LEAST_LIFT, ~first * _MAX_PROJECTION_STEPS)
+            steps = ~first * _MAX_PROJECTION_STEPS
+            direction = whole.project(direction, held, _LEAST_LIFT, steps, search.plain)
             # Without this, rounding left in other columns could hide the harm that a real one does.
             size = by_row(xp.abs(direction))
             noise = ~first & (size < 10 * _precision() * size.max())
@@ -129,7 +139,10 @@ def _search(objective: Objective, point: Point, preconditioner: Preconditioner) 
         found = lifts & ~effect.harms & allowed.all()
         more = ~found & lifts & (search.rounds < _ROUNDS)
         held = select(first, search.held, objective.pack(held))
-        return _Search(direction, held, search.rounds + 1, found, more)
+        doubtful = search.doubtful | (more & ~first)
+        after = _Search(direction, held, search.rounds + 1, found, more, doubtful, search.plain)
+        afresh = start._replace(rounds=np.int32(1), searching=np.True_, plain=np.True_)
+        return select(doubtful & ~(found | more | search.plain), afresh, after)
 
     searching = free[int(objective.design.intercept) :].any()
     if objective.sample is not None:
@@ -165,6 +178,9 @@ def _holding_logits(held: Array, margins: Array) -> Array:
 @cheap_kernel
 def _effect(model: Classifier, rows: Rows, dz: Array, held: Array, slack: Array | None) -> Found:
     gains = xp.where(along_rows(rows.weights > 0, dz), model.margins(dz, model.targets(rows.y)), 0)
-    harmed = gains < (0 if slack is None else -along_rows(slack, gains))
+    blur = 0 if slack is None else along_rows(slack, gains)
+    harmed = gains < -blur
     slip = xp.where(held, xp.abs(gains), 0).max()
-    return Found(held | harmed, None, _Effect(gains.max(), slip, harmed.any()))
+    # A long move along aliased columns seems to lift rows by its rounding, which also hides harm.
+    lift = (gains - 10 * blur).max()
+    return Found(held | harmed, None, _Effect(lift, slip, harmed.any()))
