@@ -23,6 +23,7 @@ from experiments.bench import (
     fresh,
     grid_search,
     many_shapes,
+    probe,
     reference,
     six_models,
     tasks,
@@ -82,6 +83,11 @@ def test_a_sampled_preconditioner_leaves_the_softmax_minimum_alone(monkeypatch):
     np.testing.assert_allclose(reference.minima(problem), from_all_rows, rtol=0, atol=1e-12)
 
 
+def test_the_probes_minima_are_those_of_newtons_method():
+    problem = probe.task(2000, 8, 5, path=True).problem
+    np.testing.assert_allclose(probe.minima(problem), reference.minima(problem), rtol=0, atol=1e-12)
+
+
 def test_only_lanes_with_the_same_rows_and_labels_are_a_sweep():
     X, y = workloads.study(20, 2)
     assert tasks.l2_path(X, y, n_penalties=3).problem.is_sweep
@@ -95,6 +101,7 @@ def test_an_accelerator_adds_the_large_rows():
         *default_rows("cpu"),
         "table-large",
         "embeddings-large",
+        "probe-path",
         "study-sweep",
     ]
 

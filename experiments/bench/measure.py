@@ -15,7 +15,7 @@ from joblib import Memory
 from scipy.sparse import issparse
 
 import jaxlogit as jl
-from experiments.bench import reference, search
+from experiments.bench import search
 from experiments.bench.calls import warm_time
 from experiments.bench.passes import count_passes
 from experiments.bench.problem import Answer, Judge, Problem
@@ -25,7 +25,7 @@ from experiments.bench.tasks import Task
 
 def measure(task: Task, settings: Settings) -> Measurement:
     problem, budget = task.problem, settings.budget
-    minima = Memory(settings.output / "minima", verbose=0).cache(reference.minima)(problem)
+    minima = Memory(settings.output / "minima", verbose=0).cache(task.minima)(problem)
 
     on_host = task.on_host
     resident = on_host.resident()
@@ -60,7 +60,10 @@ def measure(task: Task, settings: Settings) -> Measurement:
 def _lanes(params: jl.Params) -> Answer:
     coef, intercept = np.asarray(params.coef), np.asarray(params.intercept)
     if isinstance(params.model, jl.Softmax):
-        return [(coef, intercept)]
+        k = params.model.k
+        return list(
+            zip(coef.reshape(intercept.size // k, -1, k), intercept.reshape(-1, k), strict=True)
+        )
     if isinstance(params.model, jl.OneVsAll):
         coef = coef.T
     return list(zip(coef.reshape(intercept.size, -1), intercept.ravel(), strict=True))
@@ -69,6 +72,7 @@ def _lanes(params: jl.Params) -> Answer:
 def _time_bare_pass(X: Any, params: jl.Params, budget: float) -> float:
     """One `X @ coef`, as wide as one fit's logits. SciPy multiplies a sparse X."""
     coef = jnp.ones(X.shape[1]) if isinstance(params.model, jl.Binary) else params.coef
+    coef = coef[0] if coef.ndim == 3 else coef
     if issparse(X):
         return warm_time(partial(X.dot, np.asarray(coef)), budget)[0]
     categorical = isinstance(X, jl.CategoricalMatrix)

@@ -81,7 +81,9 @@ def minima(problem: Problem) -> np.ndarray:
             return loss + np.vdot(pull, theta) / 2, (basis.T @ (gradient + pull)).ravel()
 
         options = {"ftol": 1e-15, "gtol": 0}
-        best = minimize(objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options)
+        best = minimize(
+            objective, np.zeros(start.size), jac=True, method="L-BFGS-B", options=options
+        )
         if best.jac @ best.jac > GRADIENT_LEFT:
             raise ArithmeticError("the reference L-BFGS solver did not converge")
         return start + basis @ best.x.reshape(start.shape), best.fun

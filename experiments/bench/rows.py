@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from experiments.bench import tasks, workloads
+import jax
+
+from experiments.bench import probe, tasks, workloads
 from experiments.bench.baseline import Recipe
 from experiments.bench.grid_search import measure_grid_search
 from experiments.bench.many_shapes import measure_many_shapes
@@ -87,19 +89,29 @@ def accelerated(
     return Row(None, run, for_accelerators=True)
 
 
+def measure_probe(settings: Settings, path: bool) -> Measurement:
+    size = (20_000, 256, 100) if jax.default_backend() == "cpu" else (1_280_000, 768, 1_000)
+    return measure(probe.task(*(QUICK_ROWS, 32, 10) if settings.quick else size, path), settings)
+
+
 def default_rows(backend: str) -> list[str]:
     return [name for name, row in ROWS.items() if backend != "cpu" or not row.for_accelerators]
 
 
 ROWS = {
-    "table": timed(6, generated(workloads.table), tasks.binary, l2=1e-5),
+    "table": timed(8, generated(workloads.table), tasks.binary, l2=1e-5),
     "flights": timed(8, stored("flights"), tasks.binary, l2=1e-5),
-    "adult": timed(3, stored("adult"), tasks.binary, l2=1e-4),
-    "embeddings": timed(30, generated(workloads.embeddings), tasks.softmax, l2=1e-3),
+    "adult": timed(4, stored("adult"), tasks.binary, l2=1e-4),
+    "embeddings": timed(61, generated(workloads.embeddings), tasks.softmax, l2=1e-3),
     "mnist5k-softmax": timed(3, stored("mnist5k"), tasks.softmax, l2=1e-3),
     "mnist5k-one-vs-all": timed(3, stored("mnist5k"), tasks.one_vs_all, l2=1e-3),
-    "letter": timed(4, stored("letter"), tasks.softmax, l2=1e-4),
-    "covtype15k": timed(6, stored("covtype15k"), tasks.softmax, l2=1e-4),
+    "letter": timed(3, stored("letter"), tasks.softmax, l2=1e-4),
+    "covtype15k": timed(3, stored("covtype15k"), tasks.softmax, l2=1e-4),
+    "narrow-tall": timed(3, generated(workloads.narrow, n=250_000, d=8), tasks.binary, l2=1e-5),
+    "narrow": timed(3, generated(workloads.narrow, n=30_000, d=32), tasks.binary, l2=1e-4),
+    "narrow-softmax": timed(
+        3, generated(workloads.narrow, n=50_000, d=10, k=5), tasks.softmax, l2=1e-4
+    ),
     "saheart-sized": timed(3, lambda _: workloads.clinic(), tasks.binary, l2=0.0),
     # These include compilation, which no peer needs, so their targets ask only to keep up.
     "startup": Row(1 / 1.3, measure_startup),
@@ -122,10 +134,11 @@ ROWS = {
     ),
     "wide-path": timed(1, generated(workloads.wide), tasks.l1_path),
     "leukemia-path": timed(1, stored("leukemia"), tasks.l1_path),
-    "text": timed(1.5, generated(workloads.text), tasks.sparse, l2=1e-5),
-    "reuters_r8": timed(1.5, stored("reuters_r8"), tasks.sparse, l2=1e-5),
+    "text": timed(2, generated(workloads.text), tasks.sparse, l2=1e-5),
+    "reuters_r8": timed(2, stored("reuters_r8"), tasks.sparse, l2=1e-5),
     # With no recipe, since a baseline may have no such design.
     "sales": replace(timed(2, generated(workloads.sales), tasks.categorical, l2=1e-5), recipe=None),
+    "probe": Row(None, partial(measure_probe, path=False)),
     "table-growth": Row(1 / 11, measure_growth),
     "table-stream": Row(None, measure_stream),
     "table-large": accelerated(
@@ -138,6 +151,7 @@ ROWS = {
         full={"n": 500_000, "d": 1_024, "k": 100},
         quick={"n": QUICK_ROWS, "d": 64, "k": 10},
     ),
+    "probe-path": Row(None, partial(measure_probe, path=True), for_accelerators=True),
     "study-sweep": accelerated(
         lambda n, lanes: tasks.l2_path(*workloads.study(n), n_penalties=lanes),
         full={"n": 20_000, "lanes": 1_000},

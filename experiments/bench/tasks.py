@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 import jaxlogit as jl
+from experiments.bench import reference
 from experiments.bench.calls import Call
 from experiments.bench.peers import (
     ADELIE,
@@ -35,12 +36,12 @@ class Task:
     call: Callable[[Any, Any], jl.Result]  # of X and y; its lanes are in the problem's order
     peers: Sequence[Peer]
     versus_one_fit: bool = False  # the yardstick is jaxlogit's own time for a single lane
+    own_X: Any = None  # the problem's X, if jaxlogit takes it in another form
+    minima: Callable[[Problem], np.ndarray] = reference.minima
 
     @property
     def on_host(self) -> Call:
-        factors = self.problem.factors
-        X = self.problem.X if factors is None else jl.CategoricalMatrix(*factors)
-        return Call(self.call, (X, self.y))
+        return Call(self.call, (self.problem.X if self.own_X is None else self.own_X, self.y))
 
 
 def call_of(make_task: Callable[[], Task]) -> Call:
@@ -64,7 +65,7 @@ def sparse(X: Any, y: np.ndarray, *, l2: float) -> Task:
 
 def categorical(X: Factors, y: np.ndarray, *, l2: float) -> Task:
     problem = Problem(X.one_hot(), [Lane(y, l2)], factors=X)
-    return Task(problem, y, partial(jl.fit, l2=l2), [GLUM, SKLEARN])
+    return Task(problem, y, partial(jl.fit, l2=l2), [GLUM, SKLEARN], own_X=jl.CategoricalMatrix(*X))
 
 
 def one_vs_all(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:

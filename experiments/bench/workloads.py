@@ -89,6 +89,17 @@ def census(n: int, seed: int = 0) -> Data:
     return np.column_stack(columns), _labels(rng, score, bias=-1.5)
 
 
+def narrow(n: int, d: int, k: int = 2, seed: int = 0) -> Data:
+    """Few columns in raw units: a third have heavy tails, and a third lie far from zero."""
+    rng = np.random.default_rng(seed)
+    X = _correlated(rng, n, d)
+    logits = X @ rng.standard_normal((d, k))
+    y = (2.0 * logits / logits.std() + rng.gumbel(size=(n, k))).argmax(axis=1)
+    X[:, ::3] = np.exp(1.5 * X[:, ::3])
+    X[:, 1::3] += 5
+    return (X * 10 ** rng.uniform(-1, 3, d)).astype(np.float32), y.astype(np.int32)
+
+
 def sales(n: int = 1_000_000, seed: int = 0) -> tuple[Factors, np.ndarray]:
     """10 correlated columns, and factors of 10, 300 and 20,000 levels with Zipf's shares."""
     rng, levels = np.random.default_rng(seed), (10, 300, 20_000)

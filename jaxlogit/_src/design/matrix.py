@@ -36,6 +36,11 @@ class Matrix:
     def shape(self) -> tuple[int, int]:
         raise NotImplementedError
 
+    @property
+    def entries(self) -> int:
+        """The numbers that a product reads."""
+        raise NotImplementedError
+
     def fuses(self, one_logit: bool) -> bool:
         """Whether `sweep` must be one kernel. If not, all sweeps share those of its products."""
         return True

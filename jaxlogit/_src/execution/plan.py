@@ -120,7 +120,7 @@ FOLD, NARROW = 4, 24
 
 def folds_rows(rows: int, width: int) -> bool:
     """Few rows gain nothing, and too many lose digits."""
-    return width <= NARROW and rows % FOLD == 0 and 8192 < rows <= FOLD * MAX_BLOCK_ROWS
+    return 0 < width <= NARROW and rows % FOLD == 0 and 8192 < rows <= FOLD * MAX_BLOCK_ROWS
 
 
 def block_rows(rows: int, count: int) -> int:

@@ -100,7 +100,7 @@ def _nudged(objective: Objective, params: Params, point: Point, enough: float) -
     digit = np.spacing(np.abs(coef).astype(np.float32)) / scale
     newton = np.minimum(np.abs(slope) / (curvature + 1e-300), 2 * digit.max(initial=0))
     # A wild row's curvature is gone within one digit, so that move may gain where Newton's is lost.
-    for length, bend in [(newton, curvature), (digit, 0)]:
+    for length, bend in zip([newton, digit], [curvature, 0 * curvature], strict=True):
         moved = _rounded(coef - np.sign(slope) * length * scale)
         move = (moved - coef) / scale
         after = point.theta + objective.design.to_working(moved - coef, 0 * params.intercept)

@@ -72,13 +72,16 @@ def path(
 
 def _path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     inputs = inputs.staged(settings, lanes=len(inputs.l2) if inputs.l1 is None else 1)
-    if inputs.l1 is not None:
+    most = batches.lanes_per_chunk(settings, inputs, controls)
+    # Fits that are too large to share a pass can at least start from one another.
+    alone = most == 1 and settings.mesh is None and controls.solver is None and not settings.history
+    if inputs.l1 is not None or alone:
         return batches.warm_started(settings, inputs, controls)
     return batches.side_by_side(
         settings,
         lambda index: batches.one_fit(settings, batches.at_penalty(inputs, index), controls),
         len(inputs.l2),
-        batches.lanes_per_chunk(settings, inputs, controls),
+        most,
     )
 
 
