@@ -115,6 +115,23 @@ def test_rough_products_change_the_way_and_not_the_answer(as_if_large, monkeypat
     assert reference.true_gap(result.params, X, y, l2=1e-4) <= 1e-6
 
 
+@WAYS
+@pytest.mark.parametrize("model", [jl.Binary(), MODEL], ids=["binary", "softmax"])
+def test_an_accelerators_plan_gives_the_optimum_on_a_cpu(empty_caches, monkeypatch, way, model):
+    """X is read in two blocks of eight runs each, and a plain call's steps are compiled."""
+    monkeypatch.setattr("jaxlogit._src.api.fitting.platform_of", lambda _: "gpu")
+    monkeypatch.setattr(plan, "stores_working_matrix", lambda cells: False)
+    monkeypatch.setattr(plan, "compiles_steps", lambda parameters, platform: True)
+    monkeypatch.setattr(plan, "hessian_is_cheap", lambda *sizes: False)
+    monkeypatch.setattr(plan, "MAX_BLOCK_ROWS", 100)
+    assert plan.runs_per_block(16, 6 * ROWS, "gpu") == 8
+    X, y = embeddings(mean=20)
+    y, weights = y if model is MODEL else y > 4, np.arange(ROWS) % 3
+    result = way(lambda X: jl.fit(X, y, model=model, l2=1e-4, weights=weights))(X)
+    assert result.converged
+    assert reference.true_gap(result.params, X, y, l2=1e-4, weights=weights) <= 1e-6
+
+
 @pytest.mark.core
 @pytest.mark.parametrize(("platform", "target"), [("gpu", "cuda"), ("tpu", "tpu")])
 def test_an_accelerator_gets_rough_products_first_and_exact_ones_last(

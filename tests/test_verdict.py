@@ -71,6 +71,10 @@ def test_a_logit_that_is_rounded_again_after_a_wild_term_hides_no_gap():
     assert ways.outcomes(cases.draw(2160)) == ["solved"]
 
 
+def test_the_mean_of_a_sparse_column_hides_no_difference_from_another():
+    assert ways.outcomes(cases.draw(1265)) == ["unsolvable"]
+
+
 def test_one_class_of_a_stream_is_finished_in_float64():
     case = cases.draw(13, "stream", jl.OneVsAll(3), "l2")
     with mock.patch.object(finishing, "finish", wraps=finishing.finish) as finish:

@@ -52,7 +52,7 @@ class Dense(Matrix):
     def fuses(self, one_logit: bool) -> bool:
         """Whole products are quickest, unless X must be converted, or its sums need blocks."""
         n, d = self.X.shape
-        in_a_tree = one_logit and d > plan.NARROW
+        in_a_tree = one_logit and (d > plan.NARROW or self.platform != "cpu")
         return not self.in_place or (n > plan.MAX_BLOCK_ROWS and not in_a_tree)
 
     def stored(self) -> "Dense":
@@ -175,7 +175,7 @@ class Dense(Matrix):
         def on_rows(x: Array, *others: Any) -> tuple[Any, Any]:
             return kernel(self.working(x), *others)
 
-        return self.scan_rows(on_rows, _LEAST_BLOCK_ROWS, *rows, **options)
+        return self.scan_rows(on_rows, _LEAST_BLOCK_ROWS, *rows, in_runs=False, **options)
 
     def scan_rows(
         self,
@@ -184,14 +184,19 @@ class Dense(Matrix):
         weights: Array | None,
         *rows: Any,
         merge: Callable[[Array, Array], Array] = jnp.add,
+        in_runs: bool = True,
     ) -> tuple[Any, Any]:
-        """As `scan`, over blocks of X itself."""
+        """As `scan`, over blocks of X itself. `in_runs` is for kernels that need little room."""
         n, count = len(self.X), self._block_count(least_rows)
         if count == 1:
             return kernel(self.X, weights, *rows)
+        runs = plan.runs_per_block(count, self.X.size, self.platform) if in_runs else 1
+        count, kernel = -(-count // runs), kernel if runs == 1 else side_by_side(kernel, runs)
 
         def visit(index: Array) -> tuple[Array, Any, Any]:
-            start, *block = cut_block(index, count, self.X, weights, *rows)
+            start, *block = cut_block(
+                index, plan.block_rows(n, count, runs), self.X, weights, *rows
+            )
             return start, *kernel(*block)
 
         def accumulate(index: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -227,10 +232,23 @@ class Dense(Matrix):
         return xp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
-def cut_block(index: Any, count: int, X: Array, weights: Array | None, *rows: Any) -> Any:
-    """Where one of `count` blocks starts, and its rows. Those that it repeats have no weight."""
-    n, size = len(X), plan.block_rows(len(X), count)
-    start = jnp.minimum(index * size, n - size)
+def side_by_side(kernel: Callable[..., tuple[Any, Any]], runs: int) -> Callable[..., Any]:
+    """`kernel` on equal runs of the rows at once, each with totals of its own."""
+
+    def on_all(x: Array, *rows: Any) -> tuple[Any, Any]:
+        cut = jax.tree.map(lambda a: a.reshape(runs, len(a) // runs, *a.shape[1:]), (x, *rows))
+        per_row, totals = jax.vmap(kernel)(*cut)
+        return (
+            jax.tree.map(lambda a: a.reshape(len(x), *a.shape[2:]), per_row),
+            jax.tree.map(lambda a: a.sum(axis=0), totals),
+        )
+
+    return on_all
+
+
+def cut_block(index: Any, size: int, X: Array, weights: Array | None, *rows: Any) -> Any:
+    """Where a block of this `size` starts, and its rows. Those that it repeats have no weight."""
+    start = jnp.minimum(index * size, len(X) - size)
     if is_half(X):
         # A CPU slices in float32, and XLA would move that widening of all of X out of the loop.
         start, X = lax.optimization_barrier((start, X))
@@ -238,7 +256,7 @@ def cut_block(index: Any, count: int, X: Array, weights: Array | None, *rows: An
         lambda a: lax.dynamic_slice_in_dim(a, start, size, allow_negative_indices=False),
         (X, weights, *rows),
     )
-    if w is not None and count * size > n:
+    if w is not None:
         w = jnp.where(along_rows(start + jnp.arange(size) >= index * size, w), w, 0)
     return start, x, w, *others
 

@@ -154,7 +154,7 @@ class Design:
         if xp.on_host:
             # The set has its true size, and repeats fill it up to one that has been compiled for.
             matrix = _stored_columns(
-                self.matrix, np.resize(chosen, plan.round_up(len(chosen), 2)), count
+                self.matrix, np.resize(chosen, plan.round_up(len(chosen), 1)), count
             )
         else:
             matrix = Columns.of(self.matrix, chosen, count)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.design.dense import Dense, side_by_side
 
 
 def shard_count(X: Any) -> int:
@@ -34,16 +34,7 @@ class Sharded(Dense):
     def scan_rows(
         self, kernel: Callable[..., tuple[Any, Any]], least_rows: int, *rows: Any, **options: Any
     ) -> tuple[Any, Any]:
-        shards = shard_count(self.X)
-
         def one_shard(X: jax.Array, *local: Any) -> tuple[Any, Any]:
             return Dense.scan_rows(replace(self, X=X), kernel, least_rows, *local, **options)
 
-        runs = jax.tree.map(
-            lambda a: a.reshape(shards, len(a) // shards, *a.shape[1:]), (self.X, *rows)
-        )
-        per_row, totals = jax.vmap(one_shard)(*runs)
-        return (
-            jax.tree.map(lambda a: a.reshape(len(self.X), *a.shape[2:]), per_row),
-            jax.tree.map(lambda a: a.sum(axis=0), totals),
-        )
+        return side_by_side(one_shard, shard_count(self.X))(self.X, *rows)

@@ -56,16 +56,26 @@ class SparseMatrix:
         zeros = jnp.zeros((self.shape[1], *response.shape[1:]), response.dtype)
         return lax.scan(add_run, zeros, runs)[0]
 
-    def reach(self) -> Array:
-        """Each column's largest size."""
-        zeros = jnp.zeros(self.shape[1], self.values.dtype)
-        return zeros.at[self.columns].max(jnp.abs(self.values), **_UNCHECKED)
+    def largest(self, cells: Array) -> Array:
+        """Of `cells`, which go with `values`, over each column."""
+        lowest = jnp.full(self.shape[1], -jnp.inf, cells.dtype)
+        return lowest.at[self.columns].max(cells, **_UNCHECKED)
+
+    def counts(self) -> Array:
+        """Of each column's entries that are not zero."""
+        ones = (self.values != 0).astype(jnp.int32)
+        return jnp.zeros(self.shape[1], jnp.int32).at[self.columns].add(ones, **_UNCHECKED)
+
+    def shifted(self, shift: Array) -> "SparseMatrix":
+        """For a `shift` that is zero in every column that has a zero."""
+        by_entry = shift.at[self.columns].get(**_UNCHECKED)
+        return replace(self, values=self.values - jnp.where(self.values == 0, 0, by_entry))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sparse(Matrix):
-    """Columns are scaled but never shifted, which would fill in the zeros."""
+    """Any shift is already in the values. Only a column without zeros can have one."""
 
     X: SparseMatrix
     platform: str = field(metadata={"static": True})

@@ -118,8 +118,15 @@ def _stage_sparse(X: SparseMatrix, intercept: bool, platform: str, ranges: Range
     n, d = X.shape
     if xp.on_host:
         X = place(replace(X, shape=plan.padded_sparse_shape(n, d)))
-    reach = xp.ones(X.shape[1]) if ranges == "none" else _reach(xp.stop_gradient(X)).maxima
-    shift, scale = coordinates(-reach, reach, shifted=False)
+    shift, scale = xp.zeros(X.shape[1]), xp.ones(X.shape[1])
+    if ranges != "none":
+        fixed = xp.stop_gradient(X)
+        _, counts, reach = _reach(fixed)
+        full, ends = intercept & (counts == n), (reach, reach)
+        if not surely(~full.any()):
+            ends = xp.where(full, xp.stack(_stored_extremes(fixed).maxima), reach)
+        shift, scale = coordinates(-ends[0], ends[1], intercept)
+        X = X if surely((shift == 0).all()) else _shifted(X, shift)
     matrix = Sparse(X, platform, place(scale), intercept)
     return Design(matrix, shift[:d], scale[:d], intercept, n)
 
@@ -139,8 +146,15 @@ def _extremes(X: Array, rows: Array | None) -> Found:
 
 @kernel
 def _reach(X: SparseMatrix) -> Found:
-    return Found(maxima=X.reach())
+    return Found(sums=X.counts(), maxima=jnp.maximum(X.largest(jnp.abs(X.values)), 0))
+
+
+@kernel
+def _stored_extremes(X: SparseMatrix) -> Found:
+    signed = (jnp.where(X.values == 0, -np.inf, sign * X.values) for sign in (-1, 1))
+    return Found(maxima=tuple(map(X.largest, signed)))
 
 
 _as_floats = row_map(lambda X: jnp.asarray(X, float))
+_shifted = row_map(SparseMatrix.shifted)
 _stored = row_map(Dense.stored)

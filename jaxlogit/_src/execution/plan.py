@@ -13,6 +13,8 @@ _LEAST_PRODUCT_ROWS = 1024
 """With fewer, adding a block's gradient to the total rivals the products that give it."""
 FEW_CLASSES = 8
 """With more, writing out a sum over the classes costs more to compile than it saves."""
+_DEVICE_BLOCK_CELLS = 2**26
+"""A quarter of a gigabyte, which takes an accelerator far longer to read than a kernel to start."""
 BAND = 64
 """Working sets grow by this many columns."""
 
@@ -110,7 +112,7 @@ def level_copies(rows: int, levels: int) -> int:
 
 def block_count(rows: int, width: int, platform: str, least_rows: int) -> int:
     """A CPU's block fits its cache."""
-    cells = 2**21 if platform == "cpu" else 2**26
+    cells = 2**21 if platform == "cpu" else _DEVICE_BLOCK_CELLS
     return -(-rows // min(max(cells // max(width, 1), least_rows), MAX_BLOCK_ROWS))
 
 
@@ -123,9 +125,14 @@ def folds_rows(rows: int, width: int) -> bool:
     return 0 < width <= NARROW and rows % FOLD == 0 and 8192 < rows <= FOLD * MAX_BLOCK_ROWS
 
 
-def block_rows(rows: int, count: int) -> int:
-    """Of `count` blocks, of which the last overlaps the others."""
-    return min(-(-rows // (count * FOLD)) * FOLD, rows)
+def block_rows(rows: int, count: int, runs: int = 1) -> int:
+    """Of `count` blocks of equal `runs`. The last block overlaps the others."""
+    return min(-(-rows // (count * runs * FOLD)) * runs * FOLD, rows)
+
+
+def runs_per_block(count: int, cells: int, platform: str) -> int:
+    """An accelerator takes so many of `count` blocks at once, so that a pass is a few kernels."""
+    return 1 if platform == "cpu" else -(-count // max(-(-cells // _DEVICE_BLOCK_CELLS), 2))
 
 
 def holds_logits(logits: int, samples: bool) -> bool:

@@ -55,7 +55,7 @@ class _Blocks:
 
 @row_map
 def _block(matrix: Dense, rows: Rows, index: Array, count: Static) -> tuple[Dense, Rows]:
-    _, x, *rest = cut_block(index, count.value, matrix.X, *rows)
+    _, x, *rest = cut_block(index, plan.block_rows(len(matrix.X), count.value), matrix.X, *rows)
     return replace(matrix, X=x), Rows(*rest)
 
 
