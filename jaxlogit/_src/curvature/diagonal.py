@@ -1,7 +1,6 @@
 """The Hessian's diagonal on centred columns: for any number of features."""
 
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, pairwise
 
 import jax
 import numpy as np
@@ -9,6 +8,7 @@ from jax import Array
 
 from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.design.factors import level_columns
 from jaxlogit._src.execution.control import surely
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Centring, Objective
@@ -54,7 +54,7 @@ class Diagonal(Preconditioner):
             curvature = total * share * (1 - share) + ridge[factor].sum(axis=0)
             return divide(curvature > _SHARE_ROUNDING * epsilon() * total, curvature)
 
-        factors = _factors(design.width, levels)
+        factors = level_columns(design.width, levels)
         return replace(plain, together=tuple(map(together, factors)), levels=levels)
 
     def within(self, open: Array | None) -> "Diagonal":
@@ -68,7 +68,8 @@ class Diagonal(Preconditioner):
     def solve(self, r: Array) -> Array:
         centred = self._centred(self.centre(r))
         step = self.likely * centred
-        if factors := _factors(len(r), self.levels):
+        if self.levels:
+            factors = level_columns(len(r), self.levels)
             each = zip(factors, self.together, strict=True)
             moved = [
                 step[factor] + inverse * centred[factor].sum(axis=0) for factor, inverse in each
@@ -84,10 +85,6 @@ class Diagonal(Preconditioner):
         if surely(~self.unmeasured.any()):
             return found
         return xp.where((self.unmeasured & (r != 0)).any(), np.inf, found)
-
-
-def _factors(width: int, levels: tuple[int, ...]) -> list[slice]:
-    return [slice(*ends) for ends in pairwise(accumulate(levels, initial=width - sum(levels)))]
 
 
 def diagonal(objective: Objective) -> Builder:

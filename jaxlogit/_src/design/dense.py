@@ -191,7 +191,7 @@ class Dense(Matrix):
         if count == 1:
             return kernel(self.X, weights, *rows)
         runs = plan.runs_per_block(count, self.X.size, self.platform) if in_runs else 1
-        count, kernel = -(-count // runs), kernel if runs == 1 else side_by_side(kernel, runs)
+        count, kernel = -(-count // runs), kernel if runs == 1 else over_runs(kernel, runs)
 
         def visit(index: Array) -> tuple[Array, Any, Any]:
             start, *block = cut_block(
@@ -232,7 +232,7 @@ class Dense(Matrix):
         return xp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
-def side_by_side(kernel: Callable[..., tuple[Any, Any]], runs: int) -> Callable[..., Any]:
+def over_runs(kernel: Callable[..., tuple[Any, Any]], runs: int) -> Callable[..., Any]:
     """`kernel` on equal runs of the rows at once, each with totals of its own."""
 
     def on_all(x: Array, *rows: Any) -> tuple[Any, Any]:

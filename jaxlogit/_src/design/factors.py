@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -116,11 +116,16 @@ class Factored(Matrix):
         return self.dense.scan_rows(of_block, plan.MAX_BLOCK_ROWS, response, self.codes)[1]
 
 
+def level_columns(width: int, levels: tuple[int, ...]) -> list[slice]:
+    """Of each factor, where they are the last of `width` columns."""
+    return [slice(*ends) for ends in pairwise(accumulate(levels, initial=width - sum(levels)))]
+
+
 def _effects(codes: Array, levels: tuple[int, ...], coef: Array) -> Array:
     """Each row's sum of its levels' `coef`. A code out of range gives NaN, as a missing cell."""
     total = jnp.zeros((), coef.dtype)
-    for factor, (end, count) in enumerate(zip(accumulate(levels), levels, strict=True)):
-        own = jnp.concatenate([jnp.zeros_like(coef[:1]), coef[end - count : end]])
+    for factor, columns in enumerate(level_columns(len(coef), levels)):
+        own = jnp.concatenate([jnp.zeros_like(coef[:1]), coef[columns]])
         places = codes[:, factor].astype(jnp.int32) - NO_LEVEL
         total += own.at[places].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
     return total

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit._src.design.dense import Dense, side_by_side
+from jaxlogit._src.design.dense import Dense, over_runs
 
 
 def shard_count(X: Any) -> int:
@@ -37,4 +37,4 @@ class Sharded(Dense):
         def one_shard(X: jax.Array, *local: Any) -> tuple[Any, Any]:
             return Dense.scan_rows(replace(self, X=X), kernel, least_rows, *local, **options)
 
-        return side_by_side(one_shard, shard_count(self.X))(self.X, *rows)
+        return over_runs(one_shard, shard_count(self.X))(self.X, *rows)

@@ -60,12 +60,11 @@ def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 
 
 
 def _stage_dense(
-    X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int | None
+    X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1, may_pad: bool = True
 ) -> Design:
-    """Without `logits`, it is never padded."""
     (n, d), sharded = X.shape, shard_count(X) > 1
     holder = None if isinstance(X, np.ndarray) else platform
-    pads = xp.on_host and bool(logits) and not sharded and plan.stages_in_numpy(X.size, holder)
+    pads = xp.on_host and may_pad and not sharded and plan.stages_in_numpy(X.size, holder)
     if pads:
         X = np.asarray(X, float_dtype())
     elif X.dtype != float_dtype() and not is_half(X):
@@ -93,7 +92,7 @@ def _stage_dense(
                 shift, scale = xp.where(shift == 0, (shift, scale), coordinates(-below, high, True))
 
     if pads:
-        A = aligned_zeros(plan.padded_shape(n, d + intercept, logits or 1))
+        A = aligned_zeros(plan.padded_shape(n, d + intercept, logits))
         features = A[:n, int(intercept) : d + intercept]
         np.multiply(
             X - shift.astype(X.dtype) if shift.any() else X, scale.astype(X.dtype), features
@@ -108,7 +107,8 @@ def _stage_dense(
 
 
 def _stage_factors(X: FactorTable, intercept: bool, platform: str, ranges: Ranges) -> Design:
-    dense, zeros = _stage_dense(X.dense, intercept, platform, ranges, None), xp.zeros(sum(X.levels))
+    dense = _stage_dense(X.dense, intercept, platform, ranges, may_pad=False)
+    zeros = xp.zeros(sum(X.levels))
     shift, scale = xp.concatenate([dense.shift, zeros]), xp.concatenate([dense.scale, zeros + 1])
     matrix = Factored(dense.matrix, place(X.codes), X.levels)
     return Design(matrix, shift, scale, intercept, dense.n_rows)

@@ -71,6 +71,10 @@ def home_of(tree: Any) -> Any:
     return NamedSharding(home.mesh, PartitionSpec()) if isinstance(home, NamedSharding) else home
 
 
+def with_auto_axes(mesh: Any) -> Any:
+    return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
+
+
 def movable(tree: T, mesh: Any) -> T:
     """With a copy on each device of `mesh` of any array that is tied to devices of its own."""
 
@@ -111,7 +115,7 @@ def _from_host(function: Callable[..., T], args: Any, has_user_code: bool) -> T:
             return as_results(function(*args), home)
 
     # Kernels leave it to the compiler how what they find is spread.
-    mesh = home.mesh.update(axis_types=(AxisType.Auto,) * len(home.mesh.axis_names))
+    mesh = with_auto_axes(home.mesh)
 
     def on_auto_axes(a: Any) -> Any:
         if not isinstance(getattr(a, "sharding", None), NamedSharding):

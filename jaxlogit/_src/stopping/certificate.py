@@ -25,7 +25,7 @@ from jaxlogit._src.problem.objective import Curvature, Objective, Point, respond
 from jaxlogit._src.stopping.floors import Floor, best_floor
 from jaxlogit._src.stopping.separation import separating_rows
 from jaxlogit._src.stopping.survey import Survey
-from jaxlogit._src.stopping.verdict import Verdict
+from jaxlogit._src.stopping.verdict import Verdict, likely_gap
 
 _MAX_STEPS = 500
 _SAFE_LOGIT_MOVE = 0.75
@@ -79,7 +79,7 @@ class GapCertificate:
         preconditioner = preconditioner.within(open)
         if cautious:
             return preconditioner.bound(gradient)
-        return xp.inner(gradient, preconditioner.solve(gradient)) / 2
+        return likely_gap(gradient, preconditioner)
 
     def examine(
         self, objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any

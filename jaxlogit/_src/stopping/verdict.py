@@ -65,4 +65,9 @@ class Hopeful(TakenOnTrust):
     def estimate(
         self, problem: Any, point: Point, scaling: Preconditioner, cautious: bool
     ) -> Array:
-        return xp.inner(point.gradient, scaling.solve(point.gradient)) / 2
+        return likely_gap(point.gradient, scaling)
+
+
+def likely_gap(gradient: Array, preconditioner: Preconditioner) -> Array:
+    """What a Newton step would gain, if the preconditioner were the Hessian."""
+    return xp.inner(gradient, preconditioner.solve(gradient)) / 2

@@ -8,13 +8,14 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxlogit._src.api.fitting import fit_once
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import one_by_one, scan, select, vmap
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.running import with_auto_axes
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host.progress import ProgressBar
 from jaxlogit._src.optimum.solving import Controls
@@ -48,8 +49,7 @@ def over_mesh(settings: Settings, mesh: Any) -> Settings:
             f"`mesh` must be a `jax.sharding.Mesh`, not a {type(mesh).__name__}. For all devices, "
             "pass `jax.make_mesh((jax.device_count(),), ('devices',))`."
         )
-    auto = mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
-    return replace(settings, mesh=auto, platform=mesh.devices.flat[0].platform)
+    return replace(settings, mesh=with_auto_axes(mesh), platform=mesh.devices.flat[0].platform)
 
 
 def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, most: int) -> T:
