@@ -1,7 +1,7 @@
 """Fast, composable logistic regression in JAX.
 
-The names here are public, and so are the modules `jaxlogit.metrics`, `jaxlogit.plot` and
-`jaxlogit.sklearn`. Everything under `jaxlogit._src` may change.
+The names here are public, and so are the modules `jaxlogit.formula`, `jaxlogit.metrics`,
+`jaxlogit.plot` and `jaxlogit.sklearn`. Everything under `jaxlogit._src` may change.
 """
 
 from jaxlogit import metrics
@@ -16,20 +16,33 @@ from jaxlogit._src.api.placement import shard_rows
 from jaxlogit._src.api.prediction import logits, predict, predict_log_proba, predict_proba
 from jaxlogit._src.api.storage import load, load_metadata, save
 from jaxlogit._src.basics.links import logit, odds, sigmoid, softmax
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.models import Binary, Linear, OneVsAll, Softmax
+from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import (
     ConvergenceWarning,
     Params,
+    Path,
     PrecisionWarning,
     Result,
     SeparationWarning,
     Status,
 )
+from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution import boundary as _boundary
-from jaxlogit._src.inference.after_fit import covariance, diagnostics, marginal_effects
+from jaxlogit._src.inference.after_fit import Diagnostics, covariance, diagnostics, marginal_effects
 from jaxlogit._src.inference.inferring import infer
-from jaxlogit._src.inference.likelihood_ratio import likelihood_ratio_test
+from jaxlogit._src.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
 from jaxlogit._src.inference.tables import Estimates, Inference
+from jaxlogit._src.pieces.cloglog import CLogLog
+from jaxlogit._src.pieces.conditional import Conditional
+from jaxlogit._src.pieces.group_lasso import GroupLasso
+from jaxlogit._src.pieces.ordinal import Ordinal
+from jaxlogit._src.pieces.poisson import Poisson
+from jaxlogit._src.pieces.probit import Probit
+from jaxlogit._src.pieces.quadratic import Quadratic
+from jaxlogit._src.problem.objective import Point
+from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.bfgs import BFGS
 from jaxlogit._src.solvers.conjugate_gradient import ConjugateGradient
 from jaxlogit._src.solvers.gradient_descent import GradientDescent
@@ -39,33 +52,53 @@ from jaxlogit._src.solvers.newton_cg import NewtonCG
 from jaxlogit._src.solvers.optax_adapter import Optax
 from jaxlogit._src.streaming.fitting import fit_stream
 from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
+from jaxlogit._src.sweeps.grids import l1_max
 from jaxlogit._src.sweeps.leave_one_out import loo_logits
-from jaxlogit._src.sweeps.paths import l1_max, path
+from jaxlogit._src.sweeps.paths import path
 from jaxlogit._src.sweeps.resampling import bootstrap, bootstrap_weights
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BFGS",
     "IRLS",
     "LBFGS",
     "Binary",
+    "CLogLog",
     "CategoricalMatrix",
+    "Conditional",
     "ConjugateGradient",
     "ConvergenceWarning",
     "CrossValidation",
+    "Diagnostics",
     "Estimates",
     "GradientDescent",
+    "GroupLasso",
     "Inference",
+    "LikelihoodRatio",
     "Linear",
+    "Model",
     "Newton",
     "NewtonCG",
     "OneVsAll",
     "Optax",
+    "Ordinal",
     "Params",
+    "Path",
+    "Penalty",
+    "Point",
+    "Poisson",
     "PrecisionWarning",
+    "Preconditioner",
+    "Probit",
+    "Problem",
+    "Quadratic",
     "Result",
     "SeparationWarning",
     "Softmax",
+    "Solver",
     "Status",
+    "Step",
     "bootstrap",
     "bootstrap_weights",
     "covariance",

@@ -4,8 +4,8 @@ This module needs matplotlib: `pip install matplotlib`.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 import jaxlogit as jl
 from jaxlogit import metrics
 from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.basics.arguments import Features
 from jaxlogit._src.execution.running import on_host
 from jaxlogit._src.host import naming
 from jaxlogit._src.sweeps.scoring import over_folds
@@ -24,11 +25,16 @@ try:
 except ImportError as error:
     raise ImportError("jaxlogit.plot needs matplotlib: pip install matplotlib") from error
 
+if TYPE_CHECKING:  # it needs an extra of its own
+    from jaxlogit.formula import FormulaInference
+
 __all__ = [
     "calibration_curve",
     "coefficient_path",
     "convergence",
     "decision_boundary",
+    "odds_ratios",
+    "predicted_probability",
     "roc_curve",
     "validation_curve",
 ]
@@ -44,17 +50,23 @@ def decision_boundary(
     X: ArrayLike,
     y: ArrayLike,
     *,
-    feature_map: Callable[[Any], Any] | None = None,
+    feature_map: Callable[[np.ndarray], Features] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The rows of `X`, which has two columns, over the region in which each class is predicted.
 
-    If `params` was fitted on other features, `feature_map` makes them from rows of two columns,
-    as `lambda X: polynomial_features(X, 6)` does. A soft label is drawn as its likeliest class.
+    Args:
+        params: Of one fit.
+        X, y: The rows to draw. A soft label is drawn as its likeliest class.
+        feature_map: If `params` was fitted on other features, makes them from rows of two columns,
+            as `lambda X: polynomial_features(X, 6)` does.
+        ax: Where to draw. The default is a new figure.
+
+    >>> ax = decision_boundary(Params.from_vector([0.0, 1, -1]), [[0.0, 1], [1, 0]], [0, 1])
     """
     refuse_masked(X=X, y=y)
     points, labels = np.asarray(X, float), _rows(y)
-    if isinstance(params.model, jl.Linear) or getattr(params.model, "multilabel", False):
+    if not (params.model.has_classes and params.model.exclusive):  # type: ignore[attr-defined]
         raise ValueError(
             f"{params.model} does not put each row in one class, so it has no regions to draw. "
             "Use Binary(), Softmax(k) or OneVsAll(k)."
@@ -64,10 +76,10 @@ def decision_boundary(
             f"X must be rows of two finite numbers, but has shape {points.shape} or a missing "
             "value. Pass the two original columns, and their expansion as feature_map."
         )
-    binary = isinstance(params.model, jl.Binary)
-    if np.ndim(params.coef) != (1 if binary else 2):
+    binary = params.model.has_threshold
+    if np.ndim(params.coef) != 1 + len(params.model.logit_shape):
         raise ValueError("params holds a batch of models. Draw one at a time: result[i].params.")
-    k = 2 if binary else np.shape(params.coef)[1]
+    k = getattr(params.model, "k", 2)
     if not binary and labels.shape == (len(points), k):
         labels = labels.argmax(axis=1)
     if labels.shape != (len(points),) or not ((labels >= 0) & (labels <= k - 1)).all():
@@ -79,16 +91,16 @@ def decision_boundary(
     grid = np.column_stack([across.ravel(), up.ravel()])
     if feature_map is None:
         naming.check_columns(params, X)
-    features = grid if feature_map is None else feature_map(grid)
+    features: Any = grid if feature_map is None else feature_map(grid)
     if np.shape(features) != (len(grid), len(params.coef)):
         raise ValueError(
             f"params has {len(params.coef)} features, but a point of the plane gives "
             f"{np.shape(features)[1:]}. Pass the feature_map that the model was fitted on."
         )
-    z = np.asarray(jl.logits(params, features), float).reshape(*across.shape, -1)
+    scores = jl.logits if params.model.logistic else jl.predict_proba
+    z = np.asarray(scores(params, features), float).reshape(*across.shape, -1)
     if binary:
-        z = np.concatenate([np.zeros_like(z), z], axis=-1)
-
+        z = np.concatenate([np.zeros_like(z) if params.model.logistic else 1 - z, z], axis=-1)
     ax = _axes(ax)
     for c in range(k):
         color = colormaps["tab10"](c) if k <= 10 else colormaps["turbo"](c / (k - 1))
@@ -104,7 +116,9 @@ def decision_boundary(
     first, second = getattr(X, "columns", ("$x_1$", "$x_2$"))
     # A blank strip above the regions, where the legend hides no row.
     strip = (0.04 + 0.07 * math.ceil(k / 4)) * np.ptp(up)
-    ax.set(xlabel=first, ylabel=second, ylim=(up.min(), up.max() + strip))
+    ax.set_xlabel(first, parse_math=not hasattr(X, "columns"))
+    ax.set_ylabel(second, parse_math=not hasattr(X, "columns"))
+    ax.set_ylim(up.min(), up.max() + strip)
     ax.legend(loc="upper center", ncols=4, fontsize="small", frameon=False, handletextpad=0)
     return ax
 
@@ -117,8 +131,14 @@ def convergence(
 ) -> Axes:
     """The objective at each iteration of fits made with `history=True`.
 
-    `results` is one `Result`, a batch of them, or a mapping from names to either. Given the
-    objective's `minimum`, it draws the gap to it on a log scale, down to the dtype's rounding.
+    Args:
+        results: One `Result`, a batch of them, or a mapping from names to either.
+        minimum: The objective's. The gap to it is then drawn on a log scale, down to the dtype's
+            rounding.
+        ax: Where to draw. The default is a new figure.
+
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
+    >>> ax = convergence(fit(X, y, history=True))
     """
     named = results if isinstance(results, Mapping) else {"": results}
     curves = {}
@@ -157,6 +177,13 @@ def roc_curve(
     """The true against the false positive rate over all thresholds, with its area in the legend.
 
     If `y_score` is `(n, k)`, there is a curve for each class against the rest.
+
+    Args:
+        y_true, y_score, sample_weight: As in `metrics.roc_auc_score`.
+        label: For the legend.
+        ax: Where to draw. The default is a new figure.
+
+    >>> ax = roc_curve([0, 0, 1, 1], [0.1, 0.6, 0.4, 0.9])
     """
     areas = metrics.roc_auc_score(y_true, y_score, sample_weight=sample_weight, average=None)
     ax = _unit_square(ax, "false positive rate", "true positive rate")
@@ -185,6 +212,14 @@ def calibration_curve(
     """How often a class occurs against its mean predicted probability, in bins of equal width.
 
     Empty bins are left out. If `y_proba` is `(n, k)`, there is a curve for each class.
+
+    Args:
+        y_true, y_proba, sample_weight: As in `metrics.brier_score_loss`.
+        n_bins: How many divide [0, 1].
+        label: For the legend.
+        ax: Where to draw. The default is a new figure.
+
+    >>> ax = calibration_curve([0, 0, 1, 1], [0.1, 0.6, 0.4, 0.9], n_bins=2)
     """
     if not isinstance(n_bins, int | np.integer) or n_bins < 1:
         raise ValueError(f"n_bins must be a positive integer, not {n_bins!r}.")
@@ -202,8 +237,8 @@ def calibration_curve(
 
 
 def coefficient_path(
-    penalties: ArrayLike,
-    result: jl.Result,
+    penalties: ArrayLike | jl.Path,
+    result: jl.Result | None = None,
     *,
     names: Sequence[str] | None = None,
     ax: Axes | None = None,
@@ -213,7 +248,24 @@ def coefficient_path(
     The ten features that reach the largest size are coloured and named, and the rest are grey. A
     feature that is zero throughout is left out. A multiclass feature has a line for each class. A
     lane that diverged, was separated or had invalid input leaves a gap, marked with a cross.
+
+    Args:
+        penalties: One number for each lane; or a `Path`, which carries them, in place of both
+            arguments.
+        result: The fits.
+        names: One a feature. The default is the fitted frame's columns.
+        ax: Where to draw. The default is a new figure.
+
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
+    >>> ax = coefficient_path(path(X, y, l2="auto", n_penalties=5), names=["dose"])
     """
+    if result is None:
+        penalties, result = _carried_grid(penalties), cast(jl.Result, penalties)
+    if not hasattr(result, "status"):
+        raise ValueError(
+            "A cross-validation holds a path for each fold, and none of all the rows. Call "
+            "jaxlogit.path with its penalties, and draw that."
+        )
     if np.ndim(result.status) != 1:
         raise ValueError(
             "result must have one leading axis, over the penalties, as path's has. "
@@ -221,6 +273,7 @@ def coefficient_path(
         )
     grid, order = _ascending(penalties, len(result.status))
     coef = np.atleast_3d(np.asarray(result.params.coef, float))[order]
+    names = result.params.feature_names if names is None else names
     titles = [f"feature {j}" for j in range(coef.shape[1])] if names is None else list(names)
     if len(titles) != coef.shape[1]:
         raise ValueError(f"names has {len(titles)} entries. Pass {coef.shape[1]}, one a feature.")
@@ -232,23 +285,40 @@ def coefficient_path(
 
     ax = _penalty_axes(ax, grid, failed, "coefficient")
     for rank, j in enumerate(ranked[:_NAMED_FEATURES]):  # C7 is grey, like the unnamed ones
-        ax.plot(grid, coef[:, j], color=f"C{rank + (rank >= 7)}")[0].set_label(str(titles[j]))
+        line = ax.plot(grid, coef[:, j], color=f"C{rank + (rank >= 7)}")[0]
+        line.set(label=str(titles[j]), gid="named")
     if len(ranked) > _NAMED_FEATURES:
         rest = coef[:, ranked[_NAMED_FEATURES:]].reshape(len(grid), -1)
         ax.plot(grid, rest, color="0.75", linewidth=0.6, zorder=1)
     ax.axhline(0, **_GUIDE)
     if len(ranked) or failed.any():
-        ax.legend(loc="upper right", fontsize="x-small", ncols=2)
+        lines = [line for line in ax.lines if line.get_gid() == "named"]
+        _legend(ax, lines, loc="upper right", fontsize="x-small", ncols=2)
     return ax
 
 
-def validation_curve(penalties: ArrayLike, cv: Any, *, ax: Axes | None = None) -> Axes:
+def validation_curve(
+    penalties: ArrayLike | jl.CrossValidation,
+    cv: jl.CrossValidation | None = None,
+    *,
+    ax: Axes | None = None,
+) -> Axes:
     """The mean held-out score against the penalty, from what `cross_validate` returns.
 
     Folds count by `cv.fold_weights`, as they did in the choice. The band is one standard error to
     either side, and vertical lines mark `cv.best` and `cv.best_1se`. A penalty with a failed fold
     leaves a gap, marked with a cross.
+
+    Args:
+        penalties: One number for each row of `cv.scores`; or `cv` alone, if it carries its `grid`.
+        cv: The scores.
+        ax: Where to draw. The default is a new figure.
+
+    >>> X, y = np.linspace(0, 1, 60)[:, None], np.arange(60) % 3 == 0
+    >>> ax = validation_curve(cross_validate(X, y, l2=[1.0, 0.1]))
     """
+    if cv is None:
+        penalties, cv = _carried_grid(penalties), cast(jl.CrossValidation, penalties)
     scores = np.asarray(cv.scores, float)
     if scores.ndim != 2:
         raise ValueError(f"cv.scores must have shape (grid, folds), not {scores.shape}.")
@@ -270,6 +340,118 @@ def validation_curve(penalties: ArrayLike, cv: Any, *, ax: Axes | None = None) -
         ax.axvline(chosen, color="black", linestyle=style, lw=1, label=f"{name}: {chosen:.3g}")
     ax.legend(fontsize="small")
     return ax
+
+
+def odds_ratios(table: jl.Inference, *, ax: Axes | None = None) -> Axes:
+    """A forest plot of `exp(coef)` and its interval, from `infer` or `jaxlogit.formula.infer`.
+
+    Intercepts and cuts are left out. An interval without an end runs to the edge, and a coefficient
+    that has no estimate is named as such.
+
+    Args:
+        table: Of one fit.
+        ax: Where to draw. The default is a new figure.
+
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
+    >>> ax = odds_ratios(infer(X, y, names=["dose"]))
+    """
+    table = getattr(table, "table", table)
+    if not isinstance(table, jl.Inference) or np.ndim(table.level):
+        raise TypeError("table must be what infer returns for one fit. Of a batch, pass table[i].")
+    labels, features = table._labels, len(table.result.params.coef)
+    if labels.ratio is None or not features:
+        raise ValueError(f"{labels.title} has no ratios to draw, or no column. Print the table.")
+    names = [
+        name if label is None else f"{name} ({label})"
+        for name in table.names[-features:]
+        for label in labels.classes or [None]
+    ]
+    with np.errstate(over="ignore"):
+        ratio, low, high = (
+            np.exp(np.asarray(a, float)[-features:].ravel())
+            for a in (table.coef, table.lower, table.upper)
+        )
+    for flag in ("aliased", "separated"):
+        marked = np.asarray(getattr(table, flag))[-features:].ravel()
+        names = [
+            f"{name}: {flag}" if mark else name for name, mark in zip(names, marked, strict=True)
+        ]
+    seen = np.concatenate([ratio, low, high, [1]])
+    seen = seen[(seen > 0) & (seen < np.inf)]
+    edges, rows = (seen.min() / 1.5, seen.max() * 1.5), np.arange(len(names))
+    ax = _axes(ax)
+    ax.hlines(rows, np.clip(low, *edges), np.clip(high, *edges), color="C0")
+    ax.plot(ratio, rows, "s", color="C0", ms=5)
+    for end, edge, marker in [(low == 0, edges[0], "<"), (high == np.inf, edges[1], ">")]:
+        ax.plot(np.full(end.sum(), edge), rows[end], marker, color="C0", clip_on=False)
+    ax.axvline(1, **_GUIDE)
+    ax.set_yticks(rows, names, parse_math=False)
+    title = f"{labels.ratio.replace('_', ' ')}, with its {100 * float(table.level):.6g}% interval"
+    ax.set(xscale="log", xlim=edges, ylim=(len(names) - 0.5, -0.5), xlabel=title)
+    return ax
+
+
+def predicted_probability(
+    model: "FormulaInference",
+    variable: str,
+    *,
+    at: Mapping[str, Hashable] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The mean along one variable, with its band, from `jaxlogit.formula.infer`.
+
+    Args:
+        model: The fitted formula.
+        variable: A column of its data.
+        at: Values for the others. The default is their medians or commonest levels.
+        ax: Where to draw. The default is a new figure.
+
+    >>> data = pd.DataFrame({"dose": [0.0, 1, 2, 3], "cured": [0, 1, 0, 1]})
+    >>> ax = predicted_probability(formula.infer("cured ~ dose", data), "dose")
+    """
+    if not hasattr(model, "profile_rows"):
+        raise TypeError("model must be what jaxlogit.formula.infer returns.")
+    rows = model.profile_rows(variable, at)
+    found, along = model.predict(rows), rows[variable].tolist()
+    is_curve = rows[variable].dtype.kind == "f" and len(along) > 2
+    places = along if is_curve else np.arange(len(along))
+    ax, lines = _axes(ax), []
+    mean, low, high = (
+        found[name].to_numpy().reshape(len(along), -1) for name in ("mean", "lower", "upper")
+    )
+    for c in range(mean.shape[1]):
+        lines += ax.plot(places, mean[:, c], "-" if is_curve else "o")
+        color = lines[-1].get_color()
+        if is_curve:
+            ax.fill_between(places, low[:, c], high[:, c], color=color, alpha=0.2, lw=0)
+        else:
+            ax.vlines(places, low[:, c], high[:, c], color=color)
+    if not is_curve:
+        ax.set_xticks(places, list(map(str, along)), parse_math=False)
+    if len(lines) > 1:
+        for line, label in zip(lines, model.classes or [], strict=True):
+            line.set_label(str(label))
+        _legend(ax, lines, fontsize="small")
+    ax.set_xlabel(variable, parse_math=False)
+    of_event = f" of {model.classes[1]}" if model.classes and len(lines) == 1 else ""
+    has_classes = model.result.params.model.has_classes
+    ax.set_ylabel(
+        f"predicted probability{of_event}" if has_classes else "predicted mean", parse_math=False
+    )
+    return ax
+
+
+def _legend(ax: Axes, lines: list[Any], **options: Any) -> None:
+    """Of names that stay text, even with a dollar sign or a leading underscore."""
+    legend = ax.legend(lines, [" "] * len(lines), **options)
+    for text, line in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=line.get_label(), parse_math=False)
+
+
+def _carried_grid(found: Any) -> Any:
+    if getattr(found, "grid", None) is None:
+        raise TypeError("This carries no grid. Pass one number for each penalty before it.")
+    return found.grid
 
 
 def _rows(values: ArrayLike) -> np.ndarray:
@@ -302,7 +484,7 @@ def _by_class(
     return [(f"{prefix}class {c}", s, member[:, c], weights) for c, s in enumerate(scores.T)]
 
 
-def _ascending(penalties: ArrayLike, lanes: int) -> tuple[np.ndarray, np.ndarray]:
+def _ascending(penalties: Any, lanes: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted penalties, and the order that sorts them."""
     grid = np.asarray(penalties, float)
     if grid.shape != (lanes,):
@@ -324,6 +506,13 @@ def _penalty_axes(ax: Axes | None, grid: np.ndarray, failed: np.ndarray, ylabel:
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(grid[grid > 0][0])))
     if failed.any():
         floor = np.full(failed.sum(), 0.03)
-        ax.plot(grid[failed], floor, "rx", transform=ax.get_xaxis_transform(), label="failed fit")
+        ax.plot(
+            grid[failed],
+            floor,
+            "rx",
+            transform=ax.get_xaxis_transform(),
+            label="failed fit",
+            gid="named",
+        )
     ax.set(xlabel="penalty", ylabel=ylabel)
     return ax

@@ -1,7 +1,7 @@
 import gc
-import importlib.util
 import json
 import os
+from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -34,8 +34,7 @@ def pytest_configure(config):
 def shared():
     """The folder of reference data beside the checkout."""
     if not (SHARED / "data").is_dir():
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop("the reference data in ../shared is absent")
+        pytest.skip("the reference data in ../shared is absent")
     return SHARED
 
 
@@ -45,11 +44,10 @@ def published(shared):
 
 
 @pytest.fixture(scope="session")
-def hard_cases(shared):
-    spec = importlib.util.spec_from_file_location("hard_cases", shared / "hard_cases.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module.CASES
+def hard_cases():
+    from hard_problems import CASES
+
+    return CASES
 
 
 @pytest.fixture
@@ -65,9 +63,36 @@ def empty_caches(monkeypatch):
 
 
 @pytest.fixture
+def compilations(empty_caches):
+    """`with compilations() as seen` gives a list that gains an entry for each program compiled."""
+
+    @contextmanager
+    def counting():
+        seen = []
+
+        def listen(event, duration, **_):
+            if event.endswith("backend_compile_duration"):
+                seen.append(event)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield seen
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+
+    return counting
+
+
+@pytest.fixture
 def kept_sparse(monkeypatch):
     """A plain fit would fill in a matrix as small as a test's."""
     monkeypatch.setattr("jaxlogit._src.execution.plan.fills_in", lambda *sizes: False)
+
+
+@pytest.fixture
+def no_exact_faces(monkeypatch):
+    """A binary lasso as small as a test's would never reach the solver for all others."""
+    monkeypatch.setattr("jaxlogit._src.execution.plan.solves_faces_exactly", lambda *sizes: False)
 
 
 @pytest.fixture

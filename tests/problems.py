@@ -1,7 +1,6 @@
 """Small seeded problems. Tests share their shape, so that even traced fits can share a program."""
 
 import gc
-from contextlib import contextmanager
 from pathlib import Path
 
 import jax
@@ -37,19 +36,3 @@ def lane(params, index):
 def memory_maps():
     gc.collect()
     return len(Path("/proc/self/maps").read_text().splitlines())
-
-
-@contextmanager
-def compilations():
-    """A list that gains an entry for each program compiled."""
-    seen = []
-
-    def listen(event, duration, **_):
-        if event.endswith("backend_compile_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)

@@ -94,6 +94,34 @@ def plain_calls_on_rows(axis_type):
     assert_errors(table, X, y)
 
 
+class Squared(jl.Model):
+    def loss(self, z, y):
+        return (z - y) ** 2 / 2
+
+    def mean(self, z):
+        return z
+
+
+def further_pieces(axis_type):
+    """Each gives what it gives on one device."""
+    X, y, weights = problem(jl.Softmax(3))
+    *placed, placed_weights = jl.shard_rows(mesh_of(axis_type), X, y, weights=weights)
+    for options in [
+        {"model": Squared(), "penalty": jl.GroupLasso(0.02, [0, 1, 1, 2, 2])},
+        {"model": jl.Poisson(), "penalty": jl.Quadratic(np.eye(FEATURES) / 10)},
+        {"model": jl.Ordinal(3)},
+    ]:
+        found = jax.device_get(jl.fit(*placed, weights=placed_weights, **options))
+        alone = jax.device_get(jl.fit(X, y, weights=weights, **options))
+        assert found.converged and abs(found.loss - alone.loss) < 1e-6, options
+        np.testing.assert_allclose(found.params.coef, alone.params.coef, atol=1e-3)
+    strata = np.arange(len(placed_weights)) % 551
+    cases = jax.device_put(np.arange(len(strata)) // 551 == strata % 3, placed[1].sharding)
+    found = jax.device_get(jl.fit(placed[0], cases, strata=strata))
+    alone = jl.fit(np.asarray(placed[0]), np.asarray(cases), strata=strata)
+    assert found.converged and abs(found.loss - alone.loss) < 1e-6
+
+
 def scores_and_least_squares(axis_type):
     """The row of padding counts for nothing."""
     mesh, (X, y, _) = mesh_of(axis_type), problem(jl.Binary())

@@ -186,6 +186,14 @@ def test_new_rows_are_matched_to_a_saved_model_by_name(library, tmp_path):
     np.testing.assert_allclose(jl.logits(params, X), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtypes", [(int, float), (float, int)])
+def test_a_whole_number_is_one_level_as_an_integer_or_a_float(dtypes):
+    old, new = (pd.DataFrame({"site": pd.Categorical(np.array([10, 2], t))}) for t in dtypes)
+    known = CategoricalMatrix.from_frame(old)
+    found = CategoricalMatrix.from_frame(new, columns=known.columns, unseen="ignore")
+    assert found.toarray().tolist() == [[0, 1], [1, 0]]
+
+
 def test_messages_name_columns_and_levels():
     frame, y = clinics(pd)
     X = CategoricalMatrix.from_frame(frame)
@@ -228,7 +236,6 @@ def test_bad_input_is_refused_by_name(make, message):
 @pytest.mark.parametrize(
     "call",
     [
-        jl.infer,
         jl.normal_equation,
         lambda X, y: jl.fit(X, y, firth=True),
         lambda X, y: jl.fit(X, y, solver=jl.IRLS()),

@@ -10,6 +10,7 @@ import pytest
 
 import jaxlogit as jl
 from jaxlogit._src.basics.factorizations import inverse_cholesky, solve_small
+from jaxlogit._src.design.whitening import least_damped
 
 
 def positive_definite(*lanes, size):
@@ -22,6 +23,13 @@ def test_nested_lanes_equal_numpy(lanes, size):
     matrices = positive_definite(*lanes, size=size)
     expected = np.linalg.inv(np.linalg.cholesky(matrices.astype(float))).swapaxes(-1, -2)
     np.testing.assert_allclose(jax.vmap(jax.vmap(inverse_cholesky))(matrices), expected, atol=1e-4)
+
+
+def test_a_factorization_that_fails_is_damped_further_in_a_large_batch():
+    matrices = positive_definite(200, size=40)
+    matrices[7] = np.ones((40, 40)) - 1e-4 * np.eye(40)
+    factors, dampings = jax.jit(jax.vmap(least_damped))(matrices)
+    assert np.isfinite(factors).all() and np.flatnonzero(dampings > 1e-4).tolist() == [7]
 
 
 def test_second_derivatives_equal_those_of_jax():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from problems import MODELS, D, K, N, compilations, lane, name, simulate
+from problems import MODELS, D, K, N, lane, name, simulate
 
 import jaxlogit as jl
 
@@ -16,7 +16,7 @@ core = pytest.mark.core
 
 
 @core
-def test_new_values_compile_nothing(empty_caches):
+def test_new_values_compile_nothing(compilations):
     X, y = simulate()
     with compilations() as seen:
         # With no penalty, the bound takes one more kind of pass.

@@ -1,5 +1,7 @@
 """The inputs on which other libraries go silently wrong."""
 
+import runpy
+
 import jax
 import numpy as np
 import optax
@@ -56,6 +58,13 @@ def test_the_default_solves(hard_cases, dtype, recipe):
     assert np.isfinite(jl.predict_log_proba(result.params, case["X"])).all()
     if recipe == "constant_columns":
         assert not result.params.coef[3:].any()
+
+
+def test_the_default_solves_the_outside_cases(shared):
+    recipes = runpy.run_path(str(shared / "hard_cases.py"))["CASES"]
+    for recipe in SOLVABLE:
+        case = arguments(recipes[recipe]())
+        assert solved(jl.fit(**case), case, np.float32), recipe
 
 
 SOLVERS = [

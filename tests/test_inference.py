@@ -10,7 +10,6 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-import scipy.sparse
 import statsmodels.api as sm
 from scipy import stats
 from scipy.special import expit
@@ -300,8 +299,8 @@ def test_the_derivative_of_a_z_score(x64):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"model": jl.OneVsAll(2)}, r"supports Binary\(\) and Softmax\(k\)"),
-        ({"model": jl.Linear()}, r"supports Binary\(\) and Softmax\(k\)"),
+        ({"model": jl.OneVsAll(2)}, r"not support OneVsAll.*Use Softmax"),
+        ({"model": jl.Linear()}, r"not support Linear.*OLS"),
         ({"kind": "HC2"}, "`kind` must be one of"),
         ({"weight_kind": "survey"}, "'frequency'.*'sampling'"),
         ({"clusters": [0, 1]}, "one label for each of the 4 rows"),
@@ -320,8 +319,6 @@ def test_bad_options_name_the_remedy(options, message):
 
 def test_bad_data_names_the_cause():
     X, y, _ = simulate()
-    with pytest.raises(TypeError, match="toarray"):
-        jl.infer(scipy.sparse.csr_array(X), y)
     with pytest.raises(ValueError, match="one class only"):
         padded(X, 0 * y)
     X[5, 1] = np.nan

@@ -11,6 +11,8 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxlogit as jl
 
+pytestmark = pytest.mark.usefixtures("no_exact_faces")
+
 OPEN = (np.full(D, -np.inf), np.full(D, np.inf))
 
 
@@ -76,6 +78,22 @@ def test_more_columns_than_rows(model):
         )
     with pytest.warns(jl.SeparationWarning):
         jl.fit(X, y, model=model, l1=0, l2=0)
+
+
+@pytest.mark.parametrize("model", [jl.Binary(), jl.Softmax(3)], ids=name)
+def test_a_lasso_on_whole_sets_of_dummies_is_solved(model):
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        dummies = [np.eye(k)[rng.integers(k, size=300)] for k in (2, 3, 5)]
+        X = np.column_stack([rng.normal(size=300), *dummies])
+        z = (X - X.mean(axis=0)) @ rng.normal(0, 0.6, 11) + rng.logistic(size=300)
+        y = np.digitize(z, [-0.7, 0.7] if model.coupled else [0])
+        cv = jl.cross_validate(X, y, model=model, l1=np.logspace(-1, -4, 4))
+        assert cv.fits.converged.all()
+        options = {"l1": 1e-3, "weights": 1.0 * (np.asarray(cv.folds) != 0)}
+        best = reference.box_optimum(X, y, model=model, **options)
+        values = [reference.objective(p, X, y, **options) for p in (cv.fits[2, 0].params, best)]
+        assert values[0] - values[1] <= reference.allowed_gap(300)
 
 
 def test_bounds_of_zero_drop_features_lane_by_lane():

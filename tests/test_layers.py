@@ -7,7 +7,7 @@ import jaxlogit
 
 LAYERS = [
     "execution", "basics", "design", "problem", "curvature", "stopping", "solvers", "optimum",
-    "host", "api", "sweeps", "inference", "streaming",
+    "pieces", "host", "api", "metrics", "sweeps", "inference", "streaming",
 ]  # fmt: skip
 
 

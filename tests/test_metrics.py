@@ -40,6 +40,8 @@ CASES = {
     "confusion-labels": ("confusion_matrix", CLASSES, GUESSES, {"labels": [2, 7, 0]}),
 }
 
+IN_SCIKIT_LEARN = [name for name in metrics.__all__ if hasattr(sklearn.metrics, name)]
+
 
 def assert_equals_scikit_learn(case, weights, dtype):
     name, true, predicted, options = CASES[case]
@@ -61,7 +63,7 @@ def test_weighted_equals_scikit_learn(case, dtype):
     assert_equals_scikit_learn(case, WEIGHTS, dtype)
 
 
-@pytest.mark.parametrize("name", metrics.__all__)
+@pytest.mark.parametrize("name", IN_SCIKIT_LEARN)
 def test_under_jit_and_vmap_only_bad_lanes_are_nan(name):
     options = {"labels": range(2)} if name == "confusion_matrix" else {}
     predicted = np.round(P) if name in ("accuracy_score", "confusion_matrix") else P
@@ -76,7 +78,7 @@ def test_under_jit_and_vmap_only_bad_lanes_are_nan(name):
     assert np.isnan(found[1:]).all()
 
 
-@pytest.mark.parametrize("name", metrics.__all__)
+@pytest.mark.parametrize("name", IN_SCIKIT_LEARN)
 def test_float32_is_accurate_at_millions_of_rows(name):
     rng = np.random.default_rng(1)
     # Few distinct rows, many times over: their rounding errors add up instead of cancelling, and
@@ -130,7 +132,7 @@ def test_counts_under_a_trace_need_labels_and_mark_failure_with_minus_one():
     assert found.tolist() == [[[0, 1], [0, 1]], [[-1, -1], [-1, -1]]]
 
 
-@pytest.mark.parametrize("name", metrics.__all__)
+@pytest.mark.parametrize("name", IN_SCIKIT_LEARN)
 def test_shapes_never_broadcast(name):
     score = getattr(metrics, name)
     truth, guess, counts = BINARY, np.float32(GUESSES % 2), 1 + CLASSES

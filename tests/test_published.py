@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 import reference
+import statsmodels.api as sm
+from statsmodels.discrete.tests.results.results_discrete import Anes, RandHIE, Spector
 
 import jaxlogit as jl
 from experiments.bench import workloads
@@ -71,3 +73,22 @@ def test_real_data_is_solved_scaled_and_raw(shared, name):
         result = jl.fit(X, y, model=model, l2=1e-4)
         assert result.converged
         assert reference.newton_decrement(result.params, X, y, 1e-4) < reference.allowed_gap(len(y))
+
+
+@pytest.mark.parametrize(
+    ("data", "model", "table"),
+    [
+        ("spector", jl.Binary(), Spector.logit),
+        ("spector", jl.Probit(), Spector.probit),
+        ("anes96", jl.Softmax(7), Anes.mnlogit_basezero),
+        ("randhie", jl.Poisson(), RandHIE.poisson),
+    ],
+    ids=["logit", "probit", "softmax", "poisson"],
+)
+def test_statas_tables_on_the_data_that_statsmodels_ships(data, model, table, dtype):
+    data, table = getattr(sm.datasets, data).load_pandas(), table() if callable(table) else table
+    found = jl.infer(data.exog, data.endog, model=model)
+    # Stata lists the intercept last.
+    coef, se = (np.roll(table_part, 1, axis=0) for table_part in (table.params, table.bse))
+    np.testing.assert_array_less(np.abs(found.coef - coef), 1e-3 * se)
+    np.testing.assert_allclose(found.se, se, rtol=1e-3)

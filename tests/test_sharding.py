@@ -61,6 +61,10 @@ def test_plain_calls_answer_where_X_is():
     run_checks(4, [["on_the_second_device"], *checks])
 
 
+def test_further_models_and_penalties_take_sharded_rows():
+    run_checks(4, [["further_pieces", "Auto"], ["further_pieces", "Explicit"]])
+
+
 def test_lanes_spread_over_devices():
     checks = [["factorizations_of_lanes", axis_type] for axis_type in ["Auto", "Explicit"]]
     run_checks(4, [["lanes", "Explicit"], *checks])

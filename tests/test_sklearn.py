@@ -8,7 +8,6 @@ import pandas as pd
 import pytest
 import reference
 import sklearn
-from problems import compilations
 from scipy import sparse
 from sklearn import exceptions, linear_model, metrics
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ShuffleSplit
@@ -171,7 +170,7 @@ def test_column_names_are_kept_and_reach_warnings():
         model.predict(frame[["leak", "noise"]])
 
 
-def assert_share_kernels(tables, container):
+def assert_share_kernels(tables, container, compilations):
     """The first table compiles all that the others need."""
     counts = []
     for X, y in tables:
@@ -184,21 +183,19 @@ def assert_share_kernels(tables, container):
     assert counts[0] and not any(counts[1:])
 
 
-@pytest.mark.usefixtures("empty_caches")
 @pytest.mark.parametrize("container", [np.asarray, sparse.csc_matrix], ids=["dense", "sparse"])
-def test_folds_that_differ_by_a_row_share_kernels(container):
+def test_folds_that_differ_by_a_row_share_kernels(container, compilations):
     X, y = table(n=703, d=33)
     X = np.where(X > 3.5, X, 0)
-    assert_share_kernels([(X[:n], y[:n]) for n in [680, 681, 682, 703]], container)
+    assert_share_kernels([(X[:n], y[:n]) for n in [680, 681, 682, 703]], container, compilations)
 
 
-@pytest.mark.usefixtures("empty_caches")
-def test_sparse_folds_that_differ_in_width_share_kernels():
+def test_sparse_folds_that_differ_in_width_share_kernels(compilations):
     """As those of a pipeline do, when each fold finds its own vocabulary."""
     X, y = table(n=4000, d=230)
     X = np.where(X > 6.1, X, 0)
     shapes = [(3980, 200), (3981, 230), (4000, 171)]
-    assert_share_kernels([(X[:n, :d], y[:n]) for n, d in shapes], sparse.csr_array)
+    assert_share_kernels([(X[:n, :d], y[:n]) for n, d in shapes], sparse.csr_array, compilations)
 
 
 def test_padding_is_bounded_and_leaves_few_shapes():

@@ -88,6 +88,22 @@ def test_version_1_files_open(name, params, classes, feature_names):
     assert metadata["feature_names"] == feature_names
 
 
+@pytest.mark.parametrize(
+    ("model", "intercept"),
+    [
+        (jl.Probit(), 1.5),
+        (jl.CLogLog(), 1.5),
+        (jl.Poisson(), 1.5),
+        (jl.Ordinal(4), [-1, 0, 3]),
+        (jl.Conditional(), 0),
+    ],
+)
+def test_version_2_files_open(model, intercept):
+    params = jl.load(FIXTURES / f"v2_{type(model).__name__.lower()}.npz")
+    assert (params.model, params.intercept.tolist()) == (model, intercept)
+    assert params.coef.tolist() == [0.5, -2] and list(params.feature_names) == ["age", "dose"]
+
+
 def test_numpy_alone_reads_the_documented_members(path):
     jl.save(path, counting_params(), classes=["no", "sí"], feature_names=["age", "größe"])
     with np.load(path) as written, np.load(FIXTURES / "v1_binary.npz") as kept:
@@ -223,7 +239,7 @@ def test_a_flipped_bit_in_the_directory_loses_no_member(path):
         (lambda file: np.savez(file, jaxlogit_format="1"), "not written by"),
         (lambda file: np.save(file, np.ones(2)), "not an .npz"),
         (lambda file: pickle.dump({"coef": 1}, file), "not an .npz"),
-        (lambda file: np.savez(file, jaxlogit_format=2, coef=[None]), "version 2.*Upgrade"),
+        (lambda file: np.savez(file, jaxlogit_format=3, coef=[None]), "version 3.*Upgrade"),
     ],
 )
 def test_foreign_and_newer_files(path, write, message):
@@ -243,7 +259,7 @@ def rewritten(path, **changes):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"model": "probit"},
+        {"model": "tobit"},
         {"model": "softmax"},
         {"coef": np.array(["a", "b"])},
         {"coef": np.array([1.0, 2.0], object)},

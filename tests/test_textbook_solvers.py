@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 import reference
-from problems import D, K, N, compilations, name, simulate
+from problems import D, K, N, name, simulate
 from scipy.special import expit
 from sklearn.linear_model import Ridge
 
@@ -32,7 +32,7 @@ def test_gradient_descent_steps_as_by_hand(solver):
     np.testing.assert_allclose(result.params.to_vector(), theta, atol=1e-6)
 
 
-def test_a_rate_that_is_too_large_says_so_and_a_new_rate_compiles_nothing():
+def test_a_rate_that_is_too_large_says_so_and_a_new_rate_compiles_nothing(compilations):
     assert jl.fit(X, y, l2=0.1, solver=jl.GradientDescent(1)).converged
     with pytest.warns(jl.ConvergenceWarning):  # a wild point takes one more kind of pass to judge
         jl.fit(X, y, l2=0.1, solver=jl.GradientDescent(2e3))
@@ -52,7 +52,7 @@ def test_a_rate_that_is_too_large_says_so_and_a_new_rate_compiles_nothing():
     [optax.lamb(0.05), optax.lbfgs(), optax.polyak_sgd(f_min=0.3)],
     ids=["lamb", "lbfgs", "polyak"],
 )
-def test_optax_matches_a_hand_written_loop(transformation):
+def test_optax_matches_a_hand_written_loop(transformation, compilations):
     def loss(params):
         return jl.loss(params, X, y, l2=0.01)
 

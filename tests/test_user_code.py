@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from problems import D, N, compilations, memory_maps, simulate
+from problems import D, N, memory_maps, simulate
 from scipy.special import expit
 
 import jaxlogit as jl
@@ -93,7 +93,7 @@ def test_a_changed_derivative_rule_or_callback():
         assert jl.minimize(distance, 0.0, solver=jl.GradientDescent(0.5)).params == target
 
 
-def test_new_functions_and_new_closed_over_arrays_compile_nothing():
+def test_new_functions_and_new_closed_over_arrays_compile_nothing(compilations):
     def solve(target):
         result = jl.minimize(lambda t: jnp.sum((t - target) ** 2), np.zeros(2))
         np.testing.assert_allclose(result.params, target, atol=1e-5)

@@ -75,6 +75,19 @@ def test_the_mean_of_a_sparse_column_hides_no_difference_from_another():
     assert ways.outcomes(cases.draw(1265)) == ["unsolvable"]
 
 
+@pytest.mark.parametrize("seed", [100423, 100530], ids=["wild-strata", "uneven-units-in-a-group"])
+def test_further_models_and_penalties_hide_no_gap(seed):
+    outcomes = ways.outcomes(cases.draw(seed))
+    assert "false" not in outcomes and "missed" not in outcomes
+
+
+def test_a_short_group_hides_no_gap_along_nearly_collinear_columns():
+    case = cases.draw(100004, "fit")
+    options = case.options(case.strengths[0])
+    result = quietly(jl.fit, case.X, case.y, **options)
+    assert judge(result, case.model, case.X, case.y, **options) == "solved"
+
+
 def test_one_class_of_a_stream_is_finished_in_float64():
     case = cases.draw(13, "stream", jl.OneVsAll(3), "l2")
     with mock.patch.object(finishing, "finish", wraps=finishing.finish) as finish:

@@ -18,7 +18,7 @@ import scipy.optimize
 import scipy.sparse
 import statsmodels.api as sm
 from jax.experimental.sparse import BCOO
-from problems import MODELS, D, K, N, compilations, lane, memory_maps, name, simulate
+from problems import MODELS, D, K, N, lane, memory_maps, name, simulate
 from scipy.special import expit
 from sklearn import metrics
 
@@ -286,7 +286,7 @@ def test_a_full_cache_gives_its_memory_maps_back(call, empty_caches, monkeypatch
     assert max(counts[3:]) < counts[2]
 
 
-def test_many_small_shapes_share_a_few_programs(empty_caches):
+def test_many_small_shapes_share_a_few_programs(compilations):
     def use(n, d):
         X, y = simulate(n=n, d=d)
         result = jl.fit(X, y, l2=0.01)
@@ -294,7 +294,7 @@ def test_many_small_shapes_share_a_few_programs(empty_caches):
         assert reference.true_gap(params, X, y, l2=0.01) <= reference.allowed_gap(n)
         np.testing.assert_allclose(p, expit(X @ params.coef + params.intercept), atol=1e-6)
         assert float(jl.nll(params, X, y)) == pytest.approx(reference.objective(params, X, y), 1e-5)
-        for metric in jl.metrics.__all__:
+        for metric in set(jl.metrics.__all__) & set(dir(metrics)):
             guess = (p > 0.5) * 1 if metric in ("accuracy_score", "confusion_matrix") else p
             found, expected = (getattr(m, metric)(y, guess) for m in (jl.metrics, metrics))
             np.testing.assert_allclose(found, expected, rtol=1e-5)
@@ -330,7 +330,7 @@ def test_steps_that_are_compiled_for_many_parameters(monkeypatch, l2):
 
 
 @pytest.mark.parametrize("n", [300, 513, 8192])
-def test_whole_newton_steps_serve_every_row_count(dtype, n):
+def test_whole_newton_steps_serve_every_row_count(dtype, n, compilations):
     X, y = simulate(n=n)
     rng = np.random.default_rng(n)
     options = {"weights": rng.integers(3, size=n), "offset": rng.normal(size=n) / 2}

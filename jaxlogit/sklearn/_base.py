@@ -3,10 +3,12 @@
 A prediction is one product, so it runs in NumPy, where no row count needs a compilation.
 """
 
+import copy
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse, special
+from sklearn import linear_model
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_array, compute_class_weight
 from sklearn.utils.extmath import safe_sparse_dot
@@ -14,6 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.basics.arguments import Bounds, Features, Labels, Numbers
 from jaxlogit.sklearn import _parameters
 
 
@@ -22,7 +25,10 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
     classes_: np.ndarray
     coef_: Any
     intercept_: np.ndarray
-
+    fit_intercept: bool
+    # For estimators that were pickled without them.
+    standardize: bool = False
+    bounds: Bounds | None = None
     # From 1.10, metadata routing sends weights unasked to scikit-learn's estimators, by this flag.
     _auto_request_sample_weight = True
 
@@ -54,7 +60,7 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         self.classes_ = classes
         return X, codes, weights
 
-    def decision_function(self, X: Any) -> np.ndarray:
+    def decision_function(self, X: Features) -> np.ndarray:
         """The logits: `(n,)`, of `classes_[1]`, or `(n, k)` for more than two classes."""
         check_is_fitted(self, "coef_")
         refuse_masked(X=X)
@@ -66,23 +72,50 @@ class LinearClassifier(ClassifierMixin, BaseEstimator):
         logits = self.decision_function(X)
         return np.column_stack([np.zeros_like(logits), logits]) if logits.ndim == 1 else logits
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: Features) -> np.ndarray:
         """The likeliest label of each row; on a tie, the first in `classes_`."""
         likeliest = self._class_logits(X).argmax(axis=1)
         return self.classes_[likeliest]
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Features) -> np.ndarray:
         """`(n, k)` probabilities, in the order of `classes_`."""
         return special.softmax(self._class_logits(X), axis=1)
 
-    def predict_log_proba(self, X: Any) -> np.ndarray:
+    def predict_log_proba(self, X: Features) -> np.ndarray:
         """The logarithm of `predict_proba`, finite even where that rounds to 0."""
         return special.log_softmax(self._class_logits(X), axis=1)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Features, y: Labels, sample_weight: Numbers | None = None) -> float:
         """The accuracy."""
         refuse_masked(y=y, sample_weight=sample_weight)
         return super().score(X, y, sample_weight)
+
+    def to_sklearn(self) -> linear_model.LogisticRegression:
+        """scikit-learn's own estimator with these coefficients, which predicts without JAX.
+
+        It has the same penalty, but a refit would know nothing of `standardize` or `bounds`.
+        """
+        check_is_fitted(self, "coef_")
+        (alpha, l1_ratio), model = self._fitted_penalty(), linear_model.LogisticRegression()
+        strength = (
+            {"alpha": alpha} if hasattr(model, "alpha") else {"C": 1 / alpha if alpha else np.inf}
+        )
+        model.set_params(
+            l1_ratio=l1_ratio,
+            solver="saga" if l1_ratio else "lbfgs",
+            fit_intercept=self.fit_intercept,
+            class_weight=self.class_weight,
+            **strength,
+        )
+        for name in ("classes_", "coef_", "intercept_", "n_features_in_", "feature_names_in_"):
+            if hasattr(self, name):
+                setattr(model, name, copy.deepcopy(getattr(self, name)))
+        model.n_iter_ = np.max(self.n_iter_).reshape(1)
+        return model
+
+    def _fitted_penalty(self) -> tuple[float, float]:
+        """`alpha` and `l1_ratio`."""
+        raise NotImplementedError
 
     def sparsify(self) -> Self:
         """Store `coef_` as a SciPy sparse array."""

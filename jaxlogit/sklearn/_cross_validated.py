@@ -14,8 +14,10 @@ from sklearn.utils.metadata_routing import (
 )
 
 from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.basics.arguments import Bounds, Features, Labels, Numbers
 from jaxlogit.sklearn import _parameters
 from jaxlogit.sklearn._base import LinearClassifier, row_weights
+from jaxlogit.sklearn._parameters import ClassWeight, Folds, Scoring, Seed
 from jaxlogit.sklearn._problem import Problem
 from jaxlogit.sklearn._scoring import fold_models, held_out_scores
 
@@ -41,6 +43,10 @@ class LogisticRegressionCV(LinearClassifier):
         Cs_, alphas_, l1_ratios_: The grid.
         scores_, n_iter_: `(folds, l1_ratios, grid)`.
         coefs_paths_: `(folds, l1_ratios, grid, classes, features + 1)`, intercept last.
+
+    >>> X, y = np.linspace(0, 1, 30)[:, None], ["no"] * 15 + ["yes"] * 15
+    >>> LogisticRegressionCV(Cs=[1.0, 10.0], cv=3).fit(X, y).predict([[0.1], [0.9]]).tolist()
+    ['no', 'yes']
     """
 
     # `score` only hands its weights on, so it is for the scorer to request them.
@@ -49,25 +55,28 @@ class LogisticRegressionCV(LinearClassifier):
     def __init__(
         self,
         *,
-        Cs: Any = 10,
-        alphas: Any = 10,
-        l1_ratios: Any = None,
+        Cs: int | Numbers = 10,
+        alphas: int | Numbers = 10,
+        l1_ratios: Numbers | None = None,
         fit_intercept: bool = True,
-        cv: Any = None,
+        cv: Folds = None,
         dual: bool = False,
         penalty: str = "deprecated",
-        scoring: Any = None,
+        scoring: Scoring = None,
         solver: str = "lbfgs",
         tol: float = 1e-4,
         max_iter: int = 100,
-        class_weight: Any = None,
+        class_weight: ClassWeight = None,
         n_jobs: int | None = None,
         verbose: int = 0,
         refit: bool = True,
         intercept_scaling: float = 1.0,
-        random_state: Any = None,
+        random_state: Seed = None,
         use_legacy_attributes: bool | None = None,
+        standardize: bool = False,
+        bounds: Bounds | None = None,
     ) -> None:
+        self.standardize, self.bounds = standardize, bounds
         self.penalty, self.Cs, self.alphas, self.l1_ratios = penalty, Cs, alphas, l1_ratios
         self.cv, self.scoring, self.refit = cv, scoring, refit
         self.fit_intercept, self.class_weight = fit_intercept, class_weight
@@ -76,7 +85,9 @@ class LogisticRegressionCV(LinearClassifier):
         self.solver, self.dual, self.intercept_scaling = solver, dual, intercept_scaling
         self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+    def fit(
+        self, X: Features, y: Labels, sample_weight: Numbers | None = None, **params: Any
+    ) -> Self:
         """Under metadata routing, `params` (such as `groups`) go to the splitter and the scorer."""
         refuse_masked(**params)
         _raise_for_params(params, self, "fit")
@@ -85,7 +96,7 @@ class LogisticRegressionCV(LinearClassifier):
         self.Cs_, self.alphas_ = _parameters.grid(self.Cs, self.alphas)
         ratios = _parameters.given(self.l1_ratios, None)
         self.l1_ratios_ = _parameters.l1_shares(ratios, "l1_ratios", self.penalty, 1)
-        X, codes, weights = self._training_data(X, y, sample_weight)
+        matrix, codes, weights = self._training_data(X, y, sample_weight)
         if self.class_weight is not None and not _BEFORE_1_10:
             params["sample_weight"] = weights
         elif sample_weight is not None:
@@ -94,14 +105,14 @@ class LogisticRegressionCV(LinearClassifier):
         y = self.classes_[codes]
         splitter = check_cv(self.cv, y, classifier=True)
 
-        problem, paths, scores = Problem(self, X, codes, weights), [], []
-        for train, test in splitter.split(X, y, **for_splitter):
+        problem, paths, scores = Problem(self, matrix, codes, weights), [], []
+        for train, test in splitter.split(matrix, y, **for_splitter):
             # As weights on the one X, folds of any size share its compiled passes.
             times_drawn = np.bincount(np.arange(len(codes))[train], minlength=len(codes))
             for ratio in self.l1_ratios_:
                 paths.append(problem.solve(weights * times_drawn, self.alphas_, ratio))
                 models = fold_models(self, paths[-1], ratio)
-                scores.append(held_out_scores(self._scoring, models, X, y, test, for_scorer))
+                scores.append(held_out_scores(self._scoring, models, matrix, y, test, for_scorer))
         if not paths:
             raise ValueError("`cv` gave no folds. If it is a generator, pass `list(cv)`.")
 
@@ -123,12 +134,18 @@ class LogisticRegressionCV(LinearClassifier):
             coef, intercept = coefs[chosen].mean(axis=0), intercepts[chosen].mean(axis=0)
         self.C_: Any = float(self.Cs_[index].mean())
         self.alpha_: Any = float(self.alphas_[index].mean())
-        self.coef_, self.intercept_ = coef.astype(X.dtype, order="C"), intercept.astype(X.dtype)
+        self.coef_, self.intercept_ = (
+            coef.astype(matrix.dtype, order="C"),
+            intercept.astype(matrix.dtype),
+        )
 
         legacy = _parameters.given(self.use_legacy_attributes, None)
         if _BEFORE_1_10 if legacy is None else legacy:
             self._use_legacy_shapes(has_ratios=ratios is not None)
         return self
+
+    def _fitted_penalty(self) -> tuple[float, float]:
+        return float(np.ravel(self.alpha_)[0]), float(np.ravel(self.l1_ratio_)[0])
 
     def _choose(self) -> tuple[np.ndarray, np.ndarray]:
         """Indices into `l1_ratios_` and the grid: one pair, or without `refit` one a fold."""
@@ -163,7 +180,9 @@ class LogisticRegressionCV(LinearClassifier):
     def _scoring(self) -> Any:
         return _parameters.given(self.scoring, None) or "accuracy"
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> float:
+    def score(
+        self, X: Features, y: Labels, sample_weight: Numbers | None = None, **params: Any
+    ) -> float:
         """The score by `scoring`."""
         refuse_masked(y=y, sample_weight=sample_weight, **params)
         _raise_for_params(params, self, "score")

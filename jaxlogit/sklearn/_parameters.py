@@ -1,14 +1,23 @@
 """What scikit-learn's parameters, of 1.9 and of 1.10, mean to `jaxlogit.fit`."""
 
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
 from sklearn.utils import check_scalar
 
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.stopping.certificate import default_tol
+
+ClassWeight: TypeAlias = Literal["balanced"] | Mapping[Any, float] | None
+Seed: TypeAlias = int | np.random.RandomState | None
+Scoring: TypeAlias = str | Callable[..., float] | None
+Folds: TypeAlias = (
+    int | BaseCrossValidator | BaseShuffleSplit | Iterable[tuple[np.ndarray, np.ndarray]] | None
+)
 
 _SOLVERS = (
     "auto", "lbfgs", "liblinear", "newton-cd", "newton-cd-gram", "newton-cg", "newton-cholesky",
@@ -17,8 +26,11 @@ _SOLVERS = (
 _DEFAULT_TOL = 1e-4
 _DEFAULT_MAX_ITER = 100
 _DEFAULT_GRID_SIZE = 10
+"""These three are scikit-learn's."""
 _AMPLE_ITERATIONS = 2000
+"""The default of `jaxlogit.fit`."""
 _LEAST_GAP = 1e-20
+"""A smaller one is lost in the rounding of float64's gradients."""
 
 
 def given(value: Any, default: Any) -> Any:

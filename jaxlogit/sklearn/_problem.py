@@ -43,6 +43,8 @@ class Problem:
         self.options: dict[str, Any] = {
             "model": jl.Binary() if self.binary else jl.Softmax(k),
             "fit_intercept": estimator.fit_intercept,
+            "standardize": estimator.standardize,
+            "bounds": estimator.bounds,
             "tol": _parameters.allowed_gap(estimator.tol, len(codes)),
             "max_iter": _parameters.iteration_limit(estimator.max_iter),
         }

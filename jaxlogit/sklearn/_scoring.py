@@ -11,7 +11,15 @@ from sklearn.utils import _safe_indexing
 from jaxlogit.sklearn._problem import Solution
 from jaxlogit.sklearn._single import LogisticRegression
 
-_SHARED_PARAMETERS = ("fit_intercept", "class_weight", "solver", "tol", "max_iter")
+_SHARED_PARAMETERS = (
+    "fit_intercept",
+    "class_weight",
+    "solver",
+    "tol",
+    "max_iter",
+    "standardize",
+    "bounds",
+)
 
 
 def _fold_scorer(scoring: Any, classes: np.ndarray, keywords: dict[str, Any]) -> Any:

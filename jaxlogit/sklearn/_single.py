@@ -1,11 +1,13 @@
 """The estimator for one penalty."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
+from jaxlogit._src.basics.arguments import Bounds, Features, Labels, Numbers
 from jaxlogit.sklearn import _parameters
 from jaxlogit.sklearn._base import LinearClassifier, dense
+from jaxlogit.sklearn._parameters import ClassWeight, Seed
 from jaxlogit.sklearn._problem import Problem, Solution
 
 
@@ -23,6 +25,7 @@ class LogisticRegression(LinearClassifier):
         tol: Never loosens the fit. Under x64, a value below 1e-4 tightens it.
         max_iter: Below 100, the most iterations. From 100 on, at least 2,000 are allowed.
         warm_start: Start from the last fit, if its shape is the same.
+        standardize, bounds: As in `jaxlogit.fit`. scikit-learn has neither.
         solver, dual, intercept_scaling, random_state, verbose, n_jobs: Accepted, with no effect.
 
     Attributes:
@@ -45,30 +48,37 @@ class LogisticRegression(LinearClassifier):
         tol: float = 1e-4,
         fit_intercept: bool = True,
         intercept_scaling: float = 1,
-        class_weight: Any = None,
-        random_state: Any = None,
+        class_weight: ClassWeight = None,
+        random_state: Seed = None,
         solver: str = "lbfgs",
         max_iter: int = 100,
         verbose: int = 0,
         warm_start: bool = False,
         n_jobs: int | None = None,
+        standardize: bool = False,
+        bounds: Bounds | None = None,
     ) -> None:
+        self.standardize, self.bounds = standardize, bounds
         self.penalty, self.C, self.alpha, self.l1_ratio = penalty, C, alpha, l1_ratio
         self.fit_intercept, self.class_weight = fit_intercept, class_weight
         self.tol, self.max_iter, self.warm_start = tol, max_iter, warm_start
         self.solver, self.dual, self.intercept_scaling = solver, dual, intercept_scaling
         self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Features, y: Labels, sample_weight: Numbers | None = None) -> Self:
         """Fit to a dense or sparse `X` and labels of any kind."""
         alpha = _parameters.strength(self.C, self.alpha, self.penalty)
         l1_ratio = float(_parameters.l1_shares(self.l1_ratio, "l1_ratio", self.penalty, 0))
-        X, codes, weights = self._training_data(X, y, sample_weight)
-        found = Problem(self, X, codes, weights).solve(weights, alpha, l1_ratio, self._start())
-        self.coef_ = found.coef.astype(X.dtype, order="C")
-        self.intercept_ = found.intercept.astype(X.dtype)
+        matrix, codes, weights = self._training_data(X, y, sample_weight)
+        found = Problem(self, matrix, codes, weights).solve(weights, alpha, l1_ratio, self._start())
+        self.coef_ = found.coef.astype(matrix.dtype, order="C")
+        self.intercept_ = found.intercept.astype(matrix.dtype)
         self.n_iter_ = found.n_iter.reshape(1)
         return self
+
+    def _fitted_penalty(self) -> tuple[float, float]:
+        l1_ratio = _parameters.l1_shares(self.l1_ratio, "l1_ratio", self.penalty, 0)
+        return _parameters.strength(self.C, self.alpha, self.penalty), float(l1_ratio)
 
     def _start(self) -> Solution | None:
         k = len(self.classes_)

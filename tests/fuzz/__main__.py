@@ -10,15 +10,16 @@ from collections import Counter, defaultdict
 
 from tqdm import tqdm
 
-from fuzz.cases import WAYS, draw
+from fuzz.cases import FURTHER_SEEDS, WAYS, draw
 from fuzz.ways import tally_seed
 
 KINDS = ["solved", "missed", "false", "unsolvable", "separated"]
+SEEDS = [*range(6800), *range(FURTHER_SEEDS, FURTHER_SEEDS + 1000)]
 
 
 def programs_needed(seed):
     case = draw(seed)
-    return case.X.shape, str(case.model), case.way, case.penalty
+    return case.X.shape, str(case.model), case.strata is None, case.way, case.penalty
 
 
 def share_solved(found):
@@ -28,12 +29,13 @@ def share_solved(found):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs=2, default=(0, 6800), metavar=("FIRST", "END"))
+    parser.add_argument("--seeds", type=int, nargs=2, metavar=("FIRST", "END"))
     parser.add_argument("--ways", nargs="+", default=WAYS, choices=sorted(set(WAYS)))
     arguments = parser.parse_args()
 
     # In the order drawn, the cases would need more programs than the library keeps.
-    seeds = [seed for seed in range(*arguments.seeds) if draw(seed).way in arguments.ways]
+    every = range(*arguments.seeds) if arguments.seeds else SEEDS
+    seeds = [seed for seed in every if draw(seed).way in arguments.ways]
     seeds.sort(key=programs_needed)
     by_way = defaultdict(Counter)
     with multiprocessing.get_context("spawn").Pool() as pool:

@@ -34,6 +34,9 @@ class Problem:
         coef = np.asarray(coef, float).reshape(-1, self.k)
         return np.r_[(np.asarray(intercept, float) + self.middle @ coef)[None], coef]
 
+    def start(self):
+        return np.zeros(self.l2.shape)
+
     def in_float32(self, theta):
         intercept = theta[0] - self.middle @ theta[1:]
         intercept -= intercept.mean() * (self.k > 1)
@@ -68,17 +71,22 @@ class Problem:
         centring = np.where(np.eye(self.k) > 0, others[:, None], -p[:, None])
         return np.where(self.y > 0, -others, p), np.sqrt(p)[:, :, None] * centring
 
-    def _candidates(self, theta):
+    def _gradient_and_root(self, theta):
+        """Of all but the elastic net."""
         slopes, roots = self._slopes_and_roots(theta)
-        gradient = self.A.T @ (self.w[:, None] * slopes) + self.l2 * theta
+        root = np.sqrt(self.w)[:, None, None, None] * self.A[:, None, :, None] * roots[:, :, None]
+        return self.A.T @ (self.w[:, None] * slopes), root.reshape(-1, theta.size)
+
+    def _candidates(self, theta):
+        gradient, root = self._gradient_and_root(theta)
+        gradient = gradient + self.l2 * theta
         sign = np.where(theta != 0, np.sign(theta), -np.sign(gradient))
         gradient += self.l1 * sign
         low = np.where((self.l1 > 0) & (sign >= 0), np.maximum(self.lower, 0), self.lower)
         high = np.where((self.l1 > 0) & (sign <= 0), np.minimum(self.upper, 0), self.upper)
         held = ((theta <= low) & (gradient >= 0)) | ((theta >= high) & (gradient <= 0))
         # A QR decomposition keeps the directions that forming the Hessian would lose.
-        root = np.sqrt(self.w)[:, None, None, None] * self.A[:, None, :, None] * roots[:, :, None]
-        root = np.r_[root.reshape(-1, theta.size), np.diag(np.sqrt(self.l2.ravel()))]
+        root = np.r_[root, np.diag(np.sqrt(self.l2.ravel()))]
         root = np.linalg.qr(root, mode="r")
         for damping in (1e-13, 1e-6):
             free = ~held
@@ -143,9 +151,11 @@ class Problem:
 
 def problems_of(model, X, y, params, **options):
     """Each with the fit's own `theta`. `OneVsAll` has one a class."""
+    from fuzz.pieces import problem_of
+
     coef, intercept = np.asarray(params.coef), np.asarray(params.intercept)
     if not isinstance(model, jl.OneVsAll):
-        problem = Problem(model, X, y, **options)
+        problem = problem_of(model, X, y, **options)
         return [(problem, problem.theta(coef, intercept))]
     problems = [Problem(jl.Binary(), X, y == c, **options) for c in range(model.k)]
     return [(p, p.theta(coef[:, c], intercept[c])) for c, p in enumerate(problems)]
@@ -161,7 +171,9 @@ def judge(result, model, X, y, **options):
     if any(problem.is_separated() for problem, _ in problems):
         return "separated"
     for problem, theta in problems:
-        theta, least = problem.descend(min([theta, 0 * theta], key=problem.value))
+        theta, least = problem.descend(
+            min([theta, problem.start()], key=lambda t: np.nan_to_num(problem.value(t), nan=np.inf))
+        )
         if not problem.value(problem.in_float32(theta)) - least <= problem.tol:
             return "unsolvable"
     return "missed"

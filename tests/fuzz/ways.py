@@ -48,7 +48,8 @@ def _path(case):
 
 
 def _folds(case):
-    folds, grid = np.arange(len(case.y)) % _FOLDS, case.strengths[:2]
+    units = np.arange(len(case.y)) if case.strata is None else case.strata
+    folds, grid = units % _FOLDS, case.strengths[:2]
     options = {"model": case.model, "weights": case.weights, **case.options(grid)}
     fits = _in_numpy(jl.cross_validate(case.X, case.y, folds=folds, **options).fits)
     return [
@@ -62,21 +63,26 @@ def _bootstrap(case):
     key, strength = jax.random.key(case.seed), case.strengths[0]
     options = {"model": case.model, "weights": case.weights, **case.options(strength)}
     fits = _in_numpy(jl.bootstrap(key, case.X, case.y, n_resamples=_RESAMPLES, **options))
-    counts = np.asarray(jl.bootstrap_weights(key, len(case.y), n_resamples=_RESAMPLES))
+    counts = np.asarray(
+        jl.bootstrap_weights(key, len(case.y), n_resamples=_RESAMPLES, clusters=case.strata)
+    )
     return [(fits[i], _weights(case) * row, strength) for i, row in enumerate(counts)]
 
 
 @cache
-def _mapped(model, bounds):
+def _mapped(model, bounds, strata):
     def one(X, y, weights, penalties):
-        return jl.fit(X, y, model=model, weights=weights, bounds=bounds, **penalties)
+        return jl.fit(X, y, model=model, weights=weights, bounds=bounds, strata=strata, **penalties)
 
     return jax.jit(jax.vmap(one, (None, None, None, 0)))
 
 
 def _vmap(case):
     options = case.options(case.strengths)
-    fit = _mapped(case.model, options.pop("bounds", None))
+    strata = tuple(options.pop("strata", ())) or None
+    fit = _mapped(case.model, options.pop("bounds", None), strata)
+    if "penalty" in options:
+        options["penalty"] = jax.tree.map(lambda *leaves: np.stack(leaves), *options["penalty"])
     fits = _in_numpy(fit(case.X, case.y, _weights(case), options))
     return [(fits[i], case.weights, strength) for i, strength in enumerate(case.strengths)]
 

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.basics.arguments import Features, Frame, Numbers
 from jaxlogit._src.design.factors import NO_LEVEL, FactorTable
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import conversion, frames
@@ -35,24 +36,25 @@ class CategoricalMatrix(FactorTable):
     [[0.5, 0.0, 0.0, 1.0], [1.5, 0.0, 0.0, 0.0]]
     """
 
-    def __init__(self, dense: Any, codes: Any, levels: Sequence[int]) -> None:
+    def __init__(self, dense: Features | None, codes: Numbers, levels: Sequence[int]) -> None:
         frames.check_rows_aligned(dense=dense, codes=codes)
         levels = _level_counts(levels)
-        codes = _checked_codes(codes, levels)
-        if dense is None:
-            dense = np.zeros((len(codes), 0), np.float32)
-        given, dense = dense, conversion.numeric(dense, "dense")
-        if dense.ndim != 2 or len(dense) != len(codes):
+        indices = _checked_codes(codes, levels)
+        rows = len(indices)
+        cells = (
+            np.zeros((rows, 0), np.float32) if dense is None else conversion.numeric(dense, "dense")
+        )
+        if cells.ndim != 2 or len(cells) != rows:
             raise ValueError(
-                f"`dense` must be (rows, columns), with the {len(codes)} rows of `codes`, but its "
-                f"shape is {dense.shape}. Use `dense.reshape(-1, 1)` for one column."
+                f"`dense` must be (rows, columns), with the {rows} rows of `codes`, but its "
+                f"shape is {cells.shape}. Use `dense.reshape(-1, 1)` for one column."
             )
-        super().__init__(dense, codes, levels, None, frames.row_index(given))
+        super().__init__(cells, indices, levels, None, frames.row_index(dense))
 
     @classmethod
     def from_frame(
         cls,
-        frame: Any,
+        frame: Frame,
         *,
         columns: Sequence[str] | None = None,
         unseen: Literal["raise", "ignore"] = "raise",
@@ -206,11 +208,18 @@ def _grouped(
 
 def _renumbered(factor: Factor, name: str, known: list[str], unseen: str) -> Factor:
     """With its columns' names as labels, and in the order of the `known` ones if there are any."""
-    columns = [f"{name}[{label}]" for label in factor.labels]
     if not known:
-        return Factor(factor.codes, columns)
+        return Factor(factor.codes, [f"{name}[{label}]" for label in factor.labels])
     place = {column: index for index, column in enumerate(known)}
-    codes = np.array([place.get(column, NO_LEVEL) for column in columns], np.int32)[factor.codes]
+
+    def code(label: Any) -> int:
+        # A column of whole numbers turns into floats wherever one of them was missing.
+        whole = isinstance(label, int | float) and label % 1 == 0
+        spellings = [label, int(label), float(label)] if whole else [label]
+        columns = (f"{name}[{spelling}]" for spelling in spellings)
+        return next((place[column] for column in columns if column in place), NO_LEVEL)
+
+    codes = np.array(list(map(code, factor.labels)), np.int32)[factor.codes]
     if unseen == "raise" and (new := codes == NO_LEVEL).any():
         raise ValueError(
             f"Column {name!r} has the level {factor.labels[factor.codes[new.argmax()]]!r} at row "

@@ -13,6 +13,7 @@ from jaxlogit._src.host.conversion import matrix, numeric
 from jaxlogit._src.host.frames import drop_labels
 
 _MAX_ENTRIES = 2**31
+"""8 GiB in float32, and the most that a 32-bit index reaches."""
 # The program holds an index for each column and a step for each degree, however few the rows.
 _MAX_COLUMNS = 10_000_000
 _MAX_DEGREE = 100
@@ -22,8 +23,12 @@ def polynomial_features(X: ArrayLike, degree: int) -> Array:
     """Every product of 1 to `degree` columns of `X`, as floats, without a constant column.
 
     Columns come by degree, and as `x1^2, x1*x2, x2^2` within one: `comb(d + degree, d) - 1` in
-    all. `degree` is static, and at most 100. An output of more than 10 million columns or 2^31
-    entries (8 GiB in float32) is refused before anything is allocated.
+    all. An output of more than 10 million columns or 2^31 entries (8 GiB in float32) is refused
+    before anything is allocated.
+
+    Args:
+        X: `(n, d)`, and dense.
+        degree: From 1 to 100. It sets the output's shape, so it is static.
 
     >>> polynomial_features([[2, 3]], 2).tolist()
     [[2.0, 3.0, 4.0, 6.0, 9.0]]

@@ -4,46 +4,65 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.api.strata import check_informative, stratified
+from jaxlogit._src.basics.arguments import (
+    Bounds,
+    ClassWeight,
+    Features,
+    Labels,
+    Numbers,
+    PyTree,
+    Transformation,
+)
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import running
-from jaxlogit._src.execution.programs import LARGE
 from jaxlogit._src.execution.running import is_concrete, is_plain, platform_of, primals
-from jaxlogit._src.host import conversion, naming, options, reporting, stalls
+from jaxlogit._src.host import conversion, frames, naming, options, own_pieces, reporting, stalls
 from jaxlogit._src.host.combinations import check_combination
 from jaxlogit._src.host.progress import ProgressBar, require_tqdm
 from jaxlogit._src.optimum.implicit import with_derivatives
 from jaxlogit._src.optimum.solving import Causes, Controls, solve
+from jaxlogit._src.optimum.unrolling import with_unrolled_derivatives
+from jaxlogit._src.pieces.conditional import Conditional
 from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.solvers.base import Solver
 
 T = TypeVar("T")
 
 
 def fit(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
     model: Model | None = None,
-    l2: Any = 0.0,
-    l1: Any = None,
-    weights: Any = None,
-    offset: Any = None,
+    l2: Numbers = 0.0,
+    l1: Numbers | None = None,
+    penalty: Penalty | None = None,
+    weights: Numbers | None = None,
+    class_weight: ClassWeight | None = None,
+    offset: Numbers | None = None,
+    strata: Labels | None = None,
     fit_intercept: bool = True,
     standardize: bool = False,
-    bounds: Any = None,
+    bounds: Bounds | None = None,
     firth: bool = False,
     init: Params | None = None,
-    solver: Any = None,
-    tol: Any = None,
+    solver: Solver | Transformation | None = None,
+    tol: Numbers | None = None,
     max_iter: int | None = None,
-    history: bool | Callable[[Params], Any] = False,
+    derivative: Literal["implicit", "unrolled"] = "implicit",
+    history: bool | Callable[[Params], PyTree] = False,
     progress: bool = False,
 ) -> Result:
-    """Minimize `sum(w * nll_i) / sum(w) + sum(l2 * coef**2) / 2 + sum(l1 * |coef|)`.
+    """Minimize the mean loss of a linear model, plus its penalties.
+
+        J = sum(w * loss) / sum(w) + sum(l2 * coef**2) / 2 + sum(l1 * |coef|) + penalty.value(coef)
 
     It composes with `jit`, `vmap` and `grad`. Called on concrete arrays, it raises on bad input
     and warns if the problem was not solved; under a transformation, read `result.status`.
@@ -51,10 +70,14 @@ def fit(
     Args:
         X: `(n, d)` features, in any units, with no column for the intercept.
         y: Labels, as `model` describes them.
-        model: `Binary()` (the default), `Softmax(k)`, `OneVsAll(k)` or `Linear()`.
+        model: `Binary()` (the default), `Softmax(k)`, `OneVsAll(k)` or any other `Model`.
         l2, l1: Penalties, each a scalar or one value a feature. The intercept has none.
-        weights: One a row. A weight of 2 equals a repeated row, and 0 a dropped one.
+        penalty: A further one, such as a `GroupLasso`.
+        weights: One a row. A weight of 2 equals a repeated row. A row of weight 0 is dropped, and
+            may hold anything.
+        class_weight: A factor on the weights of each class, or "balanced" for equal totals.
         offset: Added to the logits: `(n,)`, or `(n, k)` for `k` classes.
+        strata: A label for each row, for the exact conditional logit. It has no intercept.
         fit_intercept: If false, the intercept is 0.
         standardize: Penalize as if every column had unit variance, as glmnet does. The
             parameters are still in the original units.
@@ -66,6 +89,8 @@ def fit(
         tol: How far above its minimum the objective may end. The default is
             `min(1e-6, 0.005 / n)`, or 1e-10 under x64. Zero runs exactly `max_iter` steps.
         max_iter: The most iterations. The default depends on the solver.
+        derivative: "implicit" differentiates the optimum. "unrolled" differentiates the steps
+            of `GradientDescent` or optax, and so also `init` and their rates.
         history: True records the objective at each iteration; a function records
             `history(params)`.
         progress: Show a progress bar, which needs tqdm.
@@ -75,10 +100,12 @@ def fit(
     (True, 0.693)
     """
     settings, inputs, controls = prepare(**locals())
-    if not is_concrete(inputs) and is_plain(values := primals((inputs, controls))):
+    traced = not (is_concrete(settings, inputs) or settings.unrolled)
+    if traced and is_plain(values := primals((settings, inputs, controls))):
         # Under an eager `grad`, only the derivative has to be traced.
-        result, causes = run(fit_once, settings, *values)
-        result = LARGE.call(with_derivatives, replace(settings, history=False), result, inputs)
+        result, causes = run(fit_once, *values)
+        silent = replace(settings, history=False)
+        result = running.run(with_derivatives, silent, result, causes, inputs, host=False)
     else:
         result, causes = run(fit_once, settings, inputs, controls)
     report(settings, inputs, controls, result, causes, conversion.column_names(X))
@@ -93,19 +120,27 @@ def prepare(
     for name in keywords.keys() - defaults.keys():
         raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {list(defaults)}.")
     given = SimpleNamespace(**defaults | keywords)
-    model, intercept = conversion.check_model(given.model), bool(given.fit_intercept)
+    model = own_pieces.checked_model(conversion.check_model(given.model))
+    intercept = bool(given.fit_intercept) and given.strata is None
     numbers = {name: getattr(given, name) for name in ("weights", "offset", "l2", "l1", "bounds")}
     init = None if given.init is None else conversion.parameters(given.init, "init")[0]
     naming.check_columns(at or init, X, "params" if at else "init")
-    inputs = conversion.gather(model, conversion.matrix(X), y, params=at or init, **numbers)
-    d = inputs.X.shape[1]
+    naming.check_penalties(X, given.penalty, at or init)
+    matrix = conversion.matrix(X, weights=given.weights)
+    n, d = matrix.shape
+    penalty = own_pieces.checked_penalty(given.penalty, (d, *model.logit_shape))
+    inputs = conversion.gather(model, matrix, y, penalty=penalty, params=at or init, **numbers)
+    frames.check_rows_aligned(X=X, y=y, strata=given.strata)
+    model = stratified(model, given.strata, n, inputs.y, inputs.weights)
+    if isinstance(model, Conditional):
+        check_informative(model, inputs.y)
+    inputs = inputs._replace(class_weight=options.class_factors(given.class_weight, model))
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
-    classes = model.logit_shape if model.coupled else ()
+    classes = model.logit_shape if model.coupled or given.penalty else ()
     solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
     if given.progress:
         require_tqdm()
-    check_combination(model, inputs, solver, bool(given.firth))
     settings = Settings(
         model,
         intercept,
@@ -116,7 +151,10 @@ def prepare(
         options.history_option(given.history, naming.of_data(X, y)),
         bool(given.progress),
         own_units=solver is not None and solver.has_learning_rate,
+        unrolled=options.is_unrolled(given.derivative, solver),
+        balanced=isinstance(given.class_weight, str),
     )
+    check_combination(settings, inputs, solver)
     tol = None if given.tol is None else options.amount(given.tol, "tol")
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol)
 
@@ -125,12 +163,12 @@ def _starting_point(init: Params | None, model: Model, d: int) -> Params | None:
     if init is None:
         return None
     shape = (d, *model.logit_shape)
-    if init.coef.shape != shape:
+    if init.coef.shape != shape or init.intercept.shape != model.intercept_shape:
         raise ValueError(
             f"`init.coef` has shape {init.coef.shape}, but this problem needs {shape}. "
             "Start from a fit of the same columns and classes, or leave `init=None`."
         )
-    return Params(init.coef, init.intercept, model)
+    return Params(init.coef, init.intercept, model.reported)
 
 
 def fit_once(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Causes]:
@@ -141,7 +179,10 @@ def fit_once(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Re
     )
     if bar:
         bar.close(result.n_iter)
-    return with_derivatives(settings, result, inputs if settings.own_units else staged), causes
+    if settings.unrolled:
+        return with_unrolled_derivatives(settings, result, causes, staged, controls), causes
+    inputs = inputs if settings.own_units else staged
+    return with_derivatives(settings, result, causes, inputs), causes
 
 
 def run(
@@ -176,7 +217,7 @@ def report(
     """
     if not is_concrete(result.status) or (status := int(result.status)) == Status.CONVERGED:
         return
-    inputs, result = primals((inputs, result))
+    settings, inputs, result = primals((settings, inputs, result))
     if status == Status.INVALID_INPUT:
         reporting.raise_invalid(settings.model, inputs, names)
     elif status == Status.SEPARATED:
@@ -186,6 +227,5 @@ def report(
     elif controls.tol is None or controls.tol > 0 or status == Status.DIVERGED:
         measure, cause = "the gap to the optimum", ""
         if status == Status.STALLED:
-            rows, ranges = (inputs, None) if sample is None else (sample, inputs.X)
-            cause = stalls.explain(rows.X, rows.weights, result.params.coef, names, ranges)
+            cause = stalls.explain(settings.model, inputs, result.params.coef, names, sample)
         reporting.warn_unless_converged(result, causes.rose, measure, settings.own_units, cause)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src.basics.arguments import Labels
 from jaxlogit._src.host.warn import warn
 
 
@@ -42,11 +43,12 @@ def _vector(values: Any, name: str) -> np.ndarray:
 
 
 def encode_labels(
-    y: Any, *, classes: Any = None, sort: bool | None = None
+    y: Labels, *, classes: Labels | None = None, sort: bool | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Number labels of any kind: returns `(codes, classes)`, with `classes[codes] == y`.
 
     Args:
+        y: One label a row, none of them missing.
         classes: Those of the training set, so that a test set that lacks some gets the same codes.
         sort: False numbers `classes` in the order given, and True in sorted order. The default
             sorts too, and warns if that changes the order given.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.basics.arguments import Features, Numbers
 from jaxlogit._src.basics.arrays import divide, epsilon
 from jaxlogit._src.basics.factorizations import thin_svd
 from jaxlogit._src.basics.models import Linear
@@ -18,7 +19,9 @@ from jaxlogit._src.host import conversion, diagnosis, naming
 from jaxlogit._src.problem.inputs import Inputs, floats
 
 
-def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Params:
+def normal_equation(
+    X: Features, y: Numbers, *, l2: Numbers = 0.0, weights: Numbers | None = None
+) -> Params:
     """The `Linear()` parameters that solve `(X'WX + diag(l2)) coef = X'Wy`, for centred X and y.
 
     The intercept is not penalized. The system is solved by a singular value decomposition of the
@@ -26,11 +29,19 @@ def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Pa
     it returns the shortest on columns of unit variance, so duplicated features share equally.
     Invalid input raises, or gives NaN under a transformation.
 
+    Args:
+        X: `(n, d)` dense features.
+        y: `(n,)` real outcomes.
+        l2: A scalar, or one value a feature.
+        weights: One a row. `W` holds each row's share of their sum.
+
     >>> params = normal_equation([[0.0], [1.0], [2.0]], [1.0, 3.0, 5.0])
     >>> [round(value, 4) for value in params.to_vector().tolist()]
     [1.0, 2.0]
     """
-    inputs = conversion.gather(Linear(), conversion.matrix(X), y, weights=weights, l2=l2)
+    inputs = conversion.gather(
+        Linear(), conversion.matrix(X, weights=weights), y, weights=weights, l2=l2
+    )
     conversion.require_dense(inputs.X, "`normal_equation`", "Use `fit` with `model=Linear()`.")
     params, valid = SMALL.call(_checked_solution, inputs)
     if is_concrete(valid, inputs) and not valid:
@@ -44,7 +55,7 @@ def normal_equation(X: Any, y: Any, *, l2: Any = 0.0, weights: Any = None) -> Pa
 
 
 def _checked_solution(inputs: Inputs) -> tuple[Params, Array]:
-    inputs = floats(inputs)
+    inputs = floats(inputs.cleaned(Linear()))
     rows, tally = inputs.tallied(Linear())
     params = _solve(inputs, rows.weights)
     valid = tally.valid & jnp.isfinite(params.to_vector()).all()
@@ -66,6 +77,7 @@ def _solve(inputs: Inputs, shares: Array) -> Params:
     scale = divide(1, jnp.sqrt(jnp.sum(fixed_rows**2, axis=0) + fixed_l2))
     system = jnp.concatenate([fixed_rows, jnp.diag(jnp.sqrt(fixed_l2))]) * scale
     left, singular, right = thin_svd(system)
+    # The decomposition's own rounding leaves singular values of a few epsilons.
     kept = jnp.where(singular > 16 * epsilon() * singular.max(initial=0), singular, 0)
     factor = scale[:, None] * right.T * divide(1, kept)
 

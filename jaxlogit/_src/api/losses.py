@@ -1,5 +1,6 @@
 """The objective as pure functions of the parameters."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -7,43 +8,63 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.api.prediction import from_logits
+from jaxlogit._src.api.prediction import each_model, from_logits
+from jaxlogit._src.api.strata import stratified
+from jaxlogit._src.basics.arguments import Features, Labels, Numbers
+from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.host import conversion, diagnosis, naming
+from jaxlogit._src.host import conversion, diagnosis, frames, naming, own_pieces
 from jaxlogit._src.problem.inputs import Inputs
-from jaxlogit._src.problem.objective import Rows, add_offset
 from jaxlogit._src.problem.penalties import ElasticNet
+from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_losses
 
 
 def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[Any, Any]:
     (shares, y, offset), tally = inputs.tallied(params.model)
     rows = Rows(shares if reduce.value else inputs.weights, y, offset)
-    each, mean, _ = _weighted_losses(params.model, z, rows, tally.valid, reduce)
+    each, mean, _ = _weighted_losses(params.model, params.intercept, z, rows, tally.valid, reduce)
     if not reduce.value:
         return each, None
     penalty = ElasticNet(inputs.l2, inputs.l1).value
     for _ in range(mean.ndim):
         penalty = jax.vmap(penalty)
-    return None, mean + penalty(params.coef)
+    further = 0 if inputs.penalty is None else _value(inputs.penalty, params.coef, mean).sums
+    return None, mean + penalty(params.coef) + further
 
 
 @kernel
-def _weighted_losses(model: Any, z: Array, rows: Rows, valid: Array, reduce: Static) -> Found:
-    # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
-    each = model.loss(add_offset(z, rows.offset), model.targets(rows.y)) * jnp.where(
-        valid, 1, jnp.nan
-    )
-    each = each if rows.weights is None else each * rows.weights
+def _value(penalty: Penalty, coef: Array, like: Array) -> Found:
+    value = penalty.value
+    for _ in range(like.ndim):
+        value = jax.vmap(value)
+    return Found(sums=value(coef))
+
+
+@kernel
+def _weighted_losses(
+    model: Any, intercept: Array, z: Array, rows: Rows, valid: Array, reduce: Static
+) -> Found:
+    weights = jnp.ones(len(rows.y), z.dtype) if rows.weights is None else rows.weights
+
+    def losses(model: Any, z: Array) -> Array:
+        z = row_logits(model, z, rows._replace(offset=None))
+        # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
+        return weighted_losses(model, z, weights, rows.y) * jnp.where(valid, 1, jnp.nan)
+
+    each = each_model(losses, model, intercept, add_offset(z, rows.offset))
     return Found(sums=each.sum(axis=-1)) if reduce.value else Found(each)
 
 
-def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Array:
+def _evaluate(reduce: bool, params: Params, X: Any, y: Any, strata: Any, **others: Any) -> Array:
     params, batch = conversion.parameters(params)
     naming.check_columns(params, X)
-    matrix = conversion.matrix(X, features=params.coef.shape[len(batch)])
+    naming.check_penalties(X, others.get("penalty"), params)
+    matrix = conversion.matrix(X, features=params.coef.shape[len(batch)], weights=others["weights"])
+    shape = params.coef.shape[len(batch) :]
+    others["penalty"] = own_pieces.checked_penalty(others.get("penalty"), shape)
     if matrix.ndim == 1:
         matrix, y = matrix[None], conversion.floating(y, "y")[None]
         others |= {
@@ -52,6 +73,9 @@ def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Ar
             if others[name] is not None
         }
     inputs = conversion.gather(params.model, matrix, y, params=params, **others)
+    frames.check_rows_aligned(X=X, y=y, strata=strata)
+    model = stratified(params.model, strata, matrix.shape[0], inputs.y, inputs.weights)
+    params = replace(params, model=model)
     rows, total = from_logits(_losses, params, inputs, Static(reduce))
     value = total if reduce else rows
     if is_readable(value, inputs) and not np.isfinite(value).all():
@@ -60,31 +84,51 @@ def _evaluate(reduce: bool, params: Params, X: Any, y: Any, **others: Any) -> Ar
 
 
 def nll(
-    params: Params, X: Any, y: Any, *, weights: Any = None, offset: Any = None, reduce: bool = True
+    params: Params,
+    X: Features,
+    y: Numbers,
+    *,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
+    strata: Labels | None = None,
+    reduce: bool = True,
 ) -> Array:
     """The mean negative log-likelihood, `sum(w * nll_i) / sum(w)`.
 
-    With `reduce=False`, each row's `w * nll_i`. It maps over the leading axes of batched `params`.
     Invalid input raises, or gives NaN under a transformation.
+
+    Args:
+        params: Of one fit, or of a batch, over whose leading axes it maps.
+        X, y, weights, offset, strata: As in `fit`.
+        reduce: If false, it returns each row's `w * nll_i`.
 
     >>> round(float(nll(Params.from_vector([0.0, 0.0]), [[1.0], [2.0]], [0, 1])), 4)
     0.6931
     """
-    return _evaluate(bool(reduce), params, X, y, weights=weights, offset=offset)
+    return _evaluate(bool(reduce), params, X, y, strata, weights=weights, offset=offset)
 
 
 def loss(
     params: Params,
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
-    l2: Any = 0.0,
-    l1: Any = None,
-    weights: Any = None,
-    offset: Any = None,
+    l2: Numbers = 0.0,
+    l1: Numbers | None = None,
+    penalty: Penalty | None = None,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
+    strata: Labels | None = None,
 ) -> Array:
-    """What `fit` minimizes: `nll + sum(l2 * coef**2) / 2 + sum(l1 * |coef|)`.
+    """What `fit` minimizes: `nll + sum(l2 * coef**2) / 2 + sum(l1 * |coef|) + penalty.value(coef)`.
 
-    `l2` and `l1` are scalars or one value a feature. The intercept is never penalized.
+    Args:
+        params: Of one fit, or of a batch.
+        X, y, l2, l1, penalty, weights, offset, strata: As in `fit`. The intercept has no penalty.
+
+    >>> round(float(loss(Params.from_vector([0.0, 2.0]), [[0.0], [0.0]], [0, 1], l2=0.5)), 4)
+    1.6931
     """
-    return _evaluate(True, params, X, y, l2=l2, l1=l1, weights=weights, offset=offset)
+    return _evaluate(
+        True, params, X, y, strata, l2=l2, l1=l1, penalty=penalty, weights=weights, offset=offset
+    )

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import epsilon, native
-from jaxlogit._src.basics.linear_cg import conjugate_gradients
+from jaxlogit._src.basics.arguments import Numbers, PyTree, Transformation
+from jaxlogit._src.basics.arrays import native
+from jaxlogit._src.basics.linear_cg import conjugate_gradients, least_residual
 from jaxlogit._src.basics.types import Result, Status
 from jaxlogit._src.execution.manual_axes import Untouched, with_constants_shed
 from jaxlogit._src.execution.namespace import xp
@@ -18,6 +19,7 @@ from jaxlogit._src.execution.running import is_concrete, place, run
 from jaxlogit._src.host import conversion, options, reporting
 from jaxlogit._src.optimum.user_function import Scaling, UserFunction
 from jaxlogit._src.problem.inputs import floats
+from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
 from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.solvers.lbfgs import LBFGS
@@ -26,19 +28,24 @@ from jaxlogit._src.stopping.verdict import TakenOnTrust
 
 def minimize(
     fun: Callable[..., Array],
-    init: Any,
+    init: PyTree,
     *,
-    args: tuple[Any, ...] = (),
-    solver: Any = None,
-    tol: Any = None,
+    args: tuple[PyTree, ...] = (),
+    solver: Solver | Transformation | None = None,
+    tol: Numbers | None = None,
     max_iter: int | None = None,
-    history: bool | Callable[[Any], Any] = False,
+    history: bool | Callable[[PyTree], PyTree] = False,
 ) -> Result:
     """Minimize a smooth scalar `fun(params, *args)` over a pytree, starting from `init`.
 
-    It is solved once the gradient's norm is at most `tol`: 1e-5, or 1e-8 under x64. That norm is
-    the result's `gap`. The default solver is `LBFGS()`; all but `IRLS` and minibatches apply.
-    `args` are traced, so new values compile nothing.
+    Args:
+        fun: Traceable, with at least one derivative.
+        init: A pytree of floats. The result's `params` has its structure.
+        args: Further arguments of `fun`. They are traced, so new values compile nothing.
+        solver: `LBFGS()` by default. All but `IRLS` and minibatches apply.
+        tol: It is solved once the gradient's norm, which is the result's `gap`, is at most this:
+            1e-5, or 1e-8 under x64.
+        max_iter, history: As in `fit`.
 
     >>> result = minimize(lambda x, target: (x - target) ** 2, 0.0, args=(3.0,))
     >>> round(float(result.params), 4)
@@ -57,6 +64,7 @@ def minimize(
             "Use `Newton()`, `LBFGS()` or an optax transformation without `batch_size`."
         )
     if tol is None:
+        # Well above the rounding of a gradient whose terms are near 1.
         tol = 1e-5 if conversion.float_dtype() == np.float32 else 1e-8
     tol, history = options.amount(tol, "tol"), options.history_option(history)
     max_iter = options.iteration_limit(max_iter, solver)
@@ -133,13 +141,13 @@ def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
 
 def _solve_tangent(hessian_times: Callable[[Array], Array], rhs: Array) -> Array:
     def solve(times: Callable[[Array], Array], rhs: Array) -> Array:
-        enough = (10 * epsilon()) ** 2 * jnp.sum(rhs**2)
+        enough = least_residual() * jnp.sum(rhs**2)
         solution = conjugate_gradients(
             times,
             rhs,
             lambda r: r,
             lambda progress: jnp.sum(progress.residual**2) > enough,
-            10 * len(rhs),
+            10 * len(rhs),  # `len(rhs)` would do, but for rounding
         ).solution
         return jnp.where(jnp.isfinite(solution), solution, 0)
 

@@ -9,23 +9,43 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.basics.arguments import Features, Numbers
 from jaxlogit._src.host import conversion, frames, naming, rounding
 
 
 def shard_rows(
-    mesh: Mesh, X: Any, y: Any, *others: Any, weights: Any = None, axis: Any = None
+    mesh: Mesh,
+    X: Features,
+    y: Numbers,
+    *others: Numbers,
+    weights: Numbers | None = None,
+    axis: str | tuple[str, ...] | None = None,
 ) -> tuple[Array, ...]:
     """Spread host arrays over `mesh` by rows: returns `(X, y, *others, weights)`.
 
     Rows of zero weight fill up a count that does not divide evenly, so pass the returned
-    `weights` to `fit`. `others` are further arrays with a row for each row of `X`, such as an
-    offset. `axis` names the mesh's axis or axes to use; the default is all of them.
+    `weights` to `fit`.
 
     With several processes, every one calls this with its own rows, however many it has.
+
+    Args:
+        mesh: The devices.
+        X, y, weights: As in `fit`. `X` must be dense.
+        *others: Further arrays with a row for each row of `X`, such as an offset.
+        axis: The mesh's axis or axes to use. The default is all of them.
+
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
+    >>> X, y, weights = shard_rows(jax.sharding.Mesh(jax.devices(), "rows"), X, y)
+    >>> bool(fit(X, y, weights=weights).converged)
+    True
     """
-    given = {"y": y, **{f"others[{i}]": a for i, a in enumerate(others)}, "weights": weights}
+    given: dict[str, Any] = {
+        "y": y,
+        **{f"others[{i}]": a for i, a in enumerate(others)},
+        "weights": weights,
+    }
     refuse_masked(X=X, **given)
-    X = conversion.matrix(X)
+    X = conversion.matrix(X, weights=weights)
     if not isinstance(X, np.ndarray | Array):
         raise TypeError("A categorical or sparse `X` cannot be sharded. Fit it on one device.")
     n = len(X)

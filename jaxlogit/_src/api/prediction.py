@@ -1,6 +1,7 @@
 """Logits, probabilities and classes from fitted parameters."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,7 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.api.strata import stratified
+from jaxlogit._src.basics.arguments import Features, Labels, Numbers
 from jaxlogit._src.basics.arrays import is_half
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Params, names_of
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.factors import FactorTable
@@ -22,7 +26,7 @@ from jaxlogit._src.execution.running import is_concrete, platform_of, run
 from jaxlogit._src.execution.with_jax import matmul
 from jaxlogit._src.host import conversion, diagnosis, frames, naming
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
-from jaxlogit._src.problem.objective import add_offset
+from jaxlogit._src.problem.rows import add_offset
 
 
 def batched_logits(params: Params, X: Any) -> Array:
@@ -35,9 +39,29 @@ def batched_logits(params: Params, X: Any) -> Array:
             return Dense(X, platform_of(X)).times(coef) + intercept
         return matmul(floats(X), coef) + intercept
 
-    for _ in range(params.intercept.ndim - len(params.model.logit_shape)):
+    for _ in _batch(params.model, params.intercept):
         one = jax.vmap(one)
-    return one(*floats((params.coef, params.intercept)))
+    return one(*floats((params.coef, params.model.common_intercept(params.intercept))))
+
+
+def _batch(model: Model, intercept: Array) -> tuple[int, ...]:
+    return intercept.shape[: intercept.ndim - len(model.intercept_shape)]
+
+
+def each_model(
+    function: Callable[[Any, Array], Any], model: Model, intercept: Array, z: Array
+) -> Any:
+    """`function(model, logits)` over a batch, whose axes lead the model's own fields too."""
+    batch, (leaves, structure) = _batch(model, intercept), jax.tree.flatten(model)
+
+    def one(leaves: list[Array], intercept: Array, z: Array) -> Any:
+        own = jax.tree.unflatten(structure, leaves)
+        return function(own, own.completed(z, intercept))
+
+    axes = [0 if not model.is_built_in and a.shape[: len(batch)] == batch else None for a in leaves]
+    for _ in batch:
+        one = jax.vmap(one, (axes, 0, 0))
+    return one(leaves, intercept, z)
 
 
 def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *more: Any) -> Any:
@@ -45,7 +69,7 @@ def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *mor
 
     A plain call on a small table pads it, and so shares its product with the fits of such tables.
     """
-    X, single = inputs.X, params.intercept.shape == params.model.logit_shape
+    X, single = inputs.X, not _batch(params.model, params.intercept)
     holder = None if isinstance(X, np.ndarray) else platform_of(X)
     small = isinstance(X, SparseMatrix) or (
         not isinstance(X, FactorTable)
@@ -59,30 +83,40 @@ def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *mor
 
 def _from_logits(finish: Static, params: Params, inputs: Inputs, *more: Any) -> Any:
     if not xp.on_host:
+        inputs = inputs.cleaned(params.model)
         rest = floats(inputs._replace(X=None))
         return finish.value(floats(params), batched_logits(params, inputs.X), rest, *more)
     raw = Settings(params.model, True, platform_of(inputs.X), own_units=True)
     inputs, params = inputs.staged(raw), floats(params)
-    z = inputs.X.times(inputs.X.to_working(params.coef, params.intercept))
+    z = inputs.X.times(
+        inputs.X.to_working(params.coef, params.model.common_intercept(params.intercept))
+    )
     rows, total = finish.value(params, z, inputs._replace(X=None), *more)
     return rows if rows is None else inputs.X.real_rows(rows), total
 
 
 def _predictions(params: Params, z: Array, inputs: Inputs, *more: Any) -> tuple[Array, Array]:
-    return _link(params.model, z, inputs.offset, *more)[:2]
+    return _link(params.model, params.intercept, z, inputs.offset, *more)[:2]
 
 
 @kernel
-def _link(model: Any, z: Array, offset: Array | None, link: Static, extra: Any) -> Found:
-    z = add_offset(z, offset)
-    return Found(link.value(model, z, *floats(extra)), jnp.isfinite(z).all())
+def _link(
+    model: Model, intercept: Array, z: Array, offset: Array | None, link: Static, extra: Any
+) -> Found:
+    def finish(model: Model, z: Array) -> tuple[Array, Array]:
+        return link.value(model, z, *floats(extra)), jnp.isfinite(z).all()
+
+    answer, finite = each_model(finish, model, intercept, add_offset(z, offset))
+    return Found(answer, finite.all())
 
 
-def _apply(finish: Callable[..., Array], params: Params, X: Any, offset: Any, *extra: Any) -> Array:
+def _apply(
+    finish: Callable[..., Array], params: Params, X: Any, offset: Any, strata: Any, *extra: Any
+) -> Array:
     params, batch = conversion.parameters(params)
     naming.check_columns(params, X)
     naming.check_per_class(names_of(params).classes, offset=offset)
-    frames.check_rows_aligned(X=X, offset=offset)
+    frames.check_rows_aligned(X=X, offset=offset, strata=strata)
     names, classes = conversion.column_names(X), params.model.logit_shape
     X = frames.drop_labels(conversion.matrix(X, features=params.coef.shape[len(batch)]))
     if offset is not None and X.ndim == 1:
@@ -90,10 +124,11 @@ def _apply(finish: Callable[..., Array], params: Params, X: Any, offset: Any, *e
     elif offset is not None:
         offset = conversion.per_row(offset, "offset", X.shape[0], classes)
     inputs = Inputs(X, None, None, offset, None)
+    params = replace(params, model=stratified(params.model, strata, X.shape[0]))
     answer, finite = from_logits(_predictions, params, inputs, Static(finish), extra)
     if is_concrete(finite, params, X, offset) and not finite:
         diagnosis.check_finite_matrix(X, names)
-        for name, value in [("offset", offset), ("params", params)]:
+        for name, value in [("offset", offset), ("params", (params.coef, params.intercept))]:
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(value)):
                 raise ValueError(f"`{name}` holds NaN or infinity. Pass finite values.")
     return answer
@@ -116,42 +151,81 @@ def _classes(model: Any, z: Array, threshold: Array) -> Array:
 
 
 def _classifier(model: Any) -> Any:
-    if not model.has_classes:
+    if not model.has_probabilities:
         raise TypeError(f"A {model} model has no probabilities: use `predict`.")
     return model
 
 
-def logits(params: Params, X: Any, *, offset: Any = None) -> Array:
+def logits(params: Params, X: Features, *, offset: Numbers | None = None) -> Array:
     """`X @ coef + intercept + offset`: `(n,)`, or `(n, k)` for `k` classes.
 
     Like the other predictions, it maps over the leading axes of batched `params`, and takes a
     single row as a 1-D `X`.
 
+    Args:
+        params: Of one fit, or of a batch of them.
+        X: `(n, d)` features. A frame's columns are checked against `params.feature_names`.
+        offset: `(n,)`, or `(n, k)`.
+
     >>> logits(Params.from_vector([-3.0, 1.0, 1.0]), [[1.0, 2.0], [3.0, 3.0]]).tolist()
     [0.0, 3.0]
     """
-    return _apply(_identity, params, X, offset)
+    return _apply(_identity, params, X, offset, None)
 
 
-def predict_proba(params: Params, X: Any, *, offset: Any = None) -> Array:
+def predict_proba(
+    params: Params, X: Features, *, offset: Numbers | None = None, strata: Labels | None = None
+) -> Array:
     """The probability of class 1, `(n,)`; or of each class, `(n, k)`.
 
-    Multiclass rows sum to 1, unless the model is `multilabel`.
+    It is `sigmoid(logits)` for `Binary`, and `softmax(logits)` for `Softmax`.
+    Multiclass rows sum to 1, unless the model is `multilabel`. For your own model it is `mean`.
+
+    Args:
+        params, X, offset: As in `logits`.
+        strata: For a conditional logit, a label for each row. A probability is then the row's
+            chance of being the one that its stratum chooses.
+
+    >>> predict_proba(Params.from_vector([-3.0, 1.0]), [[3.0]]).tolist()
+    [0.5]
     """
-    return _apply(_probabilities, params, X, offset)
+    return _apply(_probabilities, params, X, offset, strata)
 
 
-def predict_log_proba(params: Params, X: Any, *, offset: Any = None) -> Array:
-    """The logarithm of `predict_proba`, finite even where that rounds to 0."""
-    return _apply(_log_probabilities, params, X, offset)
+def predict_log_proba(
+    params: Params, X: Features, *, offset: Numbers | None = None, strata: Labels | None = None
+) -> Array:
+    """The logarithm of `predict_proba`, finite even where that rounds to 0.
+
+    Args:
+        params, X, offset, strata: As in `predict_proba`.
+
+    >>> predict_log_proba(Params.from_vector([0.0, 1.0]), [[-1000.0]]).tolist()
+    [-1000.0]
+    """
+    return _apply(_log_probabilities, params, X, offset, strata)
 
 
-def predict(params: Params, X: Any, *, offset: Any = None, threshold: Any = 0.5) -> Array:
-    """Class numbers; for `Linear()`, fitted values.
+def predict(
+    params: Params,
+    X: Features,
+    *,
+    offset: Numbers | None = None,
+    threshold: Numbers = 0.5,
+    strata: Labels | None = None,
+) -> Array:
+    """Class numbers; for a model without classes, its `mean`.
 
-    A binary or multilabel prediction is 1 where `logits >= logit(threshold)`. Otherwise the
-    largest logit wins, and the lowest class on a tie. Under a transformation, where a NaN in `X`
+    A binary or multilabel prediction is 1 where its probability reaches `threshold`. Otherwise the
+    likeliest class wins, and the lowest class on a tie. Under a transformation, where a NaN in `X`
     cannot raise, its row gets -1.
+
+    Args:
+        params, X, offset, strata: As in `predict_proba`.
+        threshold: A probability; for multiple labels, one for all or one for each.
+
+    >>> predict(Params.from_vector([-3.0, 1.0]), [[2.0], [3.0], [4.0]]).tolist()
+    [0, 1, 1]
     """
     params, labels = conversion.parameters(params)[0], frames.last_axis_labels(threshold)
     naming.check_order("threshold", labels, "params", names_of(params).classes)
@@ -164,4 +238,4 @@ def predict(params: Params, X: Any, *, offset: Any = None, threshold: Any = 0.5)
             raise ValueError(f"`threshold` is {values}. Give a probability, from 0 to 1.")
         if not model.has_threshold and np.any(values != 0.5):
             raise ValueError(f"{model} has no `threshold`: compare `predict_proba` with it.")
-    return _apply(_classes, params, X, offset, threshold)
+    return _apply(_classes, params, X, offset, strata, threshold)

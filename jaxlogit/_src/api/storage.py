@@ -6,7 +6,7 @@ import uuid
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,33 @@ import numpy as np
 from numpy.lib.npyio import NpzFile
 
 from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.basics.arguments import Labels
 from jaxlogit._src.basics.arrays import native
-from jaxlogit._src.basics.models import Binary, Linear, Model, OneVsAll, Softmax
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.models import Binary, Linear, Multiclass, OneVsAll, Softmax
 from jaxlogit._src.basics.types import Names, Params, with_names
 from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host import conversion, naming
+from jaxlogit._src.pieces.cloglog import CLogLog
+from jaxlogit._src.pieces.conditional import Conditional
+from jaxlogit._src.pieces.ordinal import Ordinal
+from jaxlogit._src.pieces.poisson import Poisson
+from jaxlogit._src.pieces.probit import Probit
 
-_VERSION = 1
 _VERSION_KEY = "jaxlogit_format"
 # These words are the file's, so renaming a class cannot change the format.
-_MODEL_NAMES = {Binary: "binary", Linear: "linear", Softmax: "softmax", OneVsAll: "one_vs_all"}
+_MODEL_NAMES: dict[Any, str] = {
+    Binary: "binary",
+    Linear: "linear",
+    Softmax: "softmax",
+    OneVsAll: "one_vs_all",
+}
+_ADDED_IN_2 = {
+    Probit: "probit", CLogLog: "cloglog", Poisson: "poisson", Ordinal: "ordinal",
+    Conditional: "conditional",
+}  # fmt: skip
+_VERSION = 2
+"""The newest. A file has the oldest that can hold its model, so that old releases still open it."""
 _MULTILABEL = "multilabel"
 _MEMBERS = ("model", "coef", "intercept", "classes", "feature_names")
 # A ZIP archive ends in a record of 22 bytes, and a comment of less than 64 KiB.
@@ -33,16 +50,24 @@ _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, 
 
 
 def save(
-    path: str | os.PathLike[str], params: Params, *, classes: Any = None, feature_names: Any = None
+    path: str | os.PathLike[str],
+    params: Params,
+    *,
+    classes: Labels | None = None,
+    feature_names: Labels | None = None,
 ) -> None:
     """Write `params`, batched or not, as one `.npz` archive at exactly `path`.
 
     The file appears whole or not at all, and holds no pickle.
 
     Args:
+        path: No suffix is added, and a file that is there is replaced.
+        params: Of any built-in model.
         classes: The label of each class, as `encode_labels` returns them.
         feature_names: The name of each column of X, such as `frame.columns`. The default is
             `params.feature_names`.
+
+    >>> save("model.npz", Params.from_vector([-3.0, 1.5]), classes=["ham", "spam"])
     """
     checked, batch = conversion.parameters(params)
     feature_names = checked.feature_names if feature_names is None else feature_names
@@ -50,21 +75,31 @@ def save(
         raise TypeError("`params` is traced. Return it from the transformation, then save it.")
     refuse_masked(classes=classes, feature_names=feature_names)
     model = params.model
-    name = _MULTILABEL if getattr(model, "multilabel", False) else _MODEL_NAMES[type(model)]
+    name = (_MODEL_NAMES | _ADDED_IN_2).get(type(model))
+    if name is None:
+        raise TypeError(
+            f"{type(model).__name__} is your own model, and a file holds no code. Save "
+            "`Params(params.coef, params.intercept, Linear())`, and after `load`, put your model "
+            "back with `dataclasses.replace(params, model=...)`."
+        )
+    name = _MULTILABEL if getattr(model, "multilabel", False) else name
     arrays = {
-        _VERSION_KEY: np.array(_VERSION, np.int64),
+        _VERSION_KEY: np.array(2 if type(model) in _ADDED_IN_2 else 1, np.int64),
         "model": np.array(name),
         "coef": _stored_floats(params.coef),
         "intercept": _stored_floats(params.intercept),
     }
     if classes is not None:
         if not model.has_classes:
-            raise ValueError("A Linear() model has no classes. Leave `classes=None`.")
+            raise ValueError(f"A {model} model has no classes. Leave `classes=None`.")
         arrays["classes"] = _stored_labels(classes, "classes", getattr(model, "k", 2))
     if feature_names is not None:
         if isinstance(feature_names, str):
             raise TypeError("`feature_names` is one string. Pass a list, with a name a column.")
-        names, d = [str(name) for name in feature_names], arrays["coef"].shape[len(batch)]
+        names, d = (
+            [str(name) for name in cast(Any, feature_names)],
+            arrays["coef"].shape[len(batch)],
+        )
         naming.check_order("feature_names", names, "params", checked.feature_names)
         arrays["feature_names"] = _stored_labels(names, "feature_names", d).astype(str)
     _write_atomically(Path(os.path.realpath(path)), arrays)
@@ -74,6 +109,13 @@ def load(path: str | os.PathLike[str]) -> Params:
     """The `Params` that `save` wrote, bit for bit.
 
     The leaves are JAX arrays, except that float64 ones stay NumPy arrays unless x64 is enabled.
+
+    Args:
+        path: A file of any release. One that is damaged, foreign or newer raises `ValueError`.
+
+    >>> save("model.npz", Params.from_vector([-3.0, 1.5]))
+    >>> load("model.npz").coef.tolist()
+    [1.5]
     """
     params, arrays = _read(path)
     names = tuple(arrays["feature_names"].tolist()) if "feature_names" in arrays else None
@@ -84,6 +126,13 @@ def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The keywords given to `save`: `classes`, an array, and `feature_names`, a list.
 
     One that was not saved is None.
+
+    Args:
+        path: As in `load`.
+
+    >>> save("model.npz", Params.from_vector([-3.0, 1.5]), feature_names=["dose"])
+    >>> load_metadata("model.npz")["feature_names"]
+    ['dose']
     """
     arrays = _read(path)[1]
     names = arrays["feature_names"].tolist() if "feature_names" in arrays else None
@@ -140,7 +189,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[Params, dict[str, np.ndarray]]:
             _check_whole(file)
             with NpzFile(file, allow_pickle=False) as archive:
                 version = _version(archive)
-                arrays = _members(archive) if version == _VERSION else {}
+                arrays = _members(archive) if version in range(1, _VERSION + 1) else {}
         except _UNREADABLE as error:
             raise ValueError(
                 f"{shown} is truncated, damaged or not an .npz archive ({error}). Copy it again, "
@@ -198,11 +247,12 @@ def _parameters(arrays: dict[str, Any]) -> Params:
     if name == _MULTILABEL:
         model = OneVsAll(coef.shape[-1], multilabel=True)
     else:
-        kind = {word: kind for kind, word in _MODEL_NAMES.items()}[name]
-        model = kind() if kind in (Binary, Linear) else kind(coef.shape[-1])
+        kind = {word: kind for kind, word in (_MODEL_NAMES | _ADDED_IN_2).items()}[name]
+        has_k = issubclass(kind, Multiclass)
+        model = kind(intercept.shape[-1] + (kind is Ordinal)) if has_k else kind()
     params = Params(coef, intercept, model)
     batch = conversion.parameters(params)[1]
-    lengths = {"classes": model.logit_shape or (2,), "feature_names": (coef.shape[len(batch)],)}
+    lengths = {"classes": (getattr(model, "k", 2),), "feature_names": (coef.shape[len(batch)],)}
     for key, shape in lengths.items():
         if key in arrays and arrays[key].shape != shape:
             raise ValueError(f"{key} has shape {arrays[key].shape}, not {shape}")

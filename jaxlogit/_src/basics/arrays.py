@@ -32,7 +32,7 @@ def native(value: Any) -> Any:
     return value
 
 
-def along_rows(vector: Array, like: Array) -> Array:
+def along_rows(vector: Any, like: Any) -> Array:
     """`vector` shaped to multiply the rows of `like`, which may have a class axis."""
     missing = like.ndim - vector.ndim
     return vector.reshape(vector.shape + (1,) * missing) if missing else vector
@@ -55,9 +55,15 @@ def power_of_two(size: Array) -> Array:
     return (clipped.view(np.int32) & 0x7F800000).view(np.float32).astype(size.dtype)
 
 
-def by_row(a: Array) -> Array:
+def by_row(a: Any) -> Array:
     """The largest value in each row of `a`, which may have a class axis."""
     return a if a.ndim == 1 else a.max(axis=1)
+
+
+def arbitrary(shape: tuple[int, ...]) -> np.ndarray:
+    """Fixed numbers in general position, of either sign and of a size from 1 to 2."""
+    numbers = np.random.default_rng(0).uniform(-1, 1, shape)
+    return (numbers + np.sign(numbers)).astype(float_dtype())
 
 
 def diagonal_matrix(vector: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import divide, epsilon
 from jaxlogit._src.execution.control import while_loop
 from jaxlogit._src.execution.namespace import xp
 
@@ -25,6 +25,22 @@ class Progress(NamedTuple):
     """How far the quadratic has fallen: `solution @ rhs / 2`."""
     steps: Any
     goes_on: Any
+    curvature: Array
+    """Along `direction`."""
+
+
+def forcing(size: Array, loosest: float = 1e-2) -> Array:
+    """How far to solve for a Newton step, from a first residual of this squared `size`.
+
+    The share shrinks with the residual, which keeps convergence superlinear. Two digits a step are
+    the most that float32's products repay.
+    """
+    return size * xp.clip(xp.sqrt(size), 1e-4, loosest)
+
+
+def least_residual() -> float:
+    """Squared, and as a share of the first: the products' rounding allows no less."""
+    return (10 * epsilon()) ** 2
 
 
 def conjugate_gradients(
@@ -57,10 +73,11 @@ def conjugate_gradients(
             decrease=before.decrease + length * remaining / 2,
             steps=before.steps + 1,
             goes_on=(curvature > 0) & (before.steps + 1 < max_steps),
+            curvature=curvature,
         )
         return after._replace(goes_on=after.goes_on & unfinished(after))
 
     nothing, zero, steps = xp.zeros_like(rhs), xp.real(0), np.int32(0)
     image = None if open is None else nothing
-    start = Progress(nothing, image, rhs, nothing, zero, zero, steps, max_steps > steps)
+    start = Progress(nothing, image, rhs, nothing, zero, zero, steps, max_steps > steps, zero)
     return while_loop(lambda progress: progress.goes_on, step, start)

@@ -26,6 +26,9 @@ def _decay(z: Array) -> Array:
 def sigmoid(z: ArrayLike) -> Array:
     """The probability with log-odds `z`: `1 / (1 + exp(-z))`.
 
+    Args:
+        z: Logits, of any shape.
+
     >>> float(sigmoid(0.0))
     0.5
     """
@@ -38,6 +41,9 @@ def sigmoid(z: ArrayLike) -> Array:
 def odds(p: ArrayLike) -> Array:
     """The odds of a probability: `p / (1 - p)`.
 
+    Args:
+        p: Probabilities, of any shape.
+
     >>> float(odds(0.75))
     3.0
     """
@@ -48,6 +54,9 @@ def odds(p: ArrayLike) -> Array:
 def logit(p: ArrayLike) -> Array:
     """The log-odds of a probability, and the inverse of `sigmoid`: `log(p / (1 - p))`.
 
+    Args:
+        p: Probabilities, of any shape.
+
     >>> float(logit(0.5))
     0.0
     """
@@ -56,6 +65,10 @@ def logit(p: ArrayLike) -> Array:
 
 def softmax(z: ArrayLike, axis: int = -1) -> Array:
     """Class probabilities from logits: `exp(z) / sum(exp(z))` along `axis`.
+
+    Args:
+        z: Logits.
+        axis: That of the classes.
 
     >>> softmax([3.0, 3.0]).tolist()
     [0.5, 0.5]

@@ -2,7 +2,7 @@
 
 import copy
 import enum
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.basics.arrays import native
-from jaxlogit._src.basics.models import Binary, Model
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.running import is_readable
 
 _BINARY = Binary()
 
@@ -40,7 +42,7 @@ class _Named:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Params(_Named):
-    """A model's parameters: a pytree with two leaves.
+    """A model's parameters: a pytree with two leaves, and any that your own model has.
 
     `coef` and `intercept` are `(d,)` and `()`, or `(d, k)` and `(k,)` for `k` classes. Any
     further leading axes are a batch of models.
@@ -48,7 +50,7 @@ class Params(_Named):
 
     coef: Array
     intercept: Array
-    model: Model = field(default=_BINARY, metadata={"static": True})
+    model: Model = _BINARY
 
     @property
     def feature_names(self) -> list[Any] | None:
@@ -69,9 +71,11 @@ class Params(_Named):
 
     @in_standard_modes
     def to_vector(self) -> Array:
-        """The textbook theta, intercept first: `(d + 1,)`, or `(d + 1, k)`."""
+        """The textbook theta, intercept first: `(d + 1,)`, or `(d + 1, k)`; or cuts first."""
         axis = -1 - len(self.model.logit_shape)
-        first = jnp.expand_dims(jnp.asarray(native(self.intercept)), axis)
+        first = jnp.asarray(native(self.intercept))
+        if self.model.intercept_shape == self.model.logit_shape:
+            first = jnp.expand_dims(first, axis)
         return jnp.concatenate([first, jnp.asarray(native(self.coef))], axis=axis)
 
     @classmethod
@@ -79,8 +83,9 @@ class Params(_Named):
     def from_vector(cls, theta: ArrayLike, model: Model = _BINARY) -> "Params":
         """The inverse of `to_vector`."""
         axis = -1 - len(model.logit_shape)
-        first, coef = jnp.split(jnp.asarray(theta, float), [1], axis=axis)
-        return cls(coef, first.squeeze(axis), model)
+        cuts = model.intercept_shape[len(model.logit_shape) :]
+        first, coef = jnp.split(jnp.asarray(theta, float), list(cuts or [1]), axis=axis)
+        return cls(coef, first if cuts else first.squeeze(axis), model)
 
 
 def names_of(params: Any) -> Names:
@@ -113,7 +118,7 @@ class Status(enum.IntEnum):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Result:
     """The outcome of a fit: a pytree. Under `vmap`, `result[i]` selects a lane."""
 
@@ -147,6 +152,60 @@ class Result:
             lane = np.unravel_index(np.arange(self.status.size).reshape(shape)[lane], shape)
         one = jax.tree.map(lambda leaf: leaf[lane], self)
         return replace(one, params=with_names(one.params, names_of(self.params)))
+
+    @in_standard_modes
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if not is_printable((self.status, self.loss, self.gap, self.n_iter, self.params)):
+            return f"{name}(status={self.status!r}, ...)"
+        status, steps = np.asarray(self.status), _span(self.n_iter, "g")
+        codes, counts = np.unique(status, return_counts=True)
+        names = [getattr(_STATUSES.get(code), "name", code) for code in codes.tolist()]
+        ended = ", ".join(f"{count} {name}" for name, count in zip(names, counts, strict=True))
+        head = (
+            f"{name} with lanes {status.shape}: {ended}" if status.ndim else f"{name}: {names[0]}"
+        )
+        lines = [f"{head} after {steps} iterations"]
+        lines += [f"loss {_span(self.loss, '.6g')}, gap {_span(self.gap, '.2g')}"]
+        return "\n  ".join(lines + self._details())
+
+    def _details(self) -> list[str]:
+        if not isinstance(self.params, Params):
+            return []
+        coef, model = np.asarray(self.params.coef), self.params.model
+        own = tuple(range(np.ndim(self.status), coef.ndim))
+        shown = type(model).__name__ if jax.tree.leaves(model) else model
+        nonzero = _span(np.count_nonzero(coef, axis=own), "d")
+        return [f"{shown}, with coef {coef.shape[own[0] :] if own else ()}: {nonzero} not zero"]
+
+
+_STATUSES = {status.value: status for status in Status}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Path(Result):
+    """What `path` returns for a grid that it chose: a `Result` that carries that grid."""
+
+    grid: Any = None
+    """The strength of each fit, from strong to weak."""
+    l2: Any = None
+    l1: Any = None
+    """Each fit's own penalties, with any ratio and factors, as `fit` takes them."""
+
+    def _details(self) -> list[str]:
+        return [*super()._details(), f"grid {_span(self.grid, '.3g')}"]
+
+
+def is_printable(tree: Any) -> bool:
+    """Whether the leaves are numbers, and not tracers or whatever a `tree.map` left there."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: leaf is None)
+    return isinstance(leaves[0], Array | np.ndarray | np.generic) and is_readable(tree)
+
+
+def _span(values: Any, spec: str) -> str:
+    ends = (np.asarray(values).min(), np.asarray(values).max()) if np.size(values) else ()
+    return " to ".join(dict.fromkeys(format(end.item(), spec) for end in ends))
 
 
 class ConvergenceWarning(UserWarning):

@@ -1,6 +1,7 @@
 """The Hessian's diagonal on centred columns: for any number of features."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.design.factors import level_columns
 from jaxlogit._src.execution.control import surely
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.problem.objective import Centring, Objective
+from jaxlogit._src.problem.objective import Centring, Objective, Point
 
 _INTERCEPT_TRUST = 1e-2
 """Centring has made the intercept independent of the features, so far more can be counted on."""
@@ -35,13 +36,16 @@ class Diagonal(Preconditioner):
     levels: tuple[int, ...] = field(default=(), metadata={"static": True})
 
     @classmethod
-    def of(cls, objective: Objective, moments: tuple[Array, ...], trust: float) -> "Diagonal":
-        """`trust` is the share of the data's curvature that the bound counts on."""
+    def of(
+        cls, objective: Objective, moments: tuple[Array, ...], trust: float, terms: Any = 0.0
+    ) -> "Diagonal":
+        """`trust` is the share of the curvature, of data and `terms`, that the bound counts on."""
         (total, first, second), design, mean, spread = moments, objective.design, None, moments[2]
         if design.intercept:
             mean = along_rows(design.per_column(1.0), first) * first * divide(1, total)
+            # The difference cancels, and is rounding below a few epsilons of its terms.
             spread = xp.maximum(second - mean * first, 16 * epsilon() * second)
-        ridge = along_rows(objective.penalty.l2, spread)
+        spread, ridge = spread + terms, along_rows(objective.penalty.l2, spread)
         counted = along_rows(design.per_column(trust, _INTERCEPT_TRUST), spread) * spread
         likely, cautious = divide(1, spread + ridge), divide(1, counted + ridge)
         plain = cls(objective.centre, mean, likely, cautious, ~(spread + ridge > 0))
@@ -61,6 +65,9 @@ class Diagonal(Preconditioner):
         if open is None:
             return self
         return replace(self, likely=open * self.likely, cautious=open * self.cautious, levels=())
+
+    def diagonal(self, shape: tuple[int, ...]) -> Array:
+        return divide(1, self.likely)
 
     def _centred(self, r: Array) -> Array:
         return r if self.mean is None else r - self.mean * r[0]
@@ -88,4 +95,9 @@ class Diagonal(Preconditioner):
 
 
 def diagonal(objective: Objective) -> Builder:
-    return lambda point: Diagonal.of(objective, objective.moments_at(point), 8 * epsilon())
+    def build(point: Point) -> Preconditioner:
+        terms = sum(term.diagonal(point.theta) for term in objective.smooth_terms)
+        # Collinear columns can leave no more of a diagonal's curvature than its rounding.
+        return Diagonal.of(objective, objective.moments_at(point), 8 * epsilon(), terms)
+
+    return build

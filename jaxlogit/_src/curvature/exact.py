@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import diagonal_matrix
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.factored import EXACT_TRUST, Factor
 from jaxlogit._src.design.matrix import Matrix
@@ -20,7 +20,8 @@ from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.problem.objective import Centring, Curvature, Objective, Point, respond_to_move
+from jaxlogit._src.problem.objective import Centring, Objective, Point
+from jaxlogit._src.problem.rows import Curvature, respond_to_move
 
 _ALIASED_EPSILONS = 10
 """A Hessian that is formed from products cannot tell a combination that cancels better from 0."""
@@ -31,24 +32,35 @@ _FLAT_COLUMNS, _WIDE_DAMPING = 2.5, 0.1
 def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gram:
     """Of the data's Hessian, over `theta.ravel()`."""
     design, size = objective.design, objective.size
-    if design.matrix.has_blocks and not (objective.model.coupled or has_lanes):
+    if design.matrix.has_blocks and not (objective.model.logit_shape or has_lanes):
         return partial(design.gram, curvature.total)
     logits, stored = (side * size // design.width for side in design.matrix.shape)
     count = min(stored, plan.round_up(size, 2, 32))
-    how = Static((objective.model, plan.products_at_once(logits, count, has_lanes)))
+    model, at_once = objective.model, Static(plan.products_at_once(logits, count, has_lanes))
 
     def gram(basis: Array | None) -> Array:
-        if basis is None and xp.on_host and design.matrix.has_blocks and not has_lanes:
+        by_blocks = design.matrix.has_blocks and model.coupled and not has_lanes
+        if basis is None and xp.on_host and by_blocks:
             # Ten times as quick as the products, which a trace has to hold in any case.
             return _by_parameter(objective.data_hessian(curvature, None))
         vectors = design.widen(xp.eye(size) if basis is None else basis)
         vectors = xp.concatenate([vectors, xp.zeros((stored, count - size))], 1)
-        images = design.trim(_products(how, design.matrix, curvature.factors, vectors).sums, 1)
-        images = images[:size]
+        images = _products(model, at_once, design.matrix, curvature.factors, vectors).sums
+        images = design.trim(images, 1)[:size]
         found = images if basis is None else xp.matmul(images, basis)
         return (found + found.T) / 2
 
     return gram
+
+
+def with_matrices(gram: Gram, matrices: list[Array]) -> Gram:
+    """With further parts of the Hessian."""
+
+    def total(basis: Array | None) -> Array:
+        parts = (m if basis is None else xp.cross(basis, xp.matmul(m, basis)) for m in matrices)
+        return sum(parts, gram(basis))
+
+    return total
 
 
 def _by_parameter(by_class: Array) -> Array:
@@ -57,15 +69,13 @@ def _by_parameter(by_class: Array) -> Array:
 
 
 @kernel
-def _products(how: Static, matrix: Matrix, factors: Any, vectors: Array) -> Found:
-    model, at_once = how.value
-
+def _products(model: Model, at_once: Static, matrix: Matrix, factors: Any, vectors: Array) -> Found:
     def product(vector: Array) -> Array:
         direction = vector.reshape(-1, *model.logit_shape)
         return matrix.sweep(direction, partial(respond_to_move, model), *factors)[1].ravel()
 
     # Equal batches, so that the pass is compiled once.
-    batch = max(b for b in range(1, at_once + 1) if len(vectors) % b == 0)
+    batch = max(b for b in range(1, at_once.value + 1) if len(vectors) % b == 0)
     return Found(sums=lax.map(product, vectors.T, batch_size=batch if batch > 1 else None))
 
 
@@ -111,7 +121,7 @@ def whiten_hessian(
         return pinned(gram(basis), pins, basis)
 
     draft = None if first is None else restrict(first)
-    classes = objective.size // objective.design.width
+    classes = objective.shape[1] if objective.model.coupled else 1
     found = whiten(in_basis if refines else None, ridge, draft, _ALIASED_EPSILONS, classes)
     return found if mask is None else found._replace(vectors=mask[:, None] * found.vectors)
 
@@ -119,10 +129,13 @@ def whiten_hessian(
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WholeHessian(Preconditioner):
-    """For L1 and bounds, where it is factored anew for each set of open parameters."""
+    """For kinks and bounds, where it is factored anew for each set of open parameters."""
 
     centre: Centring
     matrix: Array
+
+    def diagonal(self, shape: tuple[int, ...]) -> Array:
+        return xp.diagonal(self.matrix).reshape(shape)
 
     def within(self, open: Array | None) -> Factor:
         matrix = pinned(self.matrix, pins_for(self.centre.model, self.matrix, open))
@@ -137,12 +150,13 @@ class WholeHessian(Preconditioner):
 
 def exact(objective: Objective, has_lanes: bool = False) -> Builder:
     def build(point: Point) -> Preconditioner:
-        def gram(basis: Array | None) -> Array:
+        def of_data(basis: Array | None) -> Array:
             if basis is None and objective.sums == "hessian":
                 return _by_parameter(point.sums.hessian)
             return data_gram(objective, objective.curvature_at(point), has_lanes)(basis)
 
-        if objective.penalty.smooth:
+        gram = with_matrices(of_data, [term.matrix(point.theta) for term in objective.smooth_terms])
+        if objective.smooth:
             return Factor(objective.centre, whiten_hessian(objective, gram).vectors, EXACT_TRUST)
         return WholeHessian(objective.centre, gram(None) + diagonal_matrix(_ridge(objective)))
 

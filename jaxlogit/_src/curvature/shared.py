@@ -23,6 +23,7 @@ from jaxlogit._src.execution.running import place
 from jaxlogit._src.problem.objective import Objective, Point
 
 _TYPICAL_VARIANCE = 0.05
+"""`p * (1 - p)` of a row that is fitted well. It only weighs the data against the penalty."""
 _TRUST = 1e-4
 """Of the typical row's curvature, the share that the bound counts on in any direction."""
 

@@ -33,7 +33,8 @@ class Dense(Matrix):
     intercept: bool = field(default=False, metadata={"static": True})
     precision: Any = field(default=PRECISION, metadata={"static": True})
     """Of sweeps and Gram matrices."""
-
+    limit: Array | None = None
+    """For each feature. Only a row of no weight has a cell beyond it, which is read as 0."""
     has_blocks = can_take_rows = True
 
     @property
@@ -47,7 +48,7 @@ class Dense(Matrix):
     @property
     def in_place(self) -> bool:
         """Whether a product can read X as it is."""
-        return self.shift is None and not is_half(self.X)
+        return self.shift is None and self.limit is None and not is_half(self.X)
 
     def fuses(self, one_logit: bool) -> bool:
         """Whole products are quickest, unless X must be converted, or its sums need blocks."""
@@ -60,7 +61,6 @@ class Dense(Matrix):
         return Dense(lax.optimization_barrier(self.working(self.X)), self.platform)
 
     def masked(self, kept: Array) -> "Dense":
-        """With zeros in the columns of A that are not `kept`."""
         if self.scale is None:
             return replace(self, X=self.X * kept)
         return replace(self, scale=self.scale * kept[int(self.intercept) :])
@@ -68,11 +68,11 @@ class Dense(Matrix):
     def columns(self, chosen: Array) -> Array:
         """Of A, as rows."""
         features = jnp.maximum(chosen - self.intercept, 0)
-        x, shift, scale = jax.tree.map(
+        x, shift, scale, limit = jax.tree.map(
             lambda a: a.at[..., features].get(mode="promise_in_bounds"),
-            (self.X, self.shift, self.scale),
+            (self.X, self.shift, self.scale, self.limit),
         )
-        working = replace(self, shift=shift, scale=scale)._features(x)
+        working = replace(self, shift=shift, scale=scale, limit=limit)._features(x)
         return jnp.where(chosen < self.intercept, 1, working).T
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
@@ -191,7 +191,7 @@ class Dense(Matrix):
         if count == 1:
             return kernel(self.X, weights, *rows)
         runs = plan.runs_per_block(count, self.X.size, self.platform) if in_runs else 1
-        count, kernel = -(-count // runs), kernel if runs == 1 else over_runs(kernel, runs)
+        count, kernel = -(-count // runs), kernel if runs == 1 else over_runs(kernel, runs, merge)
 
         def visit(index: Array) -> tuple[Array, Any, Any]:
             start, *block = cut_block(
@@ -214,6 +214,8 @@ class Dense(Matrix):
 
         _, per_row, totals = placeholder(visit, 0)
         per_row = jax.tree.map(lambda a: jnp.zeros((n, *a.shape[1:]), a.dtype), per_row)
+        if merge is jnp.maximum:
+            totals = jax.tree.map(lambda a: a - jnp.inf, totals)
         return lax.fori_loop(0, count, accumulate, (per_row, totals))
 
     def _block_count(self, least_rows: int) -> int:
@@ -221,7 +223,8 @@ class Dense(Matrix):
 
     def _centred(self, x: Array) -> Array:
         x = x.astype(float) if is_half(x) else x
-        return x if self.shift is None else x - self.shift
+        centred = x if self.shift is None else x - self.shift
+        return centred if self.limit is None else xp.where(xp.abs(x) <= self.limit, centred, 0)
 
     def _features(self, x: Array) -> Array:
         return self._centred(x) if self.scale is None else self._centred(x) * self.scale
@@ -232,7 +235,9 @@ class Dense(Matrix):
         return xp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
-def over_runs(kernel: Callable[..., tuple[Any, Any]], runs: int) -> Callable[..., Any]:
+def over_runs(
+    kernel: Callable[..., tuple[Any, Any]], runs: int, merge: Any = jnp.add
+) -> Callable[..., Any]:
     """`kernel` on equal runs of the rows at once, each with totals of its own."""
 
     def on_all(x: Array, *rows: Any) -> tuple[Any, Any]:
@@ -240,7 +245,7 @@ def over_runs(kernel: Callable[..., tuple[Any, Any]], runs: int) -> Callable[...
         per_row, totals = jax.vmap(kernel)(*cut)
         return (
             jax.tree.map(lambda a: a.reshape(len(x), *a.shape[2:]), per_row),
-            jax.tree.map(lambda a: a.sum(axis=0), totals),
+            jax.tree.map(lambda a: merge.reduce(a, axis=0), totals),
         )
 
     return on_all

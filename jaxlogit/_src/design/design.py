@@ -1,11 +1,12 @@
 """The steering's view of X: working coordinates, and passes that take and give true sizes."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxlogit._src.basics.arrays import along_rows, divide
@@ -31,6 +32,8 @@ class Design:
     scale: Array
     intercept: bool = field(metadata={"static": True})
     n_rows: int = field(metadata={"static": True})
+    removed: Array | None = None
+    """Of each feature, the typical size of any part that the model took out before staging."""
 
     @property
     def width(self) -> int:
@@ -41,10 +44,22 @@ class Design:
         """Of X."""
         return self.n_rows, len(self.scale)
 
+    @cached_property
+    def host_columns(self) -> np.ndarray:
+        """Of a dense A, as rows of float64. One copy serves all the fits of a sweep."""
+        matrix = jax.tree.map(np.asarray, self.matrix)
+        columns = np.empty((self.width, self.n_rows))
+        step = max(2**17 // self.width, 16)  # a block is transposed within the cache
+        for start in range(0, self.n_rows, step):
+            rows = slice(start, min(start + step, self.n_rows))
+            columns[:, rows] = matrix.working(matrix.X[rows])[:, : self.width].T
+        return columns
+
     def per_column(self, per_feature: Any, first: float = 0.0) -> Array:
         """One value a feature or one for all, with `first` put before them for the intercept."""
-        per_feature = per_feature + xp.zeros(len(self.scale))
-        return xp.concatenate([xp.full(int(self.intercept), first), per_feature])
+        classes = np.shape(per_feature)[1:]
+        per_feature = per_feature + xp.zeros((len(self.scale), *classes))
+        return xp.concatenate([xp.full((int(self.intercept), *classes), first), per_feature])
 
     def to_working(self, coef: Array, intercept: Array) -> Array:
         scaled = coef / along_rows(self.scale, coef)
@@ -127,9 +142,9 @@ class Design:
         return _squared_lengths(self.matrix, self.widen(units))
 
     def column_variance(self, weights: Array) -> Array:
-        """Of X, under weights that sum to 1; exactly 0 for a constant column."""
+        """Of X, under each column of weights that sums to 1; exactly 0 for a constant column."""
         working = self.trim(_column_variance(self.matrix, weights).sums)
-        return working[int(self.intercept) :] / self.scale**2
+        return working[int(self.intercept) :] / along_rows(self.scale**2, working)
 
     def take(self, rows: Any) -> "Design":
         matrix = replace(self.matrix, X=take_rows(self.matrix.X, rows))
@@ -176,7 +191,7 @@ def _inverse_eighth_root(a: Array) -> Array:
 
 _pick = row_map(lambda a, rows: xp.pick(a, rows))
 _squared_lengths = row_map(Dense.squared_lengths)
-_masked = row_map(Dense.masked)
+_masked = row_map(lambda matrix, kept: matrix.masked(kept))
 
 
 @row_map
@@ -211,11 +226,13 @@ def _moments(matrix: Matrix, weights: Array, cell: Static) -> Found:
 
 
 @kernel
-def _gram(matrix: Dense, weights: Array, basis: Array | None) -> Found:
-    weights = weights if weights.ndim else xp.full(len(matrix.X), weights)
+def _gram(matrix: Matrix, weights: Array, basis: Array | None) -> Found:
+    weights = weights if weights.ndim else xp.full(matrix.shape[0], weights)
     return Found(sums=matrix.gram(weights, basis))
 
 
 @kernel
 def _column_variance(matrix: Matrix, weights: Array) -> Found:
+    if weights.ndim == 2:
+        return Found(sums=lax.map(matrix.column_variance, weights.T).T)
     return Found(sums=matrix.column_variance(weights))

@@ -1,12 +1,16 @@
 """The working matrix `A = [1, (X - shift) * scale]`, as a kernel sees it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.with_jax import matmul
 
 Cell = Callable[[Array], Array]
 """Applied to each entry of A. It leaves 0 and 1 as they are, and keeps products."""
@@ -68,6 +72,53 @@ class Matrix:
     def column_variance(self, weights: Array) -> Array:
         """Of A, under weights that sum to 1; exactly 0 for a constant column."""
         raise NotImplementedError
+
+    def masked(self, kept: Array) -> "Matrix":
+        """With zeros in the columns of A that are not `kept`."""
+        return Masked(self, kept)
+
+    def each_column(self, function: Callable[[Array], Any], basis: Array | None = None) -> Any:
+        """`function` of each column of `A @ basis`, a few at a time, along a new first axis."""
+        rows, width = self.shape
+        vectors = jnp.eye(width) if basis is None else basis.T
+        at_once = plan.products_at_once(rows, len(vectors), False)
+        return lax.map(lambda vector: function(self.times(vector)), vectors, batch_size=at_once)
+
+    def gram(self, weights: Array, basis: Array | None = None) -> Array:
+        """`B.T @ diag(weights) @ B`, for `B = A @ basis`."""
+        images = self.each_column(lambda column: self.transpose_times(weights * column), basis)
+        found = images if basis is None else matmul(images, basis)
+        return (found + found.T) / 2
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Masked(Matrix):
+    """Any matrix by its whole products alone, without the columns that are not `kept`."""
+
+    inner: Any
+    kept: Array | None = None
+
+    @property
+    def platform(self) -> str:
+        return self.inner.platform
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inner.shape
+
+    @property
+    def entries(self) -> int:
+        return self.inner.entries
+
+    def _mask(self, a: Array) -> Array:
+        return a if self.kept is None else along_rows(self.kept, a) * a
+
+    def times(self, theta: Array, cell: Cell = unchanged) -> Array:
+        return self.inner.times(self._mask(theta), cell)
+
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        return self._mask(self.inner.transpose_times(response, cell))
 
 
 def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Any]:

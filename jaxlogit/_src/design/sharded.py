@@ -37,4 +37,5 @@ class Sharded(Dense):
         def one_shard(X: jax.Array, *local: Any) -> tuple[Any, Any]:
             return Dense.scan_rows(replace(self, X=X), kernel, least_rows, *local, **options)
 
-        return over_runs(one_shard, shard_count(self.X))(self.X, *rows)
+        merge = options.get("merge", jax.numpy.add)
+        return over_runs(one_shard, shard_count(self.X), merge)(self.X, *rows)

@@ -12,6 +12,7 @@ from jaxlogit._src.design.matrix import Cell, Matrix, join, split, unchanged
 from jaxlogit._src.execution import plan
 
 SEGMENT = 8
+"""Enough entries to fill a vector register, and few enough that short rows waste little."""
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -117,5 +118,6 @@ class Sparse(Matrix):
         first = self._total(apart, weights) - empty * mean
         second = self._total(squares, weights) + empty * mean**2
         variance = second - first**2
+        # Below the rounding of the mean, or of its correction, the column is constant.
         variance = jnp.where(variance > (4 * epsilon() * mean) ** 2 + 1e-3 * first**2, variance, 0)
         return join(jnp.zeros(()), variance, self.scale**2, self.intercept)

@@ -11,6 +11,7 @@ from jaxlogit._src.basics.arrays import epsilon, is_half, power_of_two
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design, take_rows
 from jaxlogit._src.design.factors import Factored, FactorTable
+from jaxlogit._src.design.junk import broken_rows, junk_limit, used_extremes, without_junk
 from jaxlogit._src.design.sharded import Sharded, shard_count
 from jaxlogit._src.design.sparse import Sparse, SparseMatrix
 from jaxlogit._src.execution import plan
@@ -29,7 +30,8 @@ def pilot_rows(n: int) -> np.ndarray:
     if n <= plan.PILOT_ROWS:
         return np.arange(n)
     stretch = np.arange(plan.PILOT_ROWS)
-    return ((stretch + stretch * 0.6180339887 % 1) * (n / plan.PILOT_ROWS)).astype(np.int32)
+    golden = stretch * 0.6180339887 % 1
+    return ((stretch + golden) * (n / plan.PILOT_ROWS)).astype(np.int32)
 
 
 def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
@@ -45,8 +47,16 @@ def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
     return shift, 1 / power_of_two(xp.where(reach > 0, xp.clip(reach, 2.0**-40, 2.0**40), 1))
 
 
-def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1) -> Design:
-    """`logits` is how many a pass finds for each row, over all classes and lanes."""
+def stage(
+    X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1,
+    used: Array | None = None,
+) -> Design:  # fmt: skip
+    """`logits` is how many a pass finds for each row, over all classes and lanes.
+
+    Rows that are not `used` may hold anything. If it is given, a NaN in X is taken for a number.
+    """
+    if used is not None and isinstance(X, SparseMatrix | FactorTable):
+        X = without_junk(X, used)
     may_fill = xp.on_host and ranges != "none"
     if isinstance(X, SparseMatrix):
         if not (may_fill and plan.fills_in(*X.shape, np.count_nonzero(X.values))):
@@ -54,14 +64,23 @@ def stage(X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 
         X = _filled_in(X)
     elif isinstance(X, FactorTable):
         if not (may_fill and plan.fills_in(*X.shape, X.entries)):
-            return _stage_factors(X, intercept, platform, ranges)
+            return _stage_factors(X, intercept, platform, ranges, used)
         X = X.filled_in()
-    return _stage_dense(X, intercept, platform, ranges, logits)
+    return _stage_dense(X, intercept, platform, ranges, used, logits)
+
+
+def typical_difference(before: Array, after: Array, used: Array | None) -> Array:
+    """In each column. A median, which a few rows of codes do not sway."""
+    rows = pilot_rows(len(before))
+    before, after = (xp.rounded(take_rows(X, rows)) for X in xp.stop_gradient((before, after)))
+    counts = xp.isfinite(before) & (True if used is None else xp.pick(used, rows)[:, None])
+    return xp.median(xp.where(counts, xp.abs(before - after), 0), axis=0)
 
 
 def _stage_dense(
-    X: Any, intercept: bool, platform: str, ranges: Ranges, logits: int = 1, may_pad: bool = True
-) -> Design:
+    X: Any, intercept: bool, platform: str, ranges: Ranges, used: Array | None, logits: int = 1,
+    may_pad: bool = True,
+) -> Design:  # fmt: skip
     (n, d), sharded = X.shape, shard_count(X) > 1
     holder = None if isinstance(X, np.ndarray) else platform
     pads = xp.on_host and may_pad and not sharded and plan.stages_in_numpy(X.size, holder)
@@ -77,10 +96,17 @@ def _stage_dense(
             return in_numpy(_extremes, X, rows).maxima
         return kernel(_extremes)(xp.stop_gradient(X), rows).maxima
 
-    shift, scale = xp.zeros(d), xp.ones(d)
+    shift, scale, limit = xp.zeros(d), xp.ones(d), None
+    if used is not None:
+        below, high = used_extremes(X, used)
+        limit = junk_limit(xp.maximum(below, high))
+        # The extremes of a large array pass over NaN.
+        if xp.on_host and not broken_rows(X).any() and (xp.maximum(*extremes(None)) <= limit).all():
+            limit = None
     if ranges != "none":
         whole = ranges == "whole" or sharded or n <= plan.PILOT_ROWS
-        below, high = extremes(None if whole else pilot_rows(n))
+        if used is None:
+            below, high = extremes(None if whole else pilot_rows(n))
         shift, scale = coordinates(-below, high, intercept)
         if xp.on_host and not (pads or sharded):
             # With no shift, X is read in place. So drop those that gain typical rows under a bit,
@@ -97,17 +123,21 @@ def _stage_dense(
         np.multiply(
             X - shift.astype(X.dtype) if shift.any() else X, scale.astype(X.dtype), features
         )
+        if limit is not None:
+            features[~(np.abs(X) <= limit)] = 0
         A[:n, : int(intercept)] = 1
         return Design(Dense(place(A), platform), shift, scale, intercept, n)
     held = None if surely((shift == 0).all()) or ranges == "none" or not intercept else shift
-    matrix = (Sharded if sharded else Dense)(X, platform, held, scale, intercept)
+    matrix = (Sharded if sharded else Dense)(X, platform, held, scale, intercept, limit=limit)
     if not sharded and plan.stores_working_matrix(X.size) and not (matrix.in_place and xp.on_host):
         matrix = _stored(matrix)
     return Design(matrix, shift, scale, intercept, n)
 
 
-def _stage_factors(X: FactorTable, intercept: bool, platform: str, ranges: Ranges) -> Design:
-    dense = _stage_dense(X.dense, intercept, platform, ranges, may_pad=False)
+def _stage_factors(
+    X: FactorTable, intercept: bool, platform: str, ranges: Ranges, used: Array | None
+) -> Design:
+    dense = _stage_dense(X.dense, intercept, platform, ranges, used, may_pad=False)
     zeros = xp.zeros(sum(X.levels))
     shift, scale = xp.concatenate([dense.shift, zeros]), xp.concatenate([dense.scale, zeros + 1])
     matrix = Factored(dense.matrix, place(X.codes), X.levels)

@@ -20,7 +20,12 @@ from jaxlogit._src.execution.with_jax import float_dtype
 Gram = Callable[[Array | None], Array]
 """From a basis, or None for the columns themselves, to the Gram matrix in it: one pass."""
 
+_MORE_DAMPING = 30
+"""After a failure. Four or five such tries span the digits of float32."""
+_HARMLESS = 0.05
+"""The damping's share of the weakest direction, up to which a factor is right to a few percent."""
 _MAX_ROUNDS = 8
+"""Each is a pass. Two or three resolve all that float32 can, and the rest allow for restarts."""
 ALIASED_EPSILONS = 3
 """A combination of columns that cancels to this many roundings counts as exactly zero."""
 FINEST_RESOLUTION = 1e-13
@@ -58,7 +63,11 @@ def inverse_factor(matrix: Array, damping: Any) -> tuple[Array, Array]:
     scale = xp.where(seen, xp.where(seen, diagonal, 1) ** -0.5, 0)
     unit = xp.where(xp.eye(len(matrix), dtype=bool), 1 + damping, scale[:, None] * matrix * scale)
     inverse = inverse_cholesky(unit)
-    return scale[:, None] * inverse, damping * (inverse**2).sum(axis=0).max()
+    squares = (inverse**2).sum(axis=0)
+    # Over many lanes, a CPU's `max` passes over NaN.
+    return scale[:, None] * inverse, damping * xp.where(
+        xp.isnan(squares).any(), np.nan, squares.max()
+    )
 
 
 def least_damped(matrix: Array) -> tuple[Array, Array]:
@@ -71,7 +80,7 @@ def least_damped(matrix: Array) -> tuple[Array, Array]:
         _, damping, _ = state
         factor, hidden = inverse_factor(matrix, damping)
         again = xp.isnan(hidden) & (damping < 1)
-        return factor, select(again, 30 * damping, damping), again
+        return factor, select(again, _MORE_DAMPING * damping, damping), again
 
     start = (matrix, _least_damping(len(matrix)), np.True_)
     return while_loop(lambda state: state[-1], attempt, start)[:2]
@@ -94,12 +103,13 @@ def whiten(
     def absorb(basis: Whitening, matrix: Array, is_first: bool) -> Whitening:
         factor, hidden = inverse_factor(matrix, basis.damping)
         norms = xp.where(basis.column_norms > 0, basis.column_norms, xp.diagonal(matrix))
-        if is_first and surely(hidden < 0.05):
+        if is_first and surely(hidden < _HARMLESS):
             return Whitening(factor, norms, basis.kept, least_damping, np.True_, basis.rounds + 1)
         failed = xp.isnan(hidden)
         vectors = factor if is_first else xp.matmul(basis.vectors, factor)
         terms = norms[:, None] * vectors**2
         nearness = terms.sum(axis=0) * rounding
+        # Rounding alone could make up the vector, and its own column has all but cancelled in it.
         aliased = (nearness > 0.5) & (xp.diagonal(terms) > 1e3)
         kept = basis.kept & ~aliased
         if classes > 1:
@@ -113,8 +123,8 @@ def whiten(
             xp.rounded(select(failed, basis.vectors, kept * select(restart, identity, vectors))),
             norms,
             kept,
-            select(failed, 30 * basis.damping, least_damping),
-            (hidden < 0.05) & ~restart & ~unsure,
+            select(failed, _MORE_DAMPING * basis.damping, least_damping),
+            (hidden < _HARMLESS) & ~restart & ~unsure,
             basis.rounds + 1,
         )
 

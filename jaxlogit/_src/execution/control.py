@@ -193,6 +193,22 @@ def _pool(size: int, batched: list[bool], low: Array, high: Array) -> tuple[Any,
     return _traced_range(low, high), (False, False)
 
 
+def in_any_lane(flags: Array, X: Array) -> Array:
+    """Whether each flag is set in any of the enclosing lanes that share this `X`."""
+    return flags if xp.on_host else _in_any_lane(flags, lax.stop_gradient(X.ravel()[:1]))
+
+
+@custom_vmap
+def _in_any_lane(flags: Array, token: Array) -> Array:
+    return flags
+
+
+@_in_any_lane.def_vmap
+def _over_sharers(size: int, batched: list[bool], flags: Array, token: Array) -> tuple[Any, bool]:
+    pools = batched[0] and not batched[1]
+    return _in_any_lane(flags.any(axis=0) if pools else flags, token), all(batched)
+
+
 def by_sharing(solve: Callable[[Any, Any, bool], T], X: Any, rest: Any) -> T:
     """`solve(X, rest, shared)`, where `shared` says whether lanes of a `vmap` share X."""
     if xp.on_host:

@@ -144,7 +144,8 @@ def _launch_unless_cheap(function: Kernel, args: Any, leaves: list[Any]) -> Foun
     shapes = [np.shape(_values(leaf)) for leaf in leaves]
     if Lanes in map(type, leaves):  # a vector that lanes share is broadcast over them
         shapes = [(len(xp.active), *shape) if len(shape) == 1 else shape for shape in shapes]
-    if not all(map(plan.is_cheap_in_numpy, shapes)):
+    needs_jax = any(getattr(argument, "needs_jax", False) for argument in args)
+    if needs_jax or not all(map(plan.is_cheap_in_numpy, shapes)):
         return _launch(function, args, leaves)
     return in_numpy(function, *args)
 

@@ -77,6 +77,7 @@ def padded_shape(rows: int, width: int, logits: int) -> tuple[int, int]:
     """Coarse while a pass costs little more than its launch. `logits` counts classes and lanes."""
     if rows <= 8192 and width <= 64 and logits <= 4:
         return round_up(rows, 1, 1024), round_up(width, 4, 16)
+    # Two sizes an octave waste up to half a pass, and eight up to an eighth.
     steps = 2 if rows * width * logits <= 2**18 else 8
     return round_up(rows, steps, 32), round_up(width, steps, 4)
 
@@ -159,6 +160,7 @@ def rough_precision(work: int, logits: int, platform: str) -> Any:
 
 
 def stream_block_rows(rows: int, cells_per_row: int) -> int:
+    """About 8 MB: enough to hide a launch, and little beside the process itself."""
     return min(2**21 // cells_per_row + 1, 2**15, round_up(rows, 1, 1024))
 
 
@@ -189,23 +191,34 @@ def factors_each_face(rows: int, size: int) -> bool:
     return size <= min(128, rows // 4)
 
 
+def factors_by_products(size: int) -> bool:
+    """Whether a Hessian at each step, from a product a parameter, beats a diagonal's many."""
+    return size <= 128
+
+
 def default_method(rows: int, width: int, size: int, can_sample: bool) -> Method:
     """For one smooth problem with a dense X, and `size` parameters."""
     if size <= min(512, max(rows, 64)) and hessian_is_cheap(rows, size):
         return Method("factored")
+    # Up to here, factoring a block for each class costs no more than a few passes.
     if size * width <= 512**2 and width <= rows:
+        # Forty rows a column get the Hessian's eigenvalues right to about a third.
         sample = round_up(max(2048, 40 * width, rows // 32), 8)
         return Method("by_class", 3, sample if 2 * sample < rows and can_sample else 0)
     return MATRIX_FREE
 
 
 MATRIX_FREE = Method("matrix_free", 12)
+"""Renewing a diagonal costs a pass, so its first round is long."""
 
 
 def steps_before_newton(size: int) -> int:
     """With a cheap preconditioner. By then they have cost as much as a few whole Hessians."""
     return 16 + size
 
+
+NEWTON_STEPS_IN_FLOAT64 = 150
+"""With a `Penalty`. Each can take hundreds of passes, and a search that needs more is crawling."""
 
 NEWTON_STEPS_IN_FLOAT32 = 60
 """A wild cell's row saturates within 40. A fit that needs more is quicker in float64."""
@@ -253,9 +266,13 @@ def warm_start_rows(rows: int, size: int) -> int:
     return round_up(sample, 8) if 4096 <= sample <= rows // 16 else 0
 
 
-def working_set_size(rows: int, features: int) -> int:
-    """The most columns that a working set of a dense X holds, or 0 where it would not pay."""
-    size = -(-min(rows + BAND, 4096, features // 4) // BAND) * BAND
+def working_set_size(rows: int, features: int, roomy: bool = False) -> int:
+    """The most columns that a working set of a dense X holds, or 0 where it would not pay.
+
+    It is `roomy` where the whole problem would be dear to examine.
+    """
+    most = features // 2 if roomy else min(rows + BAND, features // 4)
+    size = -(-min(most, 4096) // BAND) * BAND
     return size if features >= 512 and rows <= 4 * features else 0
 
 
@@ -267,6 +284,21 @@ def tries_plain_newton(rows: int, width: int, platform: str | None, on_host: boo
     """Where safeguards, or on the host launches, would take most of a fit's time."""
     small = rows <= math.prod(NEWTON_BLOCKS) and width <= 64 if on_host else rows * width <= 2**19
     return platform == "cpu" and small and width <= rows
+
+
+def solves_faces_exactly(rows: int, width: int, platform: str | None) -> bool:
+    """For a lasso. The copy of X in float64 takes up to 128 MB, and NumPy is slow on more rows."""
+    return platform == "cpu" and rows * width <= 2**24 and rows <= 2**18
+
+
+def lasso_folds_share_passes(rows: int, features: int) -> bool:
+    """On a table this tall, one pass for all folds saves more than exact faces do."""
+    return rows > 32 * features
+
+
+def factors_in_numpy(rows: int, width: int) -> bool:
+    """Whether a Hessian in float64 and its inverse take at most a tenth of a second or so."""
+    return (rows + 2 * width) * width**2 <= 2**33
 
 
 def lanes_per_chunk(bytes_per_lane: int, platform: str) -> int:

@@ -33,7 +33,7 @@ def primals(tree: T) -> T:
 
     def value(leaf: Any) -> Any:
         known = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else None
-        return leaf if known is None else known
+        return leaf if known is None else np.asarray(known) if isinstance(known, float) else known
 
     return jax.tree.map(value, tree)
 
@@ -140,6 +140,7 @@ def as_results(tree: T, home: Any = None) -> T:
 def aligned_zeros(shape: tuple[int, ...], dtype: Any = None) -> np.ndarray:
     """By default of floats: an array that a CPU device can take over without a copy."""
     size = math.prod(shape)
+    # XLA asks for an address that is a multiple of 64 bytes.
     spare = np.zeros(size + 16, dtype or with_jax.float_dtype())
     start = -spare.ctypes.data % 64 // spare.itemsize
     return spare[start : start + size].reshape(shape)

@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxlogit._src.execution.programs import Cache, traceable
 
@@ -61,6 +62,22 @@ def launch(cache: Cache, function: Callable[..., Any], *args: Any) -> Any:
     if (kernel := kernels.get(key)) is None:
         kernel = kernels[key] = _traced_anew(cache, function, structure, leaves)
     return kernel(leaves)
+
+
+def fingerprint(function: Callable[..., Any], *shapes: Any) -> bytes | None:
+    """The same for two functions only if they compute the same; None if that cannot be told."""
+    traced = jax.make_jaxpr(function)(*shapes)
+    # JAX keeps its copy of a NumPy array for as long as a program does, and misses changes to it.
+    if not all(
+        isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer) for a in traced.consts
+    ):
+        return None
+    program = jax.jit(_Program(object(), traced.jaxpr), keep_unused=True)
+    text = program.lower(traced.consts, jax.tree.leaves(shapes)).as_text()
+    digest = hashlib.sha256(text.encode())
+    for constant in traced.consts:
+        digest.update(np.asarray(constant).tobytes())
+    return None if _BEYOND_THE_TEXT.search(text) else digest.digest()
 
 
 @dataclass(frozen=True)

@@ -57,6 +57,7 @@ def rounded_product(vector: Array, other: Array) -> tuple[Array, Array]:
     # Products of halves are exact, and so is any sum of their parts on one coarse grid.
     terms = jnp.einsum("aj,bj...->abj...", halves(vector), halves(other), precision=PRECISION)
     terms = terms.reshape(-1, *other.shape[1:])
+    # The tiny addend keeps the grid of a sum of zeros from underflowing.
     grid = jnp.ldexp(2 * limits.eps, jnp.frexp(jnp.abs(terms).sum(axis=0) + 2.0**-60)[1])
     coarse = jnp.round(terms / grid) * grid
     large, small = coarse.sum(axis=0), (terms - coarse).sum(axis=0)

@@ -1,21 +1,24 @@
 """Arguments that are fine alone and not supported together."""
 
-from typing import Any
-
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.host import conversion
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.solvers.base import Solver
 
 _MAX_FIRTH_FEATURES = 2048
 """Each evaluation factors, and differentiates, a matrix of this size."""
 
 
-def check_combination(model: Model, inputs: Inputs, solver: Solver | None, firth: bool) -> None:
-    smooth = inputs.l1 is None and inputs.lower is None
+def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None) -> None:
+    model, firth, penalty = settings.model, settings.firth, inputs.penalty
+    smooth = inputs.l1 is None and inputs.lower is None and (penalty is None or penalty.smooth)
+    if model.intercept_shape != model.logit_shape and not settings.intercept:
+        raise ValueError(f"The cuts of {model} are its intercepts. Leave `fit_intercept=True`.")
+    if penalty is not None:
+        _check_penalty(settings, inputs)
     if solver is not None:
-        _check_solver(solver, inputs.X, smooth)
+        _check_solver(solver, model, inputs, smooth)
     if not firth:
         return
     conversion.require_dense(inputs.X, "`firth=True`", "Use `l2`.")
@@ -33,13 +36,37 @@ def check_combination(model: Model, inputs: Inputs, solver: Solver | None, firth
         )
 
 
-def _check_solver(solver: Solver, X: Any, smooth: bool) -> None:
-    remedy = "Use `solver=None`, `LBFGS()` or `NewtonCG()`."
+def _check_penalty(settings: Settings, inputs: Inputs) -> None:
+    penalty, name = inputs.penalty, type(inputs.penalty).__name__
+    if settings.firth:
+        raise ValueError("`firth=True` does not combine with `penalty`. Use it alone or with `l2`.")
+    adds_l1 = inputs.l1 is not None and not penalty.follows_l1
+    if not penalty.smooth and (adds_l1 or inputs.lower is not None):
+        raise ValueError(
+            f"{name} has a prox, which does not combine with `{'l1' if adds_l1 else 'bounds'}`: "
+            "the prox of a sum does not follow from its parts'. Write one `Penalty` for both."
+        )
+    may_vary = inputs.weights, inputs.l2, inputs.l1, inputs.lower, inputs.upper
+    by_class = [a for a in may_vary if a is not None and a.ndim == 2]
+    if settings.model.per_class and (by_class or settings.balanced):
+        raise ValueError(
+            f"{name} ties the classes of {settings.model} together, so weights, `l2`, `l1` and "
+            "`bounds` cannot differ by class. Map `fit` over the classes with `jax.vmap`."
+        )
+
+
+def _check_solver(solver: Solver, model: Model, inputs: Inputs, smooth: bool) -> None:
+    X, remedy = inputs.X, "Use `solver=None`, `LBFGS()` or `NewtonCG()`."
     if "smooth" in solver.needs and not smooth:
         raise ValueError(
             f"{type(solver).__name__} needs a smooth objective, so it cannot take `l1` or "
-            "`bounds`. Leave `solver=None`, which can."
+            "`bounds`, or a penalty with a prox. Leave `solver=None`, which can."
         )
+    lacks_rows = "rows" in solver.needs and "rows" not in model.supports
+    if lacks_rows or (solver.has_learning_rate and "rates" not in model.supports):
+        raise ValueError(f"{solver.name} cannot fit {model}. {remedy}")
+    if "no penalty" in solver.needs and inputs.penalty is not None:
+        raise ValueError(f"{solver.name} takes no `penalty`. {remedy}")
     if "dense X" in solver.needs:
         conversion.require_dense(X, solver.name, remedy)
     if "one device" in solver.needs and shard_count(X) > 1:

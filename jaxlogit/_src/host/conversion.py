@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src.basics.arrays import is_half, native
-from jaxlogit._src.basics.models import Binary, Model
+from jaxlogit._src.basics.arrays import by_row, is_half, native
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.basics.types import Params, names_of, with_names
 from jaxlogit._src.design.factors import FactorTable
+from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import frames, naming, rounding
 from jaxlogit._src.host.sparse_input import is_sparse, sparse_matrix
@@ -24,9 +26,12 @@ def column_names(X: Any) -> list[str] | None:
     return None if labels is None else [str(label) for label in labels]
 
 
-def numeric(value: Any, name: str) -> Any:
-    """A JAX or NumPy array of real numbers, in the dtype that it came in."""
-    value = frames.unwrap(value, name)
+def numeric(value: Any, name: str, may_miss: bool = False) -> Any:
+    """A JAX or NumPy array of real numbers, in the dtype that it came in.
+
+    A frame with a missing value is refused at once, unless that `may_miss` a row of no weight.
+    """
+    value = frames.unwrap(value, name, may_miss)
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
     ):
@@ -44,6 +49,8 @@ def numeric(value: Any, name: str) -> Any:
     if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
         return value
     remedy = _ENCODE if name == "y" else "Convert it to real numbers first."
+    if name in ("l1", "l2") and value.dtype.kind == "U":
+        remedy = "'auto' is a grid, for `path` and `cross_validate`."
     raise TypeError(f"`{name}` must hold real numbers, but its dtype is {value.dtype}. {remedy}")
 
 
@@ -56,23 +63,38 @@ def floating(value: Any, name: str) -> Any:
         return value.astype(float_dtype(), copy=False)
 
 
-def matrix(X: Any, *, features: int | None = None) -> Any:
+def matrix(X: Any, *, features: int | None = None, weights: Any = None) -> Any:
     """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
     if isinstance(X, FactorTable):
         _check_width(X, features)
         if features is None:
             rounding.check_dense(X.dense, column_names(X))
         return FactorTable(floating(X.dense, "X"), X.codes, X.levels, X.columns, X.index)
-    given = exact_matrix(X, features)
+    given = exact_matrix(X, features, _drops_rows(weights))
     if is_sparse(given):
         return sparse_matrix(given, to_be_fitted=features is None)
     if features is None:
-        rounding.check_dense(given, column_names(X))
+        rounding.check_dense(_counted(given, weights), column_names(X))
     return frames.keep_labels(given if is_half(given) else floating(given, "X"), X)
 
 
-def exact_matrix(X: Any, features: int | None = None) -> Any:
-    given = X if is_sparse(X) else numeric(X, "X")
+def _drops_rows(weights: Any) -> bool:
+    """Whether it may. A JAX array is not read, which would wait for its device."""
+    if weights is None or isinstance(weights := numeric(weights, "weights"), jax.Array):
+        return weights is not None
+    return not weights.all()
+
+
+def _counted(rows: Any, weights: Any) -> Any:
+    """Of a host array, the rows of positive weight, as far as those are known."""
+    if not (isinstance(rows, np.ndarray) and _drops_rows(weights) and is_readable(weights)):
+        return rows
+    counts = np.asarray(numeric(weights, "weights")) != 0
+    return rows[by_row(counts)] if counts.ndim in (1, 2) and len(counts) == len(rows) else rows
+
+
+def exact_matrix(X: Any, features: int | None = None, may_miss: bool = False) -> Any:
+    given = X if is_sparse(X) else numeric(X, "X", may_miss)
     if features is not None and given.shape == (features,) and not is_sparse(given):
         return given
     if given.ndim == 1:
@@ -107,9 +129,11 @@ def per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
     return floating(exact_per_row(value, name, n, *shapes), name)
 
 
-def exact_per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
+def exact_per_row(
+    value: Any, name: str, n: int, *shapes: tuple[int, ...], may_miss: bool = False
+) -> Any:
     """An array with `n` rows, each of one of `shapes`. A column counts as a vector."""
-    array = numeric(value, name)
+    array = numeric(value, name, may_miss)
     if () in shapes and array.shape[1:] == (1,):
         array = array[:, 0]
     if array.ndim and len(array) != n:
@@ -123,11 +147,13 @@ def exact_per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> An
     return array
 
 
-def per_feature(value: Any, name: str, d: int) -> Any:
+def per_feature(value: Any, name: str, d: int, classes: tuple[int, ...] = ()) -> Any:
+    """With `classes`, it may have a value for each of those too."""
     array = floating(value, name)
-    if array.shape not in ((), (d,)):
+    if array.shape not in ((), (d,), (d, *classes)):
+        shapes = " or ".join(map(str, dict.fromkeys([(d,), (d, *classes)])))
         raise ValueError(
-            f"`{name}` must be a scalar or one value a feature, shape {(d,)}, not {array.shape}. "
+            f"`{name}` must be a scalar or one value a feature, shape {shapes}, not {array.shape}. "
             "To try several values, use `jaxlogit.path` or `jax.vmap`."
         )
     return array
@@ -138,9 +164,15 @@ def check_model(model: Any) -> Model:
         return Binary()
     if not isinstance(model, Model):
         raise TypeError(
-            f"`model` must be Binary(), Softmax(k), OneVsAll(k) or Linear(), not {model!r}."
+            "`model` must be Binary(), Softmax(k), OneVsAll(k), Linear() or an instance of another "
+            f"`jaxlogit.Model`, not {model!r}."
         )
-    return model
+    return model if model.is_built_in else with_arrays(model)
+
+
+def with_arrays(piece: Any) -> Any:
+    """A model or a penalty whose traced fields are arrays of floats."""
+    return jax.tree.map(lambda leaf: floating(leaf, type(piece).__name__), piece)
 
 
 def gather(
@@ -153,18 +185,20 @@ def gather(
     l2: Any = 0.0,
     l1: Any = None,
     bounds: Any = None,
+    penalty: Any = None,
     params: Params | None = None,
 ) -> Inputs:
     """All the numbers of one problem, from an `X` that has been through `matrix`.
 
     Names are checked against those of `params`.
     """
-    (n, d), classes = X.shape, model.logit_shape
+    (n, d), classes, may_miss = X.shape, model.logit_shape, _drops_rows(weights)
+    own = classes if model.per_class else ()
     if n == 0:
         raise ValueError("`X` has no rows: there is nothing to fit or score.")
     frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
     names = names_of(params)
-    naming.check_per_class(names.classes, y=y, offset=offset)
+    naming.check_per_class(names.classes, y=y, offset=offset, weights=weights)
     by_feature = {"l2": l2, "l1": l1}
     lower = upper = None
     if bounds is not None:
@@ -175,24 +209,31 @@ def gather(
                 "side is None, a scalar or one value a feature."
             )
         by_feature |= {"bounds[0]": bounds[0], "bounds[1]": bounds[1]}
-        lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d)
-        upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d)
+        lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d, own)
+        upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d, own)
     columns = frames.column_labels(X)
+    by_feature = {name: _by_feature(value) for name, value in by_feature.items()}
     naming.check_per_feature("X" if columns else "params", columns or names.features, **by_feature)
-    y = exact_per_row(y, "y", n, *dict.fromkeys([(), classes]))
+    y = exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=may_miss)
     if offset is not None:
-        offset = exact_per_row(offset, "offset", n, classes)
-    rounding.check_rows(model, y, offset)
+        offset = exact_per_row(offset, "offset", n, classes, may_miss=may_miss)
+    rounding.check_rows(model, _counted(y, weights), _counted(offset, weights))
     return Inputs(
         frames.drop_labels(X),
         floating(y, "y"),
-        None if weights is None else per_row(weights, "weights", n, ()),
+        None if weights is None else per_row(weights, "weights", n, *dict.fromkeys([(), own])),
         None if offset is None else floating(offset, "offset"),
-        per_feature(0.0 if l2 is None else l2, "l2", d),
-        None if l1 is None else per_feature(l1, "l1", d),
+        per_feature(0.0 if l2 is None else l2, "l2", d, own),
+        None if l1 is None else per_feature(l1, "l1", d, own),
         lower,
         upper,
+        penalty,
     )
+
+
+def _by_feature(value: Any) -> Any:
+    """A frame with a column for each class has the features as its index."""
+    return value.iloc[:, 0] if hasattr(value, "iloc") and value.ndim == 2 else value
 
 
 def parameters(params: Any, name: str = "params") -> tuple[Params, tuple[int, ...]]:
@@ -206,10 +247,14 @@ def parameters(params: Any, name: str = "params") -> tuple[Params, tuple[int, ..
     classes = model.logit_shape
     depth = coef.ndim - 1 - len(classes)
     batch = coef.shape[: max(depth, 0)]
-    if depth < 0 or coef.shape[depth + 1 :] != classes or intercept.shape != batch + classes:
+    if (
+        depth < 0
+        or coef.shape[depth + 1 :] != classes
+        or intercept.shape != batch + model.intercept_shape
+    ):
         raise ValueError(
             f"`{name}` has coef {coef.shape} and intercept {intercept.shape}, but {model} needs "
-            + (f"(d, {classes[0]}) and {classes}" if classes else "(d,) and ()")
-            + ", after any batch axes that both share."
+            + (f"(d, {classes[0]})" if classes else "(d,)")
+            + f" and {model.intercept_shape}, after any batch axes that both share."
         )
     return with_names(Params(coef, intercept, model), naming.of_parameters(params, depth)), batch

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.arrays import along_rows, by_row
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.execution.running import on_host
@@ -21,10 +22,12 @@ def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
     return f"`{name}` is {values[place]:g} at {unit} {place[0]}"
 
 
-def check_finite_matrix(X: Any, names: list[str] | None) -> None:
+def check_finite_matrix(X: Any, names: list[str] | None, counts: Any = None) -> None:
     X, sparse = X.dense if isinstance(X, FactorTable) else X, isinstance(X, SparseMatrix)
     cells = np.atleast_2d(X.values if sparse else X)
     bad = ~np.isfinite(cells)
+    if counts is not None:
+        bad &= (counts[np.asarray(X.rows)] if sparse else counts)[:, None]
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
         row, column = map(int, (X.rows[place[0]], X.columns[place]) if sparse else place)
@@ -35,22 +38,26 @@ def check_finite_matrix(X: Any, names: list[str] | None) -> None:
         )
 
 
-def _check_labels(model: Model, y: Any) -> None:
+def _check_labels(model: Model, y: Any, counts: np.ndarray) -> None:
+    if counts.ndim == y.ndim == 2:
+        y = np.where(counts, y, 0)
     with on_host():
-        bad = ~model.valid_labels(y)
+        bad = ~np.asarray(model.valid_labels(model.exact_labels(y))) & by_row(counts)
     if not bad.any():
         return
     row = bad.argmax()
     found = f"`y` is {y[row]:g} at row {row}" if y.ndim == 1 else f"Row {row} of `y` is {y[row]}"
     if not np.isfinite(y[row]).all():
         raise ValueError(f"{found}. Drop the rows whose label is missing or infinite.")
+    if not model.has_classes or not model.is_built_in:
+        raise ValueError(f"{found}, but {model} takes {model.describe_labels()}")
     if y.ndim == 2:
         raise ValueError(
             f"{found}, but {model} takes a matrix of numbers in [0, 1], whose rows sum to 1 under "
             "Softmax. Normalize the rows, or use OneVsAll(k, multilabel=True)."
         )
-    count = len(np.unique(y))
-    if model.logit_shape:
+    count = len(np.unique(y[by_row(counts)]))
+    if model.intercept_shape:
         raise ValueError(
             f"{found}, but {model} takes the class numbers 0 to k - 1, and `y` has {count} "
             f"distinct values. Number them with {_ENCODE}, and set k to `len(classes)`."
@@ -61,13 +68,16 @@ def _check_labels(model: Model, y: Any) -> None:
             f"For {count} classes, pass `model=Softmax({count})` or `OneVsAll({count})`, with "
             f"labels from {_ENCODE}. For counts, pass `y / trials` with `weights=trials`."
         )
-    raise ValueError(f"{found}, but Binary() takes booleans or numbers in [0, 1]. {remedy}")
+    raise ValueError(f"{found}, but {model} takes booleans or numbers in [0, 1]. {remedy}")
 
 
 def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -> None:
     """Raise for the first value that cannot be fitted or scored."""
-    check_finite_matrix(inputs.X, names)
-    _check_labels(model, np.asarray(inputs.y, float))
+    counts = (
+        np.ones(len(inputs.y), bool) if inputs.weights is None else np.asarray(inputs.weights) != 0
+    )
+    check_finite_matrix(inputs.X, names, by_row(counts))
+    _check_labels(model, np.asarray(inputs.y, float), counts)
     for name, unit in [("weights", "row"), ("l2", "index"), ("l1", "index")]:
         if getattr(inputs, name) is not None:
             values = np.asarray(getattr(inputs, name), float)
@@ -79,16 +89,18 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
         raise ValueError("`weights` are all zero. Give at least one row a positive weight.")
     if inputs.offset is not None:
         offset = np.asarray(inputs.offset, float)
+        offset = np.where(along_rows(counts, offset), offset, 0)
         if not np.isfinite(offset).all():
             found = _first("offset", offset, ~np.isfinite(offset), "row")
             raise ValueError(f"{found}. Use finite offsets, or drop those rows.")
     if inputs.lower is not None:
-        lower, upper = np.broadcast_arrays(*np.atleast_1d(inputs.lower, inputs.upper))
+        bounds = inputs.lower, inputs.upper
+        lower, upper = np.broadcast_arrays(*(np.atleast_1d(a).T for a in bounds))
         bad = ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
         if bad.any():
-            at = bad.argmax()
+            at = np.unravel_index(bad.argmax(), bad.shape)
             raise ValueError(
-                f"`bounds` are ({lower[at]:g}, {upper[at]:g}) at feature {at}, which holds no "
+                f"`bounds` are ({lower[at]:g}, {upper[at]:g}) at feature {at[-1]}, which holds no "
                 "finite value. Give `(lower, upper)` with lower <= upper."
             )
 
@@ -97,6 +109,7 @@ def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
     """In proportion to the weight of each class; for `Binary`, of class 0 and class 1."""
     y = np.asarray(inputs.y, float)
     weights = np.ones(len(y)) if inputs.weights is None else np.asarray(inputs.weights, float)
+    y = np.where(along_rows(weights if y.ndim == 2 else by_row(weights), y) > 0, y, 0)
     with on_host():
         return model.class_shares(model.summarize(y, weights))
 
@@ -114,7 +127,8 @@ def check_two_classes(model: Any, inputs: Inputs) -> None:
 def empty_classes(model: Model, inputs: Inputs) -> str:
     """A sentence on the classes that have no rows, if there are any."""
     empty = np.flatnonzero(class_shares(model, inputs) == 0 if model.has_classes else [])
+    which = "Each of the classes" if len(empty) > 1 else "Class"
     return bool(len(empty)) * (
-        f"Class {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
+        f"{which} {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
         "optimum; it is given a probability near 0. Add rows of it, or lower k."
     )

@@ -61,7 +61,7 @@ def _is(value: Any, library: str, *types: str) -> bool:
     return module is not None and isinstance(value, tuple(getattr(module, t) for t in types))
 
 
-def unwrap(value: Any, name: str) -> Any:
+def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
     """A frame or series as an array whose dtype holds every column; anything else as it is."""
     if _is(value, "pandas", "DataFrame", "Series"):
         array = _from_pandas(value, name)
@@ -71,7 +71,7 @@ def unwrap(value: Any, name: str) -> Any:
         raise TypeError(f"`{name}` is a LazyFrame. Pass `{name}.collect()`.")
     else:
         return value
-    if array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
+    if not may_miss and array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
         _refuse_missing(value, name, np.isnan(array).reshape(len(array), -1))
     return array
 

@@ -98,6 +98,21 @@ def check_grids(X: Any, **grids: Any) -> None:
     check_per_feature("X", features, **tables)
 
 
+def check_penalties(X: Any, penalty: Any, params: Params | None = None) -> None:
+    """The frames and series in the fields of a penalty, or of each in a list."""
+    if penalty is None:
+        return
+    columns = frames.last_axis_labels(X)
+    owner, features = ("X", columns) if columns else ("params", names_of(params).features)
+    for one in penalty if isinstance(penalty, list | tuple) else [penalty]:
+        # `GroupLasso` turns its series into numbers, and keeps the index.
+        axes = [getattr(one, "_features", None)]
+        for name in getattr(one, "__dataclass_fields__", ()):
+            axes += frames.axis_labels(getattr(one, name))
+        for labels in axes:
+            check_order(type(one).__name__, labels, owner, features)
+
+
 def check_per_class(classes: Labels | None = None, **arguments: Any) -> None:
     """Labels, scores and offsets name the classes each in its own way, so only order is checked."""
     seen = {"params": classes}

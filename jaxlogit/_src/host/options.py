@@ -9,14 +9,17 @@ import numpy as np
 
 from jaxlogit._src.basics.types import Names
 from jaxlogit._src.execution.running import is_concrete
-from jaxlogit._src.host.conversion import floating
+from jaxlogit._src.host.conversion import floating, with_arrays
 from jaxlogit._src.host.naming import GivenNames
+from jaxlogit._src.host.own_pieces import require
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.gradient_descent import GradientDescent
 from jaxlogit._src.solvers.optax_adapter import Optax
 
 MAX_DENSE_PARAMETERS = 8192
+"""A square matrix of this side takes 256 MiB in float32, and a factorization holds several."""
 _DEFAULT_MAX_ITER = 2000
+"""A backstop: the default solver needs tens of steps, and stalls long before this."""
 
 
 def count(value: Any, name: str, least: int) -> int:
@@ -63,6 +66,9 @@ def as_solver(solver: Any, n_parameters: int) -> Solver | None:
             "`solver` must be None, an instance such as `jaxlogit.Newton()` or "
             f"`jaxlogit.LBFGS()`, or an optax transformation, not {solver!r}."
         )
+    elif solver is not None:
+        require(solver, Solver, "step")
+        solver = solver if solver.is_built_in else with_arrays(solver)
     if (
         solver is not None
         and "few parameters" in solver.needs
@@ -80,6 +86,41 @@ def iteration_limit(max_iter: Any, solver: Solver | None) -> int:
     if max_iter is not None:
         return count(max_iter, "max_iter", 0)
     return _DEFAULT_MAX_ITER if solver is None else solver.default_max_iter
+
+
+def is_unrolled(derivative: Any, solver: Solver | None) -> bool:
+    if derivative not in ("implicit", "unrolled"):
+        raise ValueError(f"`derivative` must be 'implicit' or 'unrolled', not {derivative!r}.")
+    if derivative == "unrolled" and not isinstance(solver, GradientDescent | Optax):
+        raise ValueError(
+            "`derivative='unrolled'` follows the steps of `solver=GradientDescent(rate)` or of an "
+            "optax transformation. Pass one, or leave the derivative 'implicit'."
+        )
+    return derivative == "unrolled"
+
+
+def class_factors(class_weight: Any, model: Any) -> Any:
+    """One for each class; None without any, or if they are to be "balanced"."""
+    if class_weight is None:
+        return None
+    if not model.has_classes:
+        raise ValueError(f"`class_weight` is for classes, and {model} has none. Use `weights`.")
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return None
+    k = model.n_classes
+    if isinstance(class_weight, dict) and class_weight.keys() <= set(range(k)):
+        class_weight = [class_weight.get(label, 1.0) for label in range(k)]
+    factors = (
+        None if isinstance(class_weight, str | dict) else floating(class_weight, "class_weight")
+    )
+    if factors is None or factors.shape != (k,) or not model.exclusive:
+        raise ValueError(
+            "`class_weight` must be 'balanced', or for exclusive classes a factor for each of 0 "
+            f"to {k - 1}, as a list or a dictionary; not {class_weight!r}."
+        )
+    if is_concrete(factors) and not ((np.asarray(factors) >= 0) & np.isfinite(factors)).all():
+        raise ValueError(f"`class_weight` is {factors}. Use finite factors that are zero or more.")
+    return factors
 
 
 def history_option(history: Any, names: Names | None = None) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import ConvergenceWarning, Result, SeparationWarning, Status
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import diagnosis
@@ -45,6 +45,15 @@ def warn_unless_converged(
 def raise_invalid(model: Model, inputs: Inputs, names: list[str] | None) -> None:
     if is_readable(inputs):
         diagnosis.check_values(model, inputs, names)
+    for piece in (inputs.penalty, model):
+        if piece is not None and not piece.is_built_in:
+            method = "loss" if piece is model else "value"
+            raise ValueError(
+                "The objective or its gradient is not finite at the start, which without `init` "
+                f"has `coef` at zero. Check `{type(piece).__name__}.{method}` there, and the "
+                "fields that it reads. A penalty with a kink, as a norm has at zero, needs a "
+                "`prox`."
+            )
     raise ValueError(
         "The input cannot be fitted. Check that `X`, `y` and `init` are finite and do not "
         "overflow, that labels are in range, and that weights and penalties are zero or more."

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import PrecisionWarning
 from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.execution.with_jax import float_dtype
@@ -66,6 +66,7 @@ def check_dense(given: Any, names: list[str] | None) -> None:
     with np.errstate(all="ignore"):
         step = np.abs(sample[0]) * _EPSILON
         suspects = np.flatnonzero(_lie_close(sample[0], sample[-1]))
+        # A cheap screen: rounding changes a value by well under a step, and by less on average.
         for index in suspects[step[suspects] > 1e-3 * sample[:, suspects].std(axis=0)]:
             column, subject = given[:, index].astype(np.float64), describe_column(index, names)
             _warn_if_lost(f"{subject} of `X`", column, _error(column).std(), "Subtract the mean")
@@ -128,7 +129,7 @@ def check_logits(offset: Any, name: str = "offset") -> None:
 
 
 def check_rows(model: Model, y: Any, offset: Any) -> None:
-    if model.has_classes:
-        check_logits(offset)
-    else:
+    if model.quadratic:
         check_outcome(y, offset)
+    else:
+        check_logits(offset)

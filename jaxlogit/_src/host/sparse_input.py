@@ -14,6 +14,7 @@ from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.host import rounding
 
 MAX_ENTRIES = 2**31 - 1
+"""Indices are 32-bit."""
 
 
 def is_sparse(X: Any) -> bool:

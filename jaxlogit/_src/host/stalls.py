@@ -1,14 +1,18 @@
-"""Which cell or columns kept a fit from its optimum, in words. A fit only says that it stalled."""
+"""Which cell, columns or piece kept a fit from its optimum, in words. Its status does not say."""
 
 from typing import Any
 
 import numpy as np
 
+from jaxlogit._src.basics.arrays import by_row
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host.frames import describe_column
 from jaxlogit._src.host.sparse_input import is_sparse
+from jaxlogit._src.problem.inputs import Inputs
 
 _SUSPECTS = 8
 """Columns with the largest terms in the logits, and as many with the largest values."""
@@ -16,8 +20,20 @@ _HARMFUL = 100
 """Times a column's typical variation. Anything less leaves float32 five digits."""
 
 
-def explain(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: Any = None) -> str:
-    """The likeliest cause and its remedy, or "". With the columns' `ranges`, X is only a sample."""
+def explain(
+    model: Model, inputs: Inputs, coef: Any, names: list[str] | None, sample: Any = None
+) -> str:
+    """The likeliest cause and its remedy, or "".
+
+    A stream gives a `sample` of its rows, and the columns' ranges as `inputs.X`.
+    """
+    rows, ranges = (inputs, None) if sample is None else (sample, inputs.X)
+    in_data = _cause_in_data(rows.X, rows.weights, coef, names, ranges)
+    return in_data or _possible_kinks(model, inputs.penalty)
+
+
+def _cause_in_data(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: Any) -> str:
+    """With the columns' `ranges`, X is only a sample."""
     if isinstance(X, FactorTable):
         X, coef = X.dense, coef[: X.dense.shape[1]]
     if not is_readable(X, weights, coef) or 0 in X.shape:
@@ -27,7 +43,7 @@ def explain(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: An
     ends = [_dense(a).ravel() for a in (X.min(axis=0), X.max(axis=0))] if ranges is None else ranges
     reach = np.abs(np.asarray(ends, float)).max(axis=0)
     suspects = np.union1d(*(np.argsort(-a)[:_SUSPECTS] for a in (reach * sizes, reach)))
-    rows = np.arange(X.shape[0]) if weights is None else np.flatnonzero(weights)
+    rows = np.arange(X.shape[0]) if weights is None else np.flatnonzero(by_row(np.asarray(weights)))
     columns = _dense(X[:, suspects])[rows].astype(float)
     described = [describe_column(int(index), names) for index in suspects]
 
@@ -55,6 +71,16 @@ def explain(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: An
         causes += [_cancelling(columns[tame], sizes[suspects], terms[tame], described)]
     harm, cause = max(causes, default=(0, ""))
     return cause if harm >= _HARMFUL else ""
+
+
+def _possible_kinks(model: Model, penalty: Penalty | None) -> str:
+    """A user's own piece stalls a fit at a kink, which the fit cannot tell from rounding."""
+    causes = []
+    if not model.is_built_in:
+        causes += [f"If `{type(model).__name__}.loss` has a kink, as a hinge does, round it off."]
+    if penalty is not None and penalty.smooth and not penalty.is_built_in:
+        causes += [f"If `{type(penalty).__name__}.value` has a kink, give the penalty a `prox`."]
+    return " ".join(causes)
 
 
 def _centre_and_spread(values: np.ndarray) -> tuple[float, float]:

@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.api import fitting
+from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, WeightKind
+from jaxlogit._src.basics.arguments import Labels as RowLabels
 from jaxlogit._src.basics.arrays import along_rows, by_row
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.kernels import Found, kernel, row_map
@@ -39,55 +41,78 @@ class Diagnostics(NamedTuple):
 
 def covariance(
     params: Params,
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
-    kind: str = "model",
-    clusters: Any = None,
-    weights: Any = None,
-    weight_kind: str = "frequency",
-    offset: Any = None,
+    kind: ErrorKind = "model",
+    clusters: RowLabels | None = None,
+    weights: Numbers | None = None,
+    weight_kind: WeightKind = "frequency",
+    offset: Numbers | None = None,
+    strata: RowLabels | None = None,
     fit_intercept: bool = True,
     firth: bool = False,
 ) -> Array:
     """The covariance matrix of the `params` of an unpenalized fit, intercept first.
 
+    It is `inv(H)` for the Hessian `H` of the summed loss, or the sandwich `inv(H) @ M @ inv(H)`,
+    where `M` sums the outer products of the rows' or the clusters' scores.
+
     For softmax it is that of the `(d + 1, k - 1)` coefficients against class 0, raveled. The row
-    and the column of an aliased or separated coefficient are NaN. The keywords are `infer`'s.
+    and the column of an aliased or separated coefficient are NaN.
+
+    Args:
+        params: The optimum for `X` and `y`.
+        X, y, weights, offset, strata, fit_intercept, firth: As they were in that fit.
+        kind, clusters, weight_kind: As in `infer`.
 
     >>> X, y, trials = [[0.0], [1.0]], [0.2, 0.5], [50, 40]
-    >>> params = fitting.fit(X, y, weights=trials).params
+    >>> params = fit(X, y, weights=trials).params
     >>> round(float(covariance(params, X, y, weights=trials)[1, 1]), 3)
     0.225
     """
-    fit = _Fit.checked(params, X, y, weights, offset, fit_intercept, firth)
+    fit = _Fit.checked(params, X, y, weights, offset, fit_intercept, firth, strata=strata)
     check_rows_aligned(X=X, y=y, clusters=clusters)
-    return fit.run(_covariance, arguments.errors(fit.inputs, kind, clusters, weight_kind))
+    return fit.run(
+        _covariance, arguments.errors(fit.settings.model, fit.inputs, kind, clusters, weight_kind)
+    )
 
 
 def marginal_effects(
     params: Params,
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
-    kind: str = "model",
-    clusters: Any = None,
-    weights: Any = None,
-    weight_kind: str = "frequency",
-    offset: Any = None,
+    kind: ErrorKind = "model",
+    clusters: RowLabels | None = None,
+    weights: Numbers | None = None,
+    weight_kind: WeightKind = "frequency",
+    offset: Numbers | None = None,
     fit_intercept: bool = True,
     firth: bool = False,
     names: Sequence[str] | None = None,
-    level: Any = 0.95,
+    level: Numbers = 0.95,
 ) -> Estimates:
-    """The slope of the probability in each feature, averaged over the rows, with its errors.
+    """The slope of the mean in each feature, averaged over the rows, with its errors.
 
-    The arrays are `(d,)`, or `(d, k)` for softmax. The errors come from the delta method. The
-    keywords are `infer`'s.
+    For `Binary`, that is the weighted mean of `p * (1 - p)`, times `coef`.
+    The arrays are `(d,)`, or `(d, k)` for softmax. The errors come from the delta method.
+
+    Args:
+        params: The optimum for `X` and `y`, without a penalty.
+        X, y, weights, offset, fit_intercept, firth: As they were in that fit.
+        kind, clusters, weight_kind, names, level: As in `infer`.
+
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
+    >>> round(float(marginal_effects(fit(X, y).params, X, y).coef[0]), 2)
+    0.18
     """
     fit = _Fit.checked(params, X, y, weights, offset, fit_intercept, firth, names)
     check_rows_aligned(X=X, y=y, clusters=clusters)
-    errors = arguments.errors(fit.inputs, kind, clusters, weight_kind)
+    arguments.require_rows(
+        params.model, "`marginal_effects`", "Use `jaxlogit.formula`, or `predict_proba`."
+    )
+    errors = arguments.errors(fit.settings.model, fit.inputs, kind, clusters, weight_kind)
     terms = arguments.terms(fit.names, fit.inputs.X.shape[1], intercept=False)
     classes = tuple(range(getattr(params.model, "k", 0)))
     labels = Labels("Average marginal effects", errors.describe(), terms, classes)
@@ -96,15 +121,30 @@ def marginal_effects(
 
 def diagnostics(
     params: Params,
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
-    weights: Any = None,
-    offset: Any = None,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
     fit_intercept: bool = True,
     firth: bool = False,
 ) -> Diagnostics:
-    """Each row's `leverage`, and its `pearson` and `deviance` residuals, as R's `glm` has them."""
+    """Each row's `leverage`, and its `pearson` and `deviance` residuals, as R's `glm` has them.
+
+    For `Binary`, with `v = p * (1 - p)`, the leverage is `w * v * x @ covariance @ x`, and
+    Pearson's residual is `(y - p) * sqrt(w / v)`. The other's squares sum to the deviance.
+
+    Args:
+        params: The optimum for `X` and `y`, without a penalty.
+        X, y, weights, offset, fit_intercept, firth: As they were in that fit.
+
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
+    >>> round(float(diagnostics(fit(X, y).params, X, y).leverage.sum()), 3)
+    2.0
+    """
+    arguments.require_rows(
+        conversion.parameters(params)[0].model, "`diagnostics`", "Use `nll` with `reduce=False`."
+    )
     return _Fit.checked(params, X, y, weights, offset, fit_intercept, firth).run(_diagnostics)
 
 
@@ -117,7 +157,7 @@ class _Fit(NamedTuple):
     @classmethod
     def checked(
         cls, params: Any, X: Any, y: Any, weights: Any, offset: Any, intercept: bool, firth: bool,
-        names: Any = None,
+        names: Any = None, strata: Any = None,
     ) -> "_Fit":  # fmt: skip
         params, batch = conversion.parameters(params)
         if batch:
@@ -125,7 +165,7 @@ class _Fit(NamedTuple):
         d = len(params.coef)
         settings, inputs, _ = fitting.prepare(
             X, y, model=params.model, weights=weights, offset=offset, fit_intercept=intercept,
-            firth=firth, at=params,
+            firth=firth, strata=strata, at=params,
         )  # fmt: skip
         arguments.check_problem(params.model, inputs.X)
         conversion.matrix(inputs.X, features=d)
@@ -149,7 +189,7 @@ class _Fit(NamedTuple):
             if not valid and is_concrete(inputs):
                 diagnosis.check_values(settings.model, inputs, self.names)
             if np.any(separated):
-                features = np.asarray(separated)[int(settings.intercept) :]
+                features = np.asarray(separated)[len(separated) - inputs.X.shape[1] :]
                 reporting.warn_of_separation(
                     settings.model, inputs, features, settings.intercept, self.names
                 )
@@ -201,15 +241,18 @@ def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> Found:
 
     def slopes(move: Array) -> Array:
         move = information.unflatten(move, theta.shape)
-        curvature = model.curvature(fitted.logits + fitted.matrix.times(move), fitted.targets)
-        coef = (theta + move) * along_rows(scale, theta)
+        z, coef = (
+            fitted.logits + fitted.matrix.times(move),
+            (theta + move) * along_rows(scale, theta),
+        )
+        if coef.ndim == 1:
+            return coef * xp.matmul(fitted.rows.weights, jax.jvp(model.mean, (z,), (1 + 0 * z,))[1])
+        curvature = model.curvature(z, fitted.targets)
 
         def mean_response(dz: Array) -> Array:
             # The loss's slope is `p - y`, so its Hessian is how `p` follows the logits.
             return xp.matmul(fitted.rows.weights, model.hessian_times(curvature, dz))
 
-        if coef.ndim == 1:
-            return coef * mean_response(jnp.ones(()))
         return xp.matmul(coef, lax.map(mean_response, jnp.eye(coef.shape[1])))
 
     moves = jnp.eye(len(fitted.factor))
@@ -228,11 +271,9 @@ def _row_diagnostics(fitted: Fitted, weights: Array | None) -> Diagnostics:
     model, logits, (covariances, hessians) = fitted.model, fitted.logits, fitted.row_matrices()
     leverage = fitted.rows.weights * jnp.sum(covariances * hessians, axis=(1, 2))
     root_weights = jnp.ones_like(leverage) if weights is None else jnp.sqrt(weights)
-    residuals = -model.slope(logits, fitted.targets)
-    # For softmax the curvature is each class's probability, which is Pearson's divisor.
-    spread = jnp.sqrt(model.curvature(logits, fitted.targets))
+    residuals, variance = model.pearson(logits, fitted.targets)
     weighted = along_rows(root_weights, residuals) * residuals
-    pearson = weighted / jnp.where(weighted == 0, 1, spread)
+    pearson = weighted / jnp.where(weighted == 0, 1, jnp.sqrt(variance))
     deviance = root_weights * jnp.sqrt(goodness.row_deviances(model, fitted.rows.y, logits))
     signs = jnp.sign(residuals) if logits.ndim == 1 else 1
     return Diagnostics(leverage, pearson, signs * deviance)

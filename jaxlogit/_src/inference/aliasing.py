@@ -9,11 +9,13 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.design.whitening import FINEST_RESOLUTION, whiten
 from jaxlogit._src.execution.control import surely, while_loop
 from jaxlogit._src.execution.kernels import row_map
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.inputs import Inputs
 
 _WILD = 100
 """Times a typical row's size. A row within that leaves the others five digits in float32."""
@@ -25,7 +27,14 @@ class _Elimination(NamedTuple):
     goes_on: Any
 
 
-def even_shares(design: Design, shares: Array) -> Array:
+def compare_columns(model: Model, inputs: Inputs) -> tuple[Design, Array, Array]:
+    """What the model sees of the staged design, the rows' shares, and a basis under those."""
+    shares = _even_shares(inputs.X, inputs.tallied(model)[0].weights)
+    visible = model.visible(inputs.X, inputs.y, shares)
+    return visible, shares, _column_basis(inputs.X, visible, shares)
+
+
+def _even_shares(design: Design, shares: Array) -> Array:
     """Less for a row with wild cells, beside which two columns could pass for the same."""
     design, shares = xp.stop_gradient((design, shares))
     typical = design.typical_sizes(shares)[0]
@@ -35,19 +44,20 @@ def even_shares(design: Design, shares: Array) -> Array:
 _tamed = row_map(lambda shares, size: shares / jnp.maximum(size / _WILD, 1) ** 2)
 
 
-def column_basis(design: Design, shares: Array) -> Array:
-    """An orthonormalizing basis of the design, with a zero column for each aliased one.
+def _column_basis(design: Design, visible: Design, shares: Array) -> Array:
+    """An orthonormalizing basis of the `visible` design, with a zero column for each aliased one.
 
     The design is shifted, but X was rounded before that. So cancellation is measured against
     the columns' own sizes, or the rounding in a total of large values would pass for a variable.
     """
-    design, shares = xp.stop_gradient((design, shares))
-    sizes = design.moments(shares)[2] + design.per_column(design.shift * design.scale) ** 2
+    design, visible, shares = xp.stop_gradient((design, visible, shares))
+    shift = design.shift if design.removed is None else xp.abs(design.shift) + design.removed
+    sizes = design.moments(shares)[2] + design.per_column(shift * design.scale) ** 2
     limit = max(epsilon(), FINEST_RESOLUTION) ** -2
 
     def drop_one(state: _Elimination) -> _Elimination:
         basis = whiten(
-            partial(design.masked(state.kept).gram, shares), xp.zeros(design.width)
+            partial(visible.masked(state.kept).gram, shares), xp.zeros(design.width)
         ).vectors
         only_rounding = xp.matmul(sizes, basis**2) > limit
         # Later columns were made orthogonal to the first one's noise, so are judged afresh.

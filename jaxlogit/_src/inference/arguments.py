@@ -1,57 +1,119 @@
 """The host's checks of the arguments that only inference takes."""
 
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.api.labels import encode_labels
-from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.basics.arguments import ErrorKind, WeightKind
+from jaxlogit._src.basics.types import ConvergenceWarning, Status
+from jaxlogit._src.execution.running import is_concrete, is_readable
 from jaxlogit._src.host import conversion, frames, naming
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inference.sandwich import Errors
+from jaxlogit._src.pieces.conditional import Conditional
 from jaxlogit._src.problem.inputs import Inputs
 
-KINDS = ("model", "HC0", "HC1", "HC3")
+KINDS = get_args(ErrorKind)
+
+_MAX_SCORES = 2**29
+"""Two gigabytes in float32."""
 
 
 def check_problem(model: Any, X: Any) -> None:
-    conversion.require_dense(X, "Inference", "Convert it, as with `X.toarray()`.")
     if "inference" not in model.supports:
         remedy = "Use Softmax(k), or Binary() on `y == c` for each class c."
         raise ValueError(
-            f"Inference supports Binary() and Softmax(k), not {model}. "
+            f"Inference does not support {model}. "
             + (remedy if model.logit_shape else "For least squares, use statsmodels' OLS.")
         )
-    size = X.shape[1] * (model.n_classes - 1)
+    size = X.shape[1] * (model.k - 1 if model.coupled else 1)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"A covariance matrix is dense, and is limited to {MAX_DENSE_PARAMETERS:,} "
             f"coefficients; this problem has {size:,}. Use fewer columns, or `jaxlogit.bootstrap`."
         )
+    if isinstance(model, Conditional):
+        _check_cells(X, "Inference with `strata` holds a number")
 
 
-def errors(inputs: Inputs, kind: Any, clusters: Any, weight_kind: Any) -> Errors:
+def _check_cells(X: Any, what: str) -> None:
+    cells = X.shape[0] * X.shape[1]
+    if not isinstance(X, np.ndarray | jax.Array) and cells > _MAX_SCORES:
+        raise ValueError(
+            f"{what} for each row and column, which for a sparse or categorical `X` is limited to "
+            f"{_MAX_SCORES:,}; this has {cells:,}. Use `jaxlogit.bootstrap`."
+        )
+
+
+def require_rows(model: Any, what: str, remedy: str) -> None:
+    if "rows" not in model.supports:
+        raise ValueError(f"{what} is not available for {model}. {remedy}")
+
+
+def errors(model: Any, inputs: Inputs, kind: Any, clusters: Any, weight_kind: Any) -> Errors:
     if not isinstance(kind, str) or kind not in KINDS:
         raise ValueError(
             f"`kind` must be one of {KINDS}, not {kind!r}. For cluster-robust errors, pass "
             "`clusters`."
         )
-    if not isinstance(weight_kind, str) or weight_kind not in ("frequency", "sampling"):
+    if not isinstance(weight_kind, str) or weight_kind not in get_args(WeightKind):
         raise ValueError(
             "`weight_kind` must be 'frequency' (counts of rows or trials) or 'sampling' (survey "
             f"or propensity weights), not {weight_kind!r}."
         )
     sampling = weight_kind == "sampling"
+    if kind == "HC3":
+        require_rows(model, "`kind='HC3'`", "Use 'HC1'.")
     if clusters is None:
-        if kind != "model" and not sampling:
+        if kind != "model" and not sampling and model.has_classes:
             _warn_of_groups(inputs)
         return Errors(None, "HC0" if sampling and kind == "model" else kind, sampling)
     if kind == "HC3":
         raise ValueError("`kind='HC3'` does not combine with `clusters`. Use 'HC1' or 'HC0'.")
-    return Errors(_cluster_codes(clusters, inputs), "HC1" if kind == "model" else kind, sampling)
+    ways = [_cluster_codes(way, inputs) for way in _ways(clusters, len(inputs.y))]
+    library: Any = np if is_concrete(ways) else jnp
+    if len(ways) == 2:
+        size = {} if library is np else {"size": len(inputs.y)}
+        pairs = library.unique(library.stack(ways, 1), return_inverse=True, axis=0, **size)[1]
+        ways.append(pairs.ravel().astype(np.int32))
+    if isinstance(model, Conditional) and library is np:
+        _check_nested(model.strata.of_row, ways[-1])
+    _check_cells(inputs.X, "Clustered errors hold a score")
+    return Errors(library.stack(ways), "HC1" if kind == "model" else kind, sampling)
+
+
+def _ways(clusters: Any, n: int) -> list[Any]:
+    """Two are a pair of vectors, or two columns."""
+    if isinstance(clusters, tuple | list) and len(clusters) == 2 and np.shape(clusters[0]) == (n,):
+        frames.check_rows_aligned(**{f"clusters[{i}]": way for i, way in enumerate(clusters)})
+        return list(clusters)
+    if np.shape(clusters) != (n, 2):
+        return [clusters]
+    if frames.column_labels(clusters):
+        return [clusters[name] for name in clusters.columns]
+    return list((np.asarray(clusters) if isinstance(clusters, list) else clusters).T)
+
+
+def _check_nested(strata: Any, clusters: np.ndarray) -> None:
+    if np.unique(np.stack([strata, clusters]), axis=1).shape[1] > strata.max() + 1:
+        raise ValueError(
+            "`clusters` cuts through a stratum. Give all of a stratum's rows one label."
+        )
+
+
+def is_profile(intervals: Any, errors: Errors) -> bool:
+    if intervals not in ("wald", "profile"):
+        raise ValueError(f"`intervals` must be 'wald' or 'profile', not {intervals!r}.")
+    if intervals == "profile" and errors.kind != "model":
+        raise ValueError(
+            "`intervals='profile'` trusts the likelihood, so it does not combine with robust "
+            "errors, `clusters` or sampling weights. Use one or the other."
+        )
+    return intervals == "profile"
 
 
 def _warn_of_groups(inputs: Inputs) -> None:
@@ -70,8 +132,8 @@ def _cluster_codes(clusters: Any, inputs: Inputs) -> Any:
     n = len(inputs.y)
     if np.shape(clusters) not in ((n,), (n, 1)):
         raise ValueError(
-            f"`clusters` must be one label for each of the {n} rows of `X`, but its shape is "
-            f"{np.shape(clusters)}."
+            f"`clusters` must be one label for each of the {n} rows of `X`, or two, but its shape "
+            f"is {np.shape(clusters)}."
         )
     if isinstance(clusters, jax.core.Tracer):
         if not jnp.issubdtype(clusters.dtype, jnp.integer):
@@ -108,6 +170,29 @@ def warn_of_few_clusters(n_clusters: Any, n_params: Any) -> None:
         )
 
 
+def warn_of_gaps(table: dict[str, Any], errors: Errors) -> None:
+    """Of values that are NaN for another reason than the table's own marks."""
+    if (
+        not is_readable(table["se"], table["lower"])
+        or int(table["result"].status) > Status.CONVERGED
+    ):
+        return
+    unexplained = ~np.asarray(table["aliased"]) & ~np.asarray(table["separated"])
+    if (
+        errors.clusters is not None
+        and len(errors.clusters) > 1
+        and np.isnan(table["se"])[unexplained].any()
+    ):
+        warn(
+            "A two-way clustered variance is negative, so its standard error is NaN. That happens "
+            "with few clusters: use the way that has fewer, alone.",
+            UserWarning,
+        )
+    ends = np.isnan(table["lower"]) | np.isnan(table["upper"]) | np.isnan(table["p"])
+    if errors.kind == "model" and ends[unexplained & np.isfinite(table["se"])].any():
+        warn("A profile of the likelihood could not be followed, and is NaN.", ConvergenceWarning)
+
+
 def feature_names(names: Any, X: Any, d: int) -> list[str] | None:
     if names is None:
         return conversion.column_names(X)
@@ -121,8 +206,9 @@ def feature_names(names: Any, X: Any, d: int) -> list[str] | None:
     return listed
 
 
-def terms(names: list[str] | None, d: int, intercept: bool) -> tuple[str, ...]:
-    return ("intercept",) * intercept + tuple(names or (f"x{index}" for index in range(d)))
+def terms(names: list[str] | None, d: int, intercept: bool, cuts: int = 0) -> tuple[str, ...]:
+    first = tuple(f"cut {j}|{j + 1}" for j in range(cuts)) or ("intercept",) * intercept
+    return first + tuple(names or (f"x{index}" for index in range(d)))
 
 
 def level(value: Any) -> Any:

@@ -9,6 +9,7 @@ from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.inference.information import Information, against_class_0
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
+from jaxlogit._src.problem.objective import Objective
 
 
 class Coefficients(NamedTuple):
@@ -31,12 +32,21 @@ def delta_method(
     return Coefficients(values, covariance_of(jacobian, info, errors, copies), aliased, separated)
 
 
+def to_user(objective: Objective) -> tuple[Array, int]:
+    """The matrix from the design's columns to the table's rows, and how many are intercepts."""
+    coef, intercept = objective.source.to_user(
+        *objective.design.to_user(xp.eye(objective.design.width))
+    )
+    rows = xp.vstack([intercept, coef]) if objective.design.intercept else coef
+    return rows, len(rows) - len(coef)
+
+
 def coefficients(info: Information, errors: Errors, copies: Array) -> Coefficients:
-    """In the user's units, with the intercept first if there is one."""
-    design = info.objective.design
-    to_user, intercept = design.to_user(xp.eye(design.width))
-    if design.intercept:
-        to_user = xp.vstack([intercept, to_user])
-    jacobian = xp.kron(to_user, xp.eye(len(info.factor) // design.width))
-    values = xp.matmul(to_user, against_class_0(info.theta))
-    return delta_method(values, jacobian, info.aliased, info, errors, copies)
+    """In the user's units, with any intercepts first."""
+    design, (rows, intercepts) = info.objective.design, to_user(info.objective)
+    jacobian = xp.kron(rows, xp.eye(len(info.factor) // design.width))
+    values, first = xp.matmul(rows, against_class_0(info.theta)), int(design.intercept)
+    aliased = [xp.repeat(info.aliased[:first], intercepts), info.aliased[first:]]
+    return delta_method(
+        values, jacobian, xp.concatenate(aliased)[: len(rows)], info, errors, copies
+    )

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -28,6 +27,7 @@ from jaxlogit._src.stopping.separation import separating_rows
 from jaxlogit._src.stopping.verdict import TakenOnTrust
 
 _MAX_POLISHING_STEPS = 30
+"""A backstop: from a solved point, each step gains a digit or more."""
 
 
 def at_optimum(
@@ -35,8 +35,8 @@ def at_optimum(
 ) -> tuple[Information, Result, Causes]:
     """Fit without the aliased columns, and go on to the dtype's precision."""
     plain = replace(settings, firth=False)
-    shares = aliasing.even_shares(inputs.X, inputs.objective(plain).rows.weights)
-    aliased = aliasing.unused(aliasing.column_basis(inputs.X, shares))
+    *_, basis = aliasing.compare_columns(settings.model, inputs)
+    aliased = aliasing.unused(basis)
     inputs = inputs._replace(X=inputs.X.masked(~aliased))
     if (init := floats(controls.init)) is not None:
         coef = init.coef * along_rows(~aliased[int(settings.intercept) :], init.coef)
@@ -45,7 +45,8 @@ def at_optimum(
     result, causes = solve(settings, minimized, controls)
 
     theta, separated = minimized.from_tree(result.params), result.status == Status.SEPARATED.value
-    limit = find_limit(minimized, minimized.logits_at(theta), aliased, separated)
+    aliased = _extended(minimized, aliased)
+    limit = find_limit(minimized, theta, minimized.logits_at(theta), aliased, separated)
     near = result.converged | separated | (result.status == Status.STALLED.value)
     # Float32 could only undo what float64 has finished.
     near &= separated | ~causes.in_float64
@@ -60,7 +61,7 @@ def at_optimum(
     harmless = ~result.converged | (error**2 < default_tol(minimized.design.n_rows) / 100)
     result = select(near & harmless, replace(result, params=params, loss=found.value), result)
     theta = select(near, found.theta, theta)
-    result = with_derivatives(settings, result, inputs)
+    result = with_derivatives(settings, result, causes, inputs)
 
     # The working parameters have digits that the user's intercept may lack.
     objective = inputs.objective(plain)
@@ -70,32 +71,37 @@ def at_optimum(
 
 
 def at_params(settings: Settings, inputs: Inputs, params: Params) -> Information:
-    objective = inputs.objective(replace(settings, firth=False))
-    design = objective.design
-    shares = aliasing.even_shares(design, objective.rows.weights)
-    basis = aliasing.column_basis(design, shares)
-    aliased = aliasing.unused(basis)
-    theta = aliasing.reassign(objective.from_tree(params), design, shares, basis)
-    objective = replace(objective, design=design.masked(~aliased))
-
+    visible, shares, basis = aliasing.compare_columns(settings.model, inputs)
+    design, aliased = inputs.X, aliasing.unused(basis)
+    theta = inputs.objective(replace(settings, firth=False)).from_tree(params)
+    own = aliasing.reassign(theta[: design.width], visible, shares, basis)
+    objective = inputs._replace(X=design.masked(~aliased)).objective(replace(settings, firth=False))
+    theta, aliased = xp.concatenate([own, theta[design.width :]]), _extended(objective, aliased)
     fixed, fixed_theta = xp.stop_gradient((objective, theta))
     point = fixed.evaluate(fixed_theta)
     separated: Any = np.False_
     if not settings.firth:
         separated = separating_rows(fixed, point, exact(fixed)(point), np.True_).any()
         separated |= fixed.has_empty_class()
-    limit = find_limit(fixed, fixed.logits(point), aliased, separated)
+    limit = find_limit(fixed, fixed_theta, fixed.logits(point), aliased, separated)
     return _information(objective, theta, limit, aliased)
+
+
+def _extended(objective: Objective, aliased: Array) -> Array:
+    """A restated problem may have more columns, of which it has emptied any that it cannot use."""
+    if len(aliased) == objective.design.width:
+        return aliased
+    sizes = objective.design.moments(objective.rows.weights)[2]
+    return xp.concatenate([aliased, sizes[len(aliased) :] == 0])
 
 
 def _information(objective: Objective, theta: Array, limit: Limit, aliased: Array) -> Information:
     objective = limit.objective(objective)
     logits = objective.logits_at(theta)
-    factor = information.refined_factor(objective, logits, limit.factor)
+    factor = information.refined_factor(objective, theta + limit.stretch, logits, limit.factor)
     return Information(objective, theta, logits, factor, aliased, limit.flat)
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Polish(Solver):
     """Whole Newton steps from a solved point, for as long as they shrink the gap."""
@@ -104,14 +110,17 @@ class _Polish(Solver):
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
         def unfinished(progress: Progress) -> Array:
+            # Three digits a step, so that two or three steps exhaust the dtype.
             return progress.remaining > 1e-6 * progress.decrease
 
         if problem.convex:
             step = preconditioner.solve(point.gradient)
         else:
             # Firth's prior has a curvature of its own, which the information leaves out.
-            hessian, solve = problem.hessian(point), preconditioner.solve
+            hessian = problem.hessian(point, problem.true_curvature_at(point))  # type: ignore
+            solve = preconditioner.solve
             step = conjugate_gradients(hessian, point.gradient, solve, unfinished, 50).solution
         after = problem.evaluate(point.theta - step)
+        # A gap that falls by under a fifth has reached its rounding.
         shrinks = preconditioner.bound(after.gradient) < 0.8 * preconditioner.bound(point.gradient)
         return Step(select(shrinks, after, point), state, shrinks)

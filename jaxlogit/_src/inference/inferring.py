@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,22 +11,27 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxlogit._src.api import fitting
+from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, Transformation, WeightKind
+from jaxlogit._src.basics.arguments import Labels as RowLabels
 from jaxlogit._src.basics.arrays import by_row, divide, epsilon
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import branch
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.host import naming
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, sketch
 from jaxlogit._src.inference.coefficients import Coefficients, coefficients
 from jaxlogit._src.inference.information import Information
+from jaxlogit._src.inference.profile import profile
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
-from jaxlogit._src.inference.tables import Inference, Labels, wald
+from jaxlogit._src.inference.tables import Inference, Labels, quantile, wald
 from jaxlogit._src.optimum import shortcut
 from jaxlogit._src.optimum.solving import Causes, Controls, as_result
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.solvers.base import Solver
 
 # The shortcut's Hessian is from before its last step, and is factored once. Within these limits,
 # its standard errors have five digits in float32, and no column is aliased by X's own rounding.
@@ -34,21 +39,23 @@ _LAST_STEP_EPSILONS, _MAX_VARIANCE_INFLATION, _MAX_SHIFT_IN_RANGES = 400, 100, 1
 
 
 def infer(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
     model: Model | None = None,
-    kind: str = "model",
-    clusters: Any = None,
-    weights: Any = None,
-    weight_kind: str = "frequency",
-    offset: Any = None,
+    kind: ErrorKind = "model",
+    clusters: RowLabels | tuple[RowLabels, RowLabels] | None = None,
+    intervals: Literal["wald", "profile"] = "wald",
+    weights: Numbers | None = None,
+    weight_kind: WeightKind = "frequency",
+    offset: Numbers | None = None,
+    strata: RowLabels | None = None,
     fit_intercept: bool = True,
     firth: bool = False,
     names: Sequence[str] | None = None,
-    level: Any = 0.95,
+    level: Numbers = 0.95,
     init: Params | None = None,
-    solver: Any = None,
+    solver: Solver | Transformation | None = None,
     max_iter: int | None = None,
 ) -> Inference:
     """Fit without a penalty, to the dtype's precision, and test each coefficient.
@@ -58,17 +65,19 @@ def infer(
     `aliased` or `separated`. It composes with `jit`, `vmap` and `grad`.
 
     Args:
-        model: `Binary()` (the default) or `Softmax(k)`.
-        kind: `"model"` inverts the information. `"HC0"` is the sandwich, which holds even if the
-            model is wrong; `"HC1"` and `"HC3"` widen it for small samples.
+        X, y, weights, offset, strata, fit_intercept, firth, init, solver, max_iter: As in `fit`.
+        model: Any but `OneVsAll` and `Linear`. The cuts of an `Ordinal` are its first rows.
+        kind: `"model"` inverts the observed information. `"HC0"` is the sandwich, which holds
+            even if the model is wrong; `"HC1"` and `"HC3"` widen it for small samples.
         clusters: One label a row, for errors that allow any dependence within a cluster. They
-            are `"HC1"` unless `kind` is `"HC0"`. Traced labels must be integers.
+            are `"HC1"` unless `kind` is `"HC0"`. Traced labels must be integers. A pair of
+            them, or two columns, gives two-way errors.
+        intervals: `"profile"` gives profile-likelihood intervals and likelihood-ratio p-values,
+            penalized under `firth`. Then `z` is the signed root of that statistic.
         weight_kind: `"frequency"` if a weight counts repeats of its row, or its trials.
             `"sampling"`, for survey and propensity weights, gives sandwich errors.
         names: One for each column of `X`. The default is a data frame's own.
         level: Of the confidence intervals.
-
-    The other arguments are those of `fit`.
 
     >>> table = infer([[0.0], [1.0]], [0.2, 0.5], weights=[50, 40], names=["exposed"])
     >>> round(float(table.odds_ratio[1]), 3), round(float(table.se[1]), 3)
@@ -76,12 +85,13 @@ def infer(
     """
     settings, inputs, controls = fitting.prepare(
         X, y, model=model, weights=weights, offset=offset, fit_intercept=fit_intercept,
-        firth=firth, init=init, solver=solver, max_iter=max_iter,
+        firth=firth, strata=strata, init=init, solver=solver, max_iter=max_iter,
     )  # fmt: skip
     d = inputs.X.shape[1]
     arguments.check_problem(settings.model, inputs.X)
     check_rows_aligned(X=X, y=y, clusters=clusters)
-    errors = arguments.errors(inputs, kind, clusters, weight_kind)
+    errors = arguments.errors(settings.model, inputs, kind, clusters, weight_kind)
+    profiles = arguments.is_profile(intervals, errors)
     if settings.firth and errors.sampling:
         raise ValueError(
             "`firth=True` reads weights as counts, so it does not combine with "
@@ -89,21 +99,29 @@ def infer(
         )
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
-    arrays, causes = fitting.run(_infer, settings, inputs, controls, errors, level)
-    labels = _labels(settings, errors, arguments.terms(names, d, settings.intercept))
+    arrays, causes = fitting.run(
+        _infer, settings, inputs, controls, errors, level, Static(profiles)
+    )
+    labels = _labels(settings, errors, names, d)._replace(profile=profiles)
     fitting.report(settings, inputs, controls, arrays["result"], causes, names)
     arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, names))
     arguments.warn_of_few_clusters(arrays["n_clusters"], arrays["n_params"])
+    arguments.warn_of_gaps(arrays, errors)
     return Inference(**arrays, _labels=labels)
 
 
-def _labels(settings: Settings, errors: Errors, terms: tuple[str, ...]) -> Labels:
-    title = "Firth's logistic regression" if settings.firth else "Logistic regression"
-    classes: tuple[int, ...] = ()
-    if settings.model.coupled:
-        title, classes = "Softmax regression against class 0", tuple(range(1, settings.model.k))
-    maximum_likelihood = not (settings.firth or errors.sampling or errors.clusters is not None)
-    return Labels(title, errors.describe(), terms, classes, maximum_likelihood)
+def _labels(settings: Settings, errors: Errors, names: list[str] | None, d: int) -> Labels:
+    model = settings.model
+    title = model.title or f"Regression by {type(model).__name__}"
+    cuts = model.intercept_shape[len(model.logit_shape) :]
+    return Labels(
+        "Firth's logistic regression" if settings.firth else title,
+        errors.describe(),
+        arguments.terms(names, d, settings.intercept, *cuts),
+        tuple(range(1, model.k)) if model.coupled else (),
+        not (settings.firth or errors.sampling or errors.clusters is not None),
+        model.ratio,
+    )
 
 
 class _Problem(NamedTuple):
@@ -123,16 +141,23 @@ class _Findings(NamedTuple):
     result: Result
     causes: Causes
     sketch: sketch.Sketch
+    theta: Array
+    aliased: Array
+    """Of the design's own columns."""
 
 
 def _findings(problem: _Problem, info: Information, result: Result, causes: Causes) -> _Findings:
+    design = problem.inputs.X
+    aliased = info.aliased[: design.width]
     return _Findings(
         coefficients(info, problem.errors, problem.errors.copies(problem.inputs)),
         count_parameters(info),
-        *goodness.mean_deviance_and_loss(info.objective, info.logits),
+        *goodness.mean_deviance_and_loss(info.objective, info.theta, info.logits),
         result,
         causes,
-        sketch.finish(problem.started, info.objective.design),
+        sketch.finish(problem.started, design.masked(~aliased)),
+        info.theta,
+        aliased,
     )
 
 
@@ -195,10 +220,15 @@ def _staged(find: Any, settings: Settings, problem: _Problem) -> _Findings:
 
 
 def _infer(
-    settings: Settings, given: Inputs, controls: Controls, errors: Errors, level: Array
+    settings: Settings,
+    given: Inputs,
+    controls: Controls,
+    errors: Errors,
+    level: Array,
+    profiles: Static,
 ) -> tuple[dict[str, Any], Causes]:
     inputs = given.staged(settings)
-    small = controls.solver is None and not settings.firth
+    small = controls.solver is None and not settings.firth and settings.model.logistic
     small = small and shortcut.applies(inputs.objective(settings), settings.max_iter)
     started = sketch.start(settings.model, inputs)
     if small and not xp.on_host:
@@ -210,7 +240,8 @@ def _infer(
     copies = errors.copies(inputs)
     count = copies.sum()
     null_deviance, null_loss = goodness.of_null_model(settings, inputs)
-    orderings = 0 if given.weights is None else goodness.log_orderings(settings.model, inputs)
+    has_groups = given.weights is not None and settings.model.has_classes
+    orderings = goodness.log_orderings(settings.model, inputs) if has_groups else 0
     # Sampling weights make the objective no likelihood.
     log_likelihood = np.nan if errors.sampling else orderings - count * found.mean_loss
     figures = {
@@ -228,7 +259,15 @@ def _infer(
         lambda a: xp.where(valid, a, np.nan), (values, covariance, figures)
     )
     table = wald(values, covariance, xp.rounded(level), aliased & valid, separated & valid)
+    if profiles.value:
+        minimized = inputs._replace(X=inputs.X.masked(~found.aliased)).objective(settings)
+        unusable = aliased | ~valid
+        table |= profile(
+            minimized, found.theta, table["se"], unusable, count, quantile(xp.rounded(level))
+        )
     counts = {"n_obs": count, "n_params": found.n_params, "result": found.result}
     counts |= {"n_clusters": errors.count_clusters(copies), "_sketch": found.sketch}
-    causes = found.causes._replace(separating=by_row(separated)[int(settings.intercept) :])
+    causes = found.causes._replace(
+        separating=by_row(separated)[len(separated) - inputs.X.shape[1] :]
+    )
     return table | figures | counts, causes

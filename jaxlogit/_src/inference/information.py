@@ -14,16 +14,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import diagonal_matrix, epsilon
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.design.dense import Dense
+from jaxlogit._src.curvature.exact import data_gram, with_matrices
 from jaxlogit._src.design.whitening import Gram, inverse_factor, whiten
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.inference.aliasing import unused
-from jaxlogit._src.problem.objective import Objective, Rows
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.rows import Rows
 
 _ROWS_AT_ONCE = 256
+"""Each row takes a matrix of classes by parameters, which a whole block could not hold."""
 
 
 class Information(NamedTuple):
@@ -50,16 +52,22 @@ class Fitted(NamedTuple):
     """The same, as a kernel takes it."""
 
     model: Model
-    matrix: Dense
+    matrix: Any
     rows: Rows
     logits: Array
     factor: Array
+    theta: Any = None
 
     @classmethod
-    def of(cls, objective: Objective, logits: Array, factor: Array) -> "Fitted":
+    def of(cls, objective: Objective, logits: Array, factor: Array, theta: Any = None) -> "Fitted":
         design = objective.design
         return cls(
-            objective.model, design.matrix, objective.rows, logits, design.widen(factor, 0, 1)
+            objective.model,
+            design.matrix,
+            objective.rows,
+            logits,
+            design.widen(factor, 0, 1),
+            theta,
         )
 
     @property
@@ -68,11 +76,15 @@ class Fitted(NamedTuple):
 
     def scores(self, slopes: Array) -> Array:
         """Each row's gradient along the columns of the factor, from its slope's `free_classes`."""
+        if not self.matrix.has_blocks:
+            return lax.map(lambda c: (slopes * self.moves(c)).sum(axis=1), self.factor.T).T
         return self.matrix.scan(lambda a, _, s: (_scores(a, s, self.factor), None), None, slopes)[0]
 
     def row_matrices(self) -> tuple[Array, Array]:
         """For each row, over the free classes: its logits' covariance, and its loss's Hessian."""
-        model, logits, factor = self.model, self.logits, self.factor
+        logits, factor = self.logits, self.factor
+        if not self.matrix.has_blocks:
+            return self._row_matrices_by_products()
 
         def covariance(row: Array) -> Array:
             root = xp.matmul(row, factor.reshape(len(row), -1)).reshape(-1, len(factor))
@@ -83,10 +95,28 @@ class Fitted(NamedTuple):
                 return jnp.sum(xp.matmul(block, factor) ** 2, axis=1)[:, None, None], None
             return lax.map(covariance, block, batch_size=_ROWS_AT_ONCE), None
 
-        response = partial(model.hessian_times, model.curvature(logits, self.targets))
-        moves = jnp.ones(1) if logits.ndim == 1 else jnp.eye(logits.shape[1])[1:]
-        hessians = jax.vmap(lambda dz: free_classes(response(dz)), out_axes=2)(moves)
-        return self.matrix.scan(of_block, None)[0], hessians
+        return self.matrix.scan(of_block, None)[0], self._row_hessians()
+
+    def _row_hessians(self) -> Array:
+        curvature = self.model.curvature(self.logits, self.targets)
+        if self.logits.ndim == 1:
+            return self.model.variance(curvature)[:, None, None]
+        response = partial(self.model.hessian_times, curvature)
+        moves = jnp.eye(self.logits.shape[1])[1:]
+        return jax.vmap(lambda dz: free_classes(response(dz)), out_axes=2)(moves)
+
+    def moves(self, column: Array) -> Array:
+        """Of the logits of the free classes, along one column of the factor."""
+        shape = (self.matrix.shape[1], *self.logits.shape[1:])
+        return free_classes(self.matrix.times(unflatten(column, shape)))
+
+    def _row_matrices_by_products(self) -> tuple[Array, Array]:
+        def add(total: Array, column: Array) -> tuple[Array, None]:
+            moves = self.moves(column)
+            return total + moves[:, :, None] * moves[:, None], None
+
+        hessians = self._row_hessians()
+        return lax.scan(add, jnp.zeros_like(hessians), self.factor.T)[0], hessians
 
 
 @jax.tree_util.register_dataclass
@@ -144,12 +174,23 @@ def _expected_square_score(fitted: Fitted) -> Found:
     return Found(sums=fitted.matrix.total(of_block, fitted.rows.weights, fitted.logits))
 
 
-def _information(objective: Objective, logits: Array) -> tuple[Gram, int]:
-    """As a function of a basis, and its size."""
-    design = objective.design
-    if not objective.model.coupled:
-        return partial(design.gram, objective.curvature_of(logits).total), design.width
-    size = objective.size - design.width
+def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gram, int]:
+    """As a function of a basis, and its size. Only further terms look at `theta`."""
+    design, model = objective.design, objective.model
+    size = objective.size - model.coupled * design.width
+    if not (model.coupled and design.matrix.has_blocks):
+        whole = data_gram(objective, objective.curvature_of(logits), False)
+        whole = with_matrices(whole, [term.matrix(theta) for term in objective.terms])
+        if not model.coupled:
+            return whole, size
+
+        def against_first(basis: Any) -> Array:
+            # Class 0 has no parameters, and columns of zeros keep the basis square.
+            by_class = (xp.eye(size) if basis is None else basis).reshape(design.width, -1, size)
+            padded = xp.pad(by_class, ((0, 0), (1, 0), (0, design.width)))
+            return whole(padded.reshape(objective.size, -1))[:size, :size]
+
+        return against_first, size
 
     def in_basis(basis: Any) -> Array:
         fitted = Fitted.of(objective, logits, xp.eye(size) if basis is None else basis)
@@ -158,14 +199,16 @@ def _information(objective: Objective, logits: Array) -> tuple[Gram, int]:
     return in_basis, size
 
 
-def rough_factor(objective: Objective, logits: Array) -> Array:
+def rough_factor(objective: Objective, theta: Array, logits: Array) -> Array:
     """Right to a few percent, with a zero column for each parameter that adds no curvature."""
-    information, size = _information(objective, logits)
+    information, size = _information(objective, theta, logits)
     return xp.rounded(whiten(information, xp.zeros(size)).vectors)
 
 
-def refined_factor(objective: Objective, logits: Array, rough: Array) -> Array:
+def refined_factor(objective: Objective, theta: Array, logits: Array, rough: Array) -> Array:
     """Right to the dtype's precision, and differentiable."""
     rough = xp.rounded(rough)
-    nearly_identity = _information(objective, logits)[0](rough) + diagonal_matrix(unused(rough))
+    nearly_identity = _information(objective, theta, logits)[0](rough) + diagonal_matrix(
+        unused(rough)
+    )
     return xp.matmul(rough, inverse_factor(nearly_identity, 0)[0])

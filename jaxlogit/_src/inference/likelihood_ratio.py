@@ -43,7 +43,16 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
     difference of the offsets, must be a combination of the columns of `full`. Any other pair
     raises; among lanes, which broadcast, or under a transformation, it gives NaN. Unlike a Wald
     test, this one has an answer for a column that separates.
+
+    Args:
+        reduced: The table of the smaller model, or what `formula.infer` returns.
+        full: That of the larger. The degrees of freedom are `full.n_params - reduced.n_params`.
+
+    >>> X, y = np.array([[0.0, 1], [1, 0], [2, 0], [3, 1], [1, 1], [2, 1]]), [0, 1, 0, 1, 1, 0]
+    >>> int(likelihood_ratio_test(infer(X[:, :1], y), infer(X, y)).df)
+    1
     """
+    reduced, full = (getattr(model, "table", model) for model in (reduced, full))
     for name, table in [("reduced", reduced), ("full", full)]:
         if not isinstance(table, Inference):
             raise TypeError(f"`{name}` must come from `infer`, not be a {type(table).__name__}.")
@@ -52,8 +61,13 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
                 f"`{name}` uses `firth`, `clusters` or sampling weights, under which the ratio "
                 "is not chi-square. Use the table's Wald tests, or refit without them."
             )
-    if reduced._labels.classes != full._labels.classes:
-        raise ValueError("`reduced` and `full` have different classes. Use one `model` for both.")
+    kinds = [
+        (t._labels.title, t._labels.classes, t._sketch.outcomes.shape[-1]) for t in (reduced, full)
+    ]
+    if kinds[0] != kinds[1]:
+        raise ValueError(
+            "`reduced` and `full` have different classes or models. Use one `model` for both."
+        )
     verdicts = run(sketch.compare, reduced._sketch, full._sketch, cache=SMALL)
     test, flaws = SMALL.call(_test, _Figures.of(reduced), _Figures.of(full), *verdicts)
     if is_concrete(flaws) and flaws.ndim == 1 and np.any(flaws):
@@ -81,7 +95,7 @@ def _test(
         return (table.status != Status.CONVERGED.value) & (table.status != Status.SEPARATED.value)
 
     fall, df = reduced.deviance - full.deviance, full.n_params - reduced.n_params
-    rounding = 100 * epsilon()
+    rounding = 100 * epsilon()  # of two long sums, each at a rounded optimum
     flaws = jnp.stack(
         [
             unsolved(reduced) | unsolved(full),

@@ -12,18 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.execution.control import one_by_one, only_if, placeholder, scan
 from jaxlogit._src.execution.kernels import row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.aliasing import unused
 from jaxlogit._src.inference.information import Fitted, InverseInformation
-from jaxlogit._src.problem.objective import Objective, add_offset
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.rows import add_offset
 from jaxlogit._src.stopping.separation import SATURATED_MARGIN
 
 _CERTAIN_MARGIN = 14.0  # odds of a million to 1
 _LOOSE_VARIANCE = 10.0
+"""Of a logit. With an error of 3, a margin that looks saturated may be anywhere."""
 _RULED_OUT = 1e4
+"""A margin at which a probability underflows, even in float64."""
 _DIRECTIONS = 2  # one could miss a parameter by a chance cancellation
 _PROJECTIONS = 12  # each gains more than a digit, since the factor is right to a few percent
 
@@ -34,6 +38,8 @@ class Limit(NamedTuple):
     factor: Array
     """A rough factor of the inverse information."""
     flat: Array
+    stretch: Any = 0.0
+    """Added to the parameters, it does the same to the terms that keep cuts apart."""
 
     def objective(self, plain: Objective) -> Objective:
         if self.push is None:
@@ -42,24 +48,22 @@ class Limit(NamedTuple):
         return replace(plain, rows=plain.rows._replace(offset=offset))
 
 
-def find_limit(objective: Objective, logits: Array, aliased: Array, separated: Array) -> Limit:
+def find_limit(
+    objective: Objective, theta: Array, logits: Array, aliased: Array, separated: Array
+) -> Limit:
     """For data that is not `separated`, nothing is ruled out."""
-    objective, logits = xp.stop_gradient((objective, logits))
-    factor = information.rough_factor(objective, logits)
-    ordinary = Limit(None, factor, xp.zeros((_DIRECTIONS, len(factor))))
+    objective, theta, logits = xp.stop_gradient((objective, theta, logits))
+    factor = information.rough_factor(objective, theta, logits)
+    ordinary = Limit(None, factor, xp.zeros((_DIRECTIONS, len(factor))), xp.zeros(theta.shape))
     if not objective.can_separate:
         return ordinary
     has_column = xp.repeat(~aliased, len(factor) // len(aliased))
     # Curvature can also vanish by underflow, at parameters that are no optimum.
     wanted = separated | (unused(factor) & has_column).any()
     ordinary = ordinary._replace(push=placeholder(lambda: logits))
-    return only_if(wanted, lambda z: _rule_out(objective, z, factor, has_column), logits, ordinary)
-
-
-def _margins(model: Any, y: Array, z: Array) -> Array:
-    """For each row and class, how far the label's logit is ahead."""
-    z = z if z.ndim == 2 else jnp.stack([jnp.zeros_like(z), z], axis=1)
-    return jnp.where(model.class_targets(y) > 0, z, jnp.inf).min(axis=1, keepdims=True) - z
+    return only_if(
+        wanted, lambda z: _rule_out(objective, theta, z, factor, has_column), logits, ordinary
+    )
 
 
 @row_map
@@ -69,28 +73,37 @@ def _suspects(fitted: Fitted) -> Array:
         fitted.rows.weights > 0
     )
     needed = jnp.where(variance > _LOOSE_VARIANCE, SATURATED_MARGIN, _CERTAIN_MARGIN)
-    return _margins(fitted.model, fitted.rows.y, fitted.logits) > needed[:, None]
+    return fitted.model.certainty(fitted.logits, fitted.targets) > along_rows(needed, fitted.logits)
 
 
 @row_map
 def _moved(model: Any, y: Array, dz: Array, least: Array) -> Array:
-    return jnp.abs(_margins(model, y, dz)) > least
+    y = model.targets(y)
+    return jnp.maximum(jnp.abs(model.margins(dz, y)), jnp.abs(model.margins(-dz, y))) > least
 
 
 @row_map
-def _push(model: Any, ruled_out: Array) -> Array:
-    lowered = -_RULED_OUT * ruled_out.astype(float)
-    return lowered if model.coupled else lowered[:, 1] - lowered[:, 0]
+def _push(model: Any, y: Array, ruled_out: Array) -> Array:
+    return _RULED_OUT * ruled_out.astype(float) * (-1 if model.coupled else model.recession(y))
 
 
-def _rule_out(objective: Objective, logits: Array, factor: Array, has_column: Array) -> Limit:
-    model, suspects = objective.model, _suspects(Fitted.of(objective, logits, factor))
-    without_suspects = add_offset(logits, _push(model, suspects))
-    factor = information.rough_factor(objective, without_suspects)
-    curvature, inverse = objective.curvature_of(without_suspects), InverseInformation(factor)
+def _rule_out(
+    objective: Objective, theta: Array, logits: Array, factor: Array, has_column: Array
+) -> Limit:
+    model, y = objective.model, objective.rows.y
+    suspects, stretch = _suspects(Fitted.of(objective, logits, factor)), xp.zeros(theta.shape)
+    for term in objective.terms:
+        wide = (xp.arange(len(theta)) >= term.start) & (theta < -2 * SATURATED_MARGIN)
+        stretch = stretch - _RULED_OUT * wide
+    theta, without_suspects = theta + stretch, add_offset(logits, _push(model, y, suspects))
+    factor = information.rough_factor(objective, theta, without_suspects)
+    hessian = objective.hessian(
+        Point(theta, xp.real(0), theta), objective.curvature_of(without_suspects)
+    )
+    inverse = InverseInformation(factor)
 
     def project(v: Array, _: Any) -> tuple[Array, None]:
-        return v - inverse.solve(objective.data_hessian_times(curvature, v)), None
+        return v - inverse.solve(hessian(v)), None
 
     def flatten(direction: Array) -> tuple[Array, Array]:
         start = information.unflatten(direction * (unused(factor) & has_column), objective.shape)
@@ -102,7 +115,6 @@ def _rule_out(objective: Objective, logits: Array, factor: Array, has_column: Ar
     arbitrary = np.random.default_rng(0).uniform(1, 2, (_DIRECTIONS, len(factor)))
     flat, moves = one_by_one(flatten, xp.rounded(arbitrary))
     # A suspect that no flat direction moves is an ordinary row, and keeps its say.
-    push = _push(model, xp.asarray(suspects) & moves.any(axis=0))
-    return Limit(
-        push, information.refined_factor(objective, add_offset(logits, push), factor), flat
-    )
+    push = _push(model, y, xp.asarray(suspects) & moves.any(axis=0))
+    factor = information.refined_factor(objective, theta, add_offset(logits, push), factor)
+    return Limit(push, factor, flat, stretch)

@@ -1,14 +1,14 @@
 """Tables as text and as data frames, in float64 on the host."""
 
+import html
 import itertools
 import math
+import unicodedata
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from jaxlogit._src.basics.types import Status
-from jaxlogit._src.execution.running import is_concrete
 
 _NOTES = {
     "aliased": "aliased: a combination of earlier columns, so left out of the fit",
@@ -22,16 +22,21 @@ class Labels(NamedTuple):
     title: str
     errors: str
     terms: tuple[str, ...]
-    classes: tuple[int, ...]
+    classes: tuple[Any, ...]
     """Empty for a binary model."""
     maximum_likelihood: bool = True
+    ratio: str | None = "odds_ratio"
+    """What the exponential of a coefficient is, if anything."""
+    profile: bool = False
+    notes: tuple[str, ...] = ()
 
 
-def is_printable(tree: Any) -> bool:
-    """Whether the leaves are numbers, and not tracers or whatever a `tree.map` left there."""
-    leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: leaf is None)
-    arrays = [isinstance(leaf, jax.Array | np.ndarray | np.generic) for leaf in leaves]
-    return arrays[0] and is_concrete(tree)
+class Page(NamedTuple):
+    """Plain text, in blocks whose first row is their heading."""
+
+    title: str
+    blocks: list[list[list[str]]]
+    notes: list[str]
 
 
 def _log_p(z: np.ndarray) -> np.ndarray:
@@ -45,8 +50,8 @@ def wald_columns(*arrays: Any) -> dict[str, np.ndarray]:
     return {"coef": coef, "se": se, "z": z, "p": np.exp(_log_p(z)), "lower": lower, "upper": upper}
 
 
-def with_odds_ratios(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    sources = {"odds_ratio": "coef", "odds_ratio_lower": "lower", "odds_ratio_upper": "upper"}
+def with_ratios(columns: dict[str, np.ndarray], ratio: str | None) -> dict[str, np.ndarray]:
+    sources = {ratio: "coef", f"{ratio}_lower": "lower", f"{ratio}_upper": "upper"} if ratio else {}
     with np.errstate(over="ignore"):
         return columns | {name: np.exp(columns[source]) for name, source in sources.items()}
 
@@ -80,41 +85,87 @@ def _p_value(z: float) -> str:
     return f"{10 ** (log10 % 1):.3g}e{math.floor(log10)}"
 
 
-def table(
+def page(
     labels: Labels,
     columns: dict[str, np.ndarray],
     level: Any,
     flags: dict[str, Any],
     footer: list[str],
-) -> str:
+) -> Page:
     flags = {name: np.asarray(flag) for name, flag in flags.items() if np.any(flag)}
     percent = f"{100 * float(level):.6g}%"
-    headings = {"lower": f"[{percent}", "upper": "interval]", "odds_ratio": "odds ratio"}
-    headings |= {f"odds_ratio_{end}": headings[end] for end in ("lower", "upper")}
+    headings = {
+        "lower": f"[{percent}",
+        "upper": "interval]",
+        labels.ratio: str(labels.ratio).replace("_", " "),
+    }
+    headings |= {f"{labels.ratio}_{end}": headings[end] for end in ("lower", "upper")}
 
     def cells(place: tuple[int, ...]) -> list[str]:
-        for name, flag in flags.items():
-            if flag[place]:
-                return [name]
+        mark = next((name for name, flag in flags.items() if flag[place]), None)
         z = columns["z"][place]
+        if mark and np.isnan(z):
+            return [mark]
         special = {"z": f"{z:.2f}", "p": _p_value(z)}
+        if mark:  # a profile still has its ends
+            special |= {"coef": mark, "se": "", str(labels.ratio): ""}
         return [
-            special.get(name) or f"{column[place]:.{5 if name in ('coef', 'se') else 4}g}"
+            special.get(name, f"{column[place]:.{5 if name in ('coef', 'se') else 4}g}")
             for name, column in columns.items()
         ]
 
-    rows: list[list[str]] = []
+    blocks = []
     for index, label in enumerate(labels.classes or [None]):
         corner, place = ("", ()) if label is None else (f"class {label}", (index,))
-        rows += [[], [corner, *(headings.get(name, name) for name in columns)]]
-        rows += [[term, *cells((row, *place))] for row, term in enumerate(labels.terms)]
-    widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
-    body = [
-        "  ".join(
-            cell.rjust(widths[at]) if at else cell.ljust(widths[0]) for at, cell in enumerate(row)
+        heading = [corner, *(headings.get(name, name) for name in columns)]
+        blocks.append(
+            [heading, *([term, *cells((row, *place))] for row, term in enumerate(labels.terms))]
         )
-        for row in rows
+    notes = [*labels.notes, *footer, *(_NOTES[name] for name in flags)]
+    if labels.profile:
+        notes.append("Intervals are by profile likelihood, and z and p by the likelihood ratio")
+    return Page(f"{labels.title}, with {labels.errors} standard errors", blocks, notes)
+
+
+def _one_line(text: str) -> str:
+    """A name must not break the table, nor command the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def _width(text: str) -> int:
+    return sum(
+        0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF")
+        for c in text
+    )
+
+
+def as_text(page: Page) -> str:
+    rows = [list(map(_one_line, row)) for block in page.blocks for row in [[], *block]]
+    widths = [max(map(_width, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
+
+    def padded(at: int, cell: str) -> str:
+        space = " " * (widths[at] - _width(cell))
+        return space + cell if at else cell + space
+
+    body = ["  ".join(itertools.starmap(padded, enumerate(row))) for row in rows]
+    return "\n".join(
+        [_one_line(page.title), *body, *[""] * bool(page.notes), *map(_one_line, page.notes)]
+    )
+
+
+def as_html(page: Page) -> str:
+    def tag(name: str, text: str, side: str = "right") -> str:
+        return f'<{name} style="text-align: {side}">{html.escape(_one_line(text))}</{name}>'
+
+    rows = [
+        tag("th", row[0], "left") + "".join(tag("td" if index else "th", cell) for cell in row[1:])
+        for block in page.blocks
+        for index, row in enumerate(block)
     ]
-    notes = [*footer, *(_NOTES[name] for name in flags)]
-    head = f"{labels.title}, with {labels.errors} standard errors"
-    return "\n".join([head, *body, *([""] if notes else []), *notes])
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    notes = "".join(tag("div", note, "left") for note in page.notes)
+    # The classes keep a notebook from reading dollar signs as mathematics.
+    return (
+        f'<div class="tex2jax_ignore mathjax_ignore">{tag("p", page.title, "left")}'
+        f"<table>{body}</table>{notes}</div>"
+    )

@@ -1,6 +1,6 @@
 """The covariance of the estimates, by the model or by a sandwich."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +8,10 @@ from jax import Array
 
 from jaxlogit._src.basics.arrays import epsilon
 from jaxlogit._src.basics.factorizations import solve_small
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.inference.information import Fitted, Information, free_classes
 from jaxlogit._src.problem.inputs import Inputs
 
@@ -20,7 +22,7 @@ class Errors:
     """Which standard errors are wanted."""
 
     clusters: Array | None
-    """Numbered from 0, and below the number of rows."""
+    """A row of numbers from 0 for each way of clustering; after two, a third for their pairs."""
     kind: str = field(metadata={"static": True})
     sampling: bool = field(metadata={"static": True})
 
@@ -33,13 +35,16 @@ class Errors:
     def count_clusters(self, copies: Array) -> Array | None:
         if self.clusters is None:
             return None
-        n = len(self.clusters)
-        return (xp.segment_sum(copies[:n], self.clusters, n) > 0).sum()
+        return xp.stack([_count(way, copies) for way in self.clusters[:2]]).min()
 
     def describe(self) -> str:
         if self.clusters is not None:
-            return f"cluster-robust ({self.kind})"
+            return f"{'two-way ' * (len(self.clusters) > 1)}cluster-robust ({self.kind})"
         return "model-based" if self.kind == "model" else f"robust ({self.kind})"
+
+
+def _count(clusters: Array, copies: Array) -> Array:
+    return (xp.segment_sum(copies[: len(clusters)], xp.asarray(clusters), len(clusters)) > 0).sum()
 
 
 def count_parameters(info: Information) -> Array:
@@ -48,38 +53,49 @@ def count_parameters(info: Information) -> Array:
 
 def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Array) -> Array:
     """Of the quantities whose gradients are the rows of `jacobian`: the delta method."""
-    design, root, count = info.objective.design, xp.matmul(jacobian, info.factor), copies.sum()
+    objective, root, count = info.objective, xp.matmul(jacobian, info.factor), copies.sum()
     if errors.kind == "model":
         return xp.matmul(root, root.T) / count
-    if (groups := errors.count_clusters(copies)) is not None:
-        groups = groups.astype(count.dtype)
-        errors = replace(errors, clusters=design.fill(xp.asarray(errors.clusters)))
-    meat = _meat(Fitted.of(info.objective, info.logits, info.factor), errors, copies).sums
-    matrix = xp.matmul(xp.matmul(root, design.trim(meat, 0, 1)), root.T)
-    if groups is not None:
-        # The total of a single cluster is the gradient, which is zero whatever the data.
-        matrix = matrix * xp.where(groups > 1, 1, jnp.nan)
-    if errors.kind == "HC1":
-        scale = count if groups is None else groups / (groups - 1) * (count - 1)
-        matrix = matrix * scale / (count - count_parameters(info))
+    fitted = Fitted.of(objective, info.logits, info.factor, info.theta)
+
+    def meat(clusters: Array | None) -> Array:
+        scale = count
+        if clusters is not None:
+            groups = _count(clusters, copies).astype(count.dtype)
+            clusters = xp.pad(xp.asarray(clusters), (0, len(copies) - len(clusters)))
+            scale = groups / (groups - 1) * (count - 1)
+        found = _meat(fitted, objective.source, Static(errors.kind), clusters, copies).sums
+        if clusters is not None:
+            # The total of a single cluster is the gradient, which is zero whatever the data.
+            found = found * xp.where(groups > 1, 1, jnp.nan)
+        return found * scale / (count - count_parameters(info)) if errors.kind == "HC1" else found
+
+    parts = [meat(None)] if errors.clusters is None else [meat(way) for way in errors.clusters]
+    # Pairs of rows that share both clusters have been counted twice (Cameron, Gelbach and Miller).
+    total = parts[0] if len(parts) == 1 else parts[0] + parts[1] - parts[2]
+    matrix = xp.matmul(xp.matmul(root, objective.design.trim(total, 0, 1)), root.T)
     return (matrix + matrix.T) / 2
 
 
 @kernel
-def _meat(fitted: Fitted, errors: Errors, copies: Array) -> Found:
+def _meat(
+    fitted: Fitted, source: Model, kind: Static, clusters: Array | None, copies: Array
+) -> Found:
     """The mean score's covariance where the Hessian is the identity."""
-    weights, slopes = (
-        fitted.rows.weights,
+    slopes, copies = (
         free_classes(fitted.model.slope(fitted.logits, fitted.targets)),
+        jnp.where(copies > 0, copies, 1),
     )
-    share_of_copy = weights / jnp.where(copies > 0, copies, 1)
-    scores = fitted.scores(
-        _left_out(slopes, fitted, share_of_copy) if errors.kind == "HC3" else slopes
-    )
+    if kind.value == "HC3":
+        slopes = _left_out(slopes, fitted, fitted.rows.weights / copies)
+    if clusters is None and fitted.logits.ndim == 1 and "rows" in source.supports:
+        squares = (fitted.rows.weights * slopes[:, 0]) ** 2 / copies
+        return Found(sums=fitted.matrix.gram(squares, fitted.factor))
+    scores, weights = source.observation_scores(fitted.scores(slopes), fitted, clusters is None)
     weighted = weights[:, None] * scores
-    if errors.clusters is None:
-        return Found(sums=xp.cross(weighted, share_of_copy[:, None] * scores))
-    totals = jax.ops.segment_sum(weighted, errors.clusters, len(scores))
+    if clusters is None:
+        return Found(sums=xp.cross(weighted, weighted / copies[:, None]))
+    totals = jax.ops.segment_sum(weighted, clusters, len(scores))
     return Found(sums=xp.cross(totals, totals))
 
 
@@ -90,5 +106,6 @@ def _left_out(slopes: Array, fitted: Fitted, share_of_copy: Array) -> Array:
         hessians, covariances
     )
     if slopes.shape[1] == 1:
+        # A leverage of 1, to within its rounding, leaves no fit without the row.
         return slopes / jnp.where(rest[:, 0] > 100 * epsilon(), rest[:, 0], jnp.nan)
     return jax.vmap(solve_small)(rest, slopes)

@@ -15,7 +15,6 @@ from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import divide, epsilon, norm
 from jaxlogit._src.basics.factorizations import solve_small, stack_triangular
-from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.execution.control import branch
 from jaxlogit._src.execution.kernels import Found, kernel
@@ -150,7 +149,7 @@ def _start(model: Any, y: Array, weights: Any, offset: Any) -> Found:
 
 
 @kernel
-def _of_columns(matrix: Dense, draws: Draws) -> Found:
+def _of_columns(matrix: Any, draws: Draws) -> Found:
     def of_block(block: Array, *rows: Array) -> tuple[Array, Array, Array]:
         draws = Draws(*rows)
         return (
@@ -159,7 +158,10 @@ def _of_columns(matrix: Dense, draws: Draws) -> Found:
             xp.cross(draws.shares[:, None] * draws.targets, block),
         )
 
-    return Found(sums=matrix.total(of_block, *draws))
+    if matrix.has_blocks:
+        return Found(sums=matrix.total(of_block, *draws))
+    buckets, squares, by_class = matrix.each_column(lambda a: of_block(a[:, None], *draws))
+    return Found(sums=(buckets[..., 0].T, squares[:, 0], by_class[..., 0].T))
 
 
 def compare(reduced: Sketch, full: Sketch) -> tuple[Array, Array]:

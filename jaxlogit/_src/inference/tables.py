@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.types import Result
+from jaxlogit._src.basics.types import Result, is_printable
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL
@@ -60,12 +60,21 @@ class Estimates:
     @in_standard_modes
     def __repr__(self) -> str:
         name = type(self).__name__
-        if not printing.is_printable(self):
+        if not is_printable(self):
             return f"{name}(coef={self.coef!r}, ...)"
         if self.level.ndim:
             return f"{name} with lanes {self.level.shape}: index one, or use `to_frame()`"
+        return printing.as_text(self._page())
+
+    @in_standard_modes
+    def _repr_html_(self) -> str | None:
+        return (
+            printing.as_html(self._page()) if is_printable(self) and not self.level.ndim else None
+        )
+
+    def _page(self) -> printing.Page:
         flags = {"aliased": self.aliased, "separated": self.separated}
-        return printing.table(self._labels, self._columns(), self.level, flags, self._footer())
+        return printing.page(self._labels, self._columns(), self.level, flags, self._footer())
 
     def _columns(self) -> dict[str, Any]:
         return printing.wald_columns(self.coef, self.se, self.z, self.lower, self.upper)
@@ -101,10 +110,14 @@ class Inference(Estimates):
     @property
     def odds_ratio(self) -> Array:
         """`exp(coef)`. Its interval is from `exp(lower)` to `exp(upper)`."""
+        if self._labels.ratio != "odds_ratio":
+            raise AttributeError(
+                f"{self._labels.title} has no odds ratios. Read `coef`, or `to_frame()`."
+            )
         return SMALL.call(jnp.exp, self.coef)
 
     def _columns(self) -> dict[str, Any]:
-        return printing.with_odds_ratios(super()._columns())
+        return printing.with_ratios(super()._columns(), self._labels.ratio)
 
     def _footer(self) -> list[str]:
         lines = [
@@ -122,6 +135,11 @@ class Inference(Estimates):
         return lines + printing.status_note(int(self.result.status))
 
 
+def quantile(level: Array) -> Array:
+    """Of the normal distribution, for a two-sided interval."""
+    return 2**0.5 * xp.erf_inv(xp.where((level > 0) & (level < 1), level, jnp.nan))
+
+
 def wald(
     coef: Array, covariance: Array, level: Array, aliased: Array, separated: Array
 ) -> dict[str, Array]:
@@ -129,10 +147,7 @@ def wald(
     missing = aliased | separated
     # NaN goes in last, so that it stays out of the other estimates' derivatives.
     se = xp.sqrt(xp.where(missing, 1, xp.diagonal(covariance).reshape(coef.shape)))
-    z, reach = (
-        coef / se,
-        se * 2**0.5 * xp.erf_inv(xp.where((level > 0) & (level < 1), level, jnp.nan)),
-    )
+    z, reach = coef / se, se * quantile(level)
     p = xp.erfc(xp.abs(z) / 2**0.5)
     arrays = {"coef": coef, "se": se, "z": z, "p": p, "lower": coef - reach, "upper": coef + reach}
     arrays = {name: xp.where(missing, jnp.nan, array) for name, array in arrays.items()}

@@ -12,6 +12,7 @@ from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.user_code import holds_user_code
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.problem.inputs import Settings
 from jaxlogit._src.problem.objective import Objective, Point
@@ -32,7 +33,9 @@ def is_possible(settings: Settings, objective: Objective) -> bool:
         xp.on_host
         and float_dtype() == np.float32
         and not settings.own_units
-        and objective.convex
+        and not objective.has_prior
+        # Such code closes over NumPy arrays, of which JAX may hold float32 copies.
+        and not holds_user_code((objective.model, objective.terms))
         and plan.can_finish_in_float64(objective.design.matrix.entries, settings.platform)
     )
 
@@ -50,7 +53,7 @@ def finish(
         best = search(objective, strict, objective.from_tree(stalled.params))
         if best.status == Status.STALLED:
             # Float32 may have strayed far along a direction that it could not see.
-            again = search(objective, strict, objective.penalty.prox(objective.base_rate(), 0))
+            again = search(objective, strict, objective.feasible(objective.base_rate()))
             best = min(best, again, key=lambda one: (one.status == Status.STALLED, one.value))
         least: Any = best.value * (1 - _VALUE_ROUNDING) - best.gap
         params, value = _in_float32(objective, best.theta, least + judge.tol)
@@ -69,16 +72,20 @@ def finish(
 
 def _in_float32(objective: Objective, theta: Array, enough: float) -> tuple[Params, Array]:
     """Parameters that float32 holds, and their objective: the first that is low `enough`."""
-    design, exact = objective.design, objective.params(theta)
+    exact = objective.params(theta)
 
     def at(coef: Array, follows: bool = True) -> tuple[Params, Point]:
         # The intercept can take up what rounding the coefficients does at the columns' shift.
-        intercept = exact.intercept + follows * xp.matmul(design.shift, exact.coef - coef)
+        shifted = replace(exact, coef=exact.coef - coef, intercept=0 * exact.intercept)
+        level = objective.from_tree(shifted)
+        taken_up = objective.as_tree(xp.concatenate([level[:1], 0 * level[1:]])).intercept
+        intercept = exact.intercept + follows * taken_up
         params = replace(exact, coef=coef, intercept=_rounded(intercept))
         return params, objective.evaluate(objective.from_tree(params))
 
     tried = [at(_rounded(exact.coef), follows=False), at(_rounded(exact.coef))]
-    while min(point.value for _, point in tried) > enough and len(tried) < _MAX_NUDGES:
+    most = 0 if objective.terms or objective.restated else _MAX_NUDGES
+    while min(point.value for _, point in tried) > enough and len(tried) < most:
         coef = _nudged(objective, *tried[-1], enough)
         if coef is None:
             break

@@ -15,68 +15,73 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxlogit._src.basics.arrays import along_rows, epsilon
-from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
+from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients, least_residual
 from jaxlogit._src.basics.types import Params, Result, Status
+from jaxlogit._src.curvature.manifold import Manifold, proximal_of
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import by_sharing, select
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.optimum.methods import choose_method
+from jaxlogit._src.optimum.solving import Causes
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.proximal import Proximal
 
 _MAX_STEPS = 2000
+"""Each is a pass, so a derivative can cost as much as the longest default fit, and no more."""
 
 
-def with_derivatives(settings: Settings, result: Result, inputs: Inputs) -> Result:
+def with_derivatives(settings: Settings, result: Result, causes: Causes, inputs: Inputs) -> Result:
     if xp.on_host:
         return result
-    usable = result.status <= Status.STALLED.value
+    usable = (causes.status <= Status.STALLED.value) | causes.at_limit
+    usable &= result.status != Status.INVALID_INPUT.value
     settings = replace(settings, history=False, own_units=False)
-    params, loss = _optimum(settings, result.params, result.loss, usable, inputs.staged(settings))
-    return replace(result, params=params, loss=loss)
+    found = result.params.coef, result.params.intercept, result.loss
+    coef, intercept, loss = _optimum(found, usable, (settings, inputs.staged(settings)))
+    return replace(result, params=Params(coef, intercept, settings.model.reported), loss=loss)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _optimum(
-    settings: Settings, params: Params, loss: Array, usable: Array, inputs: Inputs
-) -> tuple[Params, Array]:
-    return params, loss
+@jax.custom_jvp
+def _optimum(found: tuple[Array, ...], usable: Array, problem: tuple[Settings, Inputs]) -> Any:
+    return found
 
 
 @partial(_optimum.defjvp, symbolic_zeros=True)
 @in_standard_modes
-def _optimum_jvp(settings: Settings, primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _optimum_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     # Calling `_optimum` again is what makes this rule differentiable in its turn.
-    params, loss = _optimum(settings, *primals)
-    usable, inputs = primals[2:]
-    leaves, structure = jax.tree.flatten(inputs)
-    changes = jax.tree.leaves(tangents[3])
+    found, (_, usable, problem) = _optimum(*primals), primals
+    leaves, structure = jax.tree.flatten(problem)
+    changes = jax.tree.leaves(tangents[2])
     moving = {i: leaves[i] for i, t in enumerate(changes) if not isinstance(t, SymbolicZero)}
-    along = (moving,), ({i: changes[i] for i in moving},)
+    along, model = ((moving,), ({i: changes[i] for i in moving},)), problem[0].model
 
     def vary(moving: dict[int, Array]) -> Objective:
         varied = jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(leaves)])
-        return _harmless(varied, usable).objective(settings)
+        return harmless(varied[1], usable.any()).objective(varied[0])
 
-    at = jax.tree.map(lambda leaf: jnp.where(usable, leaf, 0), params)
+    def one(coef: Array, intercept: Array, usable: Array, vary: Any) -> Any:
+        # A failed fit gets harmless parameters, which for ordered cuts are not zeros.
+        objective = vary(moving)
+        theta = objective.from_tree(Params(coef, intercept))
+        theta = jnp.where(usable, theta, lax.stop_gradient(objective.base_rate()))
+        return jax.tree.map(lambda a: jnp.where(usable, a, 0), _tangents(theta, vary, along))
 
-    if settings.model.per_class:
+    def one_class(coef: Array, intercept: Array, usable: Array, c: Array) -> Any:
+        return one(coef, intercept, usable, lambda moving: vary(moving).of_class(c))
 
-        def one_class(at: Params, c: Array) -> tuple[Params, Array]:
-            return _tangents(at, lambda moving: vary(moving).of_class(c), along)
-
-        classes = jnp.arange(settings.model.n_classes)
-        at = replace(at, model=settings.model.per_class)
-        moves, rises = jax.vmap(one_class, (-1, 0), -1)(at, classes)
-        change = replace(moves, model=settings.model), rises.sum()
-    else:
-        change = _tangents(at, vary, along)
-    return (params, loss), jax.tree.map(lambda leaf: jnp.where(usable, leaf, 0), change)
+    if not usable.ndim:
+        return found, one(found[0], found[1], usable, vary)
+    coef, intercept, rises = jax.vmap(one_class, -1, -1)(
+        found[0], found[1], usable, jnp.arange(model.k)
+    )
+    return found, (coef, intercept, rises.sum())
 
 
-def _harmless(inputs: Inputs, usable: Array) -> Inputs:
+def harmless(inputs: Inputs, usable: Array) -> Inputs:
     """Finite stand-ins for a failed lane, since a derivative of zero times NaN is still NaN."""
     rest = inputs._replace(X=None)
     ones = jax.tree.map(jnp.ones_like, rest)
@@ -85,11 +90,53 @@ def _harmless(inputs: Inputs, usable: Array) -> Inputs:
     return select(usable, rest, ones)._replace(X=X)
 
 
-def _tangents(params: Params, vary: Callable[[Any], Objective], along: Any) -> tuple[Params, Array]:
-    """How the parameters and the loss change, as `vary`'s argument moves `along` a direction."""
-    objective = vary(*along[0])
-    theta, penalty = objective.from_tree(params), objective.penalty
-    point, fixed = objective.evaluate(theta), lax.stop_gradient(theta)
+def _tangents(theta: Array, vary: Callable[[Any], Objective], along: Any) -> tuple[Array, ...]:
+    """How the coefficients, the intercept and the loss change, as `vary`'s argument moves."""
+    objective = vary(*along[0]).in_the_limit()
+    find = _move_of_fixed_point if objective.prox_term else _move_of_root
+    move, rise = find(objective, objective.evaluate(theta), vary, along)
+    change = objective.params(move)
+    return change.coef, change.intercept, rise
+
+
+def _move_of_fixed_point(
+    objective: Objective, point: Point, vary: Callable[[Any], Objective], along: Any
+) -> tuple[Array, Array]:
+    """Of a proximal gradient step, which leaves the optimum where it is."""
+    fixed, at = lax.stop_gradient((objective, point))
+    stand_in = choose_method(fixed, None, False).build(at)
+    step, theta = proximal_of(fixed, stand_in).step, point.theta
+
+    def proximal(objective: Any) -> Proximal:
+        return Proximal(objective.prox_term, objective.penalty.l1, step)
+
+    def stepped(moving: Any) -> tuple[Array, Array]:
+        there, own = (moved := vary(moving)).evaluate(theta), proximal(moved)
+        return own.apply(theta - own.lengths(theta) * there.gradient), there.value
+
+    def manifold(objective: Objective, point: Point) -> Manifold:
+        aimed = point.theta - proximal(objective).lengths(theta) * point.gradient
+        hessian = objective.hessian(point, objective.true_curvature_at(point))
+        centre = partial(_restrict, objective, None)
+        return Manifold(proximal(objective), aimed, hessian, centre)  # type: ignore[arg-type]
+
+    def solve(_: Any, rhs: Array) -> Array:
+        same = manifold(fixed, at)
+        return _precisely(same.operator, rhs, same.preconditioner(stand_in))
+
+    (pushed, rise), system = jax.jvp(stepped, *along)[1], manifold(objective, point)
+    # Unlike the Hessian's own product, this one has a reverse mode.
+    response = jax.jvp(lambda theta: objective.evaluate(theta).gradient, (theta,), (pushed,))[1]
+    rhs = system.tangent(pushed / system.root - system.root * response)
+    u = lax.custom_linear_solve(system.operator, rhs, solve, symmetric=True)
+    return pushed + system.root * system.tangent(u), rise
+
+
+def _move_of_root(
+    objective: Objective, point: Point, vary: Callable[[Any], Objective], along: Any
+) -> tuple[Array, Array]:
+    """Of the gradient, over the parameters that no kink or bound holds."""
+    theta, penalty, fixed = point.theta, objective.penalty, lax.stop_gradient(point.theta)
     lower, upper = lax.stop_gradient(penalty.box(theta))
     on_lower, on_upper = fixed <= lower, fixed >= upper
     # Where the bounds meet, the one that the gradient presses on is the one that holds.
@@ -108,14 +155,22 @@ def _tangents(params: Params, vary: Callable[[Any], Objective], along: Any) -> t
 
     gradient_change, rise, pushed = jax.jvp(conditions, *along)[1]
     free = None if penalty.smooth else penalty.interior(fixed)
-    return objective.params(_solve_hessian(objective, point, free, -gradient_change) + pushed), rise
+    return _solve_hessian(objective, point, free, -gradient_change) + pushed, rise
+
+
+def _restrict(objective: Objective, free: Array | None, v: Array) -> Array:
+    """To the `free` parameters. A label that never occurs has none."""
+    v = v if free is None else jnp.where(free, v, 0)
+    return objective.centre(v) if objective.model.coupled else jnp.where(objective.present, v, 0)
 
 
 def _restricted(objective: Objective, free: Array | None, operator: Operator) -> Operator:
-    def restrict(v: Array) -> Array:
-        return objective.centre(v if free is None else jnp.where(free, v, 0))
+    return lambda v: _restrict(objective, free, operator(_restrict(objective, free, v)))
 
-    return lambda v: restrict(operator(restrict(v)))
+
+def _hessian(objective: Objective, point: Point, free: Array | None) -> Operator:
+    hessian = objective.hessian(point, objective.true_curvature_at(point))
+    return _restricted(objective, free, hessian)
 
 
 def _solve_hessian(objective: Objective, point: Point, free: Array | None, rhs: Array) -> Array:
@@ -125,8 +180,7 @@ def _solve_hessian(objective: Objective, point: Point, free: Array | None, rhs: 
         problem, rest = lax.stop_gradient((objective, (point, free)))
         return by_sharing(_iterate, problem.design, (replace(problem, design=None), *rest, rhs))
 
-    hessian = _restricted(objective, free, objective.hessian(point))
-    rhs = _restricted(objective, free, lambda v: v)(rhs)
+    hessian, rhs = _hessian(objective, point, free), _restrict(objective, free, rhs)
     return lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
 
 
@@ -134,18 +188,20 @@ def _iterate(design: Design, rest: Any, lanes_share_X: bool) -> Array:
     objective, point, free, rhs = rest
     objective = replace(objective, design=design)
     preconditioner = choose_method(objective, None, lanes_share_X).build(point).within(free)
+    precondition = _restricted(objective, free, preconditioner.solve)
+    return _precisely(
+        _hessian(objective, point, free), _restrict(objective, free, rhs), precondition
+    )
+
+
+def _precisely(operator: Operator, rhs: Array, precondition: Operator) -> Array:
     # Cotangents come in any size, and their squares must not underflow.
     size = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
 
     def unfinished(progress: Progress) -> Array:
-        return progress.remaining > (10 * epsilon()) ** 2 * progress.decrease
+        return progress.remaining > least_residual() * progress.decrease
 
-    restricted = partial(_restricted, objective, free)
     solution = conjugate_gradients(
-        restricted(objective.hessian(point)),
-        restricted(lambda v: v)(rhs / size),
-        restricted(preconditioner.solve),
-        unfinished,
-        _MAX_STEPS,
+        operator, rhs / size, precondition, unfinished, _MAX_STEPS
     ).solution
     return jnp.where(jnp.isfinite(solution), size * solution, 0)

@@ -14,6 +14,7 @@ from jaxlogit._src.solvers.active_set import ActiveSet
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
 from jaxlogit._src.solvers.newton import Newton
+from jaxlogit._src.solvers.proximal_newton import ProximalNewton
 
 
 class Method(NamedTuple):
@@ -29,6 +30,7 @@ class Method(NamedTuple):
 def _matrix_free(objective: Objective) -> Builder:
     design = objective.design
     has_basis = design.matrix.has_blocks and plan.shares_a_basis(design.n_rows, design.width)
+    has_basis = has_basis and not objective.terms
     return shared(objective) if has_basis else diagonal(objective)
 
 
@@ -38,20 +40,26 @@ def choose_method(
     """A problem that is known to be `hard` gets the Hessian itself, if that is within reach."""
     if solver is not None:
         kinds: Any = {"cholesky": exact, "qr": orthogonal, "none": _matrix_free}
+        kinds["diagonal"] = diagonal
         return Method(solver, kinds[solver.hessian](objective))
-    if not objective.convex:
+    if objective.has_prior:
         # A prior's own curvature is not in the information matrix, and has to be learnt.
         return Method(PreconditionedLBFGS(), exact(objective))
     smooth, choice = objective.penalty.smooth, objective.default_method(lanes_share_X)
     whole = exact(objective, lanes_share_X) if objective.can_factor_hessian(lanes_share_X) else None
     at_once = choice.hessian == "factored"
+    if objective.prox_term is not None:
+        factors = whole is not None and (at_once or hard)
+        return Method(ProximalNewton(), whole if whole and factors else diagonal(objective))
     if not smooth:
         narrow = plan.factors_each_face(objective.design.n_rows, objective.size)
         at_once = narrow and objective.sums == "hessian"
     if at_once or (hard and whole):
-        return Method(
-            Newton() if smooth else ActiveSet(), whole or exact(objective), is_newton=True
-        )
+        build = whole or exact(objective)
+        if smooth and not (objective.convex and objective.centre.rows is None):
+            # The factor is then not quite the Hessian's, and the difference has to be learnt.
+            return Method(PreconditionedLBFGS(), build)
+        return Method(Newton() if smooth else ActiveSet(), build, is_newton=True)
     if not smooth:
         return Method(ActiveSet(), diagonal(objective), fallback=whole)
     if choice.hessian == "by_class":

@@ -1,5 +1,7 @@
 """The model that uses no feature."""
 
+from dataclasses import replace
+
 from jax import Array
 
 from jaxlogit._src.execution.namespace import xp
@@ -9,14 +11,16 @@ from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective
 
 _MAX_ITER = 200
+"""A backstop: Newton's method needs a handful of steps for intercepts alone."""
 
 
 def null_theta(settings: Settings, inputs: Inputs, objective: Objective) -> Array:
-    """Its optimum. Beside an offset, the intercept has no closed form."""
+    """Its optimum. Beside an offset, and for some models, the intercept has no closed form."""
     theta = Objective.base_rate(objective)
-    if inputs.offset is None or not settings.intercept:
+    if (inputs.offset is None and settings.model.starts_at_optimum) or not settings.intercept:
         return theta
-    plain = Settings(settings.model, True, settings.platform, _MAX_ITER)
-    alone = Inputs(inputs.X.intercept_only(), inputs.y, inputs.weights, inputs.offset, xp.real(0))
-    result = with_derivatives(plain, solve(plain, alone.objective(plain), Controls())[0], alone)
-    return xp.concatenate([result.params.intercept[None], theta[1:]])
+    plain = Settings(settings.model, True, settings.platform, _MAX_ITER, balanced=settings.balanced)
+    rows = inputs.y, inputs.weights, inputs.offset
+    alone = Inputs(inputs.X.intercept_only(), *rows, xp.real(0), class_weight=inputs.class_weight)
+    result = with_derivatives(plain, *solve(plain, alone.objective(plain), Controls()), alone)
+    return objective.from_tree(replace(objective.params(theta), intercept=result.params.intercept))

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import epsilon
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.curvature.factored import has_digits
 from jaxlogit._src.design.whitening import inverse_factor
 from jaxlogit._src.execution import plan
@@ -22,7 +22,8 @@ from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import TINY
 from jaxlogit._src.execution.running import aligned_zeros
-from jaxlogit._src.problem.objective import Objective, Point, Rows, add_offset
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.rows import Rows, add_offset
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
 from jaxlogit._src.stopping.verdict import Verdict
@@ -80,7 +81,6 @@ class _Table(NamedTuple):
         )
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class _WholeSteps(Solver):
     hessian = "cholesky"
@@ -141,12 +141,13 @@ def _steps(table: _Table, theta: Array, tol: Array, shift: Array, valid: Array) 
 
 
 def applies(objective: Objective, max_iter: int) -> bool:
-    design, binary = objective.design, objective.can_separate and len(objective.shape) == 1
+    design, binary = objective.design, objective.model.logistic and len(objective.shape) == 1
     small = plan.tries_plain_newton(design.n_rows, design.width, objective.platform, xp.on_host)
     return (
         binary
         and small
-        and objective.penalty.smooth
+        and objective.is_plain
+        and objective.smooth
         and design.matrix.can_take_rows
         and max_iter >= MAX_STEPS
     )

@@ -21,7 +21,7 @@ from jaxlogit._src.execution.control import (
     while_loop,
 )
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.optimum import finishing, shortcut
+from jaxlogit._src.optimum import exact_faces, finishing, shortcut
 from jaxlogit._src.optimum.methods import choose_method
 from jaxlogit._src.optimum.warm_start import approach, starting_sample, warm_start
 from jaxlogit._src.optimum.working_set import solve_on_working_sets, working_set_size
@@ -33,6 +33,7 @@ from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.driver import Outcome, Search, Tick, drive
 from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.stopping.certificate import GapCertificate
+from jaxlogit._src.stopping.prox_certificate import ProxCertificate
 
 _ROUND_AFTER_A_SAMPLE = 8
 """From a start this near, one preconditioner serves to the end."""
@@ -45,6 +46,9 @@ class Controls(NamedTuple):
     init: Params | None = None
     tol: Any = None
 
+    def allow_shortcuts(self, settings: Settings) -> bool:
+        return self.solver is None and self.tol is None and not settings.history
+
 
 class Causes(NamedTuple):
     """What a warning needs, to say why a fit failed."""
@@ -54,6 +58,11 @@ class Causes(NamedTuple):
     """For each feature, whether the data separates along it."""
     in_float64: Any = np.False_
     """Float32 stalled, and the fit was finished in float64."""
+    status: Any = None
+    n_iter: Any = None
+    """As the result's, but for each class if those are problems of their own."""
+    at_limit: Any = None
+    """The same. Some class has no rows, and all else has an optimum."""
 
 
 def solve(
@@ -63,7 +72,7 @@ def solve(
     objective, controls = xp.stop_gradient(
         (objective, controls._replace(init=floats(controls.init)))
     )
-    if objective.model.per_class:
+    if objective.splits_by_class:
         return _solve_each_class(settings, objective, controls, tick)
     if controls.solver is not None or callable(settings.history):
         return _solve(settings, objective, controls, tick, False)
@@ -82,20 +91,20 @@ def _solve(
     else:
         theta = objective.from_tree(controls.init)
         theta = theta if settings.own_units else objective.centre(theta)
-    if not objective.penalty.smooth:
-        theta = objective.penalty.prox(theta, 0)
-    plain = controls.solver is None and controls.tol is None and not (settings.history or tick)
-    if (
-        xp.on_host
-        and plain
-        and not lanes_share_X
-        and shortcut.applies(objective, settings.max_iter)
-    ):
+    objective = objective if settings.own_units else objective.in_the_limit()
+    theta = objective.feasible(objective.settled(theta))
+    plain = xp.on_host and controls.allow_shortcuts(settings) and not (tick or lanes_share_X)
+    if plain and shortcut.applies(objective, settings.max_iter):
         outcome = shortcut.attempt(objective, theta, shortcut.allowed_move())
         if outcome.status == Status.CONVERGED:
             return as_result(settings, objective, outcome)
 
-    judge = GapCertificate.of(objective, controls.tol, controls.solver is not None, lanes_share_X)
+    kind = GapCertificate if objective.prox_term is None else ProxCertificate
+    judge = kind.of(objective, controls.tol, controls.solver is not None, lanes_share_X)
+    if plain and exact_faces.applies(objective):
+        solved = exact_faces.attempt(objective, theta, judge, settings.max_iter)
+        if solved is not None:
+            return as_result(settings, objective, solved)
     finishes = finishing.is_possible(settings, objective)
     how = _Strategy(controls.solver, lanes_share_X, controls.init is None, hands_over=finishes)
     found = as_result(settings, objective, _search(settings, objective, judge, theta, how, tick))
@@ -114,7 +123,7 @@ def _solve(
             recorder = Recorder(settings.history)
             entry = recorder.entry(objective, objective.from_tree(result.params), result.loss)
             result = replace(result, history=history.write(result.history, result.n_iter, entry))
-        return result, Causes(found[1].rose, separating[int(settings.intercept) :], np.True_)
+        return result, _causes(objective, result, found[1].rose, separating, np.True_)
 
     stalled = (found[0].status == Status.STALLED.value) & (judge.tol > 0)
     return lane_by_lane(stalled, finish, found, (objective, judge, controls.solver))
@@ -154,18 +163,21 @@ def _search(
             0 if method.is_newton else plan.steps_before_newton(objective.size),
             None,
         )
-        if how.hands_over and (method.is_newton or method.fallback):
+        if how.hands_over and (method.is_newton or method.fallback or objective.prox_term):
             # Rounds double, so the last with the cheap preconditioner can end that much later.
             most = 2 * cheap_steps + plan.NEWTON_STEPS_IN_FLOAT32
+        elif how.hard and objective.terms:
+            most = plan.NEWTON_STEPS_IN_FLOAT64
         search = Search(
             objective, judge, method.solver, settings.max_iter, recorder, first_round, cautious,
             fallback_after=cheap_steps, most_steps=most,
+            leaves_saddles=not (objective.convex or objective.has_prior or settings.own_units),
         )  # fmt: skip
         valid = objective.tally.valid & wanted
         return drive(search, method.build, start, valid, n_iter, tick, method.fallback)
 
     sparse_answer = objective.penalty.l1 is not None and working_set_size(objective.design)
-    if not sparse_answer or how.lanes_share_X or settings.history:
+    if not sparse_answer or objective.terms or how.lanes_share_X or settings.history:
         return search(objective, start, n_iter)
     narrow = solve_on_working_sets(objective, start, search)
     rest = partial(search, objective, narrow.point, narrow.outcome.n_iter, ~narrow.settled)
@@ -175,26 +187,39 @@ def _search(
 def as_result(settings: Settings, objective: Objective, outcome: Outcome) -> tuple[Result, Causes]:
     params = _zero_if_invalid(objective.rounded_params(outcome.theta)[0], outcome.status)
     result = Result(params, *outcome[1:6])
-    return result, Causes(outcome.rose, outcome.separating[int(settings.intercept) :])
+    return result, _causes(objective, result, outcome.rose, outcome.separating, np.False_)
+
+
+def _causes(
+    objective: Objective, result: Result, rose: Any, separating: Array, in_float64: Any
+) -> Causes:
+    separating = separating[int(objective.design.intercept) :][: len(result.params.coef)]
+    at_limit = (result.status == Status.SEPARATED.value) & ~separating.any()
+    at_limit &= objective.has_empty_class()
+    return Causes(rose, separating, in_float64, result.status, result.n_iter, at_limit)
 
 
 def _zero_if_invalid(params: Params, status: Array) -> Params:
-    zeros = jax.tree.map(lambda a: xp.zeros(a.shape), params)
-    return select(status == Status.INVALID_INPUT.value, zeros, params)
+    found = params.coef, params.intercept
+    zeros = tuple(xp.zeros(a.shape) for a in found)
+    coef, intercept = select(status == Status.INVALID_INPUT.value, zeros, found)
+    return replace(params, coef=coef, intercept=intercept)
 
 
-def each_class(function: Any, objective: Objective, params: Params | None, *shared: Any) -> Any:
-    """`function(objective, params, *shared)` for each of the problems of a `per_class` model.
+def each_class(
+    function: Any, objective: Objective, params: Params | None, *shared: Any, own: Any = ()
+) -> Any:
+    """`function(objective, params, *own, *shared)` for each problem of a `per_class` model.
 
-    What it returns gains a last axis.
+    Each of `own` has a value for each class. What it returns gains a last axis.
     """
 
-    def one(item: tuple[Array, Params | None], objective: Objective, *shared: Any) -> Any:
-        return function(objective.of_class(item[0]), item[1], *shared)
+    def one(item: tuple[Any, ...], objective: Objective, *shared: Any) -> Any:
+        return function(objective.of_class(item[0]), *item[1:], *shared)
 
     if params is not None:
         params = Params(params.coef.T, params.intercept, objective.model.per_class)
-    found = vmap(one, (xp.arange(objective.model.n_classes), params), objective, *shared)
+    found = vmap(one, (xp.arange(objective.model.n_classes), params, *own), objective, *shared)
     return jax.tree.map(lambda a: xp.moveaxis(a, 0, -1), found)
 
 
@@ -224,8 +249,10 @@ def _solve_each_class(
     elif settings.history:
         records = records.sum(axis=-1)
     result = Result(params, each.loss.sum(), each.gap.max(), n_iter, status, records)
-    return result, Causes(
-        causes.rose.any(), causes.separating.any(axis=-1), causes.in_float64.any()
+    return result, causes._replace(
+        rose=causes.rose.any(),
+        separating=causes.separating.any(axis=-1),
+        in_float64=causes.in_float64.any(),
     )
 
 

@@ -84,6 +84,7 @@ class UserFunction:
         scale = xp.where(diagonal > 0, xp.sqrt(divide(1, diagonal)), 1)
         values, vectors = eigh(scale[:, None] * hessian * scale)
         basis = scale[:, None] * vectors
+        # On a unit diagonal, a smaller eigenvalue is rounding.
         return Scaling(xp.matmul(basis / xp.maximum(xp.abs(values), 10 * epsilon()), basis.T))
 
 

@@ -23,6 +23,7 @@ from jaxlogit._src.solvers.newton import Newton
 from jaxlogit._src.stopping.verdict import Hopeful, TakenOnTrust
 
 _MAX_STEPS = 8
+"""A sample that Newton's method has not solved by then is a poor guide anyway."""
 _ROUGH_GAP = 1e-5
 """As a share of 1 + J. TF32 keeps 11 bits of each coefficient, which costs about a tenth of it."""
 _ROUGH_PATIENCE = 4
@@ -38,7 +39,7 @@ class _Attempt(NamedTuple):
 def starting_sample(objective: Objective, lanes_share_X: bool) -> Objective | None:
     """The objective on a few rows, with a weak prior, or None where that would save nothing."""
     design, at_hand = objective.design, objective.sample
-    if not (objective.convex and objective.penalty.smooth):
+    if not (objective.is_plain and objective.smooth):
         return None
     if at_hand is not None:
         saves = at_hand.design.n_rows < design.n_rows and not objective.model.quadratic
@@ -80,6 +81,7 @@ def warm_start(objective: Objective, sample: Objective, theta: Array) -> Point:
 
     def damped(point: Point) -> Factor:
         gram = sample.gram_at(point) + diagonal_matrix(sample.penalty.l2)
+        # Damped enough to factor in float32 at the first try.
         return Factor(sample.centre, inverse_factor(gram, 1e-4)[0], 1.0)
 
     # Much closer than its own sampling error would be wasted.

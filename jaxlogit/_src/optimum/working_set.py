@@ -12,19 +12,20 @@ from jaxlogit._src.basics.arrays import along_rows, by_row
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import where_needed, while_loop
+from jaxlogit._src.execution.control import surely, where_needed, while_loop
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.plan import BAND
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.driver import Outcome
 
 _MAX_ROUNDS = 30
+"""The set can double in each. After these, the whole problem is solved instead."""
 _NEAR = 0.9
 """A column whose gradient is this close to its penalty is likely to enter during the solve."""
 
 
-def working_set_size(design: Design) -> int:
-    return plan.working_set_size(*design.shape) if design.matrix.can_take_rows else 0
+def working_set_size(design: Design, roomy: bool = False) -> int:
+    return plan.working_set_size(*design.shape, roomy) if design.matrix.can_take_rows else 0
 
 
 class Narrowed(NamedTuple):
@@ -43,7 +44,9 @@ def solve_on_working_sets(
 ) -> Narrowed:
     """`solve(objective, start, n_iter)` continues from `n_iter` iterations."""
     design, penalty = objective.design, objective.penalty
-    capacity = working_set_size(design)
+    # Repeated columns can keep more coefficients than there are rows, and with no ridge the
+    # verdict would then factor the whole Hessian. A trace would pay for the room unused.
+    capacity = working_set_size(design, roomy=surely((penalty.l2 == 0).all()))
 
     def needed(point: Point) -> Array:
         return by_row(point.theta != 0) | (penalty.l1 == 0)
@@ -78,7 +81,7 @@ def solve_on_working_sets(
         its_penalty = replace(its_penalty, l1=xp.where(used, its_penalty.l1, 1))
         part = replace(
             objective, design=design.columns(chosen, count), penalty=its_penalty, sums=None
-        )
+        ).in_the_limit()
         theta, gradient = (along_rows(used, a) * a[chosen] for a in (point.theta, point.gradient))
         part = part.summing_hessian()
         start = (

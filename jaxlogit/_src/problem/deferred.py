@@ -1,6 +1,6 @@
 """Objectives that hold no row's logits, and find them anew for one block of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,8 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.kernels import Deferred, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.problem.objective import Objective, Point, Rows
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.rows import Rows
 
 
 class DeferredMatrix(Deferred):
@@ -25,6 +26,15 @@ class DeferredMatrix(Deferred):
     entries = 0
     """That are held in memory."""
     platform: str | None = None
+
+
+def derived_matrix(make: Callable[..., Matrix], args: tuple[Any, ...], shape: Any) -> Any:
+    """`make(*args)`, of which the first is a matrix. If that is deferred, so is this."""
+    if not isinstance(args[0], Deferred):
+        return make(*args)
+    matrix = DeferredMatrix(args[0].blocks, make, *args)
+    matrix.shape = shape
+    return matrix
 
 
 class DeferredObjective(Objective):
@@ -92,7 +102,8 @@ class BlockedObjective(DeferredObjective):
         matrix.has_blocks, matrix.platform = True, whole.platform
         rows = Rows(block[2][0], block[2][1], None if whole.rows.offset is None else block[2][2])
         design = replace(whole.design, matrix=matrix)
-        return cls(design, rows, whole.tally, whole.penalty, whole.model, whole, sizes)
+        parts = design, rows, whole.tally, whole.penalty, whole.model
+        return cls(*parts, whole, sizes, terms=whole.terms, movable=whole.movable)
 
     def default_method(self, lanes_share_X: bool) -> plan.Method:
         return plan.MATRIX_FREE

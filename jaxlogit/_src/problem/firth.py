@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics.factorizations import inverse_cholesky
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.whitening import whiten
 from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.problem.objective import Objective, Point, Rows, add_offset
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.rows import Rows, add_offset
 
 
 class _Prior(NamedTuple):
@@ -53,8 +54,7 @@ class FirthObjective(Objective):
     basis: Array
     """The information is formed in this basis, where it is well conditioned."""
 
-    convex = False
-    can_separate = False
+    has_prior = True
 
     @classmethod
     def of(cls, plain: Objective) -> "FirthObjective":

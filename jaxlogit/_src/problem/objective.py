@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from operator import itemgetter
@@ -15,20 +16,31 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxlogit._src.basics.arrays import along_rows, divide
+from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.basics.linear_cg import Operator
-from jaxlogit._src.basics.links import across_classes
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import take_rows
 from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import lane_count
+from jaxlogit._src.execution.control import lane_count, surely
 from jaxlogit._src.execution.kernels import Found, cheap_row_map, in_numpy, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.problem.penalties import ElasticNet
+from jaxlogit._src.problem.proximal import Proximal
+from jaxlogit._src.problem.rows import (
+    Curvature,
+    Rows,
+    Tally,
+    curvature_of_rows,
+    respond_to_move,
+    row_logits,
+    slopes_and_loss,
+)
+from jaxlogit._src.problem.terms import Term
 
 
 class Point(NamedTuple):
@@ -48,39 +60,6 @@ class Point(NamedTuple):
         return (
             xp.isfinite(self.value) & (xp.isfinite(self.gradient) & xp.isfinite(self.theta)).all()
         )
-
-
-class Rows(NamedTuple):
-    """What each row has beside its features."""
-
-    weights: Any
-    """They sum to 1."""
-    y: Any
-    offset: Any
-
-
-class Tally(NamedTuple):
-    """All that the steering needs to know of the `Rows`."""
-
-    valid: Array
-    weight: Array
-    """The total, before the weights were scaled."""
-    concentration: Array
-    """The sum of the squared weights: 1 over the effective number of rows."""
-    labels: Array
-    """The model's summary."""
-    mean_offset: Array | None
-
-
-class Curvature(NamedTuple):
-    """The rows' weighted Hessians in logit space."""
-
-    variance: Array
-    """Their diagonals."""
-    total: Array
-    """Their traces."""
-    factors: tuple[Array, Array | None]
-    """A weight and, if the classes are coupled, the model's own `curvature`."""
 
 
 class CurvatureSums(NamedTuple):
@@ -109,12 +88,61 @@ class Objective:
     sample: Any = field(default=None, kw_only=True)
     """Where passes are dear, the same objective on some of the rows."""
 
-    convex = True
+    terms: tuple[Term, ...] = field(default=(), kw_only=True)
+    """Further penalties, of which one at most has a prox."""
+    restated: Any = field(default=None, kw_only=True)
+    """The user's model, if the solvers see another."""
+    movable: Any = field(default=None, kw_only=True)
+    """Set by `in_the_limit`: the parameters that a step may change."""
+    has_prior = False
+    """Whether something that reads the rows is added to their losses."""
+
+    @property
+    def convex(self) -> bool:
+        """Whether that is known."""
+        convex = self.model.convex and all(term.penalty.convex for term in self.terms)
+        return convex and not self.has_prior
+
+    @property
+    def smooth_terms(self) -> list[Term]:
+        return [term for term in self.terms if term.penalty.smooth]
+
+    @property
+    def prox_term(self) -> Term | None:
+        return next((term for term in self.terms if not term.penalty.smooth), None)
+
+    @property
+    def smooth(self) -> bool:
+        return self.penalty.smooth and self.prox_term is None
+
+    @property
+    def is_plain(self) -> bool:
+        """Convex, and with no more than an elastic net: what the quickest methods are for."""
+        return self.convex and not self.terms
+
+    @property
+    def splits_by_class(self) -> bool:
+        return self.model.per_class is not None and not self.terms
 
     @property
     def can_separate(self) -> bool:
         """Whether this kind of objective can lack a finite optimum."""
-        return self.model.has_classes
+        return not (self.model.quadratic or self.has_prior)
+
+    @property
+    def has_no_negative_part(self) -> bool:
+        return self.model.has_classes and self.convex
+
+    @property
+    def unpenalized(self) -> Array:
+        return self.penalty.unpenalized & ~self.held_by(self.terms)
+
+    def held_by(self, terms: Sequence[Term]) -> Array:
+        """The rows of `theta` that any of these keeps from growing for ever."""
+        held = xp.zeros(self.design.width, bool)
+        for rows in (term.held for term in terms if term.held is not None):
+            held = held | xp.concatenate([rows, xp.zeros(len(held) - len(rows), bool)])
+        return held
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -147,6 +175,14 @@ class Objective:
 
     def default_method(self, lanes_share_X: bool) -> plan.Method:
         design, matrix = self.design, self.design.matrix
+        if (
+            self.terms
+            or self.restated is not None
+            or not (self.model.elementwise or self.model.coupled)
+        ):
+            # These have only the whole Hessian, or its diagonal.
+            whole = plan.factors_by_products(self.size) and self.can_factor_hessian(lanes_share_X)
+            return plan.Method("factored") if whole else plan.MATRIX_FREE
         if lanes_share_X or not matrix.has_blocks:
             return plan.MATRIX_FREE
         return plan.default_method(design.n_rows, design.width, self.size, matrix.can_take_rows)
@@ -155,7 +191,7 @@ class Objective:
         return not self.penalty.smooth or self.default_method(lanes_share_X).hessian == "factored"
 
     def can_factor_hessian(self, has_lanes: bool) -> bool:
-        by_gram = self.design.matrix.has_blocks and not self.model.coupled
+        by_gram = self.design.matrix.has_blocks and not self.model.logit_shape
         return plan.can_factor_hessian(self.work, self.size, by_gram, has_lanes)
 
     def in_float64(self) -> "Objective":
@@ -166,7 +202,7 @@ class Objective:
     def on_tensor_cores(self) -> "Objective | None":
         """The same problem with quicker and rougher products, where those pay."""
         matrix, lanes = self.design.matrix, lane_count()
-        if not (matrix.has_blocks and self.convex and self.penalty.smooth):
+        if not (matrix.has_blocks and self.is_plain and self.smooth):
             return None
         logits = lanes * self.size // self.design.width
         if (precision := plan.rough_precision(lanes * self.work, logits, matrix.platform)) is None:
@@ -179,29 +215,47 @@ class Objective:
         cheap = plan.hessian_is_cheap(
             lane_count() * self.design.n_rows, self.size, self.penalty.smooth
         )
-        applies = xp.on_host and self.design.matrix.has_blocks and self.convex
+        applies = xp.on_host and self.design.matrix.has_blocks and self.is_plain
         return replace(self, sums="hessian") if cheap and applies else self
 
     def evaluate(self, theta: Array) -> Point:
         theta, design, sums = xp.rounded(theta), self.design, None
         if self.sums is None:
-            z, gradient, value = design.sweep(theta, Partial(_loss, self.model), *self.rows)
+            z, gradient, value = design.sweep(
+                theta, Partial(slopes_and_loss, self.model), *self.rows
+            )
         else:
-            how = Static((self.model, self.sums))
             z, (value, gradient, sums), _ = _evaluate(
-                how, design.matrix, self.rows, design.widen(theta)
+                self.model, Static(self.sums), design.matrix, self.rows, design.widen(theta)
             )
             gradient = design.trim(gradient)
             if sums.hessian is not None:
                 sums = CurvatureSums(sums.variance, design.trim(sums.hessian, 1, 3), None)
-        gradient = gradient + self.penalty.hessian_times(theta)
-        return Point(theta, value + self.penalty.value(theta), gradient, z, sums)
+        added, slope = self.penalties_at(theta)
+        return Point(theta, value + added, gradient + slope, z, sums)
+
+    def penalties_at(self, theta: Array) -> tuple[Array, Array]:
+        """Their value, and the gradient of those that are smooth."""
+        value, gradient = self.penalty.value(theta), self.penalty.hessian_times(theta)
+        for term in self.terms:
+            more, slope = term.value_and_gradient(theta)
+            value, gradient = value + more, gradient + slope
+        return value, gradient
+
+    def feasible(self, theta: Array) -> Array:
+        """The nearest point within any bounds and constraints."""
+        theta = theta if self.penalty.smooth else self.penalty.prox(theta, 0)
+        if self.prox_term is None:
+            return theta
+        # A step of exactly 0 could make a plain formula divide 0 by 0.
+        proximal = Proximal(self.prox_term, None, xp.full(len(theta), 1e-20))
+        return proximal.land(theta, xp.zeros(theta.shape)).theta
 
     def logits(self, point: Point) -> Array:
-        return add_offset(point.product, self.rows.offset)
+        return row_logits(self.model, point.product, self.rows)
 
     def logits_at(self, theta: Array) -> Array:
-        return add_offset(self.design.times(theta), self.rows.offset)
+        return row_logits(self.model, self.design.times(theta), self.rows)
 
     def pack(self, flags: Any) -> Any:
         """A flag for each logit, in a form that a loop can carry."""
@@ -211,6 +265,11 @@ class Objective:
         return packed
 
     def curvature_at(self, point: Point) -> Curvature:
+        """For steering: never negative, even where the loss curves down."""
+        kind = "curvature" if self.model.convex else "steering_curvature"
+        return curvature_of_rows(self.model, self.logits(point), self.rows, kind)
+
+    def true_curvature_at(self, point: Point) -> Curvature:
         return self.curvature_of(self.logits(point))
 
     def curvature_of(self, logits: Array) -> Curvature:
@@ -223,7 +282,7 @@ class Objective:
         )[1]
 
     def hessian(self, point: Point, curvature: Curvature | None = None) -> Operator:
-        if self.penalty.smooth or self.sums != "hessian":
+        if self.penalty.smooth or self.sums != "hessian" or not self.model.convex:
             data = partial(self.data_hessian_times, curvature or self.curvature_at(point))
         else:
             # An active set takes hundreds of products, which need not each be a pass.
@@ -237,7 +296,14 @@ class Objective:
 
     def prior_hessian_times(self, point: Point, direction: Array) -> Array:
         """All of the Hessian but the data's part."""
-        return self.penalty.hessian_times(direction)
+        parts = (term.hessian_times(point.theta, direction) for term in self.smooth_terms)
+        return sum(parts, self.penalty.hessian_times(direction))
+
+    def prior_change(self, point: Point, step: Array) -> Array:
+        """How a step changes the gradient of all but the data's part."""
+        if not self.smooth_terms or self.has_prior:
+            return self.prior_hessian_times(point, step)
+        return self.penalties_at(point.theta + step)[1] - self.penalties_at(point.theta)[1]
 
     def moments_at(self, point: Point) -> tuple[Array, Array, Array]:
         """`Design.moments` of the rows' variances. Without an intercept, the first are void."""
@@ -271,8 +337,26 @@ class Objective:
 
     @property
     def centre(self) -> "Centring":
-        restricted = self.model.coupled and not self.penalty.smooth
-        return Centring(self.model, self.penalty.plain if restricted else None)
+        restricted = self.model.coupled and (self.terms or not self.penalty.smooth)
+        rows = self.penalty.plain & ~self.held_by(self.terms) if restricted else None
+        return Centring(self.model, rows, self.movable)
+
+    def in_the_limit(self) -> "Objective":
+        """Softmax without the parameters of a class that has no rows, unless they have a penalty.
+
+        They have next to no curvature, so a step would be their rounding many times magnified.
+        """
+        if not self.model.coupled or surely(self.present.all()):
+            return self
+        return replace(self, movable=self.present | ~self.unpenalized[:, None])
+
+    def settled(self, theta: Array) -> Array:
+        """With the parameters that cannot move where they would end."""
+        if self.movable is None:
+            return theta
+        base = self.base_rate()
+        lead = (self.present * (theta - base)).sum(axis=1) / (self.present + 0 * base[0]).sum()
+        return xp.where(self.movable, theta, base + lead[:, None])
 
     def take(self, rows: Array, factors: Array) -> "Objective":
         """The same objective over some rows, with their weights multiplied by `factors`."""
@@ -282,38 +366,62 @@ class Objective:
 
     def of_class(self, c: Array) -> "Objective":
         """One of the problems that a model with `per_class` consists of."""
-        y = _class_column(self.model, self.rows.y, c)
-        offset, tally = self.rows.offset, self.tally
+
+        def own(a: Any) -> Any:
+            return a if a is None else _class_column(self.model, a, c)
+
+        (weights, y, offset), tally = self.rows, self.tally
         if offset is not None:
-            offset = _class_column(self.model, offset, c)
             tally = tally._replace(mean_offset=xp.pick(tally.mean_offset, c))
-        tally = tally._replace(labels=xp.pick(tally.labels, c))
-        rows = Rows(self.rows.weights, y, offset)
-        sample = self.sample and self.sample.of_class(c)
-        return replace(self, rows=rows, tally=tally, model=self.model.per_class, sample=sample)
+        if tally.weight.ndim:
+            weights, tally = own(weights), tally._replace(weight=xp.pick(tally.weight, c))
+        return replace(
+            self,
+            rows=Rows(weights, own(y), own(offset)),
+            tally=tally._replace(labels=xp.pick(tally.labels, c)),
+            penalty=jax.tree.map(lambda a: xp.pick(a.T, c) if a.ndim == 2 else a, self.penalty),
+            model=self.model.per_class,
+            sample=self.sample and self.sample.of_class(c),
+        )
 
     def has_empty_class(self) -> Any:
         """Whether an intercept has no finite optimum."""
-        if not self.can_separate or not self.design.intercept:
+        if not (self.can_separate and self.model.has_classes and self.design.intercept):
             return np.False_
         return (self.tally.labels == 0).any()
+
+    @property
+    def present(self) -> Any:
+        """For each logit of a row, whether its intercept has a finite optimum."""
+        if not (self.can_separate and self.model.has_classes and self.design.intercept):
+            return np.True_
+        counts = self.tally.labels > 0
+        return counts if self.model.coupled else counts.sum(axis=-1) > 1
 
     def base_rate(self) -> Array:
         """The best parameters that use no feature, if there is no offset."""
         theta = xp.zeros(self.shape)
         if not self.design.intercept:
             return theta
-        level = self.model.start(self.tally.labels)
+        level = self.source.start(self.tally.labels)
+        if self.restated is not None:
+            features, level = self.restated.from_user(self.as_tree(theta).coef, level)
+            theta = xp.concatenate([theta[:1], features])
         if self.tally.mean_offset is not None:
             level = level - self.tally.mean_offset
-        return self.centre(xp.concatenate([level[None], theta[1:]]))
+        return self.centre._replace(movable=None)(xp.concatenate([level[None], theta[1:]]))
+
+    @property
+    def source(self) -> Model:
+        """The user's model."""
+        return self.model if self.restated is None else self.restated
 
     def params(self, theta: Array) -> Params:
         """The user's parameters, with softmax classes centred where that changes nothing."""
         if not self.model.coupled:
-            return self.as_tree(theta)
+            return self._reported(*self.design.to_user(theta))
         coef, intercept = self.design.to_user(self._centred_where_free(theta))
-        return Params(coef, intercept - intercept.mean(), self.model)
+        return self._reported(coef, intercept - intercept.mean())
 
     def rounded_params(self, theta: Array) -> tuple[Params, Array]:
         """`params` as a fit returns them, and the most that an intercept loses by rounding."""
@@ -322,18 +430,28 @@ class Objective:
             theta = xp.rounded(self._centred_where_free(theta))
             less = self.design.to_user(theta)[1].mean()
         intercept, error = self.design.rounded_intercept(theta, less)
-        return Params(self.design.to_user(theta)[0], intercept, self.model), error.max()
+        params, error = self._reported(self.design.to_user(theta)[0], intercept), error.max()
+        if self.restated is not None:
+            # Each is rounded once more, and a term may be far stiffer than the rows, which have
+            # a curvature of about a quarter.
+            stiffness = sum((term.diagonal(theta).sum() for term in self.smooth_terms), 0.25)
+            error += epsilon() * xp.abs(params.intercept).max() * xp.sqrt(stiffness)
+        return params, error
 
     def _centred_where_free(self, theta: Array) -> Array:
-        free = along_rows(self.penalty.unpenalized, theta)
-        return xp.where(free, self.centre(theta), theta)
+        centred = self.centre._replace(movable=None)(theta)
+        return xp.where(along_rows(self.unpenalized, theta), centred, theta)
+
+    def _reported(self, coef: Array, intercept: Array) -> Params:
+        return Params(*self.source.to_user(coef, intercept), self.source.reported)
 
     def as_tree(self, theta: Array) -> Params:
-        coef, intercept = self.design.to_user(theta)
-        return Params(coef, intercept, self.model)
+        """With no other leaves, which an optimizer would take for parameters."""
+        params = self._reported(*self.design.to_user(theta))
+        return replace(params, model=Binary()) if jax.tree.leaves(params.model) else params
 
     def from_tree(self, tree: Params) -> Array:
-        return self.design.to_working(tree.coef, tree.intercept)
+        return self.design.to_working(*self.source.from_user(tree.coef, tree.intercept))
 
 
 class Centring(NamedTuple):
@@ -342,11 +460,17 @@ class Centring(NamedTuple):
     model: Model
     rows: Array | None
     """If not all, the rows of `theta` in which that part is free."""
+    movable: Array | None = None
+    """If not all, the entries that take part. The others become 0."""
 
     def __call__(self, theta: Array) -> Array:
         if not self.model.coupled:
             return theta
-        common = xp.class_mean(theta)
+        if self.movable is None:
+            common = xp.class_mean(theta)
+        else:
+            theta, share = xp.where(self.movable, theta, 0), xp.class_mean(1.0 * self.movable)
+            common = self.movable * divide(xp.class_mean(theta), share)
         return theta - (common if self.rows is None else self.rows[:, None] * common)
 
 
@@ -355,45 +479,12 @@ def _square_sums(pilot: Dense, weights: Array) -> Found:
     return Found(sums=(weights.sum(), xp.einsum("i,ij", weights, squares)))
 
 
-_add, _multiply = cheap_row_map(lambda a, b: a + b), cheap_row_map(lambda a, b: a * b)
-
-
-def add_offset(z: Array, offset: Array | None) -> Array:
-    return z if offset is None else _add(z, offset)
-
-
-def _loss(model: Model, z: Array, weights: Array, y: Array, offset: Any) -> tuple[Array, Array]:
-    def mean_loss(z: Array) -> Array:
-        return jnp.sum(weights * model.loss(add_offset(z, offset), model.targets(y)))
-
-    value, slope = jax.value_and_grad(mean_loss)(z)
-    return slope, value
-
-
-def respond_to_move(model: Model, dz: Array, weights: Array, own: Any) -> tuple[Array, None]:
-    """How the weighted slopes follow a move of the logits, from a `Curvature`'s `factors`."""
-    return along_rows(weights, dz) * (dz if own is None else model.hessian_times(own, dz)), None
-
-
-def curvature_of_rows(model: Model, z: Array, rows: Rows) -> Curvature:
-    found = _row_curvatures(model, z, rows.weights, rows.y)
-    if model.coupled:
-        return Curvature(found[0], found[1], (rows.weights, found[2]))
-    return Curvature(found, found, (found, None))
-
-
-@row_map
-def _row_curvatures(model: Model, z: Array, weights: Array, y: Array) -> Any:
-    own = model.curvature(z, model.targets(y))
-    variance = along_rows(weights, z) * model.variance(own)
-    return (variance, across_classes(jnp.add, variance)[:, 0], own) if model.coupled else variance
-
-
 @row_map
 def _in_float64(tree: Any) -> Any:
     return jax.tree.map(lambda a: a.astype(float) if a.dtype == np.float32 else a, tree)
 
 
+_multiply = cheap_row_map(lambda a, b: a * b)
 _class_column = row_map(lambda model, a, c: model.targets(a)[:, c])
 
 
@@ -414,10 +505,10 @@ def _hessian(model: Model, matrix: Dense, basis: Any, factors: tuple[Array, Any]
 
 
 @kernel
-def _evaluate(how: Static, matrix: Dense, rows: Rows, theta: Array) -> Found:
-    model, wanted = how.value
-    z, gradient, value = matrix.sweep(theta, partial(_loss, model), *rows)
-    curvature = curvature_of_rows(model, add_offset(z, rows.offset), rows)
+def _evaluate(model: Model, sums: Static, matrix: Dense, rows: Rows, theta: Array) -> Found:
+    wanted = sums.value
+    z, gradient, value = matrix.sweep(theta, partial(slopes_and_loss, model), *rows)
+    curvature = curvature_of_rows(model, row_logits(model, z, rows), rows, "steering_curvature")
     hessian = _hessian(model, matrix, None, curvature.factors).sums if wanted == "hessian" else None
     moments = matrix.moments(curvature.variance) if hessian is None else None
     return Found(

@@ -1,6 +1,6 @@
 """The penalties and bounds of the objective."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -25,7 +25,10 @@ class Face(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ElasticNet:
-    """L2, L1 and bounds: one value for each row of the coefficients, or None if absent."""
+    """L2, L1 and bounds: one value for each row of the coefficients, or None if absent.
+
+    Until a one-vs-all problem is split, each may have a value for each class too.
+    """
 
     l2: Array
     l1: Any = None
@@ -37,6 +40,15 @@ class ElasticNet:
     @property
     def smooth(self) -> bool:
         return self.l1 is None and self.lower is None
+
+    def extended(self, count: int) -> "ElasticNet":
+        """With so many more rows, which it leaves alone."""
+        absent = {"l2": 0.0, "l1": 0.0, "lower": -np.inf, "upper": np.inf}
+        given = {name: a for name in absent if (a := getattr(self, name)) is not None}
+        longer = {
+            name: xp.concatenate([a, xp.full(count, absent[name])]) for name, a in given.items()
+        }
+        return replace(self, **longer)
 
     def value(self, coef: Array) -> Array:
         if self.l1 is None:
@@ -103,8 +115,11 @@ class ElasticNet:
             slope = xp.where(positive, l1, -l1)
             lower = xp.where((l1 > 0) & positive, xp.maximum(lower, 0), lower)
             upper = xp.where((l1 > 0) & ~positive, xp.minimum(upper, 0), upper)
-        total = gradient + slope
-        # A gradient that is only rounding must not turn an exact zero into a tiny number.
-        noise = 32 * epsilon() * xp.abs(slope)
+        total, noise = gradient + slope, kink_noise(xp.abs(slope))
         held = ((coef <= lower) & (total >= -noise)) | ((coef >= upper) & (total <= noise))
         return Face(lower, upper, slope, ~held)
+
+
+def kink_noise(l1: Array) -> Array:
+    """A gradient that is past `l1` only by rounding must not turn a zero into a tiny number."""
+    return 32 * epsilon() * l1

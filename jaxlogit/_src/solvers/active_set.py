@@ -8,12 +8,11 @@ coefficients, and closes those that reach a side. That is where exact zeros come
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.arrays import divide
-from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
+from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients, forcing
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select, while_loop
 from jaxlogit._src.execution.namespace import xp
@@ -24,7 +23,9 @@ from jaxlogit._src.solvers.line_search import falls_enough
 
 _MAX_CYCLES = 10
 _MAX_INNER_STEPS = 100
+"""At these two limits a step is rough, not wrong: the next goes on from it."""
 _MAX_HALVINGS = 40
+"""Each at least halves a step, and 2**-40 of one gains nothing."""
 
 
 class _Model(NamedTuple):
@@ -47,7 +48,6 @@ def _repeat(trial: Any, first: Any, wanted: Any) -> Any:
     return while_loop(lambda trials: trials.goes_on, trial, start).best
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class ActiveSet(Solver):
     hessian = "diagonal"
@@ -72,7 +72,7 @@ def _minimize_model(
     hessian = objective.hessian(point)
     start = _Model(point.theta, objective.centre(point.gradient + face.slope), face.open)
     size = xp.inner(start.gradient, preconditioner.within(face.open).solve(start.gradient))
-    enough = size * xp.clip(xp.sqrt(size), 1e-4, 1e-2)
+    enough = forcing(size)
 
     def cycle(cycles: _Trials) -> _Trials:
         model = cycles.best
@@ -86,6 +86,10 @@ def _minimize_model(
 
         rhs, solve = -model.gradient * model.open, preconditioner.within(model.open).solve
         newton = conjugate_gradients(hessian, rhs, solve, unfinished, _MAX_INNER_STEPS, model.open)
+        # Along a flat direction, as in a dummy trap, only L1 has a slope, and the curvature is
+        # rounding of either sign. Its size still gives a step that reaches a side.
+        onward = divide(newton.remaining, -newton.curvature) * newton.direction
+        newton = newton._replace(solution=newton.solution + onward)
         after, count = _projected_search(hessian, model, face, newton), cycles.count + 1
         closed_some = (after.open != model.open).any()
         return _Trials(after, cycles.length, count, closed_some & (count < _MAX_CYCLES))
@@ -108,8 +112,10 @@ def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Prog
         theta, still_open = at(trials.length)
         move = theta - model.theta
         change, slope = hessian(move), xp.inner(model.gradient, move)
+        # It must gain a hundredth of what its slope promises.
         lower = (slope < 0) & (xp.inner(move, change) / 2 < -0.99 * slope)
         best = select(lower, _Model(theta, model.gradient + change, still_open), trials.best)
+        # Any shorter, and the straight step to the first side does as well.
         goes_on = ~lower & (trials.length > xp.maximum(3 * first_side, 0.01))
         return _Trials(best, trials.length / 3, trials.count, goes_on)
 
@@ -128,7 +134,10 @@ def _backtrack(objective: Objective, point: Point, face: Face, target: Array) ->
         tried = objective.evaluate(select(trials.count == 0, target, between))
         slope = xp.inner(tried.gradient + face.slope, direction)
         falls = falls_enough(point, tried, trials.length * first_slope)
-        accepted = tried.finite & ((slope <= 0) | (falls & (slope < -first_slope)))
+        accepted = tried.finite & (
+            ((slope <= 0) & objective.convex) | (falls & (slope < -first_slope))
+        )
+        # The secant's root, kept from shrinking too slowly or collapsing.
         shrink = xp.clip(divide(-first_slope, slope - first_slope), 0.1, 0.5)
         goes_on = ~accepted & (trials.count < _MAX_HALVINGS)
         best = select(accepted, tried, trials.best)

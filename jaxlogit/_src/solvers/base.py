@@ -2,17 +2,21 @@
 
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
+import jax
 import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.linear_cg import Operator
+from jaxlogit._src.basics.pieces import Piece
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.problem.objective import Point
 
-Need = Literal["smooth", "rows", "dense X", "one device", "few parameters"]
+Need = Literal["smooth", "rows", "dense X", "one device", "few parameters", "no penalty"]
 
 
 class Problem(Protocol):
+    """What a solver is given to minimize, over one array of parameters, `theta`."""
+
     @property
     def convex(self) -> bool: ...
 
@@ -23,11 +27,14 @@ class Problem(Protocol):
     @property
     def work(self) -> int: ...
 
-    def evaluate(self, theta: Array) -> Point: ...
+    def evaluate(self, theta: Array) -> Point:
+        """The objective and its gradient: one pass over the data."""
 
-    def hessian(self, point: Point) -> Operator: ...
+    def hessian(self, point: Point) -> Operator:
+        """A function that multiplies by it. Where a model's loss curves down, it curves up."""
 
-    def params(self, theta: Array) -> Any: ...
+    def params(self, theta: Array) -> Any:
+        """As the result will have them."""
 
     def as_tree(self, theta: Array) -> Any: ...
 
@@ -35,17 +42,29 @@ class Problem(Protocol):
 
 
 class Step(NamedTuple):
+    """What `Solver.step` returns."""
+
     point: Point
     state: Any
-    moved: Any
+    moved: Any = np.True_
     """False if the solver found no way forward."""
 
 
-class Solver:
-    """A frozen dataclass and a pytree: its leaves are traced, and the rest picks the program.
+class Solver(Piece):
+    """The base class of solvers. Yours is a frozen dataclass that gives `step`, in JAX.
 
-    One with no fields is registered as static. As empty dataclass nodes, two different solvers
-    would compare equal in JAX 0.10, and `jit` could run one's program for the other.
+    The library runs the loop, decides when the problem is solved, and supplies the derivative.
+    Fields that hold floats are traced, so they can be mapped.
+
+    >>> from dataclasses import dataclass
+    >>> @dataclass(frozen=True)
+    ... class Damped(Solver):
+    ...     share: float
+    ...     def step(self, problem, point, state, preconditioner):
+    ...         move = self.share * preconditioner.solve(point.gradient)
+    ...         return Step(problem.evaluate(point.theta - move), state)
+    >>> bool(fit([[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1], solver=Damped(0.5)).converged)
+    True
     """
 
     hessian: ClassVar[Literal["cholesky", "qr", "diagonal", "none"]] = "none"
@@ -70,18 +89,30 @@ class Solver:
         return 5000
 
     def init(self, problem: Problem, point: Point) -> Any:
+        """The first `state`: a pytree of arrays, which each step must keep in shape."""
         return ()
 
     def step(
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
+        """One iteration. The new point must come from `problem.evaluate`."""
         raise NotImplementedError
 
     def valid(self) -> Any:
         """Whether its traced settings can be used."""
         return np.True_
 
-    @property
-    def calls_user_code(self) -> bool:
-        """Whether it holds a user's function, which it must call through `call_user`."""
-        return False
+
+def check_step(solver: Solver, step: Any, point: Point, state: Any) -> None:
+    """A loop would refuse the same, without saying whose mistake it is."""
+
+    def outline(tree: Any) -> Any:
+        return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+    if not (isinstance(step, Step) and outline(step.point) == outline(point)):
+        raise TypeError(f"`{solver.name}.step` must return `Step(problem.evaluate(theta), state)`.")
+    if outline(step.state) != outline(state):
+        raise TypeError(
+            f"`{solver.name}.step` returns a state of another form than `{solver.name}.init` does: "
+            f"{outline(step.state)} for {outline(state)}. Give both the same arrays and shapes."
+        )

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -16,7 +15,6 @@ from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class BFGS(Solver):
     """BFGS, which learns a dense inverse Hessian from every step that it takes.

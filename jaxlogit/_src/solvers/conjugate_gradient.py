@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 from jax import Array
 
 from jaxlogit._src.basics.arrays import divide
@@ -22,7 +21,6 @@ class _Previous(NamedTuple):
     """What the step took off the objective, to first order."""
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class ConjugateGradient(Solver):
     """Nonlinear conjugate gradients by the Polak-Ribiere rule, with restarts and a line search.
@@ -45,6 +43,7 @@ class ConjugateGradient(Solver):
         direction = xp.maximum(share, 0) * state.direction - scaled
         direction = select(xp.inner(direction, gradient) < 0, direction, -scaled)
         length = xp.where(state.gain > 0, divide(state.gain, -xp.inner(direction, gradient)), 1)
+        # Conjugacy needs a nearly exact search. The guess, from the last gain, can be wild.
         after, moved = line_search(problem, point, xp.minimum(length, 10) * direction, 0.1)
         gain = xp.inner(gradient, point.theta - after.theta)
         return Step(after, _Previous(moved * direction, gradient, gain), moved)

@@ -19,13 +19,20 @@ from jaxlogit._src.basics.types import Status
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.either import Either
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import lane_count, select, surely, where_needed, while_loop
+from jaxlogit._src.execution.control import (
+    lane_count,
+    only_if,
+    select,
+    surely,
+    where_needed,
+    while_loop,
+)
 from jaxlogit._src.execution.kernels import Found, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import LARGE
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers import history
-from jaxlogit._src.solvers.base import Problem, Solver
+from jaxlogit._src.solvers.base import Problem, Solver, check_step
 from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.stopping.verdict import Verdict
 
@@ -52,6 +59,7 @@ class Search:
     """The steps before a `fallback` takes over."""
     most_steps: int | None = field(default=None, metadata={"static": True})
     """After which it stalls, because something else will do better."""
+    leaves_saddles: bool = field(default=False, metadata={"static": True})
 
 
 class Outcome(NamedTuple):
@@ -111,7 +119,11 @@ class _Round(NamedTuple):
     def advance(self, walk: _Walk) -> _Walk:
         search, n_iter = self.search, walk.n_iter + 1
         problem, solver = search.problem, search.solver
-        point, state, moved = solver.step(problem, walk.point, walk.state, self.preconditioner)
+        step = solver.step(problem, walk.point, walk.state, self.preconditioner)
+        if solver.calls_user_code:
+            check_step(solver, step, walk.point, walk.state)
+        # A user's function may close over what is being differentiated.
+        point, state, moved = xp.stop_gradient(step)
         entry = search.recorder.entry(problem, point.theta, point.value)
         records = None if entry is None else history.write(walk.history, n_iter, entry)
         estimate = search.judge.estimate(problem, point, self.preconditioner, search.cautious)
@@ -119,6 +131,7 @@ class _Round(NamedTuple):
         after = _Walk(point, state, n_iter, records, estimate, *least, walk.idle, walk.diverged)
         if solver.has_learning_rate:
             return select(point.finite, after, walk._replace(diverged=np.True_))
+        # Rounding alone seldom lowers the estimate by a tenth.
         better = (point.value < walk.least_value) | (estimate < 0.9 * walk.least_estimate)
         idle = select(
             moved, select(better, np.int32(0), walk.idle + 1), walk.idle + _setback(search)
@@ -161,12 +174,18 @@ def _stride(round: _Round, walk: _Walk) -> _Walk:
 def _compiles_steps(search: Search, size: int) -> bool:
     solver, platform = search.solver, search.problem.platform
     many = platform is not None and plan.compiles_steps(size * lane_count(), platform)
-    return solver.has_learning_rate or (many and solver.hessian == "none")
+    return solver.has_learning_rate or solver.calls_user_code or (many and solver.hessian == "none")
 
 
 @row_map
 def _compiled_init(search: Search, point: Point) -> Any:
     return search.solver.init(search.problem, point)
+
+
+def _escape(problem: Problem, verdict: Verdict, walk: _Walk) -> _Walk:
+    beyond = problem.evaluate(problem.feasible(walk.point.theta + verdict.last_step))  # type: ignore[attr-defined]
+    lower = walk._replace(point=beyond, idle=np.int32(0), least_estimate=xp.real(np.inf))
+    return select(beyond.finite & (beyond.value < walk.point.value), lower, walk)
 
 
 def drive(
@@ -207,13 +226,18 @@ def drive(
         verdict = judge.examine(problem, point, preconditioner, examined)
         running = ~(examined & (ended | verdict.finished))
 
+        if search.leaves_saddles:
+            walk = only_if(verdict.saddle & running, partial(_escape, problem, verdict), walk, walk)
+
         def lowered() -> Array:
+            # By the factor that the bound missed by; but a void bound must not put off the next.
             return estimate * xp.clip(divide(judge.goal(point), verdict.gap), 0.01, 1) / 2
 
         trigger = where_needed(examined & running, lowered, trigger)
         # Rows that are still saturating hide the gap, so the estimates so far were void.
         fresh = walk._replace(idle=zero, least_estimate=infinity), estimate / 10
         walk, trigger = select(verdict.outrun & running, fresh, (walk, trigger))
+        # This far from the goal again, the last false alarm says nothing.
         trigger = select(estimate > 10 * judge.goal(point), infinity, trigger)
         length = xp.maximum(walk.n_iter, search.first_round) if solver.hessian == "none" else 1
         length = select(fell_back, np.int32(1), zero + length)
@@ -234,6 +258,7 @@ def drive(
         jax.tree.map(lambda a: xp.where(valid, a, np.nan), entry), search.max_iter + 1
     )
     state = _compiled_init(search, start) if compiles_steps else solver.init(problem, start)
+    state = xp.stop_gradient(state)
     zero, infinity = np.int32(0), xp.real(np.inf)
     walk = _Walk(
         start, state, zero + n_iter, records, infinity, start.value, infinity, zero, np.False_

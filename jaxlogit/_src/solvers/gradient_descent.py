@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.curvature.base import Preconditioner
@@ -15,7 +14,6 @@ from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 
 
-@jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True)
 class GradientDescent(Solver):
     """`theta <- theta - learning_rate * grad J`, on your own parameters, from zeros.
@@ -40,7 +38,7 @@ class GradientDescent(Solver):
         self, problem: Problem, point: Point, state: Array, preconditioner: Preconditioner
     ) -> Step:
         rate = call_user(self.learning_rate, state) if self.calls_user_code else self.learning_rate
-        rate = lax.stop_gradient(jnp.asarray(rate, point.theta.dtype))
+        rate = jnp.asarray(rate, point.theta.dtype)
         if self.normalize:
             rate = divide(rate, jnp.linalg.norm(point.gradient))
         after = problem.evaluate(point.theta - rate * point.gradient)
@@ -55,12 +53,3 @@ class GradientDescent(Solver):
     @property
     def calls_user_code(self) -> bool:
         return callable(self.learning_rate)
-
-    def tree_flatten(self) -> tuple[tuple[Any], tuple[Any, bool]]:
-        if callable(self.learning_rate):
-            return (None,), (self.learning_rate, self.normalize)
-        return (self.learning_rate,), (None, self.normalize)
-
-    @classmethod
-    def tree_unflatten(cls, static: tuple[Any, bool], leaves: tuple[Any]) -> "GradientDescent":
-        return cls(static[0] or leaves[0], static[1])

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 from jax import Array
 
 from jaxlogit._src.basics.arrays import divide
@@ -17,6 +16,7 @@ from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 
 _MEMORY = 10
+"""The usual choice: more pairs cost more at each step, and seldom save one."""
 
 
 class _Pair(NamedTuple):
@@ -27,7 +27,6 @@ class _Pair(NamedTuple):
     weight: Array
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class LBFGS(Solver):
     """Limited-memory BFGS, which learns the curvature from its last 10 steps.
@@ -52,7 +51,6 @@ class LBFGS(Solver):
         return preconditioner.by_columns
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class PreconditionedLBFGS(LBFGS):
     """L-BFGS from the driver's best stand-in for the Hessian: the default on large problems."""

@@ -15,6 +15,7 @@ from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem
 
 _MAX_TRIALS = 40
+"""A trial can move by a factor of ten, so these span the range of float32."""
 
 
 class _Bracket(NamedTuple):
@@ -52,13 +53,16 @@ def line_search(
         by_slope = divide(-short_slope, long_slope - short_slope)
         excess = value - point.value - b.length * first_slope
         by_value = xp.where(lower | (short > 0), 1, divide(-first_slope * b.length, 2 * excess))
+        # Keep a tenth from either end, so the bracket shrinks; but close in on zero ever faster.
         least = xp.where(short > 0, 0.1, xp.real(0.1) ** (1 + b.trials))
         fraction = xp.minimum(by_slope, by_value)
         fraction = xp.where(b.trials > 1, fraction / 4, fraction)
         inside = short + width * xp.where(fraction > least, xp.minimum(fraction, 0.9), least)
         inside = xp.where((short > 0) & (b.trials > 2), xp.sqrt(short * long), inside)
         reach = xp.where(slope > first_slope, first_slope / (first_slope - slope), np.inf)
+        # A secant's guess beyond the last trial is trusted only so far.
         length = xp.where(xp.isinf(long), b.length * xp.clip(reach, 1.2, 10), inside)
+        # Lengths within 2% of each other gain alike.
         goes_on = (b.trials < _MAX_TRIALS) & ~(width < 0.02 * long)
         return _Bracket(length, short, short_slope, long, long_slope, b.trials + 1, goes_on)
 

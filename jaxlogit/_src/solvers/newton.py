@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
@@ -27,7 +25,6 @@ class _SecondOrder(Solver):
         return Step(after, state, moved)
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Newton(_SecondOrder):
     """Newton's method: `theta <- theta - t * H^-1 @ grad J`, by Cholesky, with a line search.
@@ -38,7 +35,6 @@ class Newton(_SecondOrder):
     hessian = "cholesky"
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class IRLS(_SecondOrder):
     """Iteratively reweighted least squares, through a QR decomposition of `sqrt(W) @ X`.
@@ -51,4 +47,4 @@ class IRLS(_SecondOrder):
 
     @property
     def needs(self) -> set[Need]:
-        return super().needs | {"rows", "one device"}
+        return super().needs | {"rows", "one device", "no penalty"}

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from jax import Array
 
-from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients, forcing
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.namespace import xp
@@ -15,9 +14,9 @@ from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 
 _MAX_INNER_STEPS = 250
+"""Each is a pass. Beyond these, a fresh Hessian is worth more than a finer step."""
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
 class NewtonCG(Solver):
     """Newton's method with each step solved roughly by conjugate gradients.
@@ -34,7 +33,7 @@ class NewtonCG(Solver):
     ) -> Step:
         steepest = -preconditioner.by_columns(point.gradient)
         size = -xp.inner(steepest, point.gradient)
-        enough = size * xp.clip(xp.sqrt(size), 1e-4, 0.1)
+        enough = forcing(size, loosest=0.1)
 
         def unfinished(progress: Progress) -> Array:
             return progress.remaining > enough

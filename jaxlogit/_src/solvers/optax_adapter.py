@@ -15,7 +15,6 @@ from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Optax(Solver):
     """An optax `transformation`, step for step as in a hand-written loop over your parameters.
@@ -27,9 +26,8 @@ class Optax(Solver):
 
     transformation: Any = field(metadata={"static": True})
     batch_size: int | None = field(default=None, metadata={"static": True})
-    key: Any = None
-
-    has_learning_rate = True
+    key: Any = field(default=None, metadata={"static": False})
+    has_learning_rate = calls_user_code = True
 
     @property
     def name(self) -> str:
@@ -45,15 +43,11 @@ class Optax(Solver):
     def default_max_iter(self) -> int:
         return 10_000 if self.batch_size is None else 100
 
-    @property
-    def calls_user_code(self) -> bool:
-        return True
-
     def init(self, problem: Problem, point: Point) -> tuple[Any, Array]:
         params = problem.as_tree(point.theta)
         slow = params if _looks_ahead(self.transformation, params) else None
         state = _call(self.transformation.init, _as_optax_holds(params, slow))
-        return lax.stop_gradient((state, slow)), jnp.int32(0)
+        return (state, slow), jnp.int32(0)
 
     def step(
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
@@ -87,7 +81,7 @@ class Optax(Solver):
             raise _refusal(f"Its updates have the shapes {shapes}, unlike the parameters")
         params = optax.apply_updates(params, updates)
         params, slow = (params, None) if slow is None else (params.fast, params.slow)
-        return lax.stop_gradient((problem.from_tree(params), (state, slow)))
+        return problem.from_tree(params), (state, slow)
 
     def _epoch(
         self, objective: Objective, theta: Array, state: Any, epoch: Array, batch_size: int

@@ -6,6 +6,7 @@ step or preconditioner can make the bound large, but never wrong.
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,23 +17,24 @@ from jax.tree_util import Partial
 
 from jaxlogit._src.basics.arrays import along_rows, epsilon
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import only_if, select, surely, where_needed
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.with_jax import float_dtype
-from jaxlogit._src.problem.objective import Curvature, Objective, Point, respond_to_move
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.rows import Curvature, respond_to_move
 from jaxlogit._src.stopping.floors import Floor, best_floor
+from jaxlogit._src.stopping.saddles import may_curve_down, way_down
 from jaxlogit._src.stopping.separation import separating_rows
 from jaxlogit._src.stopping.survey import Survey
 from jaxlogit._src.stopping.verdict import Verdict, likely_gap
 
-_MAX_STEPS = 500
-_SAFE_LOGIT_MOVE = 0.75
-"""Within this move the curvature changes so little that a Newton step cannot go uphill."""
+MAX_STEPS = 500
+"""Of conjugate gradients. A step that is cut short only loosens the bound."""
 _RELATIVE_GAP = 1e-5
 """Where J is tiny, this share of it keeps gradients through the fit accurate."""
-_NEARLY_RELEASED = 0.1
+NEARLY_RELEASED = 0.1
 """Of the most that the dual point moves a gradient. With less slack, a parameter needs a floor."""
 
 
@@ -58,8 +60,8 @@ class GapCertificate:
         relative = np.False_
         if tol is None:
             tol = default_tol(objective.design.n_rows)
-            if objective.can_separate and not own_solver:
-                features = objective.penalty.unpenalized[int(objective.design.intercept) :]
+            if objective.has_no_negative_part and not own_solver:
+                features = objective.unpenalized[int(objective.design.intercept) :]
                 relative = ~features.any() & ~objective.has_empty_class()
         scale = objective.model.loss_scale(objective.tally.labels)
         return cls(xp.rounded(tol) * scale, relative, has_lanes)
@@ -89,6 +91,10 @@ class GapCertificate:
 
         return only_if(wanted, examine, point, Verdict.unexamined(point))
 
+    def _only_rounding_is_left(self, lost: Array, decrement: Array) -> Array:
+        """Rounding takes much of `tol`, and what steps could still gain is nothing beside it."""
+        return (lost > self.tol / 2) & (decrement < self.tol / 1e3)
+
     def _examine(
         self, objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
     ) -> Verdict:
@@ -102,22 +108,22 @@ class GapCertificate:
         movable = xp.ones(objective.shape, bool)
         if open is not None:
             slack = objective.penalty.subgradient(point.theta, point.gradient)[1]
-            movable = open | (slack <= _NEARLY_RELEASED * xp.sqrt(survey.squares * self.tol))
+            movable = open | (slack <= NEARLY_RELEASED * xp.sqrt(survey.squares * self.tol))
         # With no optimum or no tolerance there is nothing to show, and an estimate is reported.
         bounded = ~separated & (self.tol > 0)
         floor = best_floor(objective, survey, self.tol, movable, self.has_lanes, wanted & bounded)
         bounded &= floor.noise < self.tol
         repair = _Repair(objective, point, survey, floor, restricted, bounded)
 
-        curvature = objective.curvature_at(point)
+        curvature = objective.true_curvature_at(point)
         newton = _newton_step(repair, curvature, gradient, open, 2 * goal, self.tol, wanted)
-        dual = _dual_point(objective, point, curvature, newton.solution)
+        dual = dual_point(objective, point, curvature, newton.solution)
         cost, holds = repair.cost(dual.gradient)
         distance = xp.sqrt(dual.distance) + cost + repair.noise
         if objective.model.coupled:
             common = objective.penalty.ridge(point.theta - objective.centre(point.theta))
             distance = xp.sqrt(distance**2 + common)
-        if objective.can_separate:
+        if objective.has_no_negative_part:
             # No loss is negative, so a tiny one bounds the gap.
             negligible = (point.value <= self.tol) & ~separating.any()
             shown = select(bounded & holds, xp.minimum(distance**2, point.value), point.value)
@@ -126,27 +132,24 @@ class GapCertificate:
         else:
             shown = bounded & holds
 
-        def with_rounding(theta: Array) -> tuple[Array, Array]:
-            blur = survey.blur + survey.stiffness * _intercept_error(objective, theta)
-            return distance**2 + distance * blur + blur**2 / 2, blur**2 / 2
-
-        gap, lost = with_rounding(point.theta)
-        solved, decrement = (
-            shown & (gap <= self.tol),
-            newton.decrease + restricted.bound(newton.residual),
-        )
+        gap_at = partial(with_rounding, objective, survey, distance)
+        gap, lost = gap_at(point.theta)
+        solved = shown & (gap <= self.tol)
+        decrement = newton.decrease + restricted.bound(newton.residual)
         inside = np.True_ if open is None else _stays_inside(objective, point, newton, open)
+        # The two sides are equal, to a percent, unless the dual point had to limit some rows'
+        # moves.
         outrun = dual.distance < 1.98 * newton.decrease
         lost += xp.where(separated, 0, xp.minimum(floor.noise, self.tol))
-        out_of_reach = (
-            ~solved & ~outrun & inside & (lost > self.tol / 2) & (decrement < self.tol / 1e3)
-        )
+        out_of_reach = ~solved & ~outrun & inside & self._only_rounding_is_left(lost, decrement)
 
+        # The last step is not examined again, so the rounding of its logits must be negligible.
         safe = solved & inside & (dual.far_moves == 0) & (survey.blur**2 < self.tol / 100)
-        stepped = where_needed(safe, lambda: with_rounding(point.theta + newton.solution)[0], gap)
+        stepped = where_needed(safe, lambda: gap_at(point.theta + newton.solution)[0], gap)
         safe &= (stepped <= self.tol) & (newton.decrease <= gap)
+        # A step that crosses a kink is not taken, so its digits must come from going on.
         close = xp.minimum(decrement, gap) <= select(inside, goal, goal / 100)
-        return Verdict(
+        verdict = Verdict(
             gap=select(safe, stepped, gap),
             solved=solved,
             finished=(solved & close) | out_of_reach | (separated & (decrement <= goal)),
@@ -156,6 +159,12 @@ class GapCertificate:
             separating=separating,
             outrun=outrun & ~solved & ~separated,
         )
+        if objective.convex or objective.has_prior:
+            return verdict
+        doubtful = wanted & ~separated & may_curve_down(objective, curvature)
+        hessian = objective.hessian(point, curvature)
+        found = way_down(hessian, restricted.solve, gradient, self.tol, doubtful, open)
+        return verdict.unless_saddle(*found)
 
 
 class _Repair(NamedTuple):
@@ -200,8 +209,7 @@ def _newton_step(
         (cost, holds), length = repair.cost(there), xp.sqrt(2 * progress.decrease)
         close = progress.decrease + preconditioner.bound(progress.residual) <= goal / 2
         shown = close & holds & (length + cost <= room)
-        # Past the goal the answer is no, and only a rough size is of use.
-        rough = (2 * progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
+        rough = is_roughly_beyond(progress, goal / 2)
         # The residual is now below the rounding of the gradient itself.
         spent = progress.remaining < epsilon() ** 2 * progress.decrease
         if open is not None:
@@ -209,11 +217,16 @@ def _newton_step(
             spent |= close & (repair.cost(there + progress.residual)[0] > 0.9 * cost)
         return ~(shown | rough | spent | (close & holds & (cost < xp.sqrt(tol) / 50)))
 
-    hessian, steps = objective.hessian(point, curvature), wanted * _MAX_STEPS
+    hessian, steps = objective.hessian(point, curvature), wanted * MAX_STEPS
     return conjugate_gradients(hessian, -gradient, preconditioner.solve, unfinished, steps, open)
 
 
-class _DualPoint(NamedTuple):
+def is_roughly_beyond(progress: Progress, goal: Array) -> Array:
+    """Past the goal the answer is no, and a size within 2% is all that is of use."""
+    return (progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
+
+
+class DualPoint(NamedTuple):
     gradient: Array
     """Of the smooth part, with the dual point's slopes in place of the rows' own."""
     distance: Array
@@ -222,22 +235,23 @@ class _DualPoint(NamedTuple):
     """The weight of the rows that the step moves further than is safe."""
 
 
-def _dual_point(
-    objective: Objective, point: Point, curvature: Curvature, step: Array
-) -> _DualPoint:
+def dual_point(objective: Objective, point: Point, curvature: Curvature, step: Array) -> DualPoint:
     respond = Partial(_limited_response, objective.model)
-    rows = *curvature.factors, objective.logits(point), objective.rows.weights
+    rows = *curvature.factors, objective.logits(point), *objective.rows[:2]
     _, change, (distance, far_moves) = objective.design.sweep(step, respond, *rows)
-    prior = objective.prior_hessian_times(point, step)
-    return _DualPoint(point.gradient + change + prior, distance + xp.inner(step, prior), far_moves)
+    prior = objective.prior_change(point, step)
+    # Only rounding, or a loss that curves down, can make this negative.
+    distance = xp.abs(distance + xp.inner(step, prior))
+    return DualPoint(point.gradient + change + prior, distance, far_moves)
 
 
 def _limited_response(
-    model: Model, dz: Array, factor: Array, own: Any, z: Array, weights: Array
+    model: Model, dz: Array, factor: Array, own: Any, z: Array, weights: Array, y: Array
 ) -> tuple[Array, Any]:
-    move = jnp.where(along_rows(weights > 0, dz), model.limit_move(z, dz), 0)
+    counts, y = along_rows(weights > 0, dz), model.targets(y)
+    move = jnp.where(counts, model.limit_move(z, y, dz), 0)
     response = respond_to_move(model, move, factor, own)[0]
-    far = along_rows(weights, dz) * ((jnp.abs(dz) > _SAFE_LOGIT_MOVE) & (not model.quadratic))
+    far = along_rows(weights, dz) * (False if model.quadratic else model.overshoots(z, y, dz))
     return response, (jnp.sum(response * move), far.sum())
 
 
@@ -247,6 +261,14 @@ def _stays_inside(objective: Objective, point: Point, newton: Progress, open: Ar
     after = objective.penalty.face(point.theta, point.gradient + newton.image)
     theta = point.theta + newton.solution
     return xp.where(open, (face.lower < theta) & (theta < face.upper), ~after.open).all()
+
+
+def with_rounding(
+    objective: Objective, survey: Survey, distance: Array, theta: Array
+) -> tuple[Array, Array]:
+    """The gap at `distance` from the dual point, and the part of it that no step can remove."""
+    blur = survey.blur + survey.stiffness * _intercept_error(objective, theta)
+    return distance**2 + distance * blur + blur**2 / 2, blur**2 / 2
 
 
 def _intercept_error(objective: Objective, theta: Array) -> Array:

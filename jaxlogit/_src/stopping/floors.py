@@ -3,6 +3,7 @@
 A floor `F` turns what is left of a gradient, `r`, into a bound: `r @ F^-1 @ r`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.arrays import along_rows, divide
-from jaxlogit._src.curvature.exact import data_gram, pinned, pins_for, whiten_hessian
+from jaxlogit._src.curvature.exact import data_gram, pinned, pins_for, whiten_hessian, with_matrices
 from jaxlogit._src.design.design import take_rows
 from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.design.whitening import least_damped
@@ -55,9 +56,13 @@ class Floor(NamedTuple):
 
 
 def best_floor(
-    objective: Objective, survey: Survey, level: Array, movable: Array, has_lanes: bool, wanted: Any
-) -> Floor:
-    """The cheapest that can show a gap of `level`. Only `movable` parameters need one."""
+    objective: Objective, survey: Survey, level: Array, movable: Array, has_lanes: bool,
+    wanted: Any, bends: Callable[[], list[Array]] = list,
+) -> Floor:  # fmt: skip
+    """The cheapest that can show a gap of `level`. Only `movable` parameters need one.
+
+    `bends` gives any further curvature of the penalties that lasts.
+    """
     floor = _ridge_floor(objective, survey, level)
 
     def too_loose(floor: Floor) -> Array:
@@ -74,7 +79,7 @@ def best_floor(
         for on_pilot in [True] * samples + [False]:
 
             def factored(survey: Survey, on_pilot: bool = on_pilot) -> Floor:
-                return _gram_floor(objective, survey, level, movable, has_lanes, on_pilot)
+                return _gram_floor(objective, survey, level, movable, has_lanes, on_pilot, bends())
 
             floor = only_if(too_loose(floor), factored, survey, floor)
 
@@ -119,6 +124,7 @@ def _ridge_floor(objective: Objective, survey: Survey, level: Array) -> Floor:
         hidden = damping * xp.inner(xp.diagonal(matrix), (factor**2).sum(axis=1))
         factor = factor * xp.sqrt(_SAFETY * coupling)
         noise += xp.inner(survey.noise[:1].ravel(), (factor**2).sum(axis=1))
+        # Where the damping supplies much of a direction's curvature, the floor is not the data's.
         noise = xp.where((hidden < 0.25) & (xp.diagonal(matrix) > 0).all(), noise, np.inf)
     diagonal = xp.where(bare, weak, inverse)
     return Floor(diagonal, factor, None, None, noise, bare, ones > 0)
@@ -138,7 +144,7 @@ def _common_floor(
 
 def _gram_floor(
     objective: Objective, survey: Survey, level: Array, movable: Array, has_lanes: bool,
-    on_pilot: bool,
+    on_pilot: bool, bends: list[Array],
 ) -> Floor:  # fmt: skip
     """The lasting Hessian itself, or the part of it that a few rows give."""
     lasting, part = survey.lasting, objective
@@ -146,8 +152,10 @@ def _gram_floor(
         rows: Any = pilot_rows(objective.design.n_rows)
         lasting = jax.tree.map(lambda a: take_rows(a, rows), lasting)
         part = objective.take(rows, xp.real(1))
-    kept = None if objective.penalty.smooth else movable
-    found = whiten_hessian(objective, data_gram(part, lasting, has_lanes), kept, not on_pilot)
+    quadratic = [term for term in objective.terms if term.penalty.quadratic]
+    bends = [*bends, *(term.matrix(xp.zeros(objective.shape)) for term in quadratic)]
+    gram = with_matrices(data_gram(part, lasting, has_lanes), bends)
+    found = whiten_hessian(objective, gram, None if objective.smooth else movable, not on_pilot)
     factor = found.vectors * _SAFETY**0.5
     unseen = ~(found.kept & (found.column_norms > 0)).reshape(objective.shape)
     effect = factor.reshape(*objective.shape, -1)

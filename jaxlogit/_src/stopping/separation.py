@@ -14,16 +14,19 @@ from jax import Array
 
 from jaxlogit._src.basics.arrays import along_rows, by_row, epsilon
 from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
-from jaxlogit._src.basics.models import Classifier
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import only_if, select, surely, where_needed, while_loop
 from jaxlogit._src.execution.kernels import Found, cheap_kernel, cheap_row_map
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.problem.objective import Objective, Point, Rows
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.rows import Rows, curvature_of_rows
+from jaxlogit._src.problem.terms import Term
 
 SATURATED_MARGIN = 4.6  # odds of 100 to 1
 _ROUNDS = 6
 _MAX_PROJECTION_STEPS = 100
+"""These two cap the passes spent on data that is not separated."""
 _LEAST_LIFT = 0.5
 """A projection that leaves no row this many logits of gain has left nothing but rounding."""
 _SAMPLE_LIFT = 0.005
@@ -67,9 +70,18 @@ class _Projector:
     def effect(self, direction: Array, held: Array, slack: Array | None = None) -> Found:
         """With the rows that are then held: those before, and any harmed by more than `slack`."""
         objective = self.objective
-        return _effect(
-            objective.model, objective.rows, objective.design.times(direction), held, slack
-        )
+        moves = objective.design.times(direction)
+        return _effect(objective.model, objective.rows, moves, held, slack, objective.present)
+
+    def is_unpenalized(self, direction: Array) -> Any:
+        """Whether it lies where the quadratic penalties are flat."""
+        flat = np.True_
+        for term in _quadratic(self.objective):
+            size = xp.inner(direction, term.diagonal(direction) * direction)
+            flat &= (
+                xp.inner(direction, term.hessian_times(direction, direction)) <= epsilon() * size
+            )
+        return flat
 
     def project(
         self, direction: Array, held: Array, least_lift: float, steps: Any, plain: Any = np.False_
@@ -78,14 +90,19 @@ class _Projector:
 
         The preconditioner lets it drift where all rows are saturated. A `plain` one does not.
         """
-        curvature = self.objective.curvature_of(_holding_logits(held, self.margins))
+        objective, logits = self.objective, _holding_logits(held, self.margins)
+        kind = "curvature" if objective.model.logistic else "held_curvature"
+        curvature = curvature_of_rows(objective.model, logits, objective.rows, kind)
 
         def operator(v: Array) -> Array:
-            return self.free * self.objective.data_hessian_times(curvature, v)
+            bends = (term.hessian_times(v, v) for term in _quadratic(objective))
+            return self.free * sum(bends, objective.data_hessian_times(curvature, v))
 
         def unfinished(progress: Progress) -> Array:
-            left = self.effect(direction - progress.solution, held).maxima
-            return (left.lift > least_lift) & (left.slip > _precision() * left.lift / 10)
+            rest = direction - progress.solution
+            left = self.effect(rest, held).maxima
+            moves = (left.slip > _precision() * left.lift / 10) | ~self.is_unpenalized(rest)
+            return (left.lift > least_lift) & moves
 
         def precondition(r: Array) -> Array:
             return self.free * select(plain, self.objective.centre(r), self.precondition(r))
@@ -101,19 +118,35 @@ def separating_rows(
     objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
 ) -> Array:
     """The rows of `theta` that a separating direction uses: none, if none is found."""
-    nothing, penalty = xp.zeros(len(point.theta), bool), objective.penalty
-    if not objective.can_separate or penalty.on_every_feature:
+    nothing = xp.zeros(len(point.theta), bool)
+    has_intercept = objective.design.intercept and not objective.model.has_classes
+    if not objective.can_separate or (objective.penalty.on_every_feature and not has_intercept):
         return nothing
-    wanted &= penalty.unpenalized[int(objective.design.intercept) :].any()
+    wanted &= _may_separate(objective, _unpenalized(objective))
     return only_if(wanted, lambda at: _search(objective, at, preconditioner), point, nothing)
+
+
+def _quadratic(objective: Objective) -> list[Term]:
+    return [term for term in objective.terms if term.penalty.quadratic]
+
+
+def _unpenalized(objective: Objective) -> Array:
+    """A quadratic penalty may leave a combination free, though it has every row."""
+    others = [term for term in objective.terms if not term.penalty.quadratic]
+    return objective.penalty.unpenalized & ~objective.held_by(others)
+
+
+def _may_separate(objective: Objective, free: Array) -> Array:
+    """A classifier's intercept alone separates only if a class is empty, which its tally shows."""
+    return free[int(objective.design.intercept and objective.model.has_classes) :].any()
 
 
 def _search(objective: Objective, point: Point, preconditioner: Preconditioner) -> Array:
     lower, upper = objective.penalty.box(point.theta)
     # A bound on the side that a coefficient has gone to keeps it finite.
     unbounded = xp.isinf(xp.where(point.theta > 0, upper, lower))
-    free = along_rows(objective.penalty.unpenalized, point.theta) & unbounded
-    precondition = preconditioner.within(None if objective.penalty.smooth else free).solve
+    free = along_rows(_unpenalized(objective), point.theta) & unbounded
+    precondition = preconditioner.within(None if objective.smooth else free).solve
     fitted = free * objective.centre(point.theta)
 
     def on(rows: Objective, logits: Array) -> tuple[_Projector, Array]:
@@ -136,7 +169,7 @@ def _search(objective: Objective, point: Point, preconditioner: Preconditioner) 
         held, _, effect = whole.effect(direction, held, slack)
         lifts = effect.lift > xp.where(first, 0, 1)
         allowed = (direction == 0) | xp.isinf(xp.where(direction > 0, upper, lower))
-        found = lifts & ~effect.harms & allowed.all()
+        found = lifts & ~effect.harms & allowed.all() & whole.is_unpenalized(direction)
         more = ~found & lifts & (search.rounds < _ROUNDS)
         held = select(first, search.held, objective.pack(held))
         doubtful = search.doubtful | (more & ~first)
@@ -144,7 +177,7 @@ def _search(objective: Objective, point: Point, preconditioner: Preconditioner) 
         afresh = start._replace(rounds=np.int32(1), searching=np.True_, plain=np.True_)
         return select(doubtful & ~(found | more | search.plain), afresh, after)
 
-    searching = free[int(objective.design.intercept) :].any()
+    searching = _may_separate(objective, free)
     if objective.sample is not None:
         # A direction that leaves all held rows alone leaves the sample's alone, and survives this.
         sample, its_held = on(objective.sample, objective.sample.logits_at(point.theta))
@@ -160,7 +193,7 @@ def _search(objective: Objective, point: Point, preconditioner: Preconditioner) 
     return search.found & by_row(search.direction != 0)
 
 
-_margins = cheap_row_map(lambda model, y, z: model.margins(z, model.targets(y)))
+_margins = cheap_row_map(lambda model, y, z: model.certainty(z, model.targets(y)))
 _unsaturated = cheap_row_map(lambda margins: margins < SATURATED_MARGIN)
 
 
@@ -176,8 +209,12 @@ def _holding_logits(held: Array, margins: Array) -> Array:
 
 
 @cheap_kernel
-def _effect(model: Classifier, rows: Rows, dz: Array, held: Array, slack: Array | None) -> Found:
-    gains = xp.where(along_rows(rows.weights > 0, dz), model.margins(dz, model.targets(rows.y)), 0)
+def _effect(
+    model: Model, rows: Rows, dz: Array, held: Array, slack: Array | None, present: Any
+) -> Found:
+    # A class without rows is no separation of those that have some.
+    counts = along_rows(rows.weights > 0, dz) & present
+    gains = xp.where(counts, model.margins(dz, model.targets(rows.y)), 0)
     blur = 0 if slack is None else along_rows(slack, gains)
     harmed = gains < -blur
     slip = xp.where(held, xp.abs(gains), 0).max()

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics.arrays import along_rows, by_row, divide, epsilon
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.design.matrix import Matrix, square
 from jaxlogit._src.execution.kernels import Found, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.problem.objective import Curvature, Objective, Point, Rows, curvature_of_rows
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.rows import Curvature, Rows, curvature_of_rows
 
 _LATER_ROUNDINGS = 128
 """A product adds up hundreds of rows in one run, and each addition rounds the earlier terms again.
@@ -50,11 +51,19 @@ class Survey(NamedTuple):
         squares, shift = design.trim(squares), design.per_column(design.shift * design.scale)
         # The user's X was rounded before it was shifted, by a third of a last digit on average.
         noise = squares[:, 1:] + shift[:, None] ** 2 * totals[1:] / (9 * _LATER_ROUNDINGS)
+        noise = noise.reshape(objective.shape)
+        for term in objective.terms:
+            # Its gradient is taken to be a sum of a few parts of the size of its diagonal's.
+            slope = term.value_and_gradient(point.theta)[1]
+            parts = (
+                term.diagonal(point.theta) * point.theta if term.penalty.smooth else point.gradient
+            )
+            noise = noise + 4 * (slope**2 + parts**2)
         return cls(
             lasting,
             along_rows(squares[:, 0], point.theta) + xp.zeros(objective.shape),
             intercepts,
-            (epsilon() / 2) ** 2 * noise.reshape(objective.shape),
+            (epsilon() / 2) ** 2 * noise,
             xp.sqrt(blur),
             xp.sqrt(stiffness),
         )
@@ -71,7 +80,7 @@ class Survey(NamedTuple):
         """
         if not objective.model.coupled:
             return point
-        of_data = point.gradient - objective.penalty.hessian_times(point.theta)
+        of_data = point.gradient - objective.penalties_at(point.theta)[1]
         # Past four standard errors it is no rounding, but soft labels whose sum is not quite 1.
         most = 4 * xp.sqrt(self.noise.sum(axis=1, keepdims=True))
         excess = xp.clip(of_data.sum(axis=1, keepdims=True), -most, most)
@@ -80,8 +89,9 @@ class Survey(NamedTuple):
 
 @row_map
 def _lasting(model: Model, z: Array, rows: Rows, per_weight: Array) -> Curvature:
-    factor, z = model.lasting(z, rows.weights * per_weight)
-    return curvature_of_rows(model, z, rows._replace(weights=rows.weights * factor))
+    factor, z = model.lasting(z, model.targets(rows.y), along_rows(rows.weights, z) * per_weight)
+    weights = along_rows(rows.weights, jnp.asarray(factor)) * factor
+    return curvature_of_rows(model, z, rows._replace(weights=weights))
 
 
 @kernel
@@ -94,8 +104,8 @@ def _survey(
     by_column = jnp.concatenate([lasting.total[:, None], noise], axis=1)
 
     mass, own = lasting.factors
-    intercepts = mass.sum()[None, None]
-    if own is not None:
+    intercepts = jnp.diag(jnp.atleast_1d(mass.sum(axis=0)))
+    if model.coupled and own is not None:
         between = xp.cross(mass[:, None] * own, own) * (1 - jnp.eye(own.shape[1]))
         intercepts = jnp.diag(between.sum(axis=1)) - between
 

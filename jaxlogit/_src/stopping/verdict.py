@@ -6,6 +6,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 
@@ -26,6 +27,8 @@ class Verdict(NamedTuple):
     """The Newton step goes further than the curvature of some row lasts."""
     evidence: Any = None
     """What else the judge has to hand on."""
+    saddle: Any = np.False_
+    """The objective curves down along `last_step`."""
 
     @classmethod
     def unexamined(cls, point: Point) -> "Verdict":
@@ -33,6 +36,11 @@ class Verdict(NamedTuple):
         return cls(
             xp.real(np.inf), no, no, no, xp.zeros(shape), xp.real(0), xp.zeros(shape[0], bool)
         )
+
+    def unless_saddle(self, saddle: Any, way_down: Array) -> "Verdict":
+        no = np.False_
+        refused = self._replace(solved=no, finished=no, last_step=way_down, gain=xp.real(0))
+        return select(saddle, refused, self)._replace(saddle=saddle)
 
 
 class TakenOnTrust(NamedTuple):

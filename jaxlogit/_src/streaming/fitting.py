@@ -1,6 +1,6 @@
 """`fit_stream`: a first pass that checks the data, and then the solver of `fit`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxlogit._src.api.fitting import as_it_stands, prepare, report
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.arguments import Bounds, Numbers, PyTree
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params, Result
 from jaxlogit._src.execution.control import range_over_lanes
 from jaxlogit._src.execution.running import as_results, is_plain, on_host
@@ -23,18 +25,19 @@ from jaxlogit._src.streaming.survey import survey
 
 
 def fit_stream(
-    chunks: Callable[[], Iterable[Any]],
+    chunks: Callable[[], Iterable[Sequence[Numbers | None]]],
     *,
     model: Model | None = None,
-    l2: Any = 0.0,
-    l1: Any = None,
+    l2: Numbers = 0.0,
+    l1: Numbers | None = None,
+    penalty: Penalty | None = None,
     fit_intercept: bool = True,
     standardize: bool = False,
-    bounds: Any = None,
+    bounds: Bounds | None = None,
     init: Params | None = None,
-    tol: Any = None,
+    tol: Numbers | None = None,
     max_iter: int | None = None,
-    history: bool | Callable[[Params], Any] = False,
+    history: bool | Callable[[Params], PyTree] = False,
     progress: bool = False,
 ) -> Result:
     """`fit`, for data that is read in chunks: the same optimum, in memory that does not grow.
@@ -46,8 +49,8 @@ def fit_stream(
         chunks: A function that yields `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`,
             where `X` is always dense or always sparse, and `weights` may be None. It is called
             once a pass and must give the same rows each time, in any order and cut anywhere.
-        model, l2, l1, fit_intercept, standardize, bounds, init, tol, max_iter, history: As in
-            `fit`.
+        model, l2, l1, penalty, fit_intercept, standardize, bounds, init, tol, max_iter, history:
+            As in `fit`.
         progress: Show a bar over the rows of each pass, which needs tqdm.
 
     >>> def chunks():
@@ -57,7 +60,7 @@ def fit_stream(
     >>> bool(result.converged), round(float(result.params.coef[0]), 3)
     (True, 0.693)
     """
-    if not is_plain(l2, l1, bounds, init, tol):
+    if not is_plain(model, l2, l1, penalty, bounds, init, tol):
         raise TypeError(
             "`fit_stream` reads data on the host, so it cannot run under `jit`, `vmap` or `grad`. "
             "Call it in a Python loop, or use `fit`."
@@ -81,6 +84,7 @@ def fit_stream(
             model=model,
             l2=l2,
             l1=l1,
+            penalty=penalty,
             bounds=bounds,
             fit_intercept=fit_intercept,
             standardize=standardize,

@@ -16,7 +16,7 @@ from jaxlogit._src.host.sparse_input import is_sparse
 from jaxlogit._src.optimum.warm_start import with_prior
 from jaxlogit._src.problem.deferred import DeferredMatrix, DeferredObjective
 from jaxlogit._src.problem.inputs import Inputs, Settings
-from jaxlogit._src.problem.objective import Rows
+from jaxlogit._src.problem.rows import Rows
 from jaxlogit._src.streaming.blocks import Blocks
 from jaxlogit._src.streaming.source import Source
 from jaxlogit._src.streaming.survey import Survey
@@ -43,6 +43,7 @@ class StreamObjective(DeferredObjective):
         )
         width, k = d + settings.intercept, int(np.prod(model.logit_shape))
         sums_hessian = not sparse and plan.stream_sums_hessian(width**2 * k ** (1 + model.coupled))
+        sums_hessian = sums_hessian and given.penalty is None and "rows" in model.supports
         cells = width * k if sums_hessian else survey.sample.X.size // count + 1 + k
 
         def matrix(X: Any) -> Any:
@@ -59,14 +60,10 @@ class StreamObjective(DeferredObjective):
             streamed.shape = blocks.length, width
             rows = Rows(whole[2], whole[1], None if survey.sample.offset is None else whole[3])
             design = Design(streamed, shift, scale, settings.intercept, n_rows)
-            penalty = given._replace(X=design).penalty(settings, survey.variance)
-            return cls(
-                design,
-                rows,
-                survey.tally,
-                penalty,
-                model,
-                sums="hessian" if sums_hessian else "moments",
+            net, terms = given._replace(X=design).penalties(settings, survey.variance)
+            sums: Any = "hessian" if sums_hessian else "moments"
+            return model.restate(
+                cls(design, rows, survey.tally, net, model, sums=sums, terms=terms)
             )
 
         sample = over([survey.sample], survey.sample.weights.sum(dtype=float), count)
@@ -76,10 +73,12 @@ class StreamObjective(DeferredObjective):
             sizes = np.abs((survey.sample.X - shift.astype(np.float32)) * scale.astype(np.float32))
             typical = np.where(sizes.any(axis=0), (sizes**2).sum(axis=0) / sizes.sum(axis=0), 1)
             sample = with_prior(sample, (typical / _PRIOR_LOGIT_SPREAD) ** 2 / count)
-        return replace(over(source, survey.tally.weight, source.n_rows), sample=sample)
+        whole = over(source, survey.tally.weight, source.n_rows)
+        return whole if whole.terms else replace(whole, sample=sample)
 
     def default_method(self, lanes_share_X: bool) -> plan.Method:
-        return plan.Method("factored") if self.sums == "hessian" else plan.Method("matrix_free", 4)
+        factors = self.sums == "hessian" or (self.terms and self.can_factor_hessian(False))
+        return plan.Method("factored") if factors else plan.Method("matrix_free", 4)
 
     def can_factor_hessian(self, has_lanes: bool) -> bool:
         return self.sums == "hessian" or self.size <= plan.FEW_PRODUCTS

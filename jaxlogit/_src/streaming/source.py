@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.arrays import is_half
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Names
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.running import on_host
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import conversion, diagnosis, frames, naming
 from jaxlogit._src.host.sparse_input import canonical, is_sparse, sparse_matrix
@@ -113,9 +116,12 @@ class Source:
         frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
         naming.check_per_class(y=y, offset=offset)
         labels = naming.of_data(X, y)
-        X = conversion.exact_matrix(X)
+        lenient = weights is not None
+        X = conversion.exact_matrix(X, may_miss=lenient)
         n, classes = X.shape[0], self._model.logit_shape
-        y = conversion.exact_per_row(y, "y", n, *dict.fromkeys([(), classes]))
+        y = conversion.exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=lenient)
+        with on_host():
+            y = self._model.exact_labels(xp.asarray(y, np.float32 if is_half(y) else None))
         weights = conversion.per_row(np.ones(n) if weights is None else weights, "weights", n, ())
         offset = None if offset is None else conversion.exact_per_row(offset, "offset", n, classes)
         rest = (a if a is None else np.asarray(a) for a in (y, weights, offset))
@@ -147,14 +153,14 @@ class Source:
         self.labels = Names(*(old or new for old, new in zip(self.labels, labels, strict=True)))
 
     def _check_values(self, chunk: Chunk) -> None:
-        X, y, weights, offset = chunk
+        X, y, weights, offset = chunk if chunk.weights.all() else chunk.take(chunk.weights != 0)
         cells = X.data if is_sparse(X) else X
-        extremes = [cells.min(initial=0), cells.max(initial=0), weights.max()]
-        valid = np.isfinite(extremes).all() and weights.min() >= 0
+        extremes = [cells.min(initial=0), cells.max(initial=0), weights.max(initial=0)]
+        valid = np.isfinite(extremes).all() and weights.min(initial=0) >= 0
         valid = valid and (offset is None or np.isfinite(offset).all())
         if not (valid and self._model.valid_labels(y).all()):
-            X = sparse_matrix(X) if is_sparse(X) else X
-            diagnosis.check_values(self._model, Inputs(X, y, weights, offset, 0.0), self.names)
+            X = sparse_matrix(chunk.X) if is_sparse(X) else chunk.X
+            diagnosis.check_values(self._model, Inputs(X, *chunk[1:], 0.0), self.names)
 
 
 def _digest(chunk: Chunk) -> int:

@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit._src.basics.models import Linear, Model
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.models import Linear
 from jaxlogit._src.host.sparse_input import is_sparse
 from jaxlogit._src.problem.inputs import tally_rows
-from jaxlogit._src.problem.objective import Tally
+from jaxlogit._src.problem.rows import Tally
 from jaxlogit._src.streaming.source import Chunk, stack
 
 _MAX_SAMPLE_ROWS = 2**15
 _MAX_SAMPLE_CELLS = 2**22
+"""Ample for a preconditioner, in 16 MB whatever the stream's length."""
 
 
 class Survey(NamedTuple):
@@ -32,6 +34,7 @@ def survey(chunks: Iterable[tuple[Chunk, Chunk]], model: Model, with_variance: b
         X, weights = chunk.X, chunk.weights.astype(float)
         reservoir.add(original)
         shares, its_tally, _ = tally_rows(model, weights, chunk.y.astype(float), chunk.offset)
+        its_tally = its_tally._replace(valid=np.bool_(its_tally.valid))
         its_low, its_high = (_dense_row(a) for a in (X.min(axis=0), X.max(axis=0)))
         its_columns = _mean_and_variance(X, shares) if with_variance else np.zeros(2)
         if tally is None:
@@ -43,7 +46,6 @@ def survey(chunks: Iterable[tuple[Chunk, Chunk]], model: Model, with_variance: b
         tally = Tally(
             tally.valid,
             tally.weight + its_tally.weight,
-            (1 - share) ** 2 * tally.concentration + share**2 * its_tally.concentration,
             model.pool(tally.labels, its_tally.labels, share),
             None
             if chunk.offset is None

@@ -11,10 +11,13 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxlogit._src.api.fitting import fit_once
+from jaxlogit._src.basics.arrays import arbitrary, divide
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import one_by_one, scan, select, vmap
+from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import with_auto_axes
 from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host.progress import ProgressBar
@@ -32,6 +35,8 @@ def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> i
         controls.solver is not None and "few parameters" in controls.solver.needs
     ):
         numbers += 8 * (d * k) ** 2 + 2 * min(n * d, 2**21) * k
+    if inputs.penalty is not None or "rows" not in settings.model.supports:
+        numbers += 16 * n * k + 8 * min(d * k, 256) ** 2
     if settings.standardize:
         numbers += 2 * min(n * d, 2**21)
     return plan.lanes_per_chunk(numbers * np.dtype(float_dtype()).itemsize, settings.platform)
@@ -85,14 +90,29 @@ def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, mos
 
 def at_penalty(inputs: Inputs, index: Array) -> Inputs:
     """One problem, from inputs whose penalties have a leading grid axis."""
-    l2, l1 = jax.tree.map(lambda grid: xp.pick(grid, index), (inputs.l2, inputs.l1))
-    return inputs._replace(l2=l2, l1=l1)
+    grids = {"l2": inputs.l2, "l1": inputs.l1, "penalty": inputs.penalty}
+    return inputs._replace(**jax.tree.map(lambda grid: xp.pick(grid, index), grids))
 
 
-def strength(inputs: Inputs) -> Array:
+def has_kinks(inputs: Inputs) -> bool:
+    """Then each fit has its own coefficients in play, and gains most from a warm start."""
+    return inputs.l1 is not None or not (inputs.penalty is None or inputs.penalty.smooth)
+
+
+def strength(settings: Settings, inputs: Inputs) -> Array:
     """One number for each value of the grid, which orders them from weak to strong."""
     sizes = [p.reshape(len(p), -1).mean(axis=1) for p in (inputs.l2, inputs.l1) if p is not None]
-    return sum(sizes[1:], sizes[0])
+    if jax.tree.leaves(inputs.penalty):
+        shape = (inputs.X.shape[1], *settings.model.logit_shape)
+        sizes.append(_sizes(inputs.penalty, Static(shape)).sums)
+    return xp.stop_gradient(sum(sizes[1:], sizes[0]))
+
+
+@kernel
+def _sizes(penalties: Any, shape: Static) -> Found:
+    coef = xp.asarray(arbitrary(shape.value))
+    values = jax.vmap(lambda penalty: penalty.value(coef))(penalties)
+    return Found(sums=xp.where(xp.isfinite(values), values, 0) / coef.size)
 
 
 def null_params(settings: Settings, inputs: Inputs) -> Params:
@@ -100,25 +120,40 @@ def null_params(settings: Settings, inputs: Inputs) -> Params:
     objective = xp.stop_gradient(inputs).objective(
         replace(settings, standardize=False, firth=False)
     )
-    return objective.as_tree(objective.base_rate())
+    return objective.params(objective.base_rate())
 
 
 def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
-    """The grid from strong to weak, each fit starting where the last one ended."""
-    order = xp.argsort(-strength(inputs), stable=True)
+    """The grid from strong to weak, each fit starting where the last two point to."""
+    strengths = strength(settings, inputs)
+    order = xp.argsort(-strengths, stable=True)
+    levels = xp.log(strengths[order])
+    strides = xp.concatenate([xp.zeros(2), levels[:-1] - levels[1:]])
+    # As a share of the last move, which is not trusted for more than its own length.
+    onward = xp.clip(xp.nan_to_num(divide(strides[1:], strides[:-1])), 0, 1)
     bar = ProgressBar(len(order), "fit") if settings.progress else None
 
-    def visit(start: Params, position: Array) -> tuple[Params, Result]:
+    def visit(latest: tuple[Params, Params], position: Array) -> tuple[Any, Result]:
         if bar:
             bar.show(position)
+        start = _extrapolated(*latest, onward[position])
         result = one_fit(
             settings, at_penalty(inputs, order[position]), controls._replace(init=start)
         )
         usable = result.status <= Status.STALLED.value
-        return select(usable, xp.stop_gradient(result.params), start), result
+        return (select(usable, xp.stop_gradient(result.params), latest[0]), latest[0]), result
 
     first = floats(controls.init) or null_params(settings, at_penalty(inputs, order[0]))
-    results = scan(visit, xp.stop_gradient(first), xp.arange(len(order)))[1]
+    results = scan(visit, xp.stop_gradient((first, first)), xp.arange(len(order)))[1]
     if bar:
         bar.close(xp.asarray(len(order)))
     return jax.tree.map(lambda leaf: leaf[xp.argsort(order)], results)
+
+
+def _extrapolated(last: Params, before: Params, share: Array) -> Params:
+    """A coefficient that would change its sign stops at zero."""
+    coef = last.coef + share * (last.coef - before.coef)
+    intercept = last.intercept + share * (last.intercept - before.intercept)
+    if last.model.intercept_shape != last.model.logit_shape:
+        intercept = last.intercept  # cuts could cross
+    return replace(last, coef=xp.where(coef * last.coef > 0, coef, 0), intercept=intercept)

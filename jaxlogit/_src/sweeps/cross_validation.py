@@ -1,6 +1,8 @@
 """Choosing a penalty by cross-validation. A fold is a set of weights on the one shared X."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -10,29 +12,34 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jaxlogit._src.api import fitting
+from jaxlogit._src.basics.arguments import Features, Grid, Labels, Numbers
 from jaxlogit._src.basics.arrays import along_rows
-from jaxlogit._src.basics.models import Model
-from jaxlogit._src.basics.types import Params, Result, Status
-from jaxlogit._src.execution.control import one_by_one, scan
-from jaxlogit._src.execution.kernels import Found, cheap_row_map, kernel
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.penalty import Penalty
+from jaxlogit._src.basics.types import Params, Result, Status, is_printable
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.control import one_by_one, scan, surely
+from jaxlogit._src.execution.kernels import Found, cheap_row_map, kernel, row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.execution.running import is_concrete, primals
+from jaxlogit._src.execution.running import is_concrete, is_readable, on_host, primals
 from jaxlogit._src.host import frames, naming
 from jaxlogit._src.host.warn import warn
+from jaxlogit._src.optimum import exact_faces
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.optimum.working_set import working_set_size
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
-from jaxlogit._src.problem.objective import add_offset
+from jaxlogit._src.problem.rows import Rows, row_logits
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import failed, report_lanes
 from jaxlogit._src.sweeps.folds import assign_folds
-from jaxlogit._src.sweeps.paths import prepare_grid
+from jaxlogit._src.sweeps.grids import carried_grid, prepare_grid
 from jaxlogit._src.sweeps.scoring import as_metric, over_folds
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class CrossValidation:
     """What `cross_validate` returns: a pytree."""
 
@@ -52,18 +59,58 @@ class CrossValidation:
     """The fold that held out each row."""
     fold_weights: Any = None
     """What each fold counts for in the choice: its held-out weight, or 0 if it was left out."""
+    result_1se: Any = None
+    """At `best_1se`, the fit to all rows."""
+    grid: Any = None
+    """The strength of each penalty, unless those were given feature by feature."""
+    l2: Any = None
+    l1: Any = None
+    """With a first axis over the grid: `l1[best]` is as `fit` takes it."""
+
+    @in_standard_modes
+    def __repr__(self) -> str:
+        if (
+            not is_printable((self.scores, self))
+            or self.scores.ndim != 2
+            or self.result_1se is None
+        ):
+            return f"CrossValidation(scores of shape {np.shape(self.scores)}, ...)"
+        cv, status = jax.tree.map(np.asarray, self), np.asarray(self.fits.status)
+        with on_host():
+            mean, error = over_folds(cv.scores, cv.fold_weights)
+        lines = [
+            f"CrossValidation of {len(status)} penalties in {status.shape[1]} folds: "
+            f"{np.sum(status == Status.CONVERGED)} of {status.size} fits converged"
+        ]
+        for name, at, fit in [
+            ("best", cv.best, cv.result),
+            ("best_1se", cv.best_1se, cv.result_1se),
+        ]:
+            strength = "" if cv.grid is None else f" (penalty {cv.grid[at]:.3g})"
+            lines.append(
+                f"{name:8} {at}{strength}: score {mean[at]:.4g} +- {error[at]:.2g}, "
+                f"{np.count_nonzero(fit.params.coef)} of {fit.params.coef.size} coefficients, "
+                f"{Status(int(fit.status)).name}"
+            )
+        if cv.grid is not None and len(cv.grid) > 1 and cv.best == cv.grid.argmin():
+            lines.append("The weakest penalty is the best, so a weaker one may be better still.")
+        return "\n  ".join(lines)
 
 
 def cross_validate(
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
-    l2: Any = 0.0,
-    l1: Any = None,
-    folds: Any = 5,
-    groups: Any = None,
-    key: Any = None,
-    metric: Any = "nll",
+    l2: Grid = 0.0,
+    l1: Grid | None = None,
+    penalty: Penalty | Sequence[Penalty] | None = None,
+    l1_ratio: Numbers | None = None,
+    penalty_factor: Numbers | None = None,
+    n_penalties: int = 50,
+    folds: int | Numbers = 5,
+    groups: Labels | None = None,
+    key: Array | None = None,
+    metric: str | Callable[[Array, Array, Array], Array] = "nll",
     mesh: Mesh | None = None,
     **options: Any,
 ) -> CrossValidation:
@@ -74,21 +121,31 @@ def cross_validate(
     lacks a class does, is left out of the choice.
 
     Args:
-        l2, l1: The grid, as in `path`.
+        X, y: As in `fit`.
+        l2, l1, penalty, l1_ratio, penalty_factor, n_penalties: The grid, as in `path`.
         folds: A number of stratified folds, or a fold number for each row, where -1 always trains.
-        groups: A label for each row. Rows of one group share a fold.
+        groups: A label for each row. Rows of one group share a fold, as do those of a stratum.
         key: Shuffles the rows before they are dealt to the folds.
-        metric: "nll", "accuracy", "brier_score", "roc_auc", the same by their names in
-            `jaxlogit.metrics`, or a traceable
-            `fn(y, logits, weights)` for which lower is better. It is given all rows, with a weight
-            of zero for those that trained.
+        metric: "nll", "accuracy", "brier_score", "roc_auc", "average_precision", the same by
+            their names in `jaxlogit.metrics`, or a traceable `fn(y, logits, weights)` for which
+            lower is better. It is given all rows, with a weight of zero for those that trained.
         mesh: Spreads the fits over its devices; under `l1`, the folds.
-        options: `fit`'s other keywords.
+        options: `fit`'s other keywords. Each fold finds its `class_weight` from its training
+            rows, and the scores have none.
+
+    >>> X = np.random.default_rng(0).normal(size=(200, 5))
+    >>> cv = cross_validate(X, X[:, 0] + X[::-1, 0] / 2 > 0, l1="auto", n_penalties=10)
+    >>> (cv.result_1se.params.coef != 0).tolist()
+    [True, False, False, False, False]
     """
-    settings, inputs, controls = prepare_grid(X, y, l2, l1, options)
+    settings, inputs, controls, grid, _ = prepare_grid(
+        X, y, l2, l1, penalty, l1_ratio, penalty_factor, n_penalties, options
+    )
     settings = batches.over_mesh(settings, mesh)
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
-    as_metric(metric, settings.model)  # refuses a wrong one before any work
+    as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)  # refuses before any work
+    if groups is None and isinstance(folds, int | np.integer):
+        groups = options.get("strata")
     numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)
     found = fitting.run(
         _cross_validate,
@@ -102,6 +159,9 @@ def cross_validate(
     _report_undefined_scores(found, metric)
     if not is_concrete(found.scores) or not np.isnan(found.scores).all():
         report_lanes(settings, inputs, controls, found.result, X, "refits on all rows")
+        if is_readable(found.best, found.best_1se) and int(found.best) != int(found.best_1se):
+            report_lanes(settings, inputs, controls, found.result_1se, X, "refits at `best_1se`")
+    found = replace(found, **carried_grid(grid, inputs, found.scores))
     return naming.attach(found, naming.of_data(X, y))
 
 
@@ -122,17 +182,24 @@ def _report_undefined_scores(found: CrossValidation, metric: Any) -> None:
 
 
 def _labels(model: Model, y: Array) -> Array:
-    return y.astype(int) if y.ndim == 1 and model.logit_shape else y
+    return y.astype(int) if y.ndim == 1 and model.intercept_shape else y
 
 
 def _logits(inputs: Inputs, params: Params) -> Array:
-    design = inputs.X
-    return add_offset(design.times(design.to_working(params.coef, params.intercept)), inputs.offset)
+    design, model = inputs.X, params.model
+    product = design.times(design.to_working(params.coef, model.common_intercept(params.intercept)))
+    z = row_logits(model, product, Rows(inputs.weights, inputs.y, inputs.offset))
+    return (
+        z if model.intercept_shape == model.logit_shape else _completed(model, z, params.intercept)
+    )
+
+
+_completed = row_map(lambda model, z, intercept: model.completed(z, intercept))
 
 
 @cheap_row_map
 def _training_weights(weights: Array, folds: Array, fold: Array) -> Array:
-    return xp.where(folds == fold, 0, weights)
+    return xp.where(along_rows(folds == fold, weights), 0, weights)
 
 
 @kernel
@@ -140,7 +207,7 @@ def _score(settings: Settings, how: Static, rows: Any, fold: Array) -> Found:
     metric, n_rows = how.value
     y, z, weights, folds = (a[:n_rows] for a in rows)
     score = as_metric(metric, settings.model).score
-    held_out = jnp.where(folds == fold, weights, 0)
+    held_out = jnp.where(along_rows(folds == fold, weights), weights, 0)
     return Found(sums=(score(_labels(settings.model, y), z, held_out), held_out.sum()))
 
 
@@ -149,7 +216,7 @@ def _cross_validate(
 ) -> CrossValidation:
     (n_folds, metric), size = static.value, len(inputs.l2)
     most = batches.lanes_per_chunk(settings, inputs, controls)
-    inputs = inputs.staged(settings, n_folds * (size if inputs.l1 is None else 1), "whole")
+    inputs = inputs.staged(settings, n_folds * (1 if batches.has_kinks(inputs) else size), "whole")
     folds = inputs.X.fill(xp.asarray(given), -1)
     # The user's own function may count on the number of rows.
     how = Static((metric, len(given) if callable(metric) else None), callable(metric))
@@ -172,26 +239,43 @@ def _cross_validate(
         results = batches.warm_started(replace(settings, progress=False), training(fold), controls)
         return results, one_by_one(lambda result: score(result, fold), results)
 
-    if inputs.l1 is None:
+    if not batches.has_kinks(inputs):
         flat = batches.side_by_side(settings, one_lane, size * n_folds, most)
         fits, (scores, held) = jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), flat)
     else:
         # Folds that each pick their own columns have no pass to share.
-        most = 1 if working_set_size(inputs.X) else most
+        most = 1 if _picks_columns(settings, inputs, controls) else most
         by_fold = batches.side_by_side(settings, one_fold, n_folds, most)
         fits, (scores, held) = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
 
     unusable = failed(fits.status, floats(controls.tol)) | xp.isnan(scores)
     losses = as_metric(metric, settings.model).sign * scores
-    best, best_1se, weights, sound = _choose(losses, held[0], unusable, batches.strength(inputs))
-    chosen = jax.tree.map(lambda leaf: leaf[best], fits)
-    result = batches.one_fit(settings, batches.at_penalty(inputs, best), controls)
-    # With nothing sound to choose from, the refit must not look like a success.
-    status = xp.where(sound, result.status, xp.maximum(result.status, chosen.status.max()))
-    status = xp.where(xp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
-    logits = inputs.X.real_rows(_out_of_fold(chosen.params, inputs, folds))
-    return CrossValidation(
-        scores, fits, best, best_1se, logits, replace(result, status=status), given, weights
+    strengths = batches.strength(settings, inputs)
+    best, best_1se, weights, sound = _choose(losses, held[0], unusable, strengths)
+
+    def refit(index: Array) -> Result:
+        result = batches.one_fit(settings, batches.at_penalty(inputs, index), controls)
+        # With nothing sound to choose from, the refit must not look like a success.
+        status = xp.where(sound, result.status, xp.maximum(result.status, fits.status[index].max()))
+        return replace(
+            result, status=xp.where(xp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
+        )
+
+    refits = one_by_one(refit, xp.stack([best] if surely(best == best_1se) else [best, best_1se]))
+    result, result_1se = (jax.tree.map(itemgetter(index), refits) for index in (0, -1))
+    chosen = jax.tree.map(lambda leaf: leaf[best], fits.params)
+    logits = inputs.X.real_rows(_out_of_fold(chosen, inputs, folds))
+    return CrossValidation(scores, fits, best, best_1se, logits, result, given, weights, result_1se)
+
+
+def _picks_columns(settings: Settings, inputs: Inputs, controls: Controls) -> bool:
+    if working_set_size(inputs.X):
+        return True
+    return (
+        xp.on_host
+        and controls.allow_shortcuts(settings)
+        and not plan.lasso_folds_share_passes(*inputs.X.shape)
+        and exact_faces.applies(batches.at_penalty(inputs, xp.asarray(0)).objective(settings))
     )
 
 
@@ -219,5 +303,5 @@ def _out_of_fold(params: Params, inputs: Inputs, folds: Array) -> Array:
     def add_fold(logits: Array, item: tuple[Array, Params]) -> tuple[Array, None]:
         return _fill_fold(logits, _logits(inputs, item[1]), folds, item[0]), None
 
-    blank = xp.full((len(folds), *params.model.logit_shape), np.nan, inputs.y.dtype)
+    blank = xp.full((len(folds), *params.model.intercept_shape), np.nan, inputs.y.dtype)
     return scan(add_fold, blank, (xp.arange(len(params.coef)), params))[0]

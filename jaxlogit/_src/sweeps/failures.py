@@ -42,7 +42,7 @@ def report_lanes(
     bad = np.asarray(failed(codes, controls.tol))
     if not bad.any():
         return
-    inputs, names = primals(inputs), conversion.column_names(X)
+    (settings, inputs), names = primals((settings, inputs)), conversion.column_names(X)
     if (codes == Status.INVALID_INPUT).all():
         reporting.raise_invalid(settings.model, inputs, names)
     empty = ""
@@ -55,7 +55,7 @@ def report_lanes(
     if (first := np.flatnonzero(codes == Status.STALLED)[:1]).size:
         coef = primals(fits.params.coef)
         coef = coef.reshape(codes.size, -1)[first[0]]
-        cause = stalls.explain(inputs.X, inputs.weights, coef, names)
+        cause = stalls.explain(settings.model, inputs, coef, names)
         stalled = f" {reporting.stall_remedy(cause, coef.dtype)}"
     kinds = [Status(code) for code in np.unique(codes[bad])]
     causes = [f"{(codes == kind).sum()} {kind.name} ({_REMEDIES[kind]})" for kind in kinds]

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.api.labels import group_numbers
-from jaxlogit._src.basics.arrays import divide
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.arrays import by_row, divide
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_concrete, run
@@ -42,7 +42,7 @@ def assign_folds(
     order = np.arange(n_units) if key is None else SMALL.call(_shuffled, key, Static(n_units))
     if units is None:
         return run(_stratified, Static(count), inputs, order, cache=SMALL), count
-    return SMALL.call(_grouped, Static(count), model, inputs, units, order), count
+    return run(_grouped, Static(count), model, inputs, units, order, host=False, cache=SMALL), count
 
 
 def _given(folds: Any, n: int) -> tuple[np.ndarray, int]:
@@ -73,10 +73,10 @@ def _shuffled(key: Array, n: Static) -> Array:
 
 def _stratified(count: Static, inputs: Inputs, order: Array) -> Array:
     """Deal the rows out in order of their label, so that every fold gets its share of each."""
-    (y, weights), order = floats(inputs[1:3]), xp.asarray(order)
+    (y, weights), order = floats((inputs.y, inputs.weights)), xp.asarray(order)
     label = y if y.ndim == 1 else y.argmax(axis=1)
     if weights is not None:
-        label = xp.where(weights > 0, label, np.inf)
+        label = xp.where(by_row(weights) > 0, label, np.inf)
     rows = order[xp.argsort(label[order], stable=True)]
     dealt = xp.arange(len(y), dtype=np.int32) % count.value
     return xp.overwrite(xp.zeros(len(y), np.int32), rows, dealt)
@@ -85,8 +85,9 @@ def _stratified(count: Static, inputs: Inputs, order: Array) -> Array:
 def _grouped(static: Static, model: Any, inputs: Inputs, groups: Array, order: Array) -> Array:
     """Largest first, each group joins the fold that has least of its classes."""
     (shares, y, _), count, n_groups = floats(inputs).tallied(model)[0], static.value, len(order)
+    shares = shares.reshape(len(y), -1)
     y = model.class_targets(y) if model.has_classes else jnp.ones((len(y), 1))
-    held = jax.ops.segment_sum(shares[:, None] * y, groups, n_groups)
+    held = jax.ops.segment_sum(jnp.where(shares > 0, shares * y, 0), groups, n_groups)
     held = divide(held, held.sum(axis=0))
     order = order[jnp.argsort(-held[order].sum(axis=1), stable=True)]
 

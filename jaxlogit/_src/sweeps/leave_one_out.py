@@ -1,16 +1,15 @@
 """Leave-one-out logits from one fit, by one Newton step for each row left out."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.api import fitting
+from jaxlogit._src.basics.arguments import Bounds, Features, Numbers
 from jaxlogit._src.basics.arrays import diagonal_matrix
 from jaxlogit._src.basics.factorizations import solve_small
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.whitening import inverse_factor, least_damped
@@ -22,38 +21,50 @@ from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.optimum.solving import Controls, each_class
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
-from jaxlogit._src.problem.objective import Objective, Rows
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.rows import Rows
 
 
 def loo_logits(
     params: Params,
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
-    l2: Any = 0.0,
-    l1: Any = None,
-    weights: Any = None,
-    offset: Any = None,
+    l2: Numbers = 0.0,
+    l1: Numbers | None = None,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
     fit_intercept: bool = True,
     standardize: bool = False,
-    bounds: Any = None,
+    bounds: Bounds | None = None,
 ) -> Array:
     """Each row's logits under a fit that left that row out, approximately.
 
-    Pass the arguments of the fit that gave `params`. Each row takes one Newton step from the
-    optimum, which is exact to second order in its influence. Coefficients at zero under `l1`,
-    or at a bound, stay there. It forms the Hessian, so it is limited to 8,192 parameters.
+    Each row takes one Newton step from the optimum, which is exact to second order in its
+    influence. Coefficients at zero under `l1`, or at a bound, stay there. It forms the Hessian, so
+    it is limited to 8,192 parameters.
+
+    Args:
+        params: The optimum for all the rows.
+        X, y, l2, l1, weights, offset, fit_intercept, standardize, bounds: As they were in that fit.
+
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
+    >>> left_out = loo_logits(fit(X, y, l2=0.1).params, X, y, l2=0.1)
+    >>> (left_out > 0).tolist()
+    [True, False, True, False]
     """
     params, batch = conversion.parameters(params)
     if batch:
         raise ValueError("`params` is a batch of fits. Map over it with `jax.vmap`.")
+    if "rows" not in params.model.supports:
+        raise ValueError(f"`loo_logits` does not support {params.model}. Use `cross_validate`.")
     size = params.coef.size if params.model.coupled else len(params.coef)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "
             f"{size:,}. Use `cross_validate`."
         )
-    matrix = conversion.matrix(X)
+    matrix = conversion.matrix(X, weights=weights)
     conversion.require_dense(matrix, "`loo_logits`", "Use `cross_validate`.")
     conversion.matrix(matrix, features=len(params.coef))
     settings, inputs, controls = fitting.prepare(

@@ -9,6 +9,8 @@ from jax.sharding import Mesh
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.api.labels import group_numbers
+from jaxlogit._src.basics.arguments import Features, Labels, Numbers
+from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.types import Result
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.kernels import row_map
@@ -43,11 +45,18 @@ def _draw(key: Array, resample: Array, units: Array | None, n_units: int) -> Arr
 
 
 def bootstrap_weights(
-    key: Array, n: int, *, n_resamples: int = 1000, clusters: Any = None
+    key: Array, n: int, *, n_resamples: int = 1000, clusters: Labels | None = None
 ) -> Array:
     """`(n_resamples, n)`: how often `bootstrap` with the same arguments draws each of `n` rows.
 
     The rows at zero are a resample's out-of-bag rows.
+
+    Args:
+        key, n_resamples, clusters: As in `bootstrap`.
+        n: The number of rows.
+
+    >>> bootstrap_weights(jax.random.key(0), 5, n_resamples=2).sum(axis=1).tolist()
+    [5.0, 5.0]
     """
     key, (units, n_units) = random_key(key), _units(clusters, count(n, "n", 1))
     return SMALL.call(
@@ -62,26 +71,37 @@ def _draw_all(key: Array, units: Array | None, sizes: Static) -> Array:
 
 def bootstrap(
     key: Array,
-    X: Any,
-    y: Any,
+    X: Features,
+    y: Numbers,
     *,
     n_resamples: int = 1000,
-    clusters: Any = None,
+    clusters: Labels | None = None,
     mesh: Mesh | None = None,
     **options: Any,
 ) -> Result:
     """Fits to resamples of the rows, drawn with replacement: a `Result` with a leading axis.
 
-    With `clusters`, a label for each row, whole clusters are drawn. A `mesh` spreads the fits over
-    its devices. `options` are `fit`'s other keywords; use only the lanes that have `converged`.
-
     A row is drawn whole and keeps its weight, as suits sampling weights. If the weights are counts
     of independent observations, repeat the rows first.
+
+    Args:
+        key: Decides the draws.
+        X, y: As in `fit`.
+        n_resamples: The length of the leading axis. Use only the lanes that have `converged`.
+        clusters: A label for each row. Whole clusters are then drawn, as `strata` are.
+        mesh: Spreads the fits over its devices.
+        options: `fit`'s other keywords.
+
+    >>> X, y = np.linspace(0, 1, 60)[:, None], np.arange(60) % 3 == 0
+    >>> fits = bootstrap(jax.random.key(0), X, y, n_resamples=8)
+    >>> fits.params.coef.shape, bool(fits.converged.all())
+    ((8, 1), True)
     """
     key = random_key(key)
     settings, inputs, controls = fitting.prepare(X, y, **options)
     settings = batches.over_mesh(settings, mesh)
     check_rows_aligned(X=X, y=y, clusters=clusters)
+    clusters = options.get("strata") if clusters is None else clusters
     units, n_units = _units(clusters, len(inputs.y))
     sizes = Static((count(n_resamples, "n_resamples", 1), n_units))
     results = fitting.run(_bootstrap, settings, inputs, controls, key, units, sizes)
@@ -92,7 +112,7 @@ def bootstrap(
 @row_map
 def _resampled(weights: Array, key: Array, resample: Array, units: Any, n_units: Static) -> Array:
     counts = _draw(key, resample, units, n_units.value)
-    return weights * jnp.pad(counts, (0, len(weights) - len(counts)))
+    return weights * along_rows(jnp.pad(counts, (0, len(weights) - len(counts))), weights)
 
 
 def _bootstrap(

@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxlogit import metrics
 from jaxlogit._src.basics.arrays import divide
-from jaxlogit._src.basics.models import Model
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.execution.manual_axes import call_user
 from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.rows import weighted_losses
 
 
 class Metric(NamedTuple):
@@ -26,14 +27,17 @@ def _mean(rows: Array, weights: Array) -> Array:
 
 
 def _nll(model: Model, y: Array, z: Array, weights: Array) -> Array:
-    return _mean(model.loss(z, model.targets(y)), weights)
+    total = weighted_losses(model, z, divide(weights, weights.sum(axis=0)), y).sum()
+    return jnp.where(weights.any(), total, jnp.nan)
 
 
 def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
     y = model.targets(y)
-    if model.has_threshold:
-        return _mean(jnp.where(z >= 0, y, 1 - y).reshape(len(y), -1).prod(axis=1), weights)
-    return _mean(jnp.take_along_axis(y, z.argmax(axis=1, keepdims=True), axis=1)[:, 0], weights)
+    if model.has_threshold or z.ndim == 1:
+        yes = z >= 0 if model.logistic else model.mean(z) >= 0.5
+        return _mean(jnp.where(yes, y, 1 - y).reshape(len(y), -1).prod(axis=1), weights)
+    likeliest = model.predict(z, 0.5)[:, None]
+    return _mean(jnp.take_along_axis(y, likeliest, axis=1)[:, 0], weights)
 
 
 def _brier(model: Any, y: Array, z: Array, weights: Array) -> Array:
@@ -42,11 +46,13 @@ def _brier(model: Any, y: Array, z: Array, weights: Array) -> Array:
     return _mean(((p - y) ** 2 + y * (1 - y)).reshape(len(y), -1).sum(axis=1), weights)
 
 
-def _roc_auc(model: Any, y: Array, z: Array, weights: Array) -> Array:
+def _ranking(
+    score_of: Callable[..., Array], model: Any, y: Array, z: Array, weights: Array
+) -> Array:
     def one_class(y: Array, score: Array) -> Array:
         labels = jnp.repeat(jnp.arange(2), len(y))
         split = jnp.concatenate([weights * (1 - y), weights * y])
-        return metrics.roc_auc_score(labels, jnp.tile(score, 2), sample_weight=split)
+        return score_of(labels, jnp.tile(score, 2), sample_weight=split)
 
     if z.ndim == 1:
         return one_class(y, z)
@@ -54,7 +60,12 @@ def _roc_auc(model: Any, y: Array, z: Array, weights: Array) -> Array:
     return jax.vmap(one_class, 1)(model.targets(y), scores).mean()
 
 
-_NAMED = {
+_roc_auc = partial(_ranking, metrics.roc_auc_score)
+_average_precision = partial(_ranking, metrics.average_precision_score)
+
+_NAMED: dict[str, tuple[Callable[..., Array], int]] = {
+    "average_precision": (_average_precision, -1),
+    "average_precision_score": (_average_precision, -1),
     "log_loss": (_nll, 1),
     "nll": (_nll, 1),
     "accuracy": (_accuracy, -1),
@@ -66,7 +77,8 @@ _NAMED = {
 }
 
 
-def as_metric(metric: Any, model: Model) -> Metric:
+def as_metric(metric: Any, model: Model, by_class: bool = False) -> Metric:
+    """With `by_class`, the weights differ by class."""
     if str(getattr(metric, "__module__", "")).startswith(("jaxlogit.metrics", "sklearn.metrics")):
         raise TypeError(
             f"A `metric` function takes (y, logits, weights), which `{metric.__name__}` does not. "
@@ -80,8 +92,9 @@ def as_metric(metric: Any, model: Model) -> Metric:
             f"which lower is better, not {metric!r}."
         )
     function, sign = _NAMED[metric]
-    if not model.has_classes and function is not _nll:
-        raise ValueError(f"`metric={metric!r}` is for classes. For Linear(), leave it at 'nll'.")
+    if (by_class or not model.has_probabilities) and function is not _nll:
+        what = "weights by class" if by_class else model
+        raise ValueError(f"`metric={metric!r}` is for classes. For {what}, leave it at 'nll'.")
     return Metric(partial(function, model), sign)
 
 

@@ -1,0 +1,111 @@
+"""A user's own piece is tried on shapes alone, so that a mistake names its method."""
+
+from collections import OrderedDict
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.penalty import Penalty
+from jaxlogit._src.execution.programs import traceable
+from jaxlogit._src.execution.user_code import fingerprint
+from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.host.conversion import with_arrays
+
+_ROWS = 13
+"""Unlike any count that a field is likely to have."""
+
+
+def require(piece: Any, base: type, *methods: str) -> None:
+    for method in methods:
+        if getattr(type(piece), method) is getattr(base, method):
+            names = getattr(base, method).__code__
+            arguments = ", ".join(names.co_varnames[: names.co_argcount])
+            raise TypeError(
+                f"{type(piece).__name__} has no `{method}`. Define `{method}({arguments})`."
+            )
+
+
+def checked_model(model: Model) -> Model:
+    if model.is_built_in:
+        return model
+    require(model, Model, "loss", "mean")
+    if not model.convex and (model.logit_shape or model.intercept_shape or not model.elementwise):
+        raise TypeError(
+            f"{type(model).__name__} gives its own `loss` or `mean` to a model with several "
+            "logits. Your own model has one logit a row: derive it from `Model` or `Binary`, and "
+            "map it over classes with `jax.vmap`."
+        )
+    if model.intercept_shape:
+        return model
+    rows, wanted = jax.ShapeDtypeStruct((_ROWS,), float_dtype()), "one value for each row"
+    calls = {"loss": (rows, rows), "mean": (rows,), "valid_labels": (rows,)}
+    for method, args in calls.items():
+        _check_method(model, method, args, rows.shape, wanted)
+    return _pinned(model, Model, calls)
+
+
+def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
+    """`shape` is that of `coef`."""
+    if penalty is None:
+        return None
+    if not isinstance(penalty, Penalty):
+        raise TypeError(
+            "`penalty` must be an instance of a `jaxlogit.Penalty`, such as `GroupLasso(strength, "
+            f"groups)`, not {penalty!r:.60}. The ridge and the lasso are `l2=` and `l1=`."
+        )
+    if isinstance(getattr(penalty, "strength", None), str):
+        raise ValueError("A `strength` of 'auto' is a grid. Use `path` or `cross_validate`.")
+    penalty.check(shape[0])
+    penalty = with_arrays(penalty)
+    if penalty.is_built_in:
+        return penalty
+    require(penalty, Penalty, "value")
+    coef, blocks = jax.ShapeDtypeStruct(shape, float_dtype()), penalty.blocks()
+    _check_method(penalty, "value", (coef,), (), "one number")
+    if blocks is not None and jnp.shape(blocks) != shape[:1]:
+        raise TypeError(f"`{type(penalty).__name__}.blocks` must return {shape[0]} block numbers.")
+    calls: dict[str, Any] = {"value": (coef,)}
+    if not penalty.smooth:
+        steps = () if blocks is None else shape[:1] + (1,) * (len(shape) - 1)
+        calls["prox"] = coef, jax.ShapeDtypeStruct(steps, float_dtype())
+        _check_method(penalty, "prox", calls["prox"], shape, "an array like `coef`")
+    return _pinned(penalty, Penalty, calls)
+
+
+def _pinned(piece: Any, base: type, calls: dict[str, Any]) -> Any:
+    """If its only code is that of the `calls`, later fits with the same need not trace it again."""
+    for name in dir(base):
+        code = getattr(type(piece), name)
+        module = getattr(getattr(code, "fget", code), "__module__", "jaxlogit.")
+        if not (name in calls or name.startswith("_") or module.startswith("jaxlogit.")):
+            return piece
+
+    def everything(piece: Any, calls: dict[str, Any]) -> Any:
+        # A custom derivative is code too.
+        name, (first, *rest) = next(iter(calls.items()))
+        slope = jax.grad(lambda a: jnp.sum(getattr(piece, name)(a, *rest), dtype=a.dtype))(first)
+        return slope, [getattr(piece, name)(*args) for name, args in calls.items()]
+
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, float_dtype()), piece)
+    return piece.pinned(fingerprint(traceable(everything), shapes, OrderedDict(calls)))
+
+
+def _check_method(piece: Any, method: str, args: Any, shape: tuple[int, ...], what: str) -> None:
+    name, given = f"`{type(piece).__name__}.{method}`", [a.shape for a in args]
+    try:
+        found = jax.eval_shape(
+            traceable(lambda piece, *args: getattr(piece, method)(*args)), piece, *args
+        )
+    except Exception as error:
+        raise TypeError(
+            f"{name} failed on traced arguments of the shapes {given}: {error!r}. Write it in "
+            "`jax.numpy`, with no `if` on an array or on a field that holds a float, and with no "
+            "field that has a value for each row."
+        ) from error
+    if (found := getattr(found, "shape", found)) != shape:
+        raise TypeError(
+            f"{name} must return {what}, of shape {shape}. For arguments of the shapes {given} it "
+            f"returned {found}."
+        )

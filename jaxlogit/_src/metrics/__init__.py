@@ -1,0 +1,1 @@
+"""What `jaxlogit.metrics` is made of."""

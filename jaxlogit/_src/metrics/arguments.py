@@ -1,0 +1,99 @@
+"""Conversion and shapes, on the host.
+
+Arrays from there stay NumPy's until a kernel takes them, and so are concrete inside a `jit` too.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.host.conversion import numeric
+from jaxlogit._src.host.frames import check_rows_aligned
+from jaxlogit._src.host.naming import check_per_class
+
+Values = Array | np.ndarray
+_ENCODE = "jaxlogit.encode_labels turns labels of any kind into class numbers."
+
+
+def _numbers(name: str, values: ArrayLike) -> Values:
+    """As in `fit`, a column counts as a vector."""
+    refuse_masked(**{name: values})
+    array = numeric(values, name)
+    if array.dtype.itemsize > 8:  # JAX has no long double
+        array = array.astype(np.float64)
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def _floats(name: str, values: ArrayLike) -> Values:
+    array = _numbers(name, values)
+    if array.dtype.kind == "f" and array.dtype.itemsize >= 4:
+        return array
+    return array.astype(jnp.result_type(float))
+
+
+def as_labels(name: str, values: ArrayLike) -> Values:
+    try:
+        array = _numbers(name, values)
+    except TypeError:
+        raise TypeError(f"{name} must hold whole numbers or booleans. {_ENCODE}") from None
+    if isinstance(array, np.ndarray) and array.dtype.itemsize == 8:
+        with np.errstate(over="ignore", invalid="ignore"):
+            held = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+            altered = array[(held != array) & (array == np.round(array))]
+        if altered.size:
+            raise ValueError(f"{name} holds {altered[0]}, which {held.dtype} cannot. {_ENCODE}")
+    return array
+
+
+def _check_rows(name: str, array: Values) -> None:
+    if array.ndim not in (1, 2) or array.size == 0:
+        raise ValueError(
+            f"{name} must have shape (n,) or (n, k) and not be empty, but has shape {array.shape}. "
+            "To score a batch of predictions, use jax.vmap."
+        )
+
+
+def _weights(sample_weight: ArrayLike | None, rows: int) -> Values | None:
+    if sample_weight is None:
+        return None
+    weights = _floats("sample_weight", sample_weight)
+    if weights.shape != (rows,):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}. Pass one weight a row: shape {(rows,)}."
+        )
+    return weights
+
+
+def paired_labels(
+    y_true: ArrayLike, y_pred: ArrayLike, sample_weight: ArrayLike | None
+) -> tuple[Values, Values, Values | None]:
+    check_rows_aligned(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
+    check_per_class(y_true=y_true, y_pred=y_pred)
+    true, predicted = as_labels("y_true", y_true), as_labels("y_pred", y_pred)
+    _check_rows("y_true", true)
+    _check_rows("y_pred", predicted)
+    if true.shape != predicted.shape:
+        raise ValueError(
+            f"y_true has shape {true.shape} but y_pred has {predicted.shape}. Pass the labels "
+            "that jaxlogit.predict gives for the same rows; for a batch of them, use jax.vmap."
+        )
+    return true, predicted, _weights(sample_weight, len(true))
+
+
+def labels_and_scores(
+    y_true: ArrayLike, name: str, y_score: ArrayLike, sample_weight: ArrayLike | None
+) -> tuple[Values, Values, Values | None]:
+    check_rows_aligned(y_true=y_true, sample_weight=sample_weight, **{name: y_score})
+    check_per_class(None, y_true=y_true, **{name: y_score})
+    true, scores = as_labels("y_true", y_true), _floats(name, y_score)
+    _check_rows("y_true", true)
+    _check_rows(name, scores)
+    if true.shape not in (scores.shape, scores.shape[:1]):
+        raise ValueError(
+            f"y_true has shape {true.shape} but {name} has {scores.shape}. Pass one label for each "
+            f"row of {name}; for a batch of predictions, use jax.vmap."
+        )
+    return true, scores, _weights(sample_weight, len(true))

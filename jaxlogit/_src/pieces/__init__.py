@@ -1,0 +1,1 @@
+"""Further models and penalties, one a file, built on the classes that users' own are."""

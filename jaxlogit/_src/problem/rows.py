@@ -1,0 +1,109 @@
+"""What follows from each row's logits: its loss, slope and curvature. Nothing here reads X."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.links import across_classes
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.execution.kernels import cheap_row_map, row_map
+from jaxlogit._src.execution.programs import Static
+
+
+class Rows(NamedTuple):
+    """What each row has beside its features."""
+
+    weights: Any
+    """They sum to 1."""
+    y: Any
+    offset: Any
+
+
+class Tally(NamedTuple):
+    """All that the steering needs to know of the `Rows`."""
+
+    valid: Array
+    weight: Array
+    """The total, before the weights were scaled."""
+    labels: Array
+    """The model's summary."""
+    mean_offset: Array | None
+
+
+class Curvature(NamedTuple):
+    """The rows' weighted Hessians in logit space."""
+
+    variance: Array
+    """Their diagonals."""
+    total: Array
+    """Their traces."""
+    factors: tuple[Array, Array | None]
+    """A weight and, unless the model is `elementwise`, its own `curvature`."""
+
+
+_add = cheap_row_map(lambda a, b: a + b)
+
+
+def add_offset(z: Array, offset: Array | None) -> Array:
+    return z if offset is None else _add(z, offset)
+
+
+def row_logits(model: Model, product: Array, rows: Rows) -> Array:
+    """With the offset. A row of no weight gets 0 where its loss would overflow."""
+    z = add_offset(product, rows.offset)
+    return _tamed(model, z, rows.weights, rows.y) if model.overflows else z
+
+
+@row_map
+def _tamed(model: Model, z: Array, weights: Array | None, y: Array) -> Array:
+    if weights is None:
+        return z
+    # Squares of the slope must be finite too.
+    finite = jnp.abs(lax.stop_gradient(model).loss(*lax.stop_gradient((z, y)))) < 1e15
+    return jnp.where((weights > 0) | finite, z, 0)
+
+
+def weighted_losses(model: Any, z: Array, weights: Array, y: Array) -> Array:
+    """Of each row. One-vs-all may have a weight for each class."""
+    targets = model.weighted_targets(y, weights)
+    if weights.ndim == 2:
+        return jnp.sum(weights * model.per_class.loss(z, targets), axis=-1)
+    return weights * model.loss(z, targets)
+
+
+def slopes_and_loss(
+    model: Model, z: Array, weights: Array, y: Array, offset: Any
+) -> tuple[Array, Array]:
+    def mean_loss(z: Array) -> Array:
+        z = row_logits(model, z, Rows(weights, y, offset))
+        return jnp.sum(weighted_losses(model, z, weights, y))
+
+    value, slope = jax.value_and_grad(mean_loss)(z)
+    return slope, value
+
+
+def respond_to_move(model: Model, dz: Array, weights: Array, own: Any) -> tuple[Array, None]:
+    """How the weighted slopes follow a move of the logits, from a `Curvature`'s `factors`."""
+    return along_rows(weights, dz) * (dz if own is None else model.hessian_times(own, dz)), None
+
+
+def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "curvature") -> Curvature:
+    """`kind` names the model's method."""
+    found = _row_curvatures(model, z, rows.weights, rows.y, Static(kind))
+    if model.elementwise and not model.logit_shape:
+        return Curvature(found, found, (found, None))
+    factors = (found[0], None) if model.elementwise else (rows.weights, found[2])
+    return Curvature(found[0], found[1], factors)
+
+
+@row_map
+def _row_curvatures(model: Model, z: Array, weights: Array, y: Array, kind: Static) -> Any:
+    own = getattr(model, kind.value)(z, model.targets(y))
+    variance = along_rows(weights, z) * model.variance(own)
+    if model.elementwise and z.ndim == 1:
+        return variance
+    total = variance if z.ndim == 1 else across_classes(jnp.add, variance)[:, 0]
+    return variance, total, None if model.elementwise else own

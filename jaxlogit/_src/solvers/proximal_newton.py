@@ -1,0 +1,152 @@
+"""Newton's method for a penalty that is known by its prox.
+
+A step minimizes the quadratic model plus the penalty. In turn, a proximal gradient step finds the
+kinks that hold, and a Newton step moves along them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.basics.arrays import divide, epsilon
+from jaxlogit._src.basics.linear_cg import Operator, Progress, forcing
+from jaxlogit._src.curvature.manifold import Manifold, proximal_of
+from jaxlogit._src.execution.control import select, where_needed, while_loop
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.proximal import Landing, Proximal
+from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
+from jaxlogit._src.solvers.line_search import falls_enough
+from jaxlogit._src.stopping.prox_certificate import remaining_gap
+
+_MAX_CYCLES, _MAX_INNER_STEPS, _MAX_CUTS = 10, 100, 20
+"""At these limits a step is rough, not wrong: the next goes on from it."""
+
+
+class _Model(NamedTuple):
+    """A point of the quadratic model."""
+
+    theta: Array
+    gradient: Array
+
+
+class _Loop(NamedTuple):
+    best: Any
+    count: Any = np.int32(0)
+    goes_on: Any = np.True_
+
+
+def _repeat(step: Any, first: Any) -> Any:
+    return while_loop(lambda loop: loop.goes_on, step, _Loop(first)).best
+
+
+@dataclass(frozen=True)
+class ProximalNewton(Solver):
+    hessian = "diagonal"
+
+    @property
+    def needs(self) -> set[Need]:
+        return set()
+
+    def step(self, problem: Problem, point: Point, state: Any, preconditioner: Any) -> Step:
+        objective = cast(Objective, problem)
+        after = _backtrack(objective, point, _minimize_model(objective, point, preconditioner))
+        # Even in float64, thousands of steps so short would gain nothing.
+        moved = xp.abs(after.theta - point.theta) > 1e-11 * xp.abs(point.theta).max()
+        return Step(after, state, moved.any())
+
+
+def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
+    hessian, longest = objective.hessian(point), proximal_of(objective, stand_in)
+
+    def gap_at(model: _Model) -> Array:
+        return remaining_gap(objective, model.gradient, longest.land(*model), stand_in)
+
+    start = _Model(point.theta, point.gradient)
+    first_gap = gap_at(start)
+    enough = forcing(first_gap)
+    # With more coefficients in play than rows, the model is flat along some moves.
+    damping = xp.minimum(xp.sqrt(first_gap), 0.1) / 10 * stand_in.diagonal(objective.shape)
+
+    def unfinished(progress: Progress) -> Array:
+        return progress.remaining > enough
+
+    def cycle(loop: _Loop) -> _Loop:
+        last, last_gap = loop.best
+        proximal, landing, gradient = _descend(hessian, longest, last)
+        manifold = Manifold(proximal, landing.aimed, hessian, objective.centre, damping)
+        residual = gradient + landing.subgradient
+        move = manifold.newton(stand_in, residual, unfinished, _MAX_INNER_STEPS)[0]
+        model = _projected_search(hessian, proximal, landing, gradient, move)
+        changed = ((model.theta == 0) != (last.theta == 0)).any()
+        gap = gap_at(model)
+        # Once the zeros have settled, one digit is enough before the model is renewed.
+        unsolved = (gap > enough) & (changed | (gap > first_gap / 10))
+        rise = xp.inner(last.gradient + model.gradient, model.theta - last.theta) / 2
+        rise += longest.value(model.theta) - longest.value(last.theta)
+        # Rounding can keep the gap from ever closing.
+        gains = (gap < last_gap / 2) | (-rise > epsilon() * xp.abs(point.value))
+        goes_on = unsolved & gains & (loop.count + 1 < _MAX_CYCLES)
+        return _Loop((model, gap), loop.count + 1, goes_on)
+
+    return _repeat(cycle, (start, first_gap))[0].theta
+
+
+def _descend(
+    hessian: Operator, longest: Proximal, model: _Model
+) -> tuple[Proximal, Landing, Array]:
+    """A proximal gradient step that is short enough to lower the model, and the gradient there."""
+
+    def trial(loop: _Loop) -> _Loop:
+        proximal = longest._replace(step=longest.step * loop.best[0])
+        landing = proximal.land(*model)
+        move = landing.theta - model.theta
+        change = hessian(move)
+        stiffness = divide(xp.inner(move, change), xp.inner(move, move / proximal.lengths(move)))
+        # Up to a stiffness of 2, the model falls.
+        again = (stiffness > 1.5) & (loop.count < _MAX_CUTS)
+        share = select(again, loop.best[0] / stiffness, loop.best[0])
+        return _Loop((share, landing, model.gradient + change), loop.count + 1, again)
+
+    blank = Landing(*[model.theta] * 3)
+    share, landing, gradient = _repeat(trial, (xp.real(1), blank, model.gradient))
+    return longest._replace(step=longest.step * share), landing, gradient
+
+
+def _projected_search(
+    hessian: Operator, proximal: Proximal, landing: Landing, gradient: Array, move: Array
+) -> _Model:
+    before = proximal.value(landing.theta)
+
+    def trial(loop: _Loop) -> _Loop:
+        # Each length is tried straight too: the prox distorts a block whose units differ widely.
+        part = move / xp.real(3) ** (loop.count // 2)
+        retracts = loop.count % 2 == 0
+        theta = where_needed(
+            retracts, lambda: proximal.retract(landing, part), landing.theta + part
+        )
+        step = theta - landing.theta
+        change = hessian(step)
+        rise = xp.inner(gradient + change / 2, step) + proximal.value(theta) - before
+        rise -= 4 * epsilon() * xp.abs(before)
+        best = select(rise <= loop.best[1], (_Model(theta, gradient + change), rise), loop.best)
+        # A whole Newton step gains half of this, and half of that spares the straight try.
+        good = xp.minimum(xp.inner(gradient + landing.subgradient, part), 0) / 4
+        enough = best[1] < good * retracts
+        return _Loop(best, loop.count + 1, ~enough & (loop.count < _MAX_CUTS))
+
+    return _repeat(trial, (_Model(landing.theta, gradient), xp.real(0)))[0]
+
+
+def _backtrack(objective: Objective, point: Point, target: Array) -> Point:
+    def trial(loop: _Loop) -> _Loop:
+        between = point.theta + (target - point.theta) / xp.real(3) ** loop.count
+        tried = objective.evaluate(select(loop.count == 0, target, between))
+        accepted = tried.finite & falls_enough(point, tried, xp.real(0))
+        return _Loop(
+            select(accepted, tried, point), loop.count + 1, ~accepted & (loop.count < _MAX_CUTS)
+        )
+
+    return _repeat(trial, point)

@@ -1,0 +1,55 @@
+"""Where a loss may not be convex, a point without a gradient need not be a minimum."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.basics.arrays import arbitrary, divide
+from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.rows import Curvature
+
+_MAX_STEPS = 100
+"""Extreme eigenvalues are the first that conjugate gradients meet."""
+
+_ROUNDING = 1e-3
+"""Of the preconditioner's curvature. Less than this, downwards, may be a flat direction."""
+
+_FALL = 100
+"""Times `tol`: enough to show in the objective, so that a solver can go on from there."""
+
+
+def may_curve_down(objective: Objective, curvature: Curvature) -> Any:
+    if any(not term.penalty.convex for term in objective.terms):
+        return np.True_
+    return _any_negative(curvature.total).maxima
+
+
+@kernel
+def _any_negative(values: Array) -> Found:
+    return Found(maxima=jnp.any(values < 0))
+
+
+def way_down(
+    hessian: Operator, precondition: Operator, gradient: Array, tol: Array, wanted: Any,
+    open: Array | None = None,
+) -> tuple[Any, Array]:  # fmt: skip
+    """Whether some direction curves down, and a step along it.
+
+    Conjugate gradients cannot solve a system in general position without meeting one.
+    """
+
+    def unfinished(progress: Progress) -> Array:
+        # Far past an ordinary solve, so that a direction with a small share of `rhs` is met too.
+        return progress.remaining > 1e-9 * progress.decrease
+
+    mask = 1.0 if open is None else open
+    rhs = mask * hessian(mask * xp.rounded(arbitrary(gradient.shape)))
+    found = conjugate_gradients(hessian, rhs, precondition, unfinished, wanted * _MAX_STEPS, open)
+    side = xp.where(xp.inner(gradient, found.direction) > 0, -1, 1)
+    length = xp.sqrt(divide(2 * _FALL * tol, -found.curvature))
+    return found.curvature < -_ROUNDING * found.remaining, side * length * found.direction

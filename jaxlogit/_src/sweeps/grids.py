@@ -1,0 +1,319 @@
+"""The penalties of a sweep: as the user gives them, or chosen from the data."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.api import fitting
+from jaxlogit._src.basics.arguments import Bounds, ClassWeight, Features, Labels, Numbers
+from jaxlogit._src.basics.arrays import along_rows, by_row, divide
+from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.penalty import Penalty
+from jaxlogit._src.basics.types import Status
+from jaxlogit._src.execution.control import surely
+from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, is_readable, primals
+from jaxlogit._src.host import conversion, diagnosis, naming, options
+from jaxlogit._src.optimum.null_model import null_theta
+from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.pieces.group_lasso import GroupLasso
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.problem.objective import Objective, Point
+
+_SPAN_IF_TALL, _SPAN_IF_WIDE = 1e-4, 1e-2
+"""As in glmnet. With more columns than rows, a weaker lasso only comes nearer to interpolating."""
+
+_STRONGEST_RIDGE, _WEAKEST_RIDGE = 10, 1e-3
+"""Times the curvature's trace, which leaves a tenth of any effect; and times that over the rows."""
+
+FACTOR_IS_IDLE = (
+    "`penalty_factor` multiplies `l1` and `l2`, and there is neither; it does not reach a "
+    "`Penalty`. Drop it, or write a `Penalty` that weighs the features."
+)
+
+
+class Sweep(NamedTuple):
+    settings: Settings
+    inputs: Inputs
+    """Its penalties have a leading axis, over the grid."""
+    controls: Controls
+    grid: Any
+    """A number for each fit, if one argument alone sets their strengths."""
+    chosen: bool
+    """Whether the data chose the grid."""
+
+
+def prepare_grid(
+    X: Any, y: Any, l2: Any, l1: Any, penalty: Any, l1_ratio: Any, factor: Any, count: Any,
+    keywords: dict[str, Any],
+) -> Sweep:  # fmt: skip
+    given = {"l2": 0.0 if l2 is None else l2} | ({} if l1 is None else {"l1": l1})
+    by_groups = isinstance(penalty, GroupLasso) and _is_auto(penalty.strength, "strength")
+    wanted = [name for name, value in given.items() if _is_auto(value, name)]
+    penalties = _each(replace(penalty, strength=1.0) if by_groups else penalty)
+    settings, inputs, controls = fitting.prepare(
+        X, y, l1=None if l1 is None else 0.0, penalty=penalties[0], **keywords
+    )
+    shape, model = (inputs.X.shape[1], *settings.model.logit_shape), settings.model
+    grids = {
+        name: _as_grid(1.0 if name in wanted else value, name, shape[: 1 + bool(model.per_class)])
+        for name, value in given.items()
+    }
+    naming.check_grids(X, **given)
+    naming.check_penalties(X, penalty)
+    if penalty is not None:
+        grids["penalty"] = _stacked(inputs.penalty, penalties, shape)
+    sizes = {name: len(grid) for name, grid in grids.items() if name != "penalty"}
+    sizes["penalty"], factor = len(penalties), _factors(X, factor, shape[0])
+    longest = max(sizes, key=sizes.__getitem__)
+    for name, size in sizes.items():
+        if size not in (1, sizes[longest]):
+            first, second = sorted([name, longest], key=list(sizes).index)
+            raise ValueError(
+                f"`{first}` has {sizes[first]} values and `{second}` has {sizes[second]}, but they "
+                "are paired, not crossed. For every combination, flatten `jnp.meshgrid(l2, l1)`."
+            )
+    size, grid = sizes[longest], _strengths(grids, sizes)
+    if l1_ratio is not None and len(wanted) < 2:
+        raise ValueError(
+            "`l1_ratio` splits one grid between `l1='auto'` and `l2='auto'`. Pass both."
+        )
+    if len(wanted) == 2:
+        ratio = _ratio(l1_ratio)
+        grids |= {"l1": ratio * grids["l1"], "l2": (1 - ratio) * grids["l2"]}
+    if factor is not None:
+        if (
+            penalty is not None
+            and l1 is None
+            and is_readable(grids["l2"])
+            and not np.any(grids["l2"])
+        ):
+            raise ValueError(FACTOR_IS_IDLE)
+        grids |= {name: _by_feature(grids[name], factor) for name in given}
+    if wanted or by_groups:
+        if size > 1 or (wanted and by_groups):
+            raise ValueError("With a grid of 'auto', give each of the other penalties one value.")
+        size, kind = options.count(count, "n_penalties", 1), "groups" if by_groups else wanted[-1]
+        one = inputs._replace(**jax.tree.map(lambda a: a[0], grids))
+        one = one._replace(l2=0 * one.l2) if len(wanted) == 2 else one
+        grid = fitting.run(_chosen_grid, settings, one, controls, Static((kind, size)))
+        grid = np.asarray(grid) if is_concrete(grid) else grid
+        _check_top(settings, one, X, grid[0], must_be_positive=True)
+        for name in wanted or ["penalty"]:
+            grids[name] = jax.tree.map(lambda a: along_rows(grid, a) * a, grids[name])
+    grids = jax.tree.map(lambda a: _library(a).broadcast_to(a, (size, *a.shape[1:])), grids)
+    return Sweep(settings, inputs._replace(**grids), controls, grid, bool(wanted or by_groups))
+
+
+def carried_grid(grid: Any, inputs: Inputs, beside: Array) -> dict[str, Any]:
+    """As fields of a result."""
+    fields = {"grid": grid, "l2": inputs.l2, "l1": inputs.l1}
+    return jax.device_put(fields, home_of(beside) if is_plain(beside, fields) else None)
+
+
+def _library(*arrays: Any) -> Any:
+    """NumPy, where that can spare a compilation."""
+    return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
+
+
+def _is_auto(value: Any, name: str) -> bool:
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f"`{name}` must be numbers or 'auto', not {value!r}.")
+    return isinstance(value, str)
+
+
+def _each(penalty: Any) -> list[Any]:
+    several = penalty.grid() if isinstance(penalty, Penalty) else penalty
+    if isinstance(several, list | tuple) and not several:
+        raise ValueError("`penalty` is an empty grid. Give at least one value.")
+    return list(several) if isinstance(several, list | tuple) else [penalty]
+
+
+def _as_grid(value: Any, name: str, shape: tuple[int, ...]) -> Any:
+    grid = conversion.floating(value, name)
+    if grid.shape[1:] not in ((), shape[:1], shape) or grid.size == 0:
+        raise ValueError(
+            f"`{name}` must be a scalar, (grid,) or (grid, {shape[0]}), with at least one value, "
+            f"not {grid.shape}."
+        )
+    return grid if grid.ndim else grid[None]
+
+
+def _stacked(first: Any, penalties: list[Any], shape: tuple[int, ...]) -> Any:
+    for penalty in penalties:
+        if isinstance(penalty, Penalty):
+            penalty.check(shape[0])
+    if len({jax.tree.structure(penalty) for penalty in penalties}) > 1:
+        raise ValueError(
+            "The penalties of a grid must be of one class, and differ only in fields that hold "
+            "floats. Fit the others in a loop."
+        )
+    each = (jax.tree.leaves(conversion.with_arrays(penalty)) for penalty in penalties)
+    stacked = [_library(*leaves).stack(leaves) for leaves in zip(*each, strict=True)]
+    return jax.tree.unflatten(jax.tree.structure(first), stacked)
+
+
+def _strengths(grids: dict[str, Any], sizes: dict[str, int]) -> Any:
+    """For the axis of a plot: what varies along the grid, if that is one number a fit."""
+    varying = [name for name in ("penalty", "l1", "l2") if sizes.get(name, 1) > 1] or ["l1", "l2"]
+    leaves = jax.tree.leaves(next(grids[name] for name in varying if name in grids))
+    return leaves[0] if len(leaves) == 1 and leaves[0].ndim == 1 else None
+
+
+def _ratio(l1_ratio: Any) -> Any:
+    ratio = options.amount(0.5 if l1_ratio is None else l1_ratio, "l1_ratio")
+    if is_concrete(ratio) and not 0 < ratio <= 1:
+        raise ValueError(f"`l1_ratio` is {ratio}. Use a share above 0, or `l2='auto'` alone.")
+    return ratio
+
+
+def _factors(X: Any, factor: Any, d: int) -> Any:
+    if factor is None:
+        return None
+    naming.check_per_feature("X", naming.of_data(X, None).features, penalty_factor=factor)
+    factor = conversion.per_feature(factor, "penalty_factor", d) + np.zeros(d, np.float32)
+    if is_readable(factor) and not (np.isfinite(factor).all() and np.min(factor) >= 0):
+        raise ValueError(
+            "`penalty_factor` must be finite, and zero or more. Drop excluded columns."
+        )
+    return factor
+
+
+def _by_feature(grid: Any, factor: Any) -> Any:
+    grid = grid[:, None] if grid.ndim == 1 else grid
+    return grid * along_rows(factor[None], grid)
+
+
+def l1_max(
+    X: Features,
+    y: Numbers,
+    *,
+    model: Model | None = None,
+    l2: Numbers = 0.0,
+    penalty_factor: Numbers | None = None,
+    weights: Numbers | None = None,
+    class_weight: ClassWeight | None = None,
+    offset: Numbers | None = None,
+    strata: Labels | None = None,
+    fit_intercept: bool = True,
+    standardize: bool = False,
+    bounds: Bounds | None = None,
+) -> Array:
+    """The smallest `l1` at which every penalized coefficient is zero: where an L1 path starts.
+
+    It is `max(|gradient| / penalty_factor)` at the fit without those coefficients; in the plainest
+    case, `max(|X.T @ (y - mean(y))|) / n`. Invalid input raises, or gives NaN under a
+    transformation.
+
+    Args:
+        X, y, model, weights, class_weight, offset, strata, fit_intercept, standardize, bounds: As
+            in `fit`. Pass those of the path.
+        l2: The ridge on the columns that are fitted first.
+        penalty_factor: One a feature: the penalty is `l1 * penalty_factor`. Columns whose factor is
+            zero are fitted first.
+
+    >>> float(l1_max([[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]))
+    0.25
+    """
+    settings, inputs, controls = fitting.prepare(
+        X, y, model=model, l2=l2, l1=1.0, weights=weights, class_weight=class_weight, offset=offset,
+        strata=strata, fit_intercept=fit_intercept, standardize=standardize, bounds=bounds,
+    )  # fmt: skip
+    if penalty_factor is not None:
+        inputs = inputs._replace(l1=_factors(X, penalty_factor, inputs.X.shape[1]))
+    largest = fitting.run(_l1_max, settings, inputs, controls)
+    _check_top(settings, inputs, X, largest)
+    return largest
+
+
+def _check_top(
+    settings: Settings, inputs: Inputs, X: Any, top: Any, must_be_positive: bool = False
+) -> None:
+    settings, inputs, top = primals((settings, inputs, top))
+    if not is_readable(top, inputs) or 0 < float(top) < np.inf:
+        return
+    diagnosis.check_values(settings.model, inputs, conversion.column_names(X))
+    if settings.intercept:
+        diagnosis.check_two_classes(settings.model, inputs)
+    if np.isnan(top) and not must_be_positive:
+        raise ValueError(
+            "The columns without a penalty have no optimum, as when they separate the data. Give "
+            "them a `penalty_factor`, or `l2`."
+        )
+    if must_be_positive:
+        raise ValueError(
+            "The data gives no grid: no penalized column has an effect, the unpenalized ones "
+            "separate it, or `bounds` exclude zero. Pass the grid's values in place of 'auto'."
+        )
+
+
+def _at_top(
+    settings: Settings, inputs: Inputs, free: Array | None
+) -> tuple[Objective, Point, Array]:
+    """The optimum of the intercept and the `free` features, and whether it was found."""
+    inputs = inputs.staged(settings)
+    objective = inputs.objective(settings)
+    if free is None or surely(~free.any()):
+        theta, found = null_theta(settings, inputs, objective), objective.tally.valid
+    else:
+        lower, upper = (-np.inf, np.inf) if inputs.lower is None else (inputs.lower, inputs.upper)
+        held = inputs._replace(
+            l1=None, lower=xp.where(free, lower, 0), upper=xp.where(free, upper, 0), penalty=None
+        )
+        plain = replace(settings, penalizes_all=False, history=False, progress=False)
+        result = fitting.fit_once(plain, held, Controls())[0]
+        theta, found = objective.from_tree(result.params), result.status <= Status.STALLED.value
+    point = objective.evaluate(theta)
+    return objective, point, found & point.finite
+
+
+def _features(objective: Objective, inputs: Inputs, a: Array) -> Array:
+    return a[int(objective.design.intercept) :][: inputs.X.shape[1]]
+
+
+def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
+    free = by_row(floats(inputs.l1)) == 0 if np.ndim(inputs.l1) else None
+    objective, point, found = _at_top(settings, inputs, free)
+    (lower, upper), l1 = objective.penalty.box(point.theta), objective.penalty.l1
+    descent = xp.maximum(point.gradient * (lower < 0), -point.gradient * (upper > 0))
+    descent = xp.where((lower > 0) | (upper < 0), np.inf, descent)
+    needed = _features(objective, inputs, divide(descent, along_rows(l1, descent)))
+    return xp.where(found, needed.max(initial=0), np.nan)
+
+
+@kernel
+def _group_max(penalty: GroupLasso, gradient: Array) -> Found:
+    # Just enough that rounding lets no group in.
+    return Found(maxima=1.0001 * penalty.relative_norms(gradient).max())
+
+
+def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: Static) -> Array:
+    (kind, size), (n, d) = how.value, inputs.X.shape
+    settings, inputs = xp.stop_gradient((replace(settings, own_units=False), inputs))
+    span: Any = _SPAN_IF_TALL if n > d else _SPAN_IF_WIDE
+    if kind == "l1":
+        top = _l1_max(settings, inputs, controls)
+    elif kind == "groups":
+        objective, point, found = _at_top(settings, inputs, None)
+        slope = objective.penalty.subgradient(point.theta, point.gradient)[0]
+        slope = _features(objective, inputs, slope) / along_rows(objective.terms[0].unit, slope)
+        top = xp.where(found, _group_max(inputs.penalty, slope).maxima, np.nan)
+    else:
+        objective, point, found = _at_top(replace(settings, firth=False), inputs, None)
+        total, first, second = objective.moments_at(point)
+        spread = second - settings.intercept * divide(first**2, total)
+        each = _features(
+            objective, inputs, by_row(divide(spread, along_rows(objective.penalty.l2, spread)))
+        )
+        # Where there are rows enough, the columns in small units have effects to be found too.
+        middle = xp.nanmedian(xp.where(each > 0, each, np.nan))
+        typical = middle if n > 10 * d else each.mean()
+        top = xp.where(found, _STRONGEST_RIDGE * each.sum(), np.nan)
+        span = _WEAKEST_RIDGE * typical * d / n / top
+    return xp.rounded(top * span ** xp.linspace(0, 1, size))
