@@ -1,0 +1,138 @@
+"""`infer`, `fit` and `cross_validate`, from a formula and a frame."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from formulaic.utils.context import capture_context
+
+import jaxlogit as jl
+from jaxlogit._src.basics.arguments import Grid, Numbers, Table
+from jaxlogit._src.sweeps.grids import FACTOR_IS_IDLE
+from jaxlogit.formula._fitted import FormulaCrossValidation, FormulaFit
+from jaxlogit.formula._inferred import FormulaInference, infer_in_float64
+from jaxlogit.formula._study import Study
+
+_CALLER = 4
+"""Frames up from `_study`: the entry point, and the two guards around it."""
+
+
+def _study(formula: str, data: Any, event: Any, options: dict[str, Any], may_index: bool) -> Study:
+    return Study.of(formula, data, event, options, capture_context(_CALLER) or {}, may_index)
+
+
+def infer(formula: str, data: Table, *, event: Hashable = None, **options: Any) -> FormulaInference:
+    """`jaxlogit.infer` by a formula, in float64. Rows with a missing value are dropped and counted.
+
+    Args:
+        formula: As formulaic reads it. The outcome may be any expression, such as `visits > 0`.
+        data: A pandas or polars frame.
+        event: Which of the outcome's two levels is the event. The default is the later.
+        options: The keywords of `jaxlogit.infer`. `weights`, `offset`, `clusters` and `strata` may
+            be the names of columns, or expressions in them.
+
+    >>> import pandas as pd
+    >>> data = pd.DataFrame({"ill": ["no", "yes"] * 2, "smokes": [0, 0, 1, 1], "n": [8, 2, 5, 5]})
+    >>> model = infer("ill ~ smokes", data, weights="n")
+    >>> model.to_frame().loc["smokes", "odds_ratio"].round(3).item()
+    4.0
+    """
+    study = _study(formula, data, event, options, may_index=False)
+    table, outcome = infer_in_float64(study.X, study.y, study.options), study.recipe.outcome
+    labels = table._labels._replace(notes=study.recipe.notes())
+    if labels.classes:
+        labels = labels._replace(
+            title="Softmax regression", classes=tuple((outcome.classes or [])[1:])
+        )
+    if isinstance(outcome.model, jl.Ordinal):
+        cuts = outcome.intercepts()
+        labels = labels._replace(terms=(*cuts, *labels.terms[len(cuts) :]))
+    return FormulaInference(study, replace(table, _labels=labels))
+
+
+def fit(
+    formula: str, data: Table, *, event: Hashable = None, group_lasso: Numbers | None = None,
+    **options: Any,
+) -> FormulaFit:  # fmt: skip
+    """`jaxlogit.fit` by a formula.
+
+    A factor of 50 levels or more is held as one index a row, unless it is in an interaction.
+
+    Args:
+        formula, data, event: As in `infer`.
+        group_lasso: The strength of a `GroupLasso` that keeps or drops each term whole.
+        options: The keywords of `jaxlogit.fit`. `l2`, `l1` and `penalty_factor` may be dictionaries
+            by term or by column. What they leave out has no `l2` or `l1`, and a factor of 1.
+            A dictionary as `class_weight` goes by the outcome's levels.
+
+    >>> import pandas as pd
+    >>> data = pd.DataFrame({"ill": [False, True, False, True], "dose": [0.0, 1.0, 2.0, 3.0]})
+    >>> fit("ill ~ dose", data, l2=0.1).predict(data)["mean"].round(2).tolist()
+    [0.28, 0.42, 0.58, 0.72]
+    """
+    study = _study(formula, data, event, options, _may_index(options))
+    return FormulaFit(study.recipe, jl.fit(study.X, study.y, **_penalized(study, group_lasso)))
+
+
+def cross_validate(
+    formula: str, data: Table, *, event: Hashable = None, group_lasso: Grid | None = None,
+    **options: Any,
+) -> FormulaCrossValidation:  # fmt: skip
+    """`jaxlogit.cross_validate` by a formula.
+
+    Levels, knots and scales come from all the rows.
+
+    Args:
+        formula, data, event: As in `infer`.
+        group_lasso: As in `fit`, but a grid or "auto".
+        options: The keywords of `jaxlogit.cross_validate`, read as in `fit`. `groups` and `folds`
+            may name columns too.
+
+    >>> import pandas as pd
+    >>> data = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 3)), columns=["a", "b", "e"])
+    >>> model = cross_validate("a + e > 0 ~ a + b", data, l1="auto", n_penalties=10)
+    >>> (model.to_frame()["best_1se"] != 0).tolist()[1:]
+    [True, False]
+    """
+    study = _study(formula, data, event, options, _may_index(options))
+    found = jl.cross_validate(study.X, study.y, **_penalized(study, group_lasso, grid=True))
+    return FormulaCrossValidation(study.recipe, found.result, found)
+
+
+def _may_index(options: dict[str, Any]) -> bool:
+    needs = getattr(options.get("solver"), "needs", ())
+    return not options.get("firth") and "dense X" not in needs
+
+
+def _penalized(study: Study, group_lasso: Any, grid: bool = False) -> dict[str, Any]:
+    options, terms = dict(study.options), study.recipe.encoding.terms
+    for name, default in [("l2", 0.0), ("l1", 0.0), ("penalty_factor", 1.0)]:
+        if isinstance(options.get(name), Mapping):
+            values = _by_column(name, options[name], default, terms)
+            options[name] = values[None] if grid and name != "penalty_factor" else values
+    if not grid and (factor := options.pop("penalty_factor", None)) is not None:
+        if not options.keys() & {"l2", "l1"}:
+            raise ValueError(FACTOR_IS_IDLE)
+        options |= {
+            name: options[name] * np.asarray(factor) for name in ("l2", "l1") if name in options
+        }
+    if group_lasso is not None:
+        if options.get("penalty") is not None:
+            raise ValueError("`group_lasso` is a `penalty`. Pass one of the two.")
+        groups = np.repeat(np.arange(len(terms)), [len(columns) for columns in terms.values()])
+        options["penalty"] = jl.GroupLasso(group_lasso, groups)
+    return options
+
+
+def _by_column(
+    name: str, given: Mapping[str, float], default: float, terms: dict[str, list[str]]
+) -> np.ndarray:
+    for key in given.keys() - terms.keys() - {c for columns in terms.values() for c in columns}:
+        raise ValueError(
+            f"`{name}` names {key!r}, which is no term or column. The terms are {list(terms)}."
+        )
+    return np.array(
+        [given.get(c, given.get(t, default)) for t, columns in terms.items() for c in columns],
+        float,
+    )

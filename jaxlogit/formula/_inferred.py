@@ -1,0 +1,225 @@
+"""A model with its table: predictions with intervals, effects by variable, and tests."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+import jaxlogit as jl
+from jaxlogit._src.basics.arguments import Labels, Numbers, Table
+from jaxlogit._src.basics.types import names_of
+from jaxlogit._src.host import naming
+from jaxlogit._src.host.warn import warn
+from jaxlogit._src.inference import printing
+from jaxlogit.formula import _effects, _frames, _hypotheses
+from jaxlogit.formula._fitted import FormulaModel, delegated
+from jaxlogit.formula._hypotheses import WaldTest
+from jaxlogit.formula._means import Means, means_and_slopes
+from jaxlogit.formula._study import Recipe, Study
+
+_ROWS_AT_ONCE = 4096
+"""Each has a gradient for every class, which a large frame could not hold whole."""
+_POINTS = 100
+"""Enough for a smooth curve."""
+_ESTIMABLE = 1e-6
+"""Of its terms: how nearly a row must repeat the combination that makes a column aliased."""
+
+
+def infer_in_float64(X: Any, y: Any, options: dict[str, Any]) -> jl.Inference:
+    """With NumPy arrays, which keep their digits whatever JAX's mode."""
+    # A covariance in the columns' own units would lose float32's digits to a column of years.
+    with jax.enable_x64(True):
+        table = jl.infer(X, y, **options)
+    return naming.attach(jax.tree.map(np.asarray, table), names_of(table.result.params))
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class FormulaInference(FormulaModel):
+    """What `infer` returns. It prints as its `table`, and has that table's attributes too."""
+
+    _study: Study
+    table: jl.Inference
+
+    @property
+    def _recipe(self) -> Recipe:  # type: ignore[override]
+        return self._study.recipe
+
+    def __getattr__(self, name: str) -> Any:
+        return delegated(self, "table", name)
+
+    def __repr__(self) -> str:
+        return repr(self.table)
+
+    def _repr_html_(self) -> str | None:
+        return self.table._repr_html_()
+
+    def predict(
+        self, data: Table, *, offset: Numbers | None = None, strata: Labels | None = None
+    ) -> pd.DataFrame:
+        """As `FormulaFit.predict`, with the ends of the mean's interval as `lower` and `upper`.
+
+        The interval is Wald's on the scale of the logit. It is NaN where it rests on a separated
+        coefficient.
+        """
+        complete, X, by_row = self._recipe.new_rows(data, offset, strata)
+        columns: dict[str, Any] = dict.fromkeys(["mean", "lower", "upper"])
+        if X is not None:
+            means = self._means(X, by_row.get("offset"), by_row.get("strata"))
+            known = np.where(self._is_estimable(means.design), 1, np.nan)[:, None]
+            found = (known * a for a in (means.values, *self._interval(means)))
+            columns = dict(zip(columns, found, strict=True))
+        return self._predictions(data, complete, columns)
+
+    def profile_rows(self, variable: str, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
+        """Rows to `predict`, in which `variable` runs over its range or its levels.
+
+        The others are `at` the values given, or else at their medians or commonest levels.
+        """
+        frame, encoding, at = self._study.frame, self._recipe.encoding, at or {}
+        for name in {variable, *at} - set(frame.columns):
+            raise ValueError(f"{name!r} is none of the model's variables: {encoding.variables}.")
+
+        def levels(name: str) -> list[Any] | None:
+            column = frame[name]
+            is_discrete = _frames.is_factor(column) or column.isin([0, 1]).all()
+            return encoding.levels.get(name) or (_frames.levels_of(column) if is_discrete else None)
+
+        if _frames.is_time(frame[variable]) and not levels(variable):
+            raise TypeError(f"No rows can be laid out along {variable!r}. {_frames.TIME_REMEDY}")
+        along = levels(variable) or np.linspace(
+            frame[variable].min(), frame[variable].max(), _POINTS
+        )
+        typical = {
+            name: frame[name].mode().iloc[0] if levels(name) else frame[name].median()
+            for name in frame
+        }
+        return pd.DataFrame({**typical, **at, variable: along})
+
+    def marginal_effects(self) -> pd.DataFrame:
+        """Each variable's average effect on the mean, through every term that it is in.
+
+        That is its slope; or for a 0/1 variable or a level, the change from 0 or from the reference
+        level. Rows count by their weights, and the errors come from the delta method.
+        """
+        if "strata" in self._recipe.sources:
+            raise ValueError(
+                "A conditional logit has no intercepts, and so no average effects. Read its odds "
+                "ratios."
+            )
+        encoding, source = self._recipe.encoding, self._recipe.sources.get("offset")
+
+        def means(frame: pd.DataFrame) -> Means:
+            offset = self._study.options.get("offset")
+            if source is not None:  # it may read the variable too
+                offset = _frames.evaluate(source, frame, encoding.context)
+            return self._means(encoding.matrix(frame), offset)
+
+        names, effects, gradients = _effects.by_variable(self._study, means, self._is_estimable)
+        se, reach = self._errors(gradients), self._quantile
+        with np.errstate(all="ignore"):
+            columns = printing.wald_columns(
+                effects, se, effects / se, effects - reach * se, effects + reach * se
+            )
+        return printing.frame(
+            printing.Labels("", "", tuple(names), tuple(self._by_class() or ())), (), columns
+        )
+
+    def test(self, hypothesis: str) -> WaldTest:
+        """A Wald test of linear constraints, such as `"a = 0, a:b = 0"` or `"a - 2 * b = 1"`.
+
+        A constraint names rows of the table. A term's name alone tests all its columns. Under
+        softmax, each constraint holds for every class.
+        """
+        return _hypotheses.wald_test(
+            self.table, *_hypotheses.constraints(hypothesis, self.table, self.terms)
+        )
+
+    def drop1(self) -> pd.DataFrame:
+        """Tests each term that no interaction contains, as R's `drop1`.
+
+        The test is the likelihood ratio of a refit on the same rows; with robust errors, Wald's.
+        """
+        study = self._study
+
+        def refit(kept: np.ndarray) -> jl.Inference:
+            options = {k: v for k, v in study.options.items() if k not in ("intervals", "init")}
+            options["names"] = np.array(study.recipe.encoding.columns, object)[kept].tolist()
+            return infer_in_float64(np.asarray(study.X)[:, kept], study.y, options)
+
+        return _hypotheses.drop_each(study, self.table, refit)
+
+    @property
+    def _quantile(self) -> float:
+        return NormalDist().inv_cdf((1 + float(self.table.level)) / 2)
+
+    def _means(self, X: Any, offset: Any, strata: Any = None) -> Means:
+        return Means.of(
+            self.table.result.params, self._recipe.encoding.has_intercept, X, offset, strata
+        )
+
+    def _errors(self, gradients: np.ndarray) -> np.ndarray:
+        """Of quantities whose gradients lie along the last axis."""
+        covariance, separated = np.asarray(self.table.covariance), np.ravel(self.table.separated)
+        left_out = np.ravel(self.table.aliased) | separated
+        covariance = np.where(left_out | left_out[:, None], 0, covariance)
+        variance = np.einsum("...p,...p", gradients @ covariance, gradients)
+        return np.where(
+            gradients[..., separated].any(axis=-1), np.nan, np.sqrt(np.maximum(variance, 0))
+        )
+
+    def _interval(self, means: Means) -> tuple[np.ndarray, np.ndarray]:
+        if means.logits.ndim == 1 and not isinstance(means.model, jl.Conditional):
+            reach = self._quantile * self._errors(means.design)
+            ends = [
+                means_and_slopes(means.model, means.logits + sign * reach)[0] for sign in (-1, 1)
+            ]
+            return np.minimum(*ends), np.maximum(*ends)
+        blocks = (
+            slice(start, start + _ROWS_AT_ONCE)
+            for start in range(0, len(means.values), _ROWS_AT_ONCE)
+        )
+        p, se = (
+            means.values,
+            np.concatenate([self._errors(means.gradient(rows)) for rows in blocks]),
+        )
+        with np.errstate(all="ignore"):
+            factor = np.exp(self._quantile * np.where(se == 0, 0, se / (p * (1 - p))))
+            return p / (p + (1 - p) * factor), p / (p + (1 - p) / factor)
+
+    @cached_property
+    def _aliases(self) -> np.ndarray:
+        """As columns, the combinations of the design's that are zero in every row fitted."""
+        options, aliased = self._study.options, np.asarray(self.table.aliased)
+        if not aliased.any():
+            return np.zeros((0, 0))
+        design = self._means(self._study.X, None, options.get("strata")).design
+        design = (
+            design[np.asarray(options["weights"]) > 0]
+            if options.get("weights") is not None
+            else design
+        )
+        aliased = aliased.reshape(len(aliased), -1)[len(aliased) - design.shape[1] :, 0]
+        size = np.maximum(np.linalg.norm(design[:, ~aliased], axis=0), 1e-300)
+        combinations = np.eye(len(aliased))[:, aliased]
+        combinations[~aliased] = (
+            -np.linalg.lstsq(design[:, ~aliased] / size, design[:, aliased])[0] / size[:, None]
+        )
+        # Against the columns' typical sizes, so that a row of zeros is not held to a rounding.
+        return combinations / np.maximum(np.abs(design).max(axis=0) @ np.abs(combinations), 1e-300)
+
+    def _is_estimable(self, design: np.ndarray) -> np.ndarray:
+        if not self._aliases.size or isinstance(self.table.result.params.model, jl.Conditional):
+            return np.ones(len(design), bool)
+        known = (np.abs(design @ self._aliases) <= _ESTIMABLE).all(axis=1)
+        if not known.all():
+            warn(
+                "Some values are NaN, because they depend on an aliased column, of which the data "
+                "says nothing: as a combination of levels that never occurs. Simplify the formula.",
+                UserWarning,
+            )
+        return known

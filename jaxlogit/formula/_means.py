@@ -1,0 +1,76 @@
+"""Each row's mean as a function of a table's coefficients, and its gradient in them, in float64."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+import jaxlogit as jl
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.programs import SMALL
+from jaxlogit._src.execution.running import run
+
+
+@dataclass(frozen=True)
+class Means:
+    """Of some rows. Each has one mean, or one for each class."""
+
+    model: Any
+    design: np.ndarray
+    """With any column for the intercept."""
+    logits: np.ndarray
+    values: np.ndarray
+    """`(rows, means)`."""
+    slopes: np.ndarray
+    """`(rows, means, logits)`."""
+
+    @classmethod
+    def of(cls, params: Any, intercept: bool, X: Any, offset: Any, strata: Any = None) -> "Means":
+        model, X = params.model, np.asarray(X)
+        z = X @ params.coef + model.common_intercept(params.intercept)
+        z = model.completed(
+            z if offset is None else z + np.asarray(offset, float), params.intercept
+        )
+        if isinstance(model, jl.Conditional):
+            return cls._within(model, X, z, np.asarray(strata))
+        has_column = intercept and not isinstance(model, jl.Ordinal)
+        design = np.column_stack([np.ones(len(X)), X]) if has_column else X
+        return cls(model, design, z, *means_and_slopes(model, z))
+
+    @classmethod
+    def _within(cls, model: Any, X: np.ndarray, z: np.ndarray, strata: np.ndarray) -> "Means":
+        def over_stratum(values: np.ndarray, how: str) -> np.ndarray:
+            return pd.DataFrame(values).groupby(strata, sort=False).transform(how).to_numpy()
+
+        odds = np.exp(z[:, None] - over_stratum(z, "max"))
+        chance = odds / over_stratum(odds, "sum")
+        return cls(model, X - over_stratum(chance * X, "sum"), z, chance, chance[:, :, None])
+
+    def gradient(self, rows: slice = slice(None), weights: np.ndarray | None = None) -> np.ndarray:
+        """`(rows, means, coefficients)`; or with `weights`, its weighted sum over the rows."""
+        design, slopes = self.design[rows], self.slopes[rows]
+        kept = "i" if weights is None else ""
+        slopes = slopes if weights is None else weights[:, None, None] * slopes
+        if isinstance(self.model, jl.Ordinal):
+            by_cut = np.einsum(f"iml->{kept}ml", slopes)
+            return np.concatenate([by_cut, -np.einsum(f"iml,ip->{kept}mp", slopes, design)], -1)
+        free = slopes[:, :, int(self.model.coupled) :]
+        found = np.einsum(f"iml,ip->{kept}mpl", free, design, optimize=True)
+        return found.reshape(*found.shape[:-2], -1)
+
+
+def means_and_slopes(model: Any, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # Padded to one of a few lengths, so that few programs are compiled.
+    padded = np.resize(z, (plan.round_up(len(z), 1, 1024), *z.shape[1:]))
+    with jax.enable_x64(True):
+        values, slopes = map(
+            np.asarray, run(_differentiated, model, padded, host=False, cache=SMALL)
+        )
+    values = values[: len(z)].reshape(len(z), -1)
+    return values, slopes[: len(z)].reshape(*values.shape, -1)
+
+
+def _differentiated(model: Any, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return model.mean(z), jax.vmap(jax.jacfwd(model.mean))(z)

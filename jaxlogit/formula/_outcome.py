@@ -1,0 +1,84 @@
+"""The left side of a formula, as the labels that a model takes."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+import jaxlogit as jl
+from jaxlogit._src.host.conversion import check_model
+from jaxlogit.formula import _frames
+
+
+class Outcome(NamedTuple):
+    name: str
+    model: Any
+    classes: list[Any] | None
+    """The level behind each class number. Of two, the second is the event."""
+
+    def intercepts(self) -> list[str]:
+        if isinstance(self.model, jl.Ordinal):
+            return [f"cut {low}|{high}" for low, high in pairwise(self.classes or [])]
+        return ["intercept"]
+
+    def class_factors(self, by_level: Mapping[Any, float]) -> list[float]:
+        classes = self.classes or [0, 1]
+        for level in by_level.keys() - classes:
+            raise ValueError(
+                f"`class_weight` names {level!r}, which is no level of {self.name!r}. Use "
+                f"{classes[:10]}."
+            )
+        return [by_level.get(level, 1.0) for level in classes]
+
+    def describe(self) -> str:
+        if self.classes is None:
+            return f"Outcome {self.name}"
+        if isinstance(self.model, jl.Ordinal):
+            return f"Outcome {self.name}, in the order {' < '.join(map(str, self.classes))}"
+        if self.model.logit_shape:
+            against = f", against {self.classes[0]}" * self.model.coupled
+            return f"Outcome {self.name}, with {len(self.classes)} classes{against}"
+        return f"Outcome {self.name}: the event is {self.classes[1]}, against {self.classes[0]}"
+
+
+def encode(name: str, column: pd.Series, model: Any, event: Any) -> tuple[Outcome, np.ndarray]:
+    column, given, model = _frames.plain(column), model, check_model(model)
+    is_factor, k = _frames.is_factor(column), getattr(model, "k", 2)
+    if not model.has_probabilities or not (model.has_classes or is_factor or event is not None):
+        if is_factor or event is not None:
+            raise TypeError(
+                f"{model} takes an outcome of numbers, with no `event`. Convert {name!r}."
+            )
+        return Outcome(name, model, None), column.to_numpy(float)
+    levels = [False, True] if column.dtype == bool else _frames.levels_of(column)
+    if not is_factor and column.dtype != bool:
+        if column.isin(range(k)).all():
+            levels = list(range(k))
+        elif k == 2 and event is None and column.between(0, 1).all():
+            return Outcome(name, model, None), column.to_numpy(float)
+    if given is None and is_factor and len(levels) > 2:
+        model, k = jl.Softmax(len(levels)), len(levels)
+    if len(levels) != k:
+        remedy = "Include rows of another."
+        if len(levels) > 1:
+            remedy = (
+                f"Pass `model=Softmax({len(levels)})`, `Ordinal({len(levels)})` or `Poisson()`, or "
+                f"make it binary, as in `{name} == {levels[-1]!r} ~ ...`."
+            )
+        raise ValueError(
+            f"The outcome {name!r} has {len(levels)} distinct values, such as {levels[:5]}, but "
+            f"{model} takes {k}. {remedy}"
+        )
+    if isinstance(model, jl.Ordinal) and column.dtype == object:
+        raise TypeError(
+            f"The outcome {name!r} is text, which has no order. Make it an ordered categorical."
+        )
+    if event is not None:
+        if k != 2 or event not in levels:
+            raise ValueError(
+                f"`event` is {event!r}. It picks one of two levels, and these are {levels[:10]}."
+            )
+        levels = sorted(levels, key=lambda level: level == event)
+    return Outcome(name, model, levels), pd.Index(levels).get_indexer(column)
