@@ -17,6 +17,8 @@ EXPERIMENTS = [
     "influence",
     "gene_selection",
     "forward_selection",
+    "layer_probes",
+    "few_shot",
     "coverage",
     "firth_bias",
 ]

@@ -155,6 +155,14 @@ def test_a_miss_earns_no_speed_up():
     assert "| - | - | 8x | MISS: 1 of 4 unsolved" in missed
 
 
+def test_a_peers_first_call_includes_its_set_up():
+    peers = [PeerTime("compiled", 2.0, "", set_up=3.0), PeerTime("lost", None, "miss")]
+    rows = {"row": Measurement((10, 2), 1, 0, 0.5, seconds=1.0, peers=peers)}
+    table = Report(quick=False, targets={"row": None}, rows=rows).to_markdown()
+    assert "| compiled | 2.00 s | 5.00 s |" in table
+    assert "| lost | - | - | miss |" in table
+
+
 def test_the_cross_validating_estimator_counts_as_scikit_learn():
     peers = [PeerTime("LogisticRegressionCV 1.9.1", 7.0, "")]
     rows = {"cv": Measurement((10, 2), 4, 0, 0.5, seconds=1.0, peers=peers)}
@@ -189,6 +197,7 @@ def test_a_row_runs_end_to_end(tmp_path, capsys, monkeypatch):
     assert row["worst_excess"] <= 1
     scikit_learn, glum = row["peers"]
     assert "tol=" in scikit_learn["detail"]
+    assert scikit_learn["set_up"] > 0
     assert glum["detail"].startswith("not run")
     assert list(report["skipped"]) == ["flights"]
     printed = capsys.readouterr().out

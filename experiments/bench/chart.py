@@ -18,7 +18,7 @@ from experiments.common import new_figure
 
 # These time a fresh process, or hold jaxlogit against itself.
 NOT_SPEED_UPS = {
-    *("startup", "many-shapes", "grid-search", "six-models"),
+    *("startup", "many-shapes", "grid-search", "six-models", "six-formulas"),
     *("study-vmap", "study-jit", "study-grad", "study-jit-grad", "table-growth", "table-stream"),
 }
 
@@ -44,6 +44,8 @@ TITLES = {
     "per-variable": "Wald tests, {lanes:,} fits",
     "wide-path": "L1 path, generated",
     "leukemia-path": "L1 path, leukemia",
+    "group-path": "group lasso path",
+    "matched": "conditional logit",
     "text": "generated text, sparse",
     "reuters_r8": "Reuters R8, sparse softmax",
 }

@@ -10,7 +10,7 @@ from unittest.mock import patch
 import jax
 
 from jaxlogit._src.design.design import Design
-from jaxlogit._src.optimum import shortcut
+from jaxlogit._src.optimum import exact_faces, shortcut
 from jaxlogit._src.problem.objective import Objective
 
 
@@ -23,6 +23,10 @@ READERS: list[tuple[type, str, Callable[[Any], int | None]]] = [
     *((Design, name, _cells) for name in ("sweep", "times", "moments", "gram", "squared_lengths")),
     (Objective, "evaluate", lambda objective: _cells(objective.design)),
     (shortcut._Table, "newton_system", lambda _: None),
+    *(
+        (exact_faces._Lasso, name, lambda lasso: lasso.columns.size)
+        for name in ("rows_at", "gradient")
+    ),
 ]
 
 
@@ -39,7 +43,7 @@ def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
     ) -> Callable[..., Any]:
         def counted(owner: Any, *arguments: Any) -> Any:
             nonlocal depth
-            size = read(owner) or shape[0] * shape[1]
+            size = shape[0] * shape[1] if (part := read(owner)) is None else part
             if not depth:
                 jax.debug.callback(lambda: cells.append(size))
             depth += 1

@@ -25,6 +25,7 @@ class Lane:
     l2: float = 0.0
     l1: float = 0.0
     weights: np.ndarray | None = None
+    group_size: int = 1  # above 1, `l1` is a group lasso's strength, on runs of so many columns
 
     def objective(self, X: np.ndarray, coef: np.ndarray, intercept: np.ndarray) -> float:
         coef = np.asarray(coef, np.float64)
@@ -33,7 +34,8 @@ class Lane:
             rows = np.logaddexp(0.0, z) - self.y * z
         else:
             rows = logsumexp(z, axis=1) - z[np.arange(len(z)), self.y]
-        penalty = self.l2 * np.sum(coef**2) / 2 + self.l1 * np.sum(np.abs(coef))
+        norms = np.linalg.norm(coef.reshape(-1, self.group_size), axis=1)
+        penalty = self.l2 * np.sum(coef**2) / 2 + self.l1 * self.group_size**0.5 * norms.sum()
         return float(np.average(rows, weights=self.weights) + penalty)
 
 

@@ -43,6 +43,11 @@ class PeerTime:
     seconds: float | None
     detail: str
     solved: bool = True  # if not, a time is for the record only
+    set_up: float = 0.0  # the seconds before its first fit, in which it compiles if it must
+
+    @property
+    def first_call(self) -> float | None:
+        return None if self.seconds is None else self.set_up + self.seconds
 
 
 def fastest(peers: Iterable[PeerTime]) -> PeerTime | None:

@@ -28,6 +28,7 @@ COLUMNS = (
     *("fastest peer", "peer's time", "speed-up", "speed-up from NumPy", "over scikit-learn"),
     *("target", "verdict"),
 )
+PEER_COLUMNS = ("row", "peer", "warm", "first call", "best configuration")
 BASELINE_COLUMNS = (
     "row",
     *("first call less warm", "baseline's", "ratio", "at most", "verdict"),
@@ -61,7 +62,7 @@ class Report:
 
     def to_markdown(self) -> str:
         peers = [
-            (name, peer.name, _duration(peer.seconds), peer.detail)
+            (name, peer.name, *map(_duration, (peer.seconds, peer.first_call)), peer.detail)
             for name, row in self.rows.items()
             for peer in row.peers
         ]
@@ -77,7 +78,7 @@ class Report:
         sections = [
             "Quick run: the sizes are reduced, so the targets do not apply." if self.quick else "",
             _table(COLUMNS, map(self._cells, self.rows)) if self.rows else "",
-            _table(("row", "peer", "time", "best configuration"), peers) if peers else "",
+            _table(PEER_COLUMNS, peers) if peers else "",
             _table(("row", "figure", "value", "at most", "verdict"), limits) if limits else "",
             _table(BASELINE_COLUMNS, versus) if versus else "",
             "\n".join(f"- {name}: skipped, {reason}" for name, reason in self.skipped.items()),

@@ -10,10 +10,11 @@ from typing import Any
 
 import jax
 
-from experiments.bench import probe, tasks, workloads
+from experiments.bench import groups, probe, tasks, workloads
 from experiments.bench.baseline import Recipe
 from experiments.bench.grid_search import measure_grid_search
 from experiments.bench.many_shapes import measure_many_shapes
+from experiments.bench.matched import measure_matched
 from experiments.bench.measure import measure
 from experiments.bench.peers import OPTAX, TORCH
 from experiments.bench.per_variable import measure_per_variable, per_variable_call
@@ -118,6 +119,7 @@ ROWS = {
     "many-shapes": Row(1 / 2, measure_many_shapes),
     "grid-search": Row(1, measure_grid_search),
     "six-models": Row(None, measure_six_models),
+    "six-formulas": Row(1 / 1.5, partial(measure_six_models, by_formula=True)),
     "study-cv": timed(25, generated(workloads.study), tasks.cross_validation, n_folds=5),
     "study-vmap": timed(1 / 6, generated(workloads.study), tasks.penalty_vmap, transformed=True),
     "study-jit": under_transformation(tasks.jitted),
@@ -134,6 +136,10 @@ ROWS = {
     ),
     "wide-path": timed(1, generated(workloads.wide), tasks.l1_path),
     "leukemia-path": timed(1, stored("leukemia"), tasks.l1_path),
+    "group-path": replace(
+        timed(None, generated(workloads.wide, n=1_000, d=500), groups.task), recipe=None
+    ),
+    "matched": Row(5, measure_matched),
     "text": timed(2, generated(workloads.text), tasks.sparse, l2=1e-5),
     "reuters_r8": timed(2, stored("reuters_r8"), tasks.sparse, l2=1e-5),
     # With no recipe, since a baseline may have no such design.

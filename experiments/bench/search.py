@@ -27,7 +27,7 @@ from experiments.bench import fresh
 from experiments.bench.peers import BACKEND_VARIABLE, Peer
 from experiments.bench.problem import Answer, Judge, Problem
 from experiments.bench.records import PeerTime
-from experiments.bench.timing import best_time
+from experiments.bench.timing import best_time, time_once
 
 TOLERANCES = [10 ** (-halves / 2) for halves in range(2, 29)]  # a ladder, loosest rung first
 FIRST_RUNG = TOLERANCES.index(1e-3)
@@ -59,6 +59,7 @@ class Trial(NamedTuple):
     seconds: float
     rung: int
     configuration: Configuration
+    set_up: float
 
 
 def tune(job: Job, python: Path, backend: str) -> PeerTime:
@@ -116,8 +117,9 @@ class Search:
     def run(self) -> PeerTime:
         peer = self.job.peer
         counts = thread_counts() if peer.tunes_threads else thread_counts()[:1]
+        warm_up = 0.0
         if hasattr(self.module, "warm_up"):
-            self.module.warm_up(self.job.problem)
+            warm_up = time_once(partial(self.module.warm_up, self.job.problem))[0]
         for solver in self.module.solvers(self.job.problem):
             rung = FIRST_RUNG
             for dtype, threads in itertools.product(self.module.DTYPES, counts):
@@ -140,7 +142,8 @@ class Search:
         solver, dtype, threads = best.configuration
         details = [solver, dtype, f"tol={TOLERANCES[best.rung]:.0e}"]
         details += [f"threads={threads}"] if peer.tunes_threads else []
-        return PeerTime(name, best.seconds, ", ".join(details + notes))
+        detail = ", ".join(details + notes)
+        return PeerTime(name, best.seconds, detail, set_up=warm_up + best.set_up)
 
     def _explore(self, fit: Fit, rung: int) -> Solves:
         def attempt(tol: float) -> tuple[float, float]:
@@ -163,9 +166,10 @@ class Search:
         def child() -> None:
             solver, dtype, threads = configuration
             with threadpool_limits(threads):
-                fit = self.module.prepare(self.problems[dtype], solver, threads)
+                prepare = partial(self.module.prepare, self.problems[dtype], solver, threads)
+                set_up, fit = time_once(prepare)
                 for found in work(partial(_within, self.limit, fit), rung):
-                    queue.put(Trial(*found, configuration))
+                    queue.put(Trial(*found, configuration, set_up))
 
         context = multiprocessing.get_context("fork")
         queue = context.SimpleQueue()

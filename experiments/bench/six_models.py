@@ -15,7 +15,7 @@ from experiments.bench.wald_judge import WaldJudge
 MODELS, QUICK_MODELS = 6, 2
 
 
-def measure_six_models(settings: Settings) -> Measurement:
+def measure_six_models(settings: Settings, by_formula: bool = False) -> Measurement:
     X, y = workloads.clinic()
     count = QUICK_MODELS if settings.quick else MODELS
     # Each drops one more column, as in a backward elimination.
@@ -25,7 +25,8 @@ def measure_six_models(settings: Settings) -> Measurement:
     def race(contender: Callable[..., Any]) -> Outcome:
         return best_of(partial(whole_process, partial(contender, data), judge.tables), settings)
 
-    ours, peers = race(wald.with_jaxlogit), []
+    ours, peers = race(wald.with_jaxlogit_formulas if by_formula else wald.with_jaxlogit), []
     if settings.peers:
-        peers.append(race(wald.with_statsmodels).as_peer(versioned("statsmodels"), "fresh process"))
+        theirs = race(wald.with_statsmodels_formulas if by_formula else wald.with_statsmodels)
+        peers.append(theirs.as_peer(versioned("statsmodels"), "fresh process"))
     return ours.as_row(X.shape, peers=peers)

@@ -1,9 +1,10 @@
 """The libraries that jaxlogit is timed against, one module each.
 
 A module defines `solvers(problem)`, the names of those that apply, likeliest winner first;
-`DTYPES`; and `prepare(problem, solver, threads)`, which does the untimed set-up and returns the
-timed function from a tolerance to an `Answer`. It may define `warm_up(problem)`, for compilation
-that every configuration can share: that runs once, untimed, before the search forks.
+`DTYPES`; and `prepare(problem, solver, threads)`, which does the set-up and returns the
+function from a tolerance to an `Answer`. It may define `warm_up(problem)`, for compilation that
+every configuration can share, which runs before the search forks. Those two count in a peer's
+first call, and not in its warm time.
 """
 
 from __future__ import annotations
@@ -35,5 +36,6 @@ TORCH = Peer("PyTorch", "torch_loop", "torch", tunes_threads=False, on_device=Tr
 GLUM = Peer("glum", "glum_loop", "glum", isolated=True)
 GLUM_PATH = Peer("glum", "glum_path", "glum", isolated=True)
 SKGLM = Peer("skglm", "skglm_loop", "skglm", isolated=True)
+SKGLM_GROUPS = Peer("skglm", "skglm_groups", "skglm", isolated=True)
 GLMNET = Peer("glmnet", "glmnet_path", "python-glmnet", isolated=True, tunes_threads=False)
 ADELIE = Peer("adelie", "adelie_path", "adelie", isolated=True)

@@ -1,4 +1,4 @@
-"""adelie's solver along an L1 path."""
+"""adelie's solver along a path of the lasso or the group lasso."""
 
 from __future__ import annotations
 
@@ -26,6 +26,7 @@ def prepare(problem: Problem, solver: str, threads: int) -> Callable[[float], An
         state = adelie.grpnet(
             X,
             adelie.glm.binomial(y),
+            groups=np.arange(0, X.shape[1], problem.lanes[0].group_size),
             lmda_path=grid,
             tol=tol,
             irls_tol=float(solver.removeprefix("irls_tol=")),
