@@ -6,7 +6,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-core fuzz lint bench experiments install peers
+.PHONY: demo test test-core fuzz lint docs bench experiments install peers
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -30,6 +30,9 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+docs: install
+	$(BIN)/mkdocs build --strict
+
 # On a GPU, first: $(BIN)/pip install --editable ".[cuda]" torch
 bench: install
 	$(BIN)/python -m experiments.bench --peers-python $(PEERS_VENV)/bin/python $(ARGS)
@@ -41,7 +44,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[test,lint,experiments]"
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint,docs,experiments]"
 	touch $@
 
 # Optional, for `make bench`: glmnet and adelie need Python 3.11 and a NumPy that JAX refuses.

@@ -1,0 +1,61 @@
+site_name: jaxlogit
+site_description: Logistic regression as pure JAX functions
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+nav:
+  - index.md
+  - Tutorials:
+      - tutorials/probe.md
+      - tutorials/study.md
+      - tutorials/gradients.md
+  - Guide:
+      - api.md
+      - sharp-edges.md
+      - solvers.md
+      - sweeps.md
+      - inference.md
+      - formulas.md
+      - models.md
+      - extending.md
+      - data.md
+      - scale.md
+      - metrics-and-plots.md
+      - migrating.md
+  - reference.md
+  - Background:
+      - benchmarks.md
+      - derivation.md
+      - gallery.md
+      - architecture.md
+
+validation:
+  anchors: warn
+  omitted_files: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            # Keywords that several functions share are described once.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            docstring_section_style: list # a table would call each such group required
+            extensions: [docs/fence_examples.py]
+            heading_level: 2
+            separate_signature: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+
+exclude_docs: "*.py\n__pycache__"
