@@ -69,6 +69,18 @@ def rows(axis_type, model_name):
     assert_solved(compiled(*placed), X, y, l2=L2, offset=offset, weights=weights)
 
 
+def weights_by_class(axis_type):
+    """Each class gets the binary fit with its own column of weights."""
+    X, y, _ = problem(jl.OneVsAll(3))
+    weights = np.random.default_rng(1).uniform(0, 2, (ROWS, 3))
+    *placed, placed_weights = jl.shard_rows(mesh_of(axis_type), X, y, weights=weights)
+    found = jax.device_get(jl.fit(*placed, model=jl.OneVsAll(3), weights=placed_weights))
+    assert found.converged
+    for label in range(3):
+        best = reference.optimum(X, y == label, weights=weights[:, label])
+        np.testing.assert_allclose(found.params.coef[:, label], best.coef, atol=1e-3)
+
+
 def assert_errors(table, X, y):
     """Those of the inverse information at the reference's optimum."""
     best, A = reference.optimum(X, y), np.c_[np.ones(len(y)), X.astype(float)]

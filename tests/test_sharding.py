@@ -50,6 +50,7 @@ def test_sharded_rows_give_the_optimum_and_are_never_gathered():
         ["rows", "Auto", "Binary"],
         ["rows", "Explicit", "Softmax"],
         ["rows", "Auto", "OneVsAll"],
+        ["weights_by_class", "Auto"],
         ["under_x64", "rows", "Explicit", "Linear"],
     ]
     run_checks(4, checks)

@@ -57,7 +57,7 @@ def shard_rows(
     exact = {}
     for name, value in given.items():
         array = conversion.numeric(value, name)
-        row = array.shape[1:] if name != "weights" else ()
+        row = () if name == "weights" and array.shape[1:] == (1,) else array.shape[1:]
         exact[name] = conversion.exact_per_row(array, name, n, row)
     _check_rounding(*list(exact.values())[:-1])
     arrays = [X, *(conversion.floating(array, name) for name, array in exact.items())]
