@@ -134,6 +134,23 @@ def test_missing_values_drop_rows_from_every_input():
     ]
 
 
+def test_rows_of_weight_zero_may_hold_anything_and_set_no_scale():
+    clean = DATA.assign(w=1.0 + DATA.wave % 3)
+    junk = clean[:3].assign(w=0.0, age=[-1, np.inf, 1e9], educ=0, affair=7, faith="unasked")
+    data, text = pd.concat([junk, clean]), "affair ~ np.log(age) + scale(yrs_married) + faith"
+    options = {"offset": "np.log(educ)", "clusters": "wave"}
+    expected = formula.infer(text, clean, weights="w", **options)
+    for weights in ("w", "np.abs(w)", data.w.to_numpy()):
+        model = formula.infer(text, data, weights=weights, **options)
+        assert model.n_dropped == 0
+        assert f"3 of {len(data)} rows dropped for a weight of 0" in repr(model)
+        pd.testing.assert_frame_equal(model.to_frame(), expected.to_frame())
+    fits = [formula.fit(text, rows, weights="w", l2=0.01).to_frame() for rows in (data, clean)]
+    pd.testing.assert_frame_equal(*fits)
+    with pytest.raises(ValueError, match="weights"):
+        formula.infer(text, clean.assign(w=0), weights="w")
+
+
 def test_predictions_use_the_training_knots_scales_and_levels():
     cutoff = 12
     for fit in (formula.infer, formula.fit):
@@ -261,6 +278,42 @@ def test_products_of_large_integers_do_not_wrap():
     assert years.names == ("intercept", "C(year)[T.2001]")
 
 
+@pytest.mark.parametrize(
+    ("right", "offset"),
+    [
+        ("I(small**12)", None),
+        ("I(2**small)", None),
+        ("np.power(small, 12)", None),
+        ("stamp:small", None),
+        ("small", "np.log(large * large)"),
+    ],
+)
+def test_integers_give_what_floats_give(right, offset):
+    small = (2 * DATA.age).astype(int)
+    data = DATA.assign(small=small, large=10**9 * small, stamp=10**17 * small)
+    floats = data.astype(dict.fromkeys(["small", "large", "stamp"], float))
+    options = {"offset": offset} if offset else {}
+    model, other = (formula.infer(f"affair ~ {right}", rows, **options) for rows in (data, floats))
+    assert_allclose(model.z, other.z, rtol=1e-6)
+    assert_allclose(model.predict(data[::50]), other.predict(floats[::50]), rtol=1e-6)
+
+
+def test_new_rows_may_hold_larger_integers_than_the_fit_saw():
+    model = formula.infer("affair ~ I(years * years)", DATA.assign(years=DATA.age.astype(int)))
+    new = pd.DataFrame({"years": [4 * 10**9]})  # whose square wraps to a negative number
+    assert model.coef[1] > 0 and model.predict(new)["mean"].item() == 1
+
+
+def test_integers_that_floats_would_round_are_subtracted_exactly_and_never_multiplied():
+    years = DATA.age.astype(int)
+    data = DATA.assign(years=years, stamp=2**60 + years)
+    model = formula.infer(f"affair ~ I(stamp - {2**60})", data)
+    assert_allclose(model.coef, peer("affair ~ years", data).params, rtol=1e-6)
+    for right in ("I(stamp * years)", "I(stamp**2)"):
+        with pytest.raises(ValueError, match=r"'stamp' has integers past 2\*\*53"):
+            formula.infer(f"affair ~ {right}", data)
+
+
 def test_an_effect_goes_through_the_offset():
     model = formula.infer("children ~ age", DATA, model=jl.Poisson(), offset="np.log(age)")
     expected = (model.predict(DATA)["mean"] * (model.coef[1] + 1 / DATA.age)).mean()
@@ -277,8 +330,11 @@ def test_two_formulas_are_compared_by_their_likelihood_ratio():
 def test_what_a_formula_would_leave_out_unnoticed_is_refused():
     with pytest.raises(ValueError, match="column 0, whose name is no text"):
         formula.infer("affair ~ .", DATA[["affair", "age"]].rename(columns={"age": 0}))
-    with pytest.raises(ValueError, match="does not reach a `Penalty`"):
-        formula.fit("affair ~ age + faith", DATA, group_lasso=0.1, penalty_factor={"age": 0})
+    for idle in ({}, {"l2": 0}):
+        with pytest.raises(ValueError, match="does not reach a `Penalty`"):
+            formula.fit(
+                "affair ~ age + faith", DATA, group_lasso=0.1, penalty_factor={"age": 0}, **idle
+            )
 
 
 def test_a_date_needs_a_unit():

@@ -95,6 +95,7 @@ class Encoding:
         frame = pd.DataFrame(
             {name: self._as_in_fit(frame[name]).array for name in self.dtypes}, frame.index
         )
+        frame = _frames.without_overflow(frame, self.spec.formula, self.dtypes.keys() - self.levels)
         return self._joined(_materialize(self.for_new_rows, frame, self.context), frame)
 
     def _as_in_fit(self, column: pd.Series) -> pd.Series:

@@ -112,11 +112,11 @@ def _penalized(study: Study, group_lasso: Any, grid: bool = False) -> dict[str, 
             values = _by_column(name, options[name], default, terms)
             options[name] = values[None] if grid and name != "penalty_factor" else values
     if not grid and (factor := options.pop("penalty_factor", None)) is not None:
-        if not options.keys() & {"l2", "l1"}:
+        given = options.keys() & {"l2", "l1"}
+        has_other = group_lasso is not None or options.get("penalty") is not None
+        if not given or (has_other and not any(np.any(options[name]) for name in given)):
             raise ValueError(FACTOR_IS_IDLE)
-        options |= {
-            name: options[name] * np.asarray(factor) for name in ("l2", "l1") if name in options
-        }
+        options |= {name: options[name] * np.asarray(factor) for name in given}
     if group_lasso is not None:
         if options.get("penalty") is not None:
             raise ValueError("`group_lasso` is a `penalty`. Pass one of the two.")

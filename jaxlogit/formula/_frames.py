@@ -18,6 +18,8 @@ from formulaic.utils.layered_mapping import LayeredMapping
 from formulaic.utils.stateful_transforms import stateful_eval
 
 TIME_REMEDY = "A time has no unit: make a column of numbers, as by `.dt.year` or `.dt.days`."
+_POWER = re.compile(r"\*\*|\b(?:pow|power|poly)\(")
+_GROWTH = re.compile(rf"[*+]|\b(?:square|multiply|add|(?:cum)?(?:sum|prod))\(|{_POWER.pattern}")
 
 
 def column_names(data: Any) -> list[Any]:
@@ -64,22 +66,38 @@ def plain(column: pd.Series) -> pd.Series:
         return column.cat.remove_unused_categories()
     holds = pd.api.types.infer_dtype(column)
     # Narrow integers would wrap in a product or a power.
-    widest = {"boolean": bool, "integer": np.int64, "string": object}
+    is_past_int64 = holds == "integer" and len(column) and column.max() >= 2**63
+    widest = {"boolean": bool, "integer": np.uint64 if is_past_int64 else int, "string": object}
     is_real = holds in ("floating", "decimal", "mixed-integer-float")
     return column.astype(float if is_real else widest.get(holds, column.dtype))
 
 
-def without_overflow(frame: pd.DataFrame, formula: Any, names: list[str]) -> pd.DataFrame:
-    """With floats for large integers, whose products could wrap; but not those that are levels."""
-    factors = {factor.expr for term in formula for factor in term.factors}
-    as_levels = {name for text in factors if text.startswith("C(") for name in names_in(text)}
-    large = [
-        name
-        for name in set(names) - as_levels
-        # Below the first, a ninth power fits. Past the second, floats would merge values.
-        if frame[name].dtype.kind == "i" and 2**7 <= frame[name].abs().max() <= 2**53
-    ]
-    return frame.astype(dict.fromkeys(large, float)) if large else frame
+def without_overflow(frame: pd.DataFrame, formula: Any, names: Collection[str]) -> pd.DataFrame:
+    """With floats for integers that could wrap. The rest may be levels, indices or bits."""
+    integers = [name for name in names if frame[name].dtype.kind in "iu"]
+    floats = [name for name in integers if _may_wrap(frame[name], formula)]
+    return frame.astype(dict.fromkeys(floats, float)) if floats else frame
+
+
+def _may_wrap(column: pd.Series, formula: Any) -> bool:
+    computed, is_multiplied = [], False
+    for term in formula:
+        for factor in term.factors:
+            is_python = factor.eval_method is Factor.EvalMethod.PYTHON
+            if column.name in (names_in(factor.expr) if is_python else [factor.expr]):
+                computed += [factor.expr] * is_python
+                is_multiplied |= len(term.factors) > 1
+    if any(text.startswith("C(") for text in computed):
+        return False
+    text, largest = " ".join(computed), max(int(column.max()), -int(column.min()))
+    if largest <= 2**53 or not computed:  # past it, floats would merge values
+        return largest >= 2**7 or bool(_POWER.search(text))  # below it, nine factors fit
+    if is_multiplied or _GROWTH.search(text):
+        raise ValueError(
+            f"Column {column.name!r} has integers past 2**53, which may wrap in a sum or product, "
+            "and are rounded as floats. Subtract an origin, or convert it with `astype(float)`."
+        )
+    return False
 
 
 def is_factor(column: pd.Series) -> bool:
@@ -144,6 +162,14 @@ def evaluate(text: str, frame: pd.DataFrame, context: Mapping[str, Any]) -> pd.S
     if text in frame.columns:
         return frame[text]
     return pd.Series(value_of(text, frame, context), frame.index)
+
+
+def quantity(text: str, frame: pd.DataFrame, context: Mapping[str, Any]) -> pd.Series:
+    """As `evaluate`, for an amount. An identifier must not be rounded, and may as well wrap."""
+    if text not in frame.columns and _GROWTH.search(text):
+        read = expression_variables(text, frame.columns, context)
+        frame = without_overflow(frame, Formula(f"{{{text}}}"), read)
+    return evaluate(text, frame, context)
 
 
 def value_of(expression: str, frame: pd.DataFrame, context: Mapping[str, Any]) -> Any:

@@ -116,7 +116,7 @@ class FormulaInference(FormulaModel):
         def means(frame: pd.DataFrame) -> Means:
             offset = self._study.options.get("offset")
             if source is not None:  # it may read the variable too
-                offset = _frames.evaluate(source, frame, encoding.context)
+                offset = _frames.quantity(source, frame, encoding.context)
             return self._means(encoding.matrix(frame), offset)
 
         names, effects, gradients = _effects.by_variable(self._study, means, self._is_estimable)

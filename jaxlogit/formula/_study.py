@@ -32,10 +32,14 @@ class Recipe:
     """Of the offset and the strata, if any: the expression, or None if new rows need their own."""
     n_rows: int
     n_dropped: int
+    n_weightless: int
 
     def notes(self) -> tuple[str, ...]:
-        dropped = f"{self.n_dropped:,} of {self.n_rows:,} rows dropped for a missing value"
-        return self.formula, self.outcome.describe(), *[dropped] * bool(self.n_dropped)
+        counts = {"a missing value": self.n_dropped, "a weight of 0": self.n_weightless}
+        dropped = [
+            f"{n:,} of {self.n_rows:,} rows dropped for {why}" for why, n in counts.items() if n
+        ]
+        return self.formula, self.outcome.describe(), *dropped
 
     def new_rows(
         self, data: Any, offset: Any, strata: Any
@@ -103,7 +107,8 @@ class Study:
         }
         if sources.get("offset"):
             sources["offset"] = _for_new_rows(sources["offset"], by_row["offset"], frame, context)
-        recipe = Recipe(formula, encoding, outcome, sources, len(data), int((~complete).sum()))
+        dropped = int((~complete).sum()), int(complete.sum()) - len(frame)
+        recipe = Recipe(formula, encoding, outcome, sources, len(data), *dropped)
         fixed = {"model": outcome.model, "fit_intercept": encoding.has_intercept}
         if isinstance(options.get("class_weight"), Mapping):
             fixed["class_weight"] = outcome.class_factors(options["class_weight"])
@@ -116,7 +121,7 @@ def _for_new_rows(
     """An expression that gives these `values` row by row, if there is one."""
     text = with_fixed_statistics(text, frame, context)
     read = _frames.expression_variables(text, frame.columns, context)
-    apply = partial(_frames.evaluate, text, context=context)
+    apply = partial(_frames.quantity, text, context=context)
     return None if text not in frame and reads_other_rows(apply, frame, read, values) else text
 
 
@@ -178,7 +183,10 @@ def _needed(context: Mapping[str, Any], text: str, columns: list[Any], n: int) -
 def complete_rows(
     data: Any, variables: list[str], given: dict[str, Any], context: Mapping[str, Any]
 ) -> tuple[np.ndarray, pd.DataFrame, dict[str, Any]]:
-    """Which rows lack nothing; and those rows of `variables`, and of each array or expression."""
+    """Which rows lack nothing; and those rows of `variables`, and of each array or expression.
+
+    The last two leave out rows of weight 0, which may hold anything and set no level or scale.
+    """
     columns = _frames.column_names(data)
     texts = {name: text for name, text in given.items() if isinstance(text, str)}
     read = [
@@ -194,17 +202,27 @@ def complete_rows(
                 f"`{name}` has {len(values)} values, but `data` has {len(frame)} rows."
             )
         complete = complete & values.notna().to_numpy()
-    frame = frame[complete]
+    frame, by_row = _only(complete, frame, arrays)
+    if "weights" in texts:
+        by_row["weights"] = _frames.quantity(texts.pop("weights"), frame, context)
+    # If all are 0, the fit says so.
+    if "weights" in by_row and 0 < (counts := by_row["weights"].to_numpy() != 0).sum() < len(frame):
+        frame, by_row = _only(counts, frame, by_row)
+    for name, text in texts.items():
+        evaluate = _frames.quantity if name in ("outcome", "offset") else _frames.evaluate
+        by_row[name] = evaluate(text, frame, context)
+    return complete, frame, by_row
+
+
+def _only(
+    rows: np.ndarray, frame: pd.DataFrame, by_row: dict[str, Any]
+) -> tuple[pd.DataFrame, dict[str, Any]]:
+    frame = frame[rows]
     frame = pd.DataFrame({name: _frames.plain(frame[name]).array for name in frame}, frame.index)
     frame = frame.astype(
         {name: object for name in frame if pd.api.types.is_string_dtype(frame[name].dtype)}
     )
-    by_row = {name: _frames.plain(values[complete]) for name, values in arrays.items()}
-    return (
-        complete,
-        frame,
-        by_row | {name: _frames.evaluate(text, frame, context) for name, text in texts.items()},
-    )
+    return frame, {name: _frames.plain(values[rows]) for name, values in by_row.items()}
 
 
 def checked(X: Any, frame: pd.DataFrame) -> Any:
