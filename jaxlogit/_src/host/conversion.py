@@ -70,26 +70,27 @@ def matrix(X: Any, *, features: int | None = None, weights: Any = None) -> Any:
         if features is None:
             rounding.check_dense(X.dense, column_names(X))
         return FactorTable(floating(X.dense, "X"), X.codes, X.levels, X.columns, X.index)
-    given = exact_matrix(X, features, _drops_rows(weights))
+    dropping = _if_dropping(weights)
+    given = exact_matrix(X, features, dropping is not None)
     if is_sparse(given):
         return sparse_matrix(given, to_be_fitted=features is None)
-    if features is None:
-        rounding.check_dense(_counted(given, weights), column_names(X))
+    if features is None and rounding.is_rounded(given):  # else picking rows would copy X in vain
+        rounding.check_dense(_counted(given, dropping), column_names(X))
     return frames.keep_labels(given if is_half(given) else floating(given, "X"), X)
 
 
-def _drops_rows(weights: Any) -> bool:
-    """Whether it may. A JAX array is not read, which would wait for its device."""
+def _if_dropping(weights: Any) -> Any:
+    """As an array if any may be 0, or None. A JAX array is not read, which would wait for it."""
     if weights is None or isinstance(weights := numeric(weights, "weights"), jax.Array):
-        return weights is not None
-    return not weights.all()
+        return weights
+    return None if weights.all() else weights
 
 
-def _counted(rows: Any, weights: Any) -> Any:
+def _counted(rows: Any, dropping: Any) -> Any:
     """Of a host array, the rows of positive weight, as far as those are known."""
-    if not (isinstance(rows, np.ndarray) and _drops_rows(weights) and is_readable(weights)):
+    if not (isinstance(rows, np.ndarray) and dropping is not None and is_readable(dropping)):
         return rows
-    counts = np.asarray(numeric(weights, "weights")) != 0
+    counts = np.asarray(dropping) != 0
     return rows[by_row(counts)] if counts.ndim in (1, 2) and len(counts) == len(rows) else rows
 
 
@@ -192,8 +193,8 @@ def gather(
 
     Names are checked against those of `params`.
     """
-    (n, d), classes, may_miss = X.shape, model.logit_shape, _drops_rows(weights)
-    own = classes if model.per_class else ()
+    (n, d), classes, dropping = X.shape, model.logit_shape, _if_dropping(weights)
+    own, may_miss = classes if model.per_class else (), dropping is not None
     if n == 0:
         raise ValueError("`X` has no rows: there is nothing to fit or score.")
     frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
@@ -217,7 +218,7 @@ def gather(
     y = exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=may_miss)
     if offset is not None:
         offset = exact_per_row(offset, "offset", n, classes, may_miss=may_miss)
-    rounding.check_rows(model, _counted(y, weights), _counted(offset, weights))
+    rounding.check_rows(model, _counted(y, dropping), _counted(offset, dropping))
     return Inputs(
         frames.drop_labels(X),
         floating(y, "y"),

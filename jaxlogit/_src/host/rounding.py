@@ -26,7 +26,7 @@ def _can_judge(given: Any) -> bool:
     return given.size > 0 and (isinstance(given, np.ndarray) or len(given.devices()) == 1)
 
 
-def _is_rounded(given: Any) -> bool:
+def is_rounded(given: Any) -> bool:
     return _can_judge(given) and given.dtype.itemsize > (2 if given.dtype.kind in "iu" else 4)
 
 
@@ -59,7 +59,7 @@ def _warn_if_lost(subject: str, values: np.ndarray, error: float, remedy: str) -
 
 
 def check_dense(given: Any, names: list[str] | None) -> None:
-    if not _is_rounded(given):
+    if not is_rounded(given):
         return
     given = _read(given)
     sample = _sample(given)
@@ -74,7 +74,7 @@ def check_dense(given: Any, names: list[str] | None) -> None:
 
 def check_sparse(X: Any) -> None:
     """A CSR's columns, by their values other than zero, since a zero often stands for no value."""
-    if not _is_rounded(X.data):
+    if not is_rounded(X.data):
         return
     rows = pilot_rows(X.shape[0])
     # Past 2**24 float32 skips whole numbers, so a column that the sample misses is worth finding.
@@ -118,7 +118,7 @@ def check_outcome(y: Any, offset: Any = None) -> None:
 
 def check_logits(offset: Any, name: str = "offset") -> None:
     """The offset of a classifier."""
-    if not _is_rounded(offset):
+    if not is_rounded(offset):
         return
     sample = _sample(offset)
     with np.errstate(all="ignore"):
