@@ -14,12 +14,12 @@ from jax import Array
 from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients, forcing
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution.control import select, while_loop
+from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.penalties import Face
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
-from jaxlogit._src.solvers.line_search import falls_enough
+from jaxlogit._src.solvers.line_search import Trials, best_trial, falls_enough
 
 _MAX_CYCLES = 10
 _MAX_INNER_STEPS = 100
@@ -34,18 +34,6 @@ class _Model(NamedTuple):
     theta: Array
     gradient: Array
     open: Array
-
-
-class _Trials(NamedTuple):
-    best: Any
-    length: Array
-    count: Any
-    goes_on: Any
-
-
-def _repeat(trial: Any, first: Any, wanted: Any) -> Any:
-    start = _Trials(first, xp.real(1), np.int32(0), wanted)
-    return while_loop(lambda trials: trials.goes_on, trial, start).best
 
 
 @dataclass(frozen=True)
@@ -74,7 +62,7 @@ def _minimize_model(
     size = xp.inner(start.gradient, preconditioner.within(face.open).solve(start.gradient))
     enough = forcing(size)
 
-    def cycle(cycles: _Trials) -> _Trials:
+    def cycle(cycles: Trials) -> Trials:
         model = cycles.best
 
         def unfinished(progress: Progress) -> Array:
@@ -92,9 +80,9 @@ def _minimize_model(
         newton = newton._replace(solution=newton.solution + onward)
         after, count = _projected_search(hessian, model, face, newton), cycles.count + 1
         closed_some = (after.open != model.open).any()
-        return _Trials(after, cycles.length, count, closed_some & (count < _MAX_CYCLES))
+        return Trials(after, cycles.length, count, closed_some & (count < _MAX_CYCLES))
 
-    return _repeat(cycle, start, np.True_).theta
+    return best_trial(cycle, start).theta
 
 
 def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Progress) -> _Model:
@@ -108,7 +96,7 @@ def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Prog
         stopped = room <= length
         return xp.where(stopped, side, model.theta + length * direction), model.open & ~stopped
 
-    def trial(trials: _Trials) -> _Trials:
+    def trial(trials: Trials) -> Trials:
         theta, still_open = at(trials.length)
         move = theta - model.theta
         change, slope = hessian(move), xp.inner(model.gradient, move)
@@ -117,19 +105,19 @@ def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Prog
         best = select(lower, _Model(theta, model.gradient + change, still_open), trials.best)
         # Any shorter, and the straight step to the first side does as well.
         goes_on = ~lower & (trials.length > xp.maximum(3 * first_side, 0.01))
-        return _Trials(best, trials.length / 3, trials.count, goes_on)
+        return Trials(best, trials.length / 3, trials.count, goes_on)
 
     # Up to the first side the path is straight, and needs no product.
     theta, still_open = at(first_side)
     straight = _Model(theta, model.gradient + first_side * newton.image, still_open)
-    return _repeat(trial, straight, first_side < 1)
+    return best_trial(trial, straight, first_side < 1)
 
 
 def _backtrack(objective: Objective, point: Point, face: Face, target: Array) -> Point:
     direction = target - point.theta
     first_slope = xp.inner(point.gradient + face.slope, direction)
 
-    def trial(trials: _Trials) -> _Trials:
+    def trial(trials: Trials) -> Trials:
         between = xp.clip(point.theta + trials.length * direction, face.lower, face.upper)
         tried = objective.evaluate(select(trials.count == 0, target, between))
         slope = xp.inner(tried.gradient + face.slope, direction)
@@ -141,6 +129,6 @@ def _backtrack(objective: Objective, point: Point, face: Face, target: Array) ->
         shrink = xp.clip(divide(-first_slope, slope - first_slope), 0.1, 0.5)
         goes_on = ~accepted & (trials.count < _MAX_HALVINGS)
         best = select(accepted, tried, trials.best)
-        return _Trials(best, trials.length * shrink, trials.count + 1, goes_on)
+        return Trials(best, trials.length * shrink, trials.count + 1, goes_on)
 
-    return _repeat(trial, point, first_slope < 0)
+    return best_trial(trial, point, first_slope < 0)

@@ -3,6 +3,7 @@
 Near the optimum, float32 values differ only by rounding, while slopes still have their digits.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,19 @@ class _Bracket(NamedTuple):
     long_slope: Array
     trials: Any
     goes_on: Any
+
+
+class Trials(NamedTuple):
+    best: Any
+    length: Array
+    count: Any
+    goes_on: Any
+
+
+def best_trial(trial: Callable[[Trials], Trials], first: Any, wanted: Any = np.True_) -> Any:
+    """From a length of 1, and for as long as `trial` goes on."""
+    start = Trials(first, xp.real(1), np.int32(0), wanted)
+    return while_loop(lambda trials: trials.goes_on, trial, start).best
 
 
 def falls_enough(point: Point, tried: Point, first_order: Array) -> Array:

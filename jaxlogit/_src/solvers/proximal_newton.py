@@ -7,18 +7,17 @@ kinks that hold, and a Newton step moves along them.
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
-import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.arrays import divide, epsilon
 from jaxlogit._src.basics.linear_cg import Operator, Progress, forcing
 from jaxlogit._src.curvature.manifold import Manifold, proximal_of
-from jaxlogit._src.execution.control import select, where_needed, while_loop
+from jaxlogit._src.execution.control import select, where_needed
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.proximal import Landing, Proximal
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
-from jaxlogit._src.solvers.line_search import falls_enough
+from jaxlogit._src.solvers.line_search import Trials, best_trial, falls_enough
 from jaxlogit._src.stopping.prox_certificate import remaining_gap
 
 _MAX_CYCLES, _MAX_INNER_STEPS, _MAX_CUTS = 10, 100, 20
@@ -30,16 +29,6 @@ class _Model(NamedTuple):
 
     theta: Array
     gradient: Array
-
-
-class _Loop(NamedTuple):
-    best: Any
-    count: Any = np.int32(0)
-    goes_on: Any = np.True_
-
-
-def _repeat(step: Any, first: Any) -> Any:
-    return while_loop(lambda loop: loop.goes_on, step, _Loop(first)).best
 
 
 @dataclass(frozen=True)
@@ -73,8 +62,8 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
     def unfinished(progress: Progress) -> Array:
         return progress.remaining > enough
 
-    def cycle(loop: _Loop) -> _Loop:
-        last, last_gap = loop.best
+    def cycle(trials: Trials) -> Trials:
+        last, last_gap = trials.best
         proximal, landing, gradient = _descend(hessian, longest, last)
         manifold = Manifold(proximal, landing.aimed, hessian, objective.centre, damping)
         residual = gradient + landing.subgradient
@@ -88,10 +77,10 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
         rise += longest.value(model.theta) - longest.value(last.theta)
         # Rounding can keep the gap from ever closing.
         gains = (gap < last_gap / 2) | (-rise > epsilon() * xp.abs(point.value))
-        goes_on = unsolved & gains & (loop.count + 1 < _MAX_CYCLES)
-        return _Loop((model, gap), loop.count + 1, goes_on)
+        goes_on = unsolved & gains & (trials.count + 1 < _MAX_CYCLES)
+        return Trials((model, gap), trials.length, trials.count + 1, goes_on)
 
-    return _repeat(cycle, (start, first_gap))[0].theta
+    return best_trial(cycle, (start, first_gap))[0].theta
 
 
 def _descend(
@@ -99,19 +88,19 @@ def _descend(
 ) -> tuple[Proximal, Landing, Array]:
     """A proximal gradient step that is short enough to lower the model, and the gradient there."""
 
-    def trial(loop: _Loop) -> _Loop:
-        proximal = longest._replace(step=longest.step * loop.best[0])
+    def trial(trials: Trials) -> Trials:
+        proximal = longest._replace(step=longest.step * trials.length)
         landing = proximal.land(*model)
         move = landing.theta - model.theta
         change = hessian(move)
         stiffness = divide(xp.inner(move, change), xp.inner(move, move / proximal.lengths(move)))
         # Up to a stiffness of 2, the model falls.
-        again = (stiffness > 1.5) & (loop.count < _MAX_CUTS)
-        share = select(again, loop.best[0] / stiffness, loop.best[0])
-        return _Loop((share, landing, model.gradient + change), loop.count + 1, again)
+        again = (stiffness > 1.5) & (trials.count < _MAX_CUTS)
+        share = select(again, trials.length / stiffness, trials.length)
+        return Trials((share, landing, model.gradient + change), share, trials.count + 1, again)
 
     blank = Landing(*[model.theta] * 3)
-    share, landing, gradient = _repeat(trial, (xp.real(1), blank, model.gradient))
+    share, landing, gradient = best_trial(trial, (xp.real(1), blank, model.gradient))
     return longest._replace(step=longest.step * share), landing, gradient
 
 
@@ -120,10 +109,10 @@ def _projected_search(
 ) -> _Model:
     before = proximal.value(landing.theta)
 
-    def trial(loop: _Loop) -> _Loop:
+    def trial(trials: Trials) -> Trials:
         # Each length is tried straight too: the prox distorts a block whose units differ widely.
-        part = move / xp.real(3) ** (loop.count // 2)
-        retracts = loop.count % 2 == 0
+        part = move / xp.real(3) ** (trials.count // 2)
+        retracts = trials.count % 2 == 0
         theta = where_needed(
             retracts, lambda: proximal.retract(landing, part), landing.theta + part
         )
@@ -131,22 +120,21 @@ def _projected_search(
         change = hessian(step)
         rise = xp.inner(gradient + change / 2, step) + proximal.value(theta) - before
         rise -= 4 * epsilon() * xp.abs(before)
-        best = select(rise <= loop.best[1], (_Model(theta, gradient + change), rise), loop.best)
+        best = select(rise <= trials.best[1], (_Model(theta, gradient + change), rise), trials.best)
         # A whole Newton step gains half of this, and half of that spares the straight try.
         good = xp.minimum(xp.inner(gradient + landing.subgradient, part), 0) / 4
         enough = best[1] < good * retracts
-        return _Loop(best, loop.count + 1, ~enough & (loop.count < _MAX_CUTS))
+        return Trials(best, trials.length, trials.count + 1, ~enough & (trials.count < _MAX_CUTS))
 
-    return _repeat(trial, (_Model(landing.theta, gradient), xp.real(0)))[0]
+    return best_trial(trial, (_Model(landing.theta, gradient), xp.real(0)))[0]
 
 
 def _backtrack(objective: Objective, point: Point, target: Array) -> Point:
-    def trial(loop: _Loop) -> _Loop:
-        between = point.theta + (target - point.theta) / xp.real(3) ** loop.count
-        tried = objective.evaluate(select(loop.count == 0, target, between))
+    def trial(trials: Trials) -> Trials:
+        between = point.theta + (target - point.theta) / xp.real(3) ** trials.count
+        tried = objective.evaluate(select(trials.count == 0, target, between))
         accepted = tried.finite & falls_enough(point, tried, xp.real(0))
-        return _Loop(
-            select(accepted, tried, point), loop.count + 1, ~accepted & (loop.count < _MAX_CUTS)
-        )
+        goes_on = ~accepted & (trials.count < _MAX_CUTS)
+        return Trials(select(accepted, tried, point), trials.length, trials.count + 1, goes_on)
 
-    return _repeat(trial, point)
+    return best_trial(trial, point)
