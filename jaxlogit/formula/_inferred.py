@@ -198,11 +198,6 @@ class FormulaInference(FormulaModel):
         if not aliased.any():
             return np.zeros((0, 0))
         design = self._means(self._study.X, None, options.get("strata")).design
-        design = (
-            design[np.asarray(options["weights"]) > 0]
-            if options.get("weights") is not None
-            else design
-        )
         aliased = aliased.reshape(len(aliased), -1)[len(aliased) - design.shape[1] :, 0]
         size = np.maximum(np.linalg.norm(design[:, ~aliased], axis=0), 1e-300)
         combinations = np.eye(len(aliased))[:, aliased]

@@ -382,6 +382,11 @@ class Bernoulli(Classifier):
         return y * no - (1 - y) * yes, yes * no
 
 
+def n_cuts(model: Model) -> int:
+    """How many intercepts share its one logit, or 0 if each logit has its own."""
+    return sum(model.intercept_shape[len(model.logit_shape) :])
+
+
 def towards_label(y: Array) -> Array:
     """The way in which a row's loss falls for ever: up for a 1, down for a 0, or else none."""
     return (y == 1) * 1.0 - (y == 0) * 1.0

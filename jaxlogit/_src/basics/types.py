@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.basics.arrays import native
-from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.model import Model, n_cuts
 from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.running import is_readable
@@ -74,7 +74,7 @@ class Params(_Named):
         """The textbook theta, intercept first: `(d + 1,)`, or `(d + 1, k)`; or cuts first."""
         axis = -1 - len(self.model.logit_shape)
         first = jnp.asarray(native(self.intercept))
-        if self.model.intercept_shape == self.model.logit_shape:
+        if not n_cuts(self.model):
             first = jnp.expand_dims(first, axis)
         return jnp.concatenate([first, jnp.asarray(native(self.coef))], axis=axis)
 
@@ -83,8 +83,8 @@ class Params(_Named):
     def from_vector(cls, theta: ArrayLike, model: Model = _BINARY) -> "Params":
         """The inverse of `to_vector`."""
         axis = -1 - len(model.logit_shape)
-        cuts = model.intercept_shape[len(model.logit_shape) :]
-        first, coef = jnp.split(jnp.asarray(theta, float), list(cuts or [1]), axis=axis)
+        cuts = n_cuts(model)
+        first, coef = jnp.split(jnp.asarray(theta, float), [cuts or 1], axis=axis)
         return cls(coef, first if cuts else first.squeeze(axis), model)
 
 

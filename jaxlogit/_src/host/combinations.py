@@ -1,6 +1,6 @@
 """Arguments that are fine alone and not supported together."""
 
-from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.model import Model, n_cuts
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.host import conversion
 from jaxlogit._src.problem.inputs import Inputs, Settings
@@ -13,7 +13,7 @@ _MAX_FIRTH_FEATURES = 2048
 def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None) -> None:
     model, firth, penalty = settings.model, settings.firth, inputs.penalty
     smooth = inputs.l1 is None and inputs.lower is None and (penalty is None or penalty.smooth)
-    if model.intercept_shape != model.logit_shape and not settings.intercept:
+    if n_cuts(model) and not settings.intercept:
         raise ValueError(f"The cuts of {model} are its intercepts. Leave `fit_intercept=True`.")
     if penalty is not None:
         _check_penalty(settings, inputs)

@@ -14,7 +14,7 @@ from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, Transformation, WeightKind
 from jaxlogit._src.basics.arguments import Labels as RowLabels
 from jaxlogit._src.basics.arrays import by_row, divide, epsilon
-from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.model import Model, n_cuts
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import branch
@@ -113,11 +113,10 @@ def infer(
 def _labels(settings: Settings, errors: Errors, names: list[str] | None, d: int) -> Labels:
     model = settings.model
     title = model.title or f"Regression by {type(model).__name__}"
-    cuts = model.intercept_shape[len(model.logit_shape) :]
     return Labels(
         "Firth's logistic regression" if settings.firth else title,
         errors.describe(),
-        arguments.terms(names, d, settings.intercept, *cuts),
+        arguments.terms(names, d, settings.intercept, n_cuts(model)),
         tuple(range(1, model.k)) if model.coupled else (),
         not (settings.firth or errors.sampling or errors.clusters is not None),
         model.ratio,

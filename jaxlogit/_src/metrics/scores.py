@@ -61,6 +61,11 @@ def brier(true: Array, proba: Array, weights: Array | None) -> Scored:
     return _mean(costs, weights), checks + check_weights(weights)
 
 
+def _at_end_of_run(passed: Array, is_end: Array) -> Array:
+    """A running total, as it stands where each run of tied scores ends."""
+    return -xp.running_max(-xp.where(is_end, passed, passed[-1])[::-1])[::-1]
+
+
 def roc_area(scores: Array, positive: Array, negative: Array) -> Array:
     """The area under one ROC curve, from each row's weight as a positive and as a negative."""
     scores, positive, negative = xp.sort_together(scores, positive, negative)
@@ -68,18 +73,14 @@ def roc_area(scores: Array, positive: Array, negative: Array) -> Array:
     rises = xp.pad(scores[1:] != scores[:-1], 1, constant_values=True)
     # The negative weight before each run of tied scores, and up to its end.
     below = xp.running_max(xp.where(rises, passed, 0))[:-1]
-    through = -xp.running_max(-xp.where(rises, passed, passed[-1])[::-1])[-2::-1]
+    through = _at_end_of_run(passed, rises)[1:]
     return _mean((below + through) / (2 * passed[-1]), positive)
 
 
 def precision_area(scores: Array, positive: Array, negative: Array) -> Array:
     scores, positive, negative = xp.sort_together(-scores, positive, negative)
     last = xp.pad(scores[1:] != scores[:-1], (0, 1), constant_values=True)
-    # The weight down to the end of each run of tied scores.
-    found, called = (
-        -xp.running_max(-xp.where(last, passed, passed[-1])[::-1])[::-1]
-        for passed in (xp.cumsum(positive), xp.cumsum(positive + negative))
-    )
+    found, called = (_at_end_of_run(xp.cumsum(a), last) for a in (positive, positive + negative))
     return _mean(divide(found, called), positive)
 
 

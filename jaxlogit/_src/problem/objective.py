@@ -108,6 +108,10 @@ class Objective:
         return [term for term in self.terms if term.penalty.smooth]
 
     @property
+    def quadratic_terms(self) -> list[Term]:
+        return [term for term in self.terms if term.penalty.quadratic]
+
+    @property
     def prox_term(self) -> Term | None:
         return next((term for term in self.terms if not term.penalty.smooth), None)
 

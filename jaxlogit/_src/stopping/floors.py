@@ -152,8 +152,10 @@ def _gram_floor(
         rows: Any = pilot_rows(objective.design.n_rows)
         lasting = jax.tree.map(lambda a: take_rows(a, rows), lasting)
         part = objective.take(rows, xp.real(1))
-    quadratic = [term for term in objective.terms if term.penalty.quadratic]
-    bends = [*bends, *(term.matrix(xp.zeros(objective.shape)) for term in quadratic)]
+    bends = [
+        *bends,
+        *(term.matrix(xp.zeros(objective.shape)) for term in objective.quadratic_terms),
+    ]
     gram = with_matrices(data_gram(part, lasting, has_lanes), bends)
     found = whiten_hessian(objective, gram, None if objective.smooth else movable, not on_pilot)
     factor = found.vectors * _SAFETY**0.5

@@ -21,7 +21,6 @@ from jaxlogit._src.execution.kernels import Found, cheap_kernel, cheap_row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import Rows, curvature_of_rows
-from jaxlogit._src.problem.terms import Term
 
 SATURATED_MARGIN = 4.6  # odds of 100 to 1
 _ROUNDS = 6
@@ -76,7 +75,7 @@ class _Projector:
     def is_unpenalized(self, direction: Array) -> Any:
         """Whether it lies where the quadratic penalties are flat."""
         flat = np.True_
-        for term in _quadratic(self.objective):
+        for term in self.objective.quadratic_terms:
             size = xp.inner(direction, term.diagonal(direction) * direction)
             flat &= (
                 xp.inner(direction, term.hessian_times(direction, direction)) <= epsilon() * size
@@ -95,7 +94,7 @@ class _Projector:
         curvature = curvature_of_rows(objective.model, logits, objective.rows, kind)
 
         def operator(v: Array) -> Array:
-            bends = (term.hessian_times(v, v) for term in _quadratic(objective))
+            bends = (term.hessian_times(v, v) for term in objective.quadratic_terms)
             return self.free * sum(bends, objective.data_hessian_times(curvature, v))
 
         def unfinished(progress: Progress) -> Array:
@@ -124,10 +123,6 @@ def separating_rows(
         return nothing
     wanted &= _may_separate(objective, _unpenalized(objective))
     return only_if(wanted, lambda at: _search(objective, at, preconditioner), point, nothing)
-
-
-def _quadratic(objective: Objective) -> list[Term]:
-    return [term for term in objective.terms if term.penalty.quadratic]
 
 
 def _unpenalized(objective: Objective) -> Array:

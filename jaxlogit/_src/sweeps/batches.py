@@ -12,6 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxlogit._src.api.fitting import fit_once
 from jaxlogit._src.basics.arrays import arbitrary, divide
+from jaxlogit._src.basics.model import n_cuts
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import one_by_one, scan, select, vmap
@@ -154,6 +155,6 @@ def _extrapolated(last: Params, before: Params, share: Array) -> Params:
     """A coefficient that would change its sign stops at zero."""
     coef = last.coef + share * (last.coef - before.coef)
     intercept = last.intercept + share * (last.intercept - before.intercept)
-    if last.model.intercept_shape != last.model.logit_shape:
+    if n_cuts(last.model):
         intercept = last.intercept  # cuts could cross
     return replace(last, coef=xp.where(coef * last.coef > 0, coef, 0), intercept=intercept)

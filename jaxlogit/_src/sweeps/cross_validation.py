@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import Features, Grid, Labels, Numbers
 from jaxlogit._src.basics.arrays import along_rows
-from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.model import Model, n_cuts
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params, Result, Status, is_printable
 from jaxlogit._src.execution import plan
@@ -189,9 +189,7 @@ def _logits(inputs: Inputs, params: Params) -> Array:
     design, model = inputs.X, params.model
     product = design.times(design.to_working(params.coef, model.common_intercept(params.intercept)))
     z = row_logits(model, product, Rows(inputs.weights, inputs.y, inputs.offset))
-    return (
-        z if model.intercept_shape == model.logit_shape else _completed(model, z, params.intercept)
-    )
+    return _completed(model, z, params.intercept) if n_cuts(model) else z
 
 
 _completed = row_map(lambda model, z, intercept: model.completed(z, intercept))
