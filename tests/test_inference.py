@@ -186,6 +186,20 @@ def test_the_later_of_dependent_columns_is_aliased(dtype):
     assert ["x2", "aliased"] in [line.split() for line in str(table).splitlines()]
 
 
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize(("least", "d"), [(0.1, 2), (1e-17, 3)], ids=["decimals", "computed-zero"])
+def test_an_independent_column_with_few_values_is_not_aliased(dtype, least, d, run):
+    rng = np.random.default_rng(31)
+    dose, age = rng.choice([least, 0.2, 0.3, 0.5], 400), rng.normal(50, 10, 400)
+    X = np.c_[dose, age, (dose > least) * rng.normal(size=400) + 1][:, :d]
+    counts = rng.poisson(np.exp(2 * dose + 0.02 * (age - 50)))
+    peer = sm.Poisson(counts, sm.add_constant(X)).fit(disp=0)
+    table = run(partial(jl.infer, model=jl.Poisson()))(X, counts)
+    assert not table.aliased.any()
+    np.testing.assert_allclose(table.coef, peer.params, atol=1e-4)
+    np.testing.assert_allclose(table.se, peer.bse, rtol=1e-4)
+
+
 def test_float32_keeps_the_errors_of_a_polynomial_in_years():
     _, y, rng = simulate()
     year = rng.integers(1990, 2025, len(y))

@@ -12,7 +12,7 @@ from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.design.whitening import FINEST_RESOLUTION, whiten
-from jaxlogit._src.execution.control import surely, while_loop
+from jaxlogit._src.execution.control import only_if, select, surely, while_loop
 from jaxlogit._src.execution.kernels import row_map
 from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.inputs import Inputs
@@ -29,15 +29,23 @@ class _Elimination(NamedTuple):
 
 def compare_columns(model: Model, inputs: Inputs) -> tuple[Design, Array, Array]:
     """What the model sees of the staged design, the rows' shares, and a basis under those."""
-    shares = _even_shares(inputs.X, inputs.tallied(model)[0].weights)
-    visible = model.visible(inputs.X, inputs.y, shares)
-    return visible, shares, _column_basis(inputs.X, visible, shares)
+    given = xp.stop_gradient(inputs.tallied(model)[0].weights)
+    even = _even_shares(inputs.X, given)
+    visible = model.visible(inputs.X, inputs.y, even)
+    basis = _column_basis(inputs.X, visible, even)
+    # Beside a zero that was computed as 1e-17, every ordinary cell looks wild. A true combination
+    # of columns is one under any shares, so those that keep more columns are right.
+    other = only_if(unused(basis).any(), partial(_column_basis, inputs.X, visible), given, basis)
+    keeps_more = unused(other).sum() < unused(basis).sum()
+    return visible, *select(keeps_more, (given, other), (even, basis))
 
 
 def _even_shares(design: Design, shares: Array) -> Array:
     """Less for a row with wild cells, beside which two columns could pass for the same."""
     design, shares = xp.stop_gradient((design, shares))
+    # As the user holds the column. What a shift leaves of its least value is only rounding.
     typical = design.typical_sizes(shares)[0]
+    typical += design.per_column(xp.abs(design.shift * design.scale))
     return _tamed(shares, design.times(divide(1, typical), jnp.abs) / design.width)
 
 
