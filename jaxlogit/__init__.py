@@ -57,7 +57,7 @@ from jaxlogit._src.sweeps.leave_one_out import loo_logits
 from jaxlogit._src.sweeps.paths import path
 from jaxlogit._src.sweeps.resampling import bootstrap, bootstrap_weights
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BFGS",

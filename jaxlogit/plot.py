@@ -14,7 +14,6 @@ import jaxlogit as jl
 from jaxlogit import metrics
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.basics.arguments import Features
-from jaxlogit._src.execution.running import on_host
 from jaxlogit._src.host import naming
 from jaxlogit._src.sweeps.scoring import over_folds
 
@@ -326,8 +325,7 @@ def validation_curve(
     scores = np.where(np.isfinite(scores), scores, np.nan)[order]
     given = getattr(cv, "fold_weights", None)
     weights = np.ones(scores.shape[1]) if given is None else np.asarray(given, float)
-    with on_host():
-        mean, error = over_folds(scores, weights)
+    mean, error = over_folds(scores, weights)
 
     ax = _penalty_axes(ax, grid, np.isnan(mean), "held-out score")
     (line,) = ax.plot(grid, mean, ".-", label="mean over the folds")

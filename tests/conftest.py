@@ -57,7 +57,7 @@ def empty_caches(monkeypatch):
 
     caches = [value for value in vars(programs).values() if isinstance(value, programs.Cache)]
     for cache in caches:
-        monkeypatch.setattr(cache, "_jitted", {})
+        monkeypatch.setattr(cache, "_entries", {})
         monkeypatch.setattr(cache, "_held", 0)
     return caches
 
@@ -87,12 +87,6 @@ def compilations(empty_caches):
 def kept_sparse(monkeypatch):
     """A plain fit would fill in a matrix as small as a test's."""
     monkeypatch.setattr("jaxlogit._src.execution.plan.fills_in", lambda *sizes: False)
-
-
-@pytest.fixture
-def no_exact_faces(monkeypatch):
-    """A binary lasso as small as a test's would never reach the solver for all others."""
-    monkeypatch.setattr("jaxlogit._src.execution.plan.solves_faces_exactly", lambda *sizes: False)
 
 
 @pytest.fixture

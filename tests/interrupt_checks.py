@@ -1,4 +1,4 @@
-"""Ctrl-C during calls that would never end. `test_ways_of_running.py` runs it in a new process."""
+"""Ctrl-C during calls that would never end. `test_plain_and_traced.py` runs it in a new process."""
 
 import gc
 import os

@@ -25,21 +25,15 @@ BUDGETS = {
     "lasso": (WIDE, lambda X, y, s: jl.fit(X, y, l1=0.04 * s), 8, 24),
     "folds": (TALL, lambda X, y, s: jl.cross_validate(X, y, l2=GRID * s).fits, 50, 35),
 }
-BUDGETS["lasso by exact faces"] = BUDGETS["lasso"]
 
 
-@pytest.fixture(params=BUDGETS)
-def name(request):
-    if request.param == "lasso":
-        request.getfixturevalue("no_exact_faces")
-    return request.param
-
-
+@pytest.mark.parametrize("name", BUDGETS)
 def test_passes_over_X(name):
     (X, y), call, most, _ = BUDGETS[name]
     assert 1 <= count_passes(lambda: call(X, y, 1), X.shape) <= most
 
 
+@pytest.mark.parametrize("name", BUDGETS)
 def test_compilations_of_a_first_and_a_second_call(name, compilations):
     (X, y), call, _, most = BUDGETS[name]
     jax.clear_caches()
@@ -50,7 +44,6 @@ def test_compilations_of_a_first_and_a_second_call(name, compilations):
     assert 1 <= len(first) <= most and not second
 
 
-@pytest.mark.usefixtures("no_exact_faces")
 def test_a_lasso_on_repeated_columns_never_forms_the_whole_hessian(monkeypatch):
     (X, y), widths, gram = simulate(n=40, d=150), [], Design.gram
     monkeypatch.setattr(Design, "gram", lambda of, *a: widths.append(of.width) or gram(of, *a))

@@ -105,6 +105,22 @@ def test_each_lane_unrolls_the_steps_that_it_took():
         )
 
 
+@pytest.mark.parametrize("model", [jl.Binary(), jl.OneVsAll(3)], ids=str)
+def test_an_unrolled_history_has_the_gradient_of_each_step(model):
+    X, y = simulate(model)
+
+    def query(params):
+        return jl.nll(params, X[1::2], y[1::2])
+
+    def steps(rate, count, **options):
+        options |= {"solver": jl.GradientDescent(rate), "derivative": "unrolled", "model": model}
+        return jl.fit(X[::2], y[::2], tol=0, max_iter=count, **options)
+
+    by_history = jax.jacrev(lambda rate: steps(rate, 4, history=query).history)(0.5)
+    by_params = jax.grad(lambda rate: query(steps(rate, 2).params))(0.5)
+    assert by_history[0] == 0 and by_history[2] == pytest.approx(by_params, rel=1e-4) != 0
+
+
 def test_only_a_solver_with_a_rate_is_unrolled():
     with pytest.raises(ValueError, match="GradientDescent"):
         jl.fit(X, BINARY, derivative="unrolled")

@@ -19,7 +19,6 @@ core = pytest.mark.core
 def test_new_values_compile_nothing(compilations):
     X, y = simulate()
     with compilations() as seen:
-        # With no penalty, the bound takes one more kind of pass.
         jl.fit(X, y, l2=0.0, tol=1e-6, max_iter=77)
         assert seen
         seen.clear()

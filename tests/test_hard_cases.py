@@ -181,6 +181,16 @@ def test_a_missing_class_keeps_its_column(hard_cases, model):
     assert result.status == jl.Status.SEPARATED and p.shape == (300, 3) and p[:, 1].max() < 1e-5
 
 
+@pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["plain", "jit"])
+@pytest.mark.parametrize("model", [jl.Softmax(3), jl.OneVsAll(3)], ids=name)
+@pytest.mark.parametrize("solver", [None, optax.adam(1e-4)], ids=name)
+@pytest.mark.filterwarnings("ignore::jaxlogit.ConvergenceWarning")
+def test_a_missing_class_does_not_hide_an_unfinished_fit(hard_cases, solver, model, way):
+    case = arguments(hard_cases["class_missing_from_fold"]())
+    result = way(lambda case: jl.fit(**case, model=model, solver=solver, max_iter=1))(case)
+    assert result.status == jl.Status.MAX_ITER
+
+
 def test_one_vs_all_normalizes_sigmoids_that_underflow(hard_cases):
     case = hard_cases["ovr_underflow"]()
     p = jl.predict_proba(jl.fit(**arguments(case), model=jl.OneVsAll(3)).params, case["X_new"])

@@ -11,8 +11,6 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxlogit as jl
 
-pytestmark = pytest.mark.usefixtures("no_exact_faces")
-
 OPEN = (np.full(D, -np.inf), np.full(D, np.inf))
 
 

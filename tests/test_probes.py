@@ -28,9 +28,9 @@ def embeddings(dtype=np.float32, mean=0):
 def as_if_large(monkeypatch, empty_caches):
     """X is read in place, in four blocks that overlap, and no logits are held."""
     monkeypatch.setattr(plan, "stores_working_matrix", lambda cells: False)
-    monkeypatch.setattr(plan, "stages_in_numpy", lambda cells, platform: False)
-    monkeypatch.setattr(plan, "tries_plain_newton", lambda *sizes: False)
-    monkeypatch.setattr(plan, "holds_logits", lambda logits, samples: False)
+    monkeypatch.setattr(plan, "is_padded", lambda cells, platform: False)
+    monkeypatch.setattr(plan, "takes_newton_steps", lambda *sizes: False)
+    monkeypatch.setattr(plan, "holds_logits", lambda logits, wide: False)
     monkeypatch.setattr(plan, "MAX_BLOCK_ROWS", 400)
 
 
@@ -105,10 +105,14 @@ def test_the_gradient_through_a_fit_to_half_precision(as_if_large):
 
 @WAYS
 @pytest.mark.parametrize("model", [MODEL, jl.OneVsAll(MODEL.k)], ids=["softmax", "one-vs-all"])
-def test_rough_products_change_the_way_and_not_the_answer(as_if_large, monkeypatch, way, model):
+def test_rough_products_change_the_way_and_not_the_answer(
+    as_if_large, empty_caches, monkeypatch, way, model
+):
     """Bfloat16 has three bits fewer than TF32, which a CPU lacks."""
     X, y = embeddings(mean=3)
     exact = jl.fit(X, y, model=model, l2=1e-4)
+    for cache in empty_caches:
+        cache._entries.clear()
     monkeypatch.setattr(plan, "rough_precision", lambda *_: lax.DotAlgorithmPreset.BF16_BF16_F32)
     result = way(lambda X: jl.fit(X, y, model=model, l2=1e-4))(X)
     assert result.converged and not np.array_equal(result.params.coef, exact.params.coef)
@@ -118,11 +122,10 @@ def test_rough_products_change_the_way_and_not_the_answer(as_if_large, monkeypat
 @WAYS
 @pytest.mark.parametrize("model", [jl.Binary(), MODEL], ids=["binary", "softmax"])
 def test_an_accelerators_plan_gives_the_optimum_on_a_cpu(empty_caches, monkeypatch, way, model):
-    """X is read in two blocks of eight runs each, and a plain call's steps are compiled."""
+    """X is read in two blocks of eight runs each."""
     monkeypatch.setattr("jaxlogit._src.api.fitting.platform_of", lambda _: "gpu")
     monkeypatch.setattr(plan, "stores_working_matrix", lambda cells: False)
-    monkeypatch.setattr(plan, "compiles_steps", lambda parameters, platform: True)
-    monkeypatch.setattr(plan, "hessian_is_cheap", lambda *sizes: False)
+    monkeypatch.setattr(plan, "takes_newton_steps", lambda *sizes: False)
     monkeypatch.setattr(plan, "MAX_BLOCK_ROWS", 100)
     assert plan.runs_per_block(16, 6 * ROWS, "gpu") == 8
     X, y = embeddings(mean=20)

@@ -1,6 +1,7 @@
-"""`fit_stream`. Most problems have five columns, so that their blocks share kernels."""
+"""`fit_stream`. Most problems have five columns, so that their blocks share programs."""
 
 import itertools
+import warnings
 import weakref
 
 import jax
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import reference
 import scipy.sparse
+from fuzz.judge import judge
 
 import jaxlogit as jl
 from experiments.bench import workloads
@@ -251,6 +253,31 @@ def test_complete_separation_and_missing_classes():
             assert jl.fit_stream(Chunks(X, y), model=model, l2=0.1).status == jl.Status.SEPARATED
     with pytest.raises(ValueError, match="one class only"):
         jl.fit_stream(Chunks(X, 0 * y))
+
+
+def test_a_sparse_column_with_a_large_mean_is_solved():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 5)) * (rng.random((600, 5)) < [1, 1, 0.2, 0.2, 0.2])
+    y = X.sum(axis=1) / 2 + rng.logistic(size=600) > 0
+    X = (X + np.array([3e3, 0, 0, 0, 0])).astype(np.float32)
+    result = jl.fit_stream(Chunks(scipy.sparse.csr_array(X), y))
+    assert judge(result, BINARY, X, y) == "solved"
+    X[:, 0] += 1e6
+    with warnings.catch_warnings(action="ignore"):
+        result = jl.fit_stream(Chunks(scipy.sparse.csr_array(X), y))
+    assert judge(result, BINARY, X, y) != "false"
+
+
+def test_sparse_rows_that_crowd_into_a_few_blocks():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 60)) * (
+        rng.random((6000, 60)) < np.repeat([0.01, 1], [5000, 1000])[:, None]
+    )
+    y = X.sum(axis=1) / 4 + rng.logistic(size=6000) > 0
+    result = jl.fit_stream(Chunks(scipy.sparse.csr_array(X), y), l2=1e-3)
+    assert result.converged and reference.true_gap(
+        result.params, X, y, l2=1e-3
+    ) <= reference.allowed_gap(6000)
 
 
 def test_max_iter_init_history_and_progress(capsys):

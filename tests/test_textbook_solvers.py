@@ -161,6 +161,14 @@ def test_minibatches_visit_every_row_once_an_epoch():
     assert np.abs(one - other).max() > 1e-3
 
 
+def test_rows_of_no_weight_change_no_minibatch():
+    """All rows are alike, so the order in which they are drawn cannot matter."""
+    X, y, kept = np.ones((200, 2)), np.full(200, 0.8), np.arange(200) % 5 == 0
+    options = {"solver": jl.Optax(optax.adam(0.1), 16), "max_iter": 3, "tol": 0}
+    padded, sliced = jl.fit(X, y, weights=kept, **options), jl.fit(X[kept], y[kept], **options)
+    np.testing.assert_allclose(padded.params.to_vector(), sliced.params.to_vector(), rtol=1e-4)
+
+
 def test_minibatches_of_uneven_size_approach_the_optimum():
     X, y = simulate(jl.Softmax(K))
     solver = jl.Optax(optax.sgd(optax.cosine_decay_schedule(0.5, 2000)), 70, jax.random.key(0))

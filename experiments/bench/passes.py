@@ -10,7 +10,7 @@ from unittest.mock import patch
 import jax
 
 from jaxlogit._src.design.design import Design
-from jaxlogit._src.optimum import exact_faces, shortcut
+from jaxlogit._src.execution import programs
 from jaxlogit._src.problem.objective import Objective
 
 
@@ -18,15 +18,10 @@ def _cells(design: Design) -> int:
     return design.shape[0] * design.shape[1]
 
 
-# Each method that reads X, and the cells that it reads, or None for all of them.
-READERS: list[tuple[type, str, Callable[[Any], int | None]]] = [
-    *((Design, name, _cells) for name in ("sweep", "times", "moments", "gram", "squared_lengths")),
+# Each method that reads X, and the cells that it reads.
+READERS: list[tuple[type, str, Callable[[Any], int]]] = [
+    *((Design, name, _cells) for name in ("sweep", "times", "moments", "gram")),
     (Objective, "evaluate", lambda objective: _cells(objective.design)),
-    (shortcut._Table, "newton_system", lambda _: None),
-    *(
-        (exact_faces._Lasso, name, lambda lasso: lasso.columns.size)
-        for name in ("rows_at", "gradient")
-    ),
 ]
 
 
@@ -38,12 +33,10 @@ def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
     cells: list[int] = []
     depth = 0
 
-    def counting(
-        method: Callable[..., Any], read: Callable[[Any], int | None]
-    ) -> Callable[..., Any]:
+    def counting(method: Callable[..., Any], read: Callable[[Any], int]) -> Callable[..., Any]:
         def counted(owner: Any, *arguments: Any) -> Any:
             nonlocal depth
-            size = shape[0] * shape[1] if (part := read(owner)) is None else part
+            size = min(read(owner), shape[0] * shape[1])  # padding is no part of X
             if not depth:
                 jax.debug.callback(lambda: cells.append(size))
             depth += 1
@@ -57,6 +50,8 @@ def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
     with ExitStack() as stack:
         jax.clear_caches()
         stack.callback(jax.clear_caches)
+        for cache in (programs.PLAIN, programs.LARGE):
+            stack.enter_context(patch.object(cache, "_entries", {}))
         for owner, name, read in READERS:
             stack.enter_context(patch.object(owner, name, counting(getattr(owner, name), read)))
         jax.block_until_ready(call())

@@ -65,9 +65,7 @@ def means_and_slopes(model: Any, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     # Padded to one of a few lengths, so that few programs are compiled.
     padded = np.resize(z, (plan.round_up(len(z), 1, 1024), *z.shape[1:]))
     with jax.enable_x64(True):
-        values, slopes = map(
-            np.asarray, run(_differentiated, model, padded, host=False, cache=SMALL)
-        )
+        values, slopes = map(np.asarray, run(_differentiated, model, padded, cache=SMALL))
     values = values[: len(z)].reshape(len(z), -1)
     return values, slopes[: len(z)].reshape(*values.shape, -1)
 

@@ -8,9 +8,9 @@ import numpy as np
 from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
 from sklearn.utils import check_scalar
 
-from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.host.warn import warn
-from jaxlogit._src.stopping.certificate import default_tol
+from jaxlogit._src.stopping.convergence import default_tol
 
 ClassWeight: TypeAlias = Literal["balanced"] | Mapping[Any, float] | None
 Seed: TypeAlias = int | np.random.RandomState | None
@@ -133,4 +133,4 @@ def allowed_gap(tol: float, rows: int) -> float | None:
     if float_dtype() != np.float64 or tol >= _DEFAULT_TOL:
         return None
     # scikit-learn's `tol` bounds a gradient, and the gap goes as its square.
-    return max(default_tol(rows) * (tol / _DEFAULT_TOL) ** 2, _LEAST_GAP)
+    return max(float(default_tol(np.float64(rows))) * (tol / _DEFAULT_TOL) ** 2, _LEAST_GAP)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 import jaxlogit as jl
-from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.host import frames
 from jaxlogit._src.host.warn import substituting, warn
 from jaxlogit.sklearn import _parameters, _warnings

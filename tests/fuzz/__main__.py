@@ -1,6 +1,6 @@
 """Fit and judge a range of seeds, at three fits a seed on average.
 
-Fails on a false verdict, or if plain calls solve under 99% of their solvable fits.
+Fails on a false verdict, or if plain or traced calls solve under 99% of their solvable fits.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def main():
     for way, found in [*sorted(by_way.items()), ("plain", plain), ("all", total)]:
         counts = "".join(f"{found[kind]:12}" for kind in KINDS)
         print(f"{way:10}{counts}{share_solved(found):12.2%}")
-    sys.exit(bool(total["false"]) or share_solved(plain) < 0.99)
+    sys.exit(bool(total["false"]) or min(map(share_solved, [plain, by_way["vmap"]])) < 0.99)
 
 
 if __name__ == "__main__":

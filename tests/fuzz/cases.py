@@ -130,7 +130,7 @@ def draw(seed, way=None, model=None, penalty=None):
     way, model, penalty = way or drawn[0], model or drawn[1], penalty or drawn[2]
     matched, model = model is None, model or jl.Binary()
     way = "fit" if matched and way == "stream" else way
-    n, d = (3000, 40) if seed % WIDE_EVERY == 0 and way != "vmap" else (400, 6)
+    n, d = (3000, 40) if seed % WIDE_EVERY == 0 else (400, 6)
     X, k = rng.normal(size=(n, d)), getattr(model, "k", 2)
     scores = X @ rng.normal(size=(d, k)) * rng.choice([0.3, 1]) * (6 / d) ** 0.5
     y = (scores + rng.gumbel(size=(n, k))).argmax(axis=1)

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from jaxlogit._src.api import padding
 from jaxlogit._src.api.strata import check_informative, stratified
 from jaxlogit._src.basics.arguments import (
     Bounds,
@@ -18,11 +19,21 @@ from jaxlogit._src.basics.arguments import (
     PyTree,
     Transformation,
 )
+from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params, Result, Status
-from jaxlogit._src.execution import running
-from jaxlogit._src.execution.running import is_concrete, is_plain, platform_of, primals
+from jaxlogit._src.execution import plan, running
+from jaxlogit._src.execution.running import (
+    home_of,
+    is_concrete,
+    is_plain,
+    is_readable,
+    on_device,
+    platform_of,
+    primals,
+)
+from jaxlogit._src.execution.user_code import holds_user_code
 from jaxlogit._src.host import conversion, frames, naming, options, own_pieces, reporting, stalls
 from jaxlogit._src.host.combinations import check_combination
 from jaxlogit._src.host.progress import ProgressBar, require_tqdm
@@ -103,11 +114,11 @@ def fit(
     traced = not (is_concrete(settings, inputs) or settings.unrolled)
     if traced and is_plain(values := primals((settings, inputs, controls))):
         # Under an eager `grad`, only the derivative has to be traced.
-        result, causes = run(fit_once, *values)
+        result, causes = _run_fit(*values)
         silent = replace(settings, history=False)
-        result = running.run(with_derivatives, silent, result, causes, inputs, host=False)
+        result = running.run(with_derivatives, silent, result, causes, inputs, whole=True)
     else:
-        result, causes = run(fit_once, settings, inputs, controls)
+        result, causes = _run_fit(settings, inputs, controls)
     report(settings, inputs, controls, result, causes, conversion.column_names(X))
     return naming.attach(result, naming.of_data(X, y))
 
@@ -138,13 +149,18 @@ def prepare(
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
     classes = model.logit_shape if model.coupled or given.penalty else ()
+    tol = None if given.tol is None else options.amount(given.tol, "tol")
     solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
     if given.progress:
         require_tqdm()
+    platform, widens = (
+        platform_of(inputs),
+        own_pieces.take_float64(model, penalty, (d, *model.logit_shape)),
+    )
     settings = Settings(
         model,
         intercept,
-        platform_of(inputs),
+        platform,
         options.iteration_limit(given.max_iter, solver),
         bool(given.standardize),
         bool(given.firth),
@@ -153,9 +169,13 @@ def prepare(
         own_units=solver is not None and solver.has_learning_rate,
         unrolled=options.is_unrolled(given.derivative, solver),
         balanced=isinstance(given.class_weight, str),
+        wide=float_dtype() == np.float64 or (plan.has_float64(platform) and widens),
+        fixed_steps=solver is not None
+        and tol is not None
+        and is_readable(tol)
+        and bool(np.asarray(tol) == 0),
     )
     check_combination(settings, inputs, solver)
-    tol = None if given.tol is None else options.amount(given.tol, "tol")
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol)
 
 
@@ -185,21 +205,55 @@ def fit_once(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Re
     return with_derivatives(settings, result, causes, inputs), causes
 
 
-def run(
-    function: Callable[..., T], settings: Settings, inputs: Inputs, controls: Controls, *more: Any
-) -> T:
-    """`function(settings, inputs, controls, *more)`, by whichever way of running can serve."""
-    args = as_it_stands(settings, inputs), inputs, controls, *more
+def _run_fit(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Causes]:
+    arguments = for_launch(settings, inputs, controls)
+    result, causes = run(fit_once, *arguments)
+    if arguments[1].unpadded is None:
+        return result, causes
+    d = inputs.X.shape[1]
+    causes = causes._replace(separating=padding.first(causes.separating, d))
+    return on_device(padding.unpadded_params(result, d), home_of(inputs)), causes
+
+
+def for_launch(
+    settings: Settings, inputs: Inputs, controls: Controls, *more: object, fits: int = 1,
+    grid_axes: int = 0, pads: bool = True,
+) -> tuple[Settings, Inputs, Controls]:  # fmt: skip
+    """With what is known of their values, and in a plain call with X padded if it can be."""
+    strengths = [a for a in (inputs.l2, inputs.l1) if a is not None and is_readable(a)]
+    weights = inputs.weights
+    settings = replace(
+        settings,
+        sound_rows=weights is None
+        or (is_readable(weights) and bool((np.asarray(weights) > 0).all())),
+    )
+    if settings.mesh is not None or not is_plain(settings, inputs, controls, more):
+        # A plain call need not know this, since it compiles only what it reaches.
+        penalizes_all = any((np.asarray(a) > 0).all() for a in strengths)
+        return replace(settings, penalizes_all=penalizes_all), inputs, controls
+    inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
+    sees_sizes = settings.calls_user_code or holds_user_code((controls.solver, more))
+    if not pads or sees_sizes or not padding.can_pad(settings.model, inputs):
+        return settings, inputs, controls
+    inputs = padding.padded(settings.model, inputs, fits, grid_axes)
+    return settings, inputs, controls._replace(init=padding.padded_params(controls.init, inputs))
+
+
+def run(function: Callable[..., T], settings: Settings, *rest: object) -> T:
+    """`function(settings, *rest)`, for arguments that have been through `for_launch`."""
     if settings.mesh is None:
-        return running.run(function, *args)
-    return running.run(function, *running.movable(args, settings.mesh), host=False)
+        return running.run(function, settings, *rest)
+    return running.run(function, *running.movable((settings, *rest), settings.mesh), whole=True)
 
 
-def as_it_stands(settings: Settings, inputs: Inputs) -> Settings:
-    """For the penalties as they are now."""
-    strengths = [a for a in (inputs.l2, inputs.l1) if a is not None and running.is_readable(a)]
-    penalizes_all = any((np.asarray(a) > 0).all() for a in strengths)
-    return replace(settings, penalizes_all=penalizes_all)
+def run_unpadded(
+    function: Callable[..., T],
+    settings: Settings,
+    inputs: Inputs,
+    controls: Controls,
+    *more: object,
+) -> T:
+    return run(function, *for_launch(settings, inputs, controls, *more, pads=False), *more)
 
 
 def report(

@@ -8,13 +8,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.arguments import Features, Numbers
-from jaxlogit._src.basics.arrays import divide, epsilon
+from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul
 from jaxlogit._src.basics.factorizations import thin_svd
 from jaxlogit._src.basics.models import Linear
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_concrete, is_readable
-from jaxlogit._src.execution.with_jax import cross, matmul
 from jaxlogit._src.host import conversion, diagnosis, naming
 from jaxlogit._src.problem.inputs import Inputs, floats
 

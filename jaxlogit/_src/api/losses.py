@@ -11,9 +11,9 @@ from jax import Array
 from jaxlogit._src.api.prediction import each_model, from_logits
 from jaxlogit._src.api.strata import stratified
 from jaxlogit._src.basics.arguments import Features, Labels, Numbers
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params
-from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import conversion, diagnosis, frames, naming, own_pieces
@@ -24,38 +24,29 @@ from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_lo
 
 def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[Any, Any]:
     (shares, y, offset), tally = inputs.tallied(params.model)
-    rows = Rows(shares if reduce.value else inputs.weights, y, offset)
-    each, mean, _ = _weighted_losses(params.model, params.intercept, z, rows, tally.valid, reduce)
+    weights = (
+        shares
+        if reduce.value
+        else jnp.ones_like(shares)
+        if inputs.weights is None
+        else inputs.weights
+    )
+
+    def losses(model: Model, z: Array) -> Array:
+        z = row_logits(model, z, Rows(weights, y, None))
+        # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
+        return weighted_losses(model, z, weights, y) * jnp.where(tally.valid, 1, jnp.nan)
+
+    def penalties(coef: Array) -> Array:
+        further = 0 if inputs.penalty is None else inputs.penalty.value(coef)
+        return ElasticNet(inputs.l2, inputs.l1).value(coef) + further
+
+    each = each_model(losses, params.model, params.intercept, add_offset(z, offset))
     if not reduce.value:
         return each, None
-    penalty = ElasticNet(inputs.l2, inputs.l1).value
-    for _ in range(mean.ndim):
-        penalty = jax.vmap(penalty)
-    further = 0 if inputs.penalty is None else _value(inputs.penalty, params.coef, mean).sums
-    return None, mean + penalty(params.coef) + further
-
-
-@kernel
-def _value(penalty: Penalty, coef: Array, like: Array) -> Found:
-    value = penalty.value
-    for _ in range(like.ndim):
-        value = jax.vmap(value)
-    return Found(sums=value(coef))
-
-
-@kernel
-def _weighted_losses(
-    model: Any, intercept: Array, z: Array, rows: Rows, valid: Array, reduce: Static
-) -> Found:
-    weights = jnp.ones(len(rows.y), z.dtype) if rows.weights is None else rows.weights
-
-    def losses(model: Any, z: Array) -> Array:
-        z = row_logits(model, z, rows._replace(offset=None))
-        # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
-        return weighted_losses(model, z, weights, rows.y) * jnp.where(valid, 1, jnp.nan)
-
-    each = each_model(losses, model, intercept, add_offset(z, rows.offset))
-    return Found(sums=each.sum(axis=-1)) if reduce.value else Found(each)
+    for _ in range(each.ndim - 1):
+        penalties = jax.vmap(penalties)
+    return None, each.sum(axis=-1) + penalties(params.coef)
 
 
 def _evaluate(reduce: bool, params: Params, X: Any, y: Any, strata: Any, **others: Any) -> Array:

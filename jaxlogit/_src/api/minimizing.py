@@ -14,16 +14,15 @@ from jaxlogit._src.basics.arrays import native
 from jaxlogit._src.basics.linear_cg import conjugate_gradients, least_residual
 from jaxlogit._src.basics.types import Result, Status
 from jaxlogit._src.execution.manual_axes import Untouched, with_constants_shed
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.running import is_concrete, place, run
+from jaxlogit._src.execution.running import is_concrete, run
 from jaxlogit._src.host import conversion, options, reporting
 from jaxlogit._src.optimum.user_function import Scaling, UserFunction
 from jaxlogit._src.problem.inputs import floats
 from jaxlogit._src.solvers.base import Solver
-from jaxlogit._src.solvers.driver import Outcome, Search, drive
+from jaxlogit._src.solvers.driver import Search, drive
 from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.solvers.lbfgs import LBFGS
-from jaxlogit._src.stopping.verdict import TakenOnTrust
+from jaxlogit._src.stopping.criteria import GradientNorm
 
 
 def minimize(
@@ -69,7 +68,7 @@ def minimize(
     tol, history = options.amount(tol, "tol"), options.history_option(history)
     max_iter = options.iteration_limit(max_iter, solver)
     problem = UserFunction(Untouched(args), fun, structure, tuple(leaf.shape for leaf in leaves))
-    search = Search(problem, TakenOnTrust(tol), solver, max_iter, Recorder(history))
+    search = Search(problem, GradientNorm(tol), solver, max_iter, Recorder(history))
     result, rose = run(_minimize, search, init)
     if is_concrete(result.status):
         if int(result.status) == Status.INVALID_INPUT:
@@ -91,39 +90,42 @@ def _unwrapped(leaf: Any) -> Any:
     return leaf
 
 
-def _minimize(search: Any, init: Any) -> tuple[Result, Array]:
-    given, search = search.problem, xp.stop_gradient(search)
-    problem = replace(search.problem, args=place(search.problem.args))
-    search = replace(search, problem=problem, judge=floats(search.judge))
+def _minimize(search: Search, init: PyTree) -> tuple[Result, Array]:
+    given, search = search.problem, lax.stop_gradient(search)
+    problem, search = search.problem, replace(search, criterion=floats(search.criterion))
     build = problem.newton_scaling if search.solver.hessian == "cholesky" else lambda _: Scaling()
-    outcome = drive(search, build, problem.evaluate(xp.stop_gradient(problem.from_tree(init))))
-    theta, loss = outcome[:2] if xp.on_host else _with_derivatives(given, outcome)
-    return Result(problem.as_tree(theta), loss, *outcome[2:6]), outcome.rose
+    start = problem.evaluate(lax.stop_gradient(problem.from_tree(init)))
+    point, check, n_iter, status, records, _ = drive(search, build, start)
+    invalid = status == Status.INVALID_INPUT.value
+    theta, value = jnp.where(invalid, 0, point.theta), jnp.where(invalid, np.inf, point.value)
+    theta, loss = _with_derivatives(given, theta, value, status <= Status.STALLED.value)
+    return Result(
+        problem.as_tree(theta), loss, check.gap, n_iter, status, records
+    ), value > start.value
 
 
-def _with_derivatives(problem: UserFunction, outcome: Outcome) -> tuple[Array, Array]:
-    usable = outcome.status <= Status.STALLED.value
+def _with_derivatives(
+    problem: UserFunction, found: Array, loss: Array, usable: Array
+) -> tuple[Array, Array]:
 
     def only_if_usable(leaf: Array) -> Array:
         return jnp.where(usable, leaf, lax.stop_gradient(leaf))
 
     # Closed-over values are made arguments, so that a failed lane passes them no NaN either.
     flat, closed = jax.closure_convert(
-        lambda theta, args: replace(problem, args=args)(theta), outcome.theta, problem.args
+        lambda theta, args: replace(problem, args=args)(theta), found, problem.args
     )
     masked = jax.tree.map(only_if_usable, (problem.args, *closed))
 
     def value(theta: Array) -> Array:
         return flat(theta, *masked)
 
-    if problem.has_second_derivative(outcome.theta):
-        theta = lax.custom_root(
-            jax.grad(value), outcome.theta, lambda _, theta: theta, _solve_tangent
-        )
+    if problem.has_second_derivative(found):
+        theta = lax.custom_root(jax.grad(value), found, lambda _, theta: theta, _solve_tangent)
     else:
-        theta = _without_derivative(outcome.theta, masked)
+        theta = _without_derivative(found, masked)
     theta = only_if_usable(theta)
-    return theta, jnp.where(usable, value(theta), outcome.value)
+    return theta, jnp.where(usable, value(theta), loss)
 
 
 @jax.custom_jvp

@@ -9,23 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.api import padding
 from jaxlogit._src.api.strata import stratified
 from jaxlogit._src.basics.arguments import Features, Labels, Numbers
-from jaxlogit._src.basics.arrays import is_half
+from jaxlogit._src.basics.arrays import is_half, matmul
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Params, names_of
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.design.sharded import shard_count
 from jaxlogit._src.design.sparse import SparseMatrix
-from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.kernels import Found, kernel
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
-from jaxlogit._src.execution.running import is_concrete, platform_of, run
-from jaxlogit._src.execution.with_jax import matmul
+from jaxlogit._src.execution.running import (
+    home_of,
+    is_concrete,
+    is_plain,
+    is_readable,
+    on_device,
+    platform_of,
+    run,
+)
 from jaxlogit._src.host import conversion, diagnosis, frames, naming
-from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.problem.inputs import Inputs, floats
 from jaxlogit._src.problem.rows import add_offset
 
 
@@ -67,47 +72,40 @@ def each_model(
 def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *more: Any) -> Any:
     """`finish(params, logits, inputs, *more)`, which gives values by row or None, and a total.
 
-    A plain call on a small table pads it, and so shares its product with the fits of such tables.
+    A plain call pads a small table, so that many share a program.
     """
-    X, single = inputs.X, not _batch(params.model, params.intercept)
-    holder = None if isinstance(X, np.ndarray) else platform_of(X)
-    small = isinstance(X, SparseMatrix) or (
-        not isinstance(X, FactorTable)
-        and X.ndim == 2
-        and shard_count(X) == 1
-        and plan.stages_in_numpy(X.size, holder)
+    (n, *_), weights, home = inputs.X.shape, inputs.weights, home_of((params, inputs))
+    sound = weights is None or (is_readable(weights) and bool((np.asarray(weights) > 0).all()))
+    single = not _batch(params.model, params.intercept)
+    pads = single and is_plain(params, inputs, more) and padding.can_pad(params.model, inputs)
+    if pads:
+        inputs = padding.padded(params.model, inputs)
+        params = padding.padded_params(params, inputs)
+    rows, total = run(_from_logits, Static((finish, sound)), params, inputs, *more, cache=SMALL)
+    return (
+        on_device((rows if rows is None else padding.first(rows, n), total), home)
+        if pads
+        else (rows, total)
     )
-    host = small and single and X.shape[0] > 0
-    return run(_from_logits, Static(finish), params, inputs, *more, host=host, cache=SMALL)
 
 
-def _from_logits(finish: Static, params: Params, inputs: Inputs, *more: Any) -> Any:
-    if not xp.on_host:
-        inputs = inputs.cleaned(params.model)
-        rest = floats(inputs._replace(X=None))
-        return finish.value(floats(params), batched_logits(params, inputs.X), rest, *more)
-    raw = Settings(params.model, True, platform_of(inputs.X), own_units=True)
-    inputs, params = inputs.staged(raw), floats(params)
-    z = inputs.X.times(
-        inputs.X.to_working(params.coef, params.model.common_intercept(params.intercept))
-    )
-    rows, total = finish.value(params, z, inputs._replace(X=None), *more)
-    return rows if rows is None else inputs.X.real_rows(rows), total
+def _from_logits(how: Static, params: Params, inputs: Inputs, *more: Any) -> Any:
+    finish, sound_rows = how.value
+    inputs = inputs.cleaned(params.model, sound_rows)
+    rest = floats(inputs._replace(X=None))
+    return finish(floats(params), batched_logits(params, inputs.X), rest, *more)
 
 
-def _predictions(params: Params, z: Array, inputs: Inputs, *more: Any) -> tuple[Array, Array]:
-    return _link(params.model, params.intercept, z, inputs.offset, *more)[:2]
-
-
-@kernel
-def _link(
-    model: Model, intercept: Array, z: Array, offset: Array | None, link: Static, extra: Any
-) -> Found:
+def _predictions(
+    params: Params, z: Array, inputs: Inputs, link: Static, extra: Any
+) -> tuple[Array, Array]:
     def finish(model: Model, z: Array) -> tuple[Array, Array]:
         return link.value(model, z, *floats(extra)), jnp.isfinite(z).all()
 
-    answer, finite = each_model(finish, model, intercept, add_offset(z, offset))
-    return Found(answer, finite.all())
+    answer, finite = each_model(
+        finish, params.model, params.intercept, add_offset(z, inputs.offset)
+    )
+    return answer, finite.all()
 
 
 def _apply(

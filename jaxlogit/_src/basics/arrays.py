@@ -1,23 +1,94 @@
-"""Small array operations that every layer uses, in either way of running."""
+"""Small array operations that every layer uses."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from types import ModuleType
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.with_jax import float_dtype
 
-_EPSILONS = {dtype: float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64)}
+# Float32 products default to TF32 on NVIDIA GPUs and to bfloat16 on TPUs.
+PRECISION = lax.Precision.HIGHEST
+matmul = partial(jnp.matmul, precision=PRECISION)
+einsum = partial(jnp.einsum, precision=PRECISION)
+
+
+FALSE, TRUE = cast(Array, np.False_), cast(Array, np.True_)
+"""For a loop's state. Unlike JAX's own arrays, they belong to no trace and no device."""
+
+
+def integer(value: int) -> Array:
+    """The same, for a count or a status."""
+    return cast(Array, np.int32(value))
+
+
+def float_dtype() -> type[np.floating[Any]]:
+    return np.float64 if jax.config.jax_enable_x64 else np.float32  # type: ignore[attr-defined]
 
 
 def epsilon() -> float:
-    """Of the passes over X, which limit the steering's precision whatever its own dtype."""
-    return _EPSILONS[float_dtype()]
+    """Of the dtype that is in force, which inside the solver may be wider than the caller's."""
+    return float(np.finfo(float_dtype()).eps)
+
+
+def real(value: float) -> Array:
+    """A constant of that dtype. A Python float would make JAX trace a loop twice."""
+    return cast(Array, float_dtype()(value))
+
+
+def as_float(a: ArrayLike) -> Array:
+    return jnp.asarray(a, float)
+
+
+def library_of(*arrays: object) -> ModuleType:
+    """NumPy for its own arrays, so that the host can work on them with nothing to compile."""
+    return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
+
+
+def cross(a: Array, b: Array, precision: lax.PrecisionLike = PRECISION) -> Array:
+    """`a.T @ b`, without a transposed copy of `a`."""
+    dtype = jnp.result_type(a, b)
+    return lax.dot_general(a.astype(dtype), b.astype(dtype), (((0,), (0,)), ((), ())), precision)
+
+
+def inner(a: Array, b: Array) -> Array:
+    return jnp.sum(a * b)
+
+
+def pick(a: ArrayLike, index: ArrayLike) -> Array:
+    """`a[index]`, for indices that are in range."""
+    return jnp.asarray(a).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def class_mean(a: Array) -> Array:
+    return a.mean(axis=-1, keepdims=True)
+
+
+def weight_by_class(y: Array, weights: Array, k: int) -> Array:
+    if library_of(y, weights) is np:
+        return np.bincount(y.astype(int).clip(0, k - 1), weights, k)  # type: ignore[return-value]
+
+    # A scatter would add one weight at a time, and lose float32's digits.
+    def total(label: Array) -> Array:
+        return jnp.where(y == label, weights, 0).sum()
+
+    # No more than 2**22 indicators at once.
+    return in_batches(total, jnp.arange(k, dtype=y.dtype), max(2**22 // len(y), 1))
+
+
+def in_batches(function: Callable[[Array], Array], items: Array, at_once: int) -> Array:
+    """`lax.map` in equal batches, so that `function` is compiled once."""
+    size = max(size for size in range(1, min(at_once, len(items)) + 1) if len(items) % size == 0)
+    if size == len(items):
+        return jax.vmap(function)(items)
+    return lax.map(function, items, batch_size=size if size > 1 else None)
 
 
 def is_half(a: Any) -> bool:
@@ -42,16 +113,16 @@ def divide(top: Any, bottom: Array) -> Array:
     """`top / bottom`, and 0 where `bottom` is not positive."""
     positive = bottom > 0
     # Only a derivative would see the division by zero.
-    return xp.where(positive, top / (bottom if xp.on_host else xp.where(positive, bottom, 1)), 0)
+    return jnp.where(positive, top / jnp.where(positive, bottom, 1), 0)
 
 
 def norm(a: Array) -> Array:
-    return xp.sqrt(xp.inner(a, a))
+    return jnp.sqrt(inner(a, a))
 
 
 def power_of_two(size: Array) -> Array:
     """The largest that `size` reaches, within float32's range."""
-    clipped = xp.clip(size, 2.0**-100, 2.0**127).astype(np.float32)
+    clipped = jnp.clip(size, 2.0**-100, 2.0**127).astype(np.float32)
     return (clipped.view(np.int32) & 0x7F800000).view(np.float32).astype(size.dtype)
 
 
@@ -67,7 +138,12 @@ def arbitrary(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def diagonal_matrix(vector: Array) -> Array:
-    return xp.where(xp.eye(len(vector)) > 0, vector, 0)
+    return jnp.where(jnp.eye(len(vector), dtype=bool), vector, 0)
+
+
+def diagonal_of(matrix: Array) -> Array:
+    """Without the gather of `jnp.diagonal`, which takes two kernels more."""
+    return jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), matrix, 0).sum(axis=-1)
 
 
 def define_jvp(function: Any, *by_argument: Callable[..., Array]) -> None:
@@ -83,3 +159,13 @@ def define_jvp(function: Any, *by_argument: Callable[..., Array]) -> None:
         return function(*primals), sum(parts[1:], parts[0])
 
     function.defjvp(rule, symbolic_zeros=True)
+
+
+def lengthened(a: Any, length: int, value: float | None = None, axis: int = 0) -> Any:
+    """Along `axis`, by `value` or else by repeats of its first entry."""
+    if a is None or np.ndim(a) <= axis:
+        return a
+    a = np.asarray(a).swapaxes(0, axis)
+    whole = np.empty((length, *a.shape[1:]), a.dtype)
+    whole[: len(a)], whole[len(a) :] = a, (a[:1] if len(a) else 0) if value is None else value
+    return whole.swapaxes(0, axis)

@@ -1,4 +1,4 @@
-"""Matrix factorizations: in float64 on the host, and when traced, safe under a large `vmap`.
+"""Matrix factorizations that are safe under a large `vmap`.
 
 On a CPU, JAX 0.10 spreads a large batch of matrices over its thread pool, and blocks one of the
 pool's threads until they are done. As many such calls at once as there are cores hang for ever.
@@ -12,22 +12,17 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxlogit._src.basics.arrays import cross, matmul
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.with_jax import cross, matmul
-from jaxlogit._src.execution.with_lanes import Lanes
 
 T = TypeVar("T")
 
 _WORK_AT_ONCE = 2**13
 """In rows x columns x columns. JAX spreads a batch from 200,000 operations."""
-_INVERTED_WHOLE = 32
-"""Up to this size, a call costs more than its arithmetic."""
 _INVERTED_BY_PRODUCTS = range(32, 129)
 """At these sizes a BLAS wakes its threads, which can take a hundred times as long as the solve."""
 
@@ -76,72 +71,36 @@ def _shared_among_devices(loop: Callable[[Array], T], matrices: Array) -> T:
     return jax.tree.map(lambda part: part.reshape(len(padded), *part.shape[2:])[:count], found)
 
 
-def _in_numpy(factorize: Callable[[Any], Any], matrix: Any) -> Any:
-    if type(matrix) is Lanes:
-        return jax.tree.map(Lanes, factorize(matrix.values))
-    return factorize(matrix)
-
-
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors."""
-    matrix = xp.nan_to_num(matrix)
-    return (
-        _in_numpy(np.linalg.eigh, matrix) if xp.on_host else few_at_a_time(jnp.linalg.eigh, matrix)
-    )
+    return few_at_a_time(partial(jnp.linalg.eigh, symmetrize_input=False), jnp.nan_to_num(matrix))
 
 
 def svd(matrix: Array) -> Any:
-    matrix = xp.nan_to_num(matrix)
-    return _in_numpy(np.linalg.svd, matrix) if xp.on_host else few_at_a_time(jnp.linalg.svd, matrix)
+    return few_at_a_time(jnp.linalg.svd, jnp.nan_to_num(matrix))
 
 
 def thin_svd(matrix: Array) -> Any:
-    """Of a traced matrix, with no more left vectors than it has columns."""
+    """With no more left vectors than it has columns."""
     return few_at_a_time(partial(jnp.linalg.svd, full_matrices=False), jnp.nan_to_num(matrix))
 
 
-def stack_triangular(upper: Array, rows: Array) -> Any:
+def stack_triangular(upper: Array, rows: Array) -> Array:
     """The triangular factor of `upper` with `rows` below it."""
-    both = xp.concatenate([upper, rows])
-    if xp.on_host:
-        return _in_numpy(partial(np.linalg.qr, mode="r"), both)
-    return few_at_a_time(partial(jnp.linalg.qr, mode="r"), both)
-
-
-def inverse_cholesky(matrix: Array) -> Array:
-    """The upper triangular `T` with `T @ T.T = inverse(matrix)`, or NaN if there is none."""
-    return _in_numpy(_numpy_inverse_cholesky, matrix) if xp.on_host else _inverse_cholesky(matrix)
-
-
-def _numpy_inverse_cholesky(matrices: np.ndarray) -> np.ndarray:
-    """By halves, since NumPy has no triangular inverse, and its general one wakes threads."""
-    size, half = matrices.shape[-1], matrices.shape[-1] // 2
-    if size > _INVERTED_WHOLE:
-        factor = np.zeros_like(matrices)
-        first = factor[..., :half, :half] = _numpy_inverse_cholesky(matrices[..., :half, :half])
-        shared = first.swapaxes(-1, -2) @ matrices[..., :half, half:]
-        rest = matrices[..., half:, half:] - shared.swapaxes(-1, -2) @ shared
-        second = factor[..., half:, half:] = _numpy_inverse_cholesky(rest)
-        factor[..., :half, half:] = -first @ (shared @ second)
-        return factor
-    try:
-        return np.linalg.inv(np.linalg.cholesky(matrices).swapaxes(-1, -2))
-    except np.linalg.LinAlgError:
-        if matrices.ndim == 2:
-            return np.full_like(matrices, np.nan)
-        return np.stack([_numpy_inverse_cholesky(matrix) for matrix in matrices])
+    return few_at_a_time(lambda a: jnp.linalg.qr(a, mode="r"), jnp.concatenate([upper, rows]))
 
 
 @jax.custom_jvp
-def _inverse_cholesky(matrix: Array) -> Array:
+def inverse_cholesky(matrix: Array) -> Array:
+    """The upper triangular `T` with `T @ T.T = inverse(matrix)`, or NaN if there is none."""
     return few_at_a_time(
         lambda one: _transposed_inverse(lax.linalg.cholesky(one, symmetrize_input=False)), matrix
     )
 
 
-@_inverse_cholesky.defjvp
+@inverse_cholesky.defjvp
 def _inverse_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    factor = _inverse_cholesky(*primals)
+    factor = inverse_cholesky(*primals)
     change = cross(factor, matmul(tangents[0], factor))
     return factor, -matmul(factor, (jnp.triu(change) + jnp.triu(change, 1)) / 2)
 

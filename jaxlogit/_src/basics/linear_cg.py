@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import divide, epsilon
-from jaxlogit._src.execution.control import while_loop
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.basics.arrays import divide, epsilon, inner, real
 
 Operator = Callable[[Array], Array]
 
@@ -32,10 +31,10 @@ class Progress(NamedTuple):
 def forcing(size: Array, loosest: float = 1e-2) -> Array:
     """How far to solve for a Newton step, from a first residual of this squared `size`.
 
-    The share shrinks with the residual, which keeps convergence superlinear. Two digits a step are
-    the most that float32's products repay.
+    The share shrinks with the residual, which keeps convergence superlinear. More than two digits a
+    step are seldom repaid.
     """
-    return size * xp.clip(xp.sqrt(size), 1e-4, loosest)
+    return size * jnp.clip(jnp.sqrt(size), 1e-4, loosest)
 
 
 def least_residual() -> float:
@@ -58,11 +57,11 @@ def conjugate_gradients(
 
     def step(before: Progress) -> Progress:
         guess = precondition(before.residual)
-        remaining = xp.inner(guess, before.residual)
+        remaining = inner(guess, before.residual)
         direction = guess + divide(remaining, before.remaining) * before.direction
         whole = operator(direction)
         product = whole if open is None else open * whole
-        curvature = xp.inner(direction, product)
+        curvature = inner(direction, product)
         length = divide(remaining, curvature)
         after = Progress(
             solution=before.solution + length * direction,
@@ -77,7 +76,7 @@ def conjugate_gradients(
         )
         return after._replace(goes_on=after.goes_on & unfinished(after))
 
-    nothing, zero, steps = xp.zeros_like(rhs), xp.real(0), np.int32(0)
+    nothing, zero, steps = jnp.zeros_like(rhs), real(0), np.int32(0)
     image = None if open is None else nothing
     start = Progress(nothing, image, rhs, nothing, zero, zero, steps, max_steps > steps, zero)
-    return while_loop(lambda progress: progress.goes_on, step, start)
+    return lax.while_loop(lambda progress: progress.goes_on, step, start)

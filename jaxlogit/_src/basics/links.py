@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import define_jvp
+from jaxlogit._src.basics.arrays import define_jvp, einsum
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.with_jax import einsum
 
 
 def _floating(x: ArrayLike) -> Array:

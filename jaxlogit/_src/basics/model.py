@@ -1,7 +1,7 @@
 """What a model is: a row loss in logit space, and all that can be derived from any such loss.
 
-`loss`, `mean` and what follows from them are always traced. Methods that are written in `xp` may
-also be run by NumPy.
+`loss`, `mean` and what follows from them are always traced. The methods on labels also take NumPy's
+arrays, for the chunks of a stream.
 """
 
 from functools import reduce
@@ -9,12 +9,12 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics import links
-from jaxlogit._src.basics.arrays import along_rows, divide
+from jaxlogit._src.basics.arrays import along_rows, divide, library_of
 from jaxlogit._src.basics.pieces import Piece
-from jaxlogit._src.execution.namespace import xp
 
 LEAST_SHARE = 1e-15
 """As a start, it puts a class that has no rows within any tolerance of its limit at once."""
@@ -24,7 +24,7 @@ _RADII = (2.0**-12, 2.0**-7, 2.0**-3, 0.5)
 
 _FOLLOW_FROM_THE_LOSS = (
     "convex", "quadratic", "logistic", "overflows", "starts_at_optimum", "supports", "title",
-    "ratio", "deviances", "pearson", "lasting", "limit_move", "overshoots", "largest_curvature",
+    "ratio", "deviances", "pearson", "limit_move",
     "recession", "certainty", "log_probabilities", "predict",
 )  # fmt: skip
 
@@ -50,7 +50,7 @@ class Model(Piece):
     """
 
     convex: ClassVar[bool] = False
-    """Whether that is known. If not, the verdict also looks for a direction that curves down."""
+    """Whether that is known. If not, a fit also looks for a direction that curves down."""
     quadratic: ClassVar[bool] = False
     """Whether the curvature is the same everywhere."""
     logistic: ClassVar[bool] = False
@@ -94,7 +94,7 @@ class Model(Piece):
 
     def valid_labels(self, y: Array) -> Array:
         """For each row of `y`, whether the model can take it."""
-        return xp.isfinite(y)
+        return abs(y) < jnp.inf
 
     def predict(self, z: Array, threshold: Array) -> Array:
         return self.mean(z)
@@ -103,11 +103,6 @@ class Model(Piece):
         return jnp.log(self.mean(z))
 
     # Shapes, and the problem that solvers see.
-
-    @property
-    def needs_jax(self) -> bool:
-        """Whether NumPy cannot run what it says of labels and of separation."""
-        return not (self.logistic or self.quadratic)
 
     @property
     def logit_shape(self) -> tuple[int, ...]:
@@ -172,7 +167,7 @@ class Model(Piece):
 
     def class_targets(self, y: Array) -> Array:
         """With a column for each class."""
-        return xp.stack([1 - y, y], axis=-1)
+        return jnp.stack([1 - y, y], axis=-1)
 
     def describe_labels(self) -> str:
         """What it takes, and how to get there."""
@@ -181,6 +176,7 @@ class Model(Piece):
     def summarize(self, y: Array, shares: Array) -> Array:
         """What the methods below need of the labels. Here, their mean and their variance."""
         # Measured from a row that counts, a constant has a variance of exactly 0.
+        xp = library_of(y, shares)
         level = xp.where(shares > 0, y, -jnp.inf).max()
         mean = (shares * (y - level)).sum()
         return xp.stack([level + mean, (shares * (y - level - mean) ** 2).sum()])
@@ -188,11 +184,11 @@ class Model(Piece):
     def pool(self, first: Any, second: Any, share: float) -> Any:
         """The summary of two sets of rows, of which the `second` has this `share` of the weight."""
         between = share * (1 - share) * (second[0] - first[0]) ** 2
-        return first + share * (second - first) + xp.stack([0 * between, between])
+        return first + share * (second - first) + np.stack([0 * between, between])
 
     def start(self, summary: Array) -> Array:
         """The intercept that a search starts from."""
-        return xp.zeros(self.intercept_shape)
+        return jnp.zeros(self.intercept_shape)
 
     def loss_scale(self, summary: Array) -> Any:
         """What `tol` is a share of."""
@@ -232,15 +228,6 @@ class Model(Piece):
         room = self._steady_radius(z, y, 4 * jnp.abs(dz)) / 4
         return jnp.clip(dz, -room, room)
 
-    def lasting(self, z: Array, y: Array, reach: Array) -> tuple[Any, Array]:
-        """A factor and logits, whose curvature the slopes have room for.
-
-        `reach` is each row's weight over four times the gap that is to be shown.
-        """
-        mass = reach * jnp.maximum(self.curvature(z, y), 0) / 4
-        radius = self._steady_radius(z, y, jnp.sqrt(divide(1, mass)))
-        return jnp.minimum(mass * radius**2, 1), z
-
     def _steady_radius(self, z: Array, y: Array, wanted: Array) -> Array:
         """How far, up to `wanted`, the curvature keeps half its size. Sure if it has one peak."""
         here = self.curvature(z, y)
@@ -253,17 +240,6 @@ class Model(Piece):
 
         start = jnp.zeros_like(z), jnp.ones_like(z, bool)
         return jax.lax.scan(widen, start, jnp.array([*_RADII, jnp.inf], z.dtype))[0][0]
-
-    def overshoots(self, z: Array, y: Array, dz: Array) -> Array:
-        """Whether the curvature grows so much along `dz` that a Newton step could go uphill."""
-        here = self.curvature(z, y)
-        return ~(self.curvature(z + dz, y) <= here + jnp.abs(here) / 2)
-
-    def largest_curvature(self, z: Array, y: Array, error: Array) -> Array:
-        """Of each row, along moves of at most 1 in each logit, within `error` of `z`."""
-        # A peak between the ends is taken to lie at a logit of 0, or at the label.
-        places = jnp.clip(jnp.stack([z - error, z + error, 0 * z, y]), z - error, z + error)
-        return jnp.nanmax(jnp.abs(jax.vmap(self.curvature, (0, None))(places, y)), axis=0)
 
     # What the test for separation needs.
 
@@ -280,7 +256,7 @@ class Model(Piece):
     def margins(self, z: Array, y: Array) -> Array:
         """What a move `z` of the logits gains each row in the long run. Separation needs all."""
         side = self.recession(y)
-        return xp.where(side == 0, -xp.abs(z), side * z)
+        return jnp.where(side == 0, -jnp.abs(z), side * z)
 
     def certainty(self, z: Array, y: Array) -> Array:
         """How near each row is to the end of its fall, on the scale of log-odds."""
@@ -341,7 +317,8 @@ class Classifier(Model):
         return (y >= 0) & (y <= 1)
 
     def summarize(self, y: Array, shares: Array) -> Array:
-        return xp.stack([(along_rows(shares, y) * a).sum(axis=0) for a in (1 - y, y)], axis=-1)
+        totals = [(along_rows(shares, y) * a).sum(axis=0) for a in (1 - y, y)]
+        return library_of(y, shares).stack(totals, axis=-1)
 
     def pool(self, first: Any, second: Any, share: float) -> Any:
         return (1 - share) * first + share * second
@@ -350,7 +327,7 @@ class Classifier(Model):
         return summary
 
     def start(self, summary: Array) -> Array:
-        level = xp.log(xp.maximum(summary, LEAST_SHARE))
+        level = jnp.log(jnp.maximum(summary, LEAST_SHARE))
         return level if self.coupled else level[..., 1] - level[..., 0]
 
 

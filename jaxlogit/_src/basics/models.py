@@ -6,14 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxlogit._src.basics import links
+from jaxlogit._src.basics.arrays import library_of, weight_by_class
 from jaxlogit._src.basics.model import Bernoulli, Classifier, Model, divergence
-from jaxlogit._src.execution.namespace import xp
-
-_SAFE_LOGIT_MOVE = 0.75
-"""Within this move the curvature changes so little that a Newton step cannot go uphill."""
 
 _ROUNDING, _HALF_ROUNDING = 1e-4, 2.0**-6
 """Of a row of soft labels: in float32 over a thousand classes, and two last digits of bfloat16."""
@@ -31,24 +28,8 @@ class _Logistic(Bernoulli):
     def limit_move(self, z: Array, y: Array, dz: Array) -> Array:
         return jnp.clip(dz, -0.5 / links.sigmoid(-z), 0.5 / links.sigmoid(z))
 
-    def lasting(self, z: Array, y: Array, reach: Array) -> tuple[Any, Array]:
-        no, yes = (_lasting_log_mass(-links.binary_cross_entropy(z, y), reach) for y in (0, 1))
-        return jnp.exp(no) + jnp.exp(yes), yes - no
-
-    def overshoots(self, z: Array, y: Array, dz: Array) -> Array:
-        return jnp.abs(dz) > _SAFE_LOGIT_MOVE
-
-    def largest_curvature(self, z: Array, y: Array, error: Array) -> Array:
-        nearest = jnp.abs(z) if z.ndim == 1 else jnp.abs(z).min(axis=1)
-        return jnp.minimum(jnp.exp(error - nearest), 0.25) * (z.size // len(z))
-
     def certainty(self, z: Array, y: Array) -> Array:
         return self.margins(z, y)
-
-
-def _lasting_log_mass(log_p: Array, reach: Array) -> Array:
-    """The logarithm of `min(p, reach * p**2)`, finite even where `reach` is 0."""
-    return log_p + jnp.minimum(log_p + jnp.log(jnp.maximum(reach, 1e-30)), 0)
 
 
 @dataclass(frozen=True)
@@ -80,16 +61,10 @@ class Linear(Model):
     def loss_scale(self, summary: Array) -> Any:
         mean, variance = summary[0], summary[1]
         # A constant y has no scale but its size.
-        return xp.where(variance > 0, variance, xp.where(mean == 0, 1, mean**2))
+        return jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2))
 
     def limit_move(self, z: Array, y: Array, dz: Array) -> Array:
         return dz
-
-    def lasting(self, z: Array, y: Array, reach: Array) -> tuple[Any, Array]:
-        return 1.0, z
-
-    def largest_curvature(self, z: Array, y: Array, error: Array) -> Array:
-        return self.curvature(z, y)
 
 
 @dataclass(frozen=True)
@@ -125,18 +100,20 @@ class Multiclass(Classifier):
         """Class numbers become indicator rows."""
         if y.ndim == 2:
             return y
-        return (y[:, None] == xp.arange(self.k, dtype=y.dtype)).astype(y.dtype)
+        return (y[:, None] == np.arange(self.k, dtype=y.dtype)).astype(y.dtype)
 
     def class_targets(self, y: Array) -> Array:
         return self.targets(y)
 
     def valid_labels(self, y: Array) -> Array:
         if y.ndim == 1:
-            return (y >= 0) & (y < self.k) & (y == xp.round(y))
+            return (y >= 0) & (y < self.k) & (y == y.round())
         return super().valid_labels(y).all(axis=1)
 
     def summarize(self, y: Array, shares: Array) -> Array:
-        return xp.weight_by_class(y, shares, self.k) if y.ndim == 1 else xp.cross(shares, y)
+        if y.ndim == 2:
+            return (shares[:, None] * y).sum(axis=0)
+        return weight_by_class(y, shares, self.k)
 
 
 @dataclass(frozen=True)
@@ -163,8 +140,8 @@ class Softmax(Multiclass, _Logistic):
     def variance(self, curvature: Array) -> Array:
         # The other classes' total has the digits that `1 - p` loses.
         likely = curvature > 0.75
-        rest = links.across_classes(xp.add, xp.where(likely, 0, curvature))
-        return curvature * xp.where(likely, rest, 1 - curvature)
+        rest = links.across_classes(jnp.add, jnp.where(likely, 0, curvature))
+        return curvature * jnp.where(likely, rest, 1 - curvature)
 
     def limit_move(self, z: Array, y: Array, dz: Array) -> Array:
         p = links.softmax(z)
@@ -172,32 +149,24 @@ class Softmax(Multiclass, _Logistic):
         move = links.log_softmax_tangent(p, jnp.maximum(links.log_softmax_tangent(p, dz), -0.4))
         return move / jnp.maximum(-2 * move.min(axis=-1, keepdims=True), 1)
 
-    def lasting(self, z: Array, y: Array, reach: Array) -> tuple[Any, Array]:
-        log_mass = _lasting_log_mass(links.log_softmax(z), reach)
-        return jnp.exp(log_mass).sum(axis=-1), log_mass
-
-    def largest_curvature(self, z: Array, y: Array, error: Array) -> Array:
-        leads = jnp.arange(self.k) == z.argmax(axis=-1, keepdims=True)
-        odds = jnp.exp(z - z.max(axis=-1, keepdims=True) + 2 * error[:, None])
-        return jnp.minimum(4 * jnp.where(leads, 0, odds).sum(axis=-1), 1)
-
     def valid_labels(self, y: Array) -> Array:
         in_range = super().valid_labels(y)
         if y.ndim == 1:
             return in_range
-        return in_range & (xp.abs(y.sum(axis=1) - 1) <= _ROUNDING)
+        return in_range & (abs(y.sum(axis=1) - 1) <= _ROUNDING)
 
     def exact_labels(self, y: Array, is_half: bool = False) -> Array:
         if y.ndim == 1:
             return y
-        fixed = xp.stop_gradient(y)
+        xp = library_of(y)
+        fixed = y if xp is np else lax.stop_gradient(y)
         # Labels that have since been widened still lack float32's last 13 bits.
         coarse = is_half | (fixed.astype(np.float32).view(np.int32) & 0x1FFF == 0).all(axis=1)
         total = fixed.sum(axis=1)
-        return y / xp.where(coarse & (xp.abs(total - 1) <= _HALF_ROUNDING), total, 1)[:, None]
+        return y / xp.where(coarse & (abs(total - 1) <= _HALF_ROUNDING), total, 1)[:, None]
 
     def margins(self, z: Array, y: Array) -> Array:
-        return xp.where(y > 0, z, jnp.inf).min(axis=1, keepdims=True) - z
+        return jnp.where(y > 0, z, jnp.inf).min(axis=1, keepdims=True) - z
 
     def deviances(self, z: Array, y: Array) -> Array:
         return 2 * divergence(y, self.log_probabilities(z)).sum(axis=1)
@@ -237,8 +206,9 @@ class OneVsAll(Multiclass, _Logistic):
     def summarize(self, y: Array, shares: Array) -> Array:
         if y.ndim == 2 or shares.ndim == 2:
             return Classifier.summarize(self, self.targets(y), shares)
-        own = xp.weight_by_class(y, shares, self.k)
-        return xp.stack([xp.matmul(1 - xp.eye(self.k), own), own], axis=-1)
+        own = weight_by_class(y, shares, self.k)
+        others = (own * ~np.eye(self.k, dtype=bool)).sum(axis=1)
+        return library_of(own).stack([others, own], axis=-1)
 
     def class_shares(self, summary: Array) -> Array:
         return summary[:, 1]

@@ -27,9 +27,9 @@ class Penalty(Piece):
     """
 
     convex: ClassVar[bool] = False
-    """Whether that is known. If not, the verdict also looks for a direction that curves down."""
+    """Whether that is known. If not, a fit also looks for a direction that curves down."""
     quadratic: ClassVar[bool] = False
-    """Whether its Hessian is the same everywhere, so that the verdict can count on it."""
+    """Whether its Hessian is the same everywhere, so that it can leave a direction free."""
     follows_l1: ClassVar[bool] = False
     """Whether its prox, applied after L1's, is the prox of their sum."""
 

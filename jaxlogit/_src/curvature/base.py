@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from jax import Array
 
+from jaxlogit._src.basics.arrays import inner
 from jaxlogit._src.problem.objective import Point
 
 
@@ -12,10 +13,6 @@ class Preconditioner:
 
     def solve(self, r: Array) -> Array:
         """`M^-1 r`."""
-        raise NotImplementedError
-
-    def bound(self, r: Array) -> Array:
-        """A cautious guess at `r @ H^-1 @ r / 2`, the gap that a gradient `r` leaves."""
         raise NotImplementedError
 
     def by_columns(self, r: Array) -> Array:
@@ -28,3 +25,8 @@ class Preconditioner:
 
 
 Builder = Callable[[Point], Preconditioner]
+
+
+def likely_gap(gradient: Array, preconditioner: Preconditioner) -> Array:
+    """What a Newton step would gain, if the preconditioner were the Hessian."""
+    return inner(gradient, preconditioner.solve(gradient)) / 2

@@ -5,18 +5,19 @@ In the coordinates of `problem/proximal.py`, the move is `J @ u`, where
 """
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import along_rows, diagonal_matrix, divide
+from jaxlogit._src.basics.arrays import cross, diagonal_matrix, divide, inner, matmul
 from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.curvature.exact import WholeHessian
 from jaxlogit._src.design.whitening import least_damped
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Centring, Objective
-from jaxlogit._src.problem.proximal import Proximal
+from jaxlogit._src.problem.proximal import Landing, Proximal
+from jaxlogit._src.problem.terms import as_matrix, rough_diagonal
 
 
 def proximal_of(objective: Objective, preconditioner: Any) -> Proximal:
@@ -26,21 +27,26 @@ def proximal_of(objective: Objective, preconditioner: Any) -> Proximal:
     return Proximal.of(objective.prox_term, objective.penalty.l1, curvature)
 
 
-class Manifold(NamedTuple):
+@dataclass(frozen=True)
+class Manifold:
     proximal: Proximal
     aimed: Array
     hessian: Operator
-    centre: Centring
-    damping: Any = 0.0
+    centre: Centring | Operator
+    damping: Array | float = 0.0
     """Added to the Hessian's diagonal."""
+    jacobian: Operator = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "jacobian", self.proximal.jacobian(self.aimed))
 
     @property
     def root(self) -> Array:
         """From steps to working units."""
-        return xp.sqrt(self.proximal.lengths(self.aimed)) + xp.zeros(self.aimed.shape)
+        return jnp.sqrt(self.proximal.lengths(self.aimed)) + jnp.zeros(self.aimed.shape)
 
     def tangent(self, u: Array) -> Array:
-        return self.centre(self.proximal.jacobian(self.aimed)(self.centre(u)))
+        return self.centre(self.jacobian(self.centre(u)))
 
     def operator(self, u: Array) -> Array:
         along, root = self.tangent(u), self.root
@@ -50,29 +56,34 @@ class Manifold(NamedTuple):
     def preconditioner(self, stand_in: Any) -> Operator:
         root = self.root
         if isinstance(stand_in, WholeHessian):
-            jacobian, flat = self.proximal.jacobian_matrix(self.aimed), root.ravel()
+            jacobian, flat = as_matrix(self.jacobian, root.shape), root.ravel()
             scaled = flat[:, None] * stand_in.matrix * flat
             scaled += diagonal_matrix((self.damping * root**2).ravel())
-            inner = xp.matmul(scaled, jacobian) + xp.eye(len(flat)) - jacobian
-            factor = least_damped(xp.matmul(jacobian, inner))[0]
+            inner = matmul(scaled, jacobian) + jnp.eye(len(flat)) - jacobian
+            factor = least_damped(matmul(jacobian, inner))[0]
             return lambda r: self.centre(
-                xp.matmul(factor, xp.cross(factor, self.centre(r).ravel())).reshape(r.shape)
+                matmul(factor, cross(factor, self.centre(r).ravel())).reshape(r.shape)
             )
-        squares, bend = self.proximal.jacobian_diagonals(self.aimed)
+        squares = rough_diagonal(lambda u: self.jacobian(self.jacobian(u)), root.shape)
+        bend = rough_diagonal(lambda u: self.jacobian(u - self.jacobian(u)), root.shape)
         curvature = squares * (stand_in.diagonal(root.shape) + self.damping) + bend / root**2
-        scaling = replace(stand_in, likely=divide(1, curvature), levels=())
+        scaling = replace(stand_in, inverse=divide(1, curvature), levels=())
         return lambda r: scaling.solve(r / root) / root
 
     def newton(
-        self, stand_in: Any, residual: Array, unfinished: Callable[[Progress], Array], steps: Any
+        self,
+        precondition: Operator,
+        residual: Array,
+        unfinished: Callable[[Progress], Array],
+        steps: Any,
     ) -> tuple[Array, Progress]:
         """The move that cancels the `residual`: the gradient plus the subgradient."""
-        rhs, precondition = -self.tangent(self.root * residual), self.preconditioner(stand_in)
+        rhs = -self.tangent(self.root * residual)
         found = conjugate_gradients(self.operator, rhs, precondition, unfinished, steps)
         return self.root * self.tangent(found.solution), found
 
-    def bend(self, share: Array) -> Array:
-        """A matrix that the penalty's Hessian exceeds, in working units: each block's `share`."""
-        jacobian, flat = self.proximal.jacobian_matrix(self.aimed), self.root.ravel()
-        scale = xp.sqrt(along_rows(share, self.aimed) + xp.zeros(self.aimed.shape)).ravel() / flat
-        return (jacobian - xp.matmul(jacobian, jacobian)) * scale * scale[:, None]
+
+def remaining_gap(objective: Objective, gradient: Array, landing: Landing, stand_in: Any) -> Array:
+    """If the Hessian were its diagonal."""
+    residual = objective.centre(gradient + landing.subgradient)
+    return inner(residual, divide(residual, stand_in.diagonal(objective.shape))) / 2

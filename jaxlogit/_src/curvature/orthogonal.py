@@ -6,20 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import diagonal_matrix, divide, epsilon
+from jaxlogit._src.basics.arrays import diagonal_matrix, divide
 from jaxlogit._src.basics.factorizations import stack_triangular, svd
 from jaxlogit._src.basics.links import log_softmax_tangent
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.curvature.factored import EXACT_TRUST, Factor
+from jaxlogit._src.curvature.factored import Factor
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.whitening import ALIASED_EPSILONS
-from jaxlogit._src.execution.kernels import Found, kernel
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective, Point
 
 
-@kernel
-def _triangular_factor(matrix: Dense, weights: Array, p: Array | None) -> Found:
+def _triangular_factor(matrix: Dense, weights: Array, p: Array | None) -> Array:
     k = 1 if p is None else p.shape[1]
     empty = jnp.zeros((matrix.shape[1] * k,) * 2)
 
@@ -36,7 +33,7 @@ def _triangular_factor(matrix: Dense, weights: Array, p: Array | None) -> Found:
 
         return None, jax.lax.scan(add_class, empty, jnp.arange(k))[0]
 
-    return Found(sums=matrix.scan(of_block, weights, p, merge=stack_triangular)[1])
+    return matrix.scan(of_block, weights, p, merge=stack_triangular)[1]
 
 
 def orthogonal(objective: Objective) -> Builder:
@@ -45,18 +42,18 @@ def orthogonal(objective: Objective) -> Builder:
 
     def build(point: Point) -> Preconditioner:
         factors = objective.curvature_at(point).factors
-        upper = design.trim(_triangular_factor(design.matrix, *factors).sums, 0, 1)
-        prior = diagonal_matrix(xp.repeat(xp.sqrt(objective.penalty.l2), k))
+        upper = _triangular_factor(design.matrix, *factors)
+        prior = diagonal_matrix(jnp.repeat(jnp.sqrt(objective.penalty.l2), k))
         if k > 1:
             # Pin each feature's sum over classes, which no step changes.
-            typical = xp.sqrt((upper**2).sum(axis=0).reshape(-1, k).mean(axis=1) / k)
-            prior = xp.concatenate([prior, xp.repeat(diagonal_matrix(typical), k, 1)])
+            typical = jnp.sqrt((upper**2).sum(axis=0).reshape(-1, k).mean(axis=1) / k)
+            prior = jnp.concatenate([prior, jnp.repeat(diagonal_matrix(typical), k, 1)])
         upper = stack_triangular(upper, prior)
-        scale = divide(1, xp.sqrt((upper**2).sum(axis=0)))
+        scale = divide(1, jnp.sqrt((upper**2).sum(axis=0)))
         _, singular, right = svd(upper * scale)
-        kept = singular > 2 * ALIASED_EPSILONS * epsilon() * singular[0]
-        stretch = divide(1, xp.where(kept, singular, 0))
+        kept = singular > 2 * ALIASED_EPSILONS * objective.resolution * singular[0]
+        stretch = divide(1, jnp.where(kept, singular, 0))
         factor = scale[:, None] * right.T * stretch
-        return Factor(objective.centre, factor, EXACT_TRUST)
+        return Factor(objective.centre, factor)
 
     return build

@@ -4,41 +4,41 @@ A uniform sample misses rare dummies and wild cells. Here a row's chance grows w
 each column's sum of squares, so every column is covered.
 """
 
-import numpy as np
-from jax import Array
+from typing import NamedTuple
 
-from jaxlogit._src.basics.arrays import divide
-from jaxlogit._src.execution.kernels import Found, cheap_kernel, cheap_row_map
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import Static
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.basics.arrays import divide, pick
+from jaxlogit._src.design.staging import pilot_rows
+from jaxlogit._src.execution.control import largest_over_sharers
 from jaxlogit._src.problem.objective import Objective
 
 
-def row_importance(objective: Objective, size: int) -> Array:
-    """For a sample of this `size`, in which no row should take more than a few places."""
-    return _clip(objective.row_sizes, 0.1, 8 * objective.design.n_rows / size)
+class Sample(NamedTuple):
+    """No row is in it twice, except at places that are unused."""
+
+    rows: Array
+    stands_for: Array
+    """1 over each row's chance, and 0 at an unused place."""
 
 
-_clip = cheap_row_map(lambda a, low, high: xp.clip(a, low, high))
-
-
-def draw_rows(mass: Array, size: int) -> tuple[Array, Array]:
-    """Up to `size` distinct rows, with chances in proportion to `mass`, and 1 over each chance.
-
-    The draw is systematic, so it needs no key. Unused places have a factor of 0.
-    """
-    return _draw(mass, Static(size)).sums
-
-
-@cheap_kernel
-def _draw(mass: Array, size: Static) -> Found:
-    # Whole numbers keep the running total exact over millions of rows.
-    unit = 2**30 // (size.value + 1)
-    tickets = xp.round(xp.minimum(unit, mass * divide(size.value * unit, mass.sum()))).astype(
-        np.int32
+def draw_sample(objective: Objective, size: int) -> Sample:
+    """Lanes that share X get one sample. The draw is systematic, so it needs no key."""
+    design, pilot = objective.design, pilot_rows(objective.design.n_rows)
+    weights = largest_over_sharers(jnp.nan_to_num(objective.rows.weights), design.matrix.X)
+    total, _, squares = design.take(pilot).moments(pick(weights, pilot))
+    # A row with a value in a column that the pilot saw empty gets the largest size.
+    units = lax.rsqrt(jnp.maximum(divide(squares, total), 1e-12) * design.width)
+    # A typical row has a size of 1, and none should take more than a few places.
+    mass = weights * (
+        1 + jnp.minimum(design.matrix.squared_lengths(units), 8 * len(weights) / size)
     )
-    running = xp.cumsum(tickets, dtype=np.int32)
-    marks = xp.arange(size.value, dtype=np.int32) * unit + unit // 2
-    rows = xp.minimum(xp.searchsorted(running, marks, side="right"), len(mass) - 1)
-    boost = xp.where(marks < running[-1], divide(unit, tickets[rows].astype(mass.dtype)), 0)
-    return Found(sums=(rows, boost))
+    # Whole numbers keep the running total exact over millions of rows.
+    unit = 2**30 // (size + 1)
+    tickets = jnp.minimum(unit, mass * divide(size * unit, mass.sum())).round().astype(np.int32)
+    running = jnp.cumsum(tickets, dtype=np.int32)
+    marks = np.arange(size, dtype=np.int32) * unit + unit // 2
+    rows = jnp.minimum(jnp.searchsorted(running, marks, side="right"), len(mass) - 1)
+    return Sample(rows, jnp.where(marks < running[-1], divide(unit, 1.0 * pick(tickets, rows)), 0))

@@ -1,7 +1,7 @@
 """A few columns of the working matrix, copied out so that products with them are cheap."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import pairwise
 
@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.basics.arrays import cross, matmul
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.matrix import Cell, Matrix, unchanged
 from jaxlogit._src.execution.control import placeholder
 from jaxlogit._src.execution.plan import BAND
-from jaxlogit._src.execution.with_jax import cross, matmul
 
 
 def _pieces(size: int) -> list[slice]:
@@ -32,6 +32,7 @@ class Columns(Matrix):
 
     pieces: list[Array]
     count: Array
+    platform: str = field(metadata={"static": True})
 
     @classmethod
     def of(cls, matrix: Dense, chosen: Array, count: Array) -> "Columns":
@@ -41,7 +42,8 @@ class Columns(Matrix):
         def copy(piece: slice) -> Array:
             return used[piece, None] * matrix.columns(chosen[piece])
 
-        return cls([_if_used(count, at, partial(copy, at)) for at in _pieces(len(chosen))], count)
+        pieces = [_if_used(count, at, partial(copy, at)) for at in _pieces(len(chosen))]
+        return cls(pieces, count, matrix.platform)
 
     @property
     def shape(self) -> tuple[int, int]:

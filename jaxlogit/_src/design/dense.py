@@ -9,13 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, epsilon, is_half
+from jaxlogit._src.basics.arrays import (
+    PRECISION,
+    along_rows,
+    cross,
+    epsilon,
+    float_dtype,
+    is_half,
+    matmul,
+)
 from jaxlogit._src.design.matrix import Cell, Matrix, Respond, join, split, square, unchanged
 from jaxlogit._src.design.sums import sum_rows
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import placeholder
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.with_jax import PRECISION, cross, matmul
 
 _LEAST_BLOCK_ROWS, _LEAST_SWEEP_ROWS = 1024, 64
 """However wide X is, a block has rows enough to outweigh what is done once for each."""
@@ -48,9 +54,9 @@ class Dense(Matrix):
     @property
     def in_place(self) -> bool:
         """Whether a product can read X as it is."""
-        return self.shift is None and self.limit is None and not is_half(self.X)
+        return self.shift is None and self.limit is None and self.X.dtype == float_dtype()
 
-    def fuses(self, one_logit: bool) -> bool:
+    def _needs_blocks(self, one_logit: bool) -> bool:
         """Whole products are quickest, unless X must be converted, or its sums need blocks."""
         n, d = self.X.shape
         in_a_tree = one_logit and (d > plan.NARROW or self.platform != "cpu")
@@ -95,7 +101,7 @@ class Dense(Matrix):
         def kernel(x: Array, response: Array) -> tuple[None, tuple[Array, Array]]:
             return None, (response.sum(axis=0), self._sum_rows(response, self._centred(x)))
 
-        if not self.fuses(response.ndim == 1):
+        if not self._needs_blocks(response.ndim == 1):
             return self._join(*kernel(self.X, response)[1])
         return self._join(*self.scan_rows(kernel, _LEAST_SWEEP_ROWS, response)[1])
 
@@ -103,18 +109,18 @@ class Dense(Matrix):
         exact = self.precision == PRECISION
         return sum_rows(response, x) if exact else cross(response, x, self.precision)
 
-    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Array, Any]:
+    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Any]:
         coef, level = split(theta, self.scale, self.intercept)
 
-        def kernel(x: Array, *rows: Any) -> tuple[Array, Any]:
+        def kernel(x: Array, *rows: Any) -> tuple[None, Any]:
             centred = self._centred(x)
             z = _product(centred, coef, self.precision) + level
             response, totals = respond(z, *rows)
-            return z, (response.sum(axis=0), self._sum_rows(response, centred), totals)
+            return None, (response.sum(axis=0), self._sum_rows(response, centred), totals)
 
-        least = len(self.X) if self.scale is None else _LEAST_SWEEP_ROWS
-        z, (summed, by_class, totals) = self.scan_rows(kernel, least, *rows)
-        return z, self._join(summed, by_class), totals
+        least = len(self.X) if self.scale is None and self.in_place else _LEAST_SWEEP_ROWS
+        summed, by_class, totals = self.scan_rows(kernel, least, *rows)[1]
+        return self._join(summed, by_class), totals
 
     def _join(self, summed: Array, by_class: Array) -> Array:
         # Folded into the product, this transpose would halve a fit's speed.
@@ -222,9 +228,9 @@ class Dense(Matrix):
         return plan.block_count(*self.shape, self.platform, least_rows)
 
     def _centred(self, x: Array) -> Array:
-        x = x.astype(float) if is_half(x) else x
+        x = x.astype(float)
         centred = x if self.shift is None else x - self.shift
-        return centred if self.limit is None else xp.where(xp.abs(x) <= self.limit, centred, 0)
+        return centred if self.limit is None else jnp.where(jnp.abs(x) <= self.limit, centred, 0)
 
     def _features(self, x: Array) -> Array:
         return self._centred(x) if self.scale is None else self._centred(x) * self.scale
@@ -232,7 +238,7 @@ class Dense(Matrix):
     def working(self, x: Array) -> Array:
         """These rows of X as rows of A."""
         x = self._features(x)
-        return xp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
+        return jnp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
 def over_runs(

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.basics.arrays import matmul
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.matrix import Cell, Matrix, unchanged
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.with_jax import matmul
 
 NO_LEVEL = -1
 """The code of a row that is 0 in all of a factor's columns."""
@@ -84,9 +84,6 @@ class Factored(Matrix):
     @property
     def entries(self) -> int:
         return self.dense.entries + self.codes.size
-
-    def fuses(self, one_logit: bool) -> bool:
-        return False
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         width = self.dense.shape[1]

@@ -3,20 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
+from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.factors import NO_LEVEL, FactorTable
 from jaxlogit._src.design.sharded import Sharded, shard_count
 from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import in_any_lane
-from jaxlogit._src.execution.kernels import Found, in_numpy, kernel, row_map
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.control import largest_over_sharers
 from jaxlogit._src.execution.running import platform_of
-from jaxlogit._src.execution.with_jax import float_dtype
 
 _HARMLESS = 2.0**20
 """Times a column's usual size. Its square is far from overflowing, so the value can be kept."""
@@ -25,12 +24,12 @@ _HARMLESS = 2.0**20
 def junk_limit(reach: Array) -> Array:
     """For columns whose rows of positive weight have this `reach`."""
     largest = np.finfo(float_dtype()).max
-    return xp.minimum(_HARMLESS * xp.where(reach > 0, reach, 1), largest)
+    return jnp.minimum(_HARMLESS * jnp.where(reach > 0, reach, 1), largest)
 
 
 def is_kept(values: Array, used: Array) -> Array:
     """Where no column's size is at hand. `used` must broadcast against `values`."""
-    return xp.isfinite(values) & (used | (xp.abs(values) <= _HARMLESS**2))
+    return jnp.isfinite(values) & (used | (jnp.abs(values) <= _HARMLESS**2))
 
 
 def cells_of(X: Any) -> Array:
@@ -39,7 +38,7 @@ def cells_of(X: Any) -> Array:
 
 def rows_in_use(X: Any, weights: Array) -> Array:
     """By any lane that shares X, so that cleaning it makes no copy for each."""
-    return in_any_lane((weights != 0).reshape(len(weights), -1).any(axis=1), cells_of(X))
+    return largest_over_sharers((weights != 0).reshape(len(weights), -1).any(axis=1), cells_of(X))
 
 
 def broken_rows(X: Any) -> Array:
@@ -47,22 +46,19 @@ def broken_rows(X: Any) -> Array:
     if isinstance(X, FactorTable):
         return broken_rows(X.dense) | ~_known_levels(X).all(axis=1)
     if isinstance(X, SparseMatrix):
-        return xp.segment_sum(1.0 * broken_rows(X.values), X.rows, X.shape[0]) > 0
-    return ~np.isfinite(X).all(axis=1) if _is_in_numpy(X) else xp.asarray(_not_finite(X))
+        return jax.ops.segment_sum(1.0 * broken_rows(X.values), X.rows, X.shape[0]) > 0
+    return _by_blocks(X, lambda x, _: (~jnp.isfinite(x).all(axis=1), None))[0]
 
 
 def used_extremes(X: Array, used: Array) -> tuple[Array, Array]:
     """The largest of `-X` and of X in each column, among the finite cells of the `used` rows."""
-    found = (
-        in_numpy(_of_block, X, used) if _is_in_numpy(X) else _extremes(xp.stop_gradient(X), used)
-    )
-    return tuple(xp.where(xp.isfinite(end), end, 0) for end in found.maxima)
 
+    def of_block(x: Array, _: None, used: Array) -> tuple[None, list[Array]]:
+        x, counts = x.astype(float), used[:, None] & jnp.isfinite(x)
+        return None, [jnp.where(counts, signed, -np.inf).max(axis=0) for signed in (-x, x)]
 
-def _is_in_numpy(X: Any) -> bool:
-    return xp.on_host and (
-        isinstance(X, np.ndarray) or plan.stages_in_numpy(X.size, platform_of(X))
-    )
+    below, high = _by_blocks(lax.stop_gradient(X), of_block, used)[1]
+    return jnp.where(jnp.isfinite(below), below, 0), jnp.where(jnp.isfinite(high), high, 0)
 
 
 def _by_blocks(X: Array, function: Any, *rows: Array) -> Any:
@@ -71,32 +67,15 @@ def _by_blocks(X: Array, function: Any, *rows: Array) -> Any:
     return matrix.scan_rows(function, plan.PILOT_ROWS, None, *rows, merge=jnp.maximum)
 
 
-@row_map
-def _not_finite(X: Array) -> Array:
-    return _by_blocks(X, lambda x, _: (~jnp.isfinite(x).all(axis=1), None))[0]
-
-
-def _of_block(x: Array, used: Array) -> Found:
-    x, counts = x.astype(float_dtype()), used[:, None] & xp.isfinite(x)
-    return Found(maxima=tuple(xp.where(counts, signed, -np.inf).max(axis=0) for signed in (-x, x)))
-
-
-@kernel
-def _extremes(X: Array, used: Array) -> Found:
-    return Found(
-        maxima=_by_blocks(X, lambda x, _, used: (None, _of_block(x, used).maxima), used)[1]
-    )
-
-
 def _known_levels(X: FactorTable) -> Array:
-    return (xp.asarray(X.codes) >= NO_LEVEL) & (xp.asarray(X.codes) < np.array(X.levels))
+    return (jnp.asarray(X.codes) >= NO_LEVEL) & (jnp.asarray(X.codes) < np.array(X.levels))
 
 
 def without_junk(X: Any, used: Array) -> Any:
     """A copy."""
     if isinstance(X, FactorTable):
-        codes = xp.where(_known_levels(X), X.codes, NO_LEVEL)
+        codes = jnp.where(_known_levels(X), X.codes, NO_LEVEL)
         return FactorTable(without_junk(X.dense, used), codes, X.levels)
     if isinstance(X, SparseMatrix):
         return replace(X, values=without_junk(X.values, used[X.rows]))
-    return xp.where(is_kept(X, used[:, None]), X, 0)
+    return jnp.where(is_kept(X, used[:, None]), X, 0)

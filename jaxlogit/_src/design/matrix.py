@@ -1,4 +1,4 @@
-"""The working matrix `A = [1, (X - shift) * scale]`, as a kernel sees it."""
+"""The working matrix `A = [1, (X - shift) * scale]`. Its products are in the dtype in force."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.arrays import along_rows, matmul
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.with_jax import matmul
 
 Cell = Callable[[Array], Array]
 """Applied to each entry of A. It leaves 0 and 1 as they are, and keeps products."""
@@ -28,7 +27,7 @@ def square(a: Array) -> Array:
 
 
 class Matrix:
-    """A subclass gives its `shape` and two products. It may end in rows and columns of padding."""
+    """A subclass gives its `shape` and two products."""
 
     has_blocks = False
     """Whether it is a `Dense`, with a Gram matrix."""
@@ -45,10 +44,6 @@ class Matrix:
         """The numbers that a product reads."""
         raise NotImplementedError
 
-    def fuses(self, one_logit: bool) -> bool:
-        """Whether `sweep` must be one kernel. If not, all sweeps share those of its products."""
-        return True
-
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         """`cell(A) @ theta`."""
         raise NotImplementedError
@@ -57,11 +52,10 @@ class Matrix:
         """`cell(A).T @ response`."""
         raise NotImplementedError
 
-    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Array, Any]:
-        """`z = A @ theta`, then `A.T @ r` and the totals of `r, totals = respond(z, *rows)`."""
-        z = self.times(theta)
-        response, totals = respond(z, *rows)
-        return z, self.transpose_times(response), totals
+    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Any]:
+        """`A.T @ r` and the totals of `r, totals = respond(A @ theta, *rows)`: one pass."""
+        response, totals = respond(self.times(theta), *rows)
+        return self.transpose_times(response), totals
 
     def moments(self, weights: Array, cell: Cell = unchanged) -> tuple[Array, Array]:
         """`B.T @ weights` and `(B**2).T @ weights`, for `B = cell(A)`."""

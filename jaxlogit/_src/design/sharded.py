@@ -28,7 +28,7 @@ def shard_count(X: Any) -> int:
 class Sharded(Dense):
     can_take_rows = False
 
-    def fuses(self, one_logit: bool) -> bool:
+    def _needs_blocks(self, one_logit: bool) -> bool:
         return True
 
     def scan_rows(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, epsilon
+from jaxlogit._src.basics.arrays import along_rows, as_float, epsilon
 from jaxlogit._src.design.matrix import Cell, Matrix, join, split, unchanged
 from jaxlogit._src.execution import plan
 
@@ -91,15 +91,12 @@ class Sparse(Matrix):
     def entries(self) -> int:
         return self.X.values.size
 
-    def fuses(self, one_logit: bool) -> bool:
-        return False
-
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         coef, level = split(theta, cell(self.scale), self.intercept)
-        return replace(self.X, values=cell(self.X.values)).times(coef) + level
+        return replace(self.X, values=cell(as_float(self.X.values))).times(coef) + level
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
-        by_column = self._total(cell(self.X.values), response)
+        by_column = self._total(cell(as_float(self.X.values)), response)
         return join(response.sum(axis=0), by_column, cell(self.scale), self.intercept)
 
     def _total(self, values: Array, response: Array) -> Array:

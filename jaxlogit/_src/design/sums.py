@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from jaxlogit._src.basics.arrays import define_jvp
+from jaxlogit._src.basics.arrays import PRECISION, cross, define_jvp
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.with_jax import PRECISION, cross
 
 
 def sum_rows(response: Array, x: Array) -> Array:

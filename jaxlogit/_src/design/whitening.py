@@ -8,14 +8,24 @@ dtype's precision. Where that happens, the Gram matrix is built again in the bas
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import diagonal_matrix, epsilon
+from jaxlogit._src.basics.arrays import (
+    FALSE,
+    TRUE,
+    cross,
+    diagonal_matrix,
+    diagonal_of,
+    epsilon,
+    float_dtype,
+    integer,
+    matmul,
+    real,
+)
 from jaxlogit._src.basics.factorizations import inverse_cholesky
-from jaxlogit._src.execution.control import select, surely, while_loop
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.with_jax import float_dtype
+from jaxlogit._src.execution.control import only_if, select
 
 Gram = Callable[[Array | None], Array]
 """From a basis, or None for the columns themselves, to the Gram matrix in it: one pass."""
@@ -32,24 +42,18 @@ FINEST_RESOLUTION = 1e-13
 """Text files hold about 15 digits, so float64 data is seldom exact to its own precision."""
 
 
-class Whitening(NamedTuple):
+class _Whitening(NamedTuple):
     vectors: Array
-    column_norms: Array
-    """Squared, in the first Gram matrix."""
     kept: Array
     """The columns that are not known to be aliased."""
     damping: Array
-    resolved: Any
-    rounds: Any
-
-    @property
-    def inflation(self) -> Array:
-        return xp.matmul(self.column_norms, self.vectors**2).sum()
+    resolved: Array
+    rounds: Array
 
 
-def _least_damping(size: int) -> Array:
+def least_damping_for(size: int) -> Array:
     """Enough to outweigh the rounding in a matrix with a unit diagonal."""
-    return xp.real(4 * epsilon() * size**0.5)
+    return real(4 * epsilon() * size**0.5)
 
 
 def inverse_factor(matrix: Array, damping: Any) -> tuple[Array, Array]:
@@ -58,16 +62,21 @@ def inverse_factor(matrix: Array, damping: Any) -> tuple[Array, Array]:
     The weight nears 1 if the damping hides a direction, and is NaN if the factorization failed.
     A zero row and column of `matrix` is zero in `T`.
     """
-    diagonal = xp.diagonal(matrix)
+    diagonal = diagonal_of(matrix)
     seen = diagonal > np.finfo(float_dtype()).tiny
-    scale = xp.where(seen, xp.where(seen, diagonal, 1) ** -0.5, 0)
-    unit = xp.where(xp.eye(len(matrix), dtype=bool), 1 + damping, scale[:, None] * matrix * scale)
+    scale = jnp.where(seen, lax.rsqrt(jnp.where(seen, diagonal, 1)), 0)
+    unit = jnp.where(jnp.eye(len(matrix), dtype=bool), 1 + damping, scale[:, None] * matrix * scale)
     inverse = inverse_cholesky(unit)
     squares = (inverse**2).sum(axis=0)
     # Over many lanes, a CPU's `max` passes over NaN.
-    return scale[:, None] * inverse, damping * xp.where(
-        xp.isnan(squares).any(), np.nan, squares.max()
+    return scale[:, None] * inverse, damping * jnp.where(
+        jnp.isnan(squares.sum()), np.nan, squares.max()
     )
+
+
+def damped_factor(matrix: Array) -> Array:
+    """`inverse_factor` for a preconditioner, damped enough to succeed at the first try."""
+    return jnp.nan_to_num(inverse_factor(matrix, 4 * least_damping_for(len(matrix)))[0])
 
 
 def least_damped(matrix: Array) -> tuple[Array, Array]:
@@ -79,73 +88,58 @@ def least_damped(matrix: Array) -> tuple[Array, Array]:
     def attempt(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
         _, damping, _ = state
         factor, hidden = inverse_factor(matrix, damping)
-        again = xp.isnan(hidden) & (damping < 1)
+        again = jnp.isnan(hidden) & (damping < 1)
         return factor, select(again, _MORE_DAMPING * damping, damping), again
 
-    start = (matrix, _least_damping(len(matrix)), np.True_)
-    return while_loop(lambda state: state[-1], attempt, start)[:2]
+    start = (matrix, least_damping_for(len(matrix)), TRUE)
+    return lax.while_loop(lambda state: state[-1], attempt, start)[:2]
 
 
 def whiten(
-    gram: Gram | None, ridge: Array, draft: Array | None = None, epsilons: float = ALIASED_EPSILONS,
+    gram: Gram,
+    ridge: Array,
+    first: Array | None = None,
+    rounding: Array | None = None,
     classes: int = 1,
-) -> Whitening:  # fmt: skip
-    """Its `vectors` are `T`, with `T.T @ (gram(None) + diag(ridge)) @ T = I`.
+) -> Array:
+    """`T`, with `T.T @ (gram(None) + diag(ridge)) @ T = I`. `first` is `gram(None)`, if known.
 
-    A column of `T` is zero where that column of A is a combination of earlier ones. `draft` is
-    a cheap estimate of the Gram matrix: all rows are read only if it is nearly singular, and
-    never if there is no `gram`. Softmax has an entry for each of its `classes` in each column.
+    A column of `T` is zero where that column of A is a combination of earlier ones, to within the
+    columns' squared `rounding`. Softmax has an entry for each of its `classes` in each column.
     """
-    width = len(ridge)
-    identity, least_damping = xp.eye(width), _least_damping(width)
-    rounding = max(epsilons * epsilon(), FINEST_RESOLUTION) ** 2
+    first = (gram(None) if first is None else first) + diagonal_matrix(ridge)
+    norms, identity = diagonal_of(first), jnp.eye(len(ridge))
+    finest = max(ALIASED_EPSILONS * epsilon(), FINEST_RESOLUTION) ** 2 * norms
+    noise = finest if rounding is None else jnp.maximum(rounding, finest)
+    least_damping = least_damping_for(len(ridge))
 
-    def absorb(basis: Whitening, matrix: Array, is_first: bool) -> Whitening:
-        factor, hidden = inverse_factor(matrix, basis.damping)
-        norms = xp.where(basis.column_norms > 0, basis.column_norms, xp.diagonal(matrix))
-        if is_first and surely(hidden < _HARMLESS):
-            return Whitening(factor, norms, basis.kept, least_damping, np.True_, basis.rounds + 1)
-        failed = xp.isnan(hidden)
-        vectors = factor if is_first else xp.matmul(basis.vectors, factor)
-        terms = norms[:, None] * vectors**2
-        nearness = terms.sum(axis=0) * rounding
+    def refine(basis: _Whitening) -> _Whitening:
+        def in_basis() -> Array:
+            # The noise is added, or it would pass for a direction of the data.
+            vectors = basis.vectors
+            return gram(vectors) + cross(vectors, (ridge + noise)[:, None] * vectors)
+
+        again = (basis.rounds > 0) & ~basis.resolved
+        factor, hidden = inverse_factor(only_if(again, in_basis, first), basis.damping)
+        failed, vectors = jnp.isnan(hidden), matmul(basis.vectors, factor)
+        nearness = matmul(noise, vectors**2)
         # Rounding alone could make up the vector, and its own column has all but cancelled in it.
-        aliased = (nearness > 0.5) & (xp.diagonal(terms) > 1e3)
+        aliased = (nearness > 0.5) & (norms * diagonal_of(vectors) ** 2 > 1e3)
         kept = basis.kept & ~aliased
         if classes > 1:
             # One class alone would still span the aliased direction, once it is centred.
-            kept &= xp.repeat(kept.reshape(-1, classes).sum(axis=1) > 1, classes)
+            kept &= jnp.repeat(kept.reshape(-1, classes).sum(axis=1) > 1, classes)
         # A round that stretches a direction is too coarse to tell whether it is aliased.
         unsure = ((nearness > 0.01) & ((factor**2).sum(axis=0) > 2)).any()
         # Later columns were made orthogonal to an aliased one's rounding, so begin again.
         restart = aliased.any() & (basis.rounds < _MAX_ROUNDS - 3)
-        return Whitening(
-            xp.rounded(select(failed, basis.vectors, kept * select(restart, identity, vectors))),
-            norms,
+        return _Whitening(
+            select(failed, basis.vectors, kept * select(restart, identity, vectors)),
             kept,
             select(failed, _MORE_DAMPING * basis.damping, least_damping),
-            (hidden < _HARMLESS) & ~restart & ~unsure,
+            ((hidden < _HARMLESS) & ~restart & ~unsure) | (basis.rounds + 1 >= _MAX_ROUNDS),
             basis.rounds + 1,
         )
 
-    def refine(basis: Whitening) -> Whitening:
-        assert gram is not None
-        if surely(basis.rounds == 0):
-            return absorb(basis, gram(None) + diagonal_matrix(ridge), is_first=True)
-        # The floor outweighs rounding, which would otherwise pass for a direction of the data.
-        vectors, floor = basis.vectors, ridge + rounding * basis.column_norms
-        matrix = gram(vectors) + xp.cross(vectors, floor[:, None] * vectors)
-        return absorb(basis, matrix, is_first=False)
-
-    zeros = xp.zeros(width)
-    basis = Whitening(identity, zeros, zeros == 0, least_damping, np.False_, np.int32(0))
-    if draft is not None:
-        basis = absorb(basis, draft + diagonal_matrix(ridge), is_first=True)
-        # A column that the draft saw empty need not be: all rows decide.
-        unseen = ~(basis.column_norms > 0)
-        basis = basis._replace(
-            vectors=basis.vectors + identity * unseen, resolved=basis.resolved & ~unseen.any()
-        )
-    if gram is None:
-        return basis
-    return while_loop(lambda b: ~b.resolved & (b.rounds < _MAX_ROUNDS), refine, basis)
+    start = _Whitening(identity, jnp.ones(len(ridge), bool), least_damping, FALSE, integer(0))
+    return lax.while_loop(lambda basis: ~basis.resolved, refine, start).vectors

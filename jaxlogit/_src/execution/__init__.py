@@ -1,1 +1,1 @@
-"""The two ways to run one algorithm: as Python around small compiled kernels, or traced whole."""
+"""How a fit becomes compiled code: its primitive, its launches, and the caches that hold them."""

@@ -4,12 +4,11 @@ import inspect
 import os
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from functools import wraps
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax._src.xla_bridge import backends_are_initialized  # JAX has no public way to ask
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,22 +39,26 @@ def in_standard_modes(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-class _Fork:
-    had_started = False
-    """JAX had, at this process's latest fork."""
-    # A child may import this after its fork. A JAX that started here would have made threads.
-    lost_threads = backends_are_initialized() and len([*Path("/proc/self/task").glob("*")]) == 1
+_FORKED_WITHOUT_EXEC = 0x40
+"""Among the flags that Linux keeps of a process."""
 
 
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(
-        before=lambda: setattr(_Fork, "had_started", backends_are_initialized()),
-        after_in_child=lambda: setattr(_Fork, "lost_threads", _Fork.had_started),
-    )
+@cache
+def _has_lost_threads(process: int) -> bool:
+    """Whether it is a fork, and has a JAX that has started but has none of XLA's threads."""
+    folder = Path(f"/proc/{process}")
+    if not folder.exists():
+        return False
+    if not int((folder / "stat").read_text().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+        return False
+    threads = set(folder.glob("task/*"))
+    has_named = any((thread / "comm").read_text().startswith("tf_") for thread in threads)
+    jax.devices()
+    return not has_named and threads >= set(folder.glob("task/*"))
 
 
 def refuse_if_forked() -> None:
-    if _Fork.lost_threads:
+    if _has_lost_threads(os.getpid()):
         raise RuntimeError(
             "This process was forked after JAX had started, so JAX's threads are gone and the call "
             "would hang. Start workers with `multiprocessing.get_context('spawn')`, or fork before "

@@ -1,7 +1,7 @@
 """Every choice that is made by shape or by device. None of them changes what "solved" means."""
 
 import math
-from typing import Any, Literal, NamedTuple, SupportsInt
+from typing import SupportsInt
 
 from jax import lax
 
@@ -19,29 +19,13 @@ BAND = 64
 """Working sets grow by this many columns."""
 
 
-def compiles_steps(parameters: int, platform: str) -> bool:
-    """Past this size, over all lanes, NumPy's share of two fits costs more than compiling it."""
-    return parameters > (2**17 if platform == "cpu" else 2**14)
-
-
-def is_cheap_in_numpy(shape: tuple[int, ...]) -> bool:
-    """Within a few milliseconds. NumPy is quick along rows, and slow across classes or lanes."""
-    return math.prod(shape) <= (2**21 if len(shape) < 2 else 2**16)
-
-
-def travels_with_each_launch(size: int) -> bool:
-    """Up to here, a dozen copies of an array take no longer than putting it on the device once."""
-    return size <= 2**14
-
-
-def compiles_for_longer_than_it_runs(size: int) -> bool:
-    """Of a kernel whose largest array has this size, over the launches of dozens of fits."""
-    return size <= 2**16
-
-
 def steps_per_launch(work: int) -> int:
-    """Of a solver whose steps are compiled, at `work` products each: some milliseconds' worth."""
-    return min(max(2**25 // work, 1), 1024)
+    """At `work` products each: a fraction of a second's worth, which Ctrl-C can wait for."""
+    return min(max(2**29 // max(work, 1), 1), 1024)
+
+
+def has_float64(platform: str) -> bool:
+    return platform != "tpu"
 
 
 # How X is held.
@@ -52,8 +36,8 @@ def stores_working_matrix(cells: int) -> bool:
     return cells <= 2**23
 
 
-def stages_in_numpy(cells: int, platform: str | None) -> bool:
-    """Whether to pad X. A host array (no `platform`) must be copied to its device anyway."""
+def is_padded(cells: int, platform: str | None) -> bool:
+    """Whether a plain call pads X. A host array (no `platform`) must be copied anyway."""
     return (
         stores_working_matrix(cells) if platform is None else platform == "cpu" and cells <= 2**20
     )
@@ -74,7 +58,7 @@ def round_up(size: int, steps: int, least: int = 1) -> int:
 
 
 def padded_shape(rows: int, width: int, logits: int) -> tuple[int, int]:
-    """Coarse while a pass costs little more than its launch. `logits` counts classes and lanes."""
+    """Coarse while a pass costs next to nothing. `logits` counts classes and lanes."""
     if rows <= 8192 and width <= 64 and logits <= 4:
         return round_up(rows, 1, 1024), round_up(width, 4, 16)
     # Two sizes an octave waste up to half a pass, and eight up to an eighth.
@@ -136,25 +120,26 @@ def runs_per_block(count: int, cells: int, platform: str) -> int:
     return 1 if platform == "cpu" else -(-count // max(-(-cells // _DEVICE_BLOCK_CELLS), 2))
 
 
-def holds_logits(logits: int, samples: bool) -> bool:
-    """A fit has a dozen arrays of this size, which past 2**24 is nearly a gigabyte.
+def holds_logits(logits: int, wide: bool) -> bool:
+    """A fit has a dozen arrays of this size, which past 2**24 is about a gigabyte.
 
-    Without them it cannot draw `samples` of its rows, which are worth eight times that.
+    In float64 it takes few passes, and each gains more from a block that stays in cache.
     """
-    return logits <= (2**27 if samples else 2**24)
+    return logits <= (2**17 if wide else 2**24)
 
 
-def logit_block_count(rows: int, width: int, classes: int, platform: str) -> int:
+def logit_block_count(rows: int, width: int, logits: int, platform: str, wide: bool) -> int:
     """Where the logits are not held. An accelerator's block has rows enough to keep it busy."""
-    least = _LEAST_PRODUCT_ROWS if platform == "cpu" else 8 * _LEAST_PRODUCT_ROWS
-    return -(-rows // min(max(2**21 // max(width, classes), least), MAX_BLOCK_ROWS))
+    cells = (2**18 if wide else 2**21) if platform == "cpu" else _DEVICE_BLOCK_CELLS // 4
+    most = rows if wide and platform != "cpu" else MAX_BLOCK_ROWS
+    return -(-rows // min(max(cells // max(width, logits), _LEAST_PRODUCT_ROWS), most))
 
 
-def rough_precision(work: int, logits: int, platform: str) -> Any:
+def rough_precision(work: int, logits: int, platform: str) -> lax.Precision | None:
     """For the steps far from the optimum: TF32 on a GPU, and three bfloat16 passes on a TPU.
 
     With under 32 logits a row, a pass waits for memory and not for arithmetic. With under 2**34
-    products it takes a millisecond at most, and a second solver is not worth compiling.
+    products it takes a millisecond at most, and a second pass is not worth compiling.
     """
     return lax.Precision.HIGH if platform != "cpu" and logits >= 32 and work >= 2**34 else None
 
@@ -172,58 +157,47 @@ def stream_sums_hessian(entries: int) -> bool:
 # How a problem is solved.
 
 
-class Method(NamedTuple):
-    hessian: Literal["factored", "by_class", "matrix_free"]
-    """The first is for Newton's method, and the others precondition L-BFGS."""
-    first_round: int = 2
-    """The steps before the preconditioner is first renewed."""
-    sample: int = 0
-    """The rows that the Hessian is built from, or 0 for all."""
+def takes_newton_steps(rows: int, size: int) -> bool:
+    """For a smooth problem: whether a Hessian in float64 costs less than the passes it saves."""
+    return size <= min(512, max(rows, 64)) and rows * size**2 <= 5e6
 
 
-def hessian_is_cheap(rows: int, size: int, smooth: bool = True) -> bool:
-    """As cheap as the passes that it saves: a few, or under L1 or bounds some dozens."""
-    return rows * size**2 <= (5e7 if smooth else 3e8)
+def hessian_beats_products(rows: int, size: int) -> bool:
+    """Under L1, bounds or a `Penalty`, where a step without the Hessian takes dozens of passes."""
+    return size <= 128 and rows * size**2 <= 3e8
 
 
-def factors_each_face(rows: int, size: int) -> bool:
-    """Under L1 or bounds: whether a factor is cheaper than the products it saves, and regular."""
-    return size <= min(128, rows // 4)
+def factors_each_class(rows: int, width: int, size: int) -> bool:
+    """Whether factoring a block of the Hessian for each class costs no more than a few passes."""
+    return size * width <= 512**2 and width <= rows
 
 
-def factors_by_products(size: int) -> bool:
-    """Whether a Hessian at each step, from a product a parameter, beats a diagonal's many."""
-    return size <= 128
+def sample_rows(rows: int, width: int) -> int:
+    """That stand in for all, or 0 if they would be most of them."""
+    # Forty rows a column get the Hessian's eigenvalues right to about a third.
+    sample = round_up(max(2048, 40 * width, rows // 32), 8)
+    return sample if 2 * sample < rows else 0
 
 
-def default_method(rows: int, width: int, size: int, can_sample: bool) -> Method:
-    """For one smooth problem with a dense X, and `size` parameters."""
-    if size <= min(512, max(rows, 64)) and hessian_is_cheap(rows, size):
-        return Method("factored")
-    # Up to here, factoring a block for each class costs no more than a few passes.
-    if size * width <= 512**2 and width <= rows:
-        # Forty rows a column get the Hessian's eigenvalues right to about a third.
-        sample = round_up(max(2048, 40 * width, rows // 32), 8)
-        return Method("by_class", 3, sample if 2 * sample < rows and can_sample else 0)
-    return MATRIX_FREE
+def starts_from_sample(rows: int, sample: int, size: int) -> bool:
+    """Whether the sample's optimum is near, and its steps cost less than the passes they save."""
+    return 30 * size <= sample <= rows // 8
 
 
-MATRIX_FREE = Method("matrix_free", 12)
-"""Renewing a diagonal costs a pass, so its first round is long."""
+def checks_on_sample(rows: int, sample: int, size: int) -> bool:
+    """Whether the sample's whole Hessian takes no longer than a few passes do."""
+    return 0 < sample * size <= 16 * rows and 4 * size <= sample
 
 
-def steps_before_newton(size: int) -> int:
-    """With a cheap preconditioner. By then they have cost as much as a few whole Hessians."""
-    return 16 + size
+def checks_with_hessian(work: int, size: int) -> bool:
+    """For a solver that has none: whether forming one takes a tenth of a second at most."""
+    return work * size <= 2**30
 
 
-NEWTON_STEPS_IN_FLOAT64 = 150
-"""With a `Penalty`. Each can take hundreds of passes, and a search that needs more is crawling."""
-
-NEWTON_STEPS_IN_FLOAT32 = 60
-"""A wild cell's row saturates within 40. A fit that needs more is quicker in float64."""
-
-
+MATRIX_FREE_STEPS = 60
+"""A wild cell's row saturates within 40. A fit that needs more is quicker with the Hessian."""
+PROXIMAL_STEPS = 200
+"""Each can take hundreds of passes, and a search that needs more is crawling."""
 FEW_PRODUCTS = 128
 """With the Hessian. Up to here they cost no more than a hard fit does."""
 
@@ -232,16 +206,11 @@ def can_factor_hessian(work: int, size: int, by_gram: bool, has_lanes: bool) -> 
     """Whether the whole Hessian is within reach, where nothing less will do.
 
     One that is no Gram matrix takes a product for each parameter, at `work` each. Many are
-    allowed only while they take about a second.
+    allowed only while they take a few seconds.
     """
     if size > (256 if has_lanes else 2048):
         return False
     return by_gram or size <= FEW_PRODUCTS or work * size <= 2**32
-
-
-def floors_on_pilot(rows: int, size: int) -> bool:
-    """Whether a bound should first try the pilot's rows, which then span the parameters."""
-    return rows >= 4 * PILOT_ROWS >= 16 * size and not hessian_is_cheap(rows, size)
 
 
 def products_at_once(rows: int, size: int, has_lanes: bool) -> int:
@@ -249,56 +218,15 @@ def products_at_once(rows: int, size: int, has_lanes: bool) -> int:
     return min(max((2**14 if has_lanes else 2**22) // rows, 1), size)
 
 
-def can_finish_in_float64(cells: int, platform: str | None) -> bool:
-    """The copy of X takes up to 2 GB, and a TPU has no float64."""
-    return cells <= 2**28 and platform != "tpu"
-
-
 def shares_a_basis(rows: int, width: int) -> bool:
     """Whether one decomposition of the Gram matrix costs less than the passes that it saves."""
     return width <= min(2048, rows)
 
 
-def warm_start_rows(rows: int, size: int) -> int:
-    """The rows to sample for a start, or 0 where a sample would save nothing."""
-    # The tolerance tightens as rows are added, so a sample of fixed size would fall behind.
-    sample = max(100 * size, min(rows // 16, 20_000), rows // 32)
-    return round_up(sample, 8) if 4096 <= sample <= rows // 16 else 0
-
-
-def working_set_size(rows: int, features: int, roomy: bool = False) -> int:
-    """The most columns that a working set of a dense X holds, or 0 where it would not pay.
-
-    It is `roomy` where the whole problem would be dear to examine.
-    """
-    most = features // 2 if roomy else min(rows + BAND, features // 4)
-    size = -(-min(most, 4096) // BAND) * BAND
+def working_set_size(rows: int, features: int) -> int:
+    """The most columns that a working set of a dense X holds, or 0 where it would not pay."""
+    size = -(-min(rows + BAND, features // 4, 4096) // BAND) * BAND
     return size if features >= 512 and rows <= 4 * features else 0
-
-
-NEWTON_BLOCKS = 16, 512
-"""How many blocks the one kernel of plain Newton steps has room for, and their rows."""
-
-
-def tries_plain_newton(rows: int, width: int, platform: str | None, on_host: bool) -> bool:
-    """Where safeguards, or on the host launches, would take most of a fit's time."""
-    small = rows <= math.prod(NEWTON_BLOCKS) and width <= 64 if on_host else rows * width <= 2**19
-    return platform == "cpu" and small and width <= rows
-
-
-def solves_faces_exactly(rows: int, width: int, platform: str | None) -> bool:
-    """For a lasso. The copy of X in float64 takes up to 128 MB, and NumPy is slow on more rows."""
-    return platform == "cpu" and rows * width <= 2**24 and rows <= 2**18
-
-
-def lasso_folds_share_passes(rows: int, features: int) -> bool:
-    """On a table this tall, one pass for all folds saves more than exact faces do."""
-    return rows > 32 * features
-
-
-def factors_in_numpy(rows: int, width: int) -> bool:
-    """Whether a Hessian in float64 and its inverse take at most a tenth of a second or so."""
-    return (rows + 2 * width) * width**2 <= 2**33
 
 
 def lanes_per_chunk(bytes_per_lane: int, platform: str) -> int:

@@ -3,7 +3,7 @@
 Each holds memory maps for as long as it lives, and a process dies when it has Linux's 65,530.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -11,9 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
-from jaxlogit._src.execution import with_jax
 from jaxlogit._src.execution.manual_axes import as_on_one_device
-from jaxlogit._src.execution.namespace import using
 
 T = TypeVar("T")
 
@@ -33,42 +31,43 @@ class Cache:
     _compilations = 0
     """In this process. An eager `vmap` compiles for each count of lanes without tracing again."""
 
-    def __init__(self, capacity: int, options: dict[str, Any] | None = None) -> None:
-        self._capacity, self._options, self._held = capacity, options, 0
-        self._jitted: dict[Callable[..., Any], Any] = {}
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._held = capacity, 0
+        self._entries: dict[Hashable, Any] = {}
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
-        """`jax.jit(function)(*args)`."""
+    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gave when this `key` was last met, if that is still held."""
         if self._held >= self._capacity:
-            self._jitted, self._held = {}, 0
-        if (jitted := self._jitted.get(function)) is None:
-            jitted = self._jitted[function] = jax.jit(
-                traceable(function), compiler_options=self._options
-            )
+            self._entries, self._held = {}, 0
+        if (entry := self._entries.get(key)) is None:
+            entry = self._entries[key] = make()
+        return entry
+
+    def counted(self, jitted: Callable[..., T], *args: object) -> T:
+        """`jitted(*args)`. If that compiles, it takes one of this cache's places."""
         before = Cache._compilations
         try:
             return jitted(*args)
         finally:
             self._held += Cache._compilations > before
 
+    def call(self, function: Callable[..., T], *args: object) -> T:
+        """`jax.jit(function)(*args)`."""
+        return self.counted(self.kept(function, lambda: jax.jit(traceable(function))), *args)
+
     @staticmethod
-    def count(event: str, duration_secs: float, **_: Any) -> None:
+    def count(event: str, duration_secs: float, **_: object) -> None:
         Cache._compilations += event.endswith("backend_compile_duration")
 
 
 jax.monitoring.register_event_duration_secs_listener(Cache.count)
 
 SMALL = Cache(300)
-"""For kernels and other programs that hold up to about 40 maps each."""
-TINY = Cache(
-    200, {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-)
-"""JAX 0.10 still has XLA's older code generator, which takes less time to make slower code.
-
-A trace forbids such options, so this is for the host's kernels alone.
-"""
+"""For programs that hold up to about 40 maps each."""
+PLAIN = Cache(400)
+"""For the launches of plain calls, which hold about 30 on average."""
 LARGE = Cache(16)
-"""For programs with a solver's loop in them, which hold up to about 1,500."""
+"""For whole fits, which hold up to about 1,000."""
 
 
 def once(function: Callable[..., T], *args: Any) -> T:
@@ -79,22 +78,21 @@ def once(function: Callable[..., T], *args: Any) -> T:
 
 
 def traceable(function: Callable[..., T], has_user_code: bool = False) -> Callable[..., T]:
-    """With `xp` as JAX, any Explicit axes left to the compiler, and any Manual ones hidden."""
+    """With any Explicit axes left to the compiler, and any Manual ones hidden."""
 
     def local(*args: Any) -> T:
         return as_on_one_device(function, args, has_user_code)
 
     def traced(*args: Any) -> T:
         args = jax.tree.map(jnp.asarray, args)  # under `disable_jit`, nothing else converts them
-        with using(with_jax):
-            for leaf in jax.tree.leaves(args):
-                mesh = jax.typeof(leaf).sharding.mesh
-                if mesh.explicit_axes:
-                    replicated = NamedSharding(mesh, PartitionSpec())
-                    partitioned = auto_axes(local, axes=mesh.explicit_axes, out_sharding=replicated)
-                    with jax.sharding.use_abstract_mesh(mesh):
-                        return partitioned(*args)
-            return local(*args)
+        for leaf in jax.tree.leaves(args):
+            mesh = jax.typeof(leaf).sharding.mesh
+            if mesh.explicit_axes:
+                replicated = NamedSharding(mesh, PartitionSpec())
+                partitioned = auto_axes(local, axes=mesh.explicit_axes, out_sharding=replicated)
+                with jax.sharding.use_abstract_mesh(mesh):
+                    return partitioned(*args)
+        return local(*args)
 
     traced.__name__ = function.__name__
     return traced

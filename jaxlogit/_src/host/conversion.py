@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src.basics.arrays import by_row, is_half, native
+from jaxlogit._src.basics.arrays import by_row, float_dtype, is_half, native
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.basics.types import Params, names_of, with_names
 from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import frames, naming, rounding
 from jaxlogit._src.host.sparse_input import is_sparse, sparse_matrix
 from jaxlogit._src.problem.inputs import Inputs

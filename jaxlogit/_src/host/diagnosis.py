@@ -8,7 +8,6 @@ from jaxlogit._src.basics.arrays import along_rows, by_row
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.design.sparse import SparseMatrix
-from jaxlogit._src.execution.running import on_host
 from jaxlogit._src.host.frames import describe_column
 from jaxlogit._src.problem.inputs import Inputs
 
@@ -41,8 +40,7 @@ def check_finite_matrix(X: Any, names: list[str] | None, counts: Any = None) -> 
 def _check_labels(model: Model, y: Any, counts: np.ndarray) -> None:
     if counts.ndim == y.ndim == 2:
         y = np.where(counts, y, 0)
-    with on_host():
-        bad = ~np.asarray(model.valid_labels(model.exact_labels(y))) & by_row(counts)
+    bad = ~np.asarray(model.valid_labels(model.exact_labels(y))) & by_row(counts)
     if not bad.any():
         return
     row = bad.argmax()
@@ -110,8 +108,7 @@ def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
     y = np.asarray(inputs.y, float)
     weights = np.ones(len(y)) if inputs.weights is None else np.asarray(inputs.weights, float)
     y = np.where(along_rows(weights if y.ndim == 2 else by_row(weights), y) > 0, y, 0)
-    with on_host():
-        return model.class_shares(model.summarize(y, weights))
+    return model.class_shares(model.summarize(y, weights))
 
 
 def check_two_classes(model: Any, inputs: Inputs) -> None:

@@ -1,16 +1,18 @@
 """A user's own piece is tried on shapes alone, so that a mistake names its method."""
 
 from collections import OrderedDict
+from contextlib import suppress
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jaxlogit._src.basics.arrays import as_float, float_dtype
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.execution.programs import traceable
 from jaxlogit._src.execution.user_code import fingerprint
-from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host.conversion import with_arrays
 
 _ROWS = 13
@@ -72,6 +74,33 @@ def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
         calls["prox"] = coef, jax.ShapeDtypeStruct(steps, float_dtype())
         _check_method(penalty, "prox", calls["prox"], shape, "an array like `coef`")
     return _pinned(penalty, Penalty, calls)
+
+
+def take_float64(model: Model, penalty: Penalty | None, shape: tuple[int, ...]) -> bool:
+    """Some users' code cannot, such as a callback or a convolution with weights in float32."""
+
+    def of_floats(model: Model, penalty: Penalty | None) -> list[jax.Array]:
+        model, penalty = jax.tree.map(as_float, (model, penalty))
+        rows, coef, found = jnp.zeros(_ROWS), jnp.zeros(shape), []
+        if not (model.is_built_in or model.intercept_shape):
+            found += [model.loss(rows, rows), model.slope(rows, rows)]
+        if penalty is not None and not penalty.is_built_in:
+            step = jnp.ones(() if penalty.blocks() is None else shape[:1] + (1,) * (len(shape) - 1))
+            slope = jax.grad(penalty.value)(coef) if penalty.smooth else penalty.prox(coef, step)
+            found += [slope, as_float(penalty.value(coef))]
+        return found
+
+    if model.is_built_in and (penalty is None or penalty.is_built_in):
+        return True
+    # JAX keeps one copy of a NumPy array for both precisions, so code that holds one gets only one.
+    # An array that the code makes as it runs differs between two traces.
+    one, other = (jax.make_jaxpr(traceable(of_floats))(model, penalty).consts for _ in range(2))
+    if any(a is b and not isinstance(a, jax.Array) for a, b in zip(one, other, strict=False)):
+        return False
+    with suppress(Exception), jax.enable_x64(True):
+        found = jax.eval_shape(traceable(of_floats), model, penalty)
+        return all(a.dtype == np.float64 for a in found)
+    return False
 
 
 def _pinned(piece: Any, base: type, calls: dict[str, Any]) -> Any:

@@ -1,13 +1,12 @@
-"""A progress bar, fed by the host's loop or from inside a compiled program."""
+"""A progress bar, fed from inside a compiled program."""
 
 from importlib.util import find_spec
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 
-from jaxlogit._src.execution.control import range_over_lanes
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.control import largest_over_lanes
 
 
 def require_tqdm() -> None:
@@ -23,7 +22,7 @@ def new_bar(total: int | None, unit: str) -> Any:
 
 
 class ProgressBar:
-    """If it is made while a program is traced, it opens a fresh bar each time that that runs."""
+    """It is made while a program is traced, and opens a fresh bar each time that that runs."""
 
     def __init__(self, total: int | None, unit: str) -> None:
         self._total, self._unit = total, unit
@@ -48,7 +47,12 @@ class ProgressBar:
         self._bar = None
 
 
+def show_loss(bar: Any, count: Array, loss: Array) -> None:
+    """On a bar that counts something other than steps."""
+    _tell(lambda loss: bar.set_postfix(loss=float(loss)), loss)
+
+
 def _tell(listener: Any, *values: Any) -> None:
     # Pooled over lanes, so that a vmap makes one call and not one a lane.
-    pooled = jax.tree.map(lambda a: range_over_lanes(a, a)[1], values)
-    listener(*pooled) if xp.on_host else jax.debug.callback(listener, *pooled)
+    pooled = jax.tree.map(lambda a: largest_over_lanes(lax.stop_gradient(a)), values)
+    jax.debug.callback(listener, *pooled)

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import PrecisionWarning
 from jaxlogit._src.design.staging import pilot_rows
-from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host.frames import describe_column
 from jaxlogit._src.host.warn import warn
 

@@ -61,12 +61,12 @@ def canonical(X: Any) -> Any:
     return X
 
 
-def from_csr(X: Any, steps: int = 8) -> SparseMatrix:
-    """It is padded to one of `steps` sizes between each two powers of two."""
+def from_csr(X: Any, capacity: int | None = None) -> SparseMatrix:
+    """It is padded to a `capacity` of segments, by default one that like matrices share."""
     lengths = np.diff(X.indptr)
     counts = -(-lengths // SEGMENT)
     ends = np.cumsum(counts)
-    used, capacity = counts.sum(), segment_capacity(int(counts.sum()), steps)
+    used, capacity = counts.sum(), capacity or segment_capacity(int(counts.sum()), 8)
     if capacity * SEGMENT > MAX_ENTRIES:
         raise ValueError(
             f"`X` needs {capacity * SEGMENT:,} stored entries, and the limit is {MAX_ENTRIES:,}. "

@@ -11,10 +11,8 @@ from jax import Array, lax
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, WeightKind
 from jaxlogit._src.basics.arguments import Labels as RowLabels
-from jaxlogit._src.basics.arrays import along_rows, by_row
+from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, matmul
 from jaxlogit._src.basics.types import Params
-from jaxlogit._src.execution.kernels import Found, kernel, row_map
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host import conversion, diagnosis, reporting
@@ -22,8 +20,9 @@ from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, information
 from jaxlogit._src.inference.coefficients import coefficients, delta_method
 from jaxlogit._src.inference.information import Fitted, Information
+from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
-from jaxlogit._src.inference.tables import Estimates, Labels, wald
+from jaxlogit._src.inference.tables import Estimates, wald
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 
@@ -182,7 +181,7 @@ class _Fit(NamedTuple):
     def run(self, finish: Callable[..., Any], *more: Any) -> Any:
         settings, inputs = self.settings, self.inputs
         controls = Controls(init=self.params)
-        answer, valid, separated, counts = fitting.run(
+        answer, valid, separated, counts = fitting.run_unpadded(
             _answer, settings, inputs, controls, Static(finish), *more
         )
         if is_concrete(valid, separated):
@@ -206,10 +205,10 @@ def _answer(
     """
     inputs = inputs.staged(settings)
     info = estimation.at_params(settings, inputs, floats(controls.init))
-    valid = info.objective.tally.valid & xp.isfinite(info.logits).all()
-    separated = coefficients(info, Errors(None, "model", False), xp.ones(1)).separated
+    valid = info.objective.tally.valid & jnp.isfinite(info.logits).all()
+    separated = coefficients(info, Errors(None, "model", False), jnp.ones(1)).separated
     answer = jax.tree.map(
-        lambda a: a & valid if a.dtype == bool else xp.where(valid, a, np.nan),
+        lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, np.nan),
         finish.value(info, inputs, *more),
     )
     n_clusters = more[0].count_clusters(more[0].copies(inputs)) if more else None
@@ -222,20 +221,19 @@ def _covariance(info: Information, inputs: Inputs, errors: Errors) -> Array:
 
 def _effects(info: Information, inputs: Inputs, errors: Errors, level: Array) -> dict[str, Array]:
     design, fitted = info.objective.design, Fitted.of(info.objective, info.logits, info.factor)
-    scale, first = design.widen(design.per_column(design.scale)), int(design.intercept)
-    values, jacobian = _mean_slopes(fitted, design.widen(info.theta), scale).sums
-    values, jacobian = design.trim(values)[first:], design.trim(jacobian, 0, 1)
+    scale, first = design.per_column(design.scale), int(design.intercept)
+    values, jacobian = _mean_slopes(fitted, info.theta, scale)
+    values = values[first:]
     jacobian = jacobian[len(jacobian) - values.size :]
     found = delta_method(
         values, jacobian, info.aliased[first:], info, errors, errors.copies(inputs)
     )
     # If every row is separated, every slope vanishes, and with it the sign that it means nothing.
     separated = (found.separated | ~info.factor.any()) & ~found.aliased
-    return wald(found.values, found.covariance, xp.rounded(level), found.aliased, separated)
+    return wald(found.values, found.covariance, as_float(level), found.aliased, separated)
 
 
-@kernel
-def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> Found:
+def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> tuple[Array, Array]:
     """In each column of the design, and their Jacobian in the flat parameters."""
     model = fitted.model
 
@@ -246,28 +244,23 @@ def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> Found:
             (theta + move) * along_rows(scale, theta),
         )
         if coef.ndim == 1:
-            return coef * xp.matmul(fitted.rows.weights, jax.jvp(model.mean, (z,), (1 + 0 * z,))[1])
+            return coef * matmul(fitted.rows.weights, jax.jvp(model.mean, (z,), (1 + 0 * z,))[1])
         curvature = model.curvature(z, fitted.targets)
 
         def mean_response(dz: Array) -> Array:
             # The loss's slope is `p - y`, so its Hessian is how `p` follows the logits.
-            return xp.matmul(fitted.rows.weights, model.hessian_times(curvature, dz))
+            return matmul(fitted.rows.weights, model.hessian_times(curvature, dz))
 
-        return xp.matmul(coef, lax.map(mean_response, jnp.eye(coef.shape[1])))
+        return matmul(coef, lax.map(mean_response, jnp.eye(coef.shape[1])))
 
     moves = jnp.eye(len(fitted.factor))
     here = jnp.zeros(len(moves))
     jacobian = lax.map(lambda move: jax.jvp(slopes, (here,), (move,))[1].ravel(), moves).T
-    return Found(sums=(slopes(here), jacobian))
+    return (slopes(here), jacobian)
 
 
 def _diagnostics(info: Information, inputs: Inputs) -> Diagnostics:
-    found = _row_diagnostics(Fitted.of(info.objective, info.logits, info.factor), inputs.weights)
-    return Diagnostics(*map(inputs.X.real_rows, found))
-
-
-@row_map
-def _row_diagnostics(fitted: Fitted, weights: Array | None) -> Diagnostics:
+    fitted, weights = Fitted.of(info.objective, info.logits, info.factor), inputs.weights
     model, logits, (covariances, hessians) = fitted.model, fitted.logits, fitted.row_matrices()
     leverage = fitted.rows.weights * jnp.sum(covariances * hessians, axis=(1, 2))
     root_weights = jnp.ones_like(leverage) if weights is None else jnp.sqrt(weights)

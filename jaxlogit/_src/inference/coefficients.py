@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import along_rows
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.basics.arrays import along_rows, matmul
 from jaxlogit._src.inference.information import Information, against_class_0
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
 from jaxlogit._src.problem.objective import Objective
@@ -20,14 +20,14 @@ class Coefficients(NamedTuple):
 
     def masked_covariance(self) -> Array:
         missing = (self.aliased | self.separated).ravel()
-        return xp.where(missing[:, None] | missing, np.nan, self.covariance)
+        return jnp.where(missing[:, None] | missing, np.nan, self.covariance)
 
 
 def delta_method(
     values: Array, jacobian: Array, aliased: Array, info: Information, errors: Errors, copies: Array
 ) -> Coefficients:
     """For `values` with a row for each entry of `aliased`, and a row of `jacobian` each."""
-    aliased = xp.broadcast_to(along_rows(aliased, values), values.shape)
+    aliased = jnp.broadcast_to(along_rows(aliased, values), values.shape)
     separated = info.undetermined(jacobian).reshape(values.shape) & ~aliased
     return Coefficients(values, covariance_of(jacobian, info, errors, copies), aliased, separated)
 
@@ -35,18 +35,18 @@ def delta_method(
 def to_user(objective: Objective) -> tuple[Array, int]:
     """The matrix from the design's columns to the table's rows, and how many are intercepts."""
     coef, intercept = objective.source.to_user(
-        *objective.design.to_user(xp.eye(objective.design.width))
+        *objective.design.to_user(jnp.eye(objective.design.width))
     )
-    rows = xp.vstack([intercept, coef]) if objective.design.intercept else coef
+    rows = jnp.vstack([intercept, coef]) if objective.design.intercept else coef
     return rows, len(rows) - len(coef)
 
 
 def coefficients(info: Information, errors: Errors, copies: Array) -> Coefficients:
     """In the user's units, with any intercepts first."""
     design, (rows, intercepts) = info.objective.design, to_user(info.objective)
-    jacobian = xp.kron(rows, xp.eye(len(info.factor) // design.width))
-    values, first = xp.matmul(rows, against_class_0(info.theta)), int(design.intercept)
-    aliased = [xp.repeat(info.aliased[:first], intercepts), info.aliased[first:]]
+    jacobian = jnp.kron(rows, jnp.eye(len(info.factor) // design.width))
+    values, first = matmul(rows, against_class_0(info.theta)), int(design.intercept)
+    aliased = [jnp.repeat(info.aliased[:first], intercepts), info.aliased[first:]]
     return delta_method(
-        values, jacobian, xp.concatenate(aliased)[: len(rows)], info, errors, copies
+        values, jacobian, jnp.concatenate(aliased)[: len(rows)], info, errors, copies
     )

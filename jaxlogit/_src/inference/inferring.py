@@ -1,41 +1,36 @@
 """`infer`: the checks of its arguments, a fit, and the table of its tests."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.custom_batching import custom_vmap
+from jax import Array
 
-from jaxlogit._src.api import fitting
+from jaxlogit._src.api import fitting, padding
 from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, Transformation, WeightKind
 from jaxlogit._src.basics.arguments import Labels as RowLabels
-from jaxlogit._src.basics.arrays import by_row, divide, epsilon
+from jaxlogit._src.basics.arrays import as_float, by_row, divide, lengthened
 from jaxlogit._src.basics.model import Model, n_cuts
-from jaxlogit._src.basics.types import Params, Result, Status
-from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.control import branch
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.basics.types import Params, Status
 from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import home_of, on_device
 from jaxlogit._src.host import naming
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, sketch
-from jaxlogit._src.inference.coefficients import Coefficients, coefficients
-from jaxlogit._src.inference.information import Information
+from jaxlogit._src.inference.coefficients import coefficients
+from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.profile import profile
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
-from jaxlogit._src.inference.tables import Inference, Labels, quantile, wald
-from jaxlogit._src.optimum import shortcut
-from jaxlogit._src.optimum.solving import Causes, Controls, as_result
-from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.inference.tables import Inference, quantile, wald
+from jaxlogit._src.optimum.solving import Causes, Controls
+from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.solvers.base import Solver
 
-# The shortcut's Hessian is from before its last step, and is factored once. Within these limits,
-# its standard errors have five digits in float32, and no column is aliased by X's own rounding.
-_LAST_STEP_EPSILONS, _MAX_VARIANCE_INFLATION, _MAX_SHIFT_IN_RANGES = 400, 100, 10
+_BY_COEFFICIENT = {"coef", "se", "z", "p", "lower", "upper", "aliased", "separated"}
 
 
 def infer(
@@ -99,9 +94,7 @@ def infer(
         )
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
-    arrays, causes = fitting.run(
-        _infer, settings, inputs, controls, errors, level, Static(profiles)
-    )
+    arrays, causes = _run(settings, inputs, controls, errors, level, Static(profiles))
     labels = _labels(settings, errors, names, d)._replace(profile=profiles)
     fitting.report(settings, inputs, controls, arrays["result"], causes, names)
     arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, names))
@@ -123,99 +116,22 @@ def _labels(settings: Settings, errors: Errors, names: list[str] | None, d: int)
     )
 
 
-class _Problem(NamedTuple):
-    inputs: Inputs
-    controls: Controls
-    errors: Errors
-    started: sketch.Started
-
-
-class _Findings(NamedTuple):
-    """All that depends on X."""
-
-    coefficients: Coefficients
-    n_params: Array
-    mean_deviance: Array
-    mean_loss: Array
-    result: Result
-    causes: Causes
-    sketch: sketch.Sketch
-    theta: Array
-    aliased: Array
-    """Of the design's own columns."""
-
-
-def _findings(problem: _Problem, info: Information, result: Result, causes: Causes) -> _Findings:
-    design = problem.inputs.X
-    aliased = info.aliased[: design.width]
-    return _Findings(
-        coefficients(info, problem.errors, problem.errors.copies(problem.inputs)),
-        count_parameters(info),
-        *goodness.mean_deviance_and_loss(info.objective, info.theta, info.logits),
-        result,
-        causes,
-        sketch.finish(problem.started, design.masked(~aliased)),
-        info.theta,
-        aliased,
-    )
-
-
-def _with_safeguards(settings: Settings, problem: _Problem) -> _Findings:
-    return _findings(problem, *estimation.at_optimum(settings, problem.inputs, problem.controls))
-
-
-def _shortcut_first(settings: Settings, problem: _Problem) -> _Findings:
-    objective, init = problem.inputs.objective(settings), floats(problem.controls.init)
-    design, start = (
-        objective.design,
-        objective.base_rate() if init is None else objective.from_tree(init),
-    )
-    outcome = shortcut.attempt(objective, start, _LAST_STEP_EPSILONS * epsilon())
-    result, causes = as_result(settings, objective, outcome)
-    trusted = result.converged & (outcome.evidence.inflation < _MAX_VARIANCE_INFLATION)
-    trusted &= (xp.abs(design.shift * design.scale) < _MAX_SHIFT_IN_RANGES).all()
-
-    def found() -> _Findings:
-        logits, nothing = objective.logits_at(outcome.theta), xp.zeros((1, design.width))
-        info = Information(
-            objective, outcome.theta, logits, outcome.evidence.factor, nothing[0] > 0, nothing
-        )
-        return _findings(problem, info, result, causes)
-
-    return branch(trusted, found, partial(_with_safeguards, settings, problem))
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _lane_by_lane(settings: Settings, problem: _Problem) -> _Findings:
-    """`_with_safeguards`, but a `vmap` of it is a loop, in which a lane's rows stay in cache."""
-
-    def looping(one: Any) -> Any:
-        mapped = custom_vmap(one)
-
-        @mapped.def_vmap
-        @in_standard_modes
-        def loop(size: int, batched: list[Any], problem: _Problem) -> tuple[Any, Any]:
-            def lane(index: Array) -> _Findings:
-                own = jax.tree.map(lambda a, b: a[index] if b else a, problem, batched[0])
-                return looping(partial(_staged, _shortcut_first, settings))(own)
-
-            found = lax.map(lane, jnp.arange(size))
-            return found, jax.tree.map(lambda _: True, found)
-
-        return mapped
-
-    return looping(partial(_staged, _with_safeguards, settings))(problem)
-
-
-_lane_by_lane.defjvp(
-    in_standard_modes(
-        lambda settings, *along: jax.jvp(partial(_staged, _with_safeguards, settings), *along)
-    )
-)
-
-
-def _staged(find: Any, settings: Settings, problem: _Problem) -> _Findings:
-    return find(settings, problem._replace(inputs=problem.inputs.staged(settings)))
+def _run(
+    settings: Settings, inputs: Inputs, controls: Controls, errors: Errors, *more: object
+) -> tuple[dict[str, Any], Causes]:
+    settings, given, controls = fitting.for_launch(settings, inputs, controls, errors, *more)
+    if given.unpadded is None:
+        return fitting.run(_infer, settings, given, controls, errors, *more)
+    errors = replace(errors, clusters=lengthened(errors.clusters, len(given.y), axis=1))
+    table, causes = fitting.run(_infer, settings, given, controls, errors, *more)
+    d = inputs.X.shape[1]
+    rows = len(table["coef"]) - (given.X.shape[1] - d)
+    size = rows * math.prod(table["coef"].shape[1:])
+    table |= {name: padding.first(a, rows) for name, a in table.items() if name in _BY_COEFFICIENT}
+    table["covariance"] = np.asarray(table["covariance"])[:size, :size]
+    table["_sketch"] = sketch.unpadded(table["_sketch"], d + settings.intercept)
+    table = on_device(padding.unpadded_params(table, d), home_of(inputs))
+    return table, causes._replace(separating=padding.first(causes.separating, d))
 
 
 def _infer(
@@ -227,46 +143,45 @@ def _infer(
     profiles: Static,
 ) -> tuple[dict[str, Any], Causes]:
     inputs = given.staged(settings)
-    small = controls.solver is None and not settings.firth and settings.model.logistic
-    small = small and shortcut.applies(inputs.objective(settings), settings.max_iter)
-    started = sketch.start(settings.model, inputs)
-    if small and not xp.on_host:
-        found = _lane_by_lane(settings, _Problem(given, controls, errors, started))
-    else:
-        find = _shortcut_first if small else _with_safeguards
-        found = find(settings, _Problem(inputs, controls, errors, started))
-
-    copies = errors.copies(inputs)
+    info, result, causes = estimation.at_optimum(settings, inputs, controls)
+    copies, n_params, dropped = (
+        errors.copies(inputs),
+        count_parameters(info),
+        info.aliased[: inputs.X.width],
+    )
+    found = coefficients(info, errors, copies)
+    mean_deviance, mean_loss = goodness.at_optimum(info.objective, info.theta, info.logits)
     count = copies.sum()
     null_deviance, null_loss = goodness.of_null_model(settings, inputs)
     has_groups = given.weights is not None and settings.model.has_classes
     orderings = goodness.log_orderings(settings.model, inputs) if has_groups else 0
     # Sampling weights make the objective no likelihood.
-    log_likelihood = np.nan if errors.sampling else orderings - count * found.mean_loss
+    log_likelihood = np.nan if errors.sampling else orderings - count * mean_loss
     figures = {
-        "covariance": found.coefficients.masked_covariance(),
-        "deviance": count * found.mean_deviance,
+        "covariance": found.masked_covariance(),
+        "deviance": count * mean_deviance,
         "null_deviance": count * null_deviance,
         "log_likelihood": log_likelihood,
-        "aic": 2 * found.n_params - 2 * log_likelihood,
-        "bic": xp.log(count) * found.n_params - 2 * log_likelihood,
-        "mcfadden_r2": divide(null_loss - found.mean_loss, null_loss),
+        "aic": 2 * n_params - 2 * log_likelihood,
+        "bic": jnp.log(count) * n_params - 2 * log_likelihood,
+        "mcfadden_r2": divide(null_loss - mean_loss, null_loss),
     }
-    valid = found.result.status != Status.INVALID_INPUT.value
-    values, covariance, aliased, separated = found.coefficients
+    valid = result.status != Status.INVALID_INPUT.value
+    values, covariance, aliased, separated = found
     values, covariance, figures = jax.tree.map(
-        lambda a: xp.where(valid, a, np.nan), (values, covariance, figures)
+        lambda a: jnp.where(valid, a, np.nan), (values, covariance, figures)
     )
-    table = wald(values, covariance, xp.rounded(level), aliased & valid, separated & valid)
+    table = wald(values, covariance, as_float(level), aliased & valid, separated & valid)
     if profiles.value:
-        minimized = inputs._replace(X=inputs.X.masked(~found.aliased)).objective(settings)
+        minimized = estimation.without_columns(inputs, dropped).objective(settings)
         unusable = aliased | ~valid
         table |= profile(
-            minimized, found.theta, table["se"], unusable, count, quantile(xp.rounded(level))
+            minimized, info.theta, table["se"], unusable, count, quantile(as_float(level))
         )
-    counts = {"n_obs": count, "n_params": found.n_params, "result": found.result}
-    counts |= {"n_clusters": errors.count_clusters(copies), "_sketch": found.sketch}
-    causes = found.causes._replace(
-        separating=by_row(separated)[len(separated) - inputs.X.shape[1] :]
-    )
+    counts = {"n_obs": count, "n_params": n_params, "result": result}
+    counts |= {
+        "n_clusters": errors.count_clusters(copies),
+        "_sketch": sketch.sketch_of(settings.model, inputs, inputs.X.masked(~dropped)),
+    }
+    causes = causes._replace(separating=by_row(separated)[len(separated) - inputs.X.shape[1] :])
     return table | figures | counts, causes

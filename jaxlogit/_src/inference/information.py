@@ -13,13 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import diagonal_matrix, epsilon
+from jaxlogit._src.basics.arrays import cross, diagonal_matrix, epsilon, matmul
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.exact import data_gram, with_matrices
 from jaxlogit._src.design.whitening import Gram, inverse_factor, whiten
-from jaxlogit._src.execution.kernels import Found, kernel
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.inference.aliasing import unused
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
@@ -43,13 +41,13 @@ class Information(NamedTuple):
 
     def undetermined(self, jacobian: Array) -> Array:
         """Which of some quantities, given by their gradients, change along a flat direction."""
-        change = xp.abs(xp.matmul(jacobian, self.flat.T))
-        rounding = resolution() * xp.abs(self.flat).max(axis=1)
-        return (change > xp.abs(jacobian).sum(axis=1, keepdims=True) * rounding).any(axis=1)
+        change = jnp.abs(matmul(jacobian, self.flat.T))
+        rounding = resolution() * jnp.abs(self.flat).max(axis=1)
+        return (change > jnp.abs(jacobian).sum(axis=1, keepdims=True) * rounding).any(axis=1)
 
 
 class Fitted(NamedTuple):
-    """The same, as a kernel takes it."""
+    """The same, as the passes over the rows take it."""
 
     model: Model
     matrix: Any
@@ -66,7 +64,7 @@ class Fitted(NamedTuple):
             design.matrix,
             objective.rows,
             logits,
-            design.widen(factor, 0, 1),
+            factor,
             theta,
         )
 
@@ -87,12 +85,12 @@ class Fitted(NamedTuple):
             return self._row_matrices_by_products()
 
         def covariance(row: Array) -> Array:
-            root = xp.matmul(row, factor.reshape(len(row), -1)).reshape(-1, len(factor))
-            return xp.matmul(root, root.T)
+            root = matmul(row, factor.reshape(len(row), -1)).reshape(-1, len(factor))
+            return matmul(root, root.T)
 
         def of_block(block: Array, _: None) -> tuple[Array, None]:
             if logits.ndim == 1:
-                return jnp.sum(xp.matmul(block, factor) ** 2, axis=1)[:, None, None], None
+                return jnp.sum(matmul(block, factor) ** 2, axis=1)[:, None, None], None
             return lax.map(covariance, block, batch_size=_ROWS_AT_ONCE), None
 
         return self.matrix.scan(of_block, None)[0], self._row_hessians()
@@ -125,13 +123,7 @@ class InverseInformation(Preconditioner):
     factor: Array
 
     def solve(self, r: Array) -> Array:
-        return unflatten(
-            xp.matmul(self.factor, xp.cross(self.factor, free_classes(r).ravel())), r.shape
-        )
-
-    def bound(self, r: Array) -> Array:
-        whitened = xp.cross(self.factor, free_classes(r).ravel())
-        return xp.inner(whitened, whitened) / 2
+        return unflatten(matmul(self.factor, cross(self.factor, free_classes(r).ravel())), r.shape)
 
 
 def resolution() -> float:
@@ -150,15 +142,14 @@ def against_class_0(theta: Array) -> Array:
 
 def unflatten(vector: Array, shape: tuple[int, ...]) -> Array:
     """A flat vector in the `shape` of `theta`."""
-    return vector if len(shape) == 1 else xp.pad(vector.reshape(shape[0], -1), ((0, 0), (1, 0)))
+    return vector if len(shape) == 1 else jnp.pad(vector.reshape(shape[0], -1), ((0, 0), (1, 0)))
 
 
 def _scores(block: Array, slopes: Array, basis: Array) -> Array:
-    return xp.matmul((block[:, :, None] * slopes[:, None, :]).reshape(len(block), -1), basis)
+    return matmul((block[:, :, None] * slopes[:, None, :]).reshape(len(block), -1), basis)
 
 
-@kernel
-def _expected_square_score(fitted: Fitted) -> Found:
+def _expected_square_score(fitted: Fitted) -> Array:
     """The softmax information in a basis. Unlike the Hessian's two terms, it cancels nothing."""
     model, basis = fitted.model, fitted.factor
 
@@ -166,12 +157,12 @@ def _expected_square_score(fitted: Fitted) -> Found:
         def add_label(total: Array, label: tuple[Array, Array]) -> tuple[Array, None]:
             indicator, chance = label
             scores = _scores(block, free_classes(model.slope(z, indicator)), basis)
-            return total + xp.cross(scores * (weights * chance)[:, None], scores), None
+            return total + cross(scores * (weights * chance)[:, None], scores), None
 
         labels = jnp.eye(z.shape[1], dtype=z.dtype), model.curvature(z, z).T
         return lax.scan(add_label, jnp.zeros_like(basis), labels)[0]
 
-    return Found(sums=fitted.matrix.total(of_block, fitted.rows.weights, fitted.logits))
+    return fitted.matrix.total(of_block, fitted.rows.weights, fitted.logits)
 
 
 def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gram, int]:
@@ -186,15 +177,15 @@ def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gra
 
         def against_first(basis: Any) -> Array:
             # Class 0 has no parameters, and columns of zeros keep the basis square.
-            by_class = (xp.eye(size) if basis is None else basis).reshape(design.width, -1, size)
-            padded = xp.pad(by_class, ((0, 0), (1, 0), (0, design.width)))
+            by_class = (jnp.eye(size) if basis is None else basis).reshape(design.width, -1, size)
+            padded = jnp.pad(by_class, ((0, 0), (1, 0), (0, design.width)))
             return whole(padded.reshape(objective.size, -1))[:size, :size]
 
         return against_first, size
 
     def in_basis(basis: Any) -> Array:
-        fitted = Fitted.of(objective, logits, xp.eye(size) if basis is None else basis)
-        return design.trim(_expected_square_score(fitted).sums, 0, 1)
+        fitted = Fitted.of(objective, logits, jnp.eye(size) if basis is None else basis)
+        return _expected_square_score(fitted)
 
     return in_basis, size
 
@@ -202,13 +193,12 @@ def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gra
 def rough_factor(objective: Objective, theta: Array, logits: Array) -> Array:
     """Right to a few percent, with a zero column for each parameter that adds no curvature."""
     information, size = _information(objective, theta, logits)
-    return xp.rounded(whiten(information, xp.zeros(size)).vectors)
+    return whiten(information, jnp.zeros(size))
 
 
 def refined_factor(objective: Objective, theta: Array, logits: Array, rough: Array) -> Array:
     """Right to the dtype's precision, and differentiable."""
-    rough = xp.rounded(rough)
     nearly_identity = _information(objective, theta, logits)[0](rough) + diagonal_matrix(
         unused(rough)
     )
-    return xp.matmul(rough, inverse_factor(nearly_identity, 0)[0])
+    return matmul(rough, inverse_factor(nearly_identity, 0)[0])

@@ -6,16 +6,16 @@ and errors that an ordinary fit approaches as it runs for ever.
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows
-from jaxlogit._src.execution.control import one_by_one, only_if, placeholder, scan
-from jaxlogit._src.execution.kernels import row_map
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.basics.arrays import along_rows, as_float, real
+from jaxlogit._src.execution.control import only_if
+from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.aliasing import unused
 from jaxlogit._src.inference.information import Fitted, InverseInformation
@@ -52,21 +52,19 @@ def find_limit(
     objective: Objective, theta: Array, logits: Array, aliased: Array, separated: Array
 ) -> Limit:
     """For data that is not `separated`, nothing is ruled out."""
-    objective, theta, logits = xp.stop_gradient((objective, theta, logits))
+    objective, theta, logits = lax.stop_gradient((objective, theta, logits))
     factor = information.rough_factor(objective, theta, logits)
-    ordinary = Limit(None, factor, xp.zeros((_DIRECTIONS, len(factor))), xp.zeros(theta.shape))
+    ordinary = Limit(None, factor, jnp.zeros((_DIRECTIONS, len(factor))), jnp.zeros(theta.shape))
     if not objective.can_separate:
         return ordinary
-    has_column = xp.repeat(~aliased, len(factor) // len(aliased))
+    has_column = jnp.repeat(~aliased, len(factor) // len(aliased))
     # Curvature can also vanish by underflow, at parameters that are no optimum.
     wanted = separated | (unused(factor) & has_column).any()
-    ordinary = ordinary._replace(push=placeholder(lambda: logits))
-    return only_if(
-        wanted, lambda z: _rule_out(objective, theta, z, factor, has_column), logits, ordinary
-    )
+    ordinary = ordinary._replace(push=jnp.zeros_like(logits))
+    rule_out = partial(call, _rule_out, objective, theta, logits, factor, has_column, like=ordinary)
+    return only_if(wanted, rule_out, ordinary)
 
 
-@row_map
 def _suspects(fitted: Fitted) -> Array:
     # With rare events most margins are wide, but only those of separated rows are also loose.
     variance = jnp.trace(fitted.row_matrices()[0], axis1=1, axis2=2) / jnp.sum(
@@ -76,29 +74,27 @@ def _suspects(fitted: Fitted) -> Array:
     return fitted.model.certainty(fitted.logits, fitted.targets) > along_rows(needed, fitted.logits)
 
 
-@row_map
 def _moved(model: Any, y: Array, dz: Array, least: Array) -> Array:
     y = model.targets(y)
     return jnp.maximum(jnp.abs(model.margins(dz, y)), jnp.abs(model.margins(-dz, y))) > least
 
 
-@row_map
 def _push(model: Any, y: Array, ruled_out: Array) -> Array:
     return _RULED_OUT * ruled_out.astype(float) * (-1 if model.coupled else model.recession(y))
 
 
 def _rule_out(
-    objective: Objective, theta: Array, logits: Array, factor: Array, has_column: Array
+    _: Lanes, objective: Objective, theta: Array, logits: Array, factor: Array, has_column: Array
 ) -> Limit:
     model, y = objective.model, objective.rows.y
-    suspects, stretch = _suspects(Fitted.of(objective, logits, factor)), xp.zeros(theta.shape)
+    suspects, stretch = _suspects(Fitted.of(objective, logits, factor)), jnp.zeros(theta.shape)
     for term in objective.terms:
-        wide = (xp.arange(len(theta)) >= term.start) & (theta < -2 * SATURATED_MARGIN)
+        wide = (jnp.arange(len(theta)) >= term.start) & (theta < -2 * SATURATED_MARGIN)
         stretch = stretch - _RULED_OUT * wide
     theta, without_suspects = theta + stretch, add_offset(logits, _push(model, y, suspects))
     factor = information.rough_factor(objective, theta, without_suspects)
     hessian = objective.hessian(
-        Point(theta, xp.real(0), theta), objective.curvature_of(without_suspects)
+        Point(theta, real(0), theta), objective.curvature_of(without_suspects)
     )
     inverse = InverseInformation(factor)
 
@@ -107,14 +103,14 @@ def _rule_out(
 
     def flatten(direction: Array) -> tuple[Array, Array]:
         start = information.unflatten(direction * (unused(factor) & has_column), objective.shape)
-        v = scan(project, start, np.arange(_PROJECTIONS))[0]
-        least = information.resolution() * xp.abs(v).max()
+        v = lax.scan(project, start, np.arange(_PROJECTIONS))[0]
+        least = information.resolution() * jnp.abs(v).max()
         moves = _moved(model, objective.rows.y, objective.design.times(v), least)
         return information.free_classes(v).ravel(), moves
 
     arbitrary = np.random.default_rng(0).uniform(1, 2, (_DIRECTIONS, len(factor)))
-    flat, moves = one_by_one(flatten, xp.rounded(arbitrary))
+    flat, moves = lax.map(flatten, as_float(arbitrary))
     # A suspect that no flat direction moves is an ordinary row, and keeps its say.
-    push = _push(model, y, xp.asarray(suspects) & moves.any(axis=0))
+    push = _push(model, y, jnp.asarray(suspects) & moves.any(axis=0))
     factor = information.refined_factor(objective, theta, add_offset(logits, push), factor)
     return Limit(push, factor, flat, stretch)

@@ -6,12 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import epsilon
+from jaxlogit._src.basics.arrays import cross, epsilon, matmul
 from jaxlogit._src.basics.factorizations import solve_small
 from jaxlogit._src.basics.model import Model
-from jaxlogit._src.execution.kernels import Found, kernel
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.inference.information import Fitted, Information, free_classes
 from jaxlogit._src.problem.inputs import Inputs
 
@@ -29,13 +26,13 @@ class Errors:
     def copies(self, inputs: Inputs) -> Array:
         """How many observations each row stands for."""
         if inputs.weights is None:
-            return xp.ones(len(inputs.y))
+            return jnp.ones(len(inputs.y))
         return (inputs.weights > 0).astype(float) if self.sampling else inputs.weights.astype(float)
 
     def count_clusters(self, copies: Array) -> Array | None:
         if self.clusters is None:
             return None
-        return xp.stack([_count(way, copies) for way in self.clusters[:2]]).min()
+        return jnp.stack([_count(way, copies) for way in self.clusters[:2]]).min()
 
     def describe(self) -> str:
         if self.clusters is not None:
@@ -44,7 +41,9 @@ class Errors:
 
 
 def _count(clusters: Array, copies: Array) -> Array:
-    return (xp.segment_sum(copies[: len(clusters)], xp.asarray(clusters), len(clusters)) > 0).sum()
+    return (
+        jax.ops.segment_sum(copies[: len(clusters)], jnp.asarray(clusters), len(clusters)) > 0
+    ).sum()
 
 
 def count_parameters(info: Information) -> Array:
@@ -53,58 +52,53 @@ def count_parameters(info: Information) -> Array:
 
 def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Array) -> Array:
     """Of the quantities whose gradients are the rows of `jacobian`: the delta method."""
-    objective, root, count = info.objective, xp.matmul(jacobian, info.factor), copies.sum()
+    objective, root, count = info.objective, matmul(jacobian, info.factor), copies.sum()
     if errors.kind == "model":
-        return xp.matmul(root, root.T) / count
+        return matmul(root, root.T) / count
     fitted = Fitted.of(objective, info.logits, info.factor, info.theta)
 
     def meat(clusters: Array | None) -> Array:
         scale = count
         if clusters is not None:
             groups = _count(clusters, copies).astype(count.dtype)
-            clusters = xp.pad(xp.asarray(clusters), (0, len(copies) - len(clusters)))
+            clusters = jnp.pad(jnp.asarray(clusters), (0, len(copies) - len(clusters)))
             scale = groups / (groups - 1) * (count - 1)
-        found = _meat(fitted, objective.source, Static(errors.kind), clusters, copies).sums
+        found = _meat(fitted, objective.source, errors.kind, clusters, copies)
         if clusters is not None:
             # The total of a single cluster is the gradient, which is zero whatever the data.
-            found = found * xp.where(groups > 1, 1, jnp.nan)
+            found = found * jnp.where(groups > 1, 1, jnp.nan)
         return found * scale / (count - count_parameters(info)) if errors.kind == "HC1" else found
 
     parts = [meat(None)] if errors.clusters is None else [meat(way) for way in errors.clusters]
     # Pairs of rows that share both clusters have been counted twice (Cameron, Gelbach and Miller).
     total = parts[0] if len(parts) == 1 else parts[0] + parts[1] - parts[2]
-    matrix = xp.matmul(xp.matmul(root, objective.design.trim(total, 0, 1)), root.T)
+    matrix = matmul(matmul(root, total), root.T)
     return (matrix + matrix.T) / 2
 
 
-@kernel
-def _meat(
-    fitted: Fitted, source: Model, kind: Static, clusters: Array | None, copies: Array
-) -> Found:
+def _meat(fitted: Fitted, source: Model, kind: str, clusters: Array | None, copies: Array) -> Array:
     """The mean score's covariance where the Hessian is the identity."""
     slopes, copies = (
         free_classes(fitted.model.slope(fitted.logits, fitted.targets)),
         jnp.where(copies > 0, copies, 1),
     )
-    if kind.value == "HC3":
+    if kind == "HC3":
         slopes = _left_out(slopes, fitted, fitted.rows.weights / copies)
     if clusters is None and fitted.logits.ndim == 1 and "rows" in source.supports:
         squares = (fitted.rows.weights * slopes[:, 0]) ** 2 / copies
-        return Found(sums=fitted.matrix.gram(squares, fitted.factor))
+        return fitted.matrix.gram(squares, fitted.factor)
     scores, weights = source.observation_scores(fitted.scores(slopes), fitted, clusters is None)
     weighted = weights[:, None] * scores
     if clusters is None:
-        return Found(sums=xp.cross(weighted, weighted / copies[:, None]))
+        return cross(weighted, weighted / copies[:, None])
     totals = jax.ops.segment_sum(weighted, clusters, len(scores))
-    return Found(sums=xp.cross(totals, totals))
+    return cross(totals, totals)
 
 
 def _left_out(slopes: Array, fitted: Fitted, share_of_copy: Array) -> Array:
     """Each observation's slope after a Newton step without it: `slope / (1 - leverage)`."""
     covariances, hessians = fitted.row_matrices()
-    rest = jnp.eye(slopes.shape[1]) - share_of_copy[:, None, None] * xp.matmul(
-        hessians, covariances
-    )
+    rest = jnp.eye(slopes.shape[1]) - share_of_copy[:, None, None] * matmul(hessians, covariances)
     if slopes.shape[1] == 1:
         # A leverage of 1, to within its rounding, leaves no fit without the row.
         return slopes / jnp.where(rest[:, 0] > 100 * epsilon(), rest[:, 0], jnp.nan)

@@ -13,12 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import divide, epsilon, norm
+from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul, norm
 from jaxlogit._src.basics.factorizations import solve_small, stack_triangular
 from jaxlogit._src.design.design import Design
-from jaxlogit._src.execution.control import branch
-from jaxlogit._src.execution.kernels import Found, kernel
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.inputs import Inputs
 
 _FEWEST_BUCKETS, _MOST_BUCKETS = 32, 512
@@ -57,8 +54,8 @@ class Draws(NamedTuple):
     factors: Array
 
 
-class Started(NamedTuple):
-    """The part that does not read X, so that lanes which differ only in X share the work."""
+class _Started(NamedTuple):
+    """The part that does not read X."""
 
     draws: Draws
     offset: Array
@@ -67,34 +64,43 @@ class Started(NamedTuple):
     digest: Array
 
 
-def start(model: Any, inputs: Inputs) -> Started:
-    draws, sums, _ = _start(model, *xp.stop_gradient((inputs.y, inputs.weights, inputs.offset)))
-    return Started(draws, *sums)
-
-
-def finish(started: Started, design: Design) -> Sketch:
-    design, (draws, offset, outcomes, shares, digest) = xp.stop_gradient(design), started
-    columns, squares, by_class = _of_columns(design.matrix, draws).sums
-    columns, squares, by_class = (
-        design.trim(columns, 1),
-        design.trim(squares),
-        design.trim(by_class.T),
+def sketch_of(model: Any, inputs: Inputs, design: Design) -> Sketch:
+    design, (draws, offset, outcomes, shares, digest) = (
+        lax.stop_gradient(design),
+        _start(model, inputs),
     )
+    columns, squares, by_class = _of_columns(design.matrix, draws)
+    by_class = by_class.T
     scale, shift = design.per_column(design.scale, 1.0), design.per_column(design.shift)
-    unit, mean = divide(1.0, xp.sqrt(squares)), by_class.sum(axis=1)
+    unit, mean = divide(1.0, jnp.sqrt(squares)), by_class.sum(axis=1)
     columns = columns * unit[None]
     covariances = by_class - mean[:, None] * shares[None]
     # What is left of a constant column's variance is rounding, which a root would magnify.
-    deviation = xp.sqrt(xp.where(squares - mean**2 > _TOLERANCE * squares, squares - mean**2, 0))
-    buckets = min(max(1 << (2 * design.width - 1).bit_length(), _FEWEST_BUCKETS), _MOST_BUCKETS)
+    deviation = jnp.sqrt(jnp.where(squares - mean**2 > _TOLERANCE * squares, squares - mean**2, 0))
+    buckets = _buckets_for(design.width)
     return Sketch(
         _folded(columns, buckets),
         _mixed(columns) + offset,
         _folded(offset, buckets),
         outcomes,
-        xp.where(unit > 0, 1 + xp.abs(shift * scale) * unit, 0),
+        jnp.where(unit > 0, 1 + jnp.abs(shift * scale) * unit, 0),
         digest,
-        xp.column_stack([mean + shift * scale, deviation, covariances]) / scale[:, None],
+        jnp.column_stack([mean + shift * scale, deviation, covariances]) / scale[:, None],
+    )
+
+
+def _buckets_for(width: int) -> int:
+    return min(max(1 << (2 * width - 1).bit_length(), _FEWEST_BUCKETS), _MOST_BUCKETS)
+
+
+def unpadded(sketch: Sketch, width: int) -> Sketch:
+    """Of the first columns, where the others are zero."""
+    sketch, buckets = jax.device_get(sketch), _buckets_for(width)
+    return sketch._replace(
+        columns=_folded(sketch.columns[:, :width], buckets),
+        offset=_folded(sketch.offset, buckets),
+        coarseness=sketch.coarseness[:width],
+        moments=sketch.moments[:width],
     )
 
 
@@ -104,7 +110,7 @@ def _folded(buckets: Array, count: int) -> Array:
 
 def _mixed(columns: Array) -> Array:
     factors = np.random.default_rng(0).uniform(0.5, 1.5, columns.shape[1])
-    return xp.matmul(columns, xp.asarray(factors, columns.dtype))
+    return matmul(columns, jnp.asarray(factors, columns.dtype))
 
 
 def _scrambled(bits: Array) -> Array:
@@ -130,8 +136,8 @@ def _bucketed(values: Array, draws: Draws) -> Array:
     return jax.ops.segment_sum(scaled, draws.buckets, _MOST_BUCKETS)
 
 
-@kernel
-def _start(model: Any, y: Array, weights: Any, offset: Any) -> Found:
+def _start(model: Any, inputs: Inputs) -> _Started:
+    y, weights, offset = lax.stop_gradient((inputs.y, inputs.weights, inputs.offset))
     weights, targets = jnp.ones(len(y)) if weights is None else weights, model.class_targets(y)
     offset = jnp.zeros(len(y)) if offset is None else offset
     if offset.ndim == 2:
@@ -143,25 +149,22 @@ def _start(model: Any, y: Array, weights: Any, offset: Any) -> Found:
     draws, values = Draws(shares, targets, buckets, factors), jnp.column_stack([offset, targets])
     found = _bucketed(values, draws)
     outcomes = _folded(found[:, 1:], _FEWEST_BUCKETS)
-    return Found(
-        draws, (found[:, 0], outcomes, xp.cross(shares, targets), _digest(weights, values))
-    )
+    return _Started(draws, found[:, 0], outcomes, cross(shares, targets), _digest(weights, values))
 
 
-@kernel
-def _of_columns(matrix: Any, draws: Draws) -> Found:
+def _of_columns(matrix: Any, draws: Draws) -> tuple[Array, Array, Array]:
     def of_block(block: Array, *rows: Array) -> tuple[Array, Array, Array]:
         draws = Draws(*rows)
         return (
             _bucketed(block, draws),
-            xp.cross(draws.shares, block * block),
-            xp.cross(draws.shares[:, None] * draws.targets, block),
+            cross(draws.shares, block * block),
+            cross(draws.shares[:, None] * draws.targets, block),
         )
 
     if matrix.has_blocks:
-        return Found(sums=matrix.total(of_block, *draws))
+        return matrix.total(of_block, *draws)
     buckets, squares, by_class = matrix.each_column(lambda a: of_block(a[:, None], *draws))
-    return Found(sums=(buckets[..., 0].T, squares[:, 0], by_class[..., 0].T))
+    return (buckets[..., 0].T, squares[:, 0], by_class[..., 0].T)
 
 
 def compare(reduced: Sketch, full: Sketch) -> tuple[Array, Array]:
@@ -170,34 +173,35 @@ def compare(reduced: Sketch, full: Sketch) -> tuple[Array, Array]:
     def one_pair(*leaves: Array) -> tuple[Array, Array]:
         reduced, full = Sketch(*leaves[: len(leaves) // 2]), Sketch(*leaves[len(leaves) // 2 :])
         in_step = norm(reduced.outcomes - full.outcomes) < _TOLERANCE * norm(full.outcomes)
-        nested = branch(in_step, partial(_spans, full, reduced), partial(_has_twins, full, reduced))
+        nested = lax.cond(
+            in_step, partial(_spans, full, reduced), partial(_has_twins, full, reduced)
+        )
         return in_step | (reduced.digest == full.digest), nested
 
     axes = "(b{0},p{0}),(most),(b{0}),(fewest,k),(p{0}),(),(p{0},m)"
     signature = f"{axes.format(0)},{axes.format(1)}->(),()"
-    return xp.vectorize(one_pair, signature=signature)(*reduced, *full)
+    return jnp.vectorize(one_pair, signature=signature)(*reduced, *full)
 
 
 def _spans(full: Sketch, reduced: Sketch) -> Array:
     """Whether the columns of `full` make up those of `reduced`, and the offsets' difference."""
     buckets, width = full.columns.shape
     if width >= buckets:
-        return xp.asarray(True)
+        return jnp.asarray(True)
     target = _folded(reduced.mixture, buckets) - full.offset
     # Least squares, in which a ridge of one rounding keeps an aliased column's share at zero.
-    ridge = epsilon() * xp.eye(width, width + 1)
-    upper = stack_triangular(ridge, xp.column_stack([full.columns, target]))
-    solve: Any = np.linalg.solve if xp.on_host else solve_small
-    shares = solve(upper[:-1, :-1], upper[:-1, -1])
+    ridge = epsilon() * jnp.eye(width, width + 1)
+    upper = stack_triangular(ridge, jnp.column_stack([full.columns, target]))
+    shares = solve_small(upper[:-1, :-1], upper[:-1, -1])
     offsets = norm(reduced.offset) + norm(full.offset)
     sizes = norm(reduced.coarseness) + norm(shares * full.coarseness) + offsets
-    return xp.abs(upper[-1, -1]) <= _TOLERANCE * (1 + offsets) + _ROUNDINGS * epsilon() * sizes
+    return jnp.abs(upper[-1, -1]) <= _TOLERANCE * (1 + offsets) + _ROUNDINGS * epsilon() * sizes
 
 
 def _has_twins(full: Sketch, reduced: Sketch) -> Array:
     """Whether `full` has a column with the moments of each column of `reduced`."""
-    mean, deviation = xp.abs(reduced.moments[:, 0]), reduced.moments[:, 1]
-    reach = xp.hypot(mean, deviation) / xp.maximum(reduced.coarseness, 1)
+    mean, deviation = jnp.abs(reduced.moments[:, 0]), reduced.moments[:, 1]
+    reach = jnp.hypot(mean, deviation) / jnp.maximum(reduced.coarseness, 1)
     allowed = _TOLERANCE * reach + _ROUNDINGS * epsilon() * mean
-    distance = xp.abs(reduced.moments[:, None] - full.moments[None]).max(axis=2)
+    distance = jnp.abs(reduced.moments[:, None] - full.moments[None]).max(axis=2)
     return (distance.min(axis=1) <= allowed).all()

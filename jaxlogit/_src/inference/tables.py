@@ -6,11 +6,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxlogit._src.basics.types import Result, is_printable
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
@@ -137,7 +136,7 @@ class Inference(Estimates):
 
 def quantile(level: Array) -> Array:
     """Of the normal distribution, for a two-sided interval."""
-    return 2**0.5 * xp.erf_inv(xp.where((level > 0) & (level < 1), level, jnp.nan))
+    return 2**0.5 * lax.erf_inv(jnp.where((level > 0) & (level < 1), level, jnp.nan))
 
 
 def wald(
@@ -146,9 +145,9 @@ def wald(
     """The arrays of an `Estimates`."""
     missing = aliased | separated
     # NaN goes in last, so that it stays out of the other estimates' derivatives.
-    se = xp.sqrt(xp.where(missing, 1, xp.diagonal(covariance).reshape(coef.shape)))
+    se = jnp.sqrt(jnp.where(missing, 1, jnp.diagonal(covariance).reshape(coef.shape)))
     z, reach = coef / se, se * quantile(level)
-    p = xp.erfc(xp.abs(z) / 2**0.5)
+    p = lax.erfc(jnp.abs(z) / 2**0.5)
     arrays = {"coef": coef, "se": se, "z": z, "p": p, "lower": coef - reach, "upper": coef + reach}
-    arrays = {name: xp.where(missing, jnp.nan, array) for name, array in arrays.items()}
+    arrays = {name: jnp.where(missing, jnp.nan, array) for name, array in arrays.items()}
     return arrays | {"level": level, "aliased": aliased, "separated": separated}

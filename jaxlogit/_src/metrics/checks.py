@@ -1,4 +1,4 @@
-"""Values are checked with the score: by NumPy if the rows are few, or else in one program."""
+"""Values are checked in the same program that finds the score."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,15 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.core import Tracer
+from jax.sharding import NamedSharding
 
-from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.arrays import along_rows, lengthened
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
-from jaxlogit._src.execution.running import run
-from jaxlogit._src.metrics.arguments import Values
+from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, platform_of
 
 
 @jax.tree_util.register_dataclass
@@ -31,26 +31,23 @@ Scored = tuple[Array, list[Check]]
 
 
 def require(holds: Array, values: Array, message: str) -> Check:
-    first = xp.argmin(holds.ravel())
-    value = xp.stop_gradient(values).ravel()[first]
+    first = jnp.argmin(holds.ravel())
+    value = lax.stop_gradient(values).ravel()[first]
     return Check(holds.all(), first // (holds.size // len(holds)), value, message)
 
 
 def _without_padding(values: Array, weights: Array) -> Array:
     """A row of no weight may hold NaN, or a label such as -100. It then copies the heaviest."""
-    usable = (xp.isfinite(values) & (values >= 0)).reshape(len(values), -1).all(axis=1)
-    return xp.where(along_rows(usable | (weights != 0), values), values, values[weights.argmax()])
+    usable = (jnp.isfinite(values) & (values >= 0)).reshape(len(values), -1).all(axis=1)
+    return jnp.where(along_rows(usable | (weights != 0), values), values, values[weights.argmax()])
 
 
 def _evaluate(how: Static, *arrays: Any) -> Scored:
     score_of, options = how.value
-    arrays = jax.tree.map(lambda a: xp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), arrays)
+    arrays = jax.tree.map(lambda a: jnp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), arrays)
     if (weights := arrays[2]) is not None:
         arrays = (*(_without_padding(a, weights) for a in arrays[:2]), *arrays[2:])
     score, checks = score_of(*arrays, **dict(options))
-    if xp.on_host:
-        _raise_first(checks)
-        return score, []
     passed = jnp.stack([check.passed for check in checks]).all() if checks else True
     failure = jnp.nan if jnp.issubdtype(score.dtype, jnp.floating) else -1
     return jnp.where(passed, score, failure), checks
@@ -62,10 +59,21 @@ def _raise_first(checks: list[Check]) -> None:
             raise ValueError(check.message.format(row=int(check.row), value=check.value.item()))
 
 
-def checked(score_of: Callable[..., Scored], *arrays: Values | None, **options: Any) -> Array:
-    cheap = all(plan.is_cheap_in_numpy(a.shape) for a in arrays if a is not None)
+def checked(score_of: Callable[..., Scored], *arrays: Any, **options: Any) -> Array:
+    (true, predicted, weights, *rest), home = arrays, home_of(arrays)
+    holder = None if isinstance(predicted, np.ndarray) else platform_of(predicted)
+    if (
+        is_plain(arrays)
+        and not isinstance(home, NamedSharding)
+        and plan.is_padded(predicted.size, holder)
+    ):
+        # Rows of no weight give a few shapes for all. Whole weights keep counts whole.
+        rows = plan.round_up(len(true), 2, 1024)
+        weights = lengthened(np.ones(len(true), np.int32) if weights is None else weights, rows, 0)
+        true, predicted = lengthened(true, rows), lengthened(predicted, rows)
     how = Static((score_of, tuple(options.items())))
-    score, checks = run(_evaluate, how, *arrays, host=cheap, cache=SMALL)
+    score, checks = SMALL.call(_evaluate, how, true, predicted, weights, *rest)
+    score = score if home is None or not is_concrete(score) else jax.device_put(score, home)
     _raise_first(checks)
     return score
 
@@ -75,7 +83,7 @@ def check_weights(weights: Array | None) -> list[Check]:
         return []
     return [
         require(
-            xp.isfinite(weights) & (weights >= 0),
+            jnp.isfinite(weights) & (weights >= 0),
             weights,
             "sample_weight is {value:g} in row {row}. Weights must be finite and not negative.",
         ),
@@ -93,7 +101,7 @@ def check_whole(**labels: Array) -> list[Check]:
         "jaxlogit.predict gives, and drop rows whose label is missing."
     )
     return [
-        require(xp.isfinite(array) & (array == xp.round(array)), array, name + problem)
+        require(jnp.isfinite(array) & (array == jnp.round(array)), array, name + problem)
         for name, array in labels.items()
         if jnp.issubdtype(array.dtype, jnp.floating)
     ]
@@ -105,12 +113,12 @@ def membership(true: Array, scores: Array) -> tuple[Array, Check]:
     # A narrow type would wrap the number of classes.
     true = true.astype(jnp.promote_types(true.dtype, jnp.int32))
     check = require(
-        (true >= 0) & (true <= k - 1) & (true == xp.round(true)),
+        (true >= 0) & (true <= k - 1) & (true == jnp.round(true)),
         true,
         f"y_true is {{value:g}} in row {{row}}, but predictions of shape {scores.shape} need whole "
         f"numbers from 0 to {k - 1}. Pass the labels first, numbered by jaxlogit.encode_labels.",
     )
-    return true == 1 if true.shape == scores.shape else true[:, None] == xp.arange(k), check
+    return true == 1 if true.shape == scores.shape else true[:, None] == jnp.arange(k), check
 
 
 def outcomes(true: Array, proba: Array) -> tuple[Array, list[Check]]:
@@ -127,6 +135,6 @@ def outcomes(true: Array, proba: Array) -> tuple[Array, list[Check]]:
     remedy = " sums to {value:g} in row {row}, not to 1. Score multiple labels a column at a time."
     # Wide enough for probabilities that were once held in bfloat16.
     return member, [known, in_range] + [
-        require(xp.abs(total - 1) <= 0.01, total, name + remedy)
+        require(jnp.abs(total - 1) <= 0.01, total, name + remedy)
         for name, total in [("y_true", member.sum(axis=1)), ("y_proba", proba.sum(axis=1))]
     ]

@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import divide
-from jaxlogit._src.execution.control import one_by_one
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.basics.arrays import as_float, divide
 from jaxlogit._src.metrics.checks import (
     Scored,
     check_weights,
@@ -21,13 +21,13 @@ from jaxlogit._src.metrics.checks import (
 
 def _relative(weights: Array) -> Array:
     """Weights whose sums neither overflow nor underflow."""
-    return weights / xp.stop_gradient(weights.max())
+    return as_float(weights) / lax.stop_gradient(weights.max())
 
 
 def _total(values: Array) -> Array:
     """A sum in two stages. Fused with what makes `values`, one long sum drifts in float32."""
     width = math.isqrt(len(values))
-    return xp.pad(values, (0, -len(values) % width)).reshape(-1, width).sum(axis=1).sum()
+    return jnp.pad(values, (0, -len(values) % width)).reshape(-1, width).sum(axis=1).sum()
 
 
 def _mean(values: Array, weights: Array | None) -> Array:
@@ -46,11 +46,11 @@ def accuracy(true: Array, predicted: Array, weights: Array | None) -> Scored:
 def log_loss(true: Array, proba: Array, weights: Array | None) -> Scored:
     member, checks = outcomes(true, proba)
     if proba.ndim == 1:
-        likelihood = xp.where(member, proba, 1 - proba)
+        likelihood = jnp.where(member, proba, 1 - proba)
     else:
-        likelihood = xp.where(member, proba, 0).sum(axis=1)
+        likelihood = jnp.where(member, proba, 0).sum(axis=1)
     eps = jnp.finfo(proba.dtype).eps
-    costs = -xp.log(xp.clip(likelihood, eps, 1 - eps))
+    costs = -jnp.log(jnp.clip(likelihood, eps, 1 - eps))
     return _mean(costs, weights), checks + check_weights(weights)
 
 
@@ -63,24 +63,24 @@ def brier(true: Array, proba: Array, weights: Array | None) -> Scored:
 
 def _at_end_of_run(passed: Array, is_end: Array) -> Array:
     """A running total, as it stands where each run of tied scores ends."""
-    return -xp.running_max(-xp.where(is_end, passed, passed[-1])[::-1])[::-1]
+    return -lax.cummax(-jnp.where(is_end, passed, passed[-1])[::-1])[::-1]
 
 
 def roc_area(scores: Array, positive: Array, negative: Array) -> Array:
     """The area under one ROC curve, from each row's weight as a positive and as a negative."""
-    scores, positive, negative = xp.sort_together(scores, positive, negative)
-    passed = xp.cumsum(xp.pad(negative, (1, 0)))
-    rises = xp.pad(scores[1:] != scores[:-1], 1, constant_values=True)
+    scores, positive, negative = lax.sort((scores, positive, negative), is_stable=False)
+    passed = jnp.cumsum(jnp.pad(negative, (1, 0)))
+    rises = jnp.pad(scores[1:] != scores[:-1], 1, constant_values=True)
     # The negative weight before each run of tied scores, and up to its end.
-    below = xp.running_max(xp.where(rises, passed, 0))[:-1]
+    below = lax.cummax(jnp.where(rises, passed, 0))[:-1]
     through = _at_end_of_run(passed, rises)[1:]
     return _mean((below + through) / (2 * passed[-1]), positive)
 
 
 def precision_area(scores: Array, positive: Array, negative: Array) -> Array:
-    scores, positive, negative = xp.sort_together(-scores, positive, negative)
-    last = xp.pad(scores[1:] != scores[:-1], (0, 1), constant_values=True)
-    found, called = (_at_end_of_run(xp.cumsum(a), last) for a in (positive, positive + negative))
+    scores, positive, negative = lax.sort((-scores, positive, negative), is_stable=False)
+    last = jnp.pad(scores[1:] != scores[:-1], (0, 1), constant_values=True)
+    found, called = (_at_end_of_run(jnp.cumsum(a), last) for a in (positive, positive + negative))
     return _mean(divide(found, called), positive)
 
 
@@ -89,50 +89,51 @@ def ranking(
 ) -> Scored:
     member, known = membership(true, scores)
     numbers = require(
-        ~xp.isnan(scores), scores, "y_score is NaN in row {row}. Drop that row, or refit."
+        ~jnp.isnan(scores), scores, "y_score is NaN in row {row}. Drop that row, or refit."
     )
-    share = xp.ones((), scores.dtype) if weights is None else _relative(weights)
+    share = jnp.ones((), scores.dtype) if weights is None else _relative(weights)
     # From here on, one row a class.
-    member, columns = xp.atleast_2d(member.T), xp.atleast_2d(scores.T)
-    positive, negative = xp.where(member, share, 0), xp.where(member, 0, share)
+    member, columns = jnp.atleast_2d(member.T), jnp.atleast_2d(scores.T)
+    positive, negative = jnp.where(member, share, 0), jnp.where(member, 0, share)
     totals = positive.sum(axis=1)
     both_sides = require(
         (totals > 0) & ((negative.sum(axis=1) > 0) | (area is not roc_area)),
-        xp.arange(len(member)) + (scores.ndim == 1),
+        jnp.arange(len(member)) + (scores.ndim == 1),
         ("ROC AUC" if area is roc_area else "Average precision")
         + " is undefined, because class {value} has none or all of the weight in y_true. "
         "Score rows in which every class occurs; stratified folds ensure that.",
     )
-    areas = one_by_one(lambda rows: area(*rows), (columns, positive, negative))
+    areas = lax.map(lambda rows: area(*rows), (columns, positive, negative))
     if average is not None or scores.ndim == 1:
         areas = _mean(areas, totals if average == "weighted" else None)
     return areas, [known, numbers, *check_weights(weights), both_sides]
 
 
 def confusion(true: Array, predicted: Array, weights: Array | None, classes: Array) -> Scored:
-    k, order = len(classes), xp.argsort(classes)
+    k, order = len(classes), jnp.argsort(classes)
     ascending = classes[order]
 
     def position(labels: Array) -> Array:
         """Where each label stands in `classes`; `k` if nowhere."""
-        found = xp.minimum(xp.searchsorted(ascending, labels), k - 1)
-        return xp.where(ascending[found] == labels, order[found], k)
+        found = jnp.minimum(jnp.searchsorted(ascending, labels), k - 1)
+        return jnp.where(ascending[found] == labels, order[found], k)
 
     cells = position(true), position(predicted)
     distinct = require(
-        xp.pad(ascending[1:] != ascending[:-1], (0, 1), constant_values=True),
+        jnp.pad(ascending[1:] != ascending[:-1], (0, 1), constant_values=True),
         ascending,
         "labels holds {value:g} twice. List each class once.",
     )
     checks = [*check_whole(y_true=true, y_pred=predicted), distinct, *check_weights(weights)]
     # Row and column `k` collect the labels that are left out.
     cell = (k + 1) * cells[0] + cells[1]
-    if weights is None:
-        sums = xp.segment_sum(xp.ones(len(cell), int), cell, (k + 1) ** 2).astype(int)
+    if weights is None or weights.dtype == np.int32:
+        counts = jnp.ones(len(cell), int) if weights is None else weights.astype(int)
+        sums = jax.ops.segment_sum(counts, cell, (k + 1) ** 2)
         return sums.reshape(k + 1, -1)[:k, :k], checks
     # A scatter adds one weight at a time, which in float32 loses 1% over a million rows. Short
     # runs, as many as 64 MB holds, do not.
     runs = max(1, min(len(true) // 64, 2**24 // (k + 1) ** 2))
-    cell += xp.arange(len(true)) % runs * (k + 1) ** 2
-    sums = xp.segment_sum(weights, cell, runs * (k + 1) ** 2).reshape(runs, k + 1, -1)
+    cell += jnp.arange(len(true)) % runs * (k + 1) ** 2
+    sums = jax.ops.segment_sum(weights, cell, runs * (k + 1) ** 2).reshape(runs, k + 1, -1)
     return sums.sum(axis=0)[:k, :k].astype(weights.dtype), checks

@@ -16,17 +16,20 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxlogit._src.basics.arrays import along_rows
-from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients, least_residual
+from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.basics.types import Params, Result, Status
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.curvature.diagonal import diagonal
+from jaxlogit._src.curvature.exact import exact
+from jaxlogit._src.curvature.factored import by_class
 from jaxlogit._src.curvature.manifold import Manifold, proximal_of
-from jaxlogit._src.design.design import Design
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.control import by_sharing, select
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.optimum.methods import choose_method
+from jaxlogit._src.execution.control import select
+from jaxlogit._src.execution.primitive import Lanes, call
+from jaxlogit._src.optimum.methods import factors_each_class, matrix_free, takes_whole_hessian
 from jaxlogit._src.optimum.solving import Causes
 from jaxlogit._src.problem.inputs import Inputs, Settings
-from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.problem.proximal import Proximal
 
 _MAX_STEPS = 2000
@@ -34,8 +37,6 @@ _MAX_STEPS = 2000
 
 
 def with_derivatives(settings: Settings, result: Result, causes: Causes, inputs: Inputs) -> Result:
-    if xp.on_host:
-        return result
     usable = (causes.status <= Status.STALLED.value) | causes.at_limit
     usable &= result.status != Status.INVALID_INPUT.value
     settings = replace(settings, history=False, own_units=False)
@@ -104,8 +105,7 @@ def _move_of_fixed_point(
 ) -> tuple[Array, Array]:
     """Of a proximal gradient step, which leaves the optimum where it is."""
     fixed, at = lax.stop_gradient((objective, point))
-    stand_in = choose_method(fixed, None, False).build(at)
-    step, theta = proximal_of(fixed, stand_in).step, point.theta
+    step, theta = proximal_of(fixed, diagonal(fixed)(at)).step, point.theta
 
     def proximal(objective: Any) -> Proximal:
         return Proximal(objective.prox_term, objective.penalty.l1, step)
@@ -114,22 +114,32 @@ def _move_of_fixed_point(
         there, own = (moved := vary(moving)).evaluate(theta), proximal(moved)
         return own.apply(theta - own.lengths(theta) * there.gradient), there.value
 
-    def manifold(objective: Objective, point: Point) -> Manifold:
-        aimed = point.theta - proximal(objective).lengths(theta) * point.gradient
-        hessian = objective.hessian(point, objective.true_curvature_at(point))
-        centre = partial(_restrict, objective, None)
-        return Manifold(proximal(objective), aimed, hessian, centre)  # type: ignore[arg-type]
+    aimed = theta - proximal(objective).lengths(theta) * point.gradient
 
     def solve(_: Any, rhs: Array) -> Array:
-        same = manifold(fixed, at)
-        return _precisely(same.operator, rhs, same.preconditioner(stand_in))
+        return call(
+            _solve_along_kinks, objective, point, step, aimed, rhs, like=rhs, x64=objective.wide
+        )
 
-    (pushed, rise), system = jax.jvp(stepped, *along)[1], manifold(objective, point)
+    (pushed, rise), system = jax.jvp(stepped, *along)[1], _manifold(objective, point, step, aimed)
     # Unlike the Hessian's own product, this one has a reverse mode.
     response = jax.jvp(lambda theta: objective.evaluate(theta).gradient, (theta,), (pushed,))[1]
     rhs = system.tangent(pushed / system.root - system.root * response)
     u = lax.custom_linear_solve(system.operator, rhs, solve, symmetric=True)
     return pushed + system.root * system.tangent(u), rise
+
+
+def _manifold(objective: Objective, point: Point, step: Array, aimed: Array) -> Manifold:
+    proximal = Proximal(objective.prox_term, objective.penalty.l1, step)  # type: ignore[arg-type]
+    hessian = objective.hessian(point, objective.curvature_of(objective.logits_at(point.theta)))
+    return Manifold(proximal, aimed, hessian, partial(_restrict, objective, None))
+
+
+def _solve_along_kinks(lanes: Lanes, *arguments: Any) -> Array:
+    objective, point, step, aimed, rhs = widened(arguments)
+    system = _manifold(objective, point, step, aimed)
+    precondition = system.preconditioner(_stand_in(lanes, objective, point))
+    return _precisely(system.operator, rhs, precondition, objective.resolution)
 
 
 def _move_of_root(
@@ -169,7 +179,7 @@ def _restricted(objective: Objective, free: Array | None, operator: Operator) ->
 
 
 def _hessian(objective: Objective, point: Point, free: Array | None) -> Operator:
-    hessian = objective.hessian(point, objective.true_curvature_at(point))
+    hessian = objective.hessian(point, objective.curvature_of(objective.logits_at(point.theta)))
     return _restricted(objective, free, hessian)
 
 
@@ -177,29 +187,36 @@ def _solve_hessian(objective: Objective, point: Point, free: Array | None, rhs: 
     """`H^-1 @ rhs` over the `free` parameters, differentiable in everything."""
 
     def solve(_: Any, rhs: Array) -> Array:
-        problem, rest = lax.stop_gradient((objective, (point, free)))
-        return by_sharing(_iterate, problem.design, (replace(problem, design=None), *rest, rhs))
+        return call(_iterate, objective, point, free, rhs, like=rhs, x64=objective.wide)
 
     hessian, rhs = _hessian(objective, point, free), _restrict(objective, free, rhs)
     return lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
 
 
-def _iterate(design: Design, rest: Any, lanes_share_X: bool) -> Array:
-    objective, point, free, rhs = rest
-    objective = replace(objective, design=design)
-    preconditioner = choose_method(objective, None, lanes_share_X).build(point).within(free)
-    precondition = _restricted(objective, free, preconditioner.solve)
-    return _precisely(
-        _hessian(objective, point, free), _restrict(objective, free, rhs), precondition
+def _stand_in(lanes: Lanes, objective: Objective, point: Point) -> Preconditioner:
+    if takes_whole_hessian(objective, lanes):
+        return exact(objective, lanes.total > 1)(point)
+    by_blocks = objective.smooth and factors_each_class(objective, lanes)
+    return (by_class if by_blocks else matrix_free)(objective)(point)
+
+
+def _iterate(lanes: Lanes, *arguments: Any) -> Array:
+    """In float64, since float32 loses as many digits as the Hessian's condition number has."""
+    objective, point, free, rhs = widened(arguments)
+    precondition = _restricted(
+        objective, free, _stand_in(lanes, objective, point).within(free).solve
     )
+    hessian, rhs = _hessian(objective, point, free), _restrict(objective, free, rhs)
+    return _precisely(hessian, rhs, precondition, objective.resolution)
 
 
-def _precisely(operator: Operator, rhs: Array, precondition: Operator) -> Array:
+def _precisely(operator: Operator, rhs: Array, precondition: Operator, rounding: float) -> Array:
+    """Down to the `rounding` of `rhs`, below which aliased columns would leave no solution."""
     # Cotangents come in any size, and their squares must not underflow.
     size = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
 
     def unfinished(progress: Progress) -> Array:
-        return progress.remaining > least_residual() * progress.decrease
+        return progress.remaining > (10 * rounding) ** 2 * progress.decrease
 
     solution = conjugate_gradients(
         operator, rhs / size, precondition, unfinished, _MAX_STEPS

@@ -1,14 +1,14 @@
 """The solver and the stand-in for the Hessian that the plan's choices name."""
 
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 from jaxlogit._src.curvature.base import Builder
 from jaxlogit._src.curvature.diagonal import diagonal
 from jaxlogit._src.curvature.exact import exact
-from jaxlogit._src.curvature.factored import by_class
 from jaxlogit._src.curvature.orthogonal import orthogonal
 from jaxlogit._src.curvature.shared import shared
 from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.primitive import Lanes
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.solvers.active_set import ActiveSet
 from jaxlogit._src.solvers.base import Solver
@@ -17,53 +17,59 @@ from jaxlogit._src.solvers.newton import Newton
 from jaxlogit._src.solvers.proximal_newton import ProximalNewton
 
 
-class Method(NamedTuple):
-    solver: Solver
-    build: Builder
-    first_round: int = 2
-    fallback: Builder | None = None
-    """The Hessian itself, for when `build` proves too slow."""
-    is_newton: bool = False
-    """Whether `build` is that already."""
+def takes_whole_hessian(objective: Objective, lanes: Lanes) -> bool:
+    """Whether that pays from the first step on."""
+    rows, size = objective.design.n_rows, objective.size
+    if objective.has_prior or objective.sums == "hessian":
+        return True
+    if not objective.can_factor_hessian(lanes.sharing > 1):
+        return False
+    if objective.terms or not objective.convex:
+        return plan.hessian_beats_products(lanes.sharing * rows, size) or plan.takes_newton_steps(
+            rows, size
+        )
+    if objective.sums == "moments":
+        return False
+    if objective.smooth:
+        return plan.takes_newton_steps(rows, size)
+    # With more coefficients in play than a quarter of the rows, the factor is often singular.
+    return 4 * size <= rows and plan.hessian_beats_products(lanes.sharing * rows, size)
 
 
-def _matrix_free(objective: Objective) -> Builder:
+def default_solver(objective: Objective, has_hessian: bool) -> Solver:
+    if objective.prox_term is not None:
+        return ProximalNewton()
+    if not objective.smooth:
+        return ActiveSet()
+    # Where the factor is not quite the Hessian's, the difference has to be learnt.
+    is_exact = has_hessian and objective.convex and objective.centre.rows is None
+    return Newton() if is_exact else PreconditionedLBFGS()
+
+
+def summing_hessian(objective: Objective) -> Objective:
+    """For an active set, whose hundreds of products with the Hessian need not each be a pass."""
+    applies = objective.is_plain and not objective.smooth and objective.design.matrix.has_blocks
+    return replace(objective, sums="hessian") if applies else objective
+
+
+def matrix_free(objective: Objective) -> Builder:
     design = objective.design
     has_basis = design.matrix.has_blocks and plan.shares_a_basis(design.n_rows, design.width)
-    has_basis = has_basis and not objective.terms
-    return shared(objective) if has_basis else diagonal(objective)
+    return (
+        shared(objective)
+        if has_basis and objective.smooth and not objective.terms
+        else diagonal(objective)
+    )
 
 
-def choose_method(
-    objective: Objective, solver: Solver | None, lanes_share_X: bool, hard: bool = False
-) -> Method:
-    """A problem that is known to be `hard` gets the Hessian itself, if that is within reach."""
-    if solver is not None:
-        kinds: Any = {"cholesky": exact, "qr": orthogonal, "none": _matrix_free}
-        kinds["diagonal"] = diagonal
-        return Method(solver, kinds[solver.hessian](objective))
-    if objective.has_prior:
-        # A prior's own curvature is not in the information matrix, and has to be learnt.
-        return Method(PreconditionedLBFGS(), exact(objective))
-    smooth, choice = objective.penalty.smooth, objective.default_method(lanes_share_X)
-    whole = exact(objective, lanes_share_X) if objective.can_factor_hessian(lanes_share_X) else None
-    at_once = choice.hessian == "factored"
-    if objective.prox_term is not None:
-        factors = whole is not None and (at_once or hard)
-        return Method(ProximalNewton(), whole if whole and factors else diagonal(objective))
-    if not smooth:
-        narrow = plan.factors_each_face(objective.design.n_rows, objective.size)
-        at_once = narrow and objective.sums == "hessian"
-    if at_once or (hard and whole):
-        build = whole or exact(objective)
-        if smooth and not (objective.convex and objective.centre.rows is None):
-            # The factor is then not quite the Hessian's, and the difference has to be learnt.
-            return Method(PreconditionedLBFGS(), build)
-        return Method(Newton() if smooth else ActiveSet(), build, is_newton=True)
-    if not smooth:
-        return Method(ActiveSet(), diagonal(objective), fallback=whole)
-    if choice.hessian == "by_class":
-        build = by_class(objective, choice.sample)
-    else:
-        build = _matrix_free(objective)
-    return Method(PreconditionedLBFGS(), build, choice.first_round, whole)
+def factors_each_class(objective: Objective, lanes: Lanes) -> bool:
+    design, model = objective.design, objective.model
+    by_rows = design.matrix.has_blocks and (model.elementwise or model.coupled)
+    fits = plan.factors_each_class(design.n_rows, design.width, objective.size)
+    return by_rows and fits and lanes.sharing == 1 and not objective.terms
+
+
+def builder_for(objective: Objective, solver: Solver) -> Builder:
+    """What a solver that the user has chosen asks for."""
+    kinds = {"cholesky": exact, "qr": orthogonal, "diagonal": diagonal, "none": matrix_free}
+    return kinds[solver.hessian](objective)

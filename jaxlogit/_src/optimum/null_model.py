@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from jax import Array
 
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.basics.arrays import real
 from jaxlogit._src.optimum.implicit import with_derivatives
 from jaxlogit._src.optimum.solving import Controls, solve
 from jaxlogit._src.problem.inputs import Inputs, Settings
@@ -19,8 +19,15 @@ def null_theta(settings: Settings, inputs: Inputs, objective: Objective) -> Arra
     theta = Objective.base_rate(objective)
     if (inputs.offset is None and settings.model.starts_at_optimum) or not settings.intercept:
         return theta
-    plain = Settings(settings.model, True, settings.platform, _MAX_ITER, balanced=settings.balanced)
+    plain = Settings(
+        settings.model,
+        True,
+        settings.platform,
+        _MAX_ITER,
+        balanced=settings.balanced,
+        wide=settings.wide,
+    )
     rows = inputs.y, inputs.weights, inputs.offset
-    alone = Inputs(inputs.X.intercept_only(), *rows, xp.real(0), class_weight=inputs.class_weight)
+    alone = Inputs(inputs.X.intercept_only(), *rows, real(0), class_weight=inputs.class_weight)
     result = with_derivatives(plain, *solve(plain, alone.objective(plain), Controls()), alone)
     return objective.from_tree(replace(objective.params(theta), intercept=result.params.intercept))

@@ -1,4 +1,4 @@
-"""A user's own function as a problem for the solvers, judged by its gradient's norm."""
+"""A user's own function as a problem for the solvers, which stop by its gradient's norm."""
 
 import math
 from collections.abc import Callable
@@ -7,16 +7,14 @@ from itertools import accumulate
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import divide, epsilon, norm
+from jaxlogit._src.basics.arrays import as_float, divide, epsilon, matmul
 from jaxlogit._src.basics.factorizations import eigh
 from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.manual_axes import Untouched, call_user
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.running import platform_of
 from jaxlogit._src.problem.objective import Point
 
 
@@ -26,10 +24,7 @@ class Scaling(Preconditioner):
     inverse: Array | None = None
 
     def solve(self, r: Array) -> Array:
-        return r if self.inverse is None else xp.matmul(self.inverse, r)
-
-    def bound(self, r: Array) -> Array:
-        return norm(r)
+        return r if self.inverse is None else matmul(self.inverse, r)
 
 
 @jax.tree_util.register_dataclass
@@ -42,18 +37,14 @@ class UserFunction:
 
     calls_user_code = True
     convex = False
-    work = 2**20
+    work = 2**24
     """Unknown. At this guess, a launch takes 32 steps."""
 
-    @property
-    def platform(self) -> str:
-        return platform_of(self.args)
-
     def from_tree(self, tree: Any) -> Array:
-        return xp.concatenate([xp.rounded(leaf).ravel() for leaf in jax.tree.leaves(tree)])
+        return jnp.concatenate([as_float(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
     def as_tree(self, theta: Array) -> Any:
-        parts = xp.split(theta, [*accumulate(map(math.prod, self.shapes[:-1]))])
+        parts = jnp.split(theta, [*accumulate(map(math.prod, self.shapes[:-1]))])
         leaves = [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
         return jax.tree.unflatten(self.structure, leaves)
 
@@ -63,11 +54,11 @@ class UserFunction:
         return call_user(lambda params: self.fun(params, *self.args.values), self.as_tree(theta))
 
     def evaluate(self, theta: Array) -> Point:
-        theta = xp.rounded(theta)
-        return Point(theta, *_value_and_gradient(self, theta).sums)
+        theta = as_float(theta)
+        return Point(theta, *_value_and_gradient(self, theta))
 
     def hessian(self, point: Point) -> Operator:
-        return lambda direction: _hessian_times(self, point.theta, direction).sums
+        return lambda direction: _hessian_times(self, point.theta, direction)
 
     def has_second_derivative(self, theta: Array) -> bool:
         """Whether JAX can take it. It cannot, for one, of a gradient from a callback."""
@@ -79,36 +70,33 @@ class UserFunction:
 
     def newton_scaling(self, point: Point) -> Scaling:
         """The Hessian with its eigenvalues made positive, so that every step descends."""
-        hessian = _hessian(self, point.theta).sums
-        diagonal = xp.abs(xp.diagonal(hessian))
-        scale = xp.where(diagonal > 0, xp.sqrt(divide(1, diagonal)), 1)
+        hessian = _hessian(self, point.theta)
+        diagonal = jnp.abs(jnp.diagonal(hessian))
+        scale = jnp.where(diagonal > 0, jnp.sqrt(divide(1, diagonal)), 1)
         values, vectors = eigh(scale[:, None] * hessian * scale)
         basis = scale[:, None] * vectors
         # On a unit diagonal, a smaller eigenvalue is rounding.
-        return Scaling(xp.matmul(basis / xp.maximum(xp.abs(values), 10 * epsilon()), basis.T))
+        return Scaling(matmul(basis / jnp.maximum(jnp.abs(values), 10 * epsilon()), basis.T))
 
 
-@kernel
-def _value_and_gradient(function: UserFunction, theta: Array) -> Found:
-    value, gradient = xp.stop_gradient(jax.value_and_grad(function)(theta))
-    return Found(sums=(value.astype(theta.dtype), gradient))
+def _value_and_gradient(function: UserFunction, theta: Array) -> tuple[Array, Array]:
+    value, gradient = lax.stop_gradient(jax.value_and_grad(function)(theta))
+    return (value.astype(theta.dtype), gradient)
 
 
-@kernel
-def _hessian_times(function: UserFunction, theta: Array, direction: Array) -> Found:
+def _hessian_times(function: UserFunction, theta: Array, direction: Array) -> Array:
     times = _exact_hessian if function.has_second_derivative(theta) else _hessian_by_differences
-    return Found(sums=xp.stop_gradient(times(function, theta)(direction)))
+    return lax.stop_gradient(times(function, theta)(direction))
 
 
-@kernel
-def _hessian(function: UserFunction, theta: Array) -> Found:
-    identity = xp.eye(len(theta), dtype=theta.dtype)
+def _hessian(function: UserFunction, theta: Array) -> Array:
+    identity = jnp.eye(len(theta), dtype=theta.dtype)
     if function.has_second_derivative(theta):
         hessian = jax.vmap(_exact_hessian(function, theta))(identity)
     else:
         # A callback need not have a `vmap`.
         hessian = lax.map(_hessian_by_differences(function, theta), identity)
-    return Found(sums=xp.stop_gradient(hessian))
+    return lax.stop_gradient(hessian)
 
 
 def _exact_hessian(function: UserFunction, theta: Array) -> Operator:
@@ -121,9 +109,9 @@ def _hessian_by_differences(function: UserFunction, theta: Array) -> Operator:
     def times(direction: Array) -> Array:
         # No parameter moves by more than this share of its size, or of 1. At the cube root of
         # epsilon, a central difference loses as much to rounding as to truncation.
-        largest_share = (xp.abs(direction) / xp.maximum(xp.abs(theta), 1)).max()
+        largest_share = (jnp.abs(direction) / jnp.maximum(jnp.abs(theta), 1)).max()
         step = divide(epsilon() ** (1 / 3), largest_share)
-        ends = xp.stack([theta + step * direction, theta - step * direction])
+        ends = jnp.stack([theta + step * direction, theta - step * direction])
         ahead, behind = lax.map(jax.grad(function), ends)
         return divide(ahead - behind, 2 * step)
 

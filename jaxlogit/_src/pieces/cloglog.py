@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics.model import LEAST_SHARE, Bernoulli
-from jaxlogit._src.execution.namespace import xp
 
 _SMALL_HAZARD = 0.1
 """Below it, a series of five terms has float64's digits, and a curvature that does not cancel."""
@@ -44,4 +43,4 @@ class CLogLog(Bernoulli):
         return -jnp.expm1(self.log_complement(z))
 
     def start(self, summary: Array) -> Array:
-        return xp.log(xp.maximum(-xp.log(xp.maximum(summary[0], LEAST_SHARE)), LEAST_SHARE))
+        return jnp.log(jnp.maximum(-jnp.log(jnp.maximum(summary[0], LEAST_SHARE)), LEAST_SHARE))

@@ -19,10 +19,7 @@ from jaxlogit._src.basics.model import Model, towards_label
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.design.matrix import Masked
-from jaxlogit._src.execution.kernels import Found, kernel, row_map
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective
-from jaxlogit._src.problem.rows import Rows
 
 _NEVER = -1e30
 """The logarithm of 0, but with finite differences."""
@@ -75,17 +72,16 @@ class Strata:
         shape = (1,) * (values.ndim - 1)
         return [jnp.where(t.reshape(t.shape + shape) < 0, fill, values[t]) for t in self.tables]
 
-    def spread(self, by_table: list[Array], length: int) -> Array:
-        """Each row gets its stratum's value, and any rows of padding get 0."""
-        values = jnp.concatenate(by_table)[self.of_row]
-        return jnp.pad(values, [(0, length - len(values))] + [(0, 0)] * (values.ndim - 1))
+    def spread(self, by_table: list[Array]) -> Array:
+        """Each row gets its stratum's value."""
+        return jnp.concatenate(by_table)[self.of_row]
 
     def total(self, values: Array) -> Array:
-        return self.spread([a.sum(axis=0) for a in self.gather(values, 0)], len(values))
+        return self.spread([a.sum(axis=0) for a in self.gather(values, 0)])
 
     def largest(self, values: Array, among: Array) -> Array:
         tables = self.gather(jnp.where(among, values, _NEVER), _NEVER)
-        return self.spread([a.max(axis=0) for a in tables], len(values))
+        return self.spread([a.max(axis=0) for a in tables])
 
     def mean(self, values: Array, weights: Array) -> Array:
         return divide(self.total(weights * values), self.total(weights))
@@ -133,7 +129,7 @@ class Conditional(Model):
             jnp.stack([y == 1, y == 0], 1), jnp.stack([level - z, z - level], 1), _NEVER
         )
         each = map(_log_choices, strata.gather(odds, _NEVER), strata.swaps)
-        return strata.spread(list(each), len(z)) * divide(counts, strata.total(1.0 * counts))
+        return strata.spread(list(each)) * divide(counts, strata.total(1.0 * counts))
 
     def log_probabilities(self, z: Array) -> Array:
         """Of being the one row of its stratum that is chosen."""
@@ -156,20 +152,21 @@ class Conditional(Model):
         return jnp.where(weights > 0, y, _LEFT_OUT)
 
     def features(self, X: Any, used: Array | None) -> Any:
-        return _within(self.strata, X, used) if isinstance(X, np.ndarray | Array) else X
+        return _within(self.strata, X, used) if isinstance(X, Array) else X
 
     def restate(self, objective: Objective) -> Objective:
-        y, _, uneven = _counted(self, objective.rows)
+        weights, y, _ = objective.rows
+        uneven = jnp.any((weights > 0) & (weights != self.strata.largest(weights, weights > 0)))
         return replace(
             objective,
             # Blocks of rows would cut through strata.
             design=replace(objective.design, matrix=Masked(objective.design.matrix)),
-            rows=objective.rows._replace(y=y),
+            rows=objective.rows._replace(y=self.weighted_targets(y, weights)),
             tally=objective.tally._replace(valid=objective.tally.valid & ~uneven),
         )
 
     def visible(self, design: Design, y: Array, weights: Array) -> Design:
-        columns = _contrasts(self.strata, design.times(xp.eye(design.width)), y, weights)
+        columns = _contrasts(self.strata, design.times(jnp.eye(design.width)), y, weights)
         return replace(design, matrix=Dense(columns, design.matrix.platform))
 
     def observation_scores(
@@ -198,20 +195,6 @@ class Conditional(Model):
     def limit_move(self, z: Array, y: Array, dz: Array) -> Array:
         # A swap of two rows then keeps half its probability.
         return jnp.clip(dz - self.strata.mean(dz, self.variance((z, y))), -0.25, 0.25)
-
-    def lasting(self, z: Array, y: Array, reach: Array) -> tuple[Any, Array]:
-        """As for softmax, a row that is nearly certain is made more so."""
-        variance = self.variance((z, y))
-        kept = jnp.clip(reach * variance, 1e-30, 1)
-        likely = y + self.slope(z, y) > 0.5
-        factor = self.strata.mean(kept, variance)
-        return factor, z + jnp.where(likely, -1, 1) * jnp.log(kept)
-
-    def overshoots(self, z: Array, y: Array, dz: Array) -> Array:
-        return jnp.abs(self.limit_move(z, y, dz)) >= 0.25
-
-    def largest_curvature(self, z: Array, y: Array, error: Array) -> Array:
-        return jnp.minimum(2 * jnp.exp(2 * error - self.margins(z, y)), 0.5)
 
     def recession(self, y: Array) -> Array:
         return towards_label(y)
@@ -247,7 +230,6 @@ def _log_choices(log_odds: Array, swaps: int) -> Array:
     return -links.log_softmax(jnp.pad(others, ((0, 0), (1, 0))))[:, 0]
 
 
-@row_map
 def _within(strata: Strata, X: Array, used: Array | None) -> Array:
     """Less the point of each stratum's range that is nearest zero, which makes no value larger.
 
@@ -259,7 +241,6 @@ def _within(strata: Strata, X: Array, used: Array | None) -> Array:
     return X - lax.stop_gradient(jnp.where(high > _NEVER, jnp.clip(0, -below, high), 0))
 
 
-@row_map
 def _contrasts(strata: Strata, columns: Array, y: Array, weights: Array) -> Array:
     """Differences from the mean, within the strata that have a case and a control."""
     cases, controls = (strata.total(weights * (y == label)) for label in (1, 0))
@@ -267,11 +248,3 @@ def _contrasts(strata: Strata, columns: Array, y: Array, weights: Array) -> Arra
     for _ in range(2):
         columns = columns - strata.mean(columns, weights[:, None])
     return jnp.where(((cases > 0) & (controls > 0))[:, None], columns, 0)
-
-
-@kernel
-def _counted(model: Conditional, rows: Rows) -> Found:
-    """The labels, and whether the weights differ among the rows of a stratum that count."""
-    counts = rows.weights > 0
-    uneven = counts & (rows.weights != model.strata.largest(rows.weights, counts))
-    return Found(model.weighted_targets(rows.y, rows.weights), None, xp.any(uneven))

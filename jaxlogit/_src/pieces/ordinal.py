@@ -13,13 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics import links
-from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.arrays import along_rows, matmul
 from jaxlogit._src.basics.model import LEAST_SHARE
 from jaxlogit._src.basics.models import Binary, Multiclass
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.design.matrix import Cell, Matrix, unchanged
-from jaxlogit._src.execution.kernels import row_map
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.blocks import row_map
 from jaxlogit._src.problem.deferred import derived_matrix
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
@@ -72,16 +71,16 @@ class Ordinal(Multiclass):
         return intercept - z[..., None]
 
     def start(self, summary: Array) -> Array:
-        below = xp.arange(self.k)[:, None] <= xp.arange(self.k - 1)
-        odds = [xp.maximum(xp.matmul(summary, 1.0 * side), LEAST_SHARE) for side in (below, ~below)]
-        return xp.log(odds[0] / odds[1])
+        below = jnp.arange(self.k)[:, None] <= jnp.arange(self.k - 1)
+        odds = [jnp.maximum(matmul(summary, 1.0 * side), LEAST_SHARE) for side in (below, ~below)]
+        return jnp.log(odds[0] / odds[1])
 
     def to_user(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
-        d, earlier = len(coef) - (self.k - 2), 1.0 * xp.tri(self.k - 1, self.k - 2, -1)
-        return coef[:d], -intercept - xp.matmul(earlier, coef[d:])
+        d, earlier = len(coef) - (self.k - 2), 1.0 * jnp.tri(self.k - 1, self.k - 2, -1)
+        return coef[:d], -intercept - matmul(earlier, coef[d:])
 
     def from_user(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
-        return xp.concatenate([coef, intercept[:-1] - intercept[1:]]), -intercept[0]
+        return jnp.concatenate([coef, intercept[:-1] - intercept[1:]]), -intercept[0]
 
     def observation_scores(
         self, scores: Array, fitted: Any, independent: bool
@@ -97,15 +96,15 @@ class Ordinal(Multiclass):
         width, between = design.width, shares[1:-1]
         rows = _doubled(self, objective.rows)
         matrix = derived_matrix(
-            lambda inner, y, present: Cuts(inner, y, present, width),
+            Cuts,
             (design.matrix, objective.rows.y, 1.0 * (between > 0)),
             (2 * design.matrix.shape[0], width + extra),
         )
         shift, scale = (
-            xp.concatenate([a, xp.full(extra, value)])
+            jnp.concatenate([a, jnp.full(extra, value)])
             for a, value in [(design.shift, 0.0), (design.scale, 1.0)]
         )
-        spacing = [Term(Spacing(between), xp.ones(extra), width)] if extra else []
+        spacing = [Term(Spacing(between), jnp.ones(extra), width)] if extra else []
         return replace(
             objective,
             design=replace(design, matrix=matrix, shift=shift, scale=scale),
@@ -152,8 +151,10 @@ class Cuts(Matrix):
     y: Array
     present: Array
     """The column of a class that has no rows is zero, so that its cuts stay together."""
-    width: int = field(metadata={"static": True})
-    """Of A, without its padding."""
+
+    @property
+    def width(self) -> int:
+        return self.inner.shape[1]
 
     @property
     def platform(self) -> str:
@@ -172,11 +173,10 @@ class Cuts(Matrix):
         return (cut > jnp.arange(len(self.present), dtype=cut.dtype)) * self.present
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
-        padding = jnp.zeros((self.inner.shape[1] - self.width, *theta.shape[1:]), theta.dtype)
-        shared = self.inner.times(jnp.concatenate([theta[: self.width], padding]), cell)
-        return jnp.repeat(shared, 2, axis=0) + xp.matmul(self._steps(), theta[self.width :])
+        shared = self.inner.times(theta[: self.width], cell)
+        return jnp.repeat(shared, 2, axis=0) + matmul(self._steps(), theta[self.width :])
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
         pairs = response.reshape(-1, 2, *response.shape[1:]).sum(axis=1)
         by_step = (along_rows(self._steps(), response[:, None]) * response[:, None]).sum(axis=0)
-        return jnp.concatenate([self.inner.transpose_times(pairs, cell)[: self.width], by_step])
+        return jnp.concatenate([self.inner.transpose_times(pairs, cell), by_step])

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.basics.model import LEAST_SHARE, Model, divergence
-from jaxlogit._src.execution.namespace import xp
 
 _STIRLING = 30
 """From this count, three terms of Stirling's series leave an error of 3e-14."""
@@ -39,7 +38,7 @@ class Poisson(Model):
         return "counts, which are zero or more. Drop or correct the others."
 
     def start(self, summary: Array) -> Array:
-        return xp.log(xp.maximum(summary[0], LEAST_SHARE))
+        return jnp.log(jnp.maximum(summary[0], LEAST_SHARE))
 
     def recession(self, y: Array) -> Array:
         return jnp.where(y == 0, -1.0, 0.0)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.basics.arrays import matmul
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.execution.with_jax import matmul
 
 _ROUNDING = 1e-5
 """Of a matrix with a unit diagonal that was made in float32, as a share of its largest row sum."""

@@ -6,10 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.basics.arrays import along_rows, divide
-from jaxlogit._src.execution.kernels import row_map
 
 
-@row_map
 def weighted_by_class(model: Any, y: Array, weights: Any, factors: Any) -> tuple[Array, Array]:
     """New labels and weights. Without `factors`, each class gets the same total.
 

@@ -1,128 +1,91 @@
 """Objectives that hold no row's logits, and find them anew for one block of rows at a time."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
+from jax.typing import ArrayLike
 
+from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.design.dense import Dense, cut_block
+from jaxlogit._src.design.factors import Factored
 from jaxlogit._src.design.matrix import Matrix
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.kernels import Deferred, row_map
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.execution.blocks import Deferred
+from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
 
+T = TypeVar("T")
 
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
 class DeferredMatrix(Deferred):
-    """What the steering knows of it. A kernel gets one block's `Matrix`, which has this `shape`."""
+    """What the plan knows of it. A pass gets each block's `Matrix`, which has this `shape`."""
 
-    has_blocks, can_take_rows, levels, fuses = False, False, (), Matrix.fuses
-    shape: tuple[int, int]
-    entries = 0
-    """That are held in memory."""
-    platform: str | None = None
+    shape: tuple[int, int] = field(kw_only=True, metadata={"static": True})
+    entries: int = field(kw_only=True, metadata={"static": True})
+    """That a pass reads."""
+    platform: str = field(kw_only=True, metadata={"static": True})
+    has_blocks: bool = field(default=False, kw_only=True, metadata={"static": True})
+
+    levels: tuple[int, ...] = field(default=(), kw_only=True, metadata={"static": True})
+
+    can_take_rows = False
 
 
 def derived_matrix(make: Callable[..., Matrix], args: tuple[Any, ...], shape: Any) -> Any:
     """`make(*args)`, of which the first is a matrix. If that is deferred, so is this."""
-    if not isinstance(args[0], Deferred):
+    if not isinstance(args[0], DeferredMatrix):
         return make(*args)
-    matrix = DeferredMatrix(args[0].blocks, make, *args)
-    matrix.shape = shape
-    return matrix
+    return replace(args[0], compute=make, args=args, shape=shape, has_blocks=False, levels=())
 
 
-class DeferredObjective(Objective):
-    def evaluate(self, theta: Array) -> Point:
-        return super().evaluate(theta)._replace(product=None)
-
-    def logits(self, point: Point) -> Array:
-        return self.logits_at(point.theta)
-
-
+@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Blocks:
-    """Each is its index, its matrix and its `Rows`."""
+class _RowBlocks:
+    """Each is a matrix, and then the fields of its `Rows`."""
 
-    matrix: Dense
+    matrix: Dense | Factored
     rows: Rows
-    count: int
+    count: int = field(metadata={"static": True})
 
-    def __len__(self) -> int:
-        return self.count
+    def _block(self, index: ArrayLike) -> tuple[Any, ...]:
+        matrix, size = self.matrix, plan.block_rows(self.matrix.shape[0], self.count)
+        dense, codes = (
+            (matrix.dense, matrix.codes) if isinstance(matrix, Factored) else (matrix, None)
+        )
+        _, x, *rows, codes = cut_block(index, size, dense.X, *self.rows, codes)
+        dense = replace(dense, X=x)
+        return dense if codes is None else Factored(dense, codes, matrix.levels), *rows
 
-    def __getitem__(self, index: Any) -> tuple[Any, Dense, Rows]:
-        return index, *_block(self.matrix, self.rows, index, Static(self.count))
+    def example(self) -> tuple[Any, ...]:
+        return self._block(0)
 
-    def __iter__(self) -> Iterator[tuple[Any, Dense, Rows]]:
-        return (self[index] for index in range(self.count))
-
-
-@row_map
-def _block(matrix: Dense, rows: Rows, index: Array, count: Static) -> tuple[Dense, Rows]:
-    _, x, *rest = cut_block(index, plan.block_rows(len(matrix.X), count.value), matrix.X, *rows)
-    return replace(matrix, X=x), Rows(*rest)
+    def fold(self, add_block: Callable[[T, Any], T], start: T) -> T:
+        return lax.fori_loop(0, self.count, lambda i, a: add_block(a, self._block(i)), start)
 
 
-@jax.tree_util.register_pytree_node_class
-@dataclass(frozen=True)
-class BlockedObjective(DeferredObjective):
-    """A dense problem whose logits, one for each row and class, would not fit beside X."""
-
-    whole: Objective
-    sizes: tuple[int, int, int]
-    """The matrix's rows and columns, and the count of blocks."""
-
-    @classmethod
-    def if_needed(cls, objective: Objective) -> Objective:
-        matrix, classes = objective.design.matrix, objective.size // objective.design.width
-        if not (matrix.can_take_rows and objective.model.coupled):
-            return objective
-        (rows, width), samples = matrix.shape, objective.default_method(False).sample > 0
-        if plan.holds_logits(rows * classes, samples):
-            return objective
-        count = plan.logit_block_count(rows, width, classes, matrix.platform)
-        return cls.tree_unflatten((rows, width, count), [objective])
-
-    def tree_flatten(self) -> tuple[list[Objective], tuple[int, int, int]]:
-        return [self.whole], self.sizes
-
-    @classmethod
-    def tree_unflatten(cls, sizes: tuple[int, int, int], children: Any) -> "BlockedObjective":
-        (whole,), (n, width, count) = children, sizes
-        blocks = _Blocks(whole.design.matrix, whole.rows, count)
-        block = Deferred(blocks)
-        matrix = DeferredMatrix(blocks, lambda block: block[1], block)
-        matrix.shape, matrix.entries = (plan.block_rows(n, count), width), n * width
-        matrix.has_blocks, matrix.platform = True, whole.platform
-        rows = Rows(block[2][0], block[2][1], None if whole.rows.offset is None else block[2][2])
-        design = replace(whole.design, matrix=matrix)
-        parts = design, rows, whole.tally, whole.penalty, whole.model
-        return cls(*parts, whole, sizes, terms=whole.terms, movable=whole.movable)
-
-    def default_method(self, lanes_share_X: bool) -> plan.Method:
-        return plan.MATRIX_FREE
-
-    def pack(self, flags: Any) -> Any:
-        if xp.on_host:
-            return flags
-
-        def of_block(index: Array) -> Array:
-            return jnp.packbits(flags.at(flags.blocks[index], {}), axis=1)
-
-        return lax.map(of_block, jnp.arange(len(flags.blocks)))
-
-    def unpack(self, packed: Any) -> Any:
-        if xp.on_host:
-            return packed
-
-        def of_block(block: Any) -> Array:
-            return jnp.unpackbits(packed[block[0]], axis=1, count=self.shape[1]).astype(bool)
-
-        blocks = self.design.matrix.blocks
-        return Deferred(blocks, of_block, Deferred(blocks))
+def in_blocks_if_needed(objective: Objective, lanes: int = 1) -> Objective:
+    """For a problem whose logits, one for each row, class and lane, would take too much room."""
+    matrix, logits = objective.design.matrix, lanes * objective.size // objective.design.width
+    dense = matrix.dense if isinstance(matrix, Factored) else matrix
+    # An active set's many products with the Hessian would each have to find the logits again.
+    wide = float_dtype() != objective.dtype and objective.smooth
+    applies = dense.can_take_rows and (wide or objective.model.coupled) and not objective.has_prior
+    n, width = matrix.shape
+    if not applies or plan.holds_logits(
+        n * (max(logits, dense.shape[1] // 8) if wide else logits), wide
+    ):
+        return objective
+    count = plan.logit_block_count(n, dense.shape[1], logits, matrix.platform, wide)
+    block = Deferred(_RowBlocks(matrix, objective.rows, count))
+    deferred = DeferredMatrix(
+        block.blocks, block[0].compute, (block,), shape=(plan.block_rows(n, count), width),
+        entries=matrix.entries, platform=matrix.platform, has_blocks=matrix.has_blocks,
+        levels=matrix.levels,
+    )  # fmt: skip
+    rows = Rows(block[1], block[2], None if objective.rows.offset is None else block[3])
+    return replace(objective, design=replace(objective.design, matrix=deferred), rows=rows)

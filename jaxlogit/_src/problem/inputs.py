@@ -1,25 +1,20 @@
 """The numbers that define one problem, in the user's own units."""
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import and_
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, is_half
+from jaxlogit._src.basics.arrays import along_rows, as_float, epsilon, is_half, real
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.design.junk import broken_rows, is_kept, rows_in_use, without_junk
 from jaxlogit._src.design.staging import Ranges, stage, typical_difference
-from jaxlogit._src.execution.control import surely
-from jaxlogit._src.execution.kernels import Found, cheap_kernel, kernel
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.running import place
-from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
 from jaxlogit._src.problem.objective import Objective
@@ -28,6 +23,8 @@ from jaxlogit._src.problem.rows import Rows, Tally
 from jaxlogit._src.problem.terms import Term
 
 _STATIC = {"static": True}
+_KINK_ROUNDINGS = 32
+"""Of a gradient such as `l1_max` finds, in the caller's dtype."""
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +48,12 @@ class Settings:
     unrolled: bool = field(default=False, metadata=_STATIC)
     balanced: bool = field(default=False, metadata=_STATIC)
     """Each class gets the same weight."""
+    wide: bool = field(default=True, metadata=_STATIC)
+    """The solver can use float64."""
+    fixed_steps: bool = field(default=False, metadata=_STATIC)
+    """`tol` is known to be 0."""
+    sound_rows: bool = field(default=False, metadata=_STATIC)
+    """Every row is known to count, or to be padding that holds only valid numbers."""
 
     @property
     def calls_user_code(self) -> bool:
@@ -58,19 +61,12 @@ class Settings:
 
 
 def floats(tree: Any) -> Any:
-    """Every array as the steering holds numbers. A model's own are as they should be."""
+    """Every array in JAX's float dtype. A model's own are as they should be."""
 
     def is_model(node: Any) -> bool:
         return isinstance(node, Model)
 
-    return jax.tree.map(lambda a: a if is_model(a) else xp.rounded(a), tree, is_leaf=is_model)
-
-
-def row_floats(rows: Any) -> Any:
-    """A value for each row, as kernels take numbers."""
-    if rows is None or not xp.on_host:
-        return floats(rows)
-    return np.asarray(rows, float_dtype())
+    return jax.tree.map(lambda a: a if is_model(a) else as_float(a), tree, is_leaf=is_model)
 
 
 class Inputs(NamedTuple):
@@ -86,65 +82,63 @@ class Inputs(NamedTuple):
     upper: Any = None
     penalty: Any = None
     class_weight: Any = None
+    unpadded: Any = None
+    """If X has been padded, the counts of its own rows and columns."""
 
-    def staged(self, settings: Settings, lanes: int = 1, ranges: Ranges = "pilot") -> "Inputs":
-        """As floats, with X as a `Design` whose padding has no weight.
+    def staged(self, settings: Settings, ranges: Ranges = "pilot") -> "Inputs":
+        """As floats, with X as a `Design`. With "whole" `ranges`, it has weights.
 
-        Coordinates ignore weights, so that lanes can share them. They must cover every row that
-        counts, so weighted data is read whole.
+        Coordinates ignore weights, so that lanes can share them.
         """
         if isinstance(self.X, Design):
             return self
-        weighted = ranges == "whole" or self.weights is not None
-        ranges = "none" if settings.own_units else "whole" if weighted else "pilot"
-        model, (sound, used) = settings.model, self.with_sound_rows(settings.model)
-        logits = lanes * math.prod(model.logit_shape)
-        X, y, weights, offset = model.features(self.X, used), sound.y, sound.weights, sound.offset
-        design = stage(X, settings.intercept, settings.platform, ranges, logits, used)
+        model, (sound, used) = (
+            settings.model,
+            self.with_sound_rows(settings.model, settings.sound_rows),
+        )
+        X, y, weights = model.features(self.X, used), sound.y, sound.weights
+        if weights is None and ranges == "whole":
+            weights = jnp.ones(len(y), y.dtype)
+        ranges = "none" if settings.own_units else ranges
+        live = None if self.unpadded is None else self.unpadded[0]
+        design = stage(X, settings.intercept, settings.platform, ranges, used, live)
         if X is not self.X:
             design = replace(design, removed=typical_difference(self.X, X, used))
-        if y is not None and weights is None and (xp.on_host or weighted):
-            weights = xp.ones(len(y), y.dtype)
-        rows = (
-            design.fill(y, y[0] if xp.on_host and y is not None else 0),
-            design.fill(weights),
-            design.fill(offset),
-        )
-        return Inputs(design, *rows, *floats(self[4:]))
+        return Inputs(design, y, weights, sound.offset, *floats(self[4:]))
 
-    def with_sound_rows(self, model: Model) -> tuple["Inputs", Array | None]:
+    def with_sound_rows(self, model: Model, known: bool = False) -> tuple["Inputs", Array | None]:
         """With floats for each row, and stand-ins for bad labels and offsets.
 
         A row that has a weight, and anything bad in it, gets a weight of NaN. Also returns the rows
-        that X must be right in, or None for all.
+        that X must be right in, or None for all, as when all are `known` to count.
         """
-        y, weights, offset = map(row_floats, self[1:4])
+        y, weights, offset = floats(self[1:4])
         if y is not None:
             y = model.exact_labels(y, is_half(self.y))
-        if weights is None or surely((weights > 0).all()):
+        if weights is None or known:
             return self._replace(y=y, weights=weights, offset=offset), None
         used, by_cell = rows_in_use(self.X, weights), weights.ndim == y.ndim == 2
 
         def by_weight(flags: Array) -> Array:
             return along_rows(flags if flags.ndim <= weights.ndim else flags.all(axis=1), weights)
 
-        known = xp.asarray((model.per_class if by_cell else model).valid_labels(y))  # type: ignore[union-attr]
-        known &= is_kept(y, used) if y.ndim == 1 else True
-        stand_in = 0
+        valid = jnp.asarray((model.per_class if by_cell else model).valid_labels(y))  # type: ignore[union-attr]
+        valid &= is_kept(y, used) if y.ndim == 1 else True
+        stand_in = real(0)
         if not by_cell:  # the first good label, by a sum, since an index would gather sharded rows
-            first = xp.arange(len(y)) == known.argmax()
-            stand_in = xp.stop_gradient(xp.where(along_rows(first, y), y, 0).sum(axis=0))
-        y = xp.where(along_rows(known, y), y, stand_in)
-        good = by_weight(known) & by_weight(~broken_rows(self.X))
+            first = jnp.arange(len(y)) == valid.argmax()
+            stand_in = lax.stop_gradient(jnp.where(along_rows(first, y), y, 0).sum(axis=0))
+        y = jnp.where(along_rows(valid, y), y, stand_in)
+        good = by_weight(valid) & by_weight(~broken_rows(self.X))
         if offset is not None:
             kept = is_kept(offset, along_rows(used, offset))
-            offset, good = xp.where(kept, offset, 0), good & by_weight(kept)
-        weights = xp.where(good | (weights == 0), weights, np.nan)
+            offset, good = jnp.where(kept, offset, 0), good & by_weight(kept)
+        weights = jnp.where(good | (weights == 0), weights, np.nan)
         return self._replace(y=y, weights=weights, offset=offset), used
 
-    def cleaned(self, model: Model) -> "Inputs":
+    def cleaned(self, model: Model, known: bool = False) -> "Inputs":
         """`with_sound_rows`, and a clean copy of X, for what does not stage it."""
-        sound, used = self.with_sound_rows(model)
+        sound, used = self.with_sound_rows(model, known)
         return sound if used is None else sound._replace(X=without_junk(self.X, used))
 
     def valid_penalties(self) -> Array:
@@ -154,12 +148,12 @@ class Inputs(NamedTuple):
                 (self.lower <= self.upper) & (self.lower < np.inf) & (self.upper > -np.inf)
             )
         if self.penalty is not None:
-            checks.append(_valid(self.penalty).maxima)
+            checks.append(jnp.asarray(self.penalty.valid()))
         return reduce(and_, [check.all() for check in checks])
 
     def tallied(self, model: Model) -> tuple[Rows, Tally]:
         """A NaN in X is not seen here. It shows in the first pass."""
-        shares, tally, _ = _tally(model, self.weights, self.y, self.offset)
+        shares, tally = tally_rows(model, self.weights, self.y, self.offset)
         rows = Rows(shares, self.y, self.offset)
         return rows, tally._replace(valid=tally.valid & self.valid_penalties())
 
@@ -172,7 +166,11 @@ class Inputs(NamedTuple):
         rows, tally = inputs.tallied(model)
         variance = self.X.column_variance(rows.weights) if settings.standardize else None
         net, terms = self.penalties(settings, variance)
-        plain = model.restate(Objective(self.X, place(rows), tally, net, model, terms=terms))
+        n = real(self.X.n_rows) if self.unpadded is None else self.unpadded[0]
+        plain = Objective(
+            self.X, rows, tally, net, model, terms=terms, n_rows=n, wide=settings.wide
+        )
+        plain = model.restate(plain)
         return FirthObjective.of(plain) if settings.firth else plain
 
     def penalties(
@@ -182,19 +180,23 @@ class Inputs(NamedTuple):
         design, scale = self.X, self.X.scale
         unit = scale
         if variance is not None:
-            unit = along_rows(scale, variance) * xp.sqrt(xp.where(variance > 0, variance, 1))
+            unit = along_rows(scale, variance) * jnp.sqrt(jnp.where(variance > 0, variance, 1))
 
         def working(given: Any, factor: Array, first: float = 0.0) -> Any:
             if given is None:
                 return None
             return design.per_column(along_rows(given, factor) * along_rows(factor, given), first)
 
+        l2 = working(self.l2, unit**2)
+        if self.unpadded is not None:  # a ridge keeps the empty columns from looking aliased
+            l2 += along_rows(design.per_column(jnp.arange(len(scale)) >= self.unpadded[1]), l2)
         net = ElasticNet(
-            working(self.l2, unit**2),
+            l2,
             working(self.l1, unit),
             working(self.lower, 1 / scale, -np.inf),
             working(self.upper, 1 / scale, np.inf),
             settings.penalizes_all,
+            _KINK_ROUNDINGS * epsilon(),
         )
         if self.penalty is None:
             return net, ()
@@ -202,21 +204,18 @@ class Inputs(NamedTuple):
         return net, (Term.of(self.penalty, unit, int(design.intercept), shape),)
 
 
-def tally_rows(model: Model, weights: Any, y: Any, offset: Any) -> Found:
+def tally_rows(model: Model, weights: Any, y: Any, offset: Any) -> tuple[Array, Tally]:
+    """Each row's share of the weight, and the totals. NumPy's arrays stay NumPy's."""
     valid = model.valid_labels(y).all()
     if weights is None:
-        weight, shares = xp.real(len(y)), xp.full(len(y), 1 / len(y), y.dtype)
+        weight, shares = real(len(y)), jnp.full(len(y), 1 / len(y), y.dtype)
     else:
         weight = weights.sum(axis=0)
         # One of several labels may be missing in every row.
-        shares = weights / (weight if weights.ndim == 1 else xp.where(weight == 0, 1, weight))
+        shares = weights / (weight if weights.ndim == 1 else weight + (weight == 0))
         valid &= (weights >= 0).all()
     valid, mean_offset = valid & (weight.sum() > 0) & (weight.sum() < np.inf), None
     if offset is not None:
-        valid &= xp.isfinite(offset).all()
+        valid &= (abs(offset) < np.inf).all()
         mean_offset = (along_rows(shares, offset) * offset).sum(axis=0)
-    return Found(shares, Tally(valid, weight, model.summarize(y, shares), mean_offset))
-
-
-_tally = cheap_kernel(tally_rows)
-_valid = kernel(lambda penalty: Found(maxima=xp.asarray(penalty.valid())))
+    return shares, Tally(valid, weight, model.summarize(y, shares), mean_offset)

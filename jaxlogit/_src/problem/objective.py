@@ -6,28 +6,38 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
-from operator import itemgetter
-from typing import Any, Literal, NamedTuple
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
+from jaxlogit._src.basics.arrays import (
+    along_rows,
+    as_float,
+    class_mean,
+    cross,
+    diagonal_of,
+    divide,
+    float_dtype,
+    matmul,
+    pick,
+)
 from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.design import take_rows
+from jaxlogit._src.design.design import Design
+from jaxlogit._src.design.sparse import SparseMatrix
 from jaxlogit._src.design.staging import pilot_rows
+from jaxlogit._src.design.whitening import FINEST_RESOLUTION
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import lane_count, surely
-from jaxlogit._src.execution.kernels import Found, cheap_row_map, in_numpy, kernel, row_map
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.problem.penalties import ElasticNet
 from jaxlogit._src.problem.proximal import Proximal
@@ -42,6 +52,8 @@ from jaxlogit._src.problem.rows import (
 )
 from jaxlogit._src.problem.terms import Term
 
+T = TypeVar("T")
+
 
 class Point(NamedTuple):
     """Parameters, and what one pass over the data tells of them."""
@@ -50,15 +62,14 @@ class Point(NamedTuple):
     value: Array
     gradient: Array
     """Of the smooth part: it leaves out L1."""
-    product: Any = None
-    """`A @ theta`, where there is room to keep it."""
-    sums: Any = None
-    """`CurvatureSums`, if the objective asks for them."""
+    sums: "CurvatureSums | None" = None
+    """If the objective asks for them."""
 
     @property
     def finite(self) -> Array:
         return (
-            xp.isfinite(self.value) & (xp.isfinite(self.gradient) & xp.isfinite(self.theta)).all()
+            jnp.isfinite(self.value)
+            & (jnp.isfinite(self.gradient) & jnp.isfinite(self.theta)).all()
         )
 
 
@@ -76,7 +87,7 @@ class CurvatureSums(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Objective:
-    design: Any
+    design: Design
     rows: Rows
     tally: Tally
     penalty: ElasticNet
@@ -85,8 +96,8 @@ class Objective:
         default=None, kw_only=True, metadata={"static": True}
     )
     """Where a pass costs much more than its products, what else each evaluation adds up."""
-    sample: Any = field(default=None, kw_only=True)
-    """Where passes are dear, the same objective on some of the rows."""
+    sample: "Objective | None" = field(default=None, kw_only=True)
+    """Of a stream: the same objective on some of its rows, in memory."""
 
     terms: tuple[Term, ...] = field(default=(), kw_only=True)
     """Further penalties, of which one at most has a prox."""
@@ -94,6 +105,16 @@ class Objective:
     """The user's model, if the solvers see another."""
     movable: Any = field(default=None, kw_only=True)
     """Set by `in_the_limit`: the parameters that a step may change."""
+    typical: Array | None = field(default=None, kw_only=True)
+    """`typical_squares`, where those have been kept."""
+    n_rows: ArrayLike = field(default=1, kw_only=True)
+    """Of the user's X, without any padding."""
+    dtype: type[np.floating[Any]] = field(
+        default_factory=float_dtype, kw_only=True, metadata={"static": True}
+    )
+    """The caller's, which the parameters are returned in."""
+    wide: bool = field(default=True, kw_only=True, metadata={"static": True})
+    """Whether it can be evaluated in float64."""
     has_prior = False
     """Whether something that reads the rows is added to their losses."""
 
@@ -143,9 +164,9 @@ class Objective:
 
     def held_by(self, terms: Sequence[Term]) -> Array:
         """The rows of `theta` that any of these keeps from growing for ever."""
-        held = xp.zeros(self.design.width, bool)
+        held = jnp.zeros(self.design.width, bool)
         for rows in (term.held for term in terms if term.held is not None):
-            held = held | xp.concatenate([rows, xp.zeros(len(held) - len(rows), bool)])
+            held = held | jnp.concatenate([rows, jnp.zeros(len(held) - len(rows), bool)])
         return held
 
     @property
@@ -157,7 +178,7 @@ class Objective:
         return math.prod(self.shape)
 
     @property
-    def platform(self) -> str | None:
+    def platform(self) -> str:
         return self.design.matrix.platform
 
     @property
@@ -165,78 +186,44 @@ class Objective:
         """The products in a pass."""
         return self.design.matrix.entries * self.size // self.design.width
 
-    @cached_property
-    def row_sizes(self) -> Array:
-        """How much each row says about some column, with 1 for a typical row."""
-        design, rows = self.design, pilot_rows(self.design.n_rows)
-        weights = take_rows(self.rows.weights, rows)
-        total, squares = in_numpy(_square_sums, design.take(rows).matrix, weights).sums
-        squares = design.trim(squares)
-        # A row with a value in a column that the pilot saw empty gets the largest size.
-        return design.squared_lengths(
-            (xp.maximum(divide(squares, total), 1e-12) * design.width) ** -0.5
-        )
+    @property
+    def resolution(self) -> float:
+        """The rounding of the caller's numbers, as a share of their size."""
+        return max(float(np.finfo(self.dtype).eps), FINEST_RESOLUTION)
 
-    def default_method(self, lanes_share_X: bool) -> plan.Method:
-        design, matrix = self.design, self.design.matrix
-        if (
-            self.terms
-            or self.restated is not None
-            or not (self.model.elementwise or self.model.coupled)
-        ):
-            # These have only the whole Hessian, or its diagonal.
-            whole = plan.factors_by_products(self.size) and self.can_factor_hessian(lanes_share_X)
-            return plan.Method("factored") if whole else plan.MATRIX_FREE
-        if lanes_share_X or not matrix.has_blocks:
-            return plan.MATRIX_FREE
-        return plan.default_method(design.n_rows, design.width, self.size, matrix.can_take_rows)
+    def typical_squares(self) -> Array:
+        """Each column's mean square, if none of its cells were wild. A rare one may get 0."""
+        if self.typical is not None:
+            return self.typical
+        design, weights = (self.sample or self).design, (self.sample or self).rows.weights
+        if design.matrix.can_take_rows and design.n_rows > plan.PILOT_ROWS:
+            rows = pilot_rows(design.n_rows)
+            design, weights = design.take(rows), pick(weights, rows) * (design.n_rows / len(rows))
+        typical, mass = design.typical_sizes(weights)
+        return typical**2 * mass
 
-    def takes_newton_steps(self, lanes_share_X: bool) -> bool:
-        return not self.penalty.smooth or self.default_method(lanes_share_X).hessian == "factored"
+    def with_typical_squares(self) -> "Objective":
+        return replace(self, typical=self.typical_squares())
 
     def can_factor_hessian(self, has_lanes: bool) -> bool:
+        if self.sums == "hessian":
+            return True
+        if self.sums == "moments":  # each product is a pass over a stream
+            return self.size <= plan.FEW_PRODUCTS
         by_gram = self.design.matrix.has_blocks and not self.model.logit_shape
         return plan.can_factor_hessian(self.work, self.size, by_gram, has_lanes)
 
-    def in_float64(self) -> "Objective":
-        """Under x64, the same problem with its rows in that dtype."""
-        matrix, rows = _in_float64((self.design.matrix, self.rows))
-        return replace(self, design=replace(self.design, matrix=matrix), rows=rows)
-
-    def on_tensor_cores(self) -> "Objective | None":
-        """The same problem with quicker and rougher products, where those pay."""
-        matrix, lanes = self.design.matrix, lane_count()
-        if not (matrix.has_blocks and self.is_plain and self.smooth):
-            return None
-        logits = lanes * self.size // self.design.width
-        if (precision := plan.rough_precision(lanes * self.work, logits, matrix.platform)) is None:
-            return None
-        design = replace(self.design, matrix=replace(matrix, precision=precision))
-        return replace(self, design=design)
-
-    def summing_hessian(self) -> "Objective":
-        """If that is cheap, and if there are launches to be saved."""
-        cheap = plan.hessian_is_cheap(
-            lane_count() * self.design.n_rows, self.size, self.penalty.smooth
-        )
-        applies = xp.on_host and self.design.matrix.has_blocks and self.is_plain
-        return replace(self, sums="hessian") if cheap and applies else self
-
     def evaluate(self, theta: Array) -> Point:
-        theta, design, sums = xp.rounded(theta), self.design, None
+        theta, design, sums = as_float(theta), self.design, None
         if self.sums is None:
-            z, gradient, value = design.sweep(
-                theta, Partial(slopes_and_loss, self.model), *self.rows
-            )
+            gradient, value = design.sweep(theta, Partial(slopes_and_loss, self.model), *self.rows)
         else:
-            z, (value, gradient, sums), _ = _evaluate(
-                self.model, Static(self.sums), design.matrix, self.rows, design.widen(theta)
-            )
-            gradient = design.trim(gradient)
-            if sums.hessian is not None:
-                sums = CurvatureSums(sums.variance, design.trim(sums.hessian, 1, 3), None)
+            wanted = Static(self.sums)
+            gradient, value, sums = _evaluate(
+                self.model, wanted, design.matrix, self.rows, theta
+            ).sums
         added, slope = self.penalties_at(theta)
-        return Point(theta, value + added, gradient + slope, z, sums)
+        return Point(theta, value + added, gradient + slope, sums)
 
     def penalties_at(self, theta: Array) -> tuple[Array, Array]:
         """Their value, and the gradient of those that are smooth."""
@@ -252,29 +239,16 @@ class Objective:
         if self.prox_term is None:
             return theta
         # A step of exactly 0 could make a plain formula divide 0 by 0.
-        proximal = Proximal(self.prox_term, None, xp.full(len(theta), 1e-20))
-        return proximal.land(theta, xp.zeros(theta.shape)).theta
-
-    def logits(self, point: Point) -> Array:
-        return row_logits(self.model, point.product, self.rows)
+        proximal = Proximal(self.prox_term, None, jnp.full(len(theta), 1e-20))
+        return proximal.land(theta, jnp.zeros(theta.shape)).theta
 
     def logits_at(self, theta: Array) -> Array:
         return row_logits(self.model, self.design.times(theta), self.rows)
 
-    def pack(self, flags: Any) -> Any:
-        """A flag for each logit, in a form that a loop can carry."""
-        return flags
-
-    def unpack(self, packed: Any) -> Any:
-        return packed
-
     def curvature_at(self, point: Point) -> Curvature:
-        """For steering: never negative, even where the loss curves down."""
+        """For a step: never negative, even where the loss curves down."""
         kind = "curvature" if self.model.convex else "steering_curvature"
-        return curvature_of_rows(self.model, self.logits(point), self.rows, kind)
-
-    def true_curvature_at(self, point: Point) -> Curvature:
-        return self.curvature_of(self.logits(point))
+        return curvature_of_rows(self.model, self.logits_at(point.theta), self.rows, kind)
 
     def curvature_of(self, logits: Array) -> Curvature:
         return curvature_of_rows(self.model, logits, self.rows)
@@ -283,18 +257,18 @@ class Objective:
         """Without the penalty's part."""
         return self.design.sweep(
             direction, Partial(respond_to_move, self.model), *curvature.factors
-        )[1]
+        )[0]
 
     def hessian(self, point: Point, curvature: Curvature | None = None) -> Operator:
-        if self.penalty.smooth or self.sums != "hessian" or not self.model.convex:
+        matrix = point.sums and point.sums.hessian
+        if curvature is not None or self.smooth or matrix is None:
             data = partial(self.data_hessian_times, curvature or self.curvature_at(point))
         else:
             # An active set takes hundreds of products, which need not each be a pass.
-            matrix = point.sums.hessian.reshape(self.size, self.size)
             centre = Centring(self.model, None)  # or rounding would curve what is flat
 
             def data(v: Array) -> Array:  # type: ignore[misc]
-                return centre(xp.matmul(matrix, centre(v).T.ravel()).reshape(v.shape[::-1]).T)
+                return centre(matmul(matrix, centre(v).ravel()).reshape(v.shape))
 
         return lambda direction: data(direction) + self.prior_hessian_times(point, direction)
 
@@ -315,22 +289,15 @@ class Objective:
             return self.design.moments(self.curvature_at(point).variance)
         variance, hessian, moments = point.sums
         if hessian is not None:
-            own = [hessian[c, :, c] for c in range(len(hessian))]
-            moments = [
-                xp.stack([f(block) for block in own], 1) for f in (itemgetter(0), xp.diagonal)
-            ]
-        return variance, *(a.reshape(self.shape) for a in moments)
+            k = self.size // self.design.width
+            by_intercept = hessian[:k].reshape(k, -1, k)
+            moments = jnp.diagonal(by_intercept, axis1=0, axis2=2), diagonal_of(hessian)
+        assert moments is not None
+        return variance, moments[0].reshape(self.shape), moments[1].reshape(self.shape)
 
-    def gram_at(self, point: Point) -> Array:
-        """The data's Hessian, where a row has one logit."""
-        if self.sums == "hessian":
-            return point.sums.hessian[0, :, 0]
-        return self.design.gram(self.curvature_at(point).total)
-
-    def data_hessian(self, curvature: Curvature, basis: Array | None) -> Array:
-        """For the columns `A @ basis`, as `(classes, width, classes, width)`."""
-        design, basis = self.design, self.design.widen(basis, 0, 1)
-        return design.trim(_hessian(self.model, design.matrix, basis, curvature.factors).sums, 1, 3)
+    def data_hessian(self, curvature: Curvature) -> Array:
+        """Of a dense X, over `theta.ravel()`."""
+        return _hessian(self.model, self.design.matrix, curvature.factors).sums
 
     def residual(self, point: Point) -> tuple[Array, Array | None]:
         """The gradient that is zero at the optimum, and under L1 or bounds, what is open."""
@@ -350,7 +317,7 @@ class Objective:
 
         They have next to no curvature, so a step would be their rounding many times magnified.
         """
-        if not self.model.coupled or surely(self.present.all()):
+        if not self.model.coupled:
             return self
         return replace(self, movable=self.present | ~self.unpenalized[:, None])
 
@@ -360,12 +327,12 @@ class Objective:
             return theta
         base = self.base_rate()
         lead = (self.present * (theta - base)).sum(axis=1) / (self.present + 0 * base[0]).sum()
-        return xp.where(self.movable, theta, base + lead[:, None])
+        return jnp.where(self.movable, theta, base + lead[:, None])
 
     def take(self, rows: Array, factors: Array) -> "Objective":
         """The same objective over some rows, with their weights multiplied by `factors`."""
-        weights, y, offset = (take_rows(a, rows) for a in self.rows)
-        taken = Rows(_multiply(weights, factors), y, offset)
+        weights, y, offset = jax.tree.map(lambda a: pick(a, rows), self.rows)
+        taken = Rows(weights * factors, y, offset)
         return replace(self, design=self.design.take(rows), rows=taken)
 
     def of_class(self, c: Array) -> "Objective":
@@ -375,15 +342,15 @@ class Objective:
             return a if a is None else _class_column(self.model, a, c)
 
         (weights, y, offset), tally = self.rows, self.tally
-        if offset is not None:
-            tally = tally._replace(mean_offset=xp.pick(tally.mean_offset, c))
+        if tally.mean_offset is not None:
+            tally = tally._replace(mean_offset=pick(tally.mean_offset, c))
         if tally.weight.ndim:
-            weights, tally = own(weights), tally._replace(weight=xp.pick(tally.weight, c))
+            weights, tally = own(weights), tally._replace(weight=pick(tally.weight, c))
         return replace(
             self,
             rows=Rows(weights, own(y), own(offset)),
-            tally=tally._replace(labels=xp.pick(tally.labels, c)),
-            penalty=jax.tree.map(lambda a: xp.pick(a.T, c) if a.ndim == 2 else a, self.penalty),
+            tally=tally._replace(labels=pick(tally.labels, c)),
+            penalty=jax.tree.map(lambda a: pick(a.T, c) if a.ndim == 2 else a, self.penalty),
             model=self.model.per_class,
             sample=self.sample and self.sample.of_class(c),
         )
@@ -404,16 +371,16 @@ class Objective:
 
     def base_rate(self) -> Array:
         """The best parameters that use no feature, if there is no offset."""
-        theta = xp.zeros(self.shape)
+        theta = jnp.zeros(self.shape)
         if not self.design.intercept:
             return theta
         level = self.source.start(self.tally.labels)
         if self.restated is not None:
             features, level = self.restated.from_user(self.as_tree(theta).coef, level)
-            theta = xp.concatenate([theta[:1], features])
+            theta = jnp.concatenate([theta[:1], features])
         if self.tally.mean_offset is not None:
             level = level - self.tally.mean_offset
-        return self.centre._replace(movable=None)(xp.concatenate([level[None], theta[1:]]))
+        return self.centre._replace(movable=None)(jnp.concatenate([level[None], theta[1:]]))
 
     @property
     def source(self) -> Model:
@@ -424,27 +391,34 @@ class Objective:
         """The user's parameters, with softmax classes centred where that changes nothing."""
         if not self.model.coupled:
             return self._reported(*self.design.to_user(theta))
-        coef, intercept = self.design.to_user(self._centred_where_free(theta))
+        coef, intercept = self.design.to_user(self.centred_where_free(theta))
         return self._reported(coef, intercept - intercept.mean())
 
-    def rounded_params(self, theta: Array) -> tuple[Params, Array]:
-        """`params` as a fit returns them, and the most that an intercept loses by rounding."""
-        less: Any = 0.0
-        if self.model.coupled:
-            theta = xp.rounded(self._centred_where_free(theta))
-            less = self.design.to_user(theta)[1].mean()
-        intercept, error = self.design.rounded_intercept(theta, less)
-        params, error = self._reported(self.design.to_user(theta)[0], intercept), error.max()
-        if self.restated is not None:
-            # Each is rounded once more, and a term may be far stiffer than the rows, which have
-            # a curvature of about a quarter.
-            stiffness = sum((term.diagonal(theta).sum() for term in self.smooth_terms), 0.25)
-            error += epsilon() * xp.abs(params.intercept).max() * xp.sqrt(stiffness)
-        return params, error
+    def rounded(self, a: Array) -> Array:
+        """As the caller's dtype holds it. XLA would drop a pair of conversions."""
+        limits = jnp.finfo(self.dtype)
+        return lax.reduce_precision(a, limits.nexp, limits.nmant)
 
-    def _centred_where_free(self, theta: Array) -> Array:
+    def rounded_params(self, centred: Array, follows: ArrayLike = True) -> Params:
+        """Of `centred_where_free(theta)`, at values that the caller's dtype holds.
+
+        If it `follows`, the intercept takes up what rounding does at the columns' shift.
+        """
+        is_feature = along_rows(self.design.per_column(1.0) > 0, centred)
+        theta = jnp.where(follows & is_feature, self.rounded(centred), centred)
+        coef, intercept = self.design.to_user(theta)
+        params = self._reported(
+            coef, intercept - intercept.mean() if self.model.coupled else intercept
+        )
+        return replace(
+            params, coef=self.rounded(params.coef), intercept=self.rounded(params.intercept)
+        )
+
+    def centred_where_free(self, theta: Array) -> Array:
+        if not self.model.coupled:
+            return theta
         centred = self.centre._replace(movable=None)(theta)
-        return xp.where(along_rows(self.unpenalized, theta), centred, theta)
+        return jnp.where(along_rows(self.unpenalized, theta), centred, theta)
 
     def _reported(self, coef: Array, intercept: Array) -> Params:
         return Params(*self.source.to_user(coef, intercept), self.source.reported)
@@ -471,50 +445,50 @@ class Centring(NamedTuple):
         if not self.model.coupled:
             return theta
         if self.movable is None:
-            common = xp.class_mean(theta)
+            common = class_mean(theta)
         else:
-            theta, share = xp.where(self.movable, theta, 0), xp.class_mean(1.0 * self.movable)
-            common = self.movable * divide(xp.class_mean(theta), share)
+            theta, share = jnp.where(self.movable, theta, 0), class_mean(1.0 * self.movable)
+            common = self.movable * divide(class_mean(theta), share)
         return theta - (common if self.rows is None else self.rows[:, None] * common)
 
 
-def _square_sums(pilot: Dense, weights: Array) -> Found:
-    squares = xp.minimum(pilot.working(pilot.X) ** 2, 1e30)  # finite, even beside a weight of 0
-    return Found(sums=(weights.sum(), xp.einsum("i,ij", weights, squares)))
+def widened(tree: T) -> T:
+    """With every number in the dtype that is in force, except X, which each product widens."""
+
+    def widen(node: Any) -> Any:
+        if isinstance(node, Dense | SparseMatrix):
+            return node
+        return as_float(node) if jnp.issubdtype(jax.typeof(node).dtype, jnp.floating) else node
+
+    return jax.tree.map(widen, tree, is_leaf=lambda node: isinstance(node, Dense | SparseMatrix))
 
 
 @row_map
-def _in_float64(tree: Any) -> Any:
-    return jax.tree.map(lambda a: a.astype(float) if a.dtype == np.float32 else a, tree)
+def _class_column(model: Model, a: Array, c: Array) -> Array:
+    return model.targets(a)[:, c]
 
 
-_multiply = cheap_row_map(lambda a, b: a * b)
-_class_column = row_map(lambda model, a, c: model.targets(a)[:, c])
-
-
-@kernel
-def _hessian(model: Model, matrix: Dense, basis: Any, factors: tuple[Array, Any]) -> Found:
+@row_totals
+def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Any]) -> Totals:
     def of_block(block: Array, weights: Array, own: Array) -> Array:
-        block = block if basis is None else xp.matmul(block, basis)
-
         def against(one_class: Array) -> Array:
             response = weights[:, None] * model.hessian_times(own, one_class)
-            return xp.cross(block, response[:, :, None] * block[:, None, :])
+            return cross(block, block[:, :, None] * response[:, None, :])
 
-        return lax.map(against, jnp.eye(own.shape[1]))
+        return lax.map(against, jnp.eye(own.shape[1])).swapaxes(0, 1)
 
-    if model.coupled:
-        return Found(sums=matrix.total(of_block, *factors))
-    return Found(sums=matrix.gram(factors[0], basis)[None, :, None])
+    if not model.coupled:
+        return Totals(matrix.gram(factors[0]))
+    by_class = matrix.total(of_block, *factors)
+    return Totals(by_class.reshape(math.prod(by_class.shape[:2]), -1))
 
 
-@kernel
-def _evaluate(model: Model, sums: Static, matrix: Dense, rows: Rows, theta: Array) -> Found:
-    wanted = sums.value
-    z, gradient, value = matrix.sweep(theta, partial(slopes_and_loss, model), *rows)
+@row_totals
+def _evaluate(model: Model, sums: Static, matrix: Dense, rows: Rows, theta: Array) -> Totals:
+    z = matrix.times(theta)
+    slopes, value = slopes_and_loss(model, z, *rows)
     curvature = curvature_of_rows(model, row_logits(model, z, rows), rows, "steering_curvature")
-    hessian = _hessian(model, matrix, None, curvature.factors).sums if wanted == "hessian" else None
+    hessian = _hessian(model, matrix, curvature.factors).sums if sums.value == "hessian" else None
     moments = matrix.moments(curvature.variance) if hessian is None else None
-    return Found(
-        z, (value, gradient, CurvatureSums(curvature.variance.sum(axis=0), hessian, moments))
-    )
+    found = CurvatureSums(curvature.variance.sum(axis=0), hessian, moments)
+    return Totals((matrix.transpose_times(slopes), value, found))

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import along_rows, epsilon
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.basics.arrays import along_rows, inner
 
 
 class Face(NamedTuple):
@@ -36,6 +36,8 @@ class ElasticNet:
     upper: Any = None
     on_every_feature: bool = field(default=False, metadata={"static": True})
     """Known before any tracing, so that no test for separation need be compiled."""
+    rounding: float = field(default=0.0, metadata={"static": True})
+    """A gradient that is past `l1` by only this share must not turn a zero into a tiny number."""
 
     @property
     def smooth(self) -> bool:
@@ -45,8 +47,8 @@ class ElasticNet:
         """With so many more rows, which it leaves alone."""
         absent = {"l2": 0.0, "l1": 0.0, "lower": -np.inf, "upper": np.inf}
         given = {name: a for name in absent if (a := getattr(self, name)) is not None}
-        longer = {
-            name: xp.concatenate([a, xp.full(count, absent[name])]) for name, a in given.items()
+        longer: dict[str, Any] = {
+            name: jnp.concatenate([a, jnp.full(count, absent[name])]) for name, a in given.items()
         }
         return replace(self, **longer)
 
@@ -54,18 +56,18 @@ class ElasticNet:
         if self.l1 is None:
             return self.ridge(coef)
         # Unlike `abs`, this has the subgradient 0 at 0.
-        return self.ridge(coef) + xp.inner(along_rows(self.l1, coef) * xp.sign(coef), coef)
+        return self.ridge(coef) + inner(along_rows(self.l1, coef) * jnp.sign(coef), coef)
 
     def prox(self, coef: Array, step: Any) -> Array:
         """The minimizer of `step * value(x) + |x - coef|**2 / 2` within the bounds."""
         if self.l1 is not None:
             reach = step * along_rows(self.l1, coef)
-            coef = coef - xp.clip(coef, -reach, reach)
+            coef = coef - jnp.clip(coef, -reach, reach)
         coef = coef / (1 + step * along_rows(self.l2, coef))
-        return coef if self.lower is None else xp.clip(coef, *self.box(coef))
+        return coef if self.lower is None else jnp.clip(coef, *self.box(coef))
 
     def ridge(self, coef: Array) -> Array:
-        return xp.inner(self.hessian_times(coef), coef) / 2
+        return inner(self.hessian_times(coef), coef) / 2
 
     def hessian_times(self, direction: Array) -> Array:
         """Of the smooth part, of which it is the gradient too."""
@@ -74,7 +76,7 @@ class ElasticNet:
     @property
     def plain(self) -> Array:
         """The rows with no kink and no bound."""
-        plain = xp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
+        plain = jnp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
         if self.lower is None:
             return plain
         return plain & (self.lower == -np.inf) & (self.upper == np.inf)
@@ -85,8 +87,8 @@ class ElasticNet:
 
     def box(self, like: Array) -> tuple[Array, Array]:
         if self.lower is None:
-            return xp.full(like.shape, -np.inf), xp.full(like.shape, np.inf)
-        zeros = xp.zeros(like.shape)
+            return jnp.full(like.shape, -np.inf), jnp.full(like.shape, np.inf)
+        zeros = jnp.zeros(like.shape)
         return along_rows(self.lower, like) + zeros, along_rows(self.upper, like) + zeros
 
     def interior(self, coef: Array) -> Array:
@@ -101,25 +103,20 @@ class ElasticNet:
         """The objective's shortest, and by how much `gradient` may change while that stays 0."""
         lower, upper = self.box(coef)
         l1 = 0 if self.l1 is None else along_rows(self.l1, coef)
-        least = xp.where(coef <= lower, -np.inf, xp.where(coef > 0, l1, -l1)) + gradient
-        most = xp.where(coef >= upper, np.inf, xp.where(coef < 0, -l1, l1)) + gradient
-        return xp.clip(0, least, most), xp.minimum(-least, most)
+        least = jnp.where(coef <= lower, -np.inf, jnp.where(coef > 0, l1, -l1)) + gradient
+        most = jnp.where(coef >= upper, np.inf, jnp.where(coef < 0, -l1, l1)) + gradient
+        return jnp.clip(0, least, most), jnp.minimum(-least, most)
 
     def face(self, coef: Array, gradient: Array) -> Face:
         """`gradient` is that of the smooth part of the objective."""
         lower, upper = self.box(coef)
-        slope = xp.zeros(coef.shape)
+        slope = jnp.zeros(coef.shape)
         if self.l1 is not None:
             l1 = along_rows(self.l1, coef)
             positive = (coef > 0) | ((coef == 0) & (gradient < 0))
-            slope = xp.where(positive, l1, -l1)
-            lower = xp.where((l1 > 0) & positive, xp.maximum(lower, 0), lower)
-            upper = xp.where((l1 > 0) & ~positive, xp.minimum(upper, 0), upper)
-        total, noise = gradient + slope, kink_noise(xp.abs(slope))
+            slope = jnp.where(positive, l1, -l1)
+            lower = jnp.where((l1 > 0) & positive, jnp.maximum(lower, 0), lower)
+            upper = jnp.where((l1 > 0) & ~positive, jnp.minimum(upper, 0), upper)
+        total, noise = gradient + slope, self.rounding * jnp.abs(slope)
         held = ((coef <= lower) & (total >= -noise)) | ((coef >= upper) & (total <= noise))
         return Face(lower, upper, slope, ~held)
-
-
-def kink_noise(l1: Array) -> Array:
-    """A gradient that is past `l1` only by rounding must not turn a zero into a tiny number."""
-    return 32 * epsilon() * l1

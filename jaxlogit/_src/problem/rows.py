@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.links import across_classes
 from jaxlogit._src.basics.model import Model
-from jaxlogit._src.execution.kernels import cheap_row_map, row_map
+from jaxlogit._src.execution.blocks import row_map
 from jaxlogit._src.execution.programs import Static
 
 
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """All that the steering needs to know of the `Rows`."""
+    """All that a solver needs to know of the `Rows`."""
 
     valid: Array
     weight: Array
@@ -44,7 +44,7 @@ class Curvature(NamedTuple):
     """A weight and, unless the model is `elementwise`, its own `curvature`."""
 
 
-_add = cheap_row_map(lambda a, b: a + b)
+_add = row_map(jnp.add)
 
 
 def add_offset(z: Array, offset: Array | None) -> Array:

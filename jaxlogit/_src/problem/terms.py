@@ -10,13 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, arbitrary, by_row
+from jaxlogit._src.basics.arrays import along_rows, arbitrary, by_row, matmul
 from jaxlogit._src.basics.factorizations import eigh
 from jaxlogit._src.basics.penalty import Penalty
-from jaxlogit._src.execution.kernels import Found, kernel
 from jaxlogit._src.execution.manual_axes import call_user
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import Static
 
 _PROBES = 32
 """They give a diagonal exactly if no entry lies this far from it."""
@@ -37,7 +34,7 @@ class Term:
 
     @classmethod
     def of(cls, penalty: Penalty, unit: Array, start: int, shape: tuple[int, ...]) -> "Term":
-        return cls(penalty, unit, start, _touched(cls(penalty, unit, start), Static(shape)).sums)
+        return cls(penalty, unit, start, _touched(cls(penalty, unit, start), shape))
 
     @property
     def rows(self) -> slice:
@@ -52,34 +49,36 @@ class Term:
 
     def value_and_gradient(self, theta: Array) -> tuple[Array, Array]:
         """The gradient is zero if it has a prox."""
-        return _value_and_gradient(self, theta).sums
+        if self.penalty.smooth:
+            return jax.value_and_grad(self)(theta)
+        return self(theta), jnp.zeros_like(theta)
 
     def hessian_times(self, theta: Array, direction: Array) -> Array:
-        return _hessian_times(self, theta, direction).sums
+        return jax.jvp(jax.grad(self), (theta,), (direction,))[1]
 
     def diagonal(self, theta: Array) -> Array:
         """About the size of the Hessian's."""
-        return _diagonal(self, theta).sums
+        return rough_diagonal(partial(self.hessian_times, theta), theta.shape)
 
     def matrix(self, theta: Array) -> Array:
         """The Hessian over `theta.ravel()`, with any negative eigenvalue made positive."""
-        hessian = _hessian(self, theta).sums
+        hessian = as_matrix(partial(self.hessian_times, theta), theta.shape)
         if self.penalty.convex:
             return hessian
-        size = xp.sqrt(xp.maximum(xp.abs(xp.diagonal(hessian)), 1e-30))
+        size = jnp.sqrt(jnp.maximum(jnp.abs(jnp.diagonal(hessian)), 1e-30))
         values, vectors = eigh(hessian / size / size[:, None])
         vectors = size[:, None] * vectors
-        return xp.matmul(vectors * xp.abs(values), vectors.T)
+        return matmul(vectors * jnp.abs(values), vectors.T)
 
 
 def as_matrix(operator: Linear, shape: tuple[int, ...]) -> Array:
-    """Of a traced, symmetric operator."""
+    """Of a symmetric operator."""
     size = math.prod(shape)
     return jax.vmap(operator)(jnp.eye(size).reshape(size, *shape)).reshape(size, size)
 
 
 def rough_diagonal(operator: Linear, shape: tuple[int, ...]) -> Array:
-    """Of a traced operator, from a few products."""
+    """Of an operator, from a few products."""
     size = math.prod(shape)
     signs = np.sign(arbitrary((size,)))
 
@@ -90,43 +89,16 @@ def rough_diagonal(operator: Linear, shape: tuple[int, ...]) -> Array:
     return jnp.abs(lax.map(probe, jnp.arange(min(size, _PROBES))).sum(axis=0))
 
 
-def _times(term: Term, theta: Array, direction: Array) -> Array:
-    return jax.jvp(jax.grad(term), (theta,), (direction,))[1]
-
-
-@kernel
-def _value_and_gradient(term: Term, theta: Array) -> Found:
-    if term.penalty.smooth:
-        return Found(sums=jax.value_and_grad(term)(theta))
-    return Found(sums=(term(theta), jnp.zeros_like(theta)))
-
-
-@kernel
-def _hessian_times(term: Term, theta: Array, direction: Array) -> Found:
-    return Found(sums=_times(term, theta, direction))
-
-
-@kernel
-def _diagonal(term: Term, theta: Array) -> Found:
-    return Found(sums=rough_diagonal(partial(_times, term, theta), theta.shape))
-
-
-@kernel
-def _hessian(term: Term, theta: Array) -> Found:
-    return Found(sums=as_matrix(partial(_times, term, theta), theta.shape))
-
-
-@kernel
-def _touched(term: Term, shape: Static) -> Found:
+def _touched(term: Term, shape: tuple[int, ...]) -> Array:
     """By what it does at a few points, near and far and on both sides of zero."""
     term = lax.stop_gradient(term)
 
     def moves(size: Array) -> Array:
-        coef, penalty = size * arbitrary(shape.value)[term.rows], term.penalty
+        coef, penalty = size * arbitrary(shape)[term.rows], term.penalty
         if penalty.smooth:
             return by_row(jax.grad(penalty.value)(coef) != 0)
         # A step so long that any penalty moves what it covers.
         return by_row(penalty.prox(coef, jnp.asarray(1e6, coef.dtype)) != coef)
 
     touched = call_user(jax.vmap(moves), jnp.array([0.01, -1.0, 1e4, -1e4])).any(axis=0)
-    return Found(sums=jnp.zeros(shape.value[0], bool).at[term.rows].set(touched))
+    return jnp.zeros(shape[0], bool).at[term.rows].set(touched)

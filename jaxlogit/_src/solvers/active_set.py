@@ -8,14 +8,14 @@ coefficients, and closes those that reach a side. That is where exact zeros come
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import divide, inner
 from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients, forcing
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.penalties import Face
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
@@ -59,7 +59,7 @@ def _minimize_model(
 ) -> Array:
     hessian = objective.hessian(point)
     start = _Model(point.theta, objective.centre(point.gradient + face.slope), face.open)
-    size = xp.inner(start.gradient, preconditioner.within(face.open).solve(start.gradient))
+    size = inner(start.gradient, preconditioner.within(face.open).solve(start.gradient))
     enough = forcing(size)
 
     def cycle(cycles: Trials) -> Trials:
@@ -68,8 +68,8 @@ def _minimize_model(
         def unfinished(progress: Progress) -> Array:
             # Far outside the box the direction will be cut anyway, and more steps are wasted.
             reached = model.theta + progress.solution
-            cut = reached - xp.clip(reached, face.lower, face.upper)
-            inside = xp.inner(cut, cut) < 0.25 * xp.inner(progress.solution, progress.solution)
+            cut = reached - jnp.clip(reached, face.lower, face.upper)
+            inside = inner(cut, cut) < 0.25 * inner(progress.solution, progress.solution)
             return (progress.remaining > enough) & inside
 
         rhs, solve = -model.gradient * model.open, preconditioner.within(model.open).solve
@@ -88,23 +88,23 @@ def _minimize_model(
 def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Progress) -> _Model:
     """Shorten the step until its projection onto the box lowers the model."""
     direction = newton.solution
-    side = xp.where(direction > 0, face.upper, face.lower)
-    room = xp.where(direction == 0, np.inf, (side - model.theta) / direction)
-    first_side = xp.minimum(room.min(), 1)
+    side = jnp.where(direction > 0, face.upper, face.lower)
+    room = jnp.where(direction == 0, np.inf, (side - model.theta) / direction)
+    first_side = jnp.minimum(room.min(), 1)
 
     def at(length: Array) -> tuple[Array, Array]:
         stopped = room <= length
-        return xp.where(stopped, side, model.theta + length * direction), model.open & ~stopped
+        return jnp.where(stopped, side, model.theta + length * direction), model.open & ~stopped
 
     def trial(trials: Trials) -> Trials:
         theta, still_open = at(trials.length)
         move = theta - model.theta
-        change, slope = hessian(move), xp.inner(model.gradient, move)
+        change, slope = hessian(move), inner(model.gradient, move)
         # It must gain a hundredth of what its slope promises.
-        lower = (slope < 0) & (xp.inner(move, change) / 2 < -0.99 * slope)
+        lower = (slope < 0) & (inner(move, change) / 2 < -0.99 * slope)
         best = select(lower, _Model(theta, model.gradient + change, still_open), trials.best)
         # Any shorter, and the straight step to the first side does as well.
-        goes_on = ~lower & (trials.length > xp.maximum(3 * first_side, 0.01))
+        goes_on = ~lower & (trials.length > jnp.maximum(3 * first_side, 0.01))
         return Trials(best, trials.length / 3, trials.count, goes_on)
 
     # Up to the first side the path is straight, and needs no product.
@@ -115,18 +115,18 @@ def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Prog
 
 def _backtrack(objective: Objective, point: Point, face: Face, target: Array) -> Point:
     direction = target - point.theta
-    first_slope = xp.inner(point.gradient + face.slope, direction)
+    first_slope = inner(point.gradient + face.slope, direction)
 
     def trial(trials: Trials) -> Trials:
-        between = xp.clip(point.theta + trials.length * direction, face.lower, face.upper)
+        between = jnp.clip(point.theta + trials.length * direction, face.lower, face.upper)
         tried = objective.evaluate(select(trials.count == 0, target, between))
-        slope = xp.inner(tried.gradient + face.slope, direction)
+        slope = inner(tried.gradient + face.slope, direction)
         falls = falls_enough(point, tried, trials.length * first_slope)
         accepted = tried.finite & (
             ((slope <= 0) & objective.convex) | (falls & (slope < -first_slope))
         )
         # The secant's root, kept from shrinking too slowly or collapsing.
-        shrink = xp.clip(divide(-first_slope, slope - first_slope), 0.1, 0.5)
+        shrink = jnp.clip(divide(-first_slope, slope - first_slope), 0.1, 0.5)
         goes_on = ~accepted & (trials.count < _MAX_HALVINGS)
         best = select(accepted, tried, trials.best)
         return Trials(best, trials.length * shrink, trials.count + 1, goes_on)

@@ -21,10 +21,6 @@ class Problem(Protocol):
     def convex(self) -> bool: ...
 
     @property
-    def platform(self) -> str | None:
-        """Of the device that could run whole steps, if one could."""
-
-    @property
     def work(self) -> int: ...
 
     def evaluate(self, theta: Array) -> Point:
@@ -70,10 +66,7 @@ class Solver(Piece):
     hessian: ClassVar[Literal["cholesky", "qr", "diagonal", "none"]] = "none"
     """The factorization that the driver renews before every step, if any."""
     has_learning_rate: ClassVar[bool] = False
-    """Such a solver starts from zeros, on the user's own parameters, and need not descend.
-
-    It takes many cheap steps, so they are always traced, and may call any JAX code.
-    """
+    """Such a solver starts from zeros, on the user's own parameters, and need not descend."""
 
     @property
     def name(self) -> str:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import divide, inner, matmul
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution.control import vmap, where_needed
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
@@ -28,7 +29,7 @@ class BFGS(Solver):
 
     def init(self, problem: Problem, point: Point) -> tuple[Array, Any]:
         size = point.theta.size
-        return xp.zeros((size, size)), np.True_
+        return jnp.zeros((size, size)), np.True_
 
     def step(
         self,
@@ -41,18 +42,16 @@ class BFGS(Solver):
         shape, size = point.theta.shape, point.theta.size
 
         def first_guess() -> Array:
-            units = xp.eye(size).reshape(size, *shape)
-            return vmap(
-                lambda unit, scaling: scaling.by_columns(unit).ravel(), units, preconditioner
-            )
+            units = jnp.eye(size).reshape(size, *shape)
+            return jax.vmap(lambda unit: preconditioner.by_columns(unit).ravel())(units)
 
-        inverse = where_needed(restart, first_guess, learnt)
-        direction = -xp.matmul(inverse, point.gradient.ravel()).reshape(shape)
+        inverse = only_if(restart, first_guess, learnt)
+        direction = -matmul(inverse, point.gradient.ravel()).reshape(shape)
         after, moved = line_search(problem, point, direction)
         step, change = (
             (after.theta - point.theta).ravel(),
             (after.gradient - point.gradient).ravel(),
         )
-        weight, guess = divide(1, xp.inner(step, change)), xp.matmul(inverse, change)
-        half = weight * step[:, None] * ((1 + weight * xp.inner(change, guess)) / 2 * step - guess)
+        weight, guess = divide(1, inner(step, change)), matmul(inverse, change)
+        half = weight * step[:, None] * ((1 + weight * inner(change, guess)) / 2 * step - guess)
         return Step(after, (inverse + half + half.T, ~moved), moved)

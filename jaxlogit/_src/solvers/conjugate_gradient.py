@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import divide, inner, real
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution.control import both, select
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.control import select
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
@@ -29,21 +30,19 @@ class ConjugateGradient(Solver):
     """
 
     def init(self, problem: Problem, point: Point) -> _Previous:
-        zeros = xp.zeros_like(point.theta)
-        return _Previous(zeros, zeros, xp.real(0))
+        zeros = jnp.zeros_like(point.theta)
+        return _Previous(zeros, zeros, real(0))
 
     def step(
         self, problem: Problem, point: Point, state: _Previous, preconditioner: Preconditioner
     ) -> Step:
         gradient = point.gradient
-        scaled, before = both(preconditioner.by_columns, gradient, state.gradient)
-        share = divide(
-            xp.inner(scaled, gradient - state.gradient), xp.inner(before, state.gradient)
-        )
-        direction = xp.maximum(share, 0) * state.direction - scaled
-        direction = select(xp.inner(direction, gradient) < 0, direction, -scaled)
-        length = xp.where(state.gain > 0, divide(state.gain, -xp.inner(direction, gradient)), 1)
+        scaled, before = jax.vmap(preconditioner.by_columns)(jnp.stack([gradient, state.gradient]))
+        share = divide(inner(scaled, gradient - state.gradient), inner(before, state.gradient))
+        direction = jnp.maximum(share, 0) * state.direction - scaled
+        direction = select(inner(direction, gradient) < 0, direction, -scaled)
+        length = jnp.where(state.gain > 0, divide(state.gain, -inner(direction, gradient)), 1)
         # Conjugacy needs a nearly exact search. The guess, from the last gain, can be wild.
-        after, moved = line_search(problem, point, xp.minimum(length, 10) * direction, 0.1)
-        gain = xp.inner(gradient, point.theta - after.theta)
+        after, moved = line_search(problem, point, jnp.minimum(length, 10) * direction, 0.1)
+        gain = inner(gradient, point.theta - after.theta)
         return Step(after, _Previous(moved * direction, gradient, gain), moved)

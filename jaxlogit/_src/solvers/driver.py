@@ -1,40 +1,31 @@
 """The one loop that runs every solver, and owns stopping, status and history.
 
-It works in rounds: renew the preconditioner, examine the point if it looks solved, then step
-until it does or the round is over. Rare work sits in the outer loop because under `vmap` a
-condition inside one loop would run it at every step.
+The inner loop renews the preconditioner when that is due, and steps until every lane looks solved.
+The outer loop checks those lanes, and sends on any that fail. Both run for as long as any lane
+needs them, so their counters are the same in all lanes, and their branches stay branches.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import FALSE, TRUE, divide, integer, real
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.curvature.either import Either
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import (
-    lane_count,
-    only_if,
-    select,
-    surely,
-    where_needed,
-    while_loop,
-)
-from jaxlogit._src.execution.kernels import Found, kernel, row_map
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import LARGE
+from jaxlogit._src.execution.control import any_lane, only_if, own_lane, select, traced_once
+from jaxlogit._src.execution.launches import between_launches
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers import history
-from jaxlogit._src.solvers.base import Problem, Solver, check_step
+from jaxlogit._src.solvers.base import check_step
 from jaxlogit._src.solvers.history import Recorder
-from jaxlogit._src.stopping.verdict import Verdict
+from jaxlogit._src.stopping.criteria import Check, Criterion
 
 Tick = Callable[[Array, Array], None] | None
 """Told of each iteration and its objective."""
@@ -43,100 +34,55 @@ Tick = Callable[[Array, Array], None] | None
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Search:
-    problem: Problem
-    judge: Any
-    """A `GapCertificate`, or anything with the same `tol` and methods."""
-    solver: Solver
+    problem: Any
+    """A `Problem`."""
+    criterion: Criterion
+    solver: Any
+    """A `Solver`, or until the plan has picked one, None."""
     max_iter: int = field(metadata={"static": True})
     recorder: Recorder = field(default_factory=Recorder)
+    tick: Tick = field(default=None, metadata={"static": True})
     first_round: int = field(default=2, metadata={"static": True})
-    """Its steps. Each later round doubles the total."""
-    cautious: bool = field(default=False, metadata={"static": True})
-    """Steps cost no more than examining does: go on until the cautious estimate passes too."""
+    """The steps before the preconditioner is first renewed. Each later round doubles the total."""
     patience: int = field(default=30, metadata={"static": True})
     """Steps that improve neither the objective nor its estimated gap, before a descent stalls."""
-    fallback_after: int = field(default=0, metadata={"static": True})
-    """The steps before a `fallback` takes over."""
     most_steps: int | None = field(default=None, metadata={"static": True})
     """After which it stalls, because something else will do better."""
     leaves_saddles: bool = field(default=False, metadata={"static": True})
 
 
 class Outcome(NamedTuple):
-    theta: Array
-    value: Array
-    gap: Array
-    n_iter: Any
-    status: Any
+    point: Point
+    check: Check
+    n_iter: Array
+    status: Array
     history: Any
-    rose: Any
-    """The objective ended above where it began."""
-    separating: Array
-    evidence: Any = None
-
-    @classmethod
-    def blank(cls, point: Point) -> "Outcome":
-        """Of a search that has not begun."""
-        verdict, status = Verdict.unexamined(point), np.int32(Status.MAX_ITER)
-        return cls(
-            *point[:2], verdict.gap, np.int32(0), status, None, np.False_, verdict.separating
-        )
+    preconditioner: Preconditioner | None = None
 
 
 class _Walk(NamedTuple):
+    """What a step changes."""
+
     point: Point
     state: Any
-    n_iter: Any
+    n_iter: Array
     history: Any
-    estimate: Array
     least_value: Array
     least_estimate: Array
-    idle: Any
-    diverged: Any
+    idle: Array
+    diverged: Array
 
 
 class _Run(NamedTuple):
     walk: _Walk
-    verdict: Verdict
-    trigger: Array
-    """After a false alarm, how low the estimate must fall before the next examination."""
-    running: Any
-    fell_back: Any
-
-
-class _Round(NamedTuple):
-    search: Search
     preconditioner: Preconditioner
+    estimate: Array
+    stepping: Array
     trigger: Array
-    first: Any
-    last: Any
-
-    def stepping(self, walk: _Walk) -> Array:
-        goes_on = ~_looks_solved(self.search, walk, self.trigger) & ~_ended(self.search, walk)
-        goes_on &= walk.idle < _setback(self.search)
-        return ((walk.n_iter == self.first) | goes_on) & ~walk.diverged & (walk.n_iter < self.last)
-
-    def advance(self, walk: _Walk) -> _Walk:
-        search, n_iter = self.search, walk.n_iter + 1
-        problem, solver = search.problem, search.solver
-        step = solver.step(problem, walk.point, walk.state, self.preconditioner)
-        if solver.calls_user_code:
-            check_step(solver, step, walk.point, walk.state)
-        # A user's function may close over what is being differentiated.
-        point, state, moved = xp.stop_gradient(step)
-        entry = search.recorder.entry(problem, point.theta, point.value)
-        records = None if entry is None else history.write(walk.history, n_iter, entry)
-        estimate = search.judge.estimate(problem, point, self.preconditioner, search.cautious)
-        least = xp.minimum(point.value, walk.least_value), xp.minimum(estimate, walk.least_estimate)
-        after = _Walk(point, state, n_iter, records, estimate, *least, walk.idle, walk.diverged)
-        if solver.has_learning_rate:
-            return select(point.finite, after, walk._replace(diverged=np.True_))
-        # Rounding alone seldom lowers the estimate by a tenth.
-        better = (point.value < walk.least_value) | (estimate < 0.9 * walk.least_estimate)
-        idle = select(
-            moved, select(better, np.int32(0), walk.idle + 1), walk.idle + _setback(search)
-        )
-        return after._replace(idle=idle)
+    """After a false alarm, how low the estimate must fall before the next check."""
+    turns: Array
+    renewal: Array
+    """The turn at which the preconditioner is next built."""
 
 
 def _setback(search: Search) -> int:
@@ -144,162 +90,124 @@ def _setback(search: Search) -> int:
     return max(search.patience // 2, 1)
 
 
-def _ended(search: Search, walk: _Walk) -> Array:
-    stalled = (walk.idle >= search.patience) & (search.judge.tol != 0)
-    return (walk.n_iter >= search.max_iter) | stalled | walk.diverged
-
-
-def _looks_solved(search: Search, walk: _Walk, trigger: Array) -> Array:
-    # Strictly below the trigger, or a false alarm at an estimate of 0 would recur at every step.
-    within = (walk.estimate < trigger) & (walk.estimate <= search.judge.goal(walk.point))
-    return within & (search.judge.tol != 0)
-
-
-@partial(kernel, cache=LARGE)
-def _compiled_steps(round: _Round, walk: _Walk) -> Found:
-    walk = while_loop(round.stepping, round.advance, walk)
-    rest = walk._replace(state=None, point=walk.point._replace(product=None))
-    return Found((walk.state, walk.point.product), rest)
-
-
-def _stride(round: _Round, walk: _Walk) -> _Walk:
-    """On the host, as many compiled steps as Ctrl-C can wait for."""
-    last = walk.n_iter + plan.steps_per_launch(lane_count() * round.search.problem.work)
-    (state, product), walk, _ = _compiled_steps(
-        round._replace(last=xp.minimum(round.last, last)), walk
+def _step(search: Search, run: _Run) -> _Walk:
+    walk, problem, solver = run.walk, search.problem, search.solver
+    # Without a gradient, a lane that has stopped keeps no line search waiting.
+    before = walk.point._replace(gradient=jnp.where(own_lane(run.stepping), walk.point.gradient, 0))
+    step = solver.step(problem, before, walk.state, run.preconditioner)
+    if solver.calls_user_code:
+        check_step(solver, step, before, walk.state)
+    # A user's function may close over what is being differentiated.
+    (point, state, moved), n_iter = lax.stop_gradient(step), walk.n_iter + 1
+    entry = lax.stop_gradient(search.recorder.entry(problem, point.theta, point.value))
+    after = walk._replace(
+        point=point, state=state, n_iter=n_iter, history=history.write(walk.history, n_iter, entry)
     )
-    return walk._replace(state=state, point=walk.point._replace(product=product))
+    if solver.has_learning_rate:
+        return select(point.finite, after, walk._replace(diverged=TRUE))
+    # Rounding alone seldom lowers the estimate by a tenth.
+    better = (point.value < walk.least_value) | (run.estimate < 0.9 * walk.least_estimate)
+    return after._replace(
+        least_value=jnp.minimum(point.value, walk.least_value),
+        least_estimate=jnp.minimum(run.estimate, walk.least_estimate),
+        idle=jnp.where(moved, ~better * (walk.idle + 1), walk.idle + _setback(search)),
+    )
 
 
-def _compiles_steps(search: Search, size: int) -> bool:
-    solver, platform = search.solver, search.problem.platform
-    many = platform is not None and plan.compiles_steps(size * lane_count(), platform)
-    return solver.has_learning_rate or solver.calls_user_code or (many and solver.hessian == "none")
-
-
-@row_map
-def _compiled_init(search: Search, point: Point) -> Any:
-    return search.solver.init(search.problem, point)
-
-
-def _escape(problem: Problem, verdict: Verdict, walk: _Walk) -> _Walk:
-    beyond = problem.evaluate(problem.feasible(walk.point.theta + verdict.last_step))  # type: ignore[attr-defined]
-    lower = walk._replace(point=beyond, idle=np.int32(0), least_estimate=xp.real(np.inf))
+def _escape(problem: Any, check: Check, walk: _Walk) -> _Walk:
+    beyond = problem.evaluate(problem.feasible(check.target))
+    lower = walk._replace(point=beyond, idle=integer(0), least_estimate=real(np.inf))
     return select(beyond.finite & (beyond.value < walk.point.value), lower, walk)
 
 
 def drive(
-    search: Search, build: Builder, start: Point, valid: Any = np.True_, n_iter: Any = 0,
-    tick: Tick = None, fallback: Builder | None = None,
-) -> Outcome:  # fmt: skip
-    """`n_iter` counts the iterations already spent on reaching `start`.
+    search: Search,
+    build: Builder,
+    start: Point,
+    valid: ArrayLike = True,
+    n_iter: ArrayLike = 0,
+    records: Any = None,
+) -> Outcome:
+    """`n_iter` counts the iterations already spent on reaching `start`, and `records` has them."""
+    problem, criterion, solver = search.problem, search.criterion, search.solver
+    (build, unbuilt), n_iter = traced_once(build, start), jnp.asarray(n_iter, np.int32)
+    zero, infinity, stops = integer(0), real(np.inf), criterion.tol != 0
 
-    `fallback` gives the Hessian itself. It takes over from a `build` that is slow or stuck, and
-    is renewed at every step.
-    """
-    problem, judge, solver = search.problem, search.judge, search.solver
-    compiles_steps = xp.on_host and fallback is None and _compiles_steps(search, start.theta.size)
-
-    def one_round(run: _Run) -> _Run:
-        walk, trigger, fell_back = run.walk, run.trigger, run.fell_back
-        point, steps = walk.point, walk.n_iter - n_iter
-        if fallback is None:
-            preconditioner = build(point)
-        else:
-            slow = (steps >= search.fallback_after) | (walk.idle >= _setback(search))
-            fresh = walk._replace(idle=zero, least_estimate=infinity), infinity
-            walk, trigger = select(slow & ~fell_back, fresh, (walk, trigger))
-            fell_back = fell_back | slow
-            preconditioner = Either.of(build, fallback, point, fell_back)
-            if solver.hessian == "none" and not surely(~fell_back):
-                state = select(fell_back, solver.init(problem, point), walk.state)
-                walk = walk._replace(state=state)
-        estimate = judge.estimate(problem, point, preconditioner, search.cautious)
-        walk = walk._replace(estimate=estimate)
-        ended = _ended(search, walk)
+    def ended(walk: _Walk) -> Array:
+        stalled = walk.idle >= search.patience
         if search.most_steps is not None:
-            ended |= (steps >= search.most_steps) & (judge.tol != 0)
-        examined = _looks_solved(search, walk, trigger) | ended
-        # On the host a lane waits for the others, so that they share an examination's passes.
-        waits = examined & (xp.on_host and not surely(examined))
-        examined = examined & ~waits
-        verdict = judge.examine(problem, point, preconditioner, examined)
-        running = ~(examined & (ended | verdict.finished))
+            stalled |= walk.n_iter >= n_iter + search.most_steps
+        return (walk.n_iter >= search.max_iter) | (stalled & stops) | walk.diverged
 
-        if search.leaves_saddles:
-            walk = only_if(verdict.saddle & running, partial(_escape, problem, verdict), walk, walk)
-
-        def lowered() -> Array:
-            # By the factor that the bound missed by; but a void bound must not put off the next.
-            return estimate * xp.clip(divide(judge.goal(point), verdict.gap), 0.01, 1) / 2
-
-        trigger = where_needed(examined & running, lowered, trigger)
-        # Rows that are still saturating hide the gap, so the estimates so far were void.
-        fresh = walk._replace(idle=zero, least_estimate=infinity), estimate / 10
-        walk, trigger = select(verdict.outrun & running, fresh, (walk, trigger))
-        # This far from the goal again, the last false alarm says nothing.
-        trigger = select(estimate > 10 * judge.goal(point), infinity, trigger)
-        length = xp.maximum(walk.n_iter, search.first_round) if solver.hessian == "none" else 1
-        length = select(fell_back, np.int32(1), zero + length)
-        last = walk.n_iter + (running & ~waits) * length
-        round = _Round(search, preconditioner, trigger, walk.n_iter, last)
-
-        def advance(walk: _Walk) -> _Walk:
-            walk = _stride(round, walk) if compiles_steps else round.advance(walk)
-            if tick is not None:
-                tick(walk.n_iter, walk.point.value)
-            return walk
-
-        return _Run(while_loop(round.stepping, advance, walk), verdict, trigger, running, fell_back)
-
-    valid = valid & start.finite & solver.valid() & (judge.tol >= 0)
-    entry = search.recorder.entry(problem, start.theta, start.value)
-    records = history.begin(
-        jax.tree.map(lambda a: xp.where(valid, a, np.nan), entry), search.max_iter + 1
-    )
-    state = _compiled_init(search, start) if compiles_steps else solver.init(problem, start)
-    state = xp.stop_gradient(state)
-    zero, infinity = np.int32(0), xp.real(np.inf)
-    walk = _Walk(
-        start, state, zero + n_iter, records, infinity, start.value, infinity, zero, np.False_
-    )
-    run = _Run(walk, judge.blank(start), infinity, valid, np.False_)
-    walk, verdict = while_loop(lambda run: run.running, one_round, run)[:2]
-
-    def after_last_step() -> tuple[Any, ...]:
-        theta, value = (
-            xp.rounded(walk.point.theta + verdict.last_step),
-            walk.point.value - verdict.gain,
+    def turn(run: _Run) -> _Run:
+        walk, renewal = run.walk, run.renewal
+        if solver.hessian == "none":
+            failed = run.stepping & stops & (walk.idle == _setback(search))
+            due = (run.turns >= renewal) | any_lane(failed)
+            preconditioner = lax.cond(due, lambda: build(walk.point), lambda: run.preconditioner)
+            renewal = jnp.where(due, jnp.maximum(2 * run.turns, search.first_round), renewal)
+        else:
+            preconditioner = build(walk.point)
+        estimate, goal = (
+            criterion.estimate(problem, walk.point, preconditioner),
+            criterion.goal(walk.point),
         )
-        entry, n_iter = search.recorder.entry(problem, theta, value), walk.n_iter + 1
-        return theta, value, verdict.gap, n_iter, history.write(walk.history, n_iter, entry)
+        # This far from the goal again, the last false alarm says nothing.
+        trigger = jnp.where(estimate > 10 * goal, infinity, run.trigger)
+        # Strictly below the trigger, or a false alarm at an estimate of 0 would recur for ever.
+        looks_solved = (estimate < trigger) & (estimate <= goal) & stops
+        stepping = run.stepping & ~looks_solved & ~ended(walk)
+        run = _Run(walk, preconditioner, estimate, stepping, trigger, run.turns + 1, renewal)
+        walk = only_if(stepping, lambda: _step(search, run), walk)
+        if search.tick is not None:
+            search.tick(walk.n_iter, walk.point.value)
+        return run._replace(walk=walk)
 
-    reached = *walk.point[:2], verdict.gap, walk.n_iter, walk.history
-    if search.cautious or solver.hessian != "none":
-        # The examination has already paid for one more Newton step.
-        takes = (verdict.gain > 0) & (walk.n_iter < search.max_iter)
-        reached = where_needed(takes, after_last_step, reached)
-    theta, value, gap, n_iter, records = reached
+    def one_round(state: tuple[_Run, Check, Array, Array]) -> tuple[_Run, Check, Array, Array]:
+        run, check, running, _ = state
+        last = run.turns + plan.steps_per_launch(problem.work)
+        run = lax.while_loop(lambda run: any_lane(run.stepping) & (run.turns < last), turn, run)
+        # A lane waits for the others, so that they share the passes of a check.
+        walk, due = run.walk, running & ~any_lane(run.stepping)
 
-    status = np.int32(Status.STALLED)
+        def checked() -> Check:
+            return criterion.check(problem, walk.point, run.preconditioner, run.estimate, due)
+
+        check = only_if(due, checked, check)
+        running &= ~(due & (check.finished | ended(walk)))
+        if search.leaves_saddles:
+            walk = only_if(
+                check.saddle & due & running, lambda: _escape(problem, check, walk), walk
+            )
+        # By the factor that the bound missed by; but a void bound must not put off the next check.
+        miss = jnp.clip(jnp.nan_to_num(divide(criterion.goal(walk.point), check.bound)), 0.01, 1)
+        trigger = jnp.where(due, run.estimate * miss / 2, run.trigger)
+        run = run._replace(
+            walk=walk, trigger=trigger, stepping=jnp.where(due, running, run.stepping)
+        )
+        return run, check, running, any_lane(running)
+
+    valid = valid & start.finite & solver.valid() & (criterion.tol >= 0)
+    entry = lax.stop_gradient(search.recorder.entry(problem, start.theta, start.value))
+    records = history.blank(entry, search.max_iter + 1) if records is None else records
+    records = history.write(
+        records, n_iter, jax.tree.map(lambda a: jnp.where(valid, a, np.nan), entry)
+    )
+    state = lax.stop_gradient(solver.init(problem, start))
+    walk = _Walk(start, state, n_iter, records, start.value, infinity, zero, FALSE)
+    run = _Run(walk, unbuilt, infinity, valid, infinity, zero, zero)
+    first = run, Check.blank(start.theta), valid, any_lane(valid)
+    run, check, *_ = lax.while_loop(lambda state: between_launches(state[-1]), one_round, first)
+
+    status = integer(Status.STALLED)
     for condition, its_status in [
-        (n_iter >= search.max_iter, Status.MAX_ITER),
-        (verdict.solved & (judge.tol != 0), Status.CONVERGED),
-        (verdict.separated & (judge.tol != 0), Status.SEPARATED),
-        (walk.diverged, Status.DIVERGED),
+        (run.walk.n_iter >= search.max_iter, Status.MAX_ITER),
+        (check.solved & stops, Status.CONVERGED),
+        (check.separated & stops, Status.SEPARATED),
+        (run.walk.diverged, Status.DIVERGED),
         (~valid, Status.INVALID_INPUT),
     ]:
-        status = select(condition, np.int32(its_status), status)
-    theta, value = select(valid, (theta, value), (xp.zeros(theta.shape), infinity))
-    gap = select(xp.isnan(gap), infinity, gap)
+        status = jnp.where(condition, integer(its_status), status)
     return Outcome(
-        theta,
-        value,
-        gap,
-        n_iter,
-        status,
-        records,
-        value > start.value,
-        verdict.separating,
-        verdict.evidence,
+        run.walk.point, check, run.walk.n_iter, status, run.walk.history, run.preconditioner
     )

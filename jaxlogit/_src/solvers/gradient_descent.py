@@ -6,10 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import as_float, divide
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.manual_axes import call_user
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 
@@ -47,7 +46,7 @@ class GradientDescent(Solver):
     def valid(self) -> Any:
         if callable(self.learning_rate):
             return super().valid()
-        rate = xp.rounded(self.learning_rate)
+        rate = as_float(self.learning_rate)
         return (rate >= 0) & (rate < jnp.inf)
 
     @property

@@ -1,53 +1,49 @@
 """What a search records of each iteration."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxlogit._src.execution.kernels import Found, kernel
+from jaxlogit._src.basics.arguments import PyTree
+from jaxlogit._src.basics.arrays import as_float, float_dtype
 from jaxlogit._src.execution.manual_axes import call_user
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.solvers.base import Problem
-
-PARAMS = object()
-"""As the `history` option, it records the parameters themselves."""
 
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Recorder:
-    history: Any = False
+    history: bool | Literal["params"] | Callable[[Any], PyTree] = False
     """True for the objective, or a function of the parameters."""
+    dtype: type[np.floating[Any]] = field(default_factory=float_dtype)
+    """The caller's, which such a function must see."""
 
     @property
     def calls_user_code(self) -> bool:
         return callable(self.history)
 
-    def entry(self, problem: Problem, theta: Array, value: Array) -> Any:
+    def entry(self, problem: Problem, theta: Array, value: Array) -> PyTree:
         if isinstance(self.history, bool):
-            return value if self.history else None
-        params = problem.params(theta)
-        return params if self.history is PARAMS else self.apply(params)
+            return value.astype(self.dtype) if self.history else None
+        return self.apply(jax.tree.map(lambda a: a.astype(self.dtype), problem.params(theta)))
 
-    def apply(self, params: Any) -> Any:
-        return _apply(self, params).sums
-
-
-@kernel
-def _apply(recorder: Recorder, params: Any) -> Found:
-    """As constant floats, which can be padded with NaN."""
-    entry = call_user(recorder.history, params)
-    return Found(sums=xp.stop_gradient(jax.tree.map(xp.rounded, entry)))
+    def apply(self, params: PyTree) -> PyTree:
+        """As floats, which can be padded with NaN."""
+        if not callable(self.history):
+            return params
+        with jax.enable_x64(self.dtype == np.float64):
+            return jax.tree.map(as_float, call_user(self.history, params))
 
 
-def begin(entry: Any, length: int) -> Any:
-    return write(
-        jax.tree.map(lambda a: xp.full((length, *a.shape), np.nan, float), entry), 0, entry
-    )
+def blank(entry: PyTree, length: int) -> PyTree:
+    return jax.tree.map(lambda a: jnp.full((length, *a.shape), np.nan, a.dtype), entry)
 
 
-def write(records: Any, index: Any, entry: Any) -> Any:
-    return jax.tree.map(lambda whole, part: xp.overwrite(whole, index, part), records, entry)
+def write(records: PyTree, index: ArrayLike, entry: PyTree) -> PyTree:
+    return jax.tree.map(lambda whole, part: whole.at[index].set(part), records, entry)

@@ -1,16 +1,16 @@
-"""Limited-memory BFGS (Nocedal and Wright, Numerical Optimization, algorithm 7.4)."""
+"""Limited-memory BFGS (Nocedal and Wright, Numerical Optimization, section 7.2)."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import diagonal_of, divide, inner, matmul
 from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution import queues
-from jaxlogit._src.execution.control import both, surely
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
@@ -19,12 +19,28 @@ _MEMORY = 10
 """The usual choice: more pairs cost more at each step, and seldom save one."""
 
 
-class _Pair(NamedTuple):
-    """A step taken. An empty place in the memory has a weight of 0."""
+_LARGE = 2**18
+"""With more parameters the pairs are kept in float32, since they take most of a fit's memory."""
 
-    step: Array
-    gradient_change: Array
-    weight: Array
+
+class _Memory(NamedTuple):
+    """A row for each of the last steps, from the oldest. An empty place has zeros in `inverse`."""
+
+    steps: Array
+    changes: Array
+    """Of the gradient."""
+    inverse: Array
+    """Of the upper triangle of `steps @ changes.T`."""
+
+    def with_pair(self, step: Array, change: Array, keeps: Array) -> "_Memory":
+        """A pair that does not curve up leaves an empty place. Unless it `keeps`, all are empty."""
+        step, change = (a.ravel().astype(self.steps.dtype) for a in (step, change))
+        steps = jnp.concatenate([self.steps[1:], step[None]])
+        products, older = matmul(steps, change), self.inverse[1:, 1:]
+        column = jnp.append(-matmul(older, products[:-1]), 1) * divide(1, products[-1])
+        inverse = jnp.column_stack([jnp.pad(older, ((0, 1), (0, 0))), column])
+        changes = jnp.concatenate([self.changes[1:], change[None]])
+        return _Memory(steps, changes, jnp.where(keeps, inverse, 0))
 
 
 @dataclass(frozen=True)
@@ -34,18 +50,18 @@ class LBFGS(Solver):
     It starts from the columns' means and spreads, so their units do not matter.
     """
 
-    def init(self, problem: Problem, point: Point) -> Any:
-        zeros = xp.zeros(point.theta.shape)
-        return queues.filled(_Pair(zeros, zeros, xp.real(0)), _MEMORY)
+    def init(self, problem: Problem, point: Point) -> _Memory:
+        size = point.theta.size
+        zeros = jnp.zeros((_MEMORY, size), point.theta.dtype if size <= _LARGE else np.float32)
+        return _Memory(zeros, zeros, jnp.zeros((_MEMORY, _MEMORY), zeros.dtype))
 
     def step(
-        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: _Memory, preconditioner: Preconditioner
     ) -> Step:
-        direction = _two_loops(state, -point.gradient, self._first_guess(preconditioner))
+        direction = -_inverse_times(state, point.gradient, self._first_guess(preconditioner))
         after, moved = line_search(problem, point, direction)
-        step, change = after.theta - point.theta, after.gradient - point.gradient
-        pairs = queues.push(_Pair(step, change, divide(1, xp.inner(step, change))), state)
-        return Step(after, queues.each(lambda p: p._replace(weight=p.weight * moved), pairs), moved)
+        memory = state.with_pair(after.theta - point.theta, after.gradient - point.gradient, moved)
+        return Step(after, memory, moved)
 
     def _first_guess(self, preconditioner: Preconditioner) -> Operator:
         return preconditioner.by_columns
@@ -59,22 +75,16 @@ class PreconditionedLBFGS(LBFGS):
         return preconditioner.solve
 
 
-def _two_loops(pairs: Any, vector: Array, first_guess: Operator) -> Array:
-    def peel(vector: Array, pair: _Pair) -> tuple[Array, Array]:
-        if surely(pair.weight == 0):
-            return vector, pair.weight
-        share = pair.weight * xp.inner(pair.step, vector)
-        return vector - share * pair.gradient_change, share
-
-    def restore(vector: Array, pair: _Pair, share: Array) -> tuple[Array, None]:
-        if surely(pair.weight == 0):
-            return vector, None
-        seen = pair.weight * xp.inner(pair.gradient_change, vector)
-        return vector + (share - seen) * pair.step, None
-
-    vector, shares = queues.scan(peel, vector, pairs)
-    newest = queues.newest(pairs)
-    vector, guessed = both(first_guess, vector, newest.gradient_change)
-    stiffness = newest.weight * xp.inner(newest.gradient_change, guessed)
-    vector = vector / xp.where(stiffness > 0, stiffness, 1)
-    return queues.scan(restore, vector, pairs, shares, reverse=True)[0]
+def _inverse_times(memory: _Memory, gradient: Array, first_guess: Operator) -> Array:
+    """The two-loop recursion, with each loop as one product (Byrd, Nocedal and Schnabel, 1994)."""
+    steps, changes, inverse = memory
+    shares = matmul(inverse, matmul(steps, gradient.ravel().astype(steps.dtype)))
+    rest = gradient.ravel() - matmul(shares, changes)
+    both = jax.vmap(first_guess)(jnp.stack([rest, changes[-1]]).reshape(2, *gradient.shape))
+    guess, newest = both.reshape(2, -1)
+    # The first guess is scaled to the curvature that the newest step has met.
+    stiffness = inner(changes[-1], newest) * inverse[-1, -1]
+    guess = guess / jnp.where(stiffness > 0, stiffness, 1)
+    seen = matmul(changes, guess.astype(steps.dtype))
+    back = matmul(divide(shares, diagonal_of(inverse)) - seen, inverse)
+    return (guess + matmul(back, steps)).reshape(gradient.shape)

@@ -1,17 +1,17 @@
 """A line search for the strong Wolfe conditions that steers by slopes.
 
-Near the optimum, float32 values differ only by rounding, while slopes still have their digits.
+Near the optimum, values differ only by rounding, while slopes still have their digits.
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import divide, epsilon
-from jaxlogit._src.execution.control import select, where_needed, while_loop
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.basics.arrays import as_float, divide, epsilon, inner, real
+from jaxlogit._src.execution.control import select
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem
 
@@ -30,6 +30,11 @@ class _Bracket(NamedTuple):
     goes_on: Any
 
 
+def _packed(bracket: _Bracket) -> Array:
+    """XLA compiles a kernel for each array that a loop carries."""
+    return jnp.stack([as_float(part) for part in bracket])
+
+
 class Trials(NamedTuple):
     best: Any
     length: Array
@@ -39,13 +44,13 @@ class Trials(NamedTuple):
 
 def best_trial(trial: Callable[[Trials], Trials], first: Any, wanted: Any = np.True_) -> Any:
     """From a length of 1, and for as long as `trial` goes on."""
-    start = Trials(first, xp.real(1), np.int32(0), wanted)
-    return while_loop(lambda trials: trials.goes_on, trial, start).best
+    start = Trials(first, real(1), np.int32(0), wanted)
+    return lax.while_loop(lambda trials: trials.goes_on, trial, start).best
 
 
 def falls_enough(point: Point, tried: Point, first_order: Array) -> Array:
     """Armijo's condition, with room for the rounding of the values."""
-    return tried.value <= point.value + 1e-4 * first_order + 16 * epsilon() * xp.abs(point.value)
+    return tried.value <= point.value + 1e-4 * first_order + 16 * epsilon() * jnp.abs(point.value)
 
 
 def line_search(
@@ -55,7 +60,7 @@ def line_search(
 
     Returns the new point, and whether it differs from `point`.
     """
-    first_slope = xp.inner(point.gradient, direction)
+    first_slope = inner(point.gradient, direction)
 
     def narrow(b: _Bracket, value: Array, slope: Array, lower: Array) -> _Bracket:
         too_short = lower & (slope < 0)
@@ -66,36 +71,34 @@ def line_search(
         width = long - short
         by_slope = divide(-short_slope, long_slope - short_slope)
         excess = value - point.value - b.length * first_slope
-        by_value = xp.where(lower | (short > 0), 1, divide(-first_slope * b.length, 2 * excess))
+        by_value = jnp.where(lower | (short > 0), 1, divide(-first_slope * b.length, 2 * excess))
         # Keep a tenth from either end, so the bracket shrinks; but close in on zero ever faster.
-        least = xp.where(short > 0, 0.1, xp.real(0.1) ** (1 + b.trials))
-        fraction = xp.minimum(by_slope, by_value)
-        fraction = xp.where(b.trials > 1, fraction / 4, fraction)
-        inside = short + width * xp.where(fraction > least, xp.minimum(fraction, 0.9), least)
-        inside = xp.where((short > 0) & (b.trials > 2), xp.sqrt(short * long), inside)
-        reach = xp.where(slope > first_slope, first_slope / (first_slope - slope), np.inf)
+        least = jnp.where(short > 0, 0.1, jnp.exp(-np.log(10) * (1 + b.trials)).astype(width.dtype))
+        fraction = jnp.minimum(by_slope, by_value)
+        fraction = jnp.where(b.trials > 1, fraction / 4, fraction)
+        inside = short + width * jnp.where(fraction > least, jnp.minimum(fraction, 0.9), least)
+        inside = jnp.where((short > 0) & (b.trials > 2), jnp.sqrt(short * long), inside)
+        reach = jnp.where(slope > first_slope, first_slope / (first_slope - slope), np.inf)
         # A secant's guess beyond the last trial is trusted only so far.
-        length = xp.where(xp.isinf(long), b.length * xp.clip(reach, 1.2, 10), inside)
+        length = jnp.where(jnp.isinf(long), b.length * jnp.clip(reach, 1.2, 10), inside)
         # Lengths within 2% of each other gain alike.
         goes_on = (b.trials < _MAX_TRIALS) & ~(width < 0.02 * long)
         return _Bracket(length, short, short_slope, long, long_slope, b.trials + 1, goes_on)
 
-    def trial(state: tuple[Point, _Bracket]) -> tuple[Point, _Bracket]:
-        best, b = state
+    def trial(state: tuple[Point, Array]) -> tuple[Point, Array]:
+        best, b = state[0], _Bracket(*state[1])
         tried = problem.evaluate(point.theta + b.length * direction)
-        slope = xp.inner(tried.gradient, direction)
+        slope = inner(tried.gradient, direction)
         lower = falls_enough(point, tried, b.length * first_slope)
         if problem.convex:
             lower |= slope <= 0
-        lower &= xp.isfinite(slope + tried.value)
-        accepted = lower & (xp.abs(slope) <= -flatness * first_slope)
+        lower &= jnp.isfinite(slope + tried.value)
+        accepted = lower & (jnp.abs(slope) <= -flatness * first_slope)
         done = b._replace(goes_on=np.False_)
-        b = where_needed(~accepted, lambda: narrow(b, tried.value, slope, lower), done)
-        return select(accepted | (lower & (slope < 0)), tried, best), b
+        b = select(accepted, done, narrow(b, tried.value, slope, lower))
+        return select(accepted | (lower & (slope < 0)), tried, best), _packed(b)
 
-    zero = xp.real(0)
-    start = _Bracket(
-        xp.real(1), zero, first_slope, xp.real(np.inf), zero, np.int32(0), first_slope < 0
-    )
-    best = while_loop(lambda state: state[1].goes_on, trial, (point, start))[0]
+    zero = real(0)
+    start = _Bracket(real(1), zero, first_slope, real(np.inf), zero, np.int32(0), first_slope < 0)
+    best = lax.while_loop(lambda state: state[1][-1] > 0, trial, (point, _packed(start)))[0]
     return best, (best.theta != point.theta).any()

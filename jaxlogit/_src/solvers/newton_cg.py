@@ -5,10 +5,10 @@ from typing import Any
 
 from jax import Array
 
+from jaxlogit._src.basics.arrays import inner
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients, forcing
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
@@ -32,7 +32,7 @@ class NewtonCG(Solver):
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
         steepest = -preconditioner.by_columns(point.gradient)
-        size = -xp.inner(steepest, point.gradient)
+        size = -inner(steepest, point.gradient)
         enough = forcing(size, loosest=0.1)
 
         def unfinished(progress: Progress) -> Array:
@@ -45,6 +45,6 @@ class NewtonCG(Solver):
             unfinished,
             _MAX_INNER_STEPS,
         )
-        descends = xp.inner(newton.solution, point.gradient) < 0
+        descends = inner(newton.solution, point.gradient) < 0
         after, moved = line_search(problem, point, select(descends, newton.solution, steepest))
         return Step(after, state, moved)

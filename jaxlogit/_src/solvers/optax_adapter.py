@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.basics.arrays import divide
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.manual_axes import call_user, from_user
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
@@ -90,12 +92,19 @@ class Optax(Solver):
         size = min(batch_size, n)
         key = jax.random.key(0) if self.key is None else self.key
         order = jax.random.permutation(jax.random.fold_in(key, epoch), n)
+        # Rows of no weight go last and are skipped, so that padding changes no batch.
+        counts = objective.rows.weights > 0
+        order = order[jnp.argsort(~counts[order], stable=True)]
+        order = jnp.where(counts[order], order, -1)
         batches = jnp.pad(order, (0, -n % size), constant_values=-1).reshape(-1, size)
 
         def visit(carried: tuple[Array, Any], rows: Array) -> tuple[tuple[Array, Any], None]:
-            real, rows = rows >= 0, jnp.maximum(rows, 0)
-            batch = objective.take(rows, real * n / real.sum())
-            return self._update(batch, batch.evaluate(carried[0]), carried[1]), None
+            used = rows >= 0
+            batch = objective.take(
+                jnp.maximum(rows, 0), used * divide(counts.sum(), 1.0 * used.sum())
+            )
+            after = self._update(batch, batch.evaluate(carried[0]), carried[1])
+            return select(used[0], after, carried), None
 
         return lax.scan(visit, (theta, state), batches)[0]
 

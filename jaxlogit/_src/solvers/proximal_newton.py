@@ -7,18 +7,17 @@ kinks that hold, and a Newton step moves along them.
 from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, epsilon
+from jaxlogit._src.basics.arrays import divide, epsilon, inner, real
 from jaxlogit._src.basics.linear_cg import Operator, Progress, forcing
-from jaxlogit._src.curvature.manifold import Manifold, proximal_of
-from jaxlogit._src.execution.control import select, where_needed
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.curvature.manifold import Manifold, proximal_of, remaining_gap
+from jaxlogit._src.execution.control import select
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.proximal import Landing, Proximal
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import Trials, best_trial, falls_enough
-from jaxlogit._src.stopping.prox_certificate import remaining_gap
 
 _MAX_CYCLES, _MAX_INNER_STEPS, _MAX_CUTS = 10, 100, 20
 """At these limits a step is rough, not wrong: the next goes on from it."""
@@ -43,7 +42,7 @@ class ProximalNewton(Solver):
         objective = cast(Objective, problem)
         after = _backtrack(objective, point, _minimize_model(objective, point, preconditioner))
         # Even in float64, thousands of steps so short would gain nothing.
-        moved = xp.abs(after.theta - point.theta) > 1e-11 * xp.abs(point.theta).max()
+        moved = jnp.abs(after.theta - point.theta) > 1e-11 * jnp.abs(point.theta).max()
         return Step(after, state, moved.any())
 
 
@@ -57,7 +56,7 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
     first_gap = gap_at(start)
     enough = forcing(first_gap)
     # With more coefficients in play than rows, the model is flat along some moves.
-    damping = xp.minimum(xp.sqrt(first_gap), 0.1) / 10 * stand_in.diagonal(objective.shape)
+    damping = jnp.minimum(jnp.sqrt(first_gap), 0.1) / 10 * stand_in.diagonal(objective.shape)
 
     def unfinished(progress: Progress) -> Array:
         return progress.remaining > enough
@@ -67,16 +66,18 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
         proximal, landing, gradient = _descend(hessian, longest, last)
         manifold = Manifold(proximal, landing.aimed, hessian, objective.centre, damping)
         residual = gradient + landing.subgradient
-        move = manifold.newton(stand_in, residual, unfinished, _MAX_INNER_STEPS)[0]
+        move = manifold.newton(
+            manifold.preconditioner(stand_in), residual, unfinished, _MAX_INNER_STEPS
+        )[0]
         model = _projected_search(hessian, proximal, landing, gradient, move)
         changed = ((model.theta == 0) != (last.theta == 0)).any()
         gap = gap_at(model)
         # Once the zeros have settled, one digit is enough before the model is renewed.
         unsolved = (gap > enough) & (changed | (gap > first_gap / 10))
-        rise = xp.inner(last.gradient + model.gradient, model.theta - last.theta) / 2
+        rise = inner(last.gradient + model.gradient, model.theta - last.theta) / 2
         rise += longest.value(model.theta) - longest.value(last.theta)
         # Rounding can keep the gap from ever closing.
-        gains = (gap < last_gap / 2) | (-rise > epsilon() * xp.abs(point.value))
+        gains = (gap < last_gap / 2) | (-rise > epsilon() * jnp.abs(point.value))
         goes_on = unsolved & gains & (trials.count + 1 < _MAX_CYCLES)
         return Trials((model, gap), trials.length, trials.count + 1, goes_on)
 
@@ -93,14 +94,14 @@ def _descend(
         landing = proximal.land(*model)
         move = landing.theta - model.theta
         change = hessian(move)
-        stiffness = divide(xp.inner(move, change), xp.inner(move, move / proximal.lengths(move)))
+        stiffness = divide(inner(move, change), inner(move, move / proximal.lengths(move)))
         # Up to a stiffness of 2, the model falls.
         again = (stiffness > 1.5) & (trials.count < _MAX_CUTS)
         share = select(again, trials.length / stiffness, trials.length)
         return Trials((share, landing, model.gradient + change), share, trials.count + 1, again)
 
     blank = Landing(*[model.theta] * 3)
-    share, landing, gradient = best_trial(trial, (xp.real(1), blank, model.gradient))
+    share, landing, gradient = best_trial(trial, (real(1), blank, model.gradient))
     return longest._replace(step=longest.step * share), landing, gradient
 
 
@@ -111,29 +112,27 @@ def _projected_search(
 
     def trial(trials: Trials) -> Trials:
         # Each length is tried straight too: the prox distorts a block whose units differ widely.
-        part = move / xp.real(3) ** (trials.count // 2)
+        part = move / real(3) ** (trials.count // 2)
         retracts = trials.count % 2 == 0
-        theta = where_needed(
-            retracts, lambda: proximal.retract(landing, part), landing.theta + part
-        )
+        theta = select(retracts, proximal.retract(landing, part), landing.theta + part)
         step = theta - landing.theta
         change = hessian(step)
-        rise = xp.inner(gradient + change / 2, step) + proximal.value(theta) - before
-        rise -= 4 * epsilon() * xp.abs(before)
+        rise = inner(gradient + change / 2, step) + proximal.value(theta) - before
+        rise -= 4 * epsilon() * jnp.abs(before)
         best = select(rise <= trials.best[1], (_Model(theta, gradient + change), rise), trials.best)
         # A whole Newton step gains half of this, and half of that spares the straight try.
-        good = xp.minimum(xp.inner(gradient + landing.subgradient, part), 0) / 4
+        good = jnp.minimum(inner(gradient + landing.subgradient, part), 0) / 4
         enough = best[1] < good * retracts
         return Trials(best, trials.length, trials.count + 1, ~enough & (trials.count < _MAX_CUTS))
 
-    return best_trial(trial, (_Model(landing.theta, gradient), xp.real(0)))[0]
+    return best_trial(trial, (_Model(landing.theta, gradient), real(0)))[0]
 
 
 def _backtrack(objective: Objective, point: Point, target: Array) -> Point:
     def trial(trials: Trials) -> Trials:
-        between = point.theta + (target - point.theta) / xp.real(3) ** trials.count
+        between = point.theta + (target - point.theta) / real(3) ** trials.count
         tried = objective.evaluate(select(trials.count == 0, target, between))
-        accepted = tried.finite & falls_enough(point, tried, xp.real(0))
+        accepted = tried.finite & falls_enough(point, tried, real(0))
         goes_on = ~accepted & (trials.count < _MAX_CUTS)
         return Trials(select(accepted, tried, point), trials.length, trials.count + 1, goes_on)
 

@@ -6,10 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import arbitrary, divide
+from jaxlogit._src.basics.arrays import arbitrary, as_float, divide, inner
 from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
-from jaxlogit._src.execution.kernels import Found, kernel
-from jaxlogit._src.execution.namespace import xp
+from jaxlogit._src.execution.blocks import Totals, row_totals
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Curvature
 
@@ -29,15 +28,14 @@ def may_curve_down(objective: Objective, curvature: Curvature) -> Any:
     return _any_negative(curvature.total).maxima
 
 
-@kernel
-def _any_negative(values: Array) -> Found:
-    return Found(maxima=jnp.any(values < 0))
+@row_totals
+def _any_negative(values: Array) -> Totals:
+    return Totals(maxima=jnp.any(values < 0))
 
 
 def way_down(
-    hessian: Operator, precondition: Operator, gradient: Array, tol: Array, wanted: Any,
-    open: Array | None = None,
-) -> tuple[Any, Array]:  # fmt: skip
+    hessian: Operator, precondition: Operator, gradient: Array, tol: Array, wanted: Array
+) -> tuple[Array, Array]:
     """Whether some direction curves down, and a step along it.
 
     Conjugate gradients cannot solve a system in general position without meeting one.
@@ -47,9 +45,8 @@ def way_down(
         # Far past an ordinary solve, so that a direction with a small share of `rhs` is met too.
         return progress.remaining > 1e-9 * progress.decrease
 
-    mask = 1.0 if open is None else open
-    rhs = mask * hessian(mask * xp.rounded(arbitrary(gradient.shape)))
-    found = conjugate_gradients(hessian, rhs, precondition, unfinished, wanted * _MAX_STEPS, open)
-    side = xp.where(xp.inner(gradient, found.direction) > 0, -1, 1)
-    length = xp.sqrt(divide(2 * _FALL * tol, -found.curvature))
+    rhs = hessian(as_float(arbitrary(gradient.shape)))
+    found = conjugate_gradients(hessian, rhs, precondition, unfinished, wanted * _MAX_STEPS)
+    side = jnp.where(inner(gradient, found.direction) > 0, -1, 1)
+    length = jnp.sqrt(divide(2 * _FALL * tol, -found.curvature))
     return found.curvature < -_ROUNDING * found.remaining, side * length * found.direction

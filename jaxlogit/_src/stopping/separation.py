@@ -1,128 +1,57 @@
 """The test for separation: a direction that fits some rows better for ever and none worse.
 
-Large margins alone prove nothing. The candidate is the fit itself, projected so that it leaves
-the rows that are not yet saturated unchanged, and it counts only if it then harms no row. So a
-verdict of separation is always backed by a direction that shows it.
+Large margins alone prove nothing. The candidates are the fit itself and its Newton step. Each is
+projected so that it leaves the rows that are not yet saturated unchanged, and it counts only if it
+then harms no row. So a report of separation is always backed by a direction that shows it.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import along_rows, by_row, epsilon
-from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
+from jaxlogit._src.basics.arrays import FALSE, TRUE, along_rows, by_row, inner, integer
+from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients, least_residual
 from jaxlogit._src.basics.model import Model
-from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution.control import only_if, select, surely, where_needed, while_loop
-from jaxlogit._src.execution.kernels import Found, cheap_kernel, cheap_row_map
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
+from jaxlogit._src.execution.control import only_if, select
+from jaxlogit._src.execution.primitive import Lanes, call
+from jaxlogit._src.problem.objective import Objective, widened
 from jaxlogit._src.problem.rows import Rows, curvature_of_rows
 
 SATURATED_MARGIN = 4.6  # odds of 100 to 1
 _ROUNDS = 6
-_MAX_PROJECTION_STEPS = 100
-"""These two cap the passes spent on data that is not separated."""
-_LEAST_LIFT = 0.5
+"""Each holds the rows that the last has harmed. This caps the passes on other data."""
+_LEAST_LIFT = 1.0
 """A projection that leaves no row this many logits of gain has left nothing but rounding."""
-_SAMPLE_LIFT = 0.005
-"""A sample is projected this far, because other rows may move much more than its own."""
+_LEAST_GAIN = 1e-3
+"""In logits. A row that was held has far less, and a saturated row that is free has far more."""
 
 
 class _Search(NamedTuple):
     direction: Array
-    held: Array
-    """For each row and class, whether the direction must leave its logit level with the label's."""
-    rounds: Any
-    found: Any
-    searching: Any
-    doubtful: Any = np.False_
-    """A projection has lifted some rows and harmed others, which may be its own doing."""
-    plain: Any = np.False_
-    """The search has begun again, with no preconditioner."""
+    follows_step: Array
+    rounds: Array
+    found: Array
+    searching: Array
 
 
-class _Effect(NamedTuple):
-    """The most that a direction does to any row."""
-
-    lift: Array
-    slip: Array
-    """Of a held row."""
-    harms: Array
-
-
-def _precision() -> float:
-    """The share of a direction's effect that may be rounding."""
-    return max(100 * epsilon(), 1e-9)
-
-
-@dataclass(frozen=True)
-class _Projector:
-    objective: Objective
-    margins: Array
-    free: Array
-    precondition: Operator
-
-    def effect(self, direction: Array, held: Array, slack: Array | None = None) -> Found:
-        """With the rows that are then held: those before, and any harmed by more than `slack`."""
-        objective = self.objective
-        moves = objective.design.times(direction)
-        return _effect(objective.model, objective.rows, moves, held, slack, objective.present)
-
-    def is_unpenalized(self, direction: Array) -> Any:
-        """Whether it lies where the quadratic penalties are flat."""
-        flat = np.True_
-        for term in self.objective.quadratic_terms:
-            size = xp.inner(direction, term.diagonal(direction) * direction)
-            flat &= (
-                xp.inner(direction, term.hessian_times(direction, direction)) <= epsilon() * size
-            )
-        return flat
-
-    def project(
-        self, direction: Array, held: Array, least_lift: float, steps: Any, plain: Any = np.False_
-    ) -> Array:
-        """`direction`, less the part that moves the `held` rows.
-
-        The preconditioner lets it drift where all rows are saturated. A `plain` one does not.
-        """
-        objective, logits = self.objective, _holding_logits(held, self.margins)
-        kind = "curvature" if objective.model.logistic else "held_curvature"
-        curvature = curvature_of_rows(objective.model, logits, objective.rows, kind)
-
-        def operator(v: Array) -> Array:
-            bends = (term.hessian_times(v, v) for term in objective.quadratic_terms)
-            return self.free * sum(bends, objective.data_hessian_times(curvature, v))
-
-        def unfinished(progress: Progress) -> Array:
-            rest = direction - progress.solution
-            left = self.effect(rest, held).maxima
-            moves = (left.slip > _precision() * left.lift / 10) | ~self.is_unpenalized(rest)
-            return (left.lift > least_lift) & moves
-
-        def precondition(r: Array) -> Array:
-            return self.free * select(plain, self.objective.centre(r), self.precondition(r))
-
-        moves = operator(direction)
-        return (
-            direction
-            - conjugate_gradients(operator, moves, precondition, unfinished, steps).solution
-        )
-
-
-def separating_rows(
-    objective: Objective, point: Point, preconditioner: Preconditioner, wanted: Any
-) -> Array:
+def separating_rows(objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
     """The rows of `theta` that a separating direction uses: none, if none is found."""
-    nothing = xp.zeros(len(point.theta), bool)
-    has_intercept = objective.design.intercept and not objective.model.has_classes
-    if not objective.can_separate or (objective.penalty.on_every_feature and not has_intercept):
+    nothing = jnp.zeros(len(theta), bool)
+    # A classifier's intercept alone separates only if a class is empty, which its tally shows.
+    first = int(objective.design.intercept and objective.model.has_classes)
+    may_be_free = not objective.penalty.on_every_feature or objective.design.intercept > first
+    if not (objective.can_separate and may_be_free):
         return nothing
-    wanted &= _may_separate(objective, _unpenalized(objective))
-    return only_if(wanted, lambda at: _search(objective, at, preconditioner), point, nothing)
+    wanted &= _unpenalized(objective)[first:].any()
+
+    def search() -> Array:
+        return call(_search, objective, theta, step, wanted, like=nothing, x64=objective.wide)
+
+    return only_if(wanted, search, nothing)
 
 
 def _unpenalized(objective: Objective) -> Array:
@@ -131,88 +60,95 @@ def _unpenalized(objective: Objective) -> Array:
     return objective.penalty.unpenalized & ~objective.held_by(others)
 
 
-def _may_separate(objective: Objective, free: Array) -> Array:
-    """A classifier's intercept alone separates only if a class is empty, which its tally shows."""
-    return free[int(objective.design.intercept and objective.model.has_classes) :].any()
-
-
-def _search(objective: Objective, point: Point, preconditioner: Preconditioner) -> Array:
-    lower, upper = objective.penalty.box(point.theta)
+def _search(_: Lanes, objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
+    objective, theta, step = widened((objective, theta, step))
+    design, model, rows = objective.design, objective.model, objective.rows
+    lower, upper = objective.penalty.box(theta)
     # A bound on the side that a coefficient has gone to keeps it finite.
-    unbounded = xp.isinf(xp.where(point.theta > 0, upper, lower))
-    free = along_rows(_unpenalized(objective), point.theta) & unbounded
-    precondition = preconditioner.within(None if objective.smooth else free).solve
-    fitted = free * objective.centre(point.theta)
+    free = along_rows(_unpenalized(objective), theta) & jnp.isinf(
+        jnp.where(theta > 0, upper, lower)
+    )
+    # The share of a direction's effect that may be the rounding of X.
+    precision = max(100 * objective.resolution, 1e-9)
+    logits = objective.logits_at(theta)
+    # Every row counts alike in this, or the projection would drift where all are saturated.
+    squares = along_rows(objective.typical_squares(), theta) + _quadratic_diagonal(objective)
+    scaling = free / jnp.where(squares > 0, squares, 1 / objective.n_rows)
 
-    def on(rows: Objective, logits: Array) -> tuple[_Projector, Array]:
-        margins = _margins(rows.model, rows.rows.y, logits)
-        return _Projector(rows, margins, free, precondition), _unsaturated(margins)
+    def project(direction: Array, held: Array, steps: Array) -> Array:
+        """`direction`, less the part that moves the `held` rows."""
+        kind = "curvature" if model.logistic else "held_curvature"
+        curvature = curvature_of_rows(model, held, rows, kind)
 
-    whole, held = on(objective, objective.logits(point))
+        def operator(v: Array) -> Array:
+            return free * (objective.data_hessian_times(curvature, v) + _bend(objective, v))
+
+        def unfinished(progress: Progress) -> Array:
+            # No cell of the working matrix is much above 2.
+            lifts = 4 * jnp.abs(direction - progress.solution).sum() > _LEAST_LIFT
+            enough = max((precision / 1e4) ** 2, least_residual())
+            return lifts & (progress.remaining > enough * progress.decrease)
+
+        def precondition(r: Array) -> Array:
+            return free * objective.centre(scaling * objective.centre(r))
+
+        moves = operator(direction)
+        return (
+            direction
+            - conjugate_gradients(operator, moves, precondition, unfinished, steps).solution
+        )
 
     def attempt(search: _Search) -> _Search:
-        first, direction, slack = search.rounds == 0, search.direction, None
-        held = objective.unpack(search.held)
-        if not surely(first):
-            steps = ~first * _MAX_PROJECTION_STEPS
-            direction = whole.project(direction, held, _LEAST_LIFT, steps, search.plain)
-            # Without this, rounding left in other columns could hide the harm that a real one does.
-            size = by_row(xp.abs(direction))
-            noise = ~first & (size < 10 * _precision() * size.max())
-            direction = xp.where(along_rows(noise, direction), 0, direction)
-            slack = objective.design.times(xp.where(first | noise, 0, _precision() * size), jnp.abs)
-        held, _, effect = whole.effect(direction, held, slack)
-        lifts = effect.lift > xp.where(first, 0, 1)
-        allowed = (direction == 0) | xp.isinf(xp.where(direction > 0, upper, lower))
-        found = lifts & ~effect.harms & allowed.all() & whole.is_unpenalized(direction)
+        # The first round tries the fit itself, and the second holds only the unsaturated rows.
+        least = jnp.where(search.rounds > 1, _LEAST_GAIN, -np.inf)
+        held = _holding_logits(model, rows.y, logits, design.times(search.direction), least)
+        # Rounding makes conjugate gradients take a few times the steps that would do in theory.
+        steps = (search.rounds > 0) * search.searching * min(10 * objective.size, 500)
+        direction = project(search.direction, held, steps)
+        # Without this, rounding left in other columns could hide the harm that a real one does.
+        size = by_row(jnp.abs(direction))
+        size = jnp.where((size < 10 * precision * size.max()) & (search.rounds > 0), 0, size)
+        direction = jnp.where(along_rows(size > 0, direction), direction, 0)
+        slack = design.times((search.rounds > 0) * precision * size, jnp.abs)
+        lift, harms = _effect(model, rows, design.times(direction), slack, objective.present).maxima
+        allowed = (direction == 0) | jnp.isinf(jnp.where(direction > 0, upper, lower))
+        bend = inner(direction, _bend(objective, direction))
+        flat = bend <= objective.resolution * inner(direction**2, _quadratic_diagonal(objective))
+        lifts = lift > _LEAST_LIFT
+        found = lifts & ~harms & allowed.all() & flat
         more = ~found & lifts & (search.rounds < _ROUNDS)
-        held = select(first, search.held, objective.pack(held))
-        doubtful = search.doubtful | (more & ~first)
-        after = _Search(direction, held, search.rounds + 1, found, more, doubtful, search.plain)
-        afresh = start._replace(rounds=np.int32(1), searching=np.True_, plain=np.True_)
-        return select(doubtful & ~(found | more | search.plain), afresh, after)
+        after = _Search(direction, search.follows_step, search.rounds + 1, found, more)
+        # Along a separating direction, a Newton step gains about one logit.
+        afresh = _Search(10 * _LEAST_LIFT * free * step, TRUE, integer(1), found, TRUE)
+        return select(found | more | search.follows_step, after, afresh)
 
-    searching = _may_separate(objective, free)
-    if objective.sample is not None:
-        # A direction that leaves all held rows alone leaves the sample's alone, and survives this.
-        sample, its_held = on(objective.sample, objective.sample.logits_at(point.theta))
-        left = sample.project(fitted, its_held, _SAMPLE_LIFT, _MAX_PROJECTION_STEPS)
-        searching &= ~sample.effect(fitted, its_held).maxima.harms | (
-            whole.effect(left, held).maxima.lift > _LEAST_LIFT
-        )
-    saturated = where_needed(
-        searching, lambda: _saturates(objective.rows.weights, whole.margins).maxima, np.False_
-    )
-    start = _Search(fitted, objective.pack(held), np.int32(0), np.False_, saturated)
-    search = while_loop(lambda search: search.searching, attempt, start)
+    start = _Search(free * objective.centre(theta), FALSE, integer(0), FALSE, wanted)
+    search = lax.while_loop(lambda search: search.searching, attempt, start)
     return search.found & by_row(search.direction != 0)
 
 
-_margins = cheap_row_map(lambda model, y, z: model.certainty(z, model.targets(y)))
-_unsaturated = cheap_row_map(lambda margins: margins < SATURATED_MARGIN)
+def _bend(objective: Objective, v: Array) -> Any:
+    return sum(term.hessian_times(v, v) for term in objective.quadratic_terms)
 
 
-@cheap_kernel
-def _saturates(weights: Array, margins: Array) -> Found:
-    return Found(maxima=(along_rows(weights > 0, margins) & (margins > SATURATED_MARGIN)).any())
+def _quadratic_diagonal(objective: Objective) -> Any:
+    return sum(term.diagonal(jnp.zeros(objective.shape)) for term in objective.quadratic_terms)
 
 
-@cheap_row_map
-def _holding_logits(held: Array, margins: Array) -> Array:
+@row_map
+def _holding_logits(model: Model, y: Array, z: Array, dz: Array, least_gain: Array) -> Array:
     """A held row needs curvature to be held by, however saturated it is. Others get none."""
-    return xp.where(held, -xp.clip(margins, -SATURATED_MARGIN, SATURATED_MARGIN), -1e4)
+    margins = model.certainty(z, model.targets(y))
+    held = (margins < SATURATED_MARGIN) | (model.margins(dz, model.targets(y)) < least_gain)
+    return jnp.where(held, -jnp.clip(margins, -SATURATED_MARGIN, SATURATED_MARGIN), -1e4)
 
 
-@cheap_kernel
-def _effect(
-    model: Model, rows: Rows, dz: Array, held: Array, slack: Array | None, present: Any
-) -> Found:
+@row_totals
+def _effect(model: Model, rows: Rows, dz: Array, slack: Array, present: ArrayLike) -> Totals:
+    """The most that a move of the logits lifts a row, and whether it harms any."""
     # A class without rows is no separation of those that have some.
     counts = along_rows(rows.weights > 0, dz) & present
-    gains = xp.where(counts, model.margins(dz, model.targets(rows.y)), 0)
-    blur = 0 if slack is None else along_rows(slack, gains)
-    harmed = gains < -blur
-    slip = xp.where(held, xp.abs(gains), 0).max()
+    gains = jnp.where(counts, model.margins(dz, model.targets(rows.y)), 0)
+    slack = along_rows(slack, gains)
     # A long move along aliased columns seems to lift rows by its rounding, which also hides harm.
-    lift = (gains - 10 * blur).max()
-    return Found(held | harmed, None, _Effect(lift, slip, harmed.any()))
+    return Totals(maxima=((gains - 10 * slack).max(), (gains < -slack).any()))

@@ -2,24 +2,26 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
-from jaxlogit._src.api.fitting import as_it_stands, prepare, report
+from jaxlogit._src.api.fitting import for_launch, prepare, report
 from jaxlogit._src.basics.arguments import Bounds, Numbers, PyTree
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params, Result
-from jaxlogit._src.execution.control import range_over_lanes
-from jaxlogit._src.execution.running import as_results, is_plain, on_host
+from jaxlogit._src.execution.launches import launch
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import is_plain, on_device
 from jaxlogit._src.host import conversion, diagnosis, frames, naming, rounding
-from jaxlogit._src.host.progress import new_bar
+from jaxlogit._src.host.progress import new_bar, show_loss
 from jaxlogit._src.host.sparse_input import is_sparse
-from jaxlogit._src.optimum.solving import solve
-from jaxlogit._src.problem.inputs import Inputs, floats
-from jaxlogit._src.streaming.objective import StreamObjective
+from jaxlogit._src.optimum.solving import Causes, Controls, solve
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.streaming.blocks import reading
+from jaxlogit._src.streaming.objective import Stream
 from jaxlogit._src.streaming.source import Source
 from jaxlogit._src.streaming.survey import survey
 
@@ -66,7 +68,7 @@ def fit_stream(
             "Call it in a Python loop, or use `fit`."
         )
     model = conversion.check_model(model)
-    with new_bar(None, "row") if progress else nullcontext() as bar, on_host():
+    with new_bar(None, "row") if progress else nullcontext() as bar, np.errstate(all="ignore"):
         source = Source(chunks, model, bar)
         first_pass = source.with_originals()
         first = next(first_pass, None)
@@ -110,12 +112,17 @@ def fit_stream(
         if settings.intercept:
             diagnosis.check_two_classes(model, summary)
 
-        def tick(_: Any, loss: Any) -> None:
-            if bar is not None:
-                bar.set_postfix(loss=float(range_over_lanes(loss, loss)[1]))
-
-        settings = as_it_stands(settings, inputs)
-        objective = StreamObjective.of(settings, floats(inputs._replace(X=None)), source, found)
-        result, causes = as_results(solve(settings, objective, controls, tick))
+        settings, inputs, controls = for_launch(settings, inputs, controls, pads=False)
+        stream = Stream.of(settings, inputs, found, source.n_rows)
+        tick = None if bar is None else partial(show_loss, bar)
+        with reading(lambda: stream.blocks.of(source, float(found.tally.weight))):
+            arguments = settings, inputs._replace(X=None), controls, stream, Static(tick)
+            result, causes = on_device(launch(_solve, arguments, None), None)
     report(settings, summary, controls, result, causes, source.names, found.sample)
     return naming.attach(result, source.labels)
+
+
+def _solve(
+    settings: Settings, given: Inputs, controls: Controls, stream: Stream, tick: Static
+) -> tuple[Result, Causes]:
+    return solve(settings, stream.objective(settings, floats(given)), controls, tick.value)

@@ -1,88 +1,119 @@
 """The objective of a stream. Reading is what costs, so each evaluation sums the curvature too."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxlogit._src.basics.arrays import as_float, divide, float_dtype
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design
-from jaxlogit._src.design.sparse import Sparse
+from jaxlogit._src.design.matrix import Matrix
+from jaxlogit._src.design.sparse import SEGMENT, Sparse, SparseMatrix
 from jaxlogit._src.design.staging import coordinates
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.kernels import Deferred
+from jaxlogit._src.execution.blocks import Deferred, row_map
+from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.host.sparse_input import is_sparse
-from jaxlogit._src.optimum.warm_start import with_prior
-from jaxlogit._src.problem.deferred import DeferredMatrix, DeferredObjective
+from jaxlogit._src.optimum.approach import with_prior
+from jaxlogit._src.problem.deferred import DeferredMatrix
 from jaxlogit._src.problem.inputs import Inputs, Settings
-from jaxlogit._src.problem.rows import Rows
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.rows import Rows, Tally
 from jaxlogit._src.streaming.blocks import Blocks
-from jaxlogit._src.streaming.source import Source
+from jaxlogit._src.streaming.source import Chunk
 from jaxlogit._src.streaming.survey import Survey
 
 _PRIOR_LOGIT_SPREAD = 2.0
 """Of the effect of a column's typical non-zero value."""
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class StreamObjective(DeferredObjective):
+class Stream(NamedTuple):
+    """What a program is given of a stream: arrays whose shapes do not depend on its length."""
+
+    blocks: Blocks
+    n_rows: Any
+    tally: Tally
+    ranges: Any
+    variance: Any
+    sample: Chunk
+    """As one block."""
+
     @classmethod
-    def of(
-        cls, settings: Settings, given: Inputs, source: Source, survey: Survey
-    ) -> "StreamObjective":
+    def of(cls, settings: Settings, given: Inputs, survey: Survey, n_rows: int) -> "Stream":
+        sample, k = survey.sample, math.prod(settings.model.logit_shape)
+        (count, d), sparse = sample.X.shape, is_sparse(sample.X)
+        whole = _sums_hessian(settings, given, d, sparse)
+        length = plan.stream_block_rows(
+            n_rows, (d + 1) * k if whole else sample.X.size // count + 1 + k
+        )
+        offset = None if sample.offset is None else sample.offset.shape[1:]
+        blocks = Blocks(length, d, None, sample.y.shape[1:], offset, float_dtype())
+        its_own = replace(blocks, length=plan.round_up(count, 1, 1024))
+        if sparse:
+            needed = int((-(-np.diff(sample.X.indptr) // SEGMENT)).sum())
+            room = max(needed * length // count, -(-survey.longest // SEGMENT))
+            blocks = replace(blocks, segments=plan.segment_capacity(room, 2))
+            its_own = replace(its_own, segments=plan.segment_capacity(needed, 1))
+        shares = sample.weights / sample.weights.sum(dtype=float)
+        block = its_own.joined([sample._replace(weights=shares)])
+        found = cls(blocks, np.float64(n_rows), survey.tally, survey.ranges, survey.variance, block)
+        return jax.tree.map(lambda a: a.astype(float_dtype()) if a.dtype.kind == "f" else a, found)
+
+    def objective(self, settings: Settings, given: Inputs) -> Objective:
         """`given` has the penalties."""
-        (count, d), model, sparse = (
-            survey.sample.X.shape,
-            settings.model,
-            is_sparse(survey.sample.X),
+        blocks, model, sparse = self.blocks, settings.model, self.blocks.segments is not None
+        # A sparse column with a zero in it has no shift, since its range holds 0.
+        shift, scale = coordinates(self.ranges[0], self.ranges[1], settings.intercept)
+        layout = shift, scale, Static((settings.platform, settings.intercept))
+
+        def over(matrix: Any, rows: Rows, n: int, **more: Any) -> Objective:
+            design = Design(matrix, shift, scale, settings.intercept, n)
+            net, terms = given._replace(X=design).penalties(settings, self.variance)
+            more |= {"terms": terms, "n_rows": self.n_rows, "wide": settings.wide}
+            return model.restate(Objective(design, rows, self.tally, net, model, **more))
+
+        block, width = Deferred(blocks), blocks.columns + settings.intercept
+        entries = blocks.length * width if blocks.segments is None else blocks.segments * SEGMENT
+        matrix = DeferredMatrix(
+            blocks, _matrix, (block[0], *layout), shape=(blocks.length, width), entries=entries,
+            platform=settings.platform,
+        )  # fmt: skip
+        rows = Rows(
+            _floats(block[2]),
+            _floats(block[1]),
+            None if blocks.offset is None else _floats(block[3]),
         )
-        shift, scale = coordinates(
-            survey.ranges[0], survey.ranges[1], settings.intercept and not sparse
-        )
-        width, k = d + settings.intercept, int(np.prod(model.logit_shape))
-        sums_hessian = not sparse and plan.stream_sums_hessian(width**2 * k ** (1 + model.coupled))
-        sums_hessian = sums_hessian and given.penalty is None and "rows" in model.supports
-        cells = width * k if sums_hessian else survey.sample.X.size // count + 1 + k
-
-        def matrix(X: Any) -> Any:
-            if sparse:
-                return Sparse(X, settings.platform, scale, settings.intercept)
-            return Dense(
-                X, settings.platform, shift if shift.any() else None, scale, settings.intercept
-            )
-
-        def over(chunks: Any, weight: Any, n_rows: int) -> Any:
-            blocks = Blocks(chunks, weight, plan.stream_block_rows(source.n_rows, cells))
-            whole = Deferred(blocks)
-            streamed = DeferredMatrix(blocks, matrix, whole[0])
-            streamed.shape = blocks.length, width
-            rows = Rows(whole[2], whole[1], None if survey.sample.offset is None else whole[3])
-            design = Design(streamed, shift, scale, settings.intercept, n_rows)
-            net, terms = given._replace(X=design).penalties(settings, survey.variance)
-            sums: Any = "hessian" if sums_hessian else "moments"
-            return model.restate(
-                cls(design, rows, survey.tally, net, model, sums=sums, terms=terms)
-            )
-
-        sample = over([survey.sample], survey.sample.weights.sum(dtype=float), count)
-        if sums_hessian:
+        has_hessian = _sums_hessian(settings, given, blocks.columns, sparse)
+        whole = over(matrix, rows, blocks.length, sums="hessian" if has_hessian else "moments")
+        if whole.terms:
+            return whole
+        X, y, weights, offset = self.sample
+        sample = over(_matrix(X, *layout), Rows(weights, y, offset), len(y))
+        if has_hessian:
             # A rare column can separate the sample. A weak prior keeps a start from it where the
             # whole stream still has curvature.
-            sizes = np.abs((survey.sample.X - shift.astype(np.float32)) * scale.astype(np.float32))
-            typical = np.where(sizes.any(axis=0), (sizes**2).sum(axis=0) / sizes.sum(axis=0), 1)
-            sample = with_prior(sample, (typical / _PRIOR_LOGIT_SPREAD) ** 2 / count)
-        whole = over(source, survey.tally.weight, source.n_rows)
-        return whole if whole.terms else replace(whole, sample=sample)
+            _, sizes, squares = sample.design.moments(weights, jnp.abs)
+            typical = jnp.where(sizes > 0, divide(squares, sizes), 1)[int(settings.intercept) :]
+            sample = with_prior(sample, (typical / _PRIOR_LOGIT_SPREAD) ** 2 / len(y))
+        return replace(whole, sample=sample)
 
-    def default_method(self, lanes_share_X: bool) -> plan.Method:
-        factors = self.sums == "hessian" or (self.terms and self.can_factor_hessian(False))
-        return plan.Method("factored") if factors else plan.Method("matrix_free", 4)
 
-    def can_factor_hessian(self, has_lanes: bool) -> bool:
-        return self.sums == "hessian" or self.size <= plan.FEW_PRODUCTS
+def _sums_hessian(settings: Settings, given: Inputs, d: int, sparse: bool) -> bool:
+    model, k = settings.model, math.prod(settings.model.logit_shape)
+    fits = plan.stream_sums_hessian((d + settings.intercept) ** 2 * k ** (1 + model.coupled))
+    return fits and not sparse and given.penalty is None and "rows" in model.supports
 
-    def in_float64(self) -> "StreamObjective":
-        """Its blocks are made in whichever dtype is in force."""
-        return self
+
+def _matrix(X: Any, shift: Array, scale: Array, layout: Static) -> Matrix:
+    platform, intercept = layout.value
+    if isinstance(X, SparseMatrix):
+        return Sparse(X.shifted(shift.astype(X.values.dtype)), platform, scale, intercept)
+    return Dense(X, platform, shift, scale, intercept)
+
+
+_floats = row_map(as_float)

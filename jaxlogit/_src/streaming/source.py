@@ -3,15 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jaxlogit._src.basics.arrays import is_half
+from jaxlogit._src.basics.arrays import float_dtype, is_half
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Names
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.running import on_host
-from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host import conversion, diagnosis, frames, naming
 from jaxlogit._src.host.sparse_input import canonical, is_sparse, sparse_matrix
 from jaxlogit._src.problem.inputs import Inputs
@@ -55,7 +51,7 @@ class Source:
         self._chunks, self._model, self._bar = chunks, model, bar
         self._passes = self._digest = 0
         self._layout: dict[str, Any] | None = None
-        self.n_rows, self._x64 = 0, float_dtype() == np.float64
+        self.n_rows = 0
         self.labels = Names()
 
     @property
@@ -63,10 +59,7 @@ class Source:
         return [str(label) for label in self.labels.features or ()] or None
 
     def __iter__(self) -> Iterator[Chunk]:
-        chunks = self.with_originals()
-        # A fit that is finished in float64 must still read what its first pass read.
-        read = jax.enable_x64(self._x64)(lambda: next(chunks, None))
-        return (chunk for chunk, _ in iter(read, None))
+        return (chunk for chunk, _ in self.with_originals())
 
     def with_originals(self) -> Iterator[tuple[Chunk, Chunk]]:
         """Each chunk, and the same before it was rounded to JAX's dtype."""
@@ -120,8 +113,8 @@ class Source:
         X = conversion.exact_matrix(X, may_miss=lenient)
         n, classes = X.shape[0], self._model.logit_shape
         y = conversion.exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=lenient)
-        with on_host():
-            y = self._model.exact_labels(xp.asarray(y, np.float32 if is_half(y) else None))
+        labels_read: Any = np.asarray(y, np.float32 if is_half(y) else None)
+        y = self._model.exact_labels(labels_read)
         weights = conversion.per_row(np.ones(n) if weights is None else weights, "weights", n, ())
         offset = None if offset is None else conversion.exact_per_row(offset, "offset", n, classes)
         rest = (a if a is None else np.asarray(a) for a in (y, weights, offset))

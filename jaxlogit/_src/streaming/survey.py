@@ -25,16 +25,19 @@ class Survey(NamedTuple):
     """Of the columns, if it was asked for."""
     sample: Chunk
     """Drawn evenly from all rows, as they were given."""
+    longest: int
+    """The most entries that a sparse row has."""
 
 
 def survey(chunks: Iterable[tuple[Chunk, Chunk]], model: Model, with_variance: bool) -> Survey:
     reservoir = _Reservoir()
     tally: Any = None
+    longest = 0
     for chunk, original in chunks:
         X, weights = chunk.X, chunk.weights.astype(float)
         reservoir.add(original)
-        shares, its_tally, _ = tally_rows(model, weights, chunk.y.astype(float), chunk.offset)
-        its_tally = its_tally._replace(valid=np.bool_(its_tally.valid))
+        longest = max(longest, np.diff(X.indptr).max() if is_sparse(X) else 0)
+        shares, its_tally = tally_rows(model, weights, chunk.y.astype(float), chunk.offset)
         its_low, its_high = (_dense_row(a) for a in (X.min(axis=0), X.max(axis=0)))
         its_columns = _mean_and_variance(X, shares) if with_variance else np.zeros(2)
         if tally is None:
@@ -52,14 +55,16 @@ def survey(chunks: Iterable[tuple[Chunk, Chunk]], model: Model, with_variance: b
             else (1 - share) * tally.mean_offset + share * its_tally.mean_offset,
         )
     variance = np.where(low < high, columns[1], 0) if with_variance else None
-    return Survey(tally, np.stack([low, high]).astype(float), variance, reservoir.rows())
+    return Survey(
+        tally, np.stack([low, high]).astype(float), variance, reservoir.rows(), int(longest)
+    )
 
 
 def _dense_row(row: Any) -> np.ndarray:
     return row.toarray().ravel() if is_sparse(row) else row
 
 
-def _mean_and_variance(X: Any, shares: np.ndarray) -> np.ndarray:
+def _mean_and_variance(X: Any, shares: Any) -> np.ndarray:
     """Spreads about each chunk's own mean, so that a large mean cancels no digits."""
     mean = X.T @ shares
     if is_sparse(X):

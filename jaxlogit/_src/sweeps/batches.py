@@ -6,21 +6,18 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxlogit._src.api.fitting import fit_once
-from jaxlogit._src.basics.arrays import arbitrary, divide
+from jaxlogit._src.basics.arrays import arbitrary, divide, float_dtype, pick
 from jaxlogit._src.basics.model import n_cuts
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import one_by_one, scan, select, vmap
-from jaxlogit._src.execution.kernels import Found, kernel
-from jaxlogit._src.execution.namespace import xp
-from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.running import with_auto_axes
-from jaxlogit._src.execution.with_jax import float_dtype
 from jaxlogit._src.host.progress import ProgressBar
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
@@ -31,7 +28,7 @@ T = TypeVar("T")
 def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> int:
     """By a count of the arrays that a lane holds."""
     (n, d), k = inputs.X.shape, math.prod(settings.model.logit_shape)
-    numbers = 16 * n * k + 100 * d * k
+    numbers = 24 * n * k + 100 * d * k
     if settings.firth or (
         controls.solver is not None and "few parameters" in controls.solver.needs
     ):
@@ -69,11 +66,11 @@ def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, mos
     def on_one_device(lanes: Array) -> T:
         if len(lanes) == 1:
             return jax.tree.map(lambda leaf: leaf[None], lane(lanes[0]))
-        return vmap(lane, lanes)
+        return jax.vmap(lane)(lanes)
 
     def chunk(first: Array) -> T:
         # The last chunk is filled with repeats, so that one program serves them all.
-        lanes = xp.minimum(first + xp.arange(size), count - 1)
+        lanes = jnp.minimum(first + jnp.arange(size), count - 1)
         if bar:
             bar.show(first)
         if mesh is None:
@@ -83,16 +80,16 @@ def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, mos
             on_one_device, mesh=mesh, in_specs=own, out_specs=own, check_vma=False
         )(lanes)
 
-    stacked = one_by_one(chunk, size * xp.arange(chunks))
+    stacked = lax.map(chunk, size * jnp.arange(chunks))
     if bar:
-        bar.close(xp.asarray(count))
+        bar.close(jnp.asarray(count))
     return jax.tree.map(lambda a: a.reshape(chunks * size, *a.shape[2:])[:count], stacked)
 
 
 def at_penalty(inputs: Inputs, index: Array) -> Inputs:
     """One problem, from inputs whose penalties have a leading grid axis."""
     grids = {"l2": inputs.l2, "l1": inputs.l1, "penalty": inputs.penalty}
-    return inputs._replace(**jax.tree.map(lambda grid: xp.pick(grid, index), grids))
+    return inputs._replace(**jax.tree.map(lambda grid: pick(grid, index), grids))
 
 
 def has_kinks(inputs: Inputs) -> bool:
@@ -105,20 +102,19 @@ def strength(settings: Settings, inputs: Inputs) -> Array:
     sizes = [p.reshape(len(p), -1).mean(axis=1) for p in (inputs.l2, inputs.l1) if p is not None]
     if jax.tree.leaves(inputs.penalty):
         shape = (inputs.X.shape[1], *settings.model.logit_shape)
-        sizes.append(_sizes(inputs.penalty, Static(shape)).sums)
-    return xp.stop_gradient(sum(sizes[1:], sizes[0]))
+        sizes.append(_sizes(inputs.penalty, shape))
+    return lax.stop_gradient(sum(sizes[1:], sizes[0]))
 
 
-@kernel
-def _sizes(penalties: Any, shape: Static) -> Found:
-    coef = xp.asarray(arbitrary(shape.value))
+def _sizes(penalties: Any, shape: tuple[int, ...]) -> Array:
+    coef = jnp.asarray(arbitrary(shape))
     values = jax.vmap(lambda penalty: penalty.value(coef))(penalties)
-    return Found(sums=xp.where(xp.isfinite(values), values, 0) / coef.size)
+    return jnp.where(jnp.isfinite(values), values, 0) / coef.size
 
 
 def null_params(settings: Settings, inputs: Inputs) -> Params:
     """The best parameters that use no feature, if there is no offset."""
-    objective = xp.stop_gradient(inputs).objective(
+    objective = lax.stop_gradient(inputs).objective(
         replace(settings, standardize=False, firth=False)
     )
     return objective.params(objective.base_rate())
@@ -127,11 +123,11 @@ def null_params(settings: Settings, inputs: Inputs) -> Params:
 def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     """The grid from strong to weak, each fit starting where the last two point to."""
     strengths = strength(settings, inputs)
-    order = xp.argsort(-strengths, stable=True)
-    levels = xp.log(strengths[order])
-    strides = xp.concatenate([xp.zeros(2), levels[:-1] - levels[1:]])
+    order = jnp.argsort(-strengths, stable=True)
+    levels = jnp.log(strengths[order])
+    strides = jnp.concatenate([jnp.zeros(2), levels[:-1] - levels[1:]])
     # As a share of the last move, which is not trusted for more than its own length.
-    onward = xp.clip(xp.nan_to_num(divide(strides[1:], strides[:-1])), 0, 1)
+    onward = jnp.clip(jnp.nan_to_num(divide(strides[1:], strides[:-1])), 0, 1)
     bar = ProgressBar(len(order), "fit") if settings.progress else None
 
     def visit(latest: tuple[Params, Params], position: Array) -> tuple[Any, Result]:
@@ -142,13 +138,13 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
             settings, at_penalty(inputs, order[position]), controls._replace(init=start)
         )
         usable = result.status <= Status.STALLED.value
-        return (select(usable, xp.stop_gradient(result.params), latest[0]), latest[0]), result
+        return (select(usable, lax.stop_gradient(result.params), latest[0]), latest[0]), result
 
     first = floats(controls.init) or null_params(settings, at_penalty(inputs, order[0]))
-    results = scan(visit, xp.stop_gradient((first, first)), xp.arange(len(order)))[1]
+    results = lax.scan(visit, lax.stop_gradient((first, first)), jnp.arange(len(order)))[1]
     if bar:
-        bar.close(xp.asarray(len(order)))
-    return jax.tree.map(lambda leaf: leaf[xp.argsort(order)], results)
+        bar.close(jnp.asarray(len(order)))
+    return jax.tree.map(lambda leaf: leaf[jnp.argsort(order)], results)
 
 
 def _extrapolated(last: Params, before: Params, share: Array) -> Params:
@@ -157,4 +153,4 @@ def _extrapolated(last: Params, before: Params, share: Array) -> Params:
     intercept = last.intercept + share * (last.intercept - before.intercept)
     if n_cuts(last.model):
         intercept = last.intercept  # cuts could cross
-    return replace(last, coef=xp.where(coef * last.coef > 0, coef, 0), intercept=intercept)
+    return replace(last, coef=jnp.where(coef * last.coef > 0, coef, 0), intercept=intercept)

@@ -8,27 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxlogit._src.api import fitting
+from jaxlogit._src.api import fitting, padding
 from jaxlogit._src.basics.arguments import Features, Grid, Labels, Numbers
-from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.arrays import along_rows, lengthened
 from jaxlogit._src.basics.model import Model, n_cuts
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params, Result, Status, is_printable
-from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.control import one_by_one, scan, surely
-from jaxlogit._src.execution.kernels import Found, cheap_row_map, kernel, row_map
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.execution.running import is_concrete, is_readable, on_host, primals
+from jaxlogit._src.execution.running import home_of, is_concrete, is_readable, on_device, primals
 from jaxlogit._src.host import frames, naming
 from jaxlogit._src.host.warn import warn
-from jaxlogit._src.optimum import exact_faces
 from jaxlogit._src.optimum.solving import Controls
-from jaxlogit._src.optimum.working_set import working_set_size
+from jaxlogit._src.optimum.working_set import picks_columns
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.rows import Rows, row_logits
 from jaxlogit._src.sweeps import batches
@@ -76,8 +71,7 @@ class CrossValidation:
         ):
             return f"CrossValidation(scores of shape {np.shape(self.scores)}, ...)"
         cv, status = jax.tree.map(np.asarray, self), np.asarray(self.fits.status)
-        with on_host():
-            mean, error = over_folds(cv.scores, cv.fold_weights)
+        mean, error = over_folds(cv.scores, cv.fold_weights)
         lines = [
             f"CrossValidation of {len(status)} penalties in {status.shape[1]} folds: "
             f"{np.sum(status == Status.CONVERGED)} of {status.size} fits converged"
@@ -147,14 +141,18 @@ def cross_validate(
     if groups is None and isinstance(folds, int | np.integer):
         groups = options.get("strata")
     numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)
-    found = fitting.run(
-        _cross_validate,
-        settings,
-        inputs,
-        controls,
-        numbers,
-        Static((n_folds, metric), callable(metric)),
-    )
+    how, (n, d) = Static((n_folds, metric), callable(metric)), inputs.X.shape
+    fits = n_folds * (1 if batches.has_kinks(inputs) else len(inputs.l2))
+    arguments = fitting.for_launch(settings, inputs, controls, numbers, how, fits=fits, grid_axes=1)
+    if arguments[1].unpadded is None:
+        found = fitting.run(_cross_validate, *arguments, numbers, how)
+    else:
+        always_train = lengthened(numbers, arguments[1].X.shape[0], -1)
+        found = padding.unpadded_params(
+            fitting.run(_cross_validate, *arguments, always_train, how), d
+        )
+        found = replace(found, logits=padding.first(found.logits, n), folds=numbers)
+        found = on_device(found, home_of(inputs))
     report_lanes(settings, inputs, controls, found.fits, X)
     _report_undefined_scores(found, metric)
     if not is_concrete(found.scores) or not np.isnan(found.scores).all():
@@ -189,44 +187,27 @@ def _logits(inputs: Inputs, params: Params) -> Array:
     design, model = inputs.X, params.model
     product = design.times(design.to_working(params.coef, model.common_intercept(params.intercept)))
     z = row_logits(model, product, Rows(inputs.weights, inputs.y, inputs.offset))
-    return _completed(model, z, params.intercept) if n_cuts(model) else z
-
-
-_completed = row_map(lambda model, z, intercept: model.completed(z, intercept))
-
-
-@cheap_row_map
-def _training_weights(weights: Array, folds: Array, fold: Array) -> Array:
-    return xp.where(along_rows(folds == fold, weights), 0, weights)
-
-
-@kernel
-def _score(settings: Settings, how: Static, rows: Any, fold: Array) -> Found:
-    metric, n_rows = how.value
-    y, z, weights, folds = (a[:n_rows] for a in rows)
-    score = as_metric(metric, settings.model).score
-    held_out = jnp.where(along_rows(folds == fold, weights), weights, 0)
-    return Found(sums=(score(_labels(settings.model, y), z, held_out), held_out.sum()))
+    return model.completed(z, params.intercept) if n_cuts(model) else z
 
 
 def _cross_validate(
-    settings: Settings, inputs: Inputs, controls: Controls, given: Array, static: Static
+    settings: Settings, inputs: Inputs, controls: Controls, folds: Array, static: Static
 ) -> CrossValidation:
     (n_folds, metric), size = static.value, len(inputs.l2)
     most = batches.lanes_per_chunk(settings, inputs, controls)
-    inputs = inputs.staged(settings, n_folds * (1 if batches.has_kinks(inputs) else size), "whole")
-    folds = inputs.X.fill(xp.asarray(given), -1)
-    # The user's own function may count on the number of rows.
-    how = Static((metric, len(given) if callable(metric) else None), callable(metric))
+    inputs = inputs.staged(settings, "whole")
 
     def training(fold: Array) -> Inputs:
-        return inputs._replace(weights=_training_weights(inputs.weights, folds, fold))
+        return inputs._replace(
+            weights=jnp.where(along_rows(folds == fold, inputs.weights), 0, inputs.weights)
+        )
 
     def score(result: Result, fold: Array) -> tuple[Array, Array]:
-        rows = inputs.y, _logits(inputs, result.params), inputs.weights, folds
+        held_out = jnp.where(along_rows(folds == fold, inputs.weights), inputs.weights, 0)
+        y, z = _labels(settings.model, inputs.y), _logits(inputs, result.params)
+        value = as_metric(metric, settings.model).score(y, z, held_out)
         lost = (result.status == Status.DIVERGED.value) | (result.status > Status.SEPARATED.value)
-        value, weight = _score(settings, how, rows, fold).sums
-        return xp.where(lost, np.nan, value), weight
+        return jnp.where(lost, np.nan, value), held_out.sum()
 
     def one_lane(lane: Array) -> tuple[Result, Any]:
         index, fold = lane // n_folds, lane % n_folds
@@ -235,18 +216,19 @@ def _cross_validate(
 
     def one_fold(fold: Array) -> tuple[Result, Any]:
         results = batches.warm_started(replace(settings, progress=False), training(fold), controls)
-        return results, one_by_one(lambda result: score(result, fold), results)
+        return results, lax.map(lambda result: score(result, fold), results)
 
     if not batches.has_kinks(inputs):
         flat = batches.side_by_side(settings, one_lane, size * n_folds, most)
         fits, (scores, held) = jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), flat)
     else:
         # Folds that each pick their own columns have no pass to share.
-        most = 1 if _picks_columns(settings, inputs, controls) else most
+        first = batches.at_penalty(inputs, jnp.asarray(0)).objective(settings)
+        most = 1 if picks_columns(first) else most
         by_fold = batches.side_by_side(settings, one_fold, n_folds, most)
         fits, (scores, held) = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
 
-    unusable = failed(fits.status, floats(controls.tol)) | xp.isnan(scores)
+    unusable = failed(fits.status, floats(controls.tol)) | jnp.isnan(scores)
     losses = as_metric(metric, settings.model).sign * scores
     strengths = batches.strength(settings, inputs)
     best, best_1se, weights, sound = _choose(losses, held[0], unusable, strengths)
@@ -254,27 +236,18 @@ def _cross_validate(
     def refit(index: Array) -> Result:
         result = batches.one_fit(settings, batches.at_penalty(inputs, index), controls)
         # With nothing sound to choose from, the refit must not look like a success.
-        status = xp.where(sound, result.status, xp.maximum(result.status, fits.status[index].max()))
+        status = jnp.where(
+            sound, result.status, jnp.maximum(result.status, fits.status[index].max())
+        )
         return replace(
-            result, status=xp.where(xp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
+            result, status=jnp.where(jnp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
         )
 
-    refits = one_by_one(refit, xp.stack([best] if surely(best == best_1se) else [best, best_1se]))
+    refits = lax.map(refit, jnp.stack([best, best_1se]))
     result, result_1se = (jax.tree.map(itemgetter(index), refits) for index in (0, -1))
     chosen = jax.tree.map(lambda leaf: leaf[best], fits.params)
-    logits = inputs.X.real_rows(_out_of_fold(chosen, inputs, folds))
-    return CrossValidation(scores, fits, best, best_1se, logits, result, given, weights, result_1se)
-
-
-def _picks_columns(settings: Settings, inputs: Inputs, controls: Controls) -> bool:
-    if working_set_size(inputs.X):
-        return True
-    return (
-        xp.on_host
-        and controls.allow_shortcuts(settings)
-        and not plan.lasso_folds_share_passes(*inputs.X.shape)
-        and exact_faces.applies(batches.at_penalty(inputs, xp.asarray(0)).objective(settings))
-    )
+    logits = _out_of_fold(chosen, inputs, folds)
+    return CrossValidation(scores, fits, best, best_1se, logits, result, folds, weights, result_1se)
 
 
 def _choose(
@@ -284,22 +257,19 @@ def _choose(
     telling = ~unusable.all(axis=0) & (held_out > 0)
     eligible = ~(unusable & telling[None]).any(axis=1) & telling.any()
     sound = eligible.any()
-    weights = xp.where(xp.where(sound, telling, ~xp.isnan(losses).all(axis=0)), held_out, 0)
+    weights = jnp.where(jnp.where(sound, telling, ~jnp.isnan(losses).all(axis=0)), held_out, 0)
     mean, error = over_folds(losses, weights)
-    mean = xp.where((eligible | ~sound) & ~xp.isnan(mean), mean, np.inf)
+    mean = jnp.where((eligible | ~sound) & ~jnp.isnan(mean), mean, np.inf)
     best = mean.argmin()
-    within = mean <= mean[best] + xp.nan_to_num(error[best])
-    return best, xp.where(within, strength, -np.inf).argmax(), weights, sound
-
-
-@cheap_row_map
-def _fill_fold(logits: Array, z: Array, folds: Array, fold: Array) -> Array:
-    return xp.where(along_rows(folds == fold, z), z, logits)
+    within = mean <= mean[best] + jnp.nan_to_num(error[best])
+    return best, jnp.where(within, strength, -np.inf).argmax(), weights, sound
 
 
 def _out_of_fold(params: Params, inputs: Inputs, folds: Array) -> Array:
     def add_fold(logits: Array, item: tuple[Array, Params]) -> tuple[Array, None]:
-        return _fill_fold(logits, _logits(inputs, item[1]), folds, item[0]), None
+        return jnp.where(
+            along_rows(folds == item[0], logits), _logits(inputs, item[1]), logits
+        ), None
 
-    blank = xp.full((len(folds), *params.model.intercept_shape), np.nan, inputs.y.dtype)
-    return scan(add_fold, blank, (xp.arange(len(params.coef)), params))[0]
+    blank = jnp.full((len(folds), *params.model.intercept_shape), np.nan, inputs.y.dtype)
+    return lax.scan(add_fold, blank, (jnp.arange(len(params.coef)), params))[0]

@@ -8,12 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.api.labels import group_numbers
-from jaxlogit._src.basics.arrays import by_row, divide
+from jaxlogit._src.basics.arrays import by_row, divide, matmul
 from jaxlogit._src.basics.model import Model
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
-from jaxlogit._src.execution.running import is_concrete, run
-from jaxlogit._src.execution.with_jax import matmul
+from jaxlogit._src.execution.running import is_concrete, is_readable, run
 from jaxlogit._src.host import conversion, options
 from jaxlogit._src.problem.inputs import Inputs, floats
 
@@ -41,8 +39,8 @@ def assign_folds(
     key = None if key is None else options.random_key(key)
     order = np.arange(n_units) if key is None else SMALL.call(_shuffled, key, Static(n_units))
     if units is None:
-        return run(_stratified, Static(count), inputs, order, cache=SMALL), count
-    return run(_grouped, Static(count), model, inputs, units, order, host=False, cache=SMALL), count
+        return _stratified(count, inputs, order), count
+    return run(_grouped, Static(count), model, inputs, units, order, cache=SMALL), count
 
 
 def _given(folds: Any, n: int) -> tuple[np.ndarray, int]:
@@ -71,15 +69,16 @@ def _shuffled(key: Array, n: Static) -> Array:
     return jax.random.permutation(key, n.value)
 
 
-def _stratified(count: Static, inputs: Inputs, order: Array) -> Array:
+def _stratified(count: int, inputs: Inputs, order: Any) -> Any:
     """Deal the rows out in order of their label, so that every fold gets its share of each."""
-    (y, weights), order = floats((inputs.y, inputs.weights)), xp.asarray(order)
-    label = y if y.ndim == 1 else y.argmax(axis=1)
+    given = inputs.y, inputs.weights, order
+    xp = np if is_readable(given) else jnp
+    y, weights, order = jax.tree.map(xp.asarray, given)
+    label = y.astype(float) if y.ndim == 1 else y.argmax(axis=1)
     if weights is not None:
         label = xp.where(by_row(weights) > 0, label, np.inf)
     rows = order[xp.argsort(label[order], stable=True)]
-    dealt = xp.arange(len(y), dtype=np.int32) % count.value
-    return xp.overwrite(xp.zeros(len(y), np.int32), rows, dealt)
+    return (xp.argsort(rows) % count).astype(np.int32)
 
 
 def _grouped(static: Static, model: Any, inputs: Inputs, groups: Array, order: Array) -> Array:

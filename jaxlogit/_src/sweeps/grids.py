@@ -6,17 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import Bounds, ClassWeight, Features, Labels, Numbers
-from jaxlogit._src.basics.arrays import along_rows, by_row, divide
+from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, divide, library_of
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Status
-from jaxlogit._src.execution.control import surely
-from jaxlogit._src.execution.kernels import Found, kernel
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, is_readable, primals
 from jaxlogit._src.host import conversion, diagnosis, naming, options
@@ -102,12 +99,12 @@ def prepare_grid(
         size, kind = options.count(count, "n_penalties", 1), "groups" if by_groups else wanted[-1]
         one = inputs._replace(**jax.tree.map(lambda a: a[0], grids))
         one = one._replace(l2=0 * one.l2) if len(wanted) == 2 else one
-        grid = fitting.run(_chosen_grid, settings, one, controls, Static((kind, size)))
+        grid = fitting.run_unpadded(_chosen_grid, settings, one, controls, Static((kind, size)))
         grid = np.asarray(grid) if is_concrete(grid) else grid
         _check_top(settings, one, X, grid[0], must_be_positive=True)
         for name in wanted or ["penalty"]:
             grids[name] = jax.tree.map(lambda a: along_rows(grid, a) * a, grids[name])
-    grids = jax.tree.map(lambda a: _library(a).broadcast_to(a, (size, *a.shape[1:])), grids)
+    grids = jax.tree.map(lambda a: library_of(a).broadcast_to(a, (size, *a.shape[1:])), grids)
     return Sweep(settings, inputs._replace(**grids), controls, grid, bool(wanted or by_groups))
 
 
@@ -115,11 +112,6 @@ def carried_grid(grid: Any, inputs: Inputs, beside: Array) -> dict[str, Any]:
     """As fields of a result."""
     fields = {"grid": grid, "l2": inputs.l2, "l1": inputs.l1}
     return jax.device_put(fields, home_of(beside) if is_plain(beside, fields) else None)
-
-
-def _library(*arrays: Any) -> Any:
-    """NumPy, where that can spare a compilation."""
-    return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
 
 
 def _is_auto(value: Any, name: str) -> bool:
@@ -155,7 +147,7 @@ def _stacked(first: Any, penalties: list[Any], shape: tuple[int, ...]) -> Any:
             "floats. Fit the others in a loop."
         )
     each = (jax.tree.leaves(conversion.with_arrays(penalty)) for penalty in penalties)
-    stacked = [_library(*leaves).stack(leaves) for leaves in zip(*each, strict=True)]
+    stacked = [library_of(*leaves).stack(leaves) for leaves in zip(*each, strict=True)]
     return jax.tree.unflatten(jax.tree.structure(first), stacked)
 
 
@@ -227,7 +219,7 @@ def l1_max(
     )  # fmt: skip
     if penalty_factor is not None:
         inputs = inputs._replace(l1=_factors(X, penalty_factor, inputs.X.shape[1]))
-    largest = fitting.run(_l1_max, settings, inputs, controls)
+    largest = fitting.run_unpadded(_l1_max, settings, inputs, controls)
     _check_top(settings, inputs, X, largest)
     return largest
 
@@ -259,12 +251,12 @@ def _at_top(
     """The optimum of the intercept and the `free` features, and whether it was found."""
     inputs = inputs.staged(settings)
     objective = inputs.objective(settings)
-    if free is None or surely(~free.any()):
+    if free is None:
         theta, found = null_theta(settings, inputs, objective), objective.tally.valid
     else:
         lower, upper = (-np.inf, np.inf) if inputs.lower is None else (inputs.lower, inputs.upper)
         held = inputs._replace(
-            l1=None, lower=xp.where(free, lower, 0), upper=xp.where(free, upper, 0), penalty=None
+            l1=None, lower=jnp.where(free, lower, 0), upper=jnp.where(free, upper, 0), penalty=None
         )
         plain = replace(settings, penalizes_all=False, history=False, progress=False)
         result = fitting.fit_once(plain, held, Controls())[0]
@@ -281,21 +273,15 @@ def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
     free = by_row(floats(inputs.l1)) == 0 if np.ndim(inputs.l1) else None
     objective, point, found = _at_top(settings, inputs, free)
     (lower, upper), l1 = objective.penalty.box(point.theta), objective.penalty.l1
-    descent = xp.maximum(point.gradient * (lower < 0), -point.gradient * (upper > 0))
-    descent = xp.where((lower > 0) | (upper < 0), np.inf, descent)
+    descent = jnp.maximum(point.gradient * (lower < 0), -point.gradient * (upper > 0))
+    descent = jnp.where((lower > 0) | (upper < 0), np.inf, descent)
     needed = _features(objective, inputs, divide(descent, along_rows(l1, descent)))
-    return xp.where(found, needed.max(initial=0), np.nan)
-
-
-@kernel
-def _group_max(penalty: GroupLasso, gradient: Array) -> Found:
-    # Just enough that rounding lets no group in.
-    return Found(maxima=1.0001 * penalty.relative_norms(gradient).max())
+    return jnp.where(found, needed.max(initial=0), np.nan)
 
 
 def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: Static) -> Array:
     (kind, size), (n, d) = how.value, inputs.X.shape
-    settings, inputs = xp.stop_gradient((replace(settings, own_units=False), inputs))
+    settings, inputs = lax.stop_gradient((replace(settings, own_units=False), inputs))
     span: Any = _SPAN_IF_TALL if n > d else _SPAN_IF_WIDE
     if kind == "l1":
         top = _l1_max(settings, inputs, controls)
@@ -303,7 +289,8 @@ def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: St
         objective, point, found = _at_top(settings, inputs, None)
         slope = objective.penalty.subgradient(point.theta, point.gradient)[0]
         slope = _features(objective, inputs, slope) / along_rows(objective.terms[0].unit, slope)
-        top = xp.where(found, _group_max(inputs.penalty, slope).maxima, np.nan)
+        # Just enough that rounding lets no group in.
+        top = jnp.where(found, 1.0001 * inputs.penalty.relative_norms(slope).max(), np.nan)
     else:
         objective, point, found = _at_top(replace(settings, firth=False), inputs, None)
         total, first, second = objective.moments_at(point)
@@ -312,8 +299,8 @@ def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: St
             objective, inputs, by_row(divide(spread, along_rows(objective.penalty.l2, spread)))
         )
         # Where there are rows enough, the columns in small units have effects to be found too.
-        middle = xp.nanmedian(xp.where(each > 0, each, np.nan))
+        middle = jnp.nanmedian(jnp.where(each > 0, each, np.nan))
         typical = middle if n > 10 * d else each.mean()
-        top = xp.where(found, _STRONGEST_RIDGE * each.sum(), np.nan)
+        top = jnp.where(found, _STRONGEST_RIDGE * each.sum(), np.nan)
         span = _WEAKEST_RIDGE * typical * d / n / top
-    return xp.rounded(top * span ** xp.linspace(0, 1, size))
+    return as_float(top * span ** jnp.linspace(0, 1, size))

@@ -7,16 +7,13 @@ from jax import Array, lax
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import Bounds, Features, Numbers
-from jaxlogit._src.basics.arrays import diagonal_matrix
+from jaxlogit._src.basics.arrays import diagonal_matrix, matmul
 from jaxlogit._src.basics.factorizations import solve_small
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.whitening import inverse_factor, least_damped
-from jaxlogit._src.execution.kernels import row_map
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.running import is_concrete
-from jaxlogit._src.execution.with_jax import matmul
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.optimum.solving import Controls, each_class
@@ -71,7 +68,7 @@ def loo_logits(
         matrix, y, model=params.model, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds,
         fit_intercept=fit_intercept, standardize=standardize, at=params,
     )  # fmt: skip
-    logits = fitting.run(_loo_logits, settings, inputs, controls._replace(init=params))
+    logits = fitting.run_unpadded(_loo_logits, settings, inputs, controls._replace(init=params))
     if is_concrete(logits, inputs) and not np.isfinite(logits).all():
         diagnosis.check_values(params.model, inputs, conversion.column_names(X))
     return logits
@@ -83,7 +80,7 @@ def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> Array
         logits = each_class(_one_step, objective, params)
     else:
         logits = _one_step(objective, params)
-    return xp.where(objective.tally.valid, objective.design.real_rows(logits), np.nan)
+    return jnp.where(objective.tally.valid, logits, np.nan)
 
 
 def _one_step(objective: Objective, params: Params) -> Array:
@@ -91,23 +88,20 @@ def _one_step(objective: Objective, params: Params) -> Array:
     width, size, logits = design.width, objective.size, objective.logits_at(theta)
     k, free = size // width, penalty.interior(theta).ravel()
 
-    # Flat, with the classes of each column together.
-    data = objective.data_hessian(objective.curvature_of(logits), None)
-    hessian = data.swapaxes(0, 1).swapaxes(2, 3).reshape(size, size)
-    hessian = (free[:, None] & free) * (hessian + diagonal_matrix(xp.repeat(penalty.l2, k)))
-    factor = inverse_factor(hessian, least_damped(xp.stop_gradient(hessian))[1])[0]
+    hessian = objective.data_hessian(objective.curvature_of(logits))
+    hessian = (free[:, None] & free) * (hessian + diagonal_matrix(jnp.repeat(penalty.l2, k)))
+    factor = inverse_factor(hessian, least_damped(lax.stop_gradient(hessian))[1])[0]
     factor = objective.centre(factor.T.reshape(size, *theta.shape)).reshape(size, size).T
-    inverse = xp.matmul(factor, factor.T)
+    inverse = matmul(factor, factor.T)
     # J is a mean, so a row that leaves takes its share of the penalty with it.
     slope = penalty.hessian_times(theta)
     if penalty.l1 is not None:
-        slope = slope + (penalty.l1 * xp.sign(theta).T).T
-    relaxation = design.widen(xp.matmul(inverse, slope.ravel()).reshape(width, k))
-    inverse = design.widen(inverse.reshape(width, k, width, k), 0, 2)
+        slope = slope + (penalty.l1 * jnp.sign(theta).T).T
+    relaxation = matmul(inverse, slope.ravel()).reshape(width, k)
+    inverse = inverse.reshape(width, k, width, k)
     return _left_out(objective.model, design.matrix, objective.rows, logits, inverse, relaxation)
 
 
-@row_map
 def _left_out(
     model: Model, matrix: Dense, rows: Rows, logits: Array, inverse: Array, relaxation: Array
 ) -> Array:

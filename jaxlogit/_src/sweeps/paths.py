@@ -5,10 +5,11 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxlogit._src.api import fitting
+from jaxlogit._src.api import fitting, padding
 from jaxlogit._src.basics.arguments import Features, Grid, Numbers
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Path, Result
+from jaxlogit._src.execution.running import home_of, on_device
 from jaxlogit._src.host import naming
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.problem.inputs import Inputs, Settings
@@ -53,7 +54,11 @@ def path(
         X, y, l2, l1, penalty, l1_ratio, penalty_factor, n_penalties, options
     )
     settings = batches.over_mesh(settings, None if batches.has_kinks(inputs) else mesh)
-    results = fitting.run(_path, settings, inputs, controls)
+    fits = 1 if batches.has_kinks(inputs) else len(inputs.l2)
+    arguments = fitting.for_launch(settings, inputs, controls, fits=fits, grid_axes=1)
+    results = fitting.run(_path, *arguments)
+    if arguments[1].unpadded is not None:
+        results = on_device(padding.unpadded_params(results, inputs.X.shape[1]), home_of(inputs))
     report_lanes(settings, inputs, controls, results, X)
     if chosen:
         carried = carried_grid(grid, inputs, results.loss)
@@ -62,7 +67,7 @@ def path(
 
 
 def _path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
-    inputs = inputs.staged(settings, lanes=1 if batches.has_kinks(inputs) else len(inputs.l2))
+    inputs = inputs.staged(settings)
     most = batches.lanes_per_chunk(settings, inputs, controls)
     # Fits that are too large to share a pass can at least start from one another.
     alone = most == 1 and settings.mesh is None and controls.solver is None and not settings.history

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxlogit._src.api import fitting
@@ -13,8 +13,6 @@ from jaxlogit._src.basics.arguments import Features, Labels, Numbers
 from jaxlogit._src.basics.arrays import along_rows
 from jaxlogit._src.basics.types import Result
 from jaxlogit._src.execution.control import select
-from jaxlogit._src.execution.kernels import row_map
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.host import naming
 from jaxlogit._src.host.frames import check_rows_aligned
@@ -104,30 +102,24 @@ def bootstrap(
     clusters = options.get("strata") if clusters is None else clusters
     units, n_units = _units(clusters, len(inputs.y))
     sizes = Static((count(n_resamples, "n_resamples", 1), n_units))
-    results = fitting.run(_bootstrap, settings, inputs, controls, key, units, sizes)
+    results = fitting.run_unpadded(_bootstrap, settings, inputs, controls, key, units, sizes)
     report_lanes(settings, inputs, controls, results, X)
     return naming.attach(results, naming.of_data(X, y))
-
-
-@row_map
-def _resampled(weights: Array, key: Array, resample: Array, units: Any, n_units: Static) -> Array:
-    counts = _draw(key, resample, units, n_units.value)
-    return weights * along_rows(jnp.pad(counts, (0, len(weights) - len(counts))), weights)
 
 
 def _bootstrap(
     settings: Settings, inputs: Inputs, controls: Controls, key: Array, units: Any, sizes: Static
 ) -> Result:
     (n_resamples, n_units), most = sizes.value, batches.lanes_per_chunk(settings, inputs, controls)
-    inputs = inputs.staged(settings, n_resamples, "whole")
+    inputs = inputs.staged(settings, "whole")
     if controls.init is None and controls.solver is None and not settings.history:
         # Every resample's optimum is near that of the data itself.
-        whole = xp.stop_gradient(batches.one_fit(settings, inputs, controls))
+        whole = lax.stop_gradient(batches.one_fit(settings, inputs, controls))
         start = select(whole.converged, whole.params, batches.null_params(settings, inputs))
-        controls = controls._replace(init=jax.tree.map(xp.nan_to_num, start))
+        controls = controls._replace(init=jax.tree.map(jnp.nan_to_num, start))
 
     def lane(resample: Array) -> Result:
-        weights = _resampled(inputs.weights, key, resample, units, Static(n_units))
+        weights = inputs.weights * along_rows(_draw(key, resample, units, n_units), inputs.weights)
         return batches.one_fit(settings, inputs._replace(weights=weights), controls)
 
     return batches.side_by_side(settings, lane, n_resamples, most)

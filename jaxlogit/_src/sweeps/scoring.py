@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit import metrics
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import divide, library_of
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.execution.manual_axes import call_user
-from jaxlogit._src.execution.namespace import xp
 from jaxlogit._src.problem.rows import weighted_losses
 
 
@@ -103,8 +102,9 @@ def over_folds(scores: Any, weights: Any) -> tuple[Array, Array]:
 
     A fold of no weight is left out, whatever its score. One fold alone has an error of zero.
     """
-    counted, shares = (weights > 0)[None], (weights / weights.sum())[None]
+    xp = library_of(scores, weights)
+    counted, shares = (weights > 0)[None], (weights / (weights.sum() + ~weights.any()))[None]
     mean = xp.where(counted, shares * scores, 0).sum(axis=1)
     variance = xp.where(counted, shares * (scores - mean[:, None]) ** 2, 0).sum(axis=1)
     mean = xp.where(counted.any(), mean, jnp.nan)
-    return mean, xp.sqrt(divide(variance, counted.sum(dtype=variance.dtype) - 1))
+    return mean, xp.sqrt(variance / xp.maximum(counted.sum(dtype=variance.dtype) - 1, 1))

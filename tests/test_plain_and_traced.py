@@ -1,4 +1,4 @@
-"""A plain call steers from the host, and a transformed one is traced. Both give the same answer."""
+"""A plain call launches the program piece by piece, and `jit` compiles it whole."""
 
 import os
 import subprocess
@@ -25,7 +25,7 @@ from sklearn import metrics
 import jaxlogit as jl
 from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.execution import plan
-from jaxlogit._src.stopping.certificate import GapCertificate
+from jaxlogit._src.stopping.convergence import DualityGap
 
 BINARY, SOFTMAX, ONE_VS_ALL, LINEAR = MODELS
 GRID = np.array([0.1, 0.003, 0.02])
@@ -151,7 +151,7 @@ def test_history():
 def test_a_tall_table_that_starts_from_a_sample():
     X, y = simulate(n=70_000, d=30)
     X = (X * np.logspace(-2, 2, 30) + 3).astype(np.float32)
-    assert plan.warm_start_rows(len(X), 31) and plan.default_method(len(X), 31, 31, True).sample
+    assert plan.starts_from_sample(len(X), plan.sample_rows(len(X), 31), 31)
     for result in both_ways(jl.fit, jnp.asarray(X), y, l2=1e-5):
         assert result.converged
         assert reference.newton_decrement(result.params, X, y, 1e-5) <= reference.allowed_gap(
@@ -319,18 +319,8 @@ def test_a_small_sparse_table_is_fitted_as_its_dense_twin(model):
     assert_solved([found], X, y, l2=1e-3)
 
 
-@pytest.mark.parametrize("l2", [1e-2, np.array([1e-2, 1e-3])], ids=["one fit", "lanes"])
-def test_steps_that_are_compiled_for_many_parameters(monkeypatch, l2):
-    monkeypatch.setattr(plan, "compiles_steps", lambda *sizes: True)
-    X, y = simulate(n=60, d=100)
-    fits = jl.path(X, y, l2=l2, solver=jl.LBFGS(), history=True)
-    for fit, strength in zip(fits, np.atleast_1d(l2), strict=True):
-        assert_solved([fit], X, y, l2=strength)
-        assert fit.history[fit.n_iter] == fit.loss
-
-
-@pytest.mark.parametrize("n", [300, 513, 8192])
-def test_whole_newton_steps_serve_every_row_count(dtype, n, compilations):
+@pytest.mark.parametrize("n", [300, 513, 1024])
+def test_padded_rows_change_no_answer(dtype, n, compilations):
     X, y = simulate(n=n)
     rng = np.random.default_rng(n)
     options = {"weights": rng.integers(3, size=n), "offset": rng.normal(size=n) / 2}
@@ -343,7 +333,7 @@ def test_whole_newton_steps_serve_every_row_count(dtype, n, compilations):
 
 @pytest.mark.parametrize("code", [1e4, 999_999, 999_999_999])
 @pytest.mark.parametrize("label", [0, 1])
-def test_whole_newton_steps_are_not_fooled_by_a_wild_cell(code, label):
+def test_a_wild_cell_outside_the_pilot_rows_is_solved(code, label):
     """The row is not among those that the columns' ranges are taken from."""
     X, y = simulate(n=5000)
     row = np.setdiff1d(np.arange(5000), pilot_rows(5000))[0]
@@ -352,9 +342,16 @@ def test_whole_newton_steps_are_not_fooled_by_a_wild_cell(code, label):
     assert result.converged and reference.true_gap(result.params, X, y) < 1e-6
 
 
-def test_a_false_alarm_at_an_estimate_of_zero_is_not_raised_at_every_step(monkeypatch):
-    examined, examine = [], GapCertificate._examine
-    monkeypatch.setattr(GapCertificate, "_examine", lambda *a: examined.append(1) or examine(*a))
+def test_a_false_alarm_at_an_estimate_of_zero_is_not_raised_at_every_step(
+    monkeypatch, empty_caches
+):
+    examined, check = [], DualityGap.check
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: examined.append(1))
+        return check(*arguments)
+
+    monkeypatch.setattr(DualityGap, "check", counted)
     with pytest.warns(jl.ConvergenceWarning):
         jl.fit(*simulate(), solver=jl.GradientDescent(1e10), max_iter=300)
     assert 0 < len(examined) < 10

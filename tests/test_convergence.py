@@ -2,7 +2,6 @@
 
 import warnings
 from collections import Counter
-from unittest import mock
 
 import jax
 import numpy as np
@@ -16,7 +15,6 @@ from problems import MODELS, name, simulate
 from scipy.special import expit
 
 import jaxlogit as jl
-from jaxlogit._src.optimum import finishing
 
 pytestmark = pytest.mark.optimized
 PLAIN_WAYS = sorted(set(cases.WAYS) - {"vmap"})
@@ -59,7 +57,7 @@ def test_a_slice_of_the_fuzzer(way):
 def test_a_slice_of_the_fuzzer_under_vmap():
     drawn = (cases.draw(seed, "vmap", jl.Binary(), "l2") for seed in range(40))
     found = Counter(outcome for case in drawn for outcome in ways.outcomes(case))
-    assert not found["false"] and found["solved"] >= 0.9 * found.total(), found
+    assert found["solved"] >= 150 and not found["false"] and not found["missed"], found
 
 
 def test_small_terms_that_a_sum_loses_after_wild_ones_hide_no_gap():
@@ -88,10 +86,8 @@ def test_a_short_group_hides_no_gap_along_nearly_collinear_columns():
     assert judge(result, case.model, case.X, case.y, **options) == "solved"
 
 
-def test_one_class_of_a_stream_is_finished_in_float64():
-    case = cases.draw(13, "stream", jl.OneVsAll(3), "l2")
-    with mock.patch.object(finishing, "finish", wraps=finishing.finish) as finish:
-        assert ways.outcomes(case) == ["solved"] and finish.called
+def test_a_stream_of_which_one_class_needs_float64():
+    assert ways.outcomes(cases.draw(13, "stream", jl.OneVsAll(3), "l2")) == ["solved"]
 
 
 @pytest.mark.parametrize("model", MODELS, ids=name)
@@ -141,10 +137,12 @@ def test_columns_that_cancel_hide_no_gap(kept_sparse, closeness, options):
     result = jl.fit(X if options else scipy.sparse.csr_array(X), y, **options)
     assert judge(result, jl.Binary(), X, y, **options) == "solved"
     traced = jax.jit(lambda X: jl.fit(X, y, **options))(X)
-    assert judge(traced, jl.Binary(), X, y, **options) != "false"
+    assert judge(traced, jl.Binary(), X, y, **options) == "solved"
 
 
-def test_columns_that_cancel_hide_no_gap_among_too_many_to_factor(monkeypatch, kept_sparse):
+def test_columns_that_cancel_hide_no_gap_among_too_many_to_factor(
+    monkeypatch, kept_sparse, empty_caches
+):
     monkeypatch.setattr("jaxlogit._src.execution.plan.can_factor_hessian", lambda *sizes: False)
     for closeness in (1 / 3000, 1 / 30_000):
         X, y = cancelling(closeness, d=20)

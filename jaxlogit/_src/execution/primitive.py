@@ -1,0 +1,144 @@
+"""The primitive that hides a solver from the caller's transformations.
+
+Its function is traced only when it is lowered, or when a plain call reaches it. So it can use
+float64 whatever the caller's setting, and it knows how many lanes it serves. It has no derivative.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import batching, mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.tree_util import PyTreeDef
+
+from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.programs import LARGE, Static
+from jaxlogit._src.execution.user_code import holds_user_code
+
+T = TypeVar("T")
+
+
+class Lanes(NamedTuple):
+    """Of all the `vmap`s around a call."""
+
+    total: int = 1
+    sharing: int = 1
+    """How many of them read one X, which is the first array among the arguments."""
+
+
+@dataclass(frozen=True)
+class Body:
+    """A function of flat arguments, and the `vmap`s that have been put around it."""
+
+    function: Callable[..., Any]
+    structure: PyTreeDef
+    results: tuple[ShapedArray, ...]
+    x64: bool
+    mesh: AbstractMesh
+    maps: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
+    """Each one's size and `in_axes`, from the innermost."""
+
+    def scope(self) -> ExitStack:
+        stack = ExitStack()
+        stack.enter_context(jax.enable_x64(self.x64))
+        stack.enter_context(jax.sharding.use_abstract_mesh(self.mesh))
+        return stack
+
+    @in_standard_modes
+    def __call__(self, *leaves: Array) -> list[Array]:
+        count = sharing = 1
+        for size, axes in self.maps:
+            count, sharing = count * size, sharing * (size if axes[0] is None else 1)
+        mapped = partial(self._one_lane, Lanes(count, sharing))
+        for size, axes in self.maps:
+            mapped = jax.vmap(mapped, axes, axis_size=size)
+        return mapped(*leaves)
+
+    def _one_lane(self, lanes: Lanes, *leaves: Array) -> list[Array]:
+        found = jax.tree.leaves(self.function(lanes, *jax.tree.unflatten(self.structure, leaves)))
+        return [jnp.asarray(a, like.dtype) for a, like in zip(found, self.results, strict=True)]
+
+
+def call(function: Callable[..., T], *args: object, like: T, x64: bool | None = None) -> T:
+    """`function(lanes, *args)`, with the shapes and dtypes of `like`. It must close over no array.
+
+    A user's function among `args` is traced at once, with what it closes over as further
+    arguments. It is then planned as for one lane.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    leaves = [lax.stop_gradient(jnp.asarray(leaf)) for leaf in leaves]
+    results, result_structure = jax.tree.flatten(like)
+    body = Body(
+        function,
+        structure,
+        tuple(ShapedArray(a.shape, a.dtype) for a in map(jax.typeof, results)),
+        jax.config.jax_enable_x64 if x64 is None else x64,  # type: ignore[attr-defined]
+        jax.sharding.get_abstract_mesh(),
+    )
+    if holds_user_code(args):
+        with body.scope():
+            traced = jax.make_jaxpr(lambda: body(*leaves))()
+        leaves = [lax.stop_gradient(constant) for constant in traced.consts]
+        body = replace(body, function=Traced(traced.jaxpr), structure=jax.tree.structure(leaves))
+    return jax.tree.unflatten(result_structure, call_p.bind(*leaves, body=body))
+
+
+@dataclass(frozen=True, eq=False)
+class Traced:
+    """A function with a user's code in it, of its constants."""
+
+    jaxpr: Jaxpr
+
+    def __call__(self, lanes: Lanes, *constants: Array) -> list[Array]:
+        return jax.core.eval_jaxpr(self.jaxpr, constants)
+
+
+call_p = Primitive("jaxlogit")
+call_p.multiple_results = True
+
+
+@call_p.def_impl
+def _run(*leaves: Array, body: Body) -> list[Array]:
+    with body.scope():
+        return LARGE.call(_apply, Static(body), leaves)
+
+
+def _apply(body: Static, leaves: tuple[Array, ...]) -> list[Array]:
+    return body.value(*leaves)
+
+
+@call_p.def_abstract_eval
+def _result_types(*leaves: ShapedArray, body: Body) -> list[ShapedArray]:
+    lanes = tuple(size for size, _ in reversed(body.maps))
+    mesh = max((a.sharding.mesh for a in leaves), key=lambda mesh: mesh.size, default=body.mesh)
+    sharding = NamedSharding(mesh, PartitionSpec())
+    return [ShapedArray(lanes + a.shape, a.dtype, sharding=sharding) for a in body.results]
+
+
+def _lower(context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body) -> Any:
+    # An export for several platforms passes the platform's index, in the default integer type.
+    index = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64 if body.x64 else 32))
+    indices = [stablehlo.convert(index, value) for value in context.dim_var_values]
+    with body.scope():
+        lower = mlir.lower_fun(body.__call__, multiple_results=True)
+        return lower(context.replace(dim_var_values=indices), *leaves)
+
+
+def _batch(leaves: list[Array], axes: tuple[int | None, ...], *, body: Body) -> Any:
+    size = next(a.shape[axis] for a, axis in zip(leaves, axes, strict=True) if axis is not None)
+    found = call_p.bind(*leaves, body=replace(body, maps=(*body.maps, (size, tuple(axes)))))
+    return found, [0] * len(found)
+
+
+mlir.register_lowering(call_p, _lower)
+batching.primitive_batchers[call_p] = _batch

@@ -1,0 +1,74 @@
+"""What the driver asks of a stopping criterion, and those that take an estimate on trust."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.basics.arrays import norm
+from jaxlogit._src.curvature.base import Preconditioner, likely_gap
+from jaxlogit._src.problem.objective import Point
+
+
+class Check(NamedTuple):
+    """What a convergence check finds at a point."""
+
+    bound: Array
+    """On the gap to the optimum. It may be infinite."""
+    estimate: Array
+    """Of that gap."""
+    solved: Array
+    finished: Array
+    """More steps would gain nothing that is wanted."""
+    separated: Array
+    separating: Array
+    """The rows of `theta` along which the data separates."""
+    target: Array
+    """Where a Newton step leads; from a `saddle`, a point down the slope."""
+    saddle: Array
+
+    @classmethod
+    def blank(cls, theta: Array) -> "Check":
+        no, unknown = jnp.zeros((), bool), jnp.full((), np.inf, theta.dtype)
+        return cls(unknown, unknown, no, no, no, jnp.zeros(len(theta), bool), theta, no)
+
+    @property
+    def gap(self) -> Array:
+        """As a `Result` reports it."""
+        gap = jnp.where(self.solved, self.bound, self.estimate)
+        return jnp.where(jnp.isnan(gap), np.inf, gap)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Criterion:
+    """This one takes the preconditioner for the Hessian itself."""
+
+    tol: Array
+    """With 0, a search runs until its iterations are spent."""
+
+    def goal(self, point: Point) -> Array:
+        """For the `estimate`, below which the point is checked."""
+        return self.tol
+
+    def estimate(self, problem: Any, point: Point, preconditioner: Preconditioner) -> Array:
+        return likely_gap(point.gradient, preconditioner)
+
+    def check(
+        self, problem: Any, point: Point, preconditioner: Preconditioner, estimate: Array,
+        wanted: Array,
+    ) -> Check:  # fmt: skip
+        """Only lanes that are `wanted` need a true answer."""
+        solved = estimate <= self.goal(point)
+        blank = Check.blank(point.theta)
+        return blank._replace(bound=estimate, estimate=estimate, solved=solved, finished=solved)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class GradientNorm(Criterion):
+    def estimate(self, problem: Any, point: Point, preconditioner: Preconditioner) -> Array:
+        return norm(point.gradient)
