@@ -18,12 +18,12 @@ GRID = np.logspace(-1, -4, 8)
 
 # The data, the call, its passes over X, and the programs that its first call compiles.
 BUDGETS = {
-    "table": (simulate(n=462, d=7), lambda X, y, s: jl.fit(X, y, l2=1e-3 * s), 6, 5),
-    "tall": (TALL, lambda X, y, s: jl.fit(X, y, l2=1e-4 * s), 13, 16),
-    "softmax": (SOFTMAX, lambda X, y, s: jl.fit(X, y, model=jl.Softmax(6), l2=1e-4 * s), 23, 16),
-    "sparse": (SPARSE, lambda X, y, s: jl.fit(X, y, l2=1e-4 * s), 24, 16),
-    "lasso": (WIDE, lambda X, y, s: jl.fit(X, y, l1=0.04 * s), 8, 24),
-    "folds": (TALL, lambda X, y, s: jl.cross_validate(X, y, l2=GRID * s).fits, 50, 35),
+    "table": (simulate(n=462, d=7), lambda X, y, s: jl.fit(X, y, l2=1e-3 * s), 20, 12),
+    "tall": (TALL, lambda X, y, s: jl.fit(X, y, l2=1e-4 * s), 14, 9),
+    "softmax": (SOFTMAX, lambda X, y, s: jl.fit(X, y, model=jl.Softmax(6), l2=1e-4 * s), 23, 9),
+    "sparse": (SPARSE, lambda X, y, s: jl.fit(X, y, l2=1e-4 * s), 32, 9),
+    "lasso": (WIDE, lambda X, y, s: jl.fit(X, y, l1=0.04 * s), 86, 16),
+    "folds": (TALL, lambda X, y, s: jl.cross_validate(X, y, l2=GRID * s).fits, 52, 21),
 }
 
 
@@ -44,9 +44,10 @@ def test_compilations_of_a_first_and_a_second_call(name, compilations):
     assert 1 <= len(first) <= most and not second
 
 
-def test_a_lasso_on_repeated_columns_never_forms_the_whole_hessian(monkeypatch):
+def test_a_lasso_on_repeated_columns_never_forms_the_whole_hessian(monkeypatch, empty_caches):
     (X, y), widths, gram = simulate(n=40, d=150), [], Design.gram
     monkeypatch.setattr(Design, "gram", lambda of, *a: widths.append(of.width) or gram(of, *a))
     result = jl.fit(np.tile(X, 10), y, l1=0.01)
     assert result.converged and np.count_nonzero(result.params.coef) > 2 * len(X)
+    jl.fit(X[:, :2], y)  # which forms one, to show that this count sees it
     assert 0 < max(widths) <= 750

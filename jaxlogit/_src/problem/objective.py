@@ -279,7 +279,8 @@ class Objective:
 
     def prior_change(self, point: Point, step: Array) -> Array:
         """How a step changes the gradient of all but the data's part."""
-        if not self.smooth_terms or self.has_prior:
+        # In float32, a difference of two gradients would be mostly rounding.
+        if not self.smooth_terms or self.has_prior or float_dtype() == np.float32:
             return self.prior_hessian_times(point, step)
         return self.penalties_at(point.theta + step)[1] - self.penalties_at(point.theta)[1]
 
