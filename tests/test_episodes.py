@@ -118,7 +118,7 @@ def test_an_unrolled_history_has_the_gradient_of_each_step(model):
 
     by_history = jax.jacrev(lambda rate: steps(rate, 4, history=query).history)(0.5)
     by_params = jax.grad(lambda rate: query(steps(rate, 2).params))(0.5)
-    assert by_history[0] == 0 and by_history[2] == pytest.approx(by_params, rel=1e-4) != 0
+    assert by_history[0] == 0 and by_history[2] == pytest.approx(float(by_params), rel=1e-4) != 0
 
 
 def test_only_a_solver_with_a_rate_is_unrolled():
