@@ -113,7 +113,7 @@ def test_each_lane_of_a_nested_vmap_is_its_own_fit(model):
 
     results = jax.jit(jax.vmap(sweep))(weights)
     assert (results.status[:, 1] == jl.Status.INVALID_INPUT).all()
-    assert not results.params.coef[:, 1].any()
+    assert np.isnan(results.params.to_vector()[:, 1]).all()
     for i, j in [(0, 0), (1, 0), (1, 2)]:
         one, options = results[i][j], {"l2": float(penalties[j]), "weights": weights[i]}
         assert one.converged and reference.true_gap(one.params, X, y, **options) < 1e-6
@@ -126,7 +126,7 @@ def test_vmap_over_whole_data_sets_keeps_a_bad_one_apart():
     assert [jl.Status(int(each.status)).name for each in results] == [
         "CONVERGED", "INVALID_INPUT", "SEPARATED", "CONVERGED",
     ]  # fmt: skip
-    assert np.isfinite(results.params.to_vector()).all()
+    assert np.isfinite(results.params.to_vector()).all(axis=1).tolist() == [1, 0, 1, 1]
     assert reference.true_gap(results[3].params, X[3], y[3]) < 1e-9
 
 
@@ -164,3 +164,24 @@ def test_lanes_out_of_range_raise():
     for index in [(0, 3), np.int64(2)]:
         with pytest.raises(IndexError):
             results[index]
+
+
+@pytest.mark.parametrize("model", [jl.Binary(), jl.OneVsAll(3)], ids=str)
+@pytest.mark.parametrize(
+    "steps",
+    [{}, {"solver": jl.GradientDescent(0.5), "tol": 0, "max_iter": 3, "derivative": "unrolled"}],
+    ids=["implicit", "unrolled"],
+)
+def test_an_invalid_lane_is_nan_and_adds_nothing_to_a_gradient(model, steps):
+    X, y = simulate(model)
+
+    def total(l2, weights):
+        fits = jax.vmap(lambda w: jl.fit(X, y, model=model, l2=l2, weights=w, **steps))(weights)
+        return (fits.params.coef**2).sum(), fits.params
+
+    slope, weights = jax.jit(jax.grad(total, has_aux=True)), np.ones((2, len(y)), np.float32)
+    of_both = slope(0.1, weights)[0]
+    of_one, params = slope(0.1, weights * np.float32([[1], [np.nan]]))
+    assert of_both < 0 and of_one == pytest.approx(float(of_both) / 2, rel=1e-5)
+    for lanes in (params.coef, params.intercept, jl.predict_proba(params, X)):
+        assert np.isfinite(lanes[0]).all() and np.isnan(lanes[1]).all()

@@ -100,11 +100,10 @@ def test_no_solver_claims_falsely_under_jit(hard_cases, dtype, solver):
             assert result.status != jl.Status.SEPARATED, recipe
 
 
-def test_timestamps_warn_in_float32_and_are_solved_under_x64(hard_cases):
+def test_timestamps_are_refused_in_float32_and_are_solved_under_x64(hard_cases):
     case = padded(hard_cases["timestamp_offset"]())
-    with pytest.warns((jl.PrecisionWarning, jl.ConvergenceWarning)) as caught:
-        assert jl.fit(**case).status == jl.Status.STALLED
-    assert caught[0].category is jl.PrecisionWarning and "column 0" in str(caught[0].message)
+    with pytest.raises(ValueError, match=r"Float32 cannot hold.*column 0"):
+        jl.fit(**case)
     with jax.enable_x64(True):
         for each in (case, padded(hard_cases["float32_correlated"]())):
             assert solved(jl.fit(**each), each, np.float64)

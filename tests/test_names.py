@@ -6,6 +6,7 @@ import pickle
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import polars as pl
 import pytest
@@ -49,6 +50,10 @@ SOURCES = {
     "saved": lambda folder: from_a_file(folder, jl.fit(FRAME, Y).params),
     "given": lambda folder: from_a_file(folder, jl.fit(X, Y).params, feature_names=NAMES),
     "pickled": lambda _: pickle.loads(pickle.dumps(jl.fit(FRAME, Y))).params,
+    "device_get": lambda _: jax.device_get(jl.fit(FRAME, Y)).params,
+    "through jit": lambda _: jax.jit(lambda params: params)(jl.fit(FRAME, Y).params),
+    "stacked": lambda _: jax.tree.map(lambda a: np.stack([a, a]), jl.fit(FRAME, Y).params),
+    "from init": lambda _: jl.fit(X, Y, init=jl.fit(FRAME, Y).params).params,
     "copied": lambda _: copy.deepcopy(jl.fit(FRAME, Y).params),
 }
 
@@ -94,33 +99,80 @@ def test_a_fit_under_jit_knows_its_columns_there():
 
 
 @pytest.mark.parametrize("names", [list("uvw"), ["age", "mg", "weight"], [0, 1, 2]])
-def test_other_names_go_by_position_with_a_warning(params, names):
-    with pytest.warns(UserWarning, match="by position") as told:
-        found = jl.nll(params, pd.DataFrame(X, columns=names), Y)
-    assert found == pytest.approx(reference.objective(params, X, Y), rel=1e-6)
-    assert [warning.filename for warning in told] == [__file__]
+def test_other_names_are_refused(params, names):
+    other = pd.DataFrame(X, columns=names)
+    with pytest.raises(ValueError, match=r"would not match.*to_numpy"):
+        jl.nll(params, other, Y)
+    assert jl.nll(params, other.to_numpy(), Y) == pytest.approx(reference.objective(params, X, Y))
 
 
-def test_a_moved_name_is_refused_and_numbers_are_names(params):
-    with pytest.raises(ValueError, match="'weight' at position 1"):
-        jl.logits(params, pd.DataFrame(X, columns=["years", "weight", "mg"]))
-    numbered = jl.fit(pd.DataFrame(X), Y).params
+def test_numbers_are_names():
     with pytest.raises(ValueError, match="would not match"):
-        jl.logits(numbered, pd.DataFrame(X)[[2, 1, 0]])
-    with pytest.warns(UserWarning, match="by position"):
-        jl.logits(numbered, pd.DataFrame(X, columns=[1, 2, 3]))
+        jl.logits(jl.fit(pd.DataFrame(X), Y).params, pd.DataFrame(X)[[2, 1, 0]])
 
 
-def test_names_are_no_part_of_the_tree_or_the_fields(params):
-    plain, swapped = jl.fit(X, Y).params, jl.fit(SWAPPED, Y).params
-    assert jax.tree.structure(params) == jax.tree.structure(plain)
-    assert not jax.tree.map(np.subtract, params, plain).coef.any()
-    assert len(dataclasses.astuple(params)) == 3 and repr(params) == repr(plain)
-    assert jl.Params(**vars(params)).feature_names is None is plain.feature_names
-    # A compiled program must not hand its first caller's names to the next.
+@pytest.mark.core
+def test_a_compiled_program_hands_each_caller_its_own_names(params):
     same = jax.jit(lambda params: params)
-    assert same(params).feature_names is same(swapped).feature_names is None
-    np.testing.assert_array_equal(jl.logits(params, X), jl.logits(plain, FRAME))
+    for names in (NAMES, OTHER_ORDER, None):
+        assert same(dataclasses.replace(params, feature_names=names)).feature_names == names
+    for classes in ([0, 1], [False, True]):
+        assert str(same(dataclasses.replace(params, classes=classes)).classes) == str(classes)
+    bare = jl.Params(params.coef, params.intercept, params.model)
+    np.testing.assert_array_equal(
+        jl.logits(params, X), jl.logits(bare, FRAME.set_axis(list("uvw"), axis=1))
+    )
+
+
+def test_a_scan_carries_named_parameters(params):
+    def refit(before, l2):
+        after = jl.fit(X, Y, l2=l2, init=before, solver=jl.GradientDescent(1.0), tol=0, max_iter=99)
+        return after.params, None
+
+    last = jax.lax.scan(refit, params, np.float32([1, 0.1]))[0]
+    assert last.feature_names == NAMES and reference.true_gap(last, X, Y, l2=0.1) < 1e-6
+
+
+def test_a_mask_for_optax_needs_no_names():
+    frozen = optax.masked(optax.set_to_zero(), jl.Params(False, True))
+    solver = optax.chain(optax.sgd(0.1), frozen)
+    params = jl.fit(FRAME, Y, offset=X[:, 0], solver=solver, tol=0, max_iter=3).params
+    assert params.intercept == 0 and params.coef.all() and params.has_offset
+
+
+OFFSET = X[:, 0] / 2
+WITH_OFFSET = {
+    "fit": lambda _: jl.fit(X, Y, offset=OFFSET).params,
+    "path": lambda _: jl.path(X, Y, l2=[0.1, 1], offset=OFFSET)[0].params,
+    "stream": lambda _: jl.fit_stream(lambda: [(X, Y, None, OFFSET)]).params,
+    "saved": lambda folder: from_a_file(folder, jl.fit(X, Y, offset=OFFSET).params),
+    "pickled": lambda _: pickle.loads(pickle.dumps(jl.fit(X, Y, offset=OFFSET).params)),
+}
+
+
+@pytest.mark.parametrize("source", WITH_OFFSET)
+def test_a_forgotten_offset_is_refused(source, tmp_path):
+    params = WITH_OFFSET[source](tmp_path)
+    for use in (jl.logits, jl.predict, jl.predict_proba, jax.jit(jl.predict_log_proba)):
+        with pytest.raises(ValueError, match=r"fitted with an offset.*`offset=0`"):
+            use(params, X)
+    for use in (jl.nll, jl.loss, jl.covariance, jl.diagnostics, jl.loo_logits):
+        with pytest.raises(ValueError, match="fitted with an offset"):
+            use(params, X, Y)
+    wanted = X @ np.asarray(params.coef) + float(params.intercept)
+    np.testing.assert_allclose(jl.logits(params, X, offset=0), wanted, atol=1e-5)
+    np.testing.assert_allclose(jl.logits(params, X, offset=OFFSET), wanted + OFFSET, atol=1e-5)
+    assert jl.nll(params, X, Y, offset=0) == pytest.approx(reference.objective(params, X, Y))
+
+
+@pytest.mark.core
+def test_an_offset_of_0_means_none():
+    assert not jl.fit(X, Y, offset=0).params.has_offset
+    params = jl.Params(np.eye(3), np.zeros(3), jl.Softmax(3), has_offset=True)
+    for logits in (jl.logits, jax.jit(jl.logits)):
+        np.testing.assert_allclose(logits(params, X, offset=0), X, atol=1e-6)
+        np.testing.assert_allclose(logits(params, X[0], offset=0), X[0], atol=1e-6)
+    assert jl.nll(params, X[0], 1, offset=0) == jl.nll(params, X[:1], [1], offset=0)
 
 
 def test_plots_refuse_another_order():
@@ -150,26 +202,28 @@ def test_a_frame_of_penalties(library):
     assert reference.true_gap(fits[0].params, X, Y, l2=np.array([0, 0.1, 9])) < 1e-6
 
 
-def test_a_series_of_penalties_is_checked_against_whatever_has_names(params):
-    right, wrong = pd.Series(0.1, NAMES), pd.Series(0.1, OTHER_ORDER)
-    for call in [
-        lambda: jl.loss(params, X, Y, l2=wrong),
-        lambda: jl.loo_logits(params, X, Y, l2=wrong),
-        lambda: jl.fit(X, Y, bounds=(-right, wrong)),
-        lambda: jl.fit_stream(lambda: [(FRAME, Y)], l1=wrong),
-    ]:
-        with pytest.raises(ValueError, match=MISMATCH):
-            call()
-    with pytest.warns(UserWarning, match="each of its rows is one fit"):
-        jl.path(FRAME, Y, l2=right)
+def test_a_series_of_penalties_goes_by_its_labels(params):
+    l2 = np.array([0.01, 9.0, 0.3])
+    other = pd.Series(l2, NAMES)[OTHER_ORDER]
+    wanted = reference.objective(params, X, Y, l2=l2)
+    assert jl.loss(params, X, Y, l2=other) == pytest.approx(wanted)
+    for fit in (jl.fit(FRAME, Y, l2=other), jl.fit_stream(lambda: [(FRAME, Y)], l2=other)):
+        assert reference.true_gap(fit.params, X, Y, l2=l2) < 1e-6
+    bounded = jl.fit(FRAME, Y, bounds=(other, other)).params.coef
+    np.testing.assert_allclose(bounded, l2, rtol=1e-6)
+    with pytest.raises(ValueError, match=MISMATCH):
+        jl.fit(X, Y, bounds=(-other[NAMES], other))
+    with pytest.raises(ValueError, match="'AGE' at position 0"):
+        jl.fit(FRAME, Y, l2=other.rename(str.upper))
 
 
-def test_the_columns_of_labels():
+def test_the_columns_of_labels(tmp_path):
     labels = pd.DataFrame({"cough": Y, "fever": X[:, 0] + RNG.logistic(size=80) > 0})
     other, model = labels[["fever", "cough"]], jl.OneVsAll(2, multilabel=True)
-    params = jl.fit(X, labels, model=model, l2=0.1).params
+    params = from_a_file(tmp_path, jl.fit(X, labels, model=model, l2=0.1).params)
     for call in [
         lambda: jl.nll(params, X, other),
+        lambda: jl.nll(params, X, other.set_axis(["fever", "rash"], axis=1)),
         lambda: jl.logits(params, X, offset=other),
         lambda: jl.predict(params, X, threshold=other.mean()),
         lambda: jl.fit(X, labels, model=model, offset=other),

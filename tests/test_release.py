@@ -1,76 +1,61 @@
-"""A program written against a release still runs. tests/test_storage.py opens its files."""
+"""What users pickled with a release still opens. tests/test_storage.py opens its files."""
 
-import importlib
-import inspect
-import json
-import sys
-from functools import reduce
+import pickle
+import pickletools
 from importlib.metadata import version
 from pathlib import Path
 
+import jax
+import numpy as np
+import pandas as pd
 import pytest
+import reference
+
+import jaxlogit as jl
 
 FIXTURES = Path(__file__).parent / "fixtures"
-MODULES = ["jaxlogit", "jaxlogit.metrics", "jaxlogit.plot", "jaxlogit.sklearn", "jaxlogit.formula"]
+# The rows that the stored results were fitted to.
+X = pd.DataFrame({"age": [0.0, 1, 2, 3, 4, 5], "dose": [1.0, 0, 0, 1, 1, 0]})
+Y = np.array([0, 1, 0, 0, 1, 1])
 
 
-def parameters(item):
-    """Each one's name, kind and default, which is None if it is required."""
-    own = getattr(item, "__module__", None) or ""
-    if not callable(item) or not own.startswith("jaxlogit"):
-        return None
-    if inspect.isclass(item) and issubclass(item, Warning | int):
-        return None
-    return [
-        [name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for name, p in inspect.signature(item).parameters.items()
-    ]
+@pytest.fixture(params=["as stored", "pickled again"])
+def stored(request):
+    found = pickle.loads((FIXTURES / "results_0.2.0.pickle").read_bytes())
+    return found if request.param == "as stored" else pickle.loads(pickle.dumps(found))
 
 
-def public_surface(modules):
-    surface = {}
-    for module in map(importlib.import_module, modules):
-        for name in module.__all__:
-            item, key = getattr(module, name), f"{module.__name__}:{name}"
-            surface[key] = parameters(item)
-            own = [c for c in getattr(item, "__mro__", ()) if c.__module__.startswith("jaxlogit")]
-            for member in sorted({member for c in own for member in vars(c)}):
-                if not member.startswith("_"):
-                    surface[f"{key}.{member}"] = parameters(inspect.getattr_static(item, member))
-    return surface
+@pytest.mark.core
+def test_results_of_0_2_open_whole(stored):
+    result, path = jax.device_get((stored["result"], stored["path"]))
+    assert result.converged and result.history[result.n_iter] == result.loss
+    assert reference.true_gap(result.params, X.to_numpy(), Y, l2=0.1) < 1e-6
+    assert reference.true_gap(path[1].params, X.to_numpy(), Y, l2=float(path.l2[1])) < 1e-6
+    for params in (result.params, path[1].params, stored["strata"], stored["multilabel"]):
+        assert params.feature_names == ["age", "dose"] and not params.has_offset
+    assert stored["multilabel"].classes == ["cough", "fever"]
+    assert stored["strata"].model == jl.Conditional()
 
 
-@pytest.mark.parametrize("release", sorted(FIXTURES.glob("api_*.json")), ids=lambda file: file.stem)
-def test_released_names_and_signatures_hold(release):
-    for key, old in json.loads(release.read_text()).items():
-        module, name = key.split(":")
-        item = reduce(inspect.getattr_static, name.split("."), importlib.import_module(module))
-        if old is None:
-            continue
-        new = parameters(item)
-        now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
-        if any(name.startswith("_") for name, _, _ in old):  # a table that only the library makes
-            assert {name for name, _, _ in old if not name.startswith("_")} <= set(now), key
-            continue
-        for place, (name, kind, default) in enumerate(old):
-            if name not in now:  # then **options must take it
-                assert kind == "KEYWORD_ONLY" and new[-1][1] == "VAR_KEYWORD", (key, name)
-                continue
-            if kind != "KEYWORD_ONLY" and kind != "VAR_KEYWORD":
-                assert now[name][:2] == (place, kind), (key, name)
-            assert default is None or now[name][2] == default, (key, name)
-        required = {name for name, kind, default in new if not default and "VAR" not in kind}
-        assert required <= {name for name, _, default in old if not default}, key
+def test_models_penalties_and_solvers_of_0_2_open(stored):
+    models = [jl.Binary(), jl.Linear(), jl.Probit(), jl.CLogLog(), jl.Poisson()]
+    assert [params.model for params in stored["bare"]] == [*models, jl.Ordinal(3), jl.Softmax(2)]
+    assert jl.logits(stored["bare"][0], [[2.0, 1.0]]) == 0
+    groups, quadratic, *others = stored["pieces"]
+    assert groups.value(np.float32([3, 4])) == jl.GroupLasso(0.1, [0, 0]).value(np.float32([3, 4]))
+    assert quadratic.value(np.float32([3, 4])) == 12.5
+    assert others == [jl.Newton(), jl.LBFGS(), jl.GradientDescent(0.5), jl.Status.STALLED]
+
+
+def private_paths(item):
+    texts = [text for _, text, _ in pickletools.genops(pickle.dumps(item)) if isinstance(text, str)]
+    return {text for text in texts if text.startswith("jaxlogit") and "._" in text}
+
+
+def test_new_pickles_name_only_public_paths(stored):
+    assert not private_paths(stored)
 
 
 def test_the_version_is_the_packages_and_heads_the_changelog():
-    import jaxlogit
-
     headings = (FIXTURES.parents[1] / "CHANGELOG.md").read_text().split("\n## ")
-    assert jaxlogit.__version__ == version("jaxlogit") == headings[1].split()[0]
-
-
-if __name__ == "__main__":
-    surface = public_surface(sys.argv[1:] or MODULES)
-    lines = [f"{json.dumps(key)}: {json.dumps(value)}" for key, value in surface.items()]
-    print("{", ",\n".join(lines), "}", sep="\n")
+    assert jl.__version__ == version("jaxlogit") == headings[1].split()[0]

@@ -1,21 +1,20 @@
-"""What float32 cannot hold is warned of, in whichever argument it comes."""
+"""What float32 cannot hold is centred, used in float64 or refused, in any argument."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import reference
 import scipy.sparse as sp
 from jax.experimental.sparse import BCOO
+from scipy.special import expit
 
 import jaxlogit as jl
-from jaxlogit._src.host import conversion
-
-# Whether what is left after rounding can be solved is another matter.
-pytestmark = pytest.mark.filterwarnings("ignore::jaxlogit.ConvergenceWarning")
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(80, 3))
 Y = RNG.logistic(size=80) < X[:, 0]
+STEEP = RNG.logistic(size=80) < X @ [3, 2, 1]
 STAMPS = np.round(1.7e9 + 300 * X[:, 0])
 STAMPED, LINEAR = np.c_[X[:, 1:], STAMPS], jl.Linear()
 START = RNG.uniform(1.6e9, 1.7e9, 80)
@@ -30,15 +29,21 @@ def stream(*chunk, **options):
 
 
 CASES = {
+    "dense": ("column 2", lambda: jl.fit(STAMPED, Y)),
+    "under jit": ("column 2", lambda: jax.eval_shape(lambda y: jl.fit(STAMPED, y), Y)),
+    "infer": ("column 2", lambda: jl.infer(STAMPED, Y)),
+    "no intercept": ("column 0", lambda: jl.fit(X + 1e5, Y, fit_intercept=False)),
+    "a learning rate": ("column 0", lambda: jl.fit(X + 1e5, Y, solver=jl.GradientDescent(0.1))),
+    "a steep slope": ("the intercept", lambda: jl.fit(X + 5e5, STEEP)),
+    "in a sweep": ("the intercept", lambda: jl.path(X + 5e5, STEEP, l2=[1e-3, 1e-2])),
     "csr": ("column 2", lambda: jl.fit(sp.csr_array(STAMPED), Y)),
-    "integer coo": ("column 2", lambda: conversion.matrix(sp.coo_array(STAMPED.astype(int)))),
-    "often absent": ("column 2", lambda: conversion.matrix(sp.csr_array(STAMPED * Y[:, None]))),
-    "bcoo": ("column 2", lambda: conversion.matrix(BCOO.fromdense(STAMPED.astype(np.int32)))),
-    "on the device": ("column 2", lambda: conversion.matrix(jnp.asarray(STAMPED, jnp.int32))),
+    "integer coo": ("column 2", lambda: jl.fit(sp.coo_array(STAMPED.astype(int)), Y)),
+    "often absent": ("column 2", lambda: jl.fit(sp.csr_array(STAMPED * Y[:, None]), Y)),
+    "bcoo": ("column 2", lambda: jl.fit(BCOO.fromdense(STAMPED.astype(np.int32)), Y)),
+    "on the device": ("column 2", lambda: jl.fit(jnp.asarray(STAMPED, jnp.int32), Y)),
     "sparse stream": ("column 2", lambda: stream(sp.csr_array(STAMPED), Y)),
     "y": ("`y`", lambda: jl.fit(X, STAMPS, model=LINEAR)),
     "y rounded to one value": ("`y`", lambda: jl.fit(X, 1.7e9 + X[:, 0], model=LINEAR)),
-    "y in float32": ("`y`", lambda: jl.fit(X, jnp.asarray(STAMPS), model=LINEAR)),
     "normal_equation": ("`y`", lambda: jl.normal_equation(X, STAMPS)),
     "y under jit": ("`y`", lambda: jax.eval_shape(lambda X: jl.normal_equation(X, STAMPS), X)),
     "y of a stream": ("`y`", lambda: stream(X, STAMPS, model=LINEAR)),
@@ -51,22 +56,21 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_timestamp_is_warned_of(case):
+def test_a_timestamp_is_refused(case):
     subject, call = CASES[case]
-    with pytest.warns(jl.PrecisionWarning, match=f"cannot hold {subject}.*Subtract the mean"):
+    with pytest.raises(ValueError, match=f"cannot hold {subject}.*Subtract the mean"):
         call()
 
 
 def test_a_rare_column_of_a_tall_sparse_matrix():
     tall = sp.csr_array((STAMPS, (np.arange(80), np.ones(80, int))), (100_000, 2))
-    with pytest.warns(jl.PrecisionWarning, match="column 1"):
-        conversion.matrix(tall)
+    with pytest.raises(ValueError, match="column 1"):
+        jl.fit(tall, np.arange(100_000) % 2)
 
 
-@pytest.mark.filterwarnings("error::jaxlogit.PrecisionWarning")
 def test_ordinary_values_and_both_remedies_are_silent():
-    conversion.matrix(sp.random_array((300, 50_000), density=0.005, rng=0))
-    conversion.matrix(sp.csr_array(np.c_[X, np.full(80, 0.1), 0.3 * Y, START]))
+    jl.l1_max(sp.random_array((80, 50_000), density=0.02, rng=0), Y)
+    jl.l1_max(sp.csr_array(np.c_[X, np.full(80, 0.1), 0.3 * Y, START]), Y)
     for y in [START, np.full(80, 1.7e9 + 1), 2020 + X[:, 0]]:
         jl.normal_equation(X, y)
     jl.fit(X, Y, offset=12 + 1e-5 * X[:, 0])
@@ -76,3 +80,51 @@ def test_ordinary_values_and_both_remedies_are_silent():
     np.testing.assert_allclose(centred.params.coef, slopes, atol=0.3)
     with jax.enable_x64(True):
         np.testing.assert_allclose(jl.normal_equation(X, STAMPS).coef, slopes, atol=1e-5)
+
+
+def test_a_loss_of_the_fifth_digit_is_a_warning():
+    with pytest.warns(jl.PrecisionWarning, match="column 0"):
+        found = jl.normal_equation(X + np.array([1e4, 0, 0]), X[:, 0])
+    np.testing.assert_allclose(found.coef, [1, 0, 0], atol=2e-4)
+
+
+MEANS = np.array([1e5, 0, -2e4])
+FAR = X + MEANS
+WAYS = {
+    "fit": lambda X: jl.fit(X, Y, l2=0.1),
+    "jit": lambda X: jax.jit(lambda l2: jl.fit(X, Y, l2=l2))(0.1),
+    "a row of no weight": lambda X: jl.fit(
+        np.r_[X, X[:1] * np.nan], np.r_[Y, 0], l2=0.1, weights=np.arange(81) < 80
+    ),
+    "cross_validate": lambda X: jl.cross_validate(X, Y, l2=[0.1], folds=2).result,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_large_mean_is_centred_before_it_is_rounded(way):
+    found, wanted = WAYS[way](FAR), jl.fit(X, Y, l2=0.1).params
+    coef, intercept = (np.asarray(a, float) for a in (found.params.coef, found.params.intercept))
+    moved = jl.Params(coef, intercept + coef @ MEANS)
+    assert found.converged and reference.true_gap(moved, X, Y, l2=0.1) <= 1e-6
+    np.testing.assert_allclose(coef, wanted.coef, atol=1e-5)
+    np.testing.assert_allclose(jl.logits(found.params, FAR), FAR @ coef + intercept, atol=1e-6)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array], ids=["dense", "sparse"])
+def test_float64_parameters_predict_in_float64(form):
+    params, z = jl.Params(np.array([0, 0, 0.01]), np.array(-1.7e7)), (STAMPS - 1.7e9) / 100
+    p = jl.predict_proba(params, form(STAMPED))
+    assert p.dtype == np.float32
+    np.testing.assert_allclose(p, expit(z), rtol=1e-6)
+    np.testing.assert_array_equal(jl.predict(params, form(STAMPED)), z >= 0)
+    loss = np.mean(np.logaddexp(0, z) - Y * z)
+    np.testing.assert_allclose(jl.nll(params, form(STAMPED), Y), loss, rtol=1e-6)
+    with pytest.raises(ValueError, match=r"`params` is float64.*outside `jit`"):
+        jax.jit(lambda X: jl.predict_proba(params, X))(STAMPED)
+
+
+def test_a_duration_between_two_float64_times():
+    times = np.c_[START, START + X[:, 0]]
+    found = jl.logits(jl.Params(np.array([-1.0, 1.0]), 0.0), times)
+    np.testing.assert_allclose(found, X[:, 0], atol=1e-6)

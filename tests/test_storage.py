@@ -1,4 +1,6 @@
+import dataclasses
 import datetime
+import io
 import os
 import pickle
 import zipfile
@@ -107,9 +109,9 @@ def test_version_2_files_open(model, intercept):
 def test_numpy_alone_reads_the_documented_members(path):
     jl.save(path, counting_params(), classes=["no", "sí"], feature_names=["age", "größe"])
     with np.load(path) as written, np.load(FIXTURES / "v1_binary.npz") as kept:
-        assert (written["jaxlogit_format"], written["model"]) == (1, "binary")
-        assert sorted(written) == sorted(kept)
-        for name in kept:
+        assert (written["jaxlogit_format"], written["model"]) == (3, "binary")
+        assert sorted(written) == sorted([*kept, "has_offset"]) and not written["has_offset"]
+        for name in set(kept) - {"jaxlogit_format"}:
             np.testing.assert_array_equal(written[name], kept[name], strict=True)
 
 
@@ -133,6 +135,43 @@ def test_labels_come_back(path, classes):
     wanted = np.asarray(classes).tolist()
     assert [(type(c), c) for c in metadata["classes"].tolist()] == [(type(c), c) for c in wanted]
     assert metadata["feature_names"] == ["a", "7"]
+    jl.save(path, jax.device_get(jl.load(path)))
+    np.testing.assert_array_equal(
+        jl.load_metadata(path)["classes"], metadata["classes"], strict=True
+    )
+
+
+@pytest.mark.parametrize("classes", [["a", 1], [("a", 1), ("a", 2)]], ids=str)
+def test_a_frames_labels_that_a_file_cannot_hold_become_text(path, classes):
+    jl.save(path, dataclasses.replace(counting_params(), classes=classes))
+    assert jl.load(path).classes == list(map(str, classes))
+
+
+def test_version_3_files_open():
+    params = jl.load(FIXTURES / "v3_binary.npz")
+    assert_same_bits(params, counting_params())
+    assert (params.feature_names, params.classes) == (["age", "größe"], ["no", "sí"])
+    assert params.has_offset and not jl.load(FIXTURES / "v1_binary.npz").has_offset
+
+
+@pytest.mark.parametrize("member", ["jaxlogit_format", "coef", "classes"])
+@pytest.mark.parametrize("dtype", ["<f4", "<U0"])
+def test_a_header_that_claims_a_huge_array_allocates_nothing(path, member, dtype):
+    header = io.BytesIO()
+    claim = {"descr": dtype, "fortran_order": False, "shape": (10**13,)}
+    np.lib.format.write_array_header_1_0(header, claim)
+    with zipfile.ZipFile(FIXTURES / "v3_binary.npz") as good, zipfile.ZipFile(path, "w") as bad:
+        for name in good.namelist():
+            bad.writestr(name, header.getvalue() if name == f"{member}.npy" else good.read(name))
+    with pytest.raises(ValueError, match="claims the shape"):
+        jl.load(path)
+
+
+def test_parameters_too_large_to_load_are_not_saved(path):
+    coef = np.broadcast_to(np.float32(0), (2**20, 2**13))
+    with pytest.raises(ValueError, match="at most 17,179,869,184"):
+        jl.save(path, jl.Params(coef, coef[:, 0]))
+    assert not path.exists()
 
 
 @pytest.mark.parametrize(
@@ -239,7 +278,7 @@ def test_a_flipped_bit_in_the_directory_loses_no_member(path):
         (lambda file: np.savez(file, jaxlogit_format="1"), "not written by"),
         (lambda file: np.save(file, np.ones(2)), "not an .npz"),
         (lambda file: pickle.dump({"coef": 1}, file), "not an .npz"),
-        (lambda file: np.savez(file, jaxlogit_format=3, coef=[None]), "version 3.*Upgrade"),
+        (lambda file: np.savez(file, jaxlogit_format=4, coef=[None]), "version 4.*Upgrade"),
     ],
 )
 def test_foreign_and_newer_files(path, write, message):

@@ -34,7 +34,16 @@ from jaxlogit._src.execution.running import (
     primals,
 )
 from jaxlogit._src.execution.user_code import holds_user_code
-from jaxlogit._src.host import conversion, frames, naming, options, own_pieces, reporting, stalls
+from jaxlogit._src.host import (
+    conversion,
+    frames,
+    naming,
+    options,
+    own_pieces,
+    reporting,
+    rounding,
+    stalls,
+)
 from jaxlogit._src.host.combinations import check_combination
 from jaxlogit._src.host.progress import ProgressBar, require_tqdm
 from jaxlogit._src.optimum.implicit import with_derivatives
@@ -120,7 +129,7 @@ def fit(
     else:
         result, causes = _run_fit(settings, inputs, controls)
     report(settings, inputs, controls, result, causes, conversion.column_names(X))
-    return naming.attach(result, naming.of_data(X, y))
+    return naming.attach(result, naming.of_data(X, y, offset, init))
 
 
 def prepare(
@@ -137,7 +146,9 @@ def prepare(
     init = None if given.init is None else conversion.parameters(given.init, "init")[0]
     naming.check_columns(at or init, X, "params" if at else "init")
     naming.check_penalties(X, given.penalty, at or init)
-    matrix = conversion.matrix(X, weights=given.weights)
+    naming.require_offset(at, given.offset)
+    own_units = getattr(options.as_solver(given.solver, 0), "has_learning_rate", False)
+    matrix, origin = conversion.centred_matrix(X, None, given.weights, intercept and not own_units)
     n, d = matrix.shape
     penalty = own_pieces.checked_penalty(given.penalty, (d, *model.logit_shape))
     inputs = conversion.gather(model, matrix, y, penalty=penalty, params=at or init, **numbers)
@@ -145,7 +156,9 @@ def prepare(
     model = stratified(model, given.strata, n, inputs.y, inputs.weights)
     if isinstance(model, Conditional):
         check_informative(model, inputs.y)
-    inputs = inputs._replace(class_weight=options.class_factors(given.class_weight, model))
+    inputs = inputs._replace(
+        class_weight=options.class_factors(given.class_weight, model), origin=origin
+    )
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
     classes = model.logit_shape if model.coupled or given.penalty else ()
@@ -164,9 +177,9 @@ def prepare(
         options.iteration_limit(given.max_iter, solver),
         bool(given.standardize),
         bool(given.firth),
-        options.history_option(given.history, naming.of_data(X, y)),
+        options.history_option(given.history, naming.of_data(X, y, given.offset, init)),
         bool(given.progress),
-        own_units=solver is not None and solver.has_learning_rate,
+        own_units=own_units,
         unrolled=options.is_unrolled(given.derivative, solver),
         balanced=isinstance(given.class_weight, str),
         wide=float_dtype() == np.float64 or (plan.has_float64(platform) and widens),
@@ -281,5 +294,7 @@ def report(
     elif controls.tol is None or controls.tol > 0 or status == Status.DIVERGED:
         measure, cause = "the gap to the optimum", ""
         if status == Status.STALLED:
+            if inputs.origin is not None:
+                rounding.refuse_centred(inputs.origin, names)
             cause = stalls.explain(settings.model, inputs, result.params.coef, names, sample)
         reporting.warn_unless_converged(result, causes.rose, measure, settings.own_units, cause)

@@ -1,6 +1,7 @@
 """The objective as pure functions of the parameters."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.host import conversion, diagnosis, frames, naming, own_pieces
+from jaxlogit._src.host import conversion, diagnosis, frames, naming, own_pieces, rounding
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.problem.penalties import ElasticNet
 from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_losses
@@ -49,11 +50,14 @@ def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[A
     return None, each.sum(axis=-1) + penalties(params.coef)
 
 
-def _evaluate(reduce: bool, params: Params, X: Any, y: Any, strata: Any, **others: Any) -> Array:
-    params, batch = conversion.parameters(params)
+def _evaluate(reduce: bool, given: Params, X: Any, y: Any, strata: Any, **others: Any) -> Array:
+    params, batch = conversion.parameters(given)
     naming.check_columns(params, X)
+    naming.require_offset(params, others["offset"])
     naming.check_penalties(X, others.get("penalty"), params)
     matrix = conversion.matrix(X, features=params.coef.shape[len(batch)], weights=others["weights"])
+    if rounding.needs_float64(given, params, frames.drop_labels(matrix), y, strata, others):
+        return rounding.in_float64(partial(_evaluate, reduce, given, X, y, strata, **others))
     shape = params.coef.shape[len(batch) :]
     others["penalty"] = own_pieces.checked_penalty(others.get("penalty"), shape)
     if matrix.ndim == 1:
@@ -61,7 +65,7 @@ def _evaluate(reduce: bool, params: Params, X: Any, y: Any, strata: Any, **other
         others |= {
             name: conversion.floating(others[name], name)[None]
             for name in ("weights", "offset")
-            if others[name] is not None
+            if others[name] is not None and (name == "weights" or np.ndim(others[name]))
         }
     inputs = conversion.gather(params.model, matrix, y, params=params, **others)
     frames.check_rows_aligned(X=X, y=y, strata=strata)

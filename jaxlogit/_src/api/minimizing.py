@@ -99,9 +99,8 @@ def _minimize(search: Search, init: PyTree) -> tuple[Result, Array]:
     invalid = status == Status.INVALID_INPUT.value
     theta, value = jnp.where(invalid, 0, point.theta), jnp.where(invalid, np.inf, point.value)
     theta, loss = _with_derivatives(given, theta, value, status <= Status.STALLED.value)
-    return Result(
-        problem.as_tree(theta), loss, check.gap, n_iter, status, records
-    ), value > start.value
+    params = problem.as_tree(jnp.where(invalid, np.nan, theta))
+    return Result(params, loss, check.gap, n_iter, status, records), value > start.value
 
 
 def _with_derivatives(

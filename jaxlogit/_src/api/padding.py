@@ -83,6 +83,7 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> I
         l1=lengthened(inputs.l1, columns, axis=grid_axes),
         lower=side(inputs.lower, -np.inf),
         upper=side(inputs.upper, np.inf),
+        origin=lengthened(inputs.origin, columns, 0),
         unpadded=np.array([n, d], float_dtype()),
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jaxlogit._src.api.strata import stratified
 from jaxlogit._src.basics.arguments import Features, Labels, Numbers
 from jaxlogit._src.basics.arrays import is_half, matmul
 from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.types import Params, names_of
+from jaxlogit._src.basics.types import Params, bare, names_of
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.design.sharded import shard_count
@@ -29,7 +30,7 @@ from jaxlogit._src.execution.running import (
     platform_of,
     run,
 )
-from jaxlogit._src.host import conversion, diagnosis, frames, naming
+from jaxlogit._src.host import conversion, diagnosis, frames, naming, rounding
 from jaxlogit._src.problem.inputs import Inputs, floats
 from jaxlogit._src.problem.rows import add_offset
 
@@ -76,7 +77,7 @@ def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *mor
     """
     (n, *_), weights, home = inputs.X.shape, inputs.weights, home_of((params, inputs))
     sound = weights is None or (is_readable(weights) and bool((np.asarray(weights) > 0).all()))
-    single = not _batch(params.model, params.intercept)
+    params, single = bare(params), not _batch(params.model, params.intercept)
     pads = single and is_plain(params, inputs, more) and padding.can_pad(params.model, inputs)
     if pads:
         inputs = padding.padded(params.model, inputs)
@@ -109,24 +110,30 @@ def _predictions(
 
 
 def _apply(
-    finish: Callable[..., Array], params: Params, X: Any, offset: Any, strata: Any, *extra: Any
+    finish: Callable[..., Array], given: Params, X: Any, offset: Any, strata: Any, *extra: Any
 ) -> Array:
-    params, batch = conversion.parameters(params)
+    params, batch = conversion.parameters(given)
     naming.check_columns(params, X)
+    naming.require_offset(params, offset)
     naming.check_per_class(names_of(params).classes, offset=offset)
     frames.check_rows_aligned(X=X, offset=offset, strata=strata)
-    names, classes = conversion.column_names(X), params.model.logit_shape
-    X = frames.drop_labels(conversion.matrix(X, features=params.coef.shape[len(batch)]))
-    if offset is not None and X.ndim == 1:
-        offset = conversion.floating(offset, "offset").reshape(classes)
+    matrix = frames.drop_labels(conversion.matrix(X, features=params.coef.shape[len(batch)]))
+    if rounding.needs_float64(given, params, matrix, offset, strata, extra):
+        return rounding.in_float64(partial(_apply, finish, given, X, offset, strata, *extra))
+    n, classes = matrix.shape[0], params.model.logit_shape
+    if offset is not None and matrix.ndim == 1:
+        offset = conversion.floating(offset, "offset")
+        offset = offset.reshape(classes) if offset.ndim else offset + np.zeros(classes, bool)
     elif offset is not None:
-        offset = conversion.per_row(offset, "offset", X.shape[0], classes)
-    inputs = Inputs(X, None, None, offset, None)
-    params = replace(params, model=stratified(params.model, strata, X.shape[0]))
+        offset = conversion.floating(conversion.exact_offset(offset, n, classes), "offset")
+    params = replace(params, model=stratified(params.model, strata, n))
+    inputs = Inputs(matrix, None, None, offset, None)
     answer, finite = from_logits(_predictions, params, inputs, Static(finish), extra)
-    if is_concrete(finite, params, X, offset) and not finite:
-        diagnosis.check_finite_matrix(X, names)
-        for name, value in [("offset", offset), ("params", (params.coef, params.intercept))]:
+    if is_concrete(finite, params, matrix, offset) and not finite:
+        diagnosis.check_finite_matrix(matrix, conversion.column_names(X))
+        # In a batch, the NaN of an invalid lane stays in that lane.
+        leaves = () if batch else (params.coef, params.intercept)
+        for name, value in [("offset", offset), ("params", leaves)]:
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(value)):
                 raise ValueError(f"`{name}` holds NaN or infinity. Pass finite values.")
     return answer
@@ -163,7 +170,7 @@ def logits(params: Params, X: Features, *, offset: Numbers | None = None) -> Arr
     Args:
         params: Of one fit, or of a batch of them.
         X: `(n, d)` features. A frame's columns are checked against `params.feature_names`.
-        offset: `(n,)`, or `(n, k)`.
+        offset: `(n,)`, or `(n, k)`. Parameters that were fitted with one need one, which may be 0.
 
     >>> logits(Params.from_vector([-3.0, 1.0, 1.0]), [[1.0, 2.0], [3.0, 3.0]]).tolist()
     [0.0, 3.0]
@@ -225,9 +232,9 @@ def predict(
     >>> predict(Params.from_vector([-3.0, 1.0]), [[2.0], [3.0], [4.0]]).tolist()
     [0, 1, 1]
     """
-    params, labels = conversion.parameters(params)[0], frames.last_axis_labels(threshold)
-    naming.check_order("threshold", labels, "params", names_of(params).classes)
-    threshold, model = conversion.floating(threshold, "threshold"), params.model
+    checked, labels = conversion.parameters(params)[0], frames.last_axis_labels(threshold)
+    naming.check_order("threshold", labels, "params", checked.classes)
+    threshold, model = conversion.floating(threshold, "threshold"), checked.model
     if threshold.shape not in ((), model.logit_shape):
         raise ValueError("`threshold` must be a scalar, or one value a label if `multilabel`.")
     if is_concrete(threshold):

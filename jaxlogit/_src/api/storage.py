@@ -1,17 +1,19 @@
 """Parameters on disk. docs/data.md specifies the format, which every later release must open."""
 
+import math
 import os
 import shutil
 import uuid
 import zipfile
 import zlib
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.lib.npyio import NpzFile
+from numpy.lib import format as npy
 
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.basics.arguments import Labels
@@ -34,15 +36,17 @@ _MODEL_NAMES: dict[Any, str] = {
     Linear: "linear",
     Softmax: "softmax",
     OneVsAll: "one_vs_all",
-}
-_ADDED_IN_2 = {
-    Probit: "probit", CLogLog: "cloglog", Poisson: "poisson", Ordinal: "ordinal",
+    Probit: "probit",
+    CLogLog: "cloglog",
+    Poisson: "poisson",
+    Ordinal: "ordinal",
     Conditional: "conditional",
-}  # fmt: skip
-_VERSION = 2
-"""The newest. A file has the oldest that can hold its model, so that old releases still open it."""
+}
+_VERSION = 3
+_MAX_BYTES = 2**34
+"""Of a file's arrays: five times a thousand resamples of a probe with a thousand classes."""
 _MULTILABEL = "multilabel"
-_MEMBERS = ("model", "coef", "intercept", "classes", "feature_names")
+_MEMBERS = ("model", "coef", "intercept", "classes", "feature_names", "has_offset")
 # A ZIP archive ends in a record of 22 bytes, and a comment of less than 64 KiB.
 _END_SIGNATURE, _END_SIZE, _MAX_COMMENT = b"PK\x05\x06", 22, 2**16
 # What zipfile and NumPy raise, by which byte is wrong.
@@ -63,7 +67,8 @@ def save(
     Args:
         path: No suffix is added, and a file that is there is replaced.
         params: Of any built-in model.
-        classes: The label of each class, as `encode_labels` returns them.
+        classes: The label of each class, as `encode_labels` returns them. The default is
+            `params.classes`.
         feature_names: The name of each column of X, such as `frame.columns`. The default is
             `params.feature_names`.
 
@@ -75,7 +80,7 @@ def save(
         raise TypeError("`params` is traced. Return it from the transformation, then save it.")
     refuse_masked(classes=classes, feature_names=feature_names)
     model = params.model
-    name = (_MODEL_NAMES | _ADDED_IN_2).get(type(model))
+    name = _MODEL_NAMES.get(type(model))
     if name is None:
         raise TypeError(
             f"{type(model).__name__} is your own model, and a file holds no code. Save "
@@ -84,15 +89,19 @@ def save(
         )
     name = _MULTILABEL if getattr(model, "multilabel", False) else name
     arrays = {
-        _VERSION_KEY: np.array(2 if type(model) in _ADDED_IN_2 else 1, np.int64),
+        _VERSION_KEY: np.array(_VERSION, np.int64),
         "model": np.array(name),
         "coef": _stored_floats(params.coef),
         "intercept": _stored_floats(params.intercept),
+        "has_offset": np.array(bool(params.has_offset)),
     }
+    if classes is None and checked.classes is not None:
+        classes = _storable(checked.classes)
     if classes is not None:
         if not model.has_classes:
             raise ValueError(f"A {model} model has no classes. Leave `classes=None`.")
         arrays["classes"] = _stored_labels(classes, "classes", getattr(model, "k", 2))
+        naming.check_order("classes", arrays["classes"], "params", checked.classes)
     if feature_names is not None:
         if isinstance(feature_names, str):
             raise TypeError("`feature_names` is one string. Pass a list, with a name a column.")
@@ -102,6 +111,11 @@ def save(
         )
         naming.check_order("feature_names", names, "params", checked.feature_names)
         arrays["feature_names"] = _stored_labels(names, "feature_names", d).astype(str)
+    if (size := sum(array.nbytes for array in arrays.values())) > _MAX_BYTES:
+        raise ValueError(
+            f"`params` takes {size:,} bytes, and a file holds at most {_MAX_BYTES:,}. Save its "
+            "lanes in several files."
+        )
     _write_atomically(Path(os.path.realpath(path)), arrays)
 
 
@@ -118,8 +132,9 @@ def load(path: str | os.PathLike[str]) -> Params:
     [1.5]
     """
     params, arrays = _read(path)
-    names = tuple(arrays["feature_names"].tolist()) if "feature_names" in arrays else None
-    return with_names(jax.tree.map(_to_jax_if_exact, params), Names(names))
+    features, classes = (_as_labels(arrays.get(key)) for key in ("feature_names", "classes"))
+    names = Names(features, classes, bool(arrays.get("has_offset", False)))
+    return with_names(jax.tree.map(_to_jax_if_exact, params), names)
 
 
 def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -139,6 +154,13 @@ def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
     return {"classes": arrays.get("classes"), "feature_names": names}
 
 
+def _as_labels(array: np.ndarray | None) -> tuple[Hashable, ...] | None:
+    """Python's own values, except for dates, of which it would lose the unit."""
+    if array is None:
+        return None
+    return tuple(array if array.dtype.kind in "Mm" else array.tolist())
+
+
 def _is_plain_float(array: np.ndarray) -> bool:
     return array.dtype in (np.float16, np.float32, np.float64)
 
@@ -149,6 +171,14 @@ def _stored_floats(leaf: Any) -> np.ndarray:
         return array
     # The .npy format has no bfloat16 or float8, but float32 holds all their values.
     return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
+
+
+def _storable(labels: list[Hashable]) -> np.ndarray:
+    """A frame's labels may be of any kind. Those that a file cannot hold become text."""
+    try:
+        return _stored_labels(labels, "classes", len(labels))
+    except (TypeError, ValueError):
+        return np.array([str(label) for label in labels])
 
 
 def _stored_labels(labels: Any, name: str, count: int) -> np.ndarray:
@@ -186,10 +216,10 @@ def _read(path: str | os.PathLike[str]) -> tuple[Params, dict[str, np.ndarray]]:
     shown = repr(os.fspath(path))
     with open(path, "rb") as file:
         try:
-            _check_whole(file)
-            with NpzFile(file, allow_pickle=False) as archive:
-                version = _version(archive)
-                arrays = _members(archive) if version in range(1, _VERSION + 1) else {}
+            with zipfile.ZipFile(file) as archive:
+                _check_whole(file, archive)
+                version = _version(_arrays(archive, [_VERSION_KEY]))
+                arrays = _arrays(archive, _MEMBERS) if version in range(1, _VERSION + 1) else {}
         except _UNREADABLE as error:
             raise ValueError(
                 f"{shown} is truncated, damaged or not an .npz archive ({error}). Copy it again, "
@@ -214,8 +244,10 @@ def _read(path: str | os.PathLike[str]) -> tuple[Params, dict[str, np.ndarray]]:
         ) from error
 
 
-def _check_whole(file: BinaryIO) -> None:
-    archive = zipfile.ZipFile(file)
+def _check_whole(file: BinaryIO, archive: zipfile.ZipFile) -> None:
+    # Each member has a header, and the rest of a megabyte is room for those.
+    if (size := sum(member.file_size for member in archive.infolist())) > _MAX_BYTES + 2**20:
+        raise ValueError(f"it claims {size:,} bytes, and the limit is {_MAX_BYTES:,}")
     # NumPy stops reading where an array's header says, which can be short of the checksum.
     if damaged := archive.testzip():
         raise ValueError(f"{damaged} fails its checksum")
@@ -229,14 +261,27 @@ def _check_whole(file: BinaryIO) -> None:
         raise ValueError(f"its directory lists {listed} of {counted} members")
 
 
-def _version(archive: NpzFile) -> int | None:
-    version = np.asarray(archive.get(_VERSION_KEY))
+def _arrays(archive: zipfile.ZipFile, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """Those of these members that it has."""
+    members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+    return {name: _array(archive, members[name]) for name in names if name in members}
+
+
+def _array(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as file:
+        # NumPy would allocate whatever size the header claims.
+        is_first = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+        if math.prod(shape) * max(dtype.itemsize, 1) > member.file_size:
+            raise ValueError(f"{member.filename} claims the shape {shape}, but is too short")
+        file.seek(0)
+        return native(npy.read_array(file, allow_pickle=False))
+
+
+def _version(arrays: dict[str, np.ndarray]) -> int | None:
+    version = arrays.get(_VERSION_KEY, np.array(None))
     return int(version) if version.shape == () and version.dtype.kind in "iu" else None
-
-
-def _members(archive: NpzFile) -> dict[str, np.ndarray]:
-    arrays = {name: np.asarray(archive[name]) for name in _MEMBERS if name in archive}
-    return {name: native(a) for name, a in arrays.items()}
 
 
 def _parameters(arrays: dict[str, Any]) -> Params:
@@ -247,12 +292,16 @@ def _parameters(arrays: dict[str, Any]) -> Params:
     if name == _MULTILABEL:
         model = OneVsAll(coef.shape[-1], multilabel=True)
     else:
-        kind = {word: kind for kind, word in (_MODEL_NAMES | _ADDED_IN_2).items()}[name]
+        kind = {word: kind for kind, word in _MODEL_NAMES.items()}[name]
         has_k = issubclass(kind, Multiclass)
         model = kind(intercept.shape[-1] + (kind is Ordinal)) if has_k else kind()
     params = Params(coef, intercept, model)
     batch = conversion.parameters(params)[1]
-    lengths = {"classes": (getattr(model, "k", 2),), "feature_names": (coef.shape[len(batch)],)}
+    lengths = {
+        "classes": (getattr(model, "k", 2),),
+        "feature_names": (coef.shape[len(batch)],),
+        "has_offset": (),
+    }
     for key, shape in lengths.items():
         if key in arrays and arrays[key].shape != shape:
             raise ValueError(f"{key} has shape {arrays[key].shape}, not {shape}")

@@ -1,14 +1,15 @@
 """What a fit returns, and how it warns."""
 
-import copy
 import enum
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaxlogit._src.basics.arrays import native
@@ -18,56 +19,50 @@ from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.running import is_readable
 
 _BINARY = Binary()
+_CHILDREN = [GetAttrKey(name) for name in ("coef", "intercept", "model")]
 
 
 class Names(NamedTuple):
-    """The labels of the columns of a fit's X, and of its y, where those are frames."""
+    """What parameters know of the data that they were fitted to."""
 
-    features: tuple[Any, ...] | None = None
-    classes: tuple[Any, ...] | None = None
-
-
-_NO_NAMES = Names()
+    features: tuple[Hashable, ...] | None = None
+    classes: tuple[Hashable, ...] | None = None
+    has_offset: bool = False
 
 
-class _Named:
-    """In a slot, names are no part of the tree structure, nor of `fields` or `vars`.
-
-    A static field would keep parameters with other names, or none, from being combined.
-    """
-
-    __slots__ = ("_names",)
-
-
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
-class Params(_Named):
+class Params:
     """A model's parameters: a pytree with two leaves, and any that your own model has.
 
     `coef` and `intercept` are `(d,)` and `()`, or `(d, k)` and `(k,)` for `k` classes. Any
-    further leading axes are a batch of models.
+    further leading axes are a batch of models. The other fields are static, so they survive
+    `jit`, `vmap` and `tree.map`. `Params(p.coef, p.intercept, p.model)` drops them.
     """
 
     coef: Array
     intercept: Array
     model: Model = _BINARY
+    feature_names: list[Hashable] | None = field(default=None, kw_only=True, repr=False)
+    """The columns of the frame that was fitted, against which later frames are checked."""
+    classes: list[Hashable] | None = field(default=None, kw_only=True, repr=False)
+    """The columns of a fitted frame of labels, or the `classes` of a saved file."""
+    has_offset: bool = field(default=False, kw_only=True, repr=False)
+    """If true, predictions and losses need an `offset`, which may be 0."""
 
-    @property
-    def feature_names(self) -> list[Any] | None:
-        """The columns of the frame that was fitted, against which later frames are checked.
-
-        They are no part of the pytree, so parameters that JAX has rebuilt have None.
-        """
-        features = names_of(self).features
-        return None if features is None else list(features)
-
-    def __getstate__(self) -> dict[str, Any]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, object]], Hashable]:
+        # Without their types, a jitted function would return classes 0 and 1 for False and True.
         names = names_of(self)
-        return vars(self) | ({"_names": tuple(names)} if any(names) else {})
+        static = names, tuple(map(type, names.classes or ()))
+        return [(key, getattr(self, key.name)) for key in _CHILDREN], static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Names, Hashable], children: Iterable[Any]) -> "Params":
+        return cls(*children, **_as_fields(static[0]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for key, value in state.items():
-            object.__setattr__(self, key, Names(*value) if key == "_names" else value)
+        """Release 0.2 pickled the names as one pair."""
+        vars(self).update(_as_fields(Names(*state.pop("_names", ()))) | state)
 
     @in_standard_modes
     def to_vector(self) -> Array:
@@ -88,16 +83,28 @@ class Params(_Named):
         return cls(coef, first if cuts else first.squeeze(axis), model)
 
 
-def names_of(params: Any) -> Names:
-    return getattr(params, "_names", _NO_NAMES)
+def names_of(params: Params | None) -> Names:
+    if params is None:
+        return Names()
+    features, classes = (
+        a if a is None else tuple(a) for a in (params.feature_names, params.classes)
+    )
+    return Names(features, classes, params.has_offset)
+
+
+def _as_fields(names: Names) -> dict[str, Any]:
+    """Lists, since a frame takes a tuple for the name of one column."""
+    features, classes = (a if a is None else list(a) for a in (names.features, names.classes))
+    return {"feature_names": features, "classes": classes, "has_offset": names.has_offset}
 
 
 def with_names(params: Params, names: Names) -> Params:
-    if names == names_of(params):
-        return params
-    named = copy.copy(params)
-    object.__setattr__(named, "_names", names)
-    return named
+    return replace(params, **_as_fields(names))
+
+
+def bare(params: Params) -> Params:
+    """Without the static fields, each value of which would compile a program of its own."""
+    return Params(params.coef, params.intercept, params.model)
 
 
 class Status(enum.IntEnum):
@@ -114,7 +121,7 @@ class Status(enum.IntEnum):
     SEPARATED = 4
     """There is no finite optimum. The parameters are finite and predict well."""
     INVALID_INPUT = 5
-    """An argument holds a value that cannot be fitted. The parameters are zero."""
+    """An argument holds a value that cannot be fitted. The parameters are NaN."""
 
 
 @jax.tree_util.register_dataclass
@@ -150,8 +157,7 @@ class Result:
             # NumPy raises on an index out of range, where JAX would clamp it.
             shape = self.status.shape
             lane = np.unravel_index(np.arange(self.status.size).reshape(shape)[lane], shape)
-        one = jax.tree.map(lambda leaf: leaf[lane], self)
-        return replace(one, params=with_names(one.params, names_of(self.params)))
+        return jax.tree.map(lambda leaf: leaf[lane], self)
 
     @in_standard_modes
     def __repr__(self) -> str:
@@ -217,4 +223,4 @@ class SeparationWarning(ConvergenceWarning):
 
 
 class PrecisionWarning(UserWarning):
-    """Float32 cannot hold a column of X, a `y` or an offset."""
+    """Float32 holds under four digits of what varies in a column of X, a `y` or an offset."""

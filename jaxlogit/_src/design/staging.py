@@ -29,13 +29,13 @@ def pilot_rows(n: int) -> np.ndarray:
     return ((stretch + golden) * (n / plan.PILOT_ROWS)).astype(np.int32)
 
 
-def coordinates(low: Array, high: Array, shifted: bool) -> tuple[Array, Array]:
+def coordinates(low: Array, high: Array, shifted: Array | bool) -> tuple[Array, Array]:
     """The shift is the point of a column's range nearest zero, so it makes no value larger.
 
     It has no digits below those of the largest value, so subtracting it is exact.
     The scale is a power of two, which loses no digit, within limits that keep its square finite.
     """
-    shift = jnp.clip(0, low, high) if shifted else jnp.zeros_like(low)
+    shift = jnp.where(shifted, jnp.clip(0, low, high), 0)
     last_digit = epsilon() * power_of_two(jnp.maximum(high, -low))
     shift = jnp.trunc(shift / last_digit) * last_digit
     reach = jnp.maximum(high - shift, shift - low)
@@ -49,10 +49,12 @@ def stage(
     ranges: Ranges,
     used: Array | None = None,
     live: Array | None = None,
+    origin: Array | None = None,
 ) -> Design:
     """Rows that are not `used` may hold anything. If it is given, a NaN in X is taken for a number.
 
-    If a sparse X ends in empty rows of padding, `live` counts the others.
+    If a sparse X ends in empty rows of padding, `live` counts the others. An `origin` has been
+    subtracted from a dense X already.
     """
     if used is not None and isinstance(X, SparseMatrix | FactorTable):
         X = without_junk(X, used)
@@ -60,7 +62,7 @@ def stage(
         return _stage_sparse(X, intercept, platform, ranges, live)
     if isinstance(X, FactorTable):
         return _stage_factors(X, intercept, platform, ranges, used)
-    return _stage_dense(X, intercept, platform, ranges, used)
+    return _stage_dense(X, intercept, platform, ranges, used, origin)
 
 
 def typical_difference(before: Array, after: Array, used: Array | None) -> Array:
@@ -72,8 +74,9 @@ def typical_difference(before: Array, after: Array, used: Array | None) -> Array
 
 
 def _stage_dense(
-    X: Array, intercept: bool, platform: str, ranges: Ranges, used: Array | None
-) -> Design:
+    X: Array, intercept: bool, platform: str, ranges: Ranges, used: Array | None,
+    origin: Array | None = None,
+) -> Design:  # fmt: skip
     (n, d), sharded = X.shape, shard_count(X) > 1
     X = X if is_half(X) else as_float(X)
     shift, scale, limit = jnp.zeros(d), jnp.ones(d), None
@@ -86,12 +89,13 @@ def _stage_dense(
             seen = pick(seen, pilot_rows(n))
         below, high = -as_float(seen.min(axis=0)), as_float(seen.max(axis=0))
     if ranges != "none":
-        shift, scale = coordinates(-below, high, intercept)
+        # A column gets one shift or the other, since their sum would be rounded.
+        shift, scale = coordinates(-below, high, intercept if origin is None else origin == 0)
     held = shift if intercept and ranges != "none" else None
     matrix = (Sharded if sharded else Dense)(X, platform, held, scale, intercept, limit=limit)
     if not sharded and plan.stores_working_matrix(X.size):
         matrix = matrix.stored()
-    return Design(matrix, shift, scale, intercept, n)
+    return Design(matrix, shift if origin is None else shift + origin, scale, intercept, n)
 
 
 def _stage_factors(

@@ -81,4 +81,6 @@ def guard_exports(module: dict[str, Any], work_in_a_fork: Collection[str]) -> No
         if inspect.isfunction(function := module[name]):
             function = function if name in work_in_a_fork else _needing_threads(function)
             module[name] = in_standard_modes(function)
-            module[name].__module__ = module["__name__"]  # where pickle will look for it
+        # A pickle names this path, so it outlives any move of the source.
+        if inspect.isfunction(module[name]) or inspect.isclass(module[name]):
+            module[name].__module__ = module["__name__"]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogit._src.basics.arrays import by_row, float_dtype, is_half, native
+from jaxlogit._src.basics.arrays import by_row, float_dtype, is_half, library_of, native
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.basics.types import Params, names_of, with_names
@@ -64,18 +64,29 @@ def floating(value: Any, name: str) -> Any:
 
 def matrix(X: Any, *, features: int | None = None, weights: Any = None) -> Any:
     """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
+    return centred_matrix(X, features, weights, centres=False)[0]
+
+
+def centred_matrix(
+    X: Any, features: int | None, weights: Any, centres: bool
+) -> tuple[Any, np.ndarray | None]:
+    """`matrix`, and what was subtracted first from any columns that float32 would blur."""
     if isinstance(X, FactorTable):
         _check_width(X, features)
         if features is None:
             rounding.check_dense(X.dense, column_names(X))
-        return FactorTable(floating(X.dense, "X"), X.codes, X.levels, X.columns, X.index)
-    dropping = _if_dropping(weights)
+        return FactorTable(floating(X.dense, "X"), X.codes, X.levels, X.columns, X.index), None
+    dropping, origin = _if_dropping(weights), None
     given = exact_matrix(X, features, dropping is not None)
     if is_sparse(given):
-        return sparse_matrix(given, to_be_fitted=features is None)
+        return sparse_matrix(given, to_be_fitted=features is None), None
     if features is None and rounding.is_rounded(given):  # else picking rows would copy X in vain
-        rounding.check_dense(_counted(given, dropping), column_names(X))
-    return frames.keep_labels(given if is_half(given) else floating(given, "X"), X)
+        origin = rounding.check_dense(_counted(given, dropping), column_names(X), centres)
+    if origin is not None:
+        with np.errstate(over="ignore"):
+            rounded = np.empty(given.shape, np.float32)
+            given = np.subtract(np.asarray(given), origin, out=rounded, dtype=np.float64)
+    return frames.keep_labels(given if is_half(given) else floating(given, "X"), X), origin
 
 
 def _if_dropping(weights: Any) -> Any:
@@ -127,6 +138,13 @@ def require_dense(X: Any, what: str, remedy: str) -> None:
 
 def per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
     return floating(exact_per_row(value, name, n, *shapes), name)
+
+
+def exact_offset(offset: Any, n: int, classes: tuple[int, ...], may_miss: bool = False) -> Any:
+    """One number stands for every row's."""
+    if np.ndim(offset := numeric(offset, "offset", may_miss)) == 0:
+        return library_of(offset).full((n, *classes), offset)
+    return exact_per_row(offset, "offset", n, classes, may_miss=may_miss)
 
 
 def exact_per_row(
@@ -199,6 +217,9 @@ def gather(
     frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
     names = names_of(params)
     naming.check_per_class(names.classes, y=y, offset=offset, weights=weights)
+    columns = frames.column_labels(X)
+    features = columns or names.features
+    l2, l1 = (naming.by_label(penalty, features) for penalty in (l2, l1))
     by_feature = {"l2": l2, "l1": l1}
     lower = upper = None
     if bounds is not None:
@@ -208,15 +229,15 @@ def gather(
                 "`bounds` must be one pair `(lower, upper)`, not a pair for each feature. Each "
                 "side is None, a scalar or one value a feature."
             )
+        bounds = [naming.by_label(side, features) for side in bounds]
         by_feature |= {"bounds[0]": bounds[0], "bounds[1]": bounds[1]}
         lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d, own)
         upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d, own)
-    columns = frames.column_labels(X)
     by_feature = {name: _by_feature(value) for name, value in by_feature.items()}
-    naming.check_per_feature("X" if columns else "params", columns or names.features, **by_feature)
+    naming.check_per_feature("X" if columns else "params", features, **by_feature)
     y = exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=may_miss)
     if offset is not None:
-        offset = exact_per_row(offset, "offset", n, classes, may_miss=may_miss)
+        offset = exact_offset(offset, n, classes, may_miss)
     rounding.check_rows(model, _counted(y, dropping), _counted(offset, dropping))
     return Inputs(
         frames.drop_labels(X),

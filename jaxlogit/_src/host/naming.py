@@ -1,7 +1,8 @@
-"""Columns are paired by position, so those that have names must have them in the same order."""
+"""Columns are paired by position, so those that have names must have the same, in order."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypeVar
 
 import jax
@@ -10,20 +11,27 @@ from jaxlogit._src.basics.types import Names, Params, names_of, with_names
 from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.host import frames
 from jaxlogit._src.host.frames import Labels
-from jaxlogit._src.host.warn import warn
 
 T = TypeVar("T")
 
 
-def of_data(X: Any, y: Any, otherwise: list[str] | None = None) -> Names:
-    features = frames.column_labels(X) or tuple(otherwise or ()) or None
-    return Names(features, frames.column_labels(y))
+def of_data(
+    X: object, y: object, offset: object = None, init: Params | None = None,
+    otherwise: list[str] | None = None,
+) -> Names:  # fmt: skip
+    """Arrays go by position, so they take the names of `init`, as a `scan`'s carry must."""
+    before, labels = names_of(init), frames.column_labels(y)
+    return Names(
+        frames.column_labels(X) or tuple(otherwise or ()) or before.features,
+        labels if labels and len(labels) > 1 else before.classes,
+        not (offset is None or (isinstance(offset, Real) and offset == 0)),
+    )
 
 
 def of_parameters(params: Params, depth: int) -> Names:
     """Those of their fit, or of a `coef` that is a frame or series with `depth` batch axes."""
-    own = Names(*frames.axis_labels(params.coef)[depth:])
-    return own if any(own) else names_of(params)
+    features, classes, *_ = *frames.axis_labels(params.coef)[depth:], None, None
+    return Names(features, classes, params.has_offset) if features or classes else names_of(params)
 
 
 def attach(tree: T, names: Names) -> T:
@@ -48,6 +56,23 @@ class GivenNames:
 
     def __call__(self, params: Params) -> Any:
         return self.function(with_names(params, self.names))
+
+
+def require_offset(params: Params | None, offset: object) -> None:
+    if params is not None and params.has_offset and offset is None:
+        raise ValueError(
+            "`params` was fitted with an offset, and none is given. Pass the `offset` of these "
+            "rows, or `offset=0` if none is meant."
+        )
+
+
+def by_label(value: Any, features: Labels | None) -> Any:
+    """A pandas series or frame that is indexed by these `features`, in their order."""
+    given, wanted = (_text(labels or ()) for labels in (frames.axis_labels(value)[0], features))
+    place = {label: index for index, label in enumerate(given)}
+    if not given or len(place) < len(given) or sorted(given) != sorted(wanted):
+        return value
+    return value.iloc[[place[label] for label in wanted]]
 
 
 def check_columns(params: Params | None, X: Any, name: str = "params") -> None:
@@ -80,20 +105,12 @@ def check_per_feature(owner: str, features: Labels | None, **arguments: Any) -> 
         remedy = f"Give `{name}` the names of `{owner}`, in order"
         if wanted:
             remedy = f"Pass `{name}.loc[{wanted}]`" if is_series else f"Pass `{name}[{wanted}]`"
-        _check_features(name, given, owner, features, remedy, renaming=not is_series)
+        _check_features(name, given, owner, features, remedy)
 
 
 def check_grids(X: Any, **grids: Any) -> None:
     """The first axis of a grid is over fits, and a second is over features."""
     features = frames.column_labels(X)
-    for name, grid in grids.items():
-        fits = frames.axis_labels(grid)[0]
-        if fits and features and set(_text(fits)) == set(_text(features)):
-            warn(
-                f"The index of `{name}` is the columns of `X`, but each of its rows is one fit. "
-                f"For a penalty on each feature, pass `pandas.DataFrame({name}).T[X.columns]`.",
-                UserWarning,
-            )
     tables = {name: grid for name, grid in grids.items() if frames.column_labels(grid)}
     check_per_feature("X", features, **tables)
 
@@ -124,39 +141,30 @@ def check_per_class(classes: Labels | None = None, **arguments: Any) -> None:
 
 
 def check_order(name: str, given: Any, owner: str, wanted: Any) -> None:
-    """Refuse the same names in another order."""
-    if given is not None and wanted is not None:
-        given, wanted = _text(given), _text(wanted)
-        if given != wanted and sorted(given) == sorted(wanted):
-            raise ValueError(
-                f"`{name}` has the names of `{owner}` in another order: {_shown(given)} for "
-                f"{_shown(wanted)}. Put them in the order of `{owner}`."
-            )
-
-
-def _check_features(
-    name: str,
-    given: Labels | None,
-    owner: str,
-    wanted: Labels | None,
-    remedy: str,
-    renaming: bool = True,
-) -> None:
-    # Counts that differ have a plainer message of their own.
+    """Refuse the same names in another order, and any one of them in another place."""
     if given is None or wanted is None or len(given) != len(wanted):
         return
     given, wanted = _text(given), _text(wanted)
-    if given == wanted:
+    # Numbers overlap by chance, as when classes count from 1 and columns from 0.
+    known = {label for label in wanted if not label.isdigit() or set(given) == set(wanted)}
+    if any(one != other and one in known for one, other in zip(given, wanted, strict=True)):
+        raise ValueError(
+            f"`{name}` has the names of `{owner}` in another order: {_shown(given)} for "
+            f"{_shown(wanted)}. Put them in the order of `{owner}`."
+        )
+
+
+def _check_features(name: str, given: Labels, owner: str, wanted: Labels, remedy: str) -> None:
+    # Counts that differ have a plainer message of their own.
+    if len(given) != len(wanted) or given == wanted:
         return
-    known, differing = set(wanted), [i for i, label in enumerate(given) if label != wanted[i]]
-    # Numbers overlap by chance, as when one of two files without a header starts with its labels.
-    moved = [i for i in differing if given[i] in known and not given[i].isdigit()]
-    at = (moved or differing)[0]
-    found = f"`{name}` has {given[at]!r} at position {at}, where `{owner}` has {wanted[at]!r}"
-    remedy += f", or pass `{name}.to_numpy()` to pair them by position."
-    if moved or set(given) == known or not renaming:
-        raise ValueError(f"{found}, so the columns would not match. {remedy}")
-    warn(f"{found}. The names differ, so the columns go by position. {remedy}", UserWarning)
+    for at, (one, other) in enumerate(zip(_text(given), _text(wanted), strict=True)):
+        if one != other:
+            raise ValueError(
+                f"`{name}` has {one!r} at position {at}, where `{owner}` has {other!r}, so the "
+                f"columns would not match. {remedy}, or pass `{name}.to_numpy()` to pair them by "
+                "position."
+            )
 
 
 def _text(labels: Any) -> tuple[str, ...]:

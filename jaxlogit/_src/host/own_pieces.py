@@ -107,8 +107,8 @@ def _pinned(piece: Any, base: type, calls: dict[str, Any]) -> Any:
     """If its only code is that of the `calls`, later fits with the same need not trace it again."""
     for name in dir(base):
         code = getattr(type(piece), name)
-        module = getattr(getattr(code, "fget", code), "__module__", "jaxlogit.")
-        if not (name in calls or name.startswith("_") or module.startswith("jaxlogit.")):
+        module = getattr(getattr(code, "fget", code), "__module__", "jaxlogit")
+        if not (name in calls or name.startswith("_") or module.split(".")[0] == "jaxlogit"):
             return piece
 
     def everything(piece: Any, calls: dict[str, Any]) -> Any:

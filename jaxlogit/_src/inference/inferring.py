@@ -97,7 +97,7 @@ def infer(
     arrays, causes = _run(settings, inputs, controls, errors, level, Static(profiles))
     labels = _labels(settings, errors, names, d)._replace(profile=profiles)
     fitting.report(settings, inputs, controls, arrays["result"], causes, names)
-    arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, names))
+    arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, offset, init, names))
     arguments.warn_of_few_clusters(arrays["n_clusters"], arrays["n_params"])
     arguments.warn_of_gaps(arrays, errors)
     return Inference(**arrays, _labels=labels)

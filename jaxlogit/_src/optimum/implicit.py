@@ -67,7 +67,9 @@ def _optimum_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     def one(coef: Array, intercept: Array, usable: Array, vary: Any) -> Any:
         # A failed fit gets harmless parameters, which for ordered cuts are not zeros.
         objective = vary(moving)
-        theta = objective.from_tree(Params(coef, intercept))
+        theta = objective.from_tree(
+            Params(jnp.where(usable, coef, 0), jnp.where(usable, intercept, 0))
+        )
         theta = jnp.where(usable, theta, lax.stop_gradient(objective.base_rate()))
         return jax.tree.map(lambda a: jnp.where(usable, a, 0), _tangents(theta, vary, along))
 

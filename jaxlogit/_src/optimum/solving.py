@@ -73,7 +73,7 @@ def solve(
     # A class that has no rows must not hide that another is unfinished.
     unfinished = jnp.where(causes.at_limit, 0, each.status).max()
     status = jnp.where(unfinished > 0, unfinished, each.status.max())
-    params = _zero_if_invalid(replace(each.params, model=objective.model), status)
+    params = _nan_if_invalid(replace(each.params, model=objective.model), status)
     records = history_of_classes(settings, each.history, each.n_iter)
     result = Result(
         params,
@@ -124,7 +124,7 @@ def _solve(
         found
     )  # a user's function may close over what is being differentiated
     invalid = found.status == Status.INVALID_INPUT.value
-    params = _zero_if_invalid(
+    params = _nan_if_invalid(
         Params(found.coef, found.intercept, objective.source.reported), found.status
     )
     loss, gap = (jnp.where(invalid, np.inf, a) for a in (found.loss, found.gap))
@@ -137,9 +137,9 @@ def _solve(
     return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
 
 
-def _zero_if_invalid(params: Params, status: Array) -> Params:
+def _nan_if_invalid(params: Params, status: Array) -> Params:
     invalid = status == Status.INVALID_INPUT.value
-    coef, intercept = (jnp.where(invalid, 0, a) for a in (params.coef, params.intercept))
+    coef, intercept = (jnp.where(invalid, np.nan, a) for a in (params.coef, params.intercept))
     return replace(params, coef=coef, intercept=intercept)
 
 

@@ -84,6 +84,8 @@ class Inputs(NamedTuple):
     class_weight: Any = None
     unpadded: Any = None
     """If X has been padded, the counts of its own rows and columns."""
+    origin: Any = None
+    """What was subtracted from the user's X before it was rounded to float32."""
 
     def staged(self, settings: Settings, ranges: Ranges = "pilot") -> "Inputs":
         """As floats, with X as a `Design`. With "whole" `ranges`, it has weights.
@@ -101,7 +103,7 @@ class Inputs(NamedTuple):
             weights = jnp.ones(len(y), y.dtype)
         ranges = "none" if settings.own_units else ranges
         live = None if self.unpadded is None else self.unpadded[0]
-        design = stage(X, settings.intercept, settings.platform, ranges, used, live)
+        design = stage(X, settings.intercept, settings.platform, ranges, used, live, self.origin)
         if X is not self.X:
             design = replace(design, removed=typical_difference(self.X, X, used))
         return Inputs(design, y, weights, sound.offset, *floats(self[4:]))

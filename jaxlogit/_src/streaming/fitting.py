@@ -119,7 +119,7 @@ def fit_stream(
             arguments = settings, inputs._replace(X=None), controls, stream, Static(tick)
             result, causes = on_device(launch(_solve, arguments, None), None)
     report(settings, summary, controls, result, causes, source.names, found.sample)
-    return naming.attach(result, source.labels)
+    return naming.attach(result, source.labels._replace(has_offset=row.offset is not None))
 
 
 def _solve(

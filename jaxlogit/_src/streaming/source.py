@@ -143,7 +143,9 @@ class Source:
                 "them by name in every chunk."
             )
         naming.check_order("y", labels.classes, "the first y", self.labels.classes)
-        self.labels = Names(*(old or new for old, new in zip(self.labels, labels, strict=True)))
+        self.labels = Names(
+            self.labels.features or labels.features, self.labels.classes or labels.classes
+        )
 
     def _check_values(self, chunk: Chunk) -> None:
         X, y, weights, offset = chunk if chunk.weights.all() else chunk.take(chunk.weights != 0)

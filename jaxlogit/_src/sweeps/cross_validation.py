@@ -160,7 +160,7 @@ def cross_validate(
         if is_readable(found.best, found.best_1se) and int(found.best) != int(found.best_1se):
             report_lanes(settings, inputs, controls, found.result_1se, X, "refits at `best_1se`")
     found = replace(found, **carried_grid(grid, inputs, found.scores))
-    return naming.attach(found, naming.of_data(X, y))
+    return naming.attach(found, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
 
 def _report_undefined_scores(found: CrossValidation, metric: Any) -> None:

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxlogit._src.basics.types import ConvergenceWarning, Result, SeparationWarning, Status
 from jaxlogit._src.execution.running import is_readable, primals
-from jaxlogit._src.host import conversion, diagnosis, reporting, stalls
+from jaxlogit._src.host import conversion, diagnosis, reporting, rounding, stalls
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.problem.inputs import Inputs, Settings
@@ -53,6 +53,8 @@ def report_lanes(
             empty = f" {diagnosis.empty_classes(settings.model, inputs)}".rstrip()
     stalled = ""
     if (first := np.flatnonzero(codes == Status.STALLED)[:1]).size:
+        if inputs.origin is not None:
+            rounding.refuse_centred(inputs.origin, names)
         coef = primals(fits.params.coef)
         coef = coef.reshape(codes.size, -1)[first[0]]
         cause = stalls.explain(settings.model, inputs, coef, names)

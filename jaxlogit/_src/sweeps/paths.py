@@ -63,7 +63,7 @@ def path(
     if chosen:
         carried = carried_grid(grid, inputs, results.loss)
         results = Path(**vars(results), **carried)
-    return naming.attach(results, naming.of_data(X, y))
+    return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
 
 def _path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:

@@ -104,7 +104,7 @@ def bootstrap(
     sizes = Static((count(n_resamples, "n_resamples", 1), n_units))
     results = fitting.run_unpadded(_bootstrap, settings, inputs, controls, key, units, sizes)
     report_lanes(settings, inputs, controls, results, X)
-    return naming.attach(results, naming.of_data(X, y))
+    return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
 
 def _bootstrap(
