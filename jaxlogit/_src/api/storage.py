@@ -84,8 +84,8 @@ def save(
     if name is None:
         raise TypeError(
             f"{type(model).__name__} is your own model, and a file holds no code. Save "
-            "`Params(params.coef, params.intercept, Linear())`, and after `load`, put your model "
-            "back with `dataclasses.replace(params, model=...)`."
+            "`dataclasses.replace(params, model=Linear())`, and after `load`, put your model back "
+            "in the same way."
         )
     name = _MULTILABEL if getattr(model, "multilabel", False) else name
     arrays = {
