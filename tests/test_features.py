@@ -49,8 +49,7 @@ def test_derivatives_are_right_at_zero():
     [
         ((10, 100), 6, "1,705,904,745"),
         ((10**6, 100), 2, "5,150"),
-        ((1, 1), 10**6, "1,000,000"),
-        ((1, 10**4), 10**4, r"about 10\^6018"),
+        ((1, 10**4), 100, r"about 10\^242"),
     ],
 )
 def test_refuses_an_output_beyond_the_limits_with_its_column_count(shape, degree, count):
@@ -62,6 +61,7 @@ def test_refuses_an_output_beyond_the_limits_with_its_column_count(shape, degree
     ("X", "degree", "error", "message"),
     [
         ([[1.0]], 0, ValueError, "at least 1"),
+        (np.broadcast_to(1, (1, 10**7)), 10**7, ValueError, "at most 100"),
         ([[1.0]], 2.0, TypeError, "Python integer"),
         ([1.0, 2.0], 2, ValueError, "reshape"),
         ([["a"]], 2, TypeError, "real numbers"),

@@ -1,5 +1,6 @@
 """A design with factors, from codes or from a frame's categorical columns."""
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.basics.arguments import Features, Frame, Numbers
+from jaxlogit._src.basics.limits import MAX_ENTRIES, check_size
 from jaxlogit._src.design.factors import NO_LEVEL, FactorTable
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import conversion, frames
@@ -128,6 +130,8 @@ class CategoricalMatrix(FactorTable):
 
     def toarray(self) -> np.ndarray:
         """With every level's column written out."""
+        remedy = "Take fewer rows, as `X[:1000].toarray()` does, or use the matrix as it is."
+        check_size(math.prod(self.shape), MAX_ENTRIES, "cells to write out", remedy)
         return self.filled_in()
 
     def __array__(self, *_: Any, **__: Any) -> NoReturn:

@@ -8,12 +8,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxlogit._src.basics.limits import MAX_ENTRIES
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.host.conversion import matrix, numeric
 from jaxlogit._src.host.frames import drop_labels
 
-_MAX_ENTRIES = 2**31
-"""8 GiB in float32, and the most that a 32-bit index reaches."""
 # The program holds an index for each column and a step for each degree, however few the rows.
 _MAX_COLUMNS = 10_000_000
 _MAX_DEGREE = 100
@@ -40,8 +39,8 @@ def polynomial_features(X: ArrayLike, degree: int) -> Array:
             f"degree must be a Python integer, not {degree!r}. It sets the output's shape, so "
             "under jit make it a static argument."
         ) from None
-    if degree < 1:
-        raise ValueError(f"degree must be at least 1, not {degree}.")
+    if not 1 <= degree <= _MAX_DEGREE:
+        raise ValueError(f"degree must be at least 1 and at most {_MAX_DEGREE}, not {degree}.")
     if hasattr(X, "todense"):
         raise TypeError("The features are dense, so X must be too. Pass X.todense().")
     shape = numeric(X, "X").shape
@@ -52,11 +51,11 @@ def polynomial_features(X: ArrayLike, degree: int) -> Array:
 
 def _check_size(rows: int, features: int, degree: int) -> None:
     columns = math.comb(features + degree, degree) - 1
-    if columns > _MAX_COLUMNS or rows * columns > _MAX_ENTRIES or degree > _MAX_DEGREE:
+    if columns > _MAX_COLUMNS or rows * columns > MAX_ENTRIES:
         count = f"{columns:,}" if columns < 10**24 else f"about 10^{math.log10(columns):.0f}"
         raise ValueError(
             f"degree={degree} on X of shape {(rows, features)} makes {count} columns. The limits "
-            f"are {_MAX_COLUMNS:,} columns, {_MAX_ENTRIES:,} entries and degree {_MAX_DEGREE}. "
+            f"are {_MAX_COLUMNS:,} columns and {MAX_ENTRIES:,} entries. "
             "Lower the degree, or expand fewer columns or rows at a time."
         )
 

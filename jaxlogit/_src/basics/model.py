@@ -4,6 +4,7 @@
 arrays, for the chunks of a stream.
 """
 
+import math
 from functools import reduce
 from typing import Any, ClassVar
 
@@ -112,6 +113,9 @@ class Model(Piece):
     @property
     def intercept_shape(self) -> tuple[int, ...]:
         return self.logit_shape
+
+    def n_parameters(self, features: int) -> int:
+        return features * math.prod(self.logit_shape) + math.prod(self.intercept_shape)
 
     @property
     def has_threshold(self) -> bool:

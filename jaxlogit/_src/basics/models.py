@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxlogit._src.basics import links
 from jaxlogit._src.basics.arrays import library_of, weight_by_class
+from jaxlogit._src.basics.limits import MAX_CLASSES, check_size
 from jaxlogit._src.basics.model import Bernoulli, Classifier, Model, divergence
 
 _ROUNDING, _HALF_ROUNDING = 1e-4, 2.0**-6
@@ -73,6 +74,8 @@ class Multiclass(Classifier):
 
     k: int
 
+    max_classes: ClassVar[int] = MAX_CLASSES
+
     def __post_init__(self) -> None:
         name = type(self).__name__
         try:
@@ -83,6 +86,8 @@ class Multiclass(Classifier):
             ) from None
         if self.k < 2:
             raise ValueError(f"{name}(k) needs at least 2 classes, not {self.k}.")
+        remedy = "Number the labels with `jaxlogit.encode_labels`, and set k to `len(classes)`."
+        check_size(self.k, self.max_classes, f"classes for {name}(k)", remedy)
 
     @property
     def n_classes(self) -> int:
@@ -207,8 +212,11 @@ class OneVsAll(Multiclass, _Logistic):
         if y.ndim == 2 or shares.ndim == 2:
             return Classifier.summarize(self, self.targets(y), shares)
         own = weight_by_class(y, shares, self.k)
-        others = (own * ~np.eye(self.k, dtype=bool)).sum(axis=1)
-        return library_of(own).stack([others, own], axis=-1)
+        xp, total = library_of(own), own.sum()
+        # For a class that has most of the weight, `total - own` would lose the others' digits.
+        most = own > 0.75 * total
+        others = xp.where(most, xp.where(most, 0, own).sum(), total - own)
+        return xp.stack([others, own], axis=-1)
 
     def class_shares(self, summary: Array) -> Array:
         return summary[:, 1]

@@ -1,6 +1,7 @@
 """The arguments that steer a search, shared by `fit` and `minimize`."""
 
 import operator
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from jaxlogit._src.basics.types import Names
 from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host.conversion import floating, with_arrays
+from jaxlogit._src.host.frames import Labels, row_index
 from jaxlogit._src.host.naming import GivenNames
 from jaxlogit._src.host.own_pieces import require
 from jaxlogit._src.solvers.base import Solver
@@ -99,8 +101,11 @@ def is_unrolled(derivative: Any, solver: Solver | None) -> bool:
     return derivative == "unrolled"
 
 
-def class_factors(class_weight: Any, model: Any) -> Any:
-    """One for each class; None without any, or if they are to be "balanced"."""
+def class_factors(class_weight: Any, model: Any, classes: Labels | None = None) -> Any:
+    """One for each class; None without any, or if they are to be "balanced".
+
+    A dictionary or a series goes by its labels: the names in `classes`, or else class numbers.
+    """
     if class_weight is None:
         return None
     if not model.has_classes:
@@ -108,15 +113,20 @@ def class_factors(class_weight: Any, model: Any) -> Any:
     if isinstance(class_weight, str) and class_weight == "balanced":
         return None
     k = model.n_classes
-    if isinstance(class_weight, dict) and class_weight.keys() <= set(range(k)):
-        class_weight = [class_weight.get(label, 1.0) for label in range(k)]
-    factors = (
-        None if isinstance(class_weight, str | dict) else floating(class_weight, "class_weight")
-    )
+    if (index := row_index(class_weight)) is not None:
+        if not index.is_unique:
+            raise ValueError("The index of `class_weight` repeats a class. List each once.")
+        class_weight = class_weight.to_dict()
+    for labels in (classes or (), range(k)):
+        if isinstance(class_weight, Mapping) and labels and class_weight.keys() <= set(labels):
+            class_weight = [class_weight.get(label, 1.0) for label in labels]
+    unusable = isinstance(class_weight, str | Mapping)
+    factors = None if unusable else floating(class_weight, "class_weight")
     if factors is None or factors.shape != (k,) or not model.exclusive:
         raise ValueError(
             "`class_weight` must be 'balanced', or for exclusive classes a factor for each of 0 "
-            f"to {k - 1}, as a list or a dictionary; not {class_weight!r}."
+            f"to {k - 1}: a list, or a dictionary or series with those labels; not "
+            f"{class_weight!r:.200}."
         )
     if is_concrete(factors) and not ((np.asarray(factors) >= 0) & np.isfinite(factors)).all():
         raise ValueError(f"`class_weight` is {factors}. Use finite factors that are zero or more.")

@@ -39,6 +39,11 @@ class GroupLasso(Penalty):
         labels = np.asarray(self.groups)
         if labels.ndim != 1 or any(label is None or label != label for label in labels.tolist()):
             raise ValueError("`groups` must be one label for each feature, with none missing.")
+        if hasattr(self.strength, "iloc") and self.strength.index.dtype.kind not in "iuf":
+            raise ValueError(
+                "`strength` is a series with names, but all groups share one strength. For a grid "
+                "of them, pass `strength.to_numpy()`."
+            )
         if hasattr(self.groups, "iloc"):
             object.__setattr__(self, "_features", tuple(self.groups.index))
         # JAX keeps one copy of a NumPy constant for both precisions, and int32 suits both.

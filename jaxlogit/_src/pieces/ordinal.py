@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxlogit._src.basics import links
 from jaxlogit._src.basics.arrays import along_rows, matmul
+from jaxlogit._src.basics.limits import MAX_ORDERED_CLASSES
 from jaxlogit._src.basics.model import LEAST_SHARE
 from jaxlogit._src.basics.models import Binary, Multiclass
 from jaxlogit._src.basics.penalty import Penalty
@@ -39,6 +40,7 @@ class Ordinal(Multiclass):
 
     convex, overflows, starts_at_optimum, supports = True, False, True, ("inference",)
     title, ratio = "Proportional-odds regression", "odds_ratio"
+    max_classes = MAX_ORDERED_CLASSES
 
     @property
     def logit_shape(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """A penalty by any positive semi-definite matrix."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.basics.arrays import matmul
+from jaxlogit._src.basics.limits import MAX_ENTRIES, check_size
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.execution.running import is_readable
 
@@ -34,6 +36,9 @@ class Quadratic(Penalty):
 
     def __post_init__(self) -> None:
         if hasattr(self.matrix, "toarray"):
+            remedy = "Write a `Penalty` whose `value` uses the sparse matrix."
+            cells = math.prod(self.matrix.shape)
+            check_size(cells, MAX_ENTRIES, "cells for `Quadratic`, which holds them all", remedy)
             object.__setattr__(self, "matrix", self.matrix.toarray())
         elif isinstance(self.matrix, list | tuple):
             library = np if is_readable(self.matrix) else jnp

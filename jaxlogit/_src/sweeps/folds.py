@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxlogit._src.api.labels import group_numbers
 from jaxlogit._src.basics.arrays import by_row, divide, matmul
+from jaxlogit._src.basics.limits import check_lanes
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_concrete, is_readable, run
@@ -29,18 +30,27 @@ def assign_folds(
     if np.ndim(folds):
         if groups is not None or key is not None:
             raise ValueError("`groups` and `key` only shape folds given as a count. Drop them.")
-        return _given(folds, n)
+        numbers, count = _given(folds, n)
+        _check_count(model, inputs, count)
+        return numbers, count
     count = options.count(folds, "folds", 2)
     units, n_units = (None, n) if groups is None else group_numbers(groups, "groups", n)
     if count > n_units:
         what = "rows" if groups is None else "groups"
         raise ValueError(f"`folds` is {count}, but there are only {n_units} {what}. Use fewer.")
+    _check_count(model, inputs, count)
     inputs = Inputs(None, inputs.y, inputs.weights, None, 0.0)
     key = None if key is None else options.random_key(key)
     order = np.arange(n_units) if key is None else SMALL.call(_shuffled, key, Static(n_units))
     if units is None:
         return _stratified(count, inputs, order), count
     return run(_grouped, Static(count), model, inputs, units, order, cache=SMALL), count
+
+
+def _check_count(model: Model, inputs: Inputs, folds: int) -> None:
+    size = len(inputs.l2)
+    remedy = f"There is a fit for each of {folds:,} folds and {size:,} penalties: use fewer."
+    check_lanes(folds * size, model.n_parameters(inputs.X.shape[1]), remedy)
 
 
 def _given(folds: Any, n: int) -> tuple[np.ndarray, int]:

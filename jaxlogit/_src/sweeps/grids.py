@@ -1,6 +1,7 @@
 """The penalties of a sweep: as the user gives them, or chosen from the data."""
 
 from dataclasses import replace
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import jax
@@ -11,12 +12,13 @@ from jax import Array, lax
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import Bounds, ClassWeight, Features, Labels, Numbers
 from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, divide, library_of
+from jaxlogit._src.basics.limits import MAX_GRID, check_lanes, check_size
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, is_readable, primals
-from jaxlogit._src.host import conversion, diagnosis, naming, options
+from jaxlogit._src.host import conversion, diagnosis, frames, naming, options
 from jaxlogit._src.optimum.null_model import null_theta
 from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.pieces.group_lasso import GroupLasso
@@ -28,6 +30,8 @@ _SPAN_IF_TALL, _SPAN_IF_WIDE = 1e-4, 1e-2
 
 _STRONGEST_RIDGE, _WEAKEST_RIDGE = 10, 1e-3
 """Times the curvature's trace, which leaves a tenth of any effect; and times that over the rows."""
+
+_SHORTER_GRID = "Use a shorter grid, or sweep it in parts."
 
 FACTOR_IS_IDLE = (
     "`penalty_factor` multiplies `l1` and `l2`, and there is neither; it does not reach a "
@@ -51,6 +55,9 @@ def prepare_grid(
     keywords: dict[str, Any],
 ) -> Sweep:  # fmt: skip
     given = {"l2": 0.0 if l2 is None else l2} | ({} if l1 is None else {"l1": l1})
+    listed = penalty.strength if isinstance(penalty, GroupLasso) else penalty
+    for name, value in (given | {"penalty": listed}).items():
+        check_size(length_hint(value), MAX_GRID, f"values of `{name}`", _SHORTER_GRID)
     by_groups = isinstance(penalty, GroupLasso) and _is_auto(penalty.strength, "strength")
     wanted = [name for name, value in given.items() if _is_auto(value, name)]
     penalties = _each(replace(penalty, strength=1.0) if by_groups else penalty)
@@ -58,6 +65,7 @@ def prepare_grid(
         X, y, l1=None if l1 is None else 0.0, penalty=penalties[0], **keywords
     )
     shape, model = (inputs.X.shape[1], *settings.model.logit_shape), settings.model
+    given = {name: _by_labels(X, value, name, shape[0]) for name, value in given.items()}
     grids = {
         name: _as_grid(1.0 if name in wanted else value, name, shape[: 1 + bool(model.per_class)])
         for name, value in given.items()
@@ -77,6 +85,12 @@ def prepare_grid(
                 "are paired, not crossed. For every combination, flatten `jnp.meshgrid(l2, l1)`."
             )
     size, grid = sizes[longest], _strengths(grids, sizes)
+    if wanted or by_groups:
+        if size > 1 or (wanted and by_groups):
+            raise ValueError("With a grid of 'auto', give each of the other penalties one value.")
+        size = options.count(count, "n_penalties", 1)
+        check_size(size, MAX_GRID, "values in `n_penalties`", _SHORTER_GRID)
+    check_lanes(size, model.n_parameters(shape[0]), _SHORTER_GRID)
     if l1_ratio is not None and len(wanted) < 2:
         raise ValueError(
             "`l1_ratio` splits one grid between `l1='auto'` and `l2='auto'`. Pass both."
@@ -94,9 +108,7 @@ def prepare_grid(
             raise ValueError(FACTOR_IS_IDLE)
         grids |= {name: _by_feature(grids[name], factor) for name in given}
     if wanted or by_groups:
-        if size > 1 or (wanted and by_groups):
-            raise ValueError("With a grid of 'auto', give each of the other penalties one value.")
-        size, kind = options.count(count, "n_penalties", 1), "groups" if by_groups else wanted[-1]
+        kind = "groups" if by_groups else wanted[-1]
         one = inputs._replace(**jax.tree.map(lambda a: a[0], grids))
         one = one._replace(l2=0 * one.l2) if len(wanted) == 2 else one
         grid = fitting.run_unpadded(_chosen_grid, settings, one, controls, Static((kind, size)))
@@ -125,6 +137,26 @@ def _each(penalty: Any) -> list[Any]:
     if isinstance(several, list | tuple) and not several:
         raise ValueError("`penalty` is an empty grid. Give at least one value.")
     return list(several) if isinstance(several, list | tuple) else [penalty]
+
+
+def _by_labels(X: Any, value: Any, name: str, d: int) -> Any:
+    """A series that is indexed by the columns of `X` is one fit, with a penalty on each feature."""
+    index, features = frames.row_index(value), conversion.column_names(X)
+    if index is None or (features and conversion.column_names(value) == features):
+        return value
+    labels = [str(label) for label in index]
+    matches = sorted(labels) == sorted(set(features or ()))
+    # The index 0, 1, 2 is also what a series has by default, so it tells nothing.
+    if matches and value.ndim == 1 and (d == 1 or not frames.are_positions(tuple(index))):
+        return value.set_axis(labels).loc[features].to_numpy()[None]
+    names = {label for label in index if isinstance(label, str)}
+    if matches or (names & set(features) if features else len(names) == d):
+        raise ValueError(
+            f"The index of `{name}`, {labels[:8]}, may name features or fits. For a penalty on "
+            "each feature, index a series by all the column names of `X`, or pass an array of "
+            f"shape (1, {d}). For a fit at each of its rows, pass `{name}.to_numpy()`."
+        )
+    return value
 
 
 def _as_grid(value: Any, name: str, shape: tuple[int, ...]) -> Any:
