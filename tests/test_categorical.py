@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import reference
 from fuzz.judge import judge
@@ -149,12 +150,20 @@ COLUMNS = ["age", "clinic[a[b]]", "clinic[east]", "clinic[west]"]
 COLUMNS += ["dose[low]", "dose[none]", "dose[high]"]
 
 
+def in_arrow(frame):
+    """As `read_parquet(dtype_backend="pyarrow")` gives it. `clinic` is in the order of its rows."""
+    dose = frame["dose"].cat.as_ordered()
+    columns = {"clinic": pa.array(frame["clinic"]).dictionary_encode(), "age": frame["age"]}
+    return pa.table(columns | {"dose": dose}).to_pandas(types_mapper=pd.ArrowDtype)
+
+
 @pytest.mark.parametrize(
     "convert",
     [
         lambda frame: frame,
         lambda frame: frame.astype({"clinic": object}),
         lambda frame: frame.astype({"clinic": "string[pyarrow]", "age": "Int64"}),
+        in_arrow,
         lambda _: clinics(pl)[0],
         lambda _: clinics(pl)[0].cast({"clinic": pl.Categorical}),
     ],

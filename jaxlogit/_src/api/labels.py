@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.basics.arguments import Labels
-from jaxlogit._src.host.warn import warn
+from jaxlogit._src.host.frames import declared_levels, only_column, unchunked
 
 
 def _is_missing(label: Any) -> bool:
@@ -29,6 +29,7 @@ def refuse_masked(**arguments: Any) -> None:
 
 def _vector(values: Any, name: str) -> np.ndarray:
     refuse_masked(**{name: values})
+    values = unchunked(only_column(values))
     # NumPy would turn a list of strings with a NaN in it into the string "nan".
     array = np.asarray(values)
     cells = np.asarray(values, object) if array.dtype.kind in "US" else array
@@ -43,24 +44,26 @@ def _vector(values: Any, name: str) -> np.ndarray:
 
 
 def encode_labels(
-    y: Labels, *, classes: Labels | None = None, sort: bool | None = None
+    y: Labels, *, classes: Labels | None = None, sort: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """Number labels of any kind: returns `(codes, classes)`, with `classes[codes] == y`.
+
+    The classes are in the order of `classes`; or else in that of an ordered pandas categorical, a
+    polars enum or an ordered Arrow dictionary, with its unused levels; or else sorted.
 
     Args:
         y: One label a row, none of them missing.
         classes: Those of the training set, so that a test set that lacks some gets the same codes.
-        sort: False numbers `classes` in the order given, and True in sorted order. The default
-            sorts too, and warns if that changes the order given.
+        sort: Ignore any such order, and sort the labels in `classes`, or else those in `y`.
 
     >>> codes, classes = encode_labels(["spam", "ham", "spam"])
     >>> codes.tolist(), classes.tolist()
     ([1, 0, 1], ['ham', 'spam'])
-    >>> encode_labels(["low", "high"], classes=["low", "high"], sort=False)[0].tolist()
+    >>> encode_labels(["low", "high"], classes=["low", "high"])[0].tolist()
     [0, 1]
     """
-    if classes is None and not (sort is None or sort):
-        raise ValueError("`sort=False` keeps the order of `classes`. Pass them, or drop `sort`.")
+    if classes is None and not sort:
+        classes = declared_levels(only_column(y))
     try:
         found, codes = np.unique(_vector(y, "y"), return_inverse=True)
         known = found if classes is None else _in_order(_vector(classes, "classes"), sort)
@@ -80,19 +83,14 @@ def encode_labels(
     return renumbered, known
 
 
-def _in_order(classes: np.ndarray, sort: bool | None) -> np.ndarray:
-    distinct, first = np.unique(classes, return_index=True)
-    if sort is None and (np.diff(first) < 0).any():
-        warn(
-            f"`classes` is not sorted, and the codes follow the sorted order, which starts "
-            f"{distinct[:5].tolist()}. Pass `sort=False` to keep your order, or `sort=True` to "
-            "keep these codes.",
-            UserWarning,
+def _in_order(classes: np.ndarray, sort: bool) -> np.ndarray:
+    if sort:
+        return np.unique(classes)
+    if len(set(classes.tolist())) < len(classes):
+        raise ValueError(
+            "`classes` repeats a label, so it gives no one order. List each once, or pass "
+            "`sort=True`."
         )
-    if sort is None or sort:
-        return distinct
-    if len(distinct) < len(classes):
-        raise ValueError("`classes` repeats a label, so it gives no one order. List each once.")
     return classes.copy()
 
 

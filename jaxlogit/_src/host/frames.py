@@ -70,7 +70,7 @@ def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
     elif _is(value, "polars", "LazyFrame"):
         raise TypeError(f"`{name}` is a LazyFrame. Pass `{name}.collect()`.")
     else:
-        return value
+        return unchunked(value)
     if not may_miss and array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
         _refuse_missing(value, name, np.isnan(array).reshape(len(array), -1))
     return array
@@ -139,14 +139,60 @@ def is_factor(column: Any) -> bool:
     return sys.modules["pandas"].api.types.infer_dtype(column) == "string"
 
 
+def only_column(value: Any) -> Any:
+    """That of a frame or an Arrow table which has one; anything else as it is."""
+    if _is(value, "pyarrow", "Table", "RecordBatch") and value.num_columns == 1:
+        return value[0]
+    return value[value.columns[0]] if _is_frame(value) and value.shape[1] == 1 else value
+
+
+def unchunked(value: Any) -> Any:
+    """On its way to NumPy, a chunked Arrow dictionary would turn its nulls into a level."""
+    return value.combine_chunks() if _is(value, "pyarrow", "ChunkedArray") else value
+
+
+def declared_levels(column: Any) -> np.ndarray | None:
+    """Those of an ordered categorical, enum or Arrow dictionary, even if unused; or else None."""
+    dtype: Any = getattr(column, "dtype", None)
+    if _is(dtype, "polars", "Enum") or (_is(dtype, "pandas", "CategoricalDtype") and dtype.ordered):
+        return dtype.categories.to_numpy()
+    is_wrapped = _is(dtype, "pandas", "ArrowDtype")
+    levels = _arrow_levels(sys.modules["pyarrow"].array(column) if is_wrapped else column)
+    return None if levels is None else levels.to_numpy(zero_copy_only=False)
+
+
+def _arrow_levels(array: Any) -> Any:
+    """None unless they are ordered: otherwise they are listed as the rows first meet them."""
+    arrow_type: Any = getattr(array, "type", None)
+    if not (_is(arrow_type, "pyarrow", "DictionaryType") and arrow_type.ordered and len(array)):
+        return None
+    # Each chunk has a dictionary of its own.
+    dictionaries = [chunk.dictionary for chunk in getattr(array, "chunks", [array])]
+    longest = max(dictionaries, key=len)
+    for dictionary in dictionaries:
+        remaining = iter(longest.to_pylist())
+        if not all(level in remaining for level in dictionary.to_pylist()):
+            raise ValueError(
+                f"The chunks of an ordered Arrow column disagree: {dictionary.to_pylist()[:10]} "
+                f"and {longest.to_pylist()[:10]}. Give every chunk the same levels."
+            )
+    return longest
+
+
 def factor(column: Any) -> Factor:
     """Levels come in the order that the dtype declares, even if unused; or else sorted."""
     in_polars = _is(column, "polars", "Series")
     missing = (column.is_null() if in_polars else column.isna()).to_numpy()
     if missing.any():
         _refuse_missing(column, "X", missing[:, None])
+    if not in_polars and column.dtype.name.startswith("dictionary"):
+        import pyarrow.compute
+
+        array = pyarrow.array(column)
+        values, declared = array.cast(array.type.value_type), _arrow_levels(array)
+        order = values.unique().sort() if declared is None else declared
+        return Factor(np.array(pyarrow.compute.index_in(values, order)), order.to_pylist())
     if not in_polars:
-        column = column.astype(object) if column.dtype.name.startswith("dictionary") else column
         levels = column.astype("category").cat
         return Factor(levels.codes.to_numpy(np.int32), levels.categories.tolist())
     polars = sys.modules["polars"]
