@@ -4,6 +4,8 @@ Wrong shapes always raise. Wrong values raise where they are concrete; under a t
 make the score NaN, lane by lane.
 """
 
+from collections.abc import Callable
+from operator import length_hint
 from typing import Any, Literal
 
 import jax.numpy as jnp
@@ -12,10 +14,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.api.fitting import fit
+from jaxlogit._src.basics.arrays import library_of
+from jaxlogit._src.basics.limits import MAX_CONFUSION_CLASSES, check_size
 from jaxlogit._src.execution.boundary import guard_exports
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.metrics import scores
-from jaxlogit._src.metrics.arguments import as_labels, labels_and_scores, paired_labels
+from jaxlogit._src.metrics.arguments import (
+    Values,
+    as_labels,
+    as_probabilities,
+    as_ranks,
+    labels_and_scores,
+    paired_labels,
+)
 from jaxlogit._src.metrics.checks import checked
 
 __all__ = [
@@ -50,8 +61,9 @@ def log_loss(
 ) -> Array:
     """The weighted mean of `-log(probability of the true class)`.
 
-    As in scikit-learn, that is clipped to `[eps, 1 - eps]`, so in float32 a row costs at most 15.9.
-    `jaxlogit.nll` works from logits, needs no clipping, and takes soft labels.
+    As in scikit-learn, that is clipped to `[eps, 1 - eps]` in the dtype of `y_proba`, so a row
+    costs at most 15.9 in float32 and 36 in float64. `jaxlogit.nll` works from logits, needs no
+    clipping, and takes soft labels.
 
     Args:
         y_true: Class numbers.
@@ -61,7 +73,9 @@ def log_loss(
     >>> round(float(log_loss([0, 1], [0.5, 0.5])), 4)
     0.6931
     """
-    return checked(scores.log_loss, *labels_and_scores(y_true, "y_proba", y_proba, sample_weight))
+    true, given, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
+    proba, eps = as_probabilities(given)
+    return checked(scores.log_loss, true, proba, weights, eps=eps)
 
 
 def brier_score_loss(
@@ -80,7 +94,8 @@ def brier_score_loss(
     >>> float(brier_score_loss([0, 1], [0.5, 1.0]))
     0.125
     """
-    return checked(scores.brier, *labels_and_scores(y_true, "y_proba", y_proba, sample_weight))
+    true, given, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
+    return checked(scores.brier, true, as_probabilities(given)[0], weights)
 
 
 def roc_auc_score(
@@ -103,11 +118,9 @@ def roc_auc_score(
     >>> float(roc_auc_score([0, 0, 1, 1], [0.1, 0.4, 0.4, 0.8]))
     0.875
     """
-    _check_average(average)
     if multi_class != "ovr":
         raise ValueError(f'multi_class must be "ovr" (one against the rest), not {multi_class!r}.')
-    arrays = labels_and_scores(y_true, "y_score", y_score, sample_weight)
-    return checked(scores.ranking, *arrays, average=average, area=scores.roc_area)
+    return _ranking(scores.roc_area, y_true, y_score, average, sample_weight)
 
 
 def average_precision_score(
@@ -125,14 +138,20 @@ def average_precision_score(
     >>> round(float(average_precision_score([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])), 4)
     0.8333
     """
-    _check_average(average)
-    arrays = labels_and_scores(y_true, "y_score", y_score, sample_weight)
-    return checked(scores.ranking, *arrays, average=average, area=scores.precision_area)
+    return _ranking(scores.precision_area, y_true, y_score, average, sample_weight)
 
 
-def _check_average(average: Any) -> None:
+def _ranking(
+    area: Callable[[Array, Array, Array], Array],
+    y_true: ArrayLike,
+    y_score: ArrayLike,
+    average: str | None,
+    sample_weight: ArrayLike | None,
+) -> Array:
     if average not in ("macro", "weighted", None):
         raise ValueError(f'average must be "macro", "weighted" or None, not {average!r}.')
+    true, given, weights = labels_and_scores(y_true, "y_score", y_score, sample_weight)
+    return checked(scores.ranking, true, as_ranks(given), weights, average=average, area=area)
 
 
 def calibration_slope(
@@ -170,14 +189,13 @@ def calibration_intercept(
 
 
 def _recalibrated(y_true: Any, y_proba: Any, sample_weight: Any, slope: bool) -> Array:
-    true, proba, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
-    if proba.ndim != 1:
-        raise ValueError(f"y_proba must be (n,), not {proba.shape}. Score a class at a time.")
+    true, given, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
+    if given.ndim != 1:
+        raise ValueError(f"y_proba must be (n,), not {given.shape}. Score a class at a time.")
+    (proba, eps), library = as_probabilities(given), library_of(given)
     sound = checked(scores.brier, true, proba, weights) >= 0  # it has the same demands on its input
-    library = np if isinstance(proba, np.ndarray) else jnp
-    eps = np.finfo(proba.dtype).eps  # as in `log_loss`
-    proba = library.clip(proba, eps, 1 - eps)
-    z = library.log(proba) - library.log1p(-proba)
+    clipped = library.clip(proba.value, eps, 1 - eps)  # as in `log_loss`
+    z = library.log(clipped) - library.log1p(-clipped)
     if not slope:
         result = fit(np.zeros((len(z), 0)), true, offset=z, weights=weights)
         return jnp.where(sound & result.converged, result.params.intercept, jnp.nan)
@@ -201,7 +219,8 @@ def confusion_matrix(
     Args:
         y_true, y_pred: `(n,)` labels.
         labels: By default the sorted values that occur. Rows with any other are left out. Its
-            length sets the shape, so a transformation needs it: `labels=range(k)`.
+            length sets the shape, so a transformation needs it: `labels=range(k)`. The limit is
+            25,000 classes.
         sample_weight: One a row.
 
     >>> confusion_matrix([0, 1, 1], [0, 0, 1]).tolist()
@@ -216,12 +235,23 @@ def confusion_matrix(
                 "Under jit or vmap, or over several processes, the number of classes cannot be "
                 "read from the data. Pass labels=range(k)."
             )
-        # Rounded, so that probabilities reach their error without first sizing a huge matrix.
-        labels = np.unique(np.round(np.union1d(true, predicted) * 1))
+        labels = np.union1d(_occurring(true, weights), _occurring(predicted, weights))
+    remedy = "Check that these are classes and not IDs, or list those that matter in `labels`."
+    check_size(length_hint(labels), MAX_CONFUSION_CLASSES, "classes for a confusion matrix", remedy)
     classes = as_labels("labels", labels)
     if classes.ndim != 1 or len(classes) == 0:
         raise ValueError(f"labels must list the classes, as range(k) does, not {labels!r}.")
     return checked(scores.confusion, true, predicted, weights, classes)
+
+
+def _occurring(labels: Values, weights: Values | None) -> np.ndarray:
+    """Without those of padding: NaN, or a label such as -100 in a row of no weight."""
+    # Rounded, so that probabilities reach their error without first sizing a huge matrix.
+    whole = np.round(np.asarray(labels) * 1)
+    counts = True if weights is None or not is_readable(weights) else np.asarray(weights) != 0
+    kept = np.isfinite(whole) & (counts | (whole >= 0))
+    # With none left, the check of the values names the cause.
+    return whole[kept] if kept.any() else np.zeros(1, whole.dtype)
 
 
 guard_exports(globals(), work_in_a_fork=__all__)  # `checked` refuses what NumPy cannot score

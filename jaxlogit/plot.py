@@ -14,6 +14,7 @@ import jaxlogit as jl
 from jaxlogit import metrics
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.basics.arguments import Features
+from jaxlogit._src.basics.limits import check_size
 from jaxlogit._src.host import naming
 from jaxlogit._src.sweeps.scoring import over_folds
 
@@ -41,6 +42,11 @@ __all__ = [
 _GRID_POINTS = 300
 _MARKERS = "o^sDvP*X<>"
 _NAMED_FEATURES = 10
+_MAX_BINS = 10**6
+"""Far more than a figure has pixels."""
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+_NAMED = "named"
+"""The `gid` of a line whose label holds the user's text."""
 _GUIDE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1, "zorder": 1}
 
 
@@ -115,10 +121,11 @@ def decision_boundary(
     first, second = getattr(X, "columns", ("$x_1$", "$x_2$"))
     # A blank strip above the regions, where the legend hides no row.
     strip = (0.04 + 0.07 * math.ceil(k / 4)) * np.ptp(up)
-    ax.set_xlabel(first, parse_math=not hasattr(X, "columns"))
-    ax.set_ylabel(second, parse_math=not hasattr(X, "columns"))
+    style = _AS_TEXT if hasattr(X, "columns") else {}
+    ax.set_xlabel(first, **style)
+    ax.set_ylabel(second, **style)
     ax.set_ylim(up.min(), up.max() + strip)
-    ax.legend(loc="upper center", ncols=4, fontsize="small", frameon=False, handletextpad=0)
+    _legend(ax, loc="upper center", ncols=4, fontsize="small", frameon=False, handletextpad=0)
     return ax
 
 
@@ -155,13 +162,13 @@ def convergence(
 
     ax = _axes(ax)
     for label, values in curves.items():
-        ax.plot(values, marker="." if len(values) <= 30 else None, label=label)
+        ax.plot(values, marker="." if len(values) <= 30 else None, **_named(label))
     ax.set(xlabel="iteration", ylabel="objective J")
     if minimum is not None:
         ax.set(ylabel="J above its minimum", yscale="log")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     if any(curves) and len(curves) <= 12:
-        ax.legend(fontsize="small")
+        _legend(ax, fontsize="small")
     return ax
 
 
@@ -194,8 +201,8 @@ def roc_curve(
             np.cumsum(np.bincount(threshold + 1, weights * side)) for side in (~positive, positive)
         )
         text = f"{name}, AUC {area:.3f}" if name else f"AUC {area:.3f}"
-        ax.plot(false / false[-1], true / true[-1], label=text)
-    ax.legend(loc="lower right", fontsize="small")
+        ax.plot(false / false[-1], true / true[-1], **_named(text))
+    _legend(ax, loc="lower right", fontsize="small")
     return ax
 
 
@@ -222,6 +229,7 @@ def calibration_curve(
     """
     if not isinstance(n_bins, int | np.integer) or n_bins < 1:
         raise ValueError(f"n_bins must be a positive integer, not {n_bins!r}.")
+    check_size(n_bins, _MAX_BINS, "bins", "Lower `n_bins`.")
     # The score has the same demands on its input, and raises where they are not met.
     metrics.brier_score_loss(y_true, y_proba, sample_weight=sample_weight)
     ax = _unit_square(ax, "predicted probability", "observed frequency")
@@ -229,9 +237,9 @@ def calibration_curve(
         bins = np.searchsorted(np.linspace(0, 1, n_bins + 1)[1:-1], proba)
         total, predicted, observed = (np.bincount(bins, weights * v) for v in (1, proba, positive))
         used = total > 0
-        ax.plot(predicted[used] / total[used], observed[used] / total[used], "o-", ms=4, label=name)
-    if ax.get_legend_handles_labels()[0]:
-        ax.legend(loc="upper left", fontsize="small")
+        points = predicted[used] / total[used], observed[used] / total[used]
+        ax.plot(*points, "o-", ms=4, **_named(name))
+    _legend(ax, loc="upper left", fontsize="small")
     return ax
 
 
@@ -285,14 +293,12 @@ def coefficient_path(
     ax = _penalty_axes(ax, grid, failed, "coefficient")
     for rank, j in enumerate(ranked[:_NAMED_FEATURES]):  # C7 is grey, like the unnamed ones
         line = ax.plot(grid, coef[:, j], color=f"C{rank + (rank >= 7)}")[0]
-        line.set(label=str(titles[j]), gid="named")
+        line.set(**_named(str(titles[j])))
     if len(ranked) > _NAMED_FEATURES:
         rest = coef[:, ranked[_NAMED_FEATURES:]].reshape(len(grid), -1)
         ax.plot(grid, rest, color="0.75", linewidth=0.6, zorder=1)
     ax.axhline(0, **_GUIDE)
-    if len(ranked) or failed.any():
-        lines = [line for line in ax.lines if line.get_gid() == "named"]
-        _legend(ax, lines, loc="upper right", fontsize="x-small", ncols=2)
+    _legend(ax, loc="upper right", fontsize="x-small", ncols=2)
     return ax
 
 
@@ -336,7 +342,7 @@ def validation_curve(
     for index, style, name in [(cv.best, "--", "best"), (cv.best_1se, ":", "one-error rule")]:
         chosen = np.asarray(penalties, float)[int(index)]
         ax.axvline(chosen, color="black", linestyle=style, lw=1, label=f"{name}: {chosen:.3g}")
-    ax.legend(fontsize="small")
+    _legend(ax, fontsize="small")
     return ax
 
 
@@ -383,7 +389,7 @@ def odds_ratios(table: jl.Inference, *, ax: Axes | None = None) -> Axes:
     for end, edge, marker in [(low == 0, edges[0], "<"), (high == np.inf, edges[1], ">")]:
         ax.plot(np.full(end.sum(), edge), rows[end], marker, color="C0", clip_on=False)
     ax.axvline(1, **_GUIDE)
-    ax.set_yticks(rows, names, parse_math=False)
+    ax.set_yticks(rows, names, **_AS_TEXT)
     title = f"{labels.ratio.replace('_', ' ')}, with its {100 * float(table.level):.6g}% interval"
     ax.set(xscale="log", xlim=edges, ylim=(len(names) - 0.5, -0.5), xlabel=title)
     return ax
@@ -425,25 +431,33 @@ def predicted_probability(
         else:
             ax.vlines(places, low[:, c], high[:, c], color=color)
     if not is_curve:
-        ax.set_xticks(places, list(map(str, along)), parse_math=False)
+        ax.set_xticks(places, list(map(str, along)), **_AS_TEXT)
     if len(lines) > 1:
         for line, label in zip(lines, model.classes or [], strict=True):
-            line.set_label(str(label))
-        _legend(ax, lines, fontsize="small")
-    ax.set_xlabel(variable, parse_math=False)
+            line.set(**_named(str(label)))
+        _legend(ax, fontsize="small")
+    ax.set_xlabel(variable, **_AS_TEXT)
     of_event = f" of {model.classes[1]}" if model.classes and len(lines) == 1 else ""
     has_classes = model.result.params.model.has_classes
     ax.set_ylabel(
-        f"predicted probability{of_event}" if has_classes else "predicted mean", parse_math=False
+        f"predicted probability{of_event}" if has_classes else "predicted mean", **_AS_TEXT
     )
     return ax
 
 
-def _legend(ax: Axes, lines: list[Any], **options: Any) -> None:
-    """Of names that stay text, even with a dollar sign or a leading underscore."""
-    legend = ax.legend(lines, [" "] * len(lines), **options)
-    for text, line in zip(legend.get_texts(), lines, strict=True):
-        text.set(text=line.get_label(), parse_math=False)
+def _named(label: str) -> dict[str, Any]:
+    return {"label": label, "gid": _NAMED} if label else {}
+
+
+def _legend(ax: Axes, **options: Any) -> None:
+    """Of all that is on `ax`. Names stay text, even with a dollar sign or a leading underscore."""
+    named = [line for line in ax.lines if line.get_gid() == _NAMED]
+    others = [handle for handle in ax.get_legend_handles_labels()[0] if handle not in named]
+    if not (handles := [*others, *named]):
+        return
+    legend = ax.legend(handles, [" "] * len(handles), **options)
+    for text, handle in zip(legend.get_texts(), handles, strict=True):
+        text.set(text=handle.get_label(), **(_AS_TEXT if handle in named else {}))
 
 
 def _carried_grid(found: Any) -> Any:
@@ -475,8 +489,11 @@ def _by_class(
     """For each curve, its name and each row's score, membership and weight."""
     true, scores = _rows(y_true), _rows(y_score)
     weights = np.ones(len(true)) if sample_weight is None else _rows(sample_weight)
+    # A row of no weight may hold NaN.
+    true, scores, weights = (a[weights > 0] for a in (true, scores, weights))
+    label = "" if label is None else str(label)
     if scores.ndim == 1:
-        return [(label or "", scores, true == 1, weights)]
+        return [(label, scores, true == 1, weights)]
     member = true == 1 if true.ndim == 2 else true[:, None] == np.arange(scores.shape[1])
     prefix = f"{label}, " if label else ""
     return [(f"{prefix}class {c}", s, member[:, c], weights) for c, s in enumerate(scores.T)]
@@ -504,13 +521,6 @@ def _penalty_axes(ax: Axes | None, grid: np.ndarray, failed: np.ndarray, ylabel:
         ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(grid[grid > 0][0])))
     if failed.any():
         floor = np.full(failed.sum(), 0.03)
-        ax.plot(
-            grid[failed],
-            floor,
-            "rx",
-            transform=ax.get_xaxis_transform(),
-            label="failed fit",
-            gid="named",
-        )
+        ax.plot(grid[failed], floor, "rx", transform=ax.get_xaxis_transform(), label="failed fit")
     ax.set(xlabel="penalty", ylabel=ylabel)
     return ax

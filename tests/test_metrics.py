@@ -110,6 +110,52 @@ def test_the_scale_of_the_weights_does_not_matter(scale):
         assert found == pytest.approx(expected, rel=5e-7)
 
 
+NEARLY_ONE = scipy.special.expit(22 + 8 * P)
+"""Distinct in float64, and all 1 in float32."""
+
+
+@pytest.mark.parametrize("name", ["roc_auc_score", "average_precision_score"])
+@pytest.mark.parametrize(
+    "scores",
+    [NEARLY_ONE, 1e-60 * P, 1e60 * P, 10**18 + (8 * P).astype(int), np.int32(2**30 + 8 * P)],
+    ids=["near 1", "tiny", "huge", "int64", "int32"],
+)
+def test_scores_that_float32_would_tie_keep_their_order(name, scores):
+    expected = getattr(sklearn.metrics, name)(BINARY, P, sample_weight=WEIGHTS)
+    found = getattr(metrics, name)(BINARY, scores, sample_weight=WEIGHTS)
+    assert found == pytest.approx(expected, rel=5e-7)
+
+
+@pytest.mark.parametrize("name", ["log_loss", "brier_score_loss", "roc_auc_score"])
+def test_float64_probabilities_keep_their_digits(name):
+    two_columns = np.column_stack([1 - NEARLY_ONE, NEARLY_ONE])
+    cases = [(BINARY, NEARLY_ONE), (np.eye(2)[BINARY], two_columns)]
+    if name != "roc_auc_score":
+        cases += [(BINARY, np.where(BINARY, NEARLY_ONE, 1 - NEARLY_ONE)), (BINARY, P)]
+    for true, proba in cases:
+        expected = getattr(sklearn.metrics, name)(true, proba, sample_weight=WEIGHTS)
+
+        def score(true, weights, proba=proba):
+            return getattr(metrics, name)(true, proba, sample_weight=weights)
+
+        traced = jax.vmap(jax.jit(score))(true[None], WEIGHTS[None])[0]
+        np.testing.assert_allclose([score(true, WEIGHTS), traced], expected, rtol=1e-6)
+
+
+def test_a_float64_array_of_jax_keeps_its_digits_without_x64():
+    with jax.enable_x64(True):
+        scores = jnp.asarray(NEARLY_ONE)
+    expected = sklearn.metrics.roc_auc_score(BINARY, P)
+    assert metrics.roc_auc_score(BINARY, scores) == pytest.approx(expected, rel=5e-7)
+
+
+def test_padding_adds_no_class_to_a_confusion_matrix():
+    found = metrics.confusion_matrix(
+        [0, 1, np.nan, -100], [1, 1, 0, np.nan], sample_weight=[1, 2, 0, 0]
+    )
+    assert found.tolist() == [[0, 1], [0, 2]]
+
+
 def test_log_loss_has_the_textbook_gradient():
     p = 0.1 + 0.8 * P
     found = jax.grad(partial(metrics.log_loss, BINARY))(p)
@@ -167,6 +213,7 @@ def altered(array, row, value):
         ("accuracy_score", CLASSES, altered(GUESSES * 1.0, 4, 0.7), {}, "y_pred is 0.7 in row 4"),
         ("accuracy_score", [2**32], [0], {}, "4294967296.*encode_labels"),
         ("accuracy_score", [2.0**24 + 1], [2.0**24], {}, "16777217.*encode_labels"),
+        ("accuracy_score", [1], [1 - 1e-10], {}, "0.9999999999.*encode_labels"),
         ("log_loss", altered(BINARY, 5, -1), P, {}, "y_true is -1 in row 5.*encode_labels"),
         ("log_loss", altered(CLASSES, 2, 3), PROBA, {}, "y_true is 3 in row 2.*0 to 2"),
         ("log_loss", BINARY, altered(P, 9, 1.5), {}, "1.5 in row 9.*predict_proba"),

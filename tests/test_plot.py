@@ -3,6 +3,7 @@ import sys
 from functools import partial
 from types import SimpleNamespace
 
+import matplotlib
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,7 +16,7 @@ from matplotlib.contour import ContourSet
 from matplotlib.figure import Figure
 
 import jaxlogit as jl
-from jaxlogit import plot
+from jaxlogit import formula, plot
 
 rng = np.random.default_rng(0)
 X = rng.uniform(-2, 2, (60, 2))
@@ -119,6 +120,68 @@ def test_calibration_equals_scikit_learn_on_repeated_rows(ax):
     np.testing.assert_allclose(curves(ax)["a"], np.column_stack([predicted, observed]), rtol=1e-14)
 
 
+def test_float64_scores_are_drawn_as_they_are(ax):
+    plot.roc_curve(Y, scipy.special.expit(22 + 8 * P), ax=ax)
+    false, true, _ = sklearn.metrics.roc_curve(Y, P, drop_intermediate=False)
+    drawn = curves(ax)[f"AUC {sklearn.metrics.auc(false, true):.3f}"]
+    np.testing.assert_allclose(drawn, np.column_stack([false, true]), atol=1e-15)
+
+
+@pytest.mark.parametrize("draw", [plot.roc_curve, plot.calibration_curve])
+def test_rows_of_no_weight_are_not_drawn(draw, ax):
+    draw(Y, P, ax=ax)
+    draw(np.r_[Y, NAN], np.r_[P, NAN], sample_weight=np.arange(61) < 60, ax=ax)
+    np.testing.assert_array_equal(ax.lines[1].get_xydata(), ax.lines[2].get_xydata())
+
+
+TEXTS = ["_base", "cost $5_000_$"]
+"""matplotlib would leave the first out of a legend, and fail to parse the second."""
+
+
+def legend_of(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda name, ax: plot.roc_curve(Y, P, label=name, ax=ax),
+        lambda name, ax: plot.calibration_curve(Y, P, label=name, ax=ax),
+        lambda name, ax: plot.convergence({name: result(history=np.ones(1))}, ax=ax),
+        lambda name, ax: plot.coefficient_path([1], result([[1.0]], [0]), names=[name], ax=ax),
+    ],
+)
+def test_names_in_a_legend_stay_text_and_other_labels_stay_mathematics(draw, ax):
+    ax.plot([1], [1], label="$x^2$")
+    for name in TEXTS:
+        draw(name, ax)
+    assert [text.split(", AUC")[0] for text in legend_of(ax)] == ["$x^2$", *TEXTS]
+    assert [text.get_parse_math() for text in ax.get_legend().get_texts()] == [True, False, False]
+
+
+def test_names_stay_text_when_a_later_plot_draws_the_legend_and_under_tex(ax):
+    with matplotlib.rc_context({"text.usetex": True}):
+        plot.coefficient_path([1], result(np.ones((1, 2)), [0]), names=TEXTS, ax=ax)
+    assert not any(text.get_usetex() for text in ax.get_legend().get_texts())
+    plot.validation_curve([1], SimpleNamespace(scores=[[1, 2]], best=0, best_1se=0), ax=ax)
+    assert legend_of(ax)[-2:] == TEXTS
+    ax.figure.clear()  # its ticks would need TeX
+
+
+def test_names_on_axes_stay_text():
+    axes = Figure().subplots(3)
+    plot.decision_boundary(LINE, pd.DataFrame(X, columns=TEXTS), Y, ax=axes[0])
+    levels = np.array([*TEXTS, "other"])
+    data = pd.DataFrame({"y": levels[COUNTS % 3], "site": levels[Y]})
+    model = formula.infer("y ~ site", data, model=jl.Softmax(3))
+    plot.predicted_probability(model, "site", ax=axes[1])
+    plot.odds_ratios(jl.infer(X, Y, names=TEXTS), ax=axes[2])
+    axes[0].figure.draw_without_rendering()
+    assert [axes[0].get_xlabel(), axes[0].get_ylabel()] == legend_of(axes[1])[:2] == TEXTS
+    for ticks in axes[1].get_xticklabels(), axes[2].get_yticklabels():
+        assert [tick.get_text() for tick in ticks] == TEXTS
+
+
 def test_a_path_is_sorted_and_leaves_out_failed_lanes_and_unused_features(ax):
     fits = result(np.array([[0, 0, 0], [1, 0, -2], [9, 9, 9]]), [0, 0, jl.Status.SEPARATED])
     assert plot.coefficient_path([1, 0.1, 0], fits, names=["a", "b", "c"], ax=ax) is ax
@@ -174,6 +237,7 @@ def test_validation_curve_counts_folds_as_the_choice_did(ax):
         (plot.roc_curve, (0 * Y, P), "undefined"),
         (plot.calibration_curve, (Y, 2 * P), "probabilities"),
         (partial(plot.calibration_curve, n_bins=0), (Y, P), "n_bins"),
+        (partial(plot.calibration_curve, n_bins=10**12), (Y, P), "Too many bins"),
         (plot.coefficient_path, ([1], result(np.ones(2))), "leading axis"),
         (plot.coefficient_path, ([1, 2], result(np.ones((1, 2)), [0])), "one number for each"),
         (partial(plot.coefficient_path, names=["a"]), ([1], result(np.ones((1, 2)), [0])), "names"),

@@ -3,6 +3,8 @@
 Arrays from there stay NumPy's until a kernel takes them, and so are concrete inside a `jit` too.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.api.labels import refuse_masked
+from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host.conversion import numeric
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.naming import check_per_class
@@ -18,20 +21,48 @@ Values = Array | np.ndarray
 _ENCODE = "jaxlogit.encode_labels turns labels of any kind into class numbers."
 
 
+class Probabilities(NamedTuple):
+    value: Values
+    complement: Values | None = None
+    """`1 - value`, where rounding `value` to JAX's dtype would lose it."""
+
+
+def _is_too_wide(array: Values) -> bool:
+    return array.dtype != jax.dtypes.canonicalize_dtype(array.dtype)
+
+
 def _numbers(name: str, values: ArrayLike) -> Values:
     """As in `fit`, a column counts as a vector."""
     refuse_masked(**{name: values})
     array = numeric(values, name)
-    if array.dtype.itemsize > 8:  # JAX has no long double
-        array = array.astype(np.float64)
+    if _is_too_wide(array) and is_readable(array):  # a JAX array can outlast `enable_x64`
+        array = np.asarray(array)
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-def _floats(name: str, values: ArrayLike) -> Values:
-    array = _numbers(name, values)
-    if array.dtype.kind == "f" and array.dtype.itemsize >= 4:
+def _floats(array: Values) -> Values:
+    if array.dtype in (np.float32, np.float64):
         return array
-    return array.astype(jnp.result_type(float))
+    is_half = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+    stays_on_host = isinstance(array, np.ndarray) and not is_half
+    return array.astype(np.float64 if stays_on_host else jnp.result_type(float))
+
+
+def as_probabilities(scores: Values) -> tuple[Probabilities, float]:
+    """With the epsilon of the precision that they came in."""
+    value = _floats(scores)
+    complement = 1 - value if _is_too_wide(value) else None
+    return Probabilities(value, complement), float(np.finfo(value.dtype).eps)
+
+
+def as_ranks(scores: Values) -> Values:
+    """Numbers that JAX can hold, with the order, the ties and the NaNs of `scores`."""
+    if not _is_too_wide(scores) and scores.dtype.itemsize <= 8:
+        return scores if scores.dtype.itemsize >= 4 else _floats(scores).astype(np.float32)
+    ranks = np.unique(scores, return_inverse=True)[1].reshape(scores.shape)
+    # Float32 counts only to 2**24, but positive floats are in the order of their bits. These start
+    # at the least one that no device flushes to zero.
+    return np.where(np.isnan(scores), np.nan, (ranks + 2**23).astype(np.int32).view(np.float32))
 
 
 def as_labels(name: str, values: ArrayLike) -> Values:
@@ -39,10 +70,12 @@ def as_labels(name: str, values: ArrayLike) -> Values:
         array = _numbers(name, values)
     except TypeError:
         raise TypeError(f"{name} must hold whole numbers or booleans. {_ENCODE}") from None
-    if isinstance(array, np.ndarray) and array.dtype.itemsize == 8:
+    if array.dtype.itemsize > 8:  # JAX has no long double
+        array = array.astype(np.float64)
+    if _is_too_wide(array):
         with np.errstate(over="ignore", invalid="ignore"):
             held = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
-            altered = array[(held != array) & (array == np.round(array))]
+            altered = array[(held != array) & (held == np.round(held))]
         if altered.size:
             raise ValueError(f"{name} holds {altered[0]}, which {held.dtype} cannot. {_ENCODE}")
     return array
@@ -59,7 +92,7 @@ def _check_rows(name: str, array: Values) -> None:
 def _weights(sample_weight: ArrayLike | None, rows: int) -> Values | None:
     if sample_weight is None:
         return None
-    weights = _floats("sample_weight", sample_weight)
+    weights = _floats(_numbers("sample_weight", sample_weight))
     if weights.shape != (rows,):
         raise ValueError(
             f"sample_weight has shape {weights.shape}. Pass one weight a row: shape {(rows,)}."
@@ -88,7 +121,7 @@ def labels_and_scores(
 ) -> tuple[Values, Values, Values | None]:
     check_rows_aligned(y_true=y_true, sample_weight=sample_weight, **{name: y_score})
     check_per_class(None, y_true=y_true, **{name: y_score})
-    true, scores = as_labels("y_true", y_true), _floats(name, y_score)
+    true, scores = as_labels("y_true", y_true), _numbers(name, y_score)
     _check_rows("y_true", true)
     _check_rows(name, scores)
     if true.shape not in (scores.shape, scores.shape[:1]):

@@ -28,6 +28,7 @@ class Check:
 
 
 Scored = tuple[Array, list[Check]]
+_MISSING = "Give a row whose label is missing, as in `shard_rows`' padding, a sample_weight of 0."
 
 
 def require(holds: Array, values: Array, message: str) -> Check:
@@ -46,7 +47,7 @@ def _evaluate(how: Static, *arrays: Any) -> Scored:
     score_of, options = how.value
     arrays = jax.tree.map(lambda a: jnp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), arrays)
     if (weights := arrays[2]) is not None:
-        arrays = (*(_without_padding(a, weights) for a in arrays[:2]), *arrays[2:])
+        arrays = (*jax.tree.map(lambda a: _without_padding(a, weights), arrays[:2]), *arrays[2:])
     score, checks = score_of(*arrays, **dict(options))
     passed = jnp.stack([check.passed for check in checks]).all() if checks else True
     failure = jnp.nan if jnp.issubdtype(score.dtype, jnp.floating) else -1
@@ -61,16 +62,17 @@ def _raise_first(checks: list[Check]) -> None:
 
 def checked(score_of: Callable[..., Scored], *arrays: Any, **options: Any) -> Array:
     (true, predicted, weights, *rest), home = arrays, home_of(arrays)
-    holder = None if isinstance(predicted, np.ndarray) else platform_of(predicted)
+    first = jax.tree.leaves(predicted)[0]
+    holder = None if isinstance(first, np.ndarray) else platform_of(first)
     if (
         is_plain(arrays)
         and not isinstance(home, NamedSharding)
-        and plan.is_padded(predicted.size, holder)
+        and plan.is_padded(first.size, holder)
     ):
         # Rows of no weight give a few shapes for all. Whole weights keep counts whole.
         rows = plan.round_up(len(true), 2, 1024)
         weights = lengthened(np.ones(len(true), np.int32) if weights is None else weights, rows, 0)
-        true, predicted = lengthened(true, rows), lengthened(predicted, rows)
+        true, predicted = jax.tree.map(lambda a: lengthened(a, rows), (true, predicted))
     how = Static((score_of, tuple(options.items())))
     score, checks = SMALL.call(_evaluate, how, true, predicted, weights, *rest)
     score = score if home is None or not is_concrete(score) else jax.device_put(score, home)
@@ -98,7 +100,7 @@ def check_weights(weights: Array | None) -> list[Check]:
 def check_whole(**labels: Array) -> list[Check]:
     problem = (
         " is {value:g} in row {row}, which is not a label. Pass whole numbers, such as "
-        "jaxlogit.predict gives, and drop rows whose label is missing."
+        f"jaxlogit.predict gives. {_MISSING}"
     )
     return [
         require(jnp.isfinite(array) & (array == jnp.round(array)), array, name + problem)
@@ -116,7 +118,8 @@ def membership(true: Array, scores: Array) -> tuple[Array, Check]:
         (true >= 0) & (true <= k - 1) & (true == jnp.round(true)),
         true,
         f"y_true is {{value:g}} in row {{row}}, but predictions of shape {scores.shape} need whole "
-        f"numbers from 0 to {k - 1}. Pass the labels first, numbered by jaxlogit.encode_labels.",
+        f"numbers from 0 to {k - 1}. Pass the labels first, numbered by jaxlogit.encode_labels. "
+        + _MISSING,
     )
     return true == 1 if true.shape == scores.shape else true[:, None] == jnp.arange(k), check
 

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.basics.arrays import as_float, divide
+from jaxlogit._src.metrics.arguments import Probabilities
 from jaxlogit._src.metrics.checks import (
     Scored,
     check_weights,
@@ -43,20 +44,26 @@ def accuracy(true: Array, predicted: Array, weights: Array | None) -> Scored:
     return _mean(right.astype(float), weights), checks
 
 
-def log_loss(true: Array, proba: Array, weights: Array | None) -> Scored:
-    member, checks = outcomes(true, proba)
-    if proba.ndim == 1:
-        likelihood = jnp.where(member, proba, 1 - proba)
-    else:
-        likelihood = jnp.where(member, proba, 0).sum(axis=1)
-    eps = jnp.finfo(proba.dtype).eps
-    costs = -jnp.log(jnp.clip(likelihood, eps, 1 - eps))
+def _right_and_wrong(member: Array, proba: Probabilities) -> tuple[Array, Array]:
+    """The probability of what happened, and of the opposite. Each has its digits near 0."""
+    yes, no = proba.value, 1 - proba.value if proba.complement is None else proba.complement
+    return jnp.where(member, yes, no), jnp.where(member, no, yes)
+
+
+def log_loss(true: Array, proba: Probabilities, weights: Array | None, eps: float) -> Scored:
+    member, checks = outcomes(true, jnp.asarray(proba.value))
+    right, wrong = _right_and_wrong(member, proba)
+    if member.ndim == 2:
+        right, wrong = (jnp.where(member, a, 0).sum(axis=1) for a in (right, wrong))
+    likely = right > 0.5
+    least = jnp.maximum(jnp.where(likely, wrong, right), eps)
+    costs = -jnp.where(likely, jnp.log1p(-least), jnp.log(least))
     return _mean(costs, weights), checks + check_weights(weights)
 
 
-def brier(true: Array, proba: Array, weights: Array | None) -> Scored:
-    member, checks = outcomes(true, proba)
-    errors = ((proba - member) ** 2).reshape(len(true), -1)
+def brier(true: Array, proba: Probabilities, weights: Array | None) -> Scored:
+    member, checks = outcomes(true, jnp.asarray(proba.value))
+    errors = (_right_and_wrong(member, proba)[1] ** 2).reshape(len(true), -1)
     costs = errors.sum(axis=1) if errors.shape[1] > 2 else errors.mean(axis=1)
     return _mean(costs, weights), checks + check_weights(weights)
 
@@ -78,7 +85,8 @@ def roc_area(scores: Array, positive: Array, negative: Array) -> Array:
 
 
 def precision_area(scores: Array, positive: Array, negative: Array) -> Array:
-    scores, positive, negative = lax.sort((-scores, positive, negative), is_stable=False)
+    ascending = lax.sort((scores, positive, negative), is_stable=False)
+    scores, positive, negative = (a[::-1] for a in ascending)
     last = jnp.pad(scores[1:] != scores[:-1], (0, 1), constant_values=True)
     found, called = (_at_end_of_run(jnp.cumsum(a), last) for a in (positive, positive + negative))
     return _mean(divide(found, called), positive)
@@ -91,7 +99,7 @@ def ranking(
     numbers = require(
         ~jnp.isnan(scores), scores, "y_score is NaN in row {row}. Drop that row, or refit."
     )
-    share = jnp.ones((), scores.dtype) if weights is None else _relative(weights)
+    share = jnp.ones((), jnp.result_type(scores, 1.0)) if weights is None else _relative(weights)
     # From here on, one row a class.
     member, columns = jnp.atleast_2d(member.T), jnp.atleast_2d(scores.T)
     positive, negative = jnp.where(member, share, 0), jnp.where(member, 0, share)
