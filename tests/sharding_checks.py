@@ -149,6 +149,28 @@ def scores_and_least_squares(axis_type):
     np.testing.assert_allclose(np.r_[params.intercept, params.coef], theta, atol=1e-5)
 
 
+def forgotten_weights(axis_type):
+    """Labels of padding are refused. Predictions, which take no weights, accept its other cells."""
+    X, y, _ = problem(jl.Binary())
+    offset, best = X[:, 0], reference.optimum(X, y)
+    there, true, shift, weights = jl.shard_rows(mesh_of(axis_type), X, jnp.asarray(y), offset)
+    p = jl.predict_proba(best, there, offset=shift)
+    expected = 1 / (1 + np.exp(-(X @ best.coef + best.intercept + offset)))
+    np.testing.assert_allclose(np.asarray(p)[:ROWS], expected, atol=1e-5)
+    loss = jl.nll(best, there, true, weights=weights)
+    np.testing.assert_allclose(loss, reference.objective(best, X, y), rtol=1e-5)
+    for call in [
+        lambda: jl.fit(there, true, l2=L2),
+        lambda: jl.normal_equation(there, true),
+        lambda: jl.nll(best, there, true),
+        lambda: jl.metrics.log_loss(true, p),
+        lambda: jl.metrics.confusion_matrix(true, true),
+    ]:
+        with pytest.raises(ValueError, match=f"is nan (at|in) row {ROWS}"):
+            call()
+    assert np.isnan(jax.jit(jl.metrics.roc_auc_score)(true, p))
+
+
 def on_the_second_device():
     device, (X, y, _), key = jax.devices()[1], problem(jl.Binary()), jax.random.key(0)
     there, best = jax.device_put(X, device), reference.optimum(X, y, l2=L2)

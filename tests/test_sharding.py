@@ -62,6 +62,10 @@ def test_plain_calls_answer_where_X_is():
     run_checks(4, [["on_the_second_device"], *checks])
 
 
+def test_padding_is_refused_without_its_weights():
+    run_checks(4, [["forgotten_weights", "Explicit"]])
+
+
 def test_further_models_and_penalties_take_sharded_rows():
     run_checks(4, [["further_pieces", "Auto"], ["further_pieces", "Explicit"]])
 

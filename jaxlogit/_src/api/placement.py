@@ -4,12 +4,14 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.basics.arguments import Features, Numbers
+from jaxlogit._src.basics.arrays import float_dtype, lengthened
 from jaxlogit._src.host import conversion, frames, naming, rounding
 
 
@@ -23,8 +25,8 @@ def shard_rows(
 ) -> tuple[Array, ...]:
     """Spread host arrays over `mesh` by rows: returns `(X, y, *others, weights)`.
 
-    Rows of zero weight fill up a count that does not divide evenly, so pass the returned
-    `weights` to `fit`.
+    Rows of zero weight fill up a count that does not divide evenly. Their `y` is NaN, so a fit
+    or a score that is not given the returned `weights` refuses them.
 
     With several processes, every one calls this with its own rows, however many it has.
 
@@ -60,7 +62,8 @@ def shard_rows(
         row = () if name == "weights" and array.shape[1:] == (1,) else array.shape[1:]
         exact[name] = conversion.exact_per_row(array, name, n, row)
     _check_rounding(*list(exact.values())[:-1])
-    arrays = [X, *(conversion.floating(array, name) for name, array in exact.items())]
+    y, *rest, weights = (conversion.floating(array, name) for name, array in exact.items())
+    y = y if jnp.issubdtype(y.dtype, jnp.floating) else np.asarray(y, float_dtype())
 
     names = mesh.axis_names if axis is None else (axis,) if isinstance(axis, str) else tuple(axis)
     if not set(names) <= set(mesh.axis_names):
@@ -71,18 +74,13 @@ def shard_rows(
     mine = len({index[0].start for index in held if index})
     each = _most_on_any_process(-(-n // mine), mesh)
 
-    def place(array: Any, is_weights: bool) -> Array:
-        widths = [(0, each * mine - n)] + [(0, 0)] * (array.ndim - 1)
-        # Repeating a real row leaves the columns' ranges as they are.
-        padded = (
-            np.pad(array, widths, "constant" if is_weights else "edge")
-            if each * mine > n
-            else array
-        )
+    def place(array: Any, fill: float | None = None) -> Array:
+        padded = lengthened(array, each * mine, fill) if each * mine > n else np.asarray(array)
         shape = (each * shards, *array.shape[1:])
-        return jax.make_array_from_process_local_data(sharding, np.asarray(padded), shape)
+        return jax.make_array_from_process_local_data(sharding, padded, shape)
 
-    return (*(place(array, False) for array in arrays[:-1]), place(arrays[-1], True))
+    # X and the others repeat a real row, because predictions take them and have no weights.
+    return (place(X), place(y, np.nan), *map(place, rest), place(weights, 0))
 
 
 def _check_rounding(y: Any, *others: Any) -> None:
