@@ -17,6 +17,7 @@ from fuzz.judge import judge
 import jaxlogit as jl
 from experiments.bench import workloads
 from experiments.bench.reference import binary_gap
+from jaxlogit._src.streaming.source import Source
 
 MODELS = [jl.Binary(), jl.Linear(), jl.Softmax(3), jl.OneVsAll(3)]
 BINARY = MODELS[0]
@@ -315,6 +316,7 @@ def test_an_iterator_that_can_be_read_once_is_refused():
         (lambda X, y: [(X, y[::-1])], "other values"),
         (lambda X, y: [(X[:, ::-1], y)], "other values"),
         (lambda X, y: [(-X, y)], "other values"),
+        (lambda X, y: [(X * np.float32([-1, -1, 1, 1, 1]), y)], "other values"),
         (lambda X, y: [(X, y, 1 + y)], "other values"),
         (lambda X, y: [(np.where(X.max() == X, np.nan, X), y)], "other values"),
     ],
@@ -324,6 +326,52 @@ def test_a_source_that_changes_is_refused(change, message):
     passes = iter([[(X, y)], [(X, y)], change(X, y)])
     with pytest.raises(ValueError, match=f"Pass 3 differs.*{message}"):
         jl.fit_stream(lambda: next(passes))
+
+
+def with_cells(array, where, change):
+    changed = array.copy()
+    changed[where] = change(array[where])
+    return changed
+
+
+def next_float(values):
+    return np.nextafter(values, np.inf)
+
+
+CHANGES = {
+    "two signs": (0, np.s_[:, :2], np.negative),
+    "two signs in a row": (0, np.s_[7, :2], np.negative),
+    "two signs in a column": (0, np.s_[7:9, 0], np.negative),
+    "two cells swapped": (0, np.s_[7:9, 0], np.flip),
+    "powers of two": (0, np.s_[:, :2], lambda cells: cells * [8, 0.5]),
+    "last bit of X": (0, np.s_[7, 4], next_float),
+    "last bit of y": (1, np.s_[7], next_float),
+    "last bit of a weight": (2, np.s_[7], next_float),
+    "last bit of an offset": (3, np.s_[7], next_float),
+    "two offsets swapped": (3, np.s_[7:9], np.flip),
+}
+
+
+@pytest.mark.parametrize("form", [np.asarray, np.asfortranarray, scipy.sparse.csr_array])
+def test_the_checksum_notices_any_change_but_not_another_order(form, dtype):
+    arrays = [
+        np.random.default_rng(seed).random(shape).astype(dtype)
+        for seed, shape in enumerate([(20, 5), 20, 20, 20])
+    ]
+
+    def read_twice(*second):
+        passes = iter([[arrays], second])
+        source = Source(lambda: [(form(X), *rest) for X, *rest in next(passes)], BINARY, None)
+        return [sum(len(chunk.y) for chunk in source) for _ in range(2)]
+
+    assert read_twice([a[:12:-1] for a in arrays], [a[:13] for a in arrays]) == [20, 20]
+    changed = [[*arrays[:2], arrays[3], arrays[2]]]
+    for field, where, change in CHANGES.values():
+        changed.append([*arrays])
+        changed[-1][field] = with_cells(arrays[field], where, change)
+    for second in changed:
+        with pytest.raises(ValueError, match="other values"):
+            read_twice(second)
 
 
 ONES, LABELS = np.ones((3, 2)), [0, 1, 0]

@@ -51,6 +51,7 @@ class Source:
         self._chunks, self._model, self._bar = chunks, model, bar
         self._passes = self._digest = 0
         self._layout: dict[str, Any] | None = None
+        self._factors: np.ndarray = np.zeros(0, np.uint64)
         self.n_rows = 0
         self.labels = Names()
 
@@ -79,7 +80,10 @@ class Source:
             if read is None:
                 continue
             chunk, original = read
-            n_rows, digest = n_rows + len(chunk.y), (digest + _digest(chunk)) % 2**64
+            if not len(self._factors):
+                width = max(chunk.X.shape[1], *self._model.logit_shape, 1)
+                self._factors = np.random.default_rng(0).integers(2**64, size=width, dtype="u8") | 1
+            n_rows, digest = n_rows + len(chunk.y), (digest + _digest(chunk, self._factors)) % 2**64
             if not first and n_rows > self.n_rows:
                 raise self._changed(f"more than its {self.n_rows:,} rows")
             if self._bar is not None:
@@ -156,17 +160,31 @@ class Source:
             diagnosis.check_values(self._model, Inputs(X, *chunk[1:], 0.0), self.names)
 
 
-def _digest(chunk: Chunk) -> int:
-    """A total of the rows' bits. Integers keep it exact, however the rows are ordered or cut."""
-    rows = np.ones(len(chunk.y), np.uint64)
+def _digest(chunk: Chunk, factors: np.ndarray) -> int:
+    """The total of the rows' hashes. Integers keep it exact, however rows are ordered or cut.
+
+    A row's 32-bit words are summed in 64 bits, each times a random factor for its column. Two rows
+    that differ then have the same sum for at most one in 2**32 choices of the factors.
+    """
+    rows = np.zeros(len(chunk.y), np.uint64)
     for array in (array for array in chunk if array is not None):
-        unsigned = np.dtype(f"u{array.dtype.itemsize}")
-        # Odd multipliers tell the columns apart, and the shift brings exponents to the low bits.
-        if is_sparse(array):
-            terms = array.data.view(unsigned) * (2 * array.indices.astype(unsigned) + 1)
-            total = np.diff(np.pad(terms.cumsum(dtype=unsigned), (1, 0))[array.indptr])
-        else:
-            bits = array.reshape(len(rows), -1).view(unsigned)
-            total = np.einsum("ij,j->i", bits, np.arange(1, 2 * bits.shape[1], 2, dtype=unsigned))
-        rows *= 2 * (total ^ (total >> 4 * unsigned.itemsize)).astype(np.uint64) + 1
+        cells = array.data if is_sparse(array) else array.reshape(len(rows), -1)
+        own = factors.take(array.indices) if is_sparse(array) else factors[: cells.shape[1]]
+        bits = cells.view(f"u{cells.itemsize}")
+        # A product keeps too little of a float64's upper half, so that is summed again.
+        for words in [bits] if cells.itemsize == 4 else [bits, bits >> 32]:
+            if is_sparse(array):
+                rows += np.diff(np.pad((words * own).cumsum(), (1, 0))[array.indptr])
+            else:
+                rows += np.einsum("ij,j->i", words, own)
+            rows = _mixed(rows)
     return int(rows.sum())
+
+
+def _mixed(words: np.ndarray) -> np.ndarray:
+    """The step of SplitMix64, in which every bit that goes in moves every bit that comes out."""
+    words = words + 0x9E3779B97F4A7C15
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)]:
+        words ^= words >> shift
+        words *= factor
+    return words ^ (words >> 31)
