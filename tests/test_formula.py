@@ -218,8 +218,10 @@ def test_an_offset_keeps_its_training_statistics_or_is_asked_for():
     other = formula.infer(**options, offset="np.log(yrs_married)")
     model = formula.infer(**options, offset="np.log(yrs_married / yrs_married.mean())")
     assert_allclose(model.predict(DATA[:3]), other.predict(DATA[:3]), rtol=1e-6)
+    model = formula.infer(**options, offset="center(np.log(yrs_married))")
+    assert_allclose(model.predict(DATA[:3]), other.predict(DATA[:3]), rtol=1e-6)
     with pytest.raises(ValueError, match="reads other rows"):
-        formula.infer(**options, offset="center(np.log(yrs_married))").predict(DATA[:3])
+        formula.infer(**options, offset="np.log(yrs_married.rank())").predict(DATA[:3])
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit._src.host.warn import warn
-from jaxlogit.formula import _frames
+from jaxlogit.formula import _frames, _syntax
+from jaxlogit.formula._encoding import Encoding
 from jaxlogit.formula._means import Means
 from jaxlogit.formula._study import Study
 
@@ -42,28 +43,26 @@ def by_variable(
         return effect * np.nan, gradient * np.nan
 
     def slope(variable: str) -> Effect:
-        values = frame[variable].to_numpy(float)
+        values = frame[variable].to_numpy(float, na_value=np.nan)
+        has = ~np.isnan(values)  # where the formula fills it in, it has no slope to average
+        spread, bounds = values[has].std(), (values[has].min(), values[has].max())
         # Small beside the value itself too, for a logarithm; and within the range of a spline.
-        size = np.clip(
-            np.where(values == 0, np.inf, np.abs(values)), 1e-4 * values.std(), values.std()
-        )
-        ends = [
-            np.clip(values + steps * _STEP * size, values.min(), values.max())
-            for steps in (-1, 1, -10, 10)
-        ]
+        size = np.clip(np.where(values == 0, np.inf, np.abs(values)), 1e-4 * spread, spread)
+        ends = [np.clip(values + steps * _STEP * size, *bounds) for steps in (-1, 1, -10, 10)]
+        step, stride = (np.where(has, ends[i + 1] - ends[i], np.inf) for i in (0, 2))
         # Over ten times the step a slope stays the same, and a jump's quotient falls tenfold.
         low, high, lower, higher = (at(variable, end) for end in ends)
-        near = (high.design - low.design) / (ends[1] - ends[0])[:, None]
-        far = (higher.design - lower.design) / (ends[3] - ends[2])[:, None]
+        near = (high.design - low.design) / step[:, None]
+        far = (higher.design - lower.design) / stride[:, None]
         if near.any() and (np.abs(near).max(axis=0) <= 2 * np.abs(far).max(axis=0)).all():
-            return change(low, high, ends[1] - ends[0])
+            return change(low, high, step * shares[has].sum())
         return unknown(
             f"The formula jumps along {variable!r}, so it has no average slope, and its effect is "
             "NaN. Make the indicator or the bands a column of their own."
         )
 
-    for variable in sorted(encoding.variables, key=lambda name: _place(name, study)):
-        column = frame[variable]
+    for variable in _in_order(encoding):
+        column = _frames.series(frame[variable])
         if variable in encoding.levels:
             reference, *others = encoding.levels[variable]
             low = at(variable, pd.Series(reference, frame.index))
@@ -88,6 +87,7 @@ def by_variable(
     return list(found), effects, gradients
 
 
-def _place(variable: str, study: Study) -> int:
-    """That of its first column."""
-    return min(study.recipe.encoding.spec.variable_indices.get(variable, [0]) or [0])
+def _in_order(encoding: Encoding) -> list[str]:
+    """The variables, by the first factor that reads each."""
+    read = (_syntax.variables([e], encoding.dtypes, {}) for e in encoding.expressions.values())
+    return list(dict.fromkeys(name for names in read for name in names if name in encoding.dtypes))

@@ -1,22 +1,21 @@
 """The right side of a formula, with the levels, knots and scales of its training rows."""
 
-import re
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from collections import Counter
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from formulaic import ModelSpec, SimpleFormula
+from formulaic import FactorValues, ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser.types import Factor, Term
 
 from jaxlogit._src.api.categorical import CategoricalMatrix
 from jaxlogit._src.host import frames as host_frames
-from jaxlogit.formula import _frames
-from jaxlogit.formula._across_rows import reads_other_rows, with_fixed_statistics
+from jaxlogit.formula import _frames, _precision, _sizes, _syntax
+from jaxlogit.formula._across_rows import reads_other_rows
+from jaxlogit.formula._evaluation import Evaluated, Scope
 
 MANY_LEVELS = 50
 """From here a factor's 0/1 columns cost more than holding one index a row."""
@@ -24,41 +23,56 @@ MANY_LEVELS = 50
 
 @dataclass(frozen=True)
 class Encoding:
-    spec: Any
-    for_new_rows: Any
-    """The same columns, with constants for statistics such as `x.mean()`."""
+    factors: dict[str, tuple[str, ...]]
+    expressions: dict[str, str]
+    """These two are those of `Terms`."""
+    terms: dict[str, list[str]]
+    """Each but the intercept, with its columns."""
+    indexed: list[str]
+    """The terms that are held as one index a row."""
+    factor_levels: dict[str, list[Any]]
+    """Of each factor that is categorical."""
     tied_to_rows: list[str]
-    """The terms whose value in a row still depends on the other rows."""
+    """The factors whose value in a row depends on the other rows."""
     dtypes: dict[str, Any]
     """Of each variable."""
     levels: dict[str, list[Any]]
-    """Of each variable that is a factor. The first is the reference."""
-    indexed: dict[str, str]
-    """The terms that are held as one index a row, each with its variable."""
-    context: Mapping[str, Any] = field(repr=False)
+    """Of each variable that has some. The first is the reference."""
+    scope: Scope
 
     @classmethod
     def of(
-        cls, formula: Any, variables: list[str], frame: pd.DataFrame, context: dict[str, Any],
-        may_index: bool,
+        cls, terms: _syntax.Terms, values: dict[str, Evaluated], rows: pd.Index,
+        columns: _frames.Columns, scope: Scope, may_index: bool, max_columns: float,
     ) -> tuple["Encoding", Any]:  # fmt: skip
-        """Also returns the matrix of these rows. `context` gains their statistics."""
-        _refuse_times(formula, frame)
-        levels = {v: _frames.levels_of(frame[v]) for v in variables if _frames.is_factor(frame[v])}
-        indexed = _indexed_terms(formula, frame) if may_index else {}
-        levels |= {variable: _frames.levels_of(frame[variable]) for variable in indexed.values()}
-        dense = SimpleFormula([term for term in formula if str(term) not in indexed])
-        matrix = _materialize(ModelSpec(formula=dense, na_action="ignore"), frame, context)
-        spec = matrix.model_spec
-        for factor, state in spec.factor_contrasts.items():
-            for variable in set(variables) & spec.factor_variables[factor]:
-                if set(frame[variable].unique()) <= set(state.levels):
-                    base = getattr(state.contrasts, "base", None)
-                    levels[variable] = sorted(state.levels, key=lambda level: level != base)
-        portable, tied = _for_new_rows(matrix, frame, context)
-        dtypes = {variable: frame[variable].dtype for variable in variables}
-        encoding = cls(spec, portable, tied, dtypes, levels, indexed, context)
-        return encoding, encoding._joined(matrix, frame)
+        """From each factor's `values` in the complete `rows`. Also returns their matrix."""
+        factors, expressions = terms
+        known = {f: _frames.levels_of(v.values) for f, v in values.items() if v.is_factor}
+        for factor in values.keys() - known.keys():
+            _check_numbers(factor, values[factor].values)
+        tied = [f for f, v in values.items() if reads_other_rows(expressions[f], columns, scope, v)]
+        values = _with_levels(values, known, expressions)
+        indexed = _indexed_terms(terms, values, known) if may_index else []
+        dense = {term: own for term, own in factors.items() if term not in indexed}
+        matrix, names, contrasts = _written_out(dense, values, len(rows), max_columns)
+        names |= {t: [f"{t}[T.{level}]" for level in known[factors[t][0]][1:]] for t in indexed}
+        # `C(levels=...)` may have added levels, and `hashed` takes any.
+        known = {f: known[f] for term in indexed for f in factors[term]}
+        known |= {factor: list(state.levels) for factor, state in contrasts.items()}
+
+        variables = _syntax.variables(expressions.values(), columns, scope.context)
+        levels = {
+            name: _frames.levels_of(columns[name].reindex(rows))
+            for name in variables
+            if Evaluated(columns[name]).is_factor
+        }
+        for factor, own in known.items():
+            if (name := _syntax.bare_variable(expressions[factor])) in variables:
+                base = getattr(getattr(contrasts.get(factor), "contrasts", None), "base", None)
+                levels[name] = sorted(own, key=lambda level: level != base)
+        dtypes = {name: columns[name].dtype for name in variables}
+        encoding = cls(factors, expressions, names, indexed, known, tied, dtypes, levels, scope)
+        return encoding, encoding._joined(matrix, values)
 
     @property
     def variables(self) -> list[str]:
@@ -66,134 +80,135 @@ class Encoding:
 
     @property
     def has_intercept(self) -> bool:
-        return "1" in self.spec.terms
-
-    @property
-    def terms(self) -> dict[str, list[str]]:
-        """Each but the intercept, with its columns."""
-        names = self.spec.column_names
-        dense = {
-            str(t): [names[i] for i in at] for t, at in self.spec.term_indices.items() if t != "1"
-        }
-        return dense | {
-            term: [f"{term}[T.{level}]" for level in self.levels[variable][1:]]
-            for term, variable in self.indexed.items()
-        }
+        return "1" in self.factors
 
     @property
     def columns(self) -> list[str]:
         return [column for columns in self.terms.values() for column in columns]
 
-    def matrix(self, frame: pd.DataFrame) -> Any:
-        """Of new rows, with no missing values. It has no column for the intercept."""
-        for term in self.tied_to_rows:
-            raise ValueError(
-                f"The value of {term!r} in one row depends on the other rows, so it cannot be "
-                "applied to new or changed ones. Make it a column of `data`, or use `center`, "
-                "`scale`, `bs` or fixed cut points."
-            )
-        frame = pd.DataFrame(
-            {name: self._as_in_fit(frame[name]).array for name in self.dtypes}, frame.index
+    def as_in_fit(self, name: str, column: pd.Series) -> pd.Series:
+        """The dtype decides what a term means: whether 3 is a level, or what the hour is."""
+        dtype = self.dtypes[name]
+        if not len(column):
+            return column.astype(object).astype(dtype)
+        if isinstance(dtype, pd.CategoricalDtype):
+            # A new category has no place in the order, and no code.
+            is_closed = dtype.ordered or any(".codes" in e for e in self.expressions.values())
+            levels = [
+                *dtype.categories,
+                *self.levels[name],
+                *([] if is_closed else column.unique()),
+            ]
+            return _frames.coded(name, column, list(dict.fromkeys(levels)), dtype.ordered)
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            column = _frames.plain(column.astype(object))
+        if dtype.kind == "b":
+            return _frames.coded(name, column, [False, True]).astype(bool)
+        if dtype == np.dtype(object):
+            if column.dtype != object:
+                column = _frames.coded(name, column, self.levels.get(name, []))
+            return column.astype(object)
+        if dtype.kind in "iuf" and column.dtype.kind in "biuf":
+            # One missing value is enough to make floats of a column of integers.
+            is_whole = ((column % 1 == 0) & (column.abs() <= _frames.EXACT_IN_FLOAT64)).all()
+            return column.astype(float if dtype.kind == "f" else int if is_whole else column.dtype)
+        if _frames.is_time(column) and dtype.kind not in "iuf":
+            has_zone = [isinstance(d, pd.DatetimeTZDtype) for d in (dtype, column.dtype)]
+            if has_zone[0] == has_zone[1]:
+                return column.astype(dtype)
+        raise TypeError(
+            f"Column {name!r} held {'numbers' if dtype.kind in 'iuf' else dtype} in the fit, but "
+            f"here it is {column.dtype}. Convert it."
         )
-        frame = _frames.without_overflow(frame, self.spec.formula, self.dtypes.keys() - self.levels)
-        return self._joined(_materialize(self.for_new_rows, frame, self.context), frame)
 
-    def _as_in_fit(self, column: pd.Series) -> pd.Series:
-        """The dtype decides what a term means: whether 3 is a level, or what `~` does to 1."""
-        dtype = self.dtypes[column.name]
-        levels = self.levels.get(str(column.name), [False, True] if dtype.kind == "b" else None)
-        if levels is None:
-            if _frames.is_factor(column) or _frames.is_time(column) != _frames.is_time(dtype):
-                raise TypeError(
-                    f"Column {column.name!r} held {dtype if _frames.is_time(dtype) else 'numbers'} "
-                    f"in the fit, but here it is {column.dtype}. Convert it."
-                )
-            return column.astype(dtype) if column.dtype == bool or dtype.kind == "f" else column
-        # To a dictionary, True and 1 and 1.0 are one level.
-        places, (rows, seen) = {level: i for i, level in enumerate(levels)}, column.factorize()
-        codes = np.array([places.get(level, -1) for level in seen])[rows]
-        if (new := codes < 0).any():
+    def matrix(self, values: dict[str, Evaluated], n_rows: int) -> Any:
+        """From each factor's `values` in new rows. It has no column for the intercept."""
+        values = _with_levels(values, self.factor_levels, self.expressions)
+        dense = {term: own for term, own in self.factors.items() if term not in self.indexed}
+        matrix, names, _ = _written_out(dense, values, n_rows)
+        for term in (term for term in names if names[term] != self.terms[term]):
             raise ValueError(
-                f"Column {column.name!r} has the level {column[new].tolist()[0]!r}, which the fit "
-                f"did not see; {new.sum()} rows have such a level. Drop them, or use one of "
-                f"{levels[:10]}{' and so on' * (len(levels) > 10)}."
+                f"In these rows {term!r} has the columns {names[term][:5]}, but in the fit it had "
+                f"{self.terms[term][:5]}. Make it give the same kind of values for any rows."
             )
-        if isinstance(dtype, pd.CategoricalDtype):  # `C(levels=...)` may have added some
-            categories = list(dict.fromkeys([*dtype.categories, *levels]))
-            dtype = pd.CategoricalDtype(categories, dtype.ordered)
-        return pd.Series(levels, dtype=dtype).iloc[codes]
+        return self._joined(matrix, values)
 
-    def _joined(self, matrix: Any, frame: pd.DataFrame) -> Any:
-        own = [i for term, at in self.spec.term_indices.items() if term != "1" for i in at]
-        dense = pd.DataFrame(matrix).iloc[:, own]
-        values = np.asarray(host_frames.unwrap(dense, "X", may_miss=True), float)
+    def _joined(self, matrix: np.ndarray, values: dict[str, Evaluated]) -> Any:
         if not self.indexed:
-            return host_frames.labelled(values, self.columns)
-        levels = [self.levels[variable] for variable in self.indexed.values()]
-        codes = [
-            pd.Index(known).get_indexer(frame[variable]) - 1
-            for variable, known in zip(self.indexed.values(), levels, strict=True)
-        ]
-        made = CategoricalMatrix(values, np.stack(codes, 1), [len(known) - 1 for known in levels])
+            return host_frames.labelled(matrix, self.columns)
+        codes = [values[self.factors[term][0]].values.cat.codes - 1 for term in self.indexed]
+        counts = [len(self.terms[term]) for term in self.indexed]
+        made = CategoricalMatrix(matrix, np.stack(codes, 1), counts)
         return CategoricalMatrix._of(made.dense, made.codes, made.levels, tuple(self.columns))
 
 
-def _materialize(spec: Any, frame: pd.DataFrame, context: Mapping[str, Any]) -> Any:
+def _check_numbers(factor: str, values: pd.Series | pd.DataFrame) -> None:
+    if values.ndim == 1:
+        if _frames.is_time(values):
+            kind = "dates or times" if values.dtype == object else values.dtype
+            raise TypeError(f"{factor!r} is {kind}. {_frames.TIME_REMEDY}")
+        if values.dtype.kind not in "biuf":
+            raise TypeError(f"{factor!r} is {values.dtype}. Make it real numbers, or use `C`.")
+        _precision.refuse_if_rounded(values.rename(factor))
+
+
+def _with_levels(
+    values: dict[str, Evaluated], levels: dict[str, list[Any]], expressions: dict[str, str]
+) -> dict[str, Evaluated]:
+    def coded(factor: str) -> pd.Series:
+        name = _syntax.bare_variable(expressions[factor]) or factor
+        return _frames.coded(name, values[factor].values, levels[factor])
+
+    return values | {factor: values[factor]._replace(values=coded(factor)) for factor in levels}
+
+
+def _written_out(
+    terms: dict[str, tuple[str, ...]], values: dict[str, Evaluated], n_rows: int,
+    max_columns: float = np.inf,
+) -> tuple[np.ndarray, dict[str, list[str]], dict[str, Any]]:  # fmt: skip
+    """The matrix without the intercept, its columns by term, and formulaic's contrasts."""
+    levels, widths, context = {}, {}, {}
+    for factor, value in values.items():
+        own = value.values.reset_index(drop=True)
+        if value.is_factor:
+            levels[factor] = len(own.astype("category").cat.categories)
+        else:
+            widths[factor], own = own.size // n_rows, own.astype(float)
+        context[factor] = FactorValues(own, value.metadata) if value.metadata else own
+    _sizes.check(terms, levels, widths, n_rows, max_columns)
+    formula = SimpleFormula([
+        Term([Factor(f, eval_method="lookup" if f in values else "literal") for f in factors])
+        for factors in terms.values()
+    ])  # fmt: skip
     try:
         # What is not finite is reported later, by its column.
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("error", DataMismatchWarning)
-            return spec.get_model_matrix(frame.reset_index(drop=True), context=context)
+            spec = ModelSpec(formula=formula, na_action="ignore", output="numpy")
+            matrix = spec.get_model_matrix(pd.DataFrame(index=range(n_rows)), context=context)
     except (FormulaicError, DataMismatchWarning) as error:
         raise ValueError(f"The formula cannot be applied to `data`. {error}") from error
+    spec = matrix.model_spec
+    at = dict(zip(terms, spec.term_indices.values(), strict=True))
+    at.pop("1", None)
+    return (
+        np.asarray(matrix, float)[:, [i for own in at.values() for i in own]],
+        {term: [spec.column_names[i] for i in own] for term, own in at.items()},
+        {factor.expr: state for factor, state in spec.factor_contrasts.items()},
+    )
 
 
-def _refuse_times(formula: Any, frame: pd.DataFrame) -> None:
-    for name in (factor.expr for term in formula for factor in term.factors):
-        if name in frame and _frames.is_time(frame[name]):
-            raise TypeError(f"Column {name!r} is {frame[name].dtype}. {_frames.TIME_REMEDY}")
-
-
-def _for_new_rows(
-    matrix: Any, frame: pd.DataFrame, context: dict[str, Any]
-) -> tuple[Any, list[str]]:
-    """A spec that gives the `matrix` of `frame` row by row, and the terms for which it fails."""
-    spec = portable = matrix.model_spec
-    fixed = {
-        factor: Factor(with_fixed_statistics(factor.expr, frame, context), eval_method="python")
-        for term in spec.terms
-        for factor in term.factors
-        if factor.eval_method is Factor.EvalMethod.PYTHON
-    }
-    terms = [Term([fixed.get(factor, factor) for factor in term.factors]) for term in spec.terms]
-    if terms != spec.terms:
-        blank = ModelSpec(formula=SimpleFormula(terms), na_action="ignore")
-        portable = _materialize(blank, frame, context).model_spec
-    tied = [
-        str(term)
-        for term, own in zip(spec.terms, terms, strict=True)
-        if fixed.keys() & term.factors
-        and reads_other_rows(
-            partial(_materialize, portable.subset([own]), context=context),
-            frame,
-            _frames.variables([term], frame.columns, context),
-            pd.DataFrame(matrix).iloc[:, spec.term_indices[term]],
+def _indexed_terms(
+    terms: _syntax.Terms, values: dict[str, Evaluated], levels: dict[str, list[Any]]
+) -> list[str]:
+    """Main effects in no interaction, whose coding then changes no other term's."""
+    uses = Counter(factor for factors in terms.factors.values() for factor in factors)
+    return [
+        term
+        for term, (factor, *others) in terms.factors.items()
+        if "1" in terms.factors
+        and (not others and uses[factor] == 1 and len(levels.get(factor, ())) >= MANY_LEVELS)
+        and (
+            not values[factor].metadata or _syntax.has_default_contrasts(terms.expressions[factor])
         )
     ]
-    return portable, tied
-
-
-def _indexed_terms(formula: Any, frame: pd.DataFrame) -> dict[str, str]:
-    """Main effects in no interaction, whose coding then changes no other term's."""
-    if "1" not in list(formula):
-        return {}
-    factors, found = [factor for term in formula for factor in term.factors], {}
-    for term in formula:
-        name = str(term.factors[0].expr)
-        wrapped = re.fullmatch(r"C\(`?(.+?)`?\)", name)
-        variable = wrapped[1] if wrapped else name
-        alone = len(term.factors) == 1 and factors.count(term.factors[0]) == 1
-        is_factor = variable in frame and (wrapped or _frames.is_factor(frame[variable]))
-        if alone and is_factor and frame[variable].nunique() >= MANY_LEVELS:
-            found[str(term)] = variable
-    return found

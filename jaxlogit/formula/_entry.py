@@ -1,29 +1,44 @@
 """`infer`, `fit` and `cross_validate`, from a formula and a frame."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import pandas as pd
 from formulaic.utils.context import capture_context
 
 import jaxlogit as jl
 from jaxlogit._src.basics.arguments import Grid, Numbers, Table
+from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.sweeps.grids import FACTOR_IS_IDLE
 from jaxlogit.formula._fitted import FormulaCrossValidation, FormulaFit
-from jaxlogit.formula._inferred import FormulaInference, infer_in_float64
+from jaxlogit.formula._inferred import FormulaInference
+from jaxlogit.formula._precision import in_float64
 from jaxlogit.formula._study import Study
+
+T = TypeVar("T")
 
 _CALLER = 4
 """Frames up from `_study`: the entry point, and the two guards around it."""
 
 
-def _study(formula: str, data: Any, event: Any, options: dict[str, Any], may_index: bool) -> Study:
-    return Study.of(formula, data, event, options, capture_context(_CALLER) or {}, may_index)
+def _study(
+    formula: str, data: Table, event: Hashable, options: dict[str, Any], may_index: bool,
+    max_columns: float = np.inf,
+) -> Study:  # fmt: skip
+    context = capture_context(_CALLER) or {}
+    return Study.of(formula, data, event, options, context, may_index, max_columns)
+
+
+def _run(function: Callable[..., T], study: Study, options: dict[str, Any]) -> T:
+    if study.needs_float64:
+        return in_float64(function, study.X, study.y, options)
+    return function(study.X, study.y, **options)
 
 
 def infer(formula: str, data: Table, *, event: Hashable = None, **options: Any) -> FormulaInference:
-    """`jaxlogit.infer` by a formula, in float64. Rows with a missing value are dropped and counted.
+    """`jaxlogit.infer` by a formula, in float64. Rows with a missing term are dropped and counted.
 
     Args:
         formula: As formulaic reads it. The outcome may be any expression, such as `visits > 0`.
@@ -38,8 +53,9 @@ def infer(formula: str, data: Table, *, event: Hashable = None, **options: Any) 
     >>> model.to_frame().loc["smokes", "odds_ratio"].round(3).item()
     4.0
     """
-    study = _study(formula, data, event, options, may_index=False)
-    table, outcome = infer_in_float64(study.X, study.y, study.options), study.recipe.outcome
+    study = _study(formula, data, event, options, False, max_columns=MAX_DENSE_PARAMETERS)
+    # A covariance in the columns' own units would lose float32's digits to a column of years.
+    table, outcome = in_float64(jl.infer, study.X, study.y, study.options), study.recipe.outcome
     labels = table._labels._replace(notes=study.recipe.notes())
     if labels.classes:
         labels = labels._replace(
@@ -64,7 +80,7 @@ def fit(
         group_lasso: The strength of a `GroupLasso` that keeps or drops each term whole.
         options: The keywords of `jaxlogit.fit`. `l2`, `l1` and `penalty_factor` may be dictionaries
             by term or by column. What they leave out has no `l2` or `l1`, and a factor of 1.
-            A dictionary as `class_weight` goes by the outcome's levels.
+            A dictionary or series as `class_weight` goes by the outcome's levels.
 
     >>> import pandas as pd
     >>> data = pd.DataFrame({"ill": [False, True, False, True], "dose": [0.0, 1.0, 2.0, 3.0]})
@@ -72,7 +88,7 @@ def fit(
     [0.28, 0.42, 0.58, 0.72]
     """
     study = _study(formula, data, event, options, _may_index(options))
-    return FormulaFit(study.recipe, jl.fit(study.X, study.y, **_penalized(study, group_lasso)))
+    return FormulaFit(study.recipe, _run(jl.fit, study, _penalized(study, group_lasso)))
 
 
 def cross_validate(
@@ -96,7 +112,7 @@ def cross_validate(
     [True, False]
     """
     study = _study(formula, data, event, options, _may_index(options))
-    found = jl.cross_validate(study.X, study.y, **_penalized(study, group_lasso, grid=True))
+    found = _run(jl.cross_validate, study, _penalized(study, group_lasso, grid=True))
     return FormulaCrossValidation(study.recipe, found.result, found)
 
 
@@ -108,8 +124,10 @@ def _may_index(options: dict[str, Any]) -> bool:
 def _penalized(study: Study, group_lasso: Any, grid: bool = False) -> dict[str, Any]:
     options, terms = dict(study.options), study.recipe.encoding.terms
     for name, default in [("l2", 0.0), ("l1", 0.0), ("penalty_factor", 1.0)]:
-        if isinstance(options.get(name), Mapping):
-            values = _by_column(name, options[name], default, terms)
+        value: Any = options.get(name)
+        has_labels = isinstance(value, pd.Series) and value.index.inferred_type == "string"
+        if has_labels or isinstance(value, Mapping):
+            values = _by_column(name, dict(value.items()), default, terms)
             options[name] = values[None] if grid and name != "penalty_factor" else values
     if not grid and (factor := options.pop("penalty_factor", None)) is not None:
         given = options.keys() & {"l2", "l1"}

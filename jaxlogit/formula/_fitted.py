@@ -3,19 +3,29 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
 import numpy as np
 import pandas as pd
 
 import jaxlogit as jl
 from jaxlogit._src.basics.arguments import Labels, Numbers, Table
 from jaxlogit._src.inference import printing
+from jaxlogit.formula import _pickles
 from jaxlogit.formula._study import Recipe
 
 _PRINTED_ROWS = 40
+_NO_EXPOSURE = -(2.0**100)
+"""A finite offset that gives the same means as log(0)."""
 
 
 class FormulaModel:
     _recipe: Recipe
+
+    def __getstate__(self) -> dict[str, Any]:
+        return _pickles.flattened(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_pickles.restored(state))
 
     @property
     def formula(self) -> str:
@@ -73,10 +83,11 @@ class FormulaFit(FormulaModel):
     def _predict(self, params: jl.Params, data: Any, offset: Any, strata: Any) -> pd.DataFrame:
         complete, X, by_row = self._recipe.new_rows(data, offset, strata)
         predict = jl.predict_proba if params.model.has_probabilities else jl.predict
-        by_row = {name: column.to_numpy() for name, column in by_row.items()}
-        return self._predictions(
-            data, complete, {"mean": None if X is None else predict(params, X, **by_row)}
-        )
+        if "offset" in by_row and not params.model.quadratic:
+            by_row["offset"] = np.maximum(by_row["offset"], _NO_EXPOSURE)
+        with jax.enable_x64(params.coef.dtype == np.float64):
+            mean = None if X is None else np.asarray(predict(params, X, **by_row))
+        return self._predictions(data, complete, {"mean": mean})
 
     def to_frame(self) -> pd.DataFrame:
         """The coefficients, after any intercept."""

@@ -11,6 +11,7 @@ from formulaic.utils.constraints import LinearConstraints
 from scipy.special import chdtrc
 
 import jaxlogit as jl
+from jaxlogit.formula import _precision
 from jaxlogit.formula._study import Study
 
 _REDUNDANT = 1e-10
@@ -34,12 +35,12 @@ def constraints(
 ) -> tuple[np.ndarray, np.ndarray]:
     """A matrix over the rows of the table, and the values of its products."""
     names = list(table.names)
-    if hypothesis.strip() in terms:
-        rows = [names.index(column) for column in terms[hypothesis.strip()]]
-        return np.eye(len(names))[rows], np.zeros(len(rows))
-    # Names such as `a:b` and `C(g)[T.x]` would be read as arithmetic, so each gets a plain one.
     places = {"Intercept": 0} if names[:1] == ["intercept"] else {}
     places |= {name: index for index, name in enumerate(names)}
+    if hypothesis.strip() in terms:
+        rows = [places[column] for column in terms[hypothesis.strip()]]
+        return np.eye(len(names))[rows], np.zeros(len(rows))
+    # Names such as `a:b` and `C(g)[T.x]` would be read as arithmetic, so each gets a plain one.
     known = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
     text = re.sub(
         rf"`({known})`|(?<![\w.:])({known})(?![\w.:\[])",
@@ -70,8 +71,9 @@ def wald_test(table: jl.Inference, matrix: np.ndarray, values: np.ndarray) -> Wa
             )
     matrix = matrix[:, used]
     estimate = matrix @ np.ravel(table.coef)[used] - values
-    covariance = matrix @ np.asarray(table.covariance)[np.ix_(used, used)] @ matrix.T
-    se = np.sqrt(np.diagonal(covariance))
+    covariance = np.asarray(table.covariance)[np.ix_(used, used)]
+    se = _precision.standard_errors(matrix, covariance)
+    covariance = matrix @ covariance @ matrix.T
     if not (len(se) and (se > 0).all()):
         raise ValueError("A constraint has no coefficient with a standard error in it. Remove it.")
     variances, axes = np.linalg.eigh(covariance / se / se[:, None])
@@ -95,14 +97,15 @@ def drop_each(
             "coefficient's penalized likelihood-ratio test, pass `intervals='profile'`."
         )
     encoding = study.recipe.encoding
-    factors = {str(term): set(term.factors) for term in encoding.spec.terms if term != "1"}
+    factors = {term: set(encoding.factors[term]) for term in encoding.terms}
     columns, names = np.array(encoding.columns, object), np.array(table.names, object)
     rows = {"<none>": [np.nan, table.deviance, table.aic, np.nan, np.nan]}
     for term, own in encoding.terms.items():
         if any(factors[term] < other for other in factors.values()):
             continue
         if table._labels.errors != "model-based":
-            tested = np.isin(names, own) & ~np.reshape(table.aliased, (len(names), -1))[:, 0]
+            tested = np.pad(np.isin(columns, own), (len(names) - len(columns), 0))
+            tested &= ~np.reshape(table.aliased, (len(names), -1))[:, 0]
             test = (
                 wald_test(table, np.eye(len(names))[tested], np.zeros(tested.sum()))
                 if tested.any()

@@ -6,17 +6,15 @@ from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
 import jaxlogit as jl
 from jaxlogit._src.basics.arguments import Labels, Numbers, Table
-from jaxlogit._src.basics.types import names_of
-from jaxlogit._src.host import naming
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inference import printing
-from jaxlogit.formula import _effects, _frames, _hypotheses
+from jaxlogit.formula import _effects, _frames, _hypotheses, _precision
+from jaxlogit.formula._evaluation import Evaluated
 from jaxlogit.formula._fitted import FormulaModel, delegated
 from jaxlogit.formula._hypotheses import WaldTest
 from jaxlogit.formula._means import Means, means_and_slopes
@@ -28,14 +26,6 @@ _POINTS = 100
 """Enough for a smooth curve."""
 _ESTIMABLE = 1e-6
 """Of its terms: how nearly a row must repeat the combination that makes a column aliased."""
-
-
-def infer_in_float64(X: Any, y: Any, options: dict[str, Any]) -> jl.Inference:
-    """With NumPy arrays, which keep their digits whatever JAX's mode."""
-    # A covariance in the columns' own units would lose float32's digits to a column of years.
-    with jax.enable_x64(True):
-        table = jl.infer(X, y, **options)
-    return naming.attach(jax.tree.map(np.asarray, table), names_of(table.result.params))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -70,7 +60,8 @@ class FormulaInference(FormulaModel):
         columns: dict[str, Any] = dict.fromkeys(["mean", "lower", "upper"])
         if X is not None:
             means = self._means(X, by_row.get("offset"), by_row.get("strata"))
-            known = np.where(self._is_estimable(means.design), 1, np.nan)[:, None]
+            known = self._is_estimable(means.design, by_row.get("strata"))
+            known = np.where(known, 1, np.nan)[:, None]
             found = (known * a for a in (means.values, *self._interval(means)))
             columns = dict(zip(columns, found, strict=True))
         return self._predictions(data, complete, columns)
@@ -85,8 +76,8 @@ class FormulaInference(FormulaModel):
             raise ValueError(f"{name!r} is none of the model's variables: {encoding.variables}.")
 
         def levels(name: str) -> list[Any] | None:
-            column = frame[name]
-            is_discrete = _frames.is_factor(column) or column.isin([0, 1]).all()
+            column = _frames.series(frame[name])
+            is_discrete = Evaluated(column).is_factor or column.isin([0, 1]).all()
             return encoding.levels.get(name) or (_frames.levels_of(column) if is_discrete else None)
 
         if _frames.is_time(frame[variable]) and not levels(variable):
@@ -95,8 +86,10 @@ class FormulaInference(FormulaModel):
             frame[variable].min(), frame[variable].max(), _POINTS
         )
         typical = {
-            name: frame[name].mode().iloc[0] if levels(name) else frame[name].median()
-            for name in frame
+            name: column.mode().iloc[0]
+            if levels(name) or column.dtype == object
+            else column.median()
+            for name, column in frame.items()
         }
         return pd.DataFrame({**typical, **at, variable: along})
 
@@ -111,13 +104,15 @@ class FormulaInference(FormulaModel):
                 "A conditional logit has no intercepts, and so no average effects. Read its odds "
                 "ratios."
             )
-        encoding, source = self._recipe.encoding, self._recipe.sources.get("offset")
+        recipe = self._recipe
+        # An expression for the offset may read the variable too.
+        offset = None if recipe.sources.get("offset") else self._study.options.get("offset")
 
         def means(frame: pd.DataFrame) -> Means:
-            offset = self._study.options.get("offset")
-            if source is not None:  # it may read the variable too
-                offset = _frames.quantity(source, frame, encoding.context)
-            return self._means(encoding.matrix(frame), offset)
+            complete, X, by_row = recipe.new_rows(frame, offset, None)
+            if not complete.all():  # the change has left a term's domain
+                return self._means(np.full(np.shape(self._study.X), np.nan), None)
+            return self._means(X, by_row.get("offset"))
 
         names, effects, gradients = _effects.by_variable(self._study, means, self._is_estimable)
         se, reach = self._errors(gradients), self._quantile
@@ -149,7 +144,7 @@ class FormulaInference(FormulaModel):
         def refit(kept: np.ndarray) -> jl.Inference:
             options = {k: v for k, v in study.options.items() if k not in ("intervals", "init")}
             options["names"] = np.array(study.recipe.encoding.columns, object)[kept].tolist()
-            return infer_in_float64(np.asarray(study.X)[:, kept], study.y, options)
+            return _precision.in_float64(jl.infer, np.asarray(study.X)[:, kept], study.y, options)
 
         return _hypotheses.drop_each(study, self.table, refit)
 
@@ -167,10 +162,8 @@ class FormulaInference(FormulaModel):
         covariance, separated = np.asarray(self.table.covariance), np.ravel(self.table.separated)
         left_out = np.ravel(self.table.aliased) | separated
         covariance = np.where(left_out | left_out[:, None], 0, covariance)
-        variance = np.einsum("...p,...p", gradients @ covariance, gradients)
-        return np.where(
-            gradients[..., separated].any(axis=-1), np.nan, np.sqrt(np.maximum(variance, 0))
-        )
+        se = _precision.standard_errors(gradients, covariance)
+        return np.where(gradients[..., separated].any(axis=-1), np.nan, se)
 
     def _interval(self, means: Means) -> tuple[np.ndarray, np.ndarray]:
         if means.logits.ndim == 1 and not isinstance(means.model, jl.Conditional):
@@ -197,7 +190,11 @@ class FormulaInference(FormulaModel):
         options, aliased = self._study.options, np.asarray(self.table.aliased)
         if not aliased.any():
             return np.zeros((0, 0))
-        design = self._means(self._study.X, None, options.get("strata")).design
+        X, strata = np.asarray(self._study.X), options.get("strata")
+        design = self._means(X, None, strata).design
+        typical = np.abs(design if strata is None else X).max(axis=0)
+        if strata is not None:  # a stratum with one outcome says nothing
+            design = design[pd.Series(self._study.y).groupby(strata).transform("nunique") > 1]
         aliased = aliased.reshape(len(aliased), -1)[len(aliased) - design.shape[1] :, 0]
         size = np.maximum(np.linalg.norm(design[:, ~aliased], axis=0), 1e-300)
         combinations = np.eye(len(aliased))[:, aliased]
@@ -205,12 +202,14 @@ class FormulaInference(FormulaModel):
             -np.linalg.lstsq(design[:, ~aliased] / size, design[:, aliased])[0] / size[:, None]
         )
         # Against the columns' typical sizes, so that a row of zeros is not held to a rounding.
-        return combinations / np.maximum(np.abs(design).max(axis=0) @ np.abs(combinations), 1e-300)
+        return combinations / np.maximum(typical @ np.abs(combinations), 1e-300)
 
-    def _is_estimable(self, design: np.ndarray) -> np.ndarray:
-        if not self._aliases.size or isinstance(self.table.result.params.model, jl.Conditional):
+    def _is_estimable(self, design: np.ndarray, strata: np.ndarray | None = None) -> np.ndarray:
+        if not self._aliases.size:
             return np.ones(len(design), bool)
         known = (np.abs(design @ self._aliases) <= _ESTIMABLE).all(axis=1)
+        if strata is not None:  # a row's chance depends on the others in its stratum
+            known = pd.Series(known).groupby(strata).transform("all").to_numpy()
         if not known.all():
             warn(
                 "Some values are NaN, because they depend on an aliased column, of which the data "

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import pairwise
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ class Outcome(NamedTuple):
 
 
 def encode(name: str, column: pd.Series, model: Any, event: Any) -> tuple[Outcome, np.ndarray]:
-    column, given, model = _frames.plain(column), model, check_model(model)
+    given, model = model, check_model(model)
     is_factor, k = _frames.is_factor(column), getattr(model, "k", 2)
     if not model.has_probabilities or not (model.has_classes or is_factor or event is not None):
         if is_factor or event is not None:
@@ -71,9 +72,10 @@ def encode(name: str, column: pd.Series, model: Any, event: Any) -> tuple[Outcom
             f"The outcome {name!r} has {len(levels)} distinct values, such as {levels[:5]}, but "
             f"{model} takes {k}. {remedy}"
         )
-    if isinstance(model, jl.Ordinal) and column.dtype == object:
+    if isinstance(model, jl.Ordinal) and is_factor and not _has_order(column, levels):
         raise TypeError(
-            f"The outcome {name!r} is text, which has no order. Make it an ordered categorical."
+            f"The levels of the outcome {name!r} have no order. Make it an ordered categorical, "
+            "with its levels from lowest to highest, or a polars `Enum`."
         )
     if event is not None:
         if k != 2 or event not in levels:
@@ -81,4 +83,9 @@ def encode(name: str, column: pd.Series, model: Any, event: Any) -> tuple[Outcom
                 f"`event` is {event!r}. It picks one of two levels, and these are {levels[:10]}."
             )
         levels = sorted(levels, key=lambda level: level == event)
-    return Outcome(name, model, levels), pd.Index(levels).get_indexer(column)
+    return Outcome(name, model, levels), _frames.coded(name, column, levels).cat.codes.to_numpy(int)
+
+
+def _has_order(column: pd.Series, levels: list[Any]) -> bool:
+    are_rising = all(isinstance(level, Real) for level in levels) and levels == sorted(levels)
+    return are_rising or bool(getattr(column.dtype, "ordered", False))

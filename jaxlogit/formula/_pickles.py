@@ -1,0 +1,89 @@
+"""A model's state as built-in containers, so that a pickle names no private class."""
+
+import importlib
+import re
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from formulaic.parser.types import Factor
+
+from jaxlogit.formula import _syntax
+from jaxlogit.formula._encoding import Encoding
+from jaxlogit.formula._evaluation import Scope
+from jaxlogit.formula._outcome import Outcome
+from jaxlogit.formula._study import Recipe, Study
+
+_PARTS: dict[str, Any] = {
+    "_study": Study, "_recipe": Recipe, "recipe": Recipe, "encoding": Encoding, "outcome": Outcome,
+    "scope": Scope,
+}  # fmt: skip
+
+
+@dataclass
+class _Import:
+    """A module cannot be pickled, but this comes back as one."""
+
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.name,)
+
+
+def flattened(fields: dict[str, Any]) -> dict[str, Any]:
+    def flat(name: str, value: Any) -> Any:
+        if name in _PARTS:
+            return flattened(value._asdict() if name == "outcome" else vars(value))
+        if name == "context":
+            return {
+                n: _Import(v.__name__) if isinstance(v, ModuleType) else v for n, v in value.items()
+            }
+        return np.asarray(value) if name == "X" else value
+
+    return {name: flat(name, value) for name, value in fields.items()}
+
+
+def restored(fields: dict[str, Any]) -> dict[str, Any]:
+    def whole(name: str, value: Any) -> Any:
+        if name not in _PARTS or isinstance(value, Outcome):
+            return value
+        own = value if isinstance(value, dict) else vars(value)  # version 0.2 stored the objects
+        return _from_specs(**own) if "spec" in own else _PARTS[name](**restored(own))
+
+    return {name: whole(name, value) for name, value in fields.items()}
+
+
+def _from_specs(
+    spec: Any, for_new_rows: Any, tied_to_rows: list[str], dtypes: dict[str, Any],
+    levels: dict[str, list[Any]], indexed: dict[str, str], context: dict[str, Any],
+) -> Encoding:  # fmt: skip
+    """Version 0.2 kept formulaic's own specs, the second with constants for the statistics."""
+    factors = {str(term): tuple(factor.expr for factor in term.factors) for term in spec.terms}
+    expressions, scope = {}, Scope(context)
+    for term, portable in zip(spec.terms, for_new_rows.terms, strict=True):
+        for factor, own in zip(term.factors, portable.factors, strict=True):
+            if factor.eval_method is Factor.EvalMethod.LOOKUP:
+                expressions[factor.expr] = _syntax.alias(factor.expr)
+            elif factor.eval_method is Factor.EvalMethod.PYTHON:
+                expressions[factor.expr] = _syntax.as_python(own.expr)
+    for call in (call for text in expressions.values() for call in _syntax.calls_in(text)):
+        # formulaic's key has underscores for the symbols in a name, and escapes double quotes.
+        key = re.sub(
+            r"_quoted_\w+", lambda m: re.sub(r"\W|^(?=\d)", "_", _syntax.unaliased(m[0])), call
+        )
+        if (state := for_new_rows.transform_state.get(key.replace('"', r'\\"'))) is not None:
+            scope.states[call] = state
+    terms = {
+        str(term): [spec.column_names[i] for i in at]
+        for term, at in spec.term_indices.items()
+        if term != "1"
+    }
+    known = {factor.expr: list(state.levels) for factor, state in spec.factor_contrasts.items()}
+    for term, variable in indexed.items():
+        factors[term], expressions[term] = (term,), _syntax.alias(variable)
+        terms[term] = [f"{term}[T.{level}]" for level in levels[variable][1:]]
+        known[term] = levels[variable]
+    return Encoding(
+        factors, expressions, terms, list(indexed), known, tied_to_rows, dtypes, levels, scope
+    )

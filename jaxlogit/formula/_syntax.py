@@ -1,0 +1,164 @@
+"""The text of a formula: its sides, its terms, and the names that its expressions read."""
+
+import ast
+import builtins
+import keyword
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from formulaic import Formula, SimpleFormula
+from formulaic.errors import FormulaicError
+from formulaic.parser.types import Factor, Term
+from formulaic.transforms import TRANSFORMS
+
+_QUOTED = re.compile(r"""`([^`]*)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
+"""A name in backticks; or a string, in which backticks mean nothing."""
+_ALIAS = re.compile(r"_quoted_([0-9a-f]*)_")
+_DOT = re.compile(r"(?:^|[\s+(:*])\.(?:$|[\s+\-):*])")
+
+
+class Terms(NamedTuple):
+    factors: dict[str, tuple[str, ...]]
+    """Of each term. As in formulaic, a factor is any operand of `:`. The intercept's is "1"."""
+    expressions: dict[str, str]
+    """The Python of each factor that is not a constant."""
+
+
+def alias(name: str) -> str:
+    """A Python name that stands for this column alone, as formulaic's own do not."""
+    is_python = name.isidentifier() and not keyword.iskeyword(name)
+    # Python would read the micro sign as the Greek letter.
+    is_plain = is_python and unicodedata.is_normalized("NFKC", name)
+    return name if is_plain else f"_quoted_{name.encode().hex()}_"
+
+
+def unaliased(text: str, quote: str = "") -> str:
+    return _ALIAS.sub(lambda m: quote + bytes.fromhex(m[1]).decode() + quote, text)
+
+
+def as_python(text: str, columns: Collection[object] = ()) -> str:
+    """Of a column's name, or of an expression that has names in backticks."""
+    if text in columns:
+        return alias(text)
+    return _QUOTED.sub(lambda m: m[0] if m[1] is None else f" {alias(m[1])} ", text).strip()
+
+
+def sides(formula: object) -> tuple[str, str]:
+    """Unlike formulaic's own left side, the outcome is any expression, such as `visits > 0`."""
+    found = (
+        re.fullmatch(r"\s*((?:`[^`]*`|[^`~])+?)\s*~(.*)", formula, re.S)
+        if isinstance(formula, str)
+        else None
+    )
+    if not found or not found[1].strip():
+        raise ValueError(f"`formula` must be text such as 'outcome ~ a + b', not {formula!r:.80}.")
+    plain = re.fullmatch(r"`([^`]*)`|C\((\w+)\)|\{(.*)\}", found[1])
+    return found[1] if not plain else next(filter(None, plain.groups())), found[2]
+
+
+def terms(right: str, unused: Collection[object]) -> Terms:
+    """`.` stands for the `unused` columns."""
+    if _DOT.search(right) and (numbered := [c for c in unused if not isinstance(c, str)]):
+        raise ValueError(
+            f"`.` cannot stand for the column {numbered[0]!r}, whose name is no text. Use "
+            "`data.rename(columns=str)`."
+        )
+    # Each as the formula spells it, for `. - name`.
+    rest = [alias(c) if f"`{c}`" in right or c.isdigit() else c for c in map(str, unused)]
+    try:
+        parsed = Formula.from_spec(f"{as_python(right)} ", context={
+            "__formulaic_variables_available__": rest, "__formulaic_variables_used_lhs__": [],
+        })  # fmt: skip
+    except (FormulaicError, SyntaxError) as error:
+        raise ValueError(f"The formula cannot be read. {unaliased(str(error), '`')}") from error
+    if not isinstance(parsed, SimpleFormula):
+        raise ValueError(
+            "The formula must have one `~` and no `|`. For fixed effects, pass `strata=`."
+        )
+    found = Terms({}, {})
+    for term in parsed:
+        factors = [_as_written(factor) for factor in term.factors]
+        found.factors[str(Term(factors))] = tuple(factor.expr for factor in factors)
+        for factor, written in zip(term.factors, factors, strict=True):
+            if factor.eval_method is Factor.EvalMethod.LOOKUP:
+                found.expressions[written.expr] = alias(unaliased(factor.expr))
+            elif factor.eval_method is Factor.EvalMethod.PYTHON:
+                found.expressions[written.expr] = factor.expr
+    return found
+
+
+def _as_written(factor: Factor) -> Factor:
+    # A column named 1 keeps its backticks, which tell it from the intercept.
+    is_quoted = factor.eval_method is Factor.EvalMethod.PYTHON or factor.expr == alias("1")
+    return Factor(unaliased(factor.expr, "`" * is_quoted), eval_method=factor.eval_method)
+
+
+def tree(expression: str) -> ast.expr:
+    try:
+        return _Checked().visit(ast.parse(expression, mode="eval").body)
+    except SyntaxError as error:
+        raise ValueError(f"{unaliased(expression, '`')!r} cannot be read: {error.msg}.") from error
+
+
+class _Checked(ast.NodeTransformer):
+    def visit(self, node: ast.AST) -> ast.AST:
+        match node:
+            case ast.BinOp(op=ast.BitXor(), right=ast.Constant()):
+                text = unaliased(ast.unparse(node), "`")
+                raise ValueError(f"In {text!r}, `^` is Python's exclusive or. Write `**`.")
+            case ast.Call(func=ast.Name("Q"), args=[ast.Constant(str(name))]):
+                return ast.Name(alias(name), ast.Load())
+        return self.generic_visit(node)
+
+
+def names_in(node: ast.AST) -> set[str]:
+    """Of the values that it reads from outside itself. A function that it calls is not one."""
+    children = list(ast.iter_child_nodes(node))
+    match node:
+        case ast.Name(name):
+            return {name}
+        case ast.Call(func=ast.Name()):
+            children = children[1:]
+        case ast.Lambda(arguments, body):
+            own = {part.arg for part in ast.walk(arguments) if isinstance(part, ast.arg)}
+            return names_in(body) - own | names_in(arguments)
+    names: set[str] = set().union(*map(names_in, children))
+    for loop in reversed(getattr(node, "generators", [])):
+        names = names - names_in(loop.target) | names_in(loop.iter)
+    return names
+
+
+def functions_in(node: ast.AST, methods: bool = True) -> set[str]:
+    called = [part.func for part in ast.walk(node) if isinstance(part, ast.Call)]
+    names = {function.id for function in called if isinstance(function, ast.Name)}
+    return names | {f.attr for f in called if methods and isinstance(f, ast.Attribute)}
+
+
+def calls_in(expression: str) -> list[str]:
+    return [ast.unparse(part) for part in ast.walk(tree(expression)) if isinstance(part, ast.Call)]
+
+
+def variables(
+    expressions: Iterable[str], columns: Collection[object], context: Mapping[str, object]
+) -> list[str]:
+    """The columns that they read, and any name that is neither one of those nor in `context`."""
+    names = {unaliased(name) for text in expressions for name in names_in(tree(text))}
+    outside = {*context, *TRANSFORMS, *vars(builtins)}
+    return sorted(name for name in names if name in columns or name not in outside)
+
+
+def bare_variable(expression: str) -> str | None:
+    """The column, if the expression is only that, with or without `C`."""
+    match tree(expression):
+        case ast.Name(name) | ast.Call(func=ast.Name("C"), args=[ast.Name(name), *_]):
+            return unaliased(name)
+    return None
+
+
+def has_default_contrasts(expression: str) -> bool:
+    match tree(expression):
+        case ast.Call(func=ast.Name("C"), args=[_], keywords=[]):
+            return True
+    return False
