@@ -76,9 +76,15 @@ X, Z, FLAG, SITE = HOLES.x, HOLES.z, HOLES.flag.astype(float), HOLES.site
         ("pd.cut(age, [17, 50, 70])", (DATA.age > 50).astype(float).where(DATA.age <= 70)),
         ("np.sqrt(x + 1)", (X + 1).where(X > -1) ** 0.5),
         ("scale(x)", (X - X.mean()) / X.std()),
+        ("scale(poly(x, 1))", (X - X.mean()) / X.std()),
         ("I(x > np.percentile(x, 40))", unless_missing(X.gt(X.quantile(0.4)), X)),
         ("I(x.fillna(0))", X.fillna(0)),
         ("I(x.isna())", X.isna()),
+        ("I(x.replace(np.nan, 0))", X.fillna(0)),
+        (
+            "I(site.map(lambda s: len(s.replace('st', ''))))",
+            SITE.map({"east": 2, "north": 5, "west": 2}),
+        ),
         ("np.nan_to_num(x)", X.fillna(0)),
         ("I(flag.fillna(0))", FLAG.fillna(0)),
         ("I((x > 0).fillna(True))", ~X.le(0)),
@@ -99,12 +105,14 @@ def test_a_row_goes_if_an_evaluated_term_is_missing(term, by_hand):
         assert_allclose(model.predict(data[:1])["mean"], expected[:1], rtol=1e-6)
 
 
-def test_a_lag_goes_by_the_rows_as_they_were_given():
+def test_lags_and_groups_go_by_the_rows_as_they_were_given():
     for term in ("lag(x)", "I(x.shift())"):
         same_fit(formula.infer(f"y ~ {term}", HOLES), logit(HOLES.y, X.shift()))
     term = "I(x.fillna(x.groupby(age // 30).transform('mean')))"
     filled = X.fillna(X.groupby(DATA.age // 30).transform("mean"))
     same_fit(formula.infer(f"y ~ {term}", HOLES), logit(HOLES.y, filled))
+    term = "I(x.groupby(age // 30).transform(lambda v: v > 0))"
+    same_fit(formula.infer(f"y ~ {term}", HOLES), logit(HOLES.y, unless_missing(X > 0, X)))
 
 
 def test_options_are_evaluated_before_rows_go():

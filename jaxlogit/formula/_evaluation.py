@@ -23,8 +23,8 @@ from jaxlogit.formula import _frames, _precision, _sizes, _syntax
 
 _SEE_EVERY_ROW = {
     *("isna", "isnull", "notna", "notnull", "isnan", "isnat", "isfinite"),
-    *("fillna", "nan_to_num", "replace", "combine_first", "fmax", "fmin"),
-    *("ffill", "bfill", "interpolate", "groupby", "lag", "shift", "diff", "pct_change", "rolling"),
+    *("fillna", "nan_to_num", "combine_first", "fmax", "fmin"),
+    *("ffill", "bfill", "interpolate", "lag", "shift", "diff", "pct_change", "rolling"),
 }
 """These test for missing values, fill them in, or go by the neighbouring rows."""
 _OPERATIONS = ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute
@@ -98,6 +98,8 @@ class Evaluator(ast.NodeTransformer):
         if not isinstance(node, _OPERATIONS) or not self._operands(node):
             return node
         rows, value = self._run(node)
+        if isinstance(value, FactorValues):  # it says how it is to be encoded, so it stays whole
+            return node
         if _is_column(value, rows):
             name = self._named(None)
             self._columns[name.id] = self._evaluated(rows, value).values
@@ -118,8 +120,8 @@ class Evaluator(ast.NodeTransformer):
         if not isinstance(node, ast.Call):
             return self.generic_visit(node)
         source, function = ast.unparse(node), node.func
-        node.args = [self.visit(argument) for argument in node.args]
-        node.keywords = [self.generic_visit(keyword) for keyword in node.keywords]
+        node.func = ast.Constant(None)  # a method is no operand
+        self.generic_visit(node)
         node.func = self._simplified(function)
         if isinstance(function, ast.Name) or not self._operands(function):
             called = eval(ast.unparse(function), self._names)
@@ -150,7 +152,7 @@ class Evaluator(ast.NodeTransformer):
             ):
                 # One operand may decide it, and this dtype knows when.
                 operands, rows = {n: c.astype("boolean") for n, c in operands.items()}, self._rows
-            case ast.Call() if operands and _SEE_EVERY_ROW & _syntax.functions_in(node):
+            case ast.Call() if operands and _sees_every_row(node):
                 operands = {n: c[c.index.isin(self._rows)] for n, c in operands.items()}
                 rows = self._every_row
         operands = {n: _frames.padded(c, rows).reset_index(drop=True) for n, c in operands.items()}
@@ -187,8 +189,19 @@ class Evaluator(ast.NodeTransformer):
         return Evaluated(values.reindex(_frames.shared_rows(self._rows, [values])), metadata)
 
 
+def _sees_every_row(call: ast.Call) -> bool:
+    match call.func, call.args:
+        # With a function of the user's inside, `transform` could hide a missing value.
+        case (ast.Attribute(attr="replace"), _) | (
+            ast.Attribute(attr="transform"),
+            [ast.Constant()],
+        ):
+            return True
+    return not _SEE_EVERY_ROW.isdisjoint(_syntax.functions_in(call))
+
+
 def _is_column(value: object, rows: pd.Index) -> bool:
-    if isinstance(value, FactorValues) or not isinstance(value, _SEQUENCES):
+    if not isinstance(value, _SEQUENCES):
         return False
     if isinstance(value, pd.Series):  # a table of counts, say, has labels of its own
         return len(value) == len(rows) and pd.RangeIndex(len(rows)).isin(value.index).all()

@@ -1,5 +1,6 @@
 """A model's state as built-in containers, so that a pickle names no private class."""
 
+import ast
 import importlib
 import re
 from dataclasses import dataclass
@@ -67,13 +68,10 @@ def _from_specs(
                 expressions[factor.expr] = _syntax.alias(factor.expr)
             elif factor.eval_method is Factor.EvalMethod.PYTHON:
                 expressions[factor.expr] = _syntax.as_python(own.expr)
-    for call in (call for text in expressions.values() for call in _syntax.calls_in(text)):
-        # formulaic's key has underscores for the symbols in a name, and escapes double quotes.
-        key = re.sub(
-            r"_quoted_\w+", lambda m: re.sub(r"\W|^(?=\d)", "_", _syntax.unaliased(m[0])), call
-        )
-        if (state := for_new_rows.transform_state.get(key.replace('"', r'\\"'))) is not None:
-            scope.states[call] = state
+    parts = (part for text in expressions.values() for part in ast.walk(ast.parse(text)))
+    for call in (ast.unparse(part) for part in parts if isinstance(part, ast.Call)):
+        if (key := re.sub(r"_quoted_\w+", _formulaic_name, call)) in for_new_rows.transform_state:
+            scope.states[call] = for_new_rows.transform_state[key]
     terms = {
         str(term): [spec.column_names[i] for i in at]
         for term, at in spec.term_indices.items()
@@ -87,3 +85,8 @@ def _from_specs(
     return Encoding(
         factors, expressions, terms, list(indexed), known, tied_to_rows, dtypes, levels, scope
     )
+
+
+def _formulaic_name(alias: re.Match[str]) -> str:
+    """It has underscores for symbols."""
+    return re.sub(r"\W|^(?=\d)", "_", _syntax.unaliased(alias[0]))

@@ -111,7 +111,9 @@ class Study:
         outcome, y = _outcome.encode(left, by_row.pop("outcome"), options.get("model"), event)
         encoding, X = Encoding.of(terms, values, rows, columns, scope, may_index, max_columns)
 
-        sources = {name: texts.get(name) for name in ("offset", "strata") if name in given}
+        sources: dict[str, str | None] = {
+            name: texts.get(name) for name in ("offset", "strata") if name in given
+        }
         if offset := sources.get("offset"):
             variables += _syntax.variables([offset], names, scope.context)
             if reads_other_rows(offset, columns, scope, Evaluated(by_row["offset"])):

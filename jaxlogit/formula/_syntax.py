@@ -95,7 +95,7 @@ def _as_written(factor: Factor) -> Factor:
     return Factor(unaliased(factor.expr, "`" * is_quoted), eval_method=factor.eval_method)
 
 
-def tree(expression: str) -> ast.expr:
+def tree(expression: str) -> ast.AST:
     try:
         return _Checked().visit(ast.parse(expression, mode="eval").body)
     except SyntaxError as error:
@@ -134,10 +134,6 @@ def functions_in(node: ast.AST, methods: bool = True) -> set[str]:
     called = [part.func for part in ast.walk(node) if isinstance(part, ast.Call)]
     names = {function.id for function in called if isinstance(function, ast.Name)}
     return names | {f.attr for f in called if methods and isinstance(f, ast.Attribute)}
-
-
-def calls_in(expression: str) -> list[str]:
-    return [ast.unparse(part) for part in ast.walk(tree(expression)) if isinstance(part, ast.Call)]
 
 
 def variables(
