@@ -206,7 +206,11 @@ def test_identifiers_stay_exact_beside_a_missing_one():
     other = ConditionalLogit(DATA.y[1:], DATA[["x"]][1:], groups=sets[1:]).fit(method="newton")
     decimals = [i and decimal.Decimal(i) for i in ids]
     frames = *libraries(DATA.assign(id=pd.array(ids, "Int64"))), DATA.assign(id=decimals)
-    for data, strata in [*((frame, "id") for frame in frames), (DATA, ids)]:
+    for data, strata in [
+        *((frame, "id") for frame in frames),
+        (DATA, ids),
+        (DATA, pyarrow.array(ids)),
+    ]:
         model = formula.infer("y ~ x", data, strata=strata)
         assert_allclose([model.coef, model.se], [other.params, other.bse], rtol=1e-4)
     same_fit(

@@ -48,6 +48,9 @@ def series(values: Any) -> pd.Series:
     polars = sys.modules.get("polars")
     if polars and isinstance(values, polars.Series):
         return plain(_from_polars(values))
+    arrow = sys.modules.get("pyarrow")
+    if arrow and isinstance(values, arrow.Array | arrow.ChunkedArray):
+        values = pd.arrays.ArrowExtensionArray(values)
     # Left to itself, pandas makes floats of a list's integers if one is missing.
     column = pd.Series(values, dtype=object if isinstance(values, list | tuple) else None)
     return plain(column.reset_index(drop=True))
