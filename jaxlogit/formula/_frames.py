@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxlogit._src.host.frames import declared_levels
+
 TIME_REMEDY = "A time has no unit: make a column of numbers, as by `.dt.year` or `.dt.days`."
 EXACT_IN_FLOAT64 = 2**53
 _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
@@ -72,11 +74,11 @@ def plain(column: pd.Series) -> pd.Series:
     """Without missing values, in a dtype that means the same however the column was stored."""
     column = column.dropna()
     if isinstance(column.dtype, pd.ArrowDtype):
-        array = sys.modules["pyarrow"].array(column)
+        array, levels = sys.modules["pyarrow"].array(column), declared_levels(column)
         column = array.to_pandas(date_as_object=False).set_axis(column.index).dropna()
         # Any other dictionary lists its values as they happened to come.
-        if isinstance(column.dtype, pd.CategoricalDtype) and not column.cat.ordered:
-            column = column.astype(object)
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            column = column.astype(object) if levels is None else column.cat.set_categories(levels)
     holds = pd.api.types.infer_dtype(column)
     if holds == "decimal" and any(abs(v) > EXACT_IN_FLOAT64 for v in column):
         holds = "integer" if all(v == v.to_integral_value() for v in column) else holds

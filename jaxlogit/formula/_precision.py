@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxlogit._src.host import naming
 from jaxlogit.formula import _frames
 
 T = TypeVar("T")
@@ -87,9 +86,7 @@ def in_float64(function: Callable[..., T], X: Any, y: np.ndarray, options: dict[
     """A fit with NumPy arrays, which keep their digits whatever JAX's mode."""
     with jax.enable_x64(True):
         found = function(X, y, **options)
-    return naming.attach(
-        jax.tree.map(np.asarray, found), naming.of_data(X, y, options.get("names"))
-    )
+    return jax.tree.map(np.asarray, found)
 
 
 def standard_errors(gradients: np.ndarray, covariance: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ from jaxlogit._src.basics.arguments import (
     Transformation,
 )
 from jaxlogit._src.basics.arrays import float_dtype
+from jaxlogit._src.basics.limits import MAX_ENTRIES, check_size
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params, Result, Status
@@ -150,15 +151,15 @@ def prepare(
     own_units = getattr(options.as_solver(given.solver, 0), "has_learning_rate", False)
     matrix, origin = conversion.centred_matrix(X, None, given.weights, intercept and not own_units)
     n, d = matrix.shape
+    check_size(model.n_parameters(d), MAX_ENTRIES, "parameters", "Use fewer columns or classes.")
     penalty = own_pieces.checked_penalty(given.penalty, (d, *model.logit_shape))
     inputs = conversion.gather(model, matrix, y, penalty=penalty, params=at or init, **numbers)
     frames.check_rows_aligned(X=X, y=y, strata=given.strata)
     model = stratified(model, given.strata, n, inputs.y, inputs.weights)
     if isinstance(model, Conditional):
         check_informative(model, inputs.y)
-    inputs = inputs._replace(
-        class_weight=options.class_factors(given.class_weight, model), origin=origin
-    )
+    factors = options.class_factors(given.class_weight, model, frames.column_labels(y))
+    inputs = inputs._replace(class_weight=factors, origin=origin)
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
     classes = model.logit_shape if model.coupled or given.penalty else ()

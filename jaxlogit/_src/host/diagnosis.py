@@ -46,7 +46,10 @@ def _check_labels(model: Model, y: Any, counts: np.ndarray) -> None:
     row = bad.argmax()
     found = f"`y` is {y[row]:g} at row {row}" if y.ndim == 1 else f"Row {row} of `y` is {y[row]}"
     if not np.isfinite(y[row]).all():
-        raise ValueError(f"{found}. Drop the rows whose label is missing or infinite.")
+        raise ValueError(
+            f"{found}. Drop the rows whose label is missing or infinite. If they are the padding "
+            "of `shard_rows`, pass the `weights` that it returned."
+        )
     if not model.has_classes or not model.is_built_in:
         raise ValueError(f"{found}, but {model} takes {model.describe_labels()}")
     if y.ndim == 2:
@@ -119,6 +122,21 @@ def check_two_classes(model: Any, inputs: Inputs) -> None:
             f"`y` has one class only ({present[0]}){among}, so there is nothing to tell apart. "
             "Include rows of at least two classes."
         )
+
+
+def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
+    """The columns of a categorical X whose rows all have the same label."""
+    X, y = inputs.X, np.asarray(inputs.y, float)
+    if not (isinstance(X, FactorTable) and model.has_classes and y.ndim == 1):
+        return np.zeros(0, int)
+    counts = np.ones(len(y)) if inputs.weights is None else by_row(np.asarray(inputs.weights))
+    rows, factors = np.nonzero((np.asarray(X.codes) >= 0) & (counts[:, None] > 0))
+    starts = np.cumsum([X.dense.shape[1], *X.levels])
+    columns = starts[factors] + np.asarray(X.codes)[rows, factors]
+    low, high = np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
+    np.minimum.at(low, columns, np.floor(y[rows]))
+    np.maximum.at(high, columns, np.ceil(y[rows]))
+    return np.flatnonzero(low == high)
 
 
 def empty_classes(model: Model, inputs: Inputs) -> str:

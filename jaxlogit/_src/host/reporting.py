@@ -64,11 +64,14 @@ def warn_of_separation(
     model: Model, inputs: Inputs, separating: Any, intercept: bool, names: list[str] | None
 ) -> None:
     """`separating` marks the features along which the data separates."""
+    found = np.flatnonzero(separating)
     if intercept and is_readable(inputs):
+        # A factor's levels add up to the intercept, so the direction may use all but the culprit.
+        found = pure if (pure := diagnosis.levels_of_one_class(model, inputs)).size else found
         diagnosis.check_two_classes(model, inputs)
         if cause := diagnosis.empty_classes(model, inputs):
             return warn(cause, SeparationWarning)
-    columns = [describe_column(int(index), names) for index in np.flatnonzero(separating)]
+    columns = [describe_column(int(index), names) for index in found]
     listed = ", ".join(columns[:10]) + f" and {len(columns) - 10} more" * (len(columns) > 10)
     remedy = "Add a penalty with `l2`" + ", or pass `firth=True`" * ("firth" in model.supports)
     warn(

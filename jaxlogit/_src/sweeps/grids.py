@@ -148,7 +148,7 @@ def _by_labels(X: Any, value: Any, name: str, d: int) -> Any:
     matches = sorted(labels) == sorted(set(features or ()))
     # The index 0, 1, 2 is also what a series has by default, so it tells nothing.
     if matches and value.ndim == 1 and (d == 1 or not frames.are_positions(tuple(index))):
-        return value.set_axis(labels).loc[features].to_numpy()[None]
+        return naming.by_label(value, frames.column_labels(X)).to_numpy()[None]
     names = {label for label in index if isinstance(label, str)}
     if matches or (names & set(features) if features else len(names) == d):
         raise ValueError(
@@ -200,7 +200,8 @@ def _ratio(l1_ratio: Any) -> Any:
 def _factors(X: Any, factor: Any, d: int) -> Any:
     if factor is None:
         return None
-    naming.check_per_feature("X", naming.of_data(X, None).features, penalty_factor=factor)
+    factor = naming.by_label(factor, features := frames.column_labels(X))
+    naming.check_per_feature("X", features, penalty_factor=factor)
     factor = conversion.per_feature(factor, "penalty_factor", d) + np.zeros(d, np.float32)
     if is_readable(factor) and not (np.isfinite(factor).all() and np.min(factor) >= 0):
         raise ValueError(
