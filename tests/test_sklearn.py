@@ -3,6 +3,7 @@ import itertools
 import pickle
 import warnings
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -22,11 +23,6 @@ from jaxlogit.sklearn._parameters import allowed_gap
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning:sklearn")
 
-FLOAT32_ROUNDING = "It compares two fits to 1e-7, which is float32's rounding. It passes under x64."
-EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": FLOAT32_ROUNDING,
-    "check_sample_weight_equivalence_on_sparse_data": FLOAT32_ROUNDING,
-}
 EXACT = {"solver": "newton-cholesky", "tol": 1e-12}
 
 
@@ -54,17 +50,22 @@ def gap(model, X, y, alpha=1.0, l1_ratio=0.0, weights=None):
 
 
 @estimator_checks.parametrize_with_checks(
-    [LogisticRegression(), LogisticRegressionCV(Cs=[0.1, 10.0], cv=3)],
-    expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
+    [LogisticRegression(), LogisticRegressionCV(Cs=[0.1, 10.0])],
 )
 @pytest.mark.core
 def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("name", EXPECTED_FAILURES)
-def test_the_expected_failures_pass_under_x64(name, x64):
-    getattr(estimator_checks, name)("LogisticRegression", LogisticRegression())
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_fit_has_the_precision_of_X(dtype):
+    X, y = table()
+    X = X.astype(dtype)
+    model = LogisticRegression().fit(X, y)
+    assert model.coef_.dtype == dtype and not jax.config.jax_enable_x64
+    assert gap(model, X, y) <= reference.allowed_gap(len(y), dtype)
+    exact = linear_model.LogisticRegression(**EXACT).fit(X.astype(float), y)
+    assert_close(model.coef_, exact.coef_, 1e-9 if dtype == np.float64 else 1e-4)
 
 
 @pytest.mark.parametrize("ours", [LogisticRegression, LogisticRegressionCV])
@@ -125,8 +126,8 @@ def test_every_spelling_of_a_penalty_is_solved(keywords, alpha, l1_ratio):
 def test_x64_is_solved_to_its_own_tolerance(x64):
     X, y = table(k=3)
     assert gap(LogisticRegression().fit(X, y), X, y) <= 1e-10
-    gaps = [allowed_gap(tol, 120) for tol in [1e-2, 1e-4, 1e-6, 0]]
-    assert gaps == [None, None, pytest.approx(1e-14, rel=1e-9, abs=0), 1e-20]
+    gaps = [allowed_gap(tol, 120) for tol in [1e-2, 1e-4, 1e-5, 0]]
+    assert gaps == [None, None, pytest.approx(1e-12, rel=1e-9, abs=0), 1e-14]
 
 
 def test_labels_of_any_kind(hard_cases):
@@ -347,6 +348,19 @@ def test_a_scorer_sees_the_labels_and_a_fitted_estimator(labels):
             for by_C, (_, test) in zip(peers, folds, strict=True)
         ]
         assert_close(model.scores_[:, 0], wanted, 1e-9)
+
+
+@pytest.mark.core
+def test_a_scorer_that_requests_weights_is_still_told_the_classes():
+    X, y = table()
+    y, weights, folds = np.where(y == "ant", 1, 2), 1 + np.arange(len(y)) % 3, KFold(2)
+    options = {"Cs": [0.02, 1.0], "cv": folds, "use_legacy_attributes": False}
+    later = metrics.make_scorer(metrics.recall_score, pos_label=2)
+    wanted = LogisticRegressionCV(scoring=later, **options).fit(X, y, weights).scores_
+    with sklearn.config_context(enable_metadata_routing=True):
+        scorer = metrics.make_scorer(metrics.recall_score).set_score_request(sample_weight=True)
+        found = LogisticRegressionCV(scoring=scorer, **options).fit(X, y, weights).scores_
+    assert_close(found, wanted, 0)
 
 
 @pytest.mark.parametrize("k", [2, 3])

@@ -8,29 +8,29 @@ from typing import Any, Self
 
 import numpy as np
 from scipy import sparse, special
-from sklearn import linear_model
+from sklearn import __version__, linear_model
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_array, compute_class_weight
+from sklearn.utils import Tags, check_array, compute_class_weight, metadata_routing
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxlogit._src.api.labels import refuse_masked
-from jaxlogit._src.basics.arguments import Bounds, Features, Labels, Numbers
+from jaxlogit._src.basics.arguments import Features, Labels, Numbers
 from jaxlogit.sklearn import _parameters
 
+# Where the versions differ, code was written for the one that is installed.
+BEFORE_1_10 = __version__.startswith("1.9.")
+# From 1.10, metadata routing sends weights unasked to scikit-learn's own estimators.
+_MIXINS = () if BEFORE_1_10 else (metadata_routing.AutoRequestMixin,)
 
-class LinearClassifier(ClassifierMixin, BaseEstimator):
+
+class LinearClassifier(*_MIXINS, ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     class_weight: Any
     classes_: np.ndarray
     coef_: Any
     intercept_: np.ndarray
     fit_intercept: bool
-    # For estimators that were pickled without them.
-    standardize: bool = False
-    bounds: Bounds | None = None
-    # From 1.10, metadata routing sends weights unasked to scikit-learn's estimators, by this flag.
-    _auto_request_sample_weight = True
 
     def _training_data(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
         """X, class numbers, and each row's weight with its class's included."""

@@ -6,23 +6,15 @@ import numpy as np
 import sklearn
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
-from sklearn.utils.metadata_routing import (
-    MetadataRouter,
-    MethodMapping,
-    _raise_for_params,
-    process_routing,
-)
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
 from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.basics.arguments import Bounds, Features, Labels, Numbers
 from jaxlogit.sklearn import _parameters
-from jaxlogit.sklearn._base import LinearClassifier, row_weights
+from jaxlogit.sklearn._base import BEFORE_1_10, LinearClassifier, row_weights
 from jaxlogit.sklearn._parameters import ClassWeight, Folds, Scoring, Seed
 from jaxlogit.sklearn._problem import Problem
 from jaxlogit.sklearn._scoring import fold_models, held_out_scores
-
-# Where the versions differ, code was written for the one that is installed.
-_BEFORE_1_10 = sklearn.__version__.startswith("1.9.")
 
 
 class LogisticRegressionCV(LinearClassifier):
@@ -31,7 +23,8 @@ class LogisticRegressionCV(LinearClassifier):
     Args:
         Cs, alphas: The grid, as values or as a count between 1e-4 and 1e4. Set at most one.
         l1_ratios: The L1 shares, each crossed with the grid. None is pure L2.
-        cv: A number of stratified folds (5 if None), a splitter, or `(train, test)` pairs.
+        cv: A number of stratified folds, a splitter, or `(train, test)` pairs. None is 5 folds,
+            or fewer if no class has as many rows.
         scoring: A scorer or its name. None is accuracy. It is given a fitted `LogisticRegression`,
             the held-out rows as an array, and their labels.
         refit: Fit all rows at the best mean score. If false, average each fold's best fit.
@@ -90,20 +83,22 @@ class LogisticRegressionCV(LinearClassifier):
     ) -> Self:
         """Under metadata routing, `params` (such as `groups`) go to the splitter and the scorer."""
         refuse_masked(**params)
-        _raise_for_params(params, self, "fit")
+        self._check_routing(params, "fit")
         if self.penalty is None:
             raise ValueError("`penalty=None` leaves nothing to choose. Use LogisticRegression.")
         self.Cs_, self.alphas_ = _parameters.grid(self.Cs, self.alphas)
         ratios = _parameters.given(self.l1_ratios, None)
         self.l1_ratios_ = _parameters.l1_shares(ratios, "l1_ratios", self.penalty, 1)
         matrix, codes, weights = self._training_data(X, y, sample_weight)
-        if self.class_weight is not None and not _BEFORE_1_10:
+        if self.class_weight is not None and not BEFORE_1_10:
             params["sample_weight"] = weights
         elif sample_weight is not None:
             params["sample_weight"] = row_weights(sample_weight, len(codes))
         for_splitter, for_scorer = self._route("fit", params)
         y = self.classes_[codes]
-        splitter = check_cv(self.cv, y, classifier=True)
+        # scikit-learn's default of five folds needs five rows of some class.
+        default = int(np.clip(np.bincount(codes).max(), 2, 5))
+        splitter = check_cv(default if self.cv is None else self.cv, y, classifier=True)
 
         problem, paths, scores = Problem(self, matrix, codes, weights), [], []
         for train, test in splitter.split(matrix, y, **for_splitter):
@@ -140,7 +135,7 @@ class LogisticRegressionCV(LinearClassifier):
         )
 
         legacy = _parameters.given(self.use_legacy_attributes, None)
-        if _BEFORE_1_10 if legacy is None else legacy:
+        if BEFORE_1_10 if legacy is None else legacy:
             self._use_legacy_shapes(has_ratios=ratios is not None)
         return self
 
@@ -185,10 +180,21 @@ class LogisticRegressionCV(LinearClassifier):
     ) -> float:
         """The score by `scoring`."""
         refuse_masked(y=y, sample_weight=sample_weight, **params)
-        _raise_for_params(params, self, "score")
+        self._check_routing(params, "score")
         if sample_weight is not None:
             params["sample_weight"] = sample_weight
         return get_scorer(self._scoring)(self, X, y, **self._route("score", params)[1])
+
+    def _check_routing(self, params: dict[str, Any], method: str) -> None:
+        """In scikit-learn's words, which its users' code may match."""
+        if params and not sklearn.get_config()["enable_metadata_routing"]:
+            raise ValueError(
+                f"Passing extra keyword arguments to {type(self).__name__}.{method} is only "
+                "supported if enable_metadata_routing=True, which you can set using "
+                "`sklearn.set_config`. See the User Guide "
+                "<https://scikit-learn.org/stable/metadata_routing.html> for more details. "
+                f"Extra parameters passed are: {set(params)}"
+            )
 
     def _route(self, method: str, params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The keywords for the splitter and for the scorer."""

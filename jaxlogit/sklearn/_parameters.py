@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, Literal, TypeAlias
 
+import jax
 import numpy as np
 from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
 from sklearn.utils import check_scalar
 
-from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.stopping.convergence import default_tol
 
@@ -29,8 +29,8 @@ _DEFAULT_GRID_SIZE = 10
 """These three are scikit-learn's."""
 _AMPLE_ITERATIONS = 2000
 """The default of `jaxlogit.fit`."""
-_LEAST_GAP = 1e-20
-"""A smaller one is lost in the rounding of float64's gradients."""
+_LEAST_GAP = 1e-14
+"""A smaller one is lost in the rounding of a float64 objective."""
 
 
 def given(value: Any, default: Any) -> Any:
@@ -128,9 +128,11 @@ def iteration_limit(max_iter: int) -> int:
     return max_iter if max_iter < _DEFAULT_MAX_ITER else max(max_iter, _AMPLE_ITERATIONS)
 
 
-def allowed_gap(tol: float, rows: int) -> float | None:
+def allowed_gap(tol: float, rows: int, dtype: type = np.float64) -> float | None:
     """`fit`'s `tol`. None leaves its default, which goes further where the objective is tiny."""
-    if float_dtype() != np.float64 or tol >= _DEFAULT_TOL:
+    if dtype != np.float64 or tol >= _DEFAULT_TOL:
         return None
+    with jax.enable_x64(True):
+        default = float(default_tol(np.float64(rows)))
     # scikit-learn's `tol` bounds a gradient, and the gap goes as its square.
-    return max(float(default_tol(np.float64(rows))) * (tol / _DEFAULT_TOL) ** 2, _LEAST_GAP)
+    return max(default * (tol / _DEFAULT_TOL) ** 2, _LEAST_GAP)

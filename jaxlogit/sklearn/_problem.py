@@ -2,11 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
 import jaxlogit as jl
 from jaxlogit._src.basics.arrays import float_dtype
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.running import platform_of
 from jaxlogit._src.host import frames
 from jaxlogit._src.host.warn import substituting, warn
 from jaxlogit.sklearn import _parameters, _warnings
@@ -29,14 +32,17 @@ class Solution(NamedTuple):
 class Problem:
     def __init__(self, estimator: Any, X: Any, codes: np.ndarray, weights: np.ndarray) -> None:
         k, self.X, self.y, self.shift = len(estimator.classes_), X, codes, np.zeros(X.shape[1])
+        # As in scikit-learn, float64 data gets a float64 fit.
+        widens = X.dtype == np.float64 and plan.has_float64(platform_of(X))
+        self.dtype = np.float64 if widens else float_dtype()
         if estimator.fit_intercept and not sparse.issparse(X):
-            # Taken off before rounding to float32, a large mean costs a column none of its digits.
+            # A large mean would use up the digits of a float32 intercept.
             counted = np.flatnonzero(weights)
             sample = X[counted[:: len(counted) // _SAMPLED_ROWS + 1]]
             self.shift = np.clip(0, sample.min(axis=0), sample.max(axis=0)).astype(float)
         if self.shift.any():
             with np.errstate(over="ignore"):
-                self.X = np.subtract(X, self.shift, out=np.empty(X.shape, float_dtype()))
+                self.X = np.subtract(X, self.shift, out=np.empty(X.shape, self.dtype))
         if hasattr(estimator, "feature_names_in_") and isinstance(self.X, np.ndarray):
             self.X = frames.labelled(self.X, estimator.feature_names_in_)
         self.classes, self.binary = estimator.classes_, k == 2
@@ -45,7 +51,7 @@ class Problem:
             "fit_intercept": estimator.fit_intercept,
             "standardize": estimator.standardize,
             "bounds": estimator.bounds,
-            "tol": _parameters.allowed_gap(estimator.tol, len(codes)),
+            "tol": _parameters.allowed_gap(estimator.tol, len(codes), self.dtype),
             "max_iter": _parameters.iteration_limit(estimator.max_iter),
         }
 
@@ -60,15 +66,16 @@ class Problem:
         if present.sum() == 1 and self.options["fit_intercept"]:
             return self._of_one_class(present, np.shape(alpha))
         per_row = np.asarray(alpha) / weights.sum()
-        result = (jl.path if per_row.ndim else jl.fit)(
-            self.X,
-            self.y,
-            weights=None if (weights == 1).all() else weights,
-            l2=per_row * (1 - l1_ratio),
-            l1=per_row * l1_ratio if l1_ratio > 0 and per_row.any() else None,
-            init=None if start is None else self._as_params(start),
-            **self.options,
-        )
+        with jax.enable_x64(self.dtype == np.float64):
+            result = (jl.path if per_row.ndim else jl.fit)(
+                self.X,
+                self.y,
+                weights=None if (weights == 1).all() else weights,
+                l2=per_row * (1 - l1_ratio),
+                l1=per_row * l1_ratio if l1_ratio > 0 and per_row.any() else None,
+                init=None if start is None else self._as_params(start),
+                **self.options,
+            )
         coef, intercept = (
             np.array(a, float) for a in (result.params.coef, result.params.intercept)
         )

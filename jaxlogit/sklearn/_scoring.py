@@ -2,11 +2,14 @@
 
 import copy
 import inspect
+import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import sklearn
+from scipy import sparse
 from sklearn import metrics
-from sklearn.utils import _safe_indexing
 
 from jaxlogit.sklearn._problem import Solution
 from jaxlogit.sklearn._single import LogisticRegression
@@ -22,25 +25,38 @@ _SHARED_PARAMETERS = (
 )
 
 
-def _fold_scorer(scoring: Any, classes: np.ndarray, keywords: dict[str, Any]) -> Any:
+def _fold_scorer(scoring: Any, classes: np.ndarray) -> Callable[..., float]:
     """As in scikit-learn, a metric is told the classes, since a fold may lack one.
 
     The later of two is then the positive one. What the user has set is kept.
     """
     scorer = metrics.get_scorer(scoring)
-    if not hasattr(scorer, "_score_func"):
+    # Only its text says which metric a scorer has, and which keywords were set.
+    if not (made := re.match(r"make_scorer\((\w*)(.*)", repr(scorer), re.DOTALL)):
         return scorer
-    takes, labels = inspect.signature(scorer._score_func).parameters, classes.tolist()
-    told: dict[str, Any] = {"labels": classes} if "labels" in takes else {}
-    if len(labels) == 2 and "pos_label" in takes:
-        if told and scorer._kwargs.get("average", "binary") != "binary":
-            told["pos_label"] = None
-        elif told or takes["pos_label"].default not in labels:
-            told["pos_label"] = classes[1]
-    # `make_scorer` would drop the scorer's requests for metadata.
-    scorer = copy.copy(scorer)
-    scorer._kwargs = {name: told[name] for name in told.keys() - keywords.keys()} | scorer._kwargs
-    return scorer
+    given = dict(re.findall(r", (\w+)=(\w*)", made[2]))
+    takes = set(scorer.get_metadata_routing().score.requests)
+    if sklearn.get_config()["enable_metadata_routing"] and made[1] in metrics.__all__:
+        # `set_score_request` leaves only the keywords that it names.
+        takes |= set(inspect.signature(getattr(metrics, made[1])).parameters)
+    told = {"labels": classes} if "labels" in takes - given.keys() else {}
+    later_is_positive = (
+        len(classes) == 2
+        and "pos_label" in takes - given.keys()
+        and ("labels" in takes or 1 not in classes.tolist())
+    )
+    if later_is_positive and not ("labels" in takes and given.get("average", "binary") != "binary"):
+        told["pos_label"] = classes[1]
+
+    def score(model: LogisticRegression, X: Any, y: np.ndarray, **keywords: Any) -> float:
+        if later_is_positive:
+            # A scorer picks its column of probabilities by the default `pos_label`, which is 1.
+            model, predict = copy.copy(model), model.predict
+            model.classes_, model.predict = np.arange(2), predict  # type: ignore[method-assign]
+        with sklearn.config_context(enable_metadata_routing=True):
+            return scorer(model, X, y, **told | keywords)
+
+    return score
 
 
 def fold_models(search: Any, path: Solution, l1_ratio: float) -> list[LogisticRegression]:
@@ -54,6 +70,12 @@ def fold_models(search: Any, path: Solution, l1_ratio: float) -> list[LogisticRe
     return models
 
 
+def _take(values: Any, rows: np.ndarray) -> Any:
+    if hasattr(values, "iloc"):
+        return values.iloc[rows]
+    return (values.tocsr() if sparse.issparse(values) else np.asarray(values))[rows]
+
+
 def held_out_scores(
     scoring: Any,
     models: list[LogisticRegression],
@@ -62,9 +84,9 @@ def held_out_scores(
     rows: Any,
     keywords: dict[str, Any],
 ) -> list[float]:
-    scorer = _fold_scorer(scoring, models[0].classes_, keywords)
+    scorer = _fold_scorer(scoring, models[0].classes_)
     keywords = {
-        name: _safe_indexing(value, rows) if np.shape(value)[:1] == y.shape else value
+        name: _take(value, rows) if np.shape(value)[:1] == y.shape else value
         for name, value in keywords.items()
     }
     X, y = X[rows], y[rows]

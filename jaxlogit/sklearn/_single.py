@@ -22,7 +22,7 @@ class LogisticRegression(LinearClassifier):
         l1_ratio: The share of it that is L1.
         penalty: "l1" and "l2" overrule `l1_ratio`, and None removes the penalty.
         class_weight: "balanced", or a factor for each label. It multiplies `sample_weight`.
-        tol: Never loosens the fit. Under x64, a value below 1e-4 tightens it.
+        tol: Never loosens the fit. In float64, a value below 1e-4 tightens it.
         max_iter: Below 100, the most iterations. From 100 on, at least 2,000 are allowed.
         warm_start: Start from the last fit, if its shape is the same.
         standardize, bounds: As in `jaxlogit.fit`. scikit-learn has neither.
