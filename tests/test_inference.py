@@ -260,6 +260,33 @@ def test_likelihood_ratio():
         jl.likelihood_ratio_test(reduced.result, full)
 
 
+@pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_differences_of_deviances_of_forty_million_observations(run):
+    X, y = np.array([[0.0], [0.0], [1.0], [1.0]]), np.array([0, 1, 0, 1])
+    cells = np.array([[14_000_001, 6_000_003], [13_994_005, 6_006_002]])
+    expected = np.outer(cells.sum(1), cells.sum(0)) / cells.sum()
+    fall = 2 * (cells * np.log(cells / expected)).sum()
+    reduced, full = (run(jl.infer)(columns, y, weights=cells.ravel()) for columns in (0 * X, X))
+    found = [
+        run(jl.likelihood_ratio_test)(reduced, full).statistic,
+        reduced.deviance - full.deviance,
+        full.null_deviance - full.deviance,
+        2 * (full.log_likelihood - reduced.log_likelihood),
+        reduced.aic - full.aic + 2,
+        reduced.bic - full.bic + np.log(cells.sum()),
+        full.mcfadden_r2 * full.null_deviance,
+    ]
+    np.testing.assert_allclose(found, fall, rtol=1e-5)
+
+
+def test_the_log_likelihood_of_huge_groups_keeps_its_digits():
+    x, trials = np.arange(6.0)[:, None], np.full(6, 2**23)
+    successes = np.random.default_rng(0).binomial(trials, expit(0.025 + 0.1 * x[:, 0]))
+    table = padded(x, successes / trials, trials)
+    peer = glm(x, np.c_[successes, trials - successes]).fit()
+    assert table.log_likelihood == pytest.approx(peer.llf, abs=1e-3)
+
+
 def test_an_offset_with_traced_clusters_of_any_integers():
     X, y, rng = simulate()
     offset, codes = rng.normal(size=len(y)), rng.integers(25, size=len(y))
@@ -279,8 +306,13 @@ def test_an_offset_with_traced_clusters_of_any_integers():
 @pytest.mark.filterwarnings("error:There are only")
 def test_no_more_clusters_than_parameters_warn():
     X, y, _ = simulate()
-    rows, params = np.arange(len(y)), jl.infer(X, y).result.params
-    for call in [jl.infer, partial(jl.covariance, params), partial(jl.marginal_effects, params)]:
+    rows = np.arange(len(y))
+
+    def after_fit(function, X, y, clusters, **options):
+        params = jl.infer(X, y, **options).result.params
+        return function(params, X, y, clusters=clusters, **options)
+
+    for call in [jl.infer, *(partial(after_fit, f) for f in (jl.covariance, jl.marginal_effects))]:
         call(X, y, clusters=rows % 5)
         for options in [{"clusters": rows % 4}, {"clusters": rows % 5, "weights": rows % 5}]:
             with pytest.warns(UserWarning, match="only 4 clusters for 4 parameters"):
@@ -302,11 +334,12 @@ def test_sampling_weights_without_an_intercept():
     assert np.isnan(table.aic)
 
 
-def test_the_derivative_of_a_z_score(x64):
+def test_the_derivative_of_a_z_score_and_a_deviance(x64):
     X, y, rng = simulate(60, 2)
     direction = rng.normal(size=X.shape)
-    gradient = jax.jit(jax.grad(lambda X: jl.infer(X, y).z[1]))(X)
-    up, down = (glm(X + step * direction, y).fit(tol=1e-14).tvalues[1] for step in (1e-5, -1e-5))
+    gradient = jax.jit(jax.grad(lambda X: (table := jl.infer(X, y)).z[1] + table.deviance))(X)
+    peers = (glm(X + step * direction, y).fit(tol=1e-14) for step in (1e-5, -1e-5))
+    up, down = (peer.tvalues[1] + peer.deviance for peer in peers)
     assert np.sum(gradient * direction) == pytest.approx((up - down) / 2e-5, rel=1e-6)
 
 

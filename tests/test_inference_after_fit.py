@@ -84,13 +84,15 @@ def test_hc3_is_the_one_step_jackknife(case):
 
 def test_frequency_weights_equal_repeats_in_every_sandwich(binary):
     rows = np.sort(np.random.default_rng(0).integers(N, size=N))
-    repeated = SimpleNamespace(params=binary.params, X=binary.X[rows], y=binary.y[rows])
+    params = jl.Params.from_vector(sm.Logit(binary.y[rows], binary.A[rows]).fit(disp=0).params)
+    repeated = SimpleNamespace(params=params, X=binary.X[rows], y=binary.y[rows])
+    weighted = SimpleNamespace(params=params, X=binary.X, y=binary.y)
     counts = np.bincount(rows, minlength=N)
     for kind in ("HC0", "HC1", "HC3"):
         expected = covariance(repeated, kind=kind)
-        assert_same_matrix(covariance(binary, kind=kind, weights=counts), expected)
+        assert_same_matrix(covariance(weighted, kind=kind, weights=counts), expected)
     expected = covariance(repeated, clusters=binary.groups[rows])
-    assert_same_matrix(covariance(binary, clusters=binary.groups, weights=counts), expected)
+    assert_same_matrix(covariance(weighted, clusters=binary.groups, weights=counts), expected)
 
 
 def test_marginal_effects_equal_statsmodels(case):
@@ -113,8 +115,6 @@ def test_leverage_and_residuals_of_grouped_data(binary):
     np.testing.assert_allclose(rows.leverage, peer.get_influence().hat_matrix_diag, rtol=2e-5)
     np.testing.assert_allclose(rows.pearson, peer.resid_pearson, atol=1e-5)
     np.testing.assert_allclose(rows.deviance, peer.resid_deviance, atol=1e-5)
-    with pytest.warns(UserWarning, match="weight_kind='sampling'"):
-        jl.covariance(*fit, weights=trials, kind="HC0")
 
 
 def test_softmax_diagnostics(multiclass):

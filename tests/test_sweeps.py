@@ -205,6 +205,18 @@ def test_loo_logits_are_near_exact_refits(model):
     assert np.linalg.norm(found - exact) < 0.05 * np.linalg.norm(change)
 
 
+def test_loo_logits_in_float32_keep_every_direction_of_a_polynomial_in_years():
+    X, y = simulate(jl.Binary(), n=80)
+    year = np.random.default_rng(0).integers(1990, 2025, 80)
+    X = np.c_[year, year**2, X[:, 2:]]
+    params = jl.fit(X, y).params
+    z = X @ np.asarray(params.coef, float) + float(params.intercept)
+    p, centred = expit(z), np.c_[np.ones(80), year - 2000, (year - 2000) ** 2, X[:, 2:]]
+    leverage = (np.linalg.qr(centred * np.sqrt(p * (1 - p))[:, None])[0] ** 2).sum(axis=1)
+    step = (p - y) / (p * (1 - p)) * leverage / (1 - leverage)
+    assert np.linalg.norm(jl.loo_logits(params, X, y) - z - step) < 0.01 * np.linalg.norm(step)
+
+
 def test_loo_logits_can_be_differentiated(x64):
     X, y = simulate(jl.Binary(), n=80)
 

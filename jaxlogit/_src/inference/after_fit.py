@@ -14,7 +14,7 @@ from jaxlogit._src.basics.arguments import Labels as RowLabels
 from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, matmul
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.host import conversion, diagnosis, reporting
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, information
@@ -46,7 +46,7 @@ def covariance(
     kind: ErrorKind = "model",
     clusters: RowLabels | None = None,
     weights: Numbers | None = None,
-    weight_kind: WeightKind = "frequency",
+    weight_kind: WeightKind | None = None,
     offset: Numbers | None = None,
     strata: RowLabels | None = None,
     fit_intercept: bool = True,
@@ -61,7 +61,7 @@ def covariance(
     and the column of an aliased or separated coefficient are NaN.
 
     Args:
-        params: The optimum for `X` and `y`.
+        params: The optimum for `X` and `y`. Any others raise, or if traced give NaN.
         X, y, weights, offset, strata, fit_intercept, firth: As they were in that fit.
         kind, clusters, weight_kind: As in `infer`.
 
@@ -85,7 +85,7 @@ def marginal_effects(
     kind: ErrorKind = "model",
     clusters: RowLabels | None = None,
     weights: Numbers | None = None,
-    weight_kind: WeightKind = "frequency",
+    weight_kind: WeightKind | None = None,
     offset: Numbers | None = None,
     fit_intercept: bool = True,
     firth: bool = False,
@@ -98,7 +98,7 @@ def marginal_effects(
     The arrays are `(d,)`, or `(d, k)` for softmax. The errors come from the delta method.
 
     Args:
-        params: The optimum for `X` and `y`, without a penalty.
+        params: The optimum for `X` and `y` without a penalty, as in `covariance`.
         X, y, weights, offset, fit_intercept, firth: As they were in that fit.
         kind, clusters, weight_kind, names, level: As in `infer`.
 
@@ -134,7 +134,7 @@ def diagnostics(
     Pearson's residual is `(y - p) * sqrt(w / v)`. The other's squares sum to the deviance.
 
     Args:
-        params: The optimum for `X` and `y`, without a penalty.
+        params: The optimum for `X` and `y` without a penalty, as in `covariance`.
         X, y, weights, offset, fit_intercept, firth: As they were in that fit.
 
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
@@ -185,8 +185,14 @@ class _Fit(NamedTuple):
             _answer, settings, inputs, controls, Static(finish), *more
         )
         if is_concrete(valid, separated):
-            if not valid and is_concrete(inputs):
-                diagnosis.check_values(settings.model, inputs, self.names)
+            if not valid:
+                diagnosis.check_values(settings.model, primals(inputs), self.names)
+                raise ValueError(
+                    "`params` is not the optimum for this data and these arguments. The likely "
+                    "cause is a penalty or bounds in the fit: refit without them, or use "
+                    "`jaxlogit.bootstrap`. Otherwise pass the `weights` (times any class weights), "
+                    "`offset`, `fit_intercept` and `firth` of a fit that converged on these rows."
+                )
             if np.any(separated):
                 features = np.asarray(separated)[len(separated) - inputs.X.shape[1] :]
                 reporting.warn_of_separation(
@@ -199,13 +205,13 @@ class _Fit(NamedTuple):
 def _answer(
     settings: Settings, inputs: Inputs, controls: Controls, finish: Static, *more: Any
 ) -> tuple[Any, Array, Array, Any]:
-    """With whether the input is valid, which columns separate, and the clusters and parameters.
+    """With whether it is valid, which columns separate, and the clusters and parameters.
 
     Any `more` starts with the `Errors`.
     """
     inputs = inputs.staged(settings)
-    info = estimation.at_params(settings, inputs, floats(controls.init))
-    valid = info.objective.tally.valid & jnp.isfinite(info.logits).all()
+    info, optimal = estimation.at_params(settings, inputs, floats(controls.init))
+    valid = info.objective.tally.valid & jnp.isfinite(info.logits).all() & optimal
     separated = coefficients(info, Errors(None, "model", False), jnp.ones(1)).separated
     answer = jax.tree.map(
         lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, np.nan),

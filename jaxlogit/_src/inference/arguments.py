@@ -5,17 +5,19 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxlogit._src.api.labels import encode_labels
-from jaxlogit._src.basics.arguments import ErrorKind, WeightKind
+from jaxlogit._src.basics.arguments import ErrorKind
 from jaxlogit._src.basics.types import ConvergenceWarning, Status
-from jaxlogit._src.execution.running import is_concrete, is_readable
+from jaxlogit._src.execution.running import is_concrete, is_readable, primals
 from jaxlogit._src.host import conversion, frames, naming
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.pieces.conditional import Conditional
 from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.sweeps.resampling import checked_weight_kind
 
 KINDS = get_args(ErrorKind)
 
@@ -60,18 +62,14 @@ def errors(model: Any, inputs: Inputs, kind: Any, clusters: Any, weight_kind: An
             f"`kind` must be one of {KINDS}, not {kind!r}. For cluster-robust errors, pass "
             "`clusters`."
         )
-    if not isinstance(weight_kind, str) or weight_kind not in get_args(WeightKind):
-        raise ValueError(
-            "`weight_kind` must be 'frequency' (counts of rows or trials) or 'sampling' (survey "
-            f"or propensity weights), not {weight_kind!r}."
-        )
-    sampling = weight_kind == "sampling"
+    sampling = checked_weight_kind(weight_kind) == "sampling"
     if kind == "HC3":
         require_rows(model, "`kind='HC3'`", "Use 'HC1'.")
+    robust, ambiguous = kind != "model" or clusters is not None, None
+    if robust and weight_kind is None and inputs.weights is not None:
+        ambiguous = _is_ambiguous(inputs)
     if clusters is None:
-        if kind != "model" and not sampling and model.has_classes:
-            _warn_of_groups(inputs)
-        return Errors(None, "HC0" if sampling and kind == "model" else kind, sampling)
+        return Errors(None, "HC0" if sampling and kind == "model" else kind, sampling, ambiguous)
     if kind == "HC3":
         raise ValueError("`kind='HC3'` does not combine with `clusters`. Use 'HC1' or 'HC0'.")
     ways = [_cluster_codes(way, inputs) for way in _ways(clusters, len(inputs.y))]
@@ -83,7 +81,7 @@ def errors(model: Any, inputs: Inputs, kind: Any, clusters: Any, weight_kind: An
     if isinstance(model, Conditional) and library is np:
         _check_nested(model.strata.of_row, ways[-1])
     _check_cells(inputs.X, "Clustered errors hold a score")
-    return Errors(library.stack(ways), "HC1" if kind == "model" else kind, sampling)
+    return Errors(library.stack(ways), "HC1" if kind == "model" else kind, sampling, ambiguous)
 
 
 def _ways(clusters: Any, n: int) -> list[Any]:
@@ -116,16 +114,22 @@ def is_profile(intervals: Any, errors: Errors) -> bool:
     return intervals == "profile"
 
 
-def _warn_of_groups(inputs: Inputs) -> None:
-    if inputs.weights is not None and is_concrete(inputs.y, inputs.weights):
-        y, weights = np.asarray(inputs.y), np.asarray(inputs.weights)
-        if np.any((y != np.round(y)).T & (weights > 1) & np.isfinite(y).T):
-            warn(
-                "`y` holds fractions, and frequency weights count each row as that many copies "
-                "of its fraction. If the weights are numbers of trials, these robust errors are "
-                "too small: pass `weight_kind='sampling'`, which makes each group one observation.",
-                UserWarning,
-            )
+def _is_ambiguous(inputs: Inputs) -> Array | None:
+    """Whether a row may be a group of trials, or else repeats of its fraction. None if untraced."""
+    y, weights = primals((inputs.y, inputs.weights))
+    if known := is_readable(y, weights):
+        y, weights = np.asarray(y), np.asarray(weights)
+    counted = weights > 0
+    ambiguous = ((y.round() < y) | (y.round() > y)).T & counted
+    ambiguous = ambiguous.any() & (counted & (weights != 1)).any()
+    if known and ambiguous:
+        raise ValueError(
+            "Robust errors of a fractional `y` with `weights` have two meanings, so they need "
+            "`weight_kind`. Pass 'sampling' if each row is one observation, such as a share of "
+            "trials or a rate; or 'frequency' if it stands for that many rows with the same `y`. "
+            "To make each trial an observation, give successes and failures a row each."
+        )
+    return None if known else ambiguous
 
 
 def _cluster_codes(clusters: Any, inputs: Inputs) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -14,6 +15,7 @@ from jaxlogit._src.inference import aliasing, information
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.limit import Limit, find_limit
 from jaxlogit._src.optimum.implicit import with_derivatives
+from jaxlogit._src.optimum.optimality import is_optimum
 from jaxlogit._src.optimum.solving import Causes, Controls, solve
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
@@ -61,10 +63,12 @@ def at_optimum(
     return _information(objective, theta, limit, aliased), result, causes
 
 
-def at_params(settings: Settings, inputs: Inputs, params: Params) -> Information:
+def at_params(settings: Settings, inputs: Inputs, params: Params) -> tuple[Information, Array]:
+    """With whether they are the optimum, or for separated data that of the limit."""
     visible, shares, basis = aliasing.compare_columns(settings.model, inputs)
     design, aliased = inputs.X, aliasing.unused(basis)
-    theta = inputs.objective(replace(settings, firth=False)).from_tree(params)
+    minimized = inputs.objective(settings)
+    theta = minimized.from_tree(params)
     own = aliasing.reassign(theta[: design.width], visible, shares, basis)
     objective = without_columns(inputs, aliased).objective(replace(settings, firth=False))
     theta, aliased = jnp.concatenate([own, theta[design.width :]]), _extended(objective, aliased)
@@ -74,7 +78,9 @@ def at_params(settings: Settings, inputs: Inputs, params: Params) -> Information
         separated = separating_rows(fixed, fixed_theta, 0 * fixed_theta, TRUE).any()
         separated |= fixed.has_empty_class()
     limit = find_limit(fixed, fixed_theta, fixed.logits_at(fixed_theta), aliased, separated)
-    return _information(objective, theta, limit, aliased)
+    info = _information(objective, theta, limit, aliased)
+    factor = jax.vmap(lambda column: information.unflatten(column, theta.shape).ravel(), 1, 1)
+    return info, is_optimum(limit.objective(minimized), params, factor(info.factor))
 
 
 def _extended(objective: Objective, aliased: Array) -> Array:

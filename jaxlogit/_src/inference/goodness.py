@@ -4,13 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.basics.arrays import divide, float_dtype
 from jaxlogit._src.execution.primitive import Lanes, call
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.inference.information import Information
+from jaxlogit._src.inference.sandwich import Errors, count_parameters
+from jaxlogit._src.inference.tables import Parts
 from jaxlogit._src.optimum.null_model import null_theta
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective, widened
-from jaxlogit._src.problem.rows import row_logits
 
 
 def row_deviances(model: Any, y: Array, logits: Array) -> Array:
@@ -19,45 +24,68 @@ def row_deviances(model: Any, y: Array, logits: Array) -> Array:
     return jnp.maximum(deviances, 0) if model.convex else deviances
 
 
-def _means(model: Any, weights: Array, y: Array, logits: Array) -> list[Array]:
-    rows = row_deviances(model, y, logits), model.loss(logits, model.targets(y))
-    return [jnp.sum(weights * values) for values in rows]
+def measures(
+    settings: Settings, inputs: Inputs, errors: Errors, info: Information
+) -> dict[str, Parts]:
+    """Of the quality of a fit, with float64's digits: those of many rows differ only there."""
+    settings = replace(settings, firth=False)
+    null = lax.stop_gradient(null_theta(settings, inputs, inputs.objective(settings)))
+    offset, n_params = info.objective.rows.offset, count_parameters(info)
+    arguments = inputs, settings, errors, info.theta, offset, null, n_params
+    narrow = _measures(*arguments)
+    like = {name: (value, value) for name, value in narrow.items()}
+    wide = call(_in_parts, arguments, Static(float_dtype()), like=like, x64=settings.wide)
+    # The primitive has no derivative, so that comes from the caller's dtype.
+    return {
+        name: (value + (narrow[name] - lax.stop_gradient(narrow[name])), remainder)
+        for name, (value, remainder) in wide.items()
+    }
 
 
-def mean_deviance_and_loss(
-    objective: Objective, theta: Array, logits: Array
-) -> tuple[Array, Array]:
-    deviance, loss = _means(objective.model, objective.rows.weights, objective.rows.y, logits)
+def _in_parts(_: Lanes, arguments: tuple[Any, ...], dtype: Static) -> dict[str, Parts]:
+    limits = jnp.finfo(dtype.value)
+
+    def split(value: Array) -> Parts:
+        rounded = lax.reduce_precision(value, limits.nexp, limits.nmant)
+        return rounded, value - rounded
+
+    return {name: split(value) for name, value in _measures(*widened(arguments)).items()}
+
+
+def _measures(
+    inputs: Inputs, settings: Settings, errors: Errors, theta: Array, offset: Array | None,
+    null: Array, n_params: Array,
+) -> dict[str, Array]:  # fmt: skip
+    """`offset` is that of the limit, if the data is separated."""
+    # Built anew, since the rounding of the rows' shares would be multiplied by their count.
+    objective, count = inputs.objective(settings), errors.copies(inputs).sum()
+    limit = replace(objective, rows=objective.rows._replace(offset=offset))
+    deviance, loss = _mean_deviance_and_loss(limit, theta)
+    null_deviance, null_loss = _mean_deviance_and_loss(objective, null)
+    has_groups = inputs.weights is not None and settings.model.has_classes
+    orderings = _log_orderings(settings.model, inputs) if has_groups else 0
+    # Sampling weights make the objective no likelihood.
+    log_likelihood = jnp.full_like(loss, np.nan) if errors.sampling else orderings - count * loss
+    return {
+        "deviance": count * deviance,
+        "null_deviance": count * null_deviance,
+        "log_likelihood": log_likelihood,
+        "aic": 2 * n_params - 2 * log_likelihood,
+        "bic": jnp.log(count) * n_params - 2 * log_likelihood,
+        "mcfadden_r2": divide(null_loss - loss, null_loss),
+    }
+
+
+def _mean_deviance_and_loss(objective: Objective, theta: Array) -> tuple[Array, Array]:
+    model, (weights, y, _), logits = objective.model, objective.rows, objective.logits_at(theta)
+    deviance = jnp.sum(weights * row_deviances(model, y, logits))
+    loss = jnp.sum(weights * model.loss(logits, model.targets(y)))
     # With no penalty, any further term is a part of the likelihood.
     rest = sum(term.value_and_gradient(theta)[0] for term in objective.terms)
     return deviance + 2 * rest, loss + rest
 
 
-def at_optimum(objective: Objective, theta: Array, logits: Array) -> tuple[Array, ...]:
-    """The mean deviance and loss in float64. Logits that cancel lose what a test needs."""
-    narrow = mean_deviance_and_loss(objective, theta, logits)
-    wide = call(_in_float64, objective, theta, like=narrow, x64=objective.wide)
-    return tuple(a + (b - lax.stop_gradient(b)) for a, b in zip(wide, narrow, strict=True))
-
-
-def _in_float64(_: Lanes, objective: Objective, theta: Array) -> tuple[Array, Array]:
-    objective, theta = widened((objective, theta))
-    return mean_deviance_and_loss(objective, theta, objective.logits_at(theta))
-
-
-def of_null_model(settings: Settings, inputs: Inputs) -> tuple[Array, Array]:
-    """The mean deviance and loss with only the intercept and the offset."""
-    objective = inputs.objective(replace(settings, firth=False))
-    theta = lax.stop_gradient(null_theta(settings, inputs, objective))
-    if objective.restated is not None:
-        return mean_deviance_and_loss(objective, theta, objective.logits_at(theta))
-    level = theta[0] * settings.intercept
-    product = jnp.full((len(inputs.y), *level.shape), level, inputs.y.dtype)
-    logits = row_logits(objective.model, product, objective.rows)
-    return mean_deviance_and_loss(objective, theta, logits)
-
-
-def log_orderings(model: Any, inputs: Inputs) -> Array:
+def _log_orderings(model: Any, inputs: Inputs) -> Array:
     """The binomial or multinomial coefficients of the rows that are groups of whole counts."""
     y, weights = inputs.y, inputs.weights
     counts = weights[:, None] * model.class_targets(y)

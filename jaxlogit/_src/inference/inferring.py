@@ -13,7 +13,7 @@ from jax import Array
 from jaxlogit._src.api import fitting, padding
 from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, Transformation, WeightKind
 from jaxlogit._src.basics.arguments import Labels as RowLabels
-from jaxlogit._src.basics.arrays import as_float, by_row, divide, lengthened
+from jaxlogit._src.basics.arrays import as_float, by_row, lengthened
 from jaxlogit._src.basics.model import Model, n_cuts
 from jaxlogit._src.basics.types import Params, Status
 from jaxlogit._src.execution.programs import Static
@@ -42,7 +42,7 @@ def infer(
     clusters: RowLabels | tuple[RowLabels, RowLabels] | None = None,
     intervals: Literal["wald", "profile"] = "wald",
     weights: Numbers | None = None,
-    weight_kind: WeightKind = "frequency",
+    weight_kind: WeightKind | None = None,
     offset: Numbers | None = None,
     strata: RowLabels | None = None,
     fit_intercept: bool = True,
@@ -69,8 +69,10 @@ def infer(
             them, or two columns, gives two-way errors.
         intervals: `"profile"` gives profile-likelihood intervals and likelihood-ratio p-values,
             penalized under `firth`. Then `z` is the signed root of that statistic.
-        weight_kind: `"frequency"` if a weight counts repeats of its row, or its trials.
-            `"sampling"`, for survey and propensity weights, gives sandwich errors.
+        weight_kind: `"frequency"` if a weight counts repeats of its row. `"sampling"` makes each
+            row one observation, with sandwich errors: for survey and propensity weights, and for
+            groups of trials. None is `"frequency"`, but robust errors of a fractional `y` with
+            weights other than 0 and 1 need the one or the other.
         names: One for each column of `X`. The default is a data frame's own.
         level: Of the confidence intervals.
 
@@ -150,21 +152,10 @@ def _infer(
         info.aliased[: inputs.X.width],
     )
     found = coefficients(info, errors, copies)
-    mean_deviance, mean_loss = goodness.at_optimum(info.objective, info.theta, info.logits)
-    count = copies.sum()
-    null_deviance, null_loss = goodness.of_null_model(settings, inputs)
-    has_groups = given.weights is not None and settings.model.has_classes
-    orderings = goodness.log_orderings(settings.model, inputs) if has_groups else 0
-    # Sampling weights make the objective no likelihood.
-    log_likelihood = np.nan if errors.sampling else orderings - count * mean_loss
+    count, kept = copies.sum(), estimation.without_columns(inputs, dropped)
     figures = {
         "covariance": found.masked_covariance(),
-        "deviance": count * mean_deviance,
-        "null_deviance": count * null_deviance,
-        "log_likelihood": log_likelihood,
-        "aic": 2 * n_params - 2 * log_likelihood,
-        "bic": jnp.log(count) * n_params - 2 * log_likelihood,
-        "mcfadden_r2": divide(null_loss - mean_loss, null_loss),
+        "_measures": goodness.measures(settings, kept, errors, info),
     }
     valid = result.status != Status.INVALID_INPUT.value
     values, covariance, aliased, separated = found
@@ -173,15 +164,14 @@ def _infer(
     )
     table = wald(values, covariance, as_float(level), aliased & valid, separated & valid)
     if profiles.value:
-        minimized = estimation.without_columns(inputs, dropped).objective(settings)
-        unusable = aliased | ~valid
+        minimized, unusable = kept.objective(settings), aliased | ~valid
         table |= profile(
             minimized, info.theta, table["se"], unusable, count, quantile(as_float(level))
         )
     counts = {"n_obs": count, "n_params": n_params, "result": result}
     counts |= {
         "n_clusters": errors.count_clusters(copies),
-        "_sketch": sketch.sketch_of(settings.model, inputs, inputs.X.masked(~dropped)),
+        "_sketch": sketch.sketch_of(settings.model, inputs, kept.X),
     }
     causes = causes._replace(separating=by_row(separated)[len(separated) - inputs.X.shape[1] :])
     return table | figures | counts, causes

@@ -11,7 +11,7 @@ from jaxlogit._src.basics.types import Status
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_concrete, run
 from jaxlogit._src.inference import sketch
-from jaxlogit._src.inference.tables import Inference
+from jaxlogit._src.inference.tables import Inference, Parts
 
 _FLAWS = (
     "A fit has not reached its optimum. Check each table's `result.status`.",
@@ -78,14 +78,14 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
 class _Figures(NamedTuple):
     """What the test needs of a table. Their shapes are the same for any number of columns."""
 
-    deviance: Array
+    deviance: Parts
     n_obs: Array
     n_params: Array
     status: Array
 
     @classmethod
     def of(cls, table: Inference) -> "_Figures":
-        return cls(table.deviance, table.n_obs, table.n_params, table.result.status)
+        return cls(table._measures["deviance"], table.n_obs, table.n_params, table.result.status)
 
 
 def _test(
@@ -94,7 +94,8 @@ def _test(
     def unsolved(table: _Figures) -> Array:
         return (table.status != Status.CONVERGED.value) & (table.status != Status.SEPARATED.value)
 
-    fall, df = reduced.deviance - full.deviance, full.n_params - reduced.n_params
+    (larger, larger_rest), (smaller, smaller_rest) = reduced.deviance, full.deviance
+    fall, df = (larger - smaller) + (larger_rest - smaller_rest), full.n_params - reduced.n_params
     rounding = 100 * epsilon()  # of two long sums, each at a rounded optimum
     flaws = jnp.stack(
         [
@@ -103,7 +104,7 @@ def _test(
             df <= 0,
             ~same_outcomes,
             ~nested,
-            fall < -rounding * (1 + reduced.deviance),
+            fall < -rounding * (1 + larger),
         ]
     )
     statistic = jnp.where(flaws.any(axis=0), jnp.nan, jnp.maximum(fall, 0))

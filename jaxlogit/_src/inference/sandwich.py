@@ -22,6 +22,8 @@ class Errors:
     """A row of numbers from 0 for each way of clustering; after two, a third for their pairs."""
     kind: str = field(metadata={"static": True})
     sampling: bool = field(metadata={"static": True})
+    ambiguous: Array | None = None
+    """If traced, whether they depend on a `weight_kind` that was not given."""
 
     def copies(self, inputs: Inputs) -> Array:
         """How many observations each row stands for."""
@@ -73,7 +75,8 @@ def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Ar
     # Pairs of rows that share both clusters have been counted twice (Cameron, Gelbach and Miller).
     total = parts[0] if len(parts) == 1 else parts[0] + parts[1] - parts[2]
     matrix = matmul(matmul(root, total), root.T)
-    return (matrix + matrix.T) / 2
+    matrix = (matrix + matrix.T) / 2
+    return matrix if errors.ambiguous is None else jnp.where(errors.ambiguous, jnp.nan, matrix)
 
 
 def _meat(fitted: Fitted, source: Model, kind: str, clusters: Array | None, copies: Array) -> Array:

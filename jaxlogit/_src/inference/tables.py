@@ -1,7 +1,7 @@
 """What inference returns: pytrees of estimates with their Wald tests."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,13 @@ from jax import Array, lax
 from jaxlogit._src.basics.types import Result, is_printable
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
+from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sketch import Sketch
+
+Parts: TypeAlias = tuple[Array, Array]
+"""A float64 number as JAX's float32 can carry it: rounded, and the remainder."""
 
 
 @jax.tree_util.register_dataclass
@@ -89,14 +93,6 @@ class Inference(Estimates):
 
     covariance: Array
     """Of `coef.ravel()`."""
-    deviance: Array
-    """Against the saturated model, which for grouped data has a parameter for each row."""
-    null_deviance: Array
-    """Of the model with only the intercept and the offset."""
-    log_likelihood: Array
-    aic: Array
-    bic: Array
-    mcfadden_r2: Array
     n_obs: Array
     """The sum of frequency weights; otherwise the number of rows that count."""
     n_params: Array
@@ -105,6 +101,51 @@ class Inference(Estimates):
     n_clusters: Array | None
     """Those of positive weight. With no more than `n_params`, `covariance` is singular."""
     _sketch: Sketch
+    _measures: dict[str, Parts]
+
+    @property
+    def deviance(self) -> Array | np.ndarray:
+        """Against the saturated model, which for grouped data has a parameter for each row.
+
+        Unless it is traced, it is NumPy's float64, so that differences keep their digits. So are
+        the other measures of fit.
+        """
+        return self._measure("deviance")
+
+    @property
+    def null_deviance(self) -> Array | np.ndarray:
+        """Of the model with only the intercept and the offset."""
+        return self._measure("null_deviance")
+
+    @property
+    def log_likelihood(self) -> Array | np.ndarray:
+        return self._measure("log_likelihood")
+
+    @property
+    def aic(self) -> Array | np.ndarray:
+        return self._measure("aic")
+
+    @property
+    def bic(self) -> Array | np.ndarray:
+        return self._measure("bic")
+
+    @property
+    def mcfadden_r2(self) -> Array | np.ndarray:
+        return self._measure("mcfadden_r2")
+
+    @in_standard_modes
+    def _measure(self, name: str) -> Array | np.ndarray:
+        rounded, remainder = self._measures[name]
+        if not is_readable(rounded, remainder):
+            return rounded
+        return np.asarray(rounded, np.float64) + np.asarray(remainder, np.float64)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_measures" not in state:  # version 0.2 pickled each as a field, with no remainder
+            names = "deviance", "null_deviance", "log_likelihood", "aic", "bic", "mcfadden_r2"
+            values = {name: state.pop(name) for name in names}
+            state["_measures"] = {name: (a, np.zeros_like(a)) for name, a in values.items()}
+        vars(self).update(state)
 
     @property
     def odds_ratio(self) -> Array:

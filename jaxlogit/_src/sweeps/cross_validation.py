@@ -52,23 +52,19 @@ class CrossValidation:
     """At `best`, the fit to all rows."""
     folds: Array
     """The fold that held out each row."""
-    fold_weights: Any = None
+    fold_weights: Array
     """What each fold counts for in the choice: its held-out weight, or 0 if it was left out."""
-    result_1se: Any = None
+    result_1se: Result
     """At `best_1se`, the fit to all rows."""
-    grid: Any = None
+    grid: Array | None
     """The strength of each penalty, unless those were given feature by feature."""
-    l2: Any = None
-    l1: Any = None
+    l2: Array | None
+    l1: Array | None
     """With a first axis over the grid: `l1[best]` is as `fit` takes it."""
 
     @in_standard_modes
     def __repr__(self) -> str:
-        if (
-            not is_printable((self.scores, self))
-            or self.scores.ndim != 2
-            or self.result_1se is None
-        ):
+        if not is_printable((self.scores, self)) or self.scores.ndim != 2:
             return f"CrossValidation(scores of shape {np.shape(self.scores)}, ...)"
         cv, status = jax.tree.map(np.asarray, self), np.asarray(self.fits.status)
         mean, error = over_folds(cv.scores, cv.fold_weights)
@@ -247,7 +243,9 @@ def _cross_validate(
     result, result_1se = (jax.tree.map(itemgetter(index), refits) for index in (0, -1))
     chosen = jax.tree.map(lambda leaf: leaf[best], fits.params)
     logits = _out_of_fold(chosen, inputs, folds)
-    return CrossValidation(scores, fits, best, best_1se, logits, result, folds, weights, result_1se)
+    found = scores, fits, best, best_1se, logits, result, folds, weights, result_1se
+    # The grid is added on the host, which has it without padding.
+    return CrossValidation(*found, grid=None, l2=None, l1=None)
 
 
 def _choose(

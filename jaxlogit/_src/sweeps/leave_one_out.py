@@ -7,19 +7,24 @@ from jax import Array, lax
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import Bounds, Features, Numbers
-from jaxlogit._src.basics.arrays import diagonal_matrix, matmul
+from jaxlogit._src.basics.arrays import cross, diagonal_matrix, matmul
 from jaxlogit._src.basics.factorizations import solve_small
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Params
+from jaxlogit._src.curvature.exact import data_gram, pinned, pins_for, ridge_of
 from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.whitening import inverse_factor, least_damped
-from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.design.whitening import Gram, inverse_factor, whiten
+from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
+from jaxlogit._src.optimum.optimality import is_optimum
 from jaxlogit._src.optimum.solving import Controls, each_class
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
+
+_ROWS_AT_ONCE = 256
+"""Each row takes a matrix of classes by parameters, which a whole block could not hold."""
 
 
 def loo_logits(
@@ -42,7 +47,7 @@ def loo_logits(
     it is limited to 8,192 parameters.
 
     Args:
-        params: The optimum for all the rows.
+        params: The optimum for all the rows. Any others raise, or if traced give NaN.
         X, y, l2, l1, weights, offset, fit_intercept, standardize, bounds: As they were in that fit.
 
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
@@ -68,52 +73,75 @@ def loo_logits(
         matrix, y, model=params.model, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds,
         fit_intercept=fit_intercept, standardize=standardize, at=params,
     )  # fmt: skip
-    logits = fitting.run_unpadded(_loo_logits, settings, inputs, controls._replace(init=params))
-    if is_concrete(logits, inputs) and not np.isfinite(logits).all():
-        diagnosis.check_values(params.model, inputs, conversion.column_names(X))
+    controls = controls._replace(init=params)
+    logits, valid = fitting.run_unpadded(_loo_logits, settings, inputs, controls)
+    if is_concrete(valid) and not valid:
+        diagnosis.check_values(params.model, primals(inputs), conversion.column_names(X))
+        raise ValueError(
+            "`params` is not the optimum for this data and these arguments. The likely cause is a "
+            "penalty, weights or an offset that differ from the fit's. Pass the `l2`, `l1`, "
+            "`weights` (times any class weights), `offset`, `fit_intercept`, `standardize` and "
+            "`bounds` of a fit that converged on these rows. For any other, use `cross_validate`."
+        )
     return logits
 
 
-def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> Array:
+def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Array, Array]:
     objective, params = inputs.staged(settings).objective(settings), floats(controls.init)
     if settings.model.per_class:
-        logits = each_class(_one_step, objective, params)
+        logits, optimal = each_class(_one_step, objective, params)
     else:
-        logits = _one_step(objective, params)
-    return jnp.where(objective.tally.valid, logits, np.nan)
+        logits, optimal = _one_step(objective, params)
+    valid = objective.tally.valid & optimal.all()
+    return jnp.where(valid, logits, np.nan), valid
 
 
-def _one_step(objective: Objective, params: Params) -> Array:
+def _one_step(objective: Objective, params: Params) -> tuple[Array, Array]:
+    """The logits, and whether `params` is the optimum."""
     design, penalty, theta = objective.design, objective.penalty, objective.from_tree(params)
-    width, size, logits = design.width, objective.size, objective.logits_at(theta)
-    k, free = size // width, penalty.interior(theta).ravel()
-
-    hessian = objective.data_hessian(objective.curvature_of(logits))
-    hessian = (free[:, None] & free) * (hessian + diagonal_matrix(jnp.repeat(penalty.l2, k)))
-    factor = inverse_factor(hessian, least_damped(lax.stop_gradient(hessian))[1])[0]
+    size, logits, free = objective.size, objective.logits_at(theta), penalty.interior(theta)
+    # One Cholesky factor in float32 would lose a direction among correlated columns.
+    rough = whiten(_hessian(*lax.stop_gradient((objective, logits)), free), jnp.zeros(size))
+    nearly_identity = _hessian(objective, logits, free)(rough) + diagonal_matrix(~rough.any(axis=0))
+    factor = matmul(rough, inverse_factor(nearly_identity, 0)[0])
     factor = objective.centre(factor.T.reshape(size, *theta.shape)).reshape(size, size).T
-    inverse = matmul(factor, factor.T)
     # J is a mean, so a row that leaves takes its share of the penalty with it.
     slope = penalty.hessian_times(theta)
     if penalty.l1 is not None:
         slope = slope + (penalty.l1 * jnp.sign(theta).T).T
-    relaxation = matmul(inverse, slope.ravel()).reshape(width, k)
-    inverse = inverse.reshape(width, k, width, k)
-    return _left_out(objective.model, design.matrix, objective.rows, logits, inverse, relaxation)
+    relaxation = cross(factor, slope.ravel())
+    found = _left_out(objective.model, design.matrix, objective.rows, logits, factor, relaxation)
+    return found, is_optimum(objective, params, factor)
+
+
+def _hessian(objective: Objective, logits: Array, free: Array) -> Gram:
+    """Of J, over the parameters that are `free` to move."""
+    data = data_gram(objective, objective.curvature_of(logits), False)
+    ridge, kept = ridge_of(objective), free.ravel()
+    first = data(None) + diagonal_matrix(ridge)
+    pins = pins_for(objective.model, lax.stop_gradient(first), free)
+
+    def in_basis(basis: Array | None) -> Array:
+        if basis is None:
+            return pinned((kept[:, None] & kept) * first, pins)
+        basis = kept[:, None] * basis
+        return pinned(data(basis) + cross(basis, ridge[:, None] * basis), pins, basis)
+
+    return in_basis
 
 
 def _left_out(
-    model: Model, matrix: Dense, rows: Rows, logits: Array, inverse: Array, relaxation: Array
+    model: Model, matrix: Dense, rows: Rows, logits: Array, factor: Array, relaxation: Array
 ) -> Array:
-    width, k = relaxation.shape
+    """`factor @ factor.T` is the inverse Hessian, and `relaxation` is a move along its columns."""
+    k = len(factor) // matrix.shape[1]
+
+    def of_row(row: Array) -> tuple[Array, Array]:
+        root = matmul(row, factor.reshape(len(row), -1)).reshape(k, -1)
+        return matmul(root, root.T), matmul(root, relaxation)
 
     def of_block(block: Array, _: None) -> tuple[tuple[Array, Array], None]:
-        def with_class(part: Array) -> Array:
-            spread = matmul(block, part.reshape(width, -1)).reshape(len(block), -1, k)
-            return jnp.sum(block[:, :, None] * spread, axis=1)
-
-        influence = lax.map(with_class, inverse.swapaxes(0, 1)).swapaxes(0, 1)
-        return (influence, matmul(block, relaxation)), None
+        return lax.map(of_row, block, batch_size=_ROWS_AT_ONCE), None
 
     def one_row(z: Array, y: Array, share: Array, influence: Array, relaxed: Array) -> Array:
         def loss(z: Array) -> Array:

@@ -1,19 +1,24 @@
 """The bootstrap. A resample is a set of weights on the one shared X."""
 
-from typing import Any
+import math
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.api.labels import group_numbers
-from jaxlogit._src.basics.arguments import Features, Labels, Numbers
-from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.arguments import Features, Labels, Numbers, WeightKind
+from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, divide, library_of
 from jaxlogit._src.basics.types import Result
+from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import select
+from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import SMALL, Static
+from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host import naming
 from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.host.options import count, random_key
@@ -21,6 +26,54 @@ from jaxlogit._src.optimum.solving import Controls
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
+
+_MAX_RESAMPLES = 1_000_000
+"""A hundred times what the ends of an interval need."""
+_MAX_NUMBERS = 2**31
+"""Of a result: 8 GiB in float32."""
+
+
+def checked_weight_kind(value: object) -> object:
+    if not (value is None or (isinstance(value, str) and value in get_args(WeightKind))):
+        raise ValueError(
+            "`weight_kind` must be 'frequency' (counts of rows) or 'sampling' (survey or "
+            f"propensity weights, or trials), not {value!r}."
+        )
+    return value
+
+
+def _resamples(n_resamples: int, numbers_each: int) -> int:
+    most = min(_MAX_RESAMPLES, _MAX_NUMBERS // numbers_each)
+    if (found := count(n_resamples, "n_resamples", 1)) > most:
+        raise ValueError(
+            f"`n_resamples` is {found:,}, but is limited to {_MAX_RESAMPLES:,}, and to a result of "
+            f"{_MAX_NUMBERS:,} numbers. Ask for at most {most:,}, or call again with another key."
+        )
+    return found
+
+
+def _check_weights(weights: Array, weight_kind: WeightKind | None, repeats: bool) -> None:
+    values = np.asarray(weights) if is_readable(weights) else None
+    if weight_kind is None and (values is None or ((values > 0) & (values != 1)).any()):
+        raise ValueError(
+            "`weights` that are traced, or other than 0 and 1, need `weight_kind`. Pass "
+            "'frequency' if a weight of 2 is two rows, each drawn on its own; or 'sampling' if a "
+            "row is drawn whole and keeps its weight, as a surveyed person or a group of trials is."
+        )
+    if repeats and values is not None and (bad := _is_no_count(values)).any():
+        row = by_row(bad).argmax()
+        raise ValueError(
+            f"`weights` is {values[row]} at row {row}, which is not one whole number of rows to "
+            "draw. Pass counts, or `weight_kind='sampling'`."
+        )
+
+
+def _is_no_count(weights: Array | np.ndarray) -> Array:
+    """Of the positive weights. A row with one for each class must have the same for all."""
+    xp = library_of(weights)
+    whole = along_rows(xp.maximum(xp.round(by_row(weights)), 1), weights)
+    # Room for a count that was computed as a share times a total.
+    return (abs(whole - weights) > 1e-3 + 1e-6 * whole) & (weights > 0)
 
 
 def _units(clusters: Any, n: int) -> tuple[Any, int]:
@@ -42,12 +95,37 @@ def _draw(key: Array, resample: Array, units: Array | None, n_units: int) -> Arr
     return counts if units is None else counts[units]
 
 
+def _draw_repeats(_: Lanes, key: Array, counts: Array) -> Array:
+    """How often each is drawn from among all its repeats, at a cost that ignores their number."""
+    # JAX draws one category at a time, so first come blocks, and then all of those side by side.
+    side, (first, second) = math.isqrt(len(counts) - 1) + 1, jax.random.split(key)
+    blocks = jnp.pad(as_float(counts), (0, side**2 - len(counts))).reshape(side, side)
+    totals = blocks.sum(axis=1)
+    by_block = jax.random.multinomial(first, totals.sum(), divide(totals, totals.sum()))
+    drawn = jax.random.multinomial(second, by_block, divide(blocks, totals[:, None]))
+    return drawn.ravel()[: len(counts)]
+
+
+def _repeats_drawn(
+    key: Array, weights: Array, strata: Array | None, n_units: int, x64: bool
+) -> Array:
+    """The weights of a resample of the rows, or of the `strata`, that `weights` count."""
+    valid = (jnp.isfinite(weights) & (weights >= 0) & ~_is_no_count(weights)).all()
+    counts = jnp.where(valid, jnp.round(by_row(weights)), 0)
+    if strata is not None:
+        counts = jax.ops.segment_max(counts, strata, n_units)
+    drawn = call(_draw_repeats, key, counts, like=counts, x64=x64)
+    drawn = along_rows(drawn if strata is None else drawn[strata], weights)
+    return jnp.where(valid, drawn * (weights > 0), np.nan)
+
+
 def bootstrap_weights(
     key: Array, n: int, *, n_resamples: int = 1000, clusters: Labels | None = None
 ) -> Array:
     """`(n_resamples, n)`: how often `bootstrap` with the same arguments draws each of `n` rows.
 
-    The rows at zero are a resample's out-of-bag rows.
+    The rows at zero are a resample's out-of-bag rows. Under `weight_kind="frequency"`, `bootstrap`
+    draws repeats instead, which these do not describe.
 
     Args:
         key, n_resamples, clusters: As in `bootstrap`.
@@ -57,9 +135,7 @@ def bootstrap_weights(
     [5.0, 5.0]
     """
     key, (units, n_units) = random_key(key), _units(clusters, count(n, "n", 1))
-    return SMALL.call(
-        _draw_all, key, units, Static((count(n_resamples, "n_resamples", 1), n_units))
-    )
+    return SMALL.call(_draw_all, key, units, Static((_resamples(n_resamples, n), n_units)))
 
 
 def _draw_all(key: Array, units: Array | None, sizes: Static) -> Array:
@@ -74,19 +150,21 @@ def bootstrap(
     *,
     n_resamples: int = 1000,
     clusters: Labels | None = None,
+    weight_kind: WeightKind | None = None,
     mesh: Mesh | None = None,
     **options: Any,
 ) -> Result:
     """Fits to resamples of the rows, drawn with replacement: a `Result` with a leading axis.
 
-    A row is drawn whole and keeps its weight, as suits sampling weights. If the weights are counts
-    of independent observations, repeat the rows first.
-
     Args:
         key: Decides the draws.
         X, y: As in `fit`.
-        n_resamples: The length of the leading axis. Use only the lanes that have `converged`.
+        n_resamples: The length of the leading axis, at most a million. Use only the lanes that
+            have `converged`.
         clusters: A label for each row. Whole clusters are then drawn, as `strata` are.
+        weight_kind: Under `"frequency"` a weight of 2 is two rows, each drawn on its own or with
+            its cluster. Under `"sampling"` a row is drawn whole and keeps its weight. Weights that
+            are traced, or other than 0 and 1, need the one or the other.
         mesh: Spreads the fits over its devices.
         options: `fit`'s other keywords.
 
@@ -99,9 +177,14 @@ def bootstrap(
     settings, inputs, controls = fitting.prepare(X, y, **options)
     settings = batches.over_mesh(settings, mesh)
     check_rows_aligned(X=X, y=y, clusters=clusters)
+    repeats = checked_weight_kind(weight_kind) == "frequency"
+    repeats &= clusters is None and inputs.weights is not None
+    if inputs.weights is not None:
+        _check_weights(inputs.weights, weight_kind, repeats)
     clusters = options.get("strata") if clusters is None else clusters
     units, n_units = _units(clusters, len(inputs.y))
-    sizes = Static((count(n_resamples, "n_resamples", 1), n_units))
+    n_params = (inputs.X.shape[1] + 1) * math.prod(settings.model.logit_shape)
+    sizes = Static((_resamples(n_resamples, n_params), n_units, repeats))
     results = fitting.run_unpadded(_bootstrap, settings, inputs, controls, key, units, sizes)
     report_lanes(settings, inputs, controls, results, X)
     return naming.attach(results, naming.of_data(X, y))
@@ -110,7 +193,8 @@ def bootstrap(
 def _bootstrap(
     settings: Settings, inputs: Inputs, controls: Controls, key: Array, units: Any, sizes: Static
 ) -> Result:
-    (n_resamples, n_units), most = sizes.value, batches.lanes_per_chunk(settings, inputs, controls)
+    n_resamples, n_units, repeats = sizes.value
+    most = batches.lanes_per_chunk(settings, inputs, controls)
     inputs = inputs.staged(settings, "whole")
     if controls.init is None and controls.solver is None and not settings.history:
         # Every resample's optimum is near that of the data itself.
@@ -119,7 +203,14 @@ def _bootstrap(
         controls = controls._replace(init=jax.tree.map(jnp.nan_to_num, start))
 
     def lane(resample: Array) -> Result:
-        weights = inputs.weights * along_rows(_draw(key, resample, units, n_units), inputs.weights)
+        weights = inputs.weights
+        if repeats:
+            # Float32 would lose single draws from among millions.
+            x64 = settings.wide or plan.has_float64(settings.platform)
+            own = jax.random.fold_in(key, resample)
+            weights = _repeats_drawn(own, weights, units, n_units, x64)
+        else:
+            weights = weights * along_rows(_draw(key, resample, units, n_units), weights)
         return batches.one_fit(settings, inputs._replace(weights=weights), controls)
 
     return batches.side_by_side(settings, lane, n_resamples, most)
