@@ -149,4 +149,4 @@ def test_the_size_of_the_program(rows, lanes, most):
 
 def test_no_private_module_of_jax_is_imported():
     for file in Path(jl.__file__).parent.rglob("*.py"):
-        assert not re.search(r"\bjax(lib)?\._", file.read_text()), file
+        assert not re.search(r"\bjax(lib)?\._(?!_)", file.read_text()), file

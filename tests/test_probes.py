@@ -86,7 +86,7 @@ def test_every_entry_point_reads_bfloat16_as_its_float32(as_if_large, hold):
         lambda X: jl.infer(X, y).se,
         lambda X: jl.normal_equation(X, y).coef,
         lambda X: jl.polynomial_features(X[:3], 2),
-        lambda X: jl.loo_logits(params, X, y),
+        lambda X: jl.loo_logits(jl.fit(X, y).params, X, y),
         lambda X: jl.fit_stream(lambda: [(X, y)]).loss,
     ]
     for call in calls:

@@ -54,6 +54,13 @@ def private_paths(item):
 
 def test_new_pickles_name_only_public_paths(stored):
     assert not private_paths(stored)
+    assert not private_paths(jl.CategoricalMatrix.from_frame(X.astype({"dose": "category"})))
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("*.p*kl*")), ids=lambda file: file.stem)
+def test_whatever_is_pickled_again_names_only_public_paths(file):
+    assert not private_paths(pickle.loads(file.read_bytes()))
 
 
 def test_the_version_is_the_packages_and_heads_the_changelog():

@@ -121,13 +121,13 @@ def test_the_bootstrap_refuses_before_it_compiles():
         ({"weights": TRIALS, "weight_kind": "survey"}, "'frequency'.*'sampling'"),
         ({"weights": TRIALS / 2, "weight_kind": "frequency"}, "10.5 at row 1.*whole number"),
         (by_label | {"weight_kind": "frequency"}, "not one whole number"),
-        ({"n_resamples": 10**9}, "limited to 1,000,000"),
+        ({"n_resamples": 10**9}, "limit is 10,000,000. Lower `n_resamples`"),
     ]:
         with pytest.raises(ValueError, match=message):
             bootstrap(y, **options)
     with pytest.raises(ValueError, match="need `weight_kind`"):
         jax.eval_shape(lambda w: bootstrap(y, weights=w), np.ones(60))
-    with pytest.raises(ValueError, match="at most 21,474,"):
+    with pytest.raises(ValueError, match="limit is 2,147,483,648"):
         jl.bootstrap_weights(KEY, 10**5, n_resamples=10**6)
     masked = jax.eval_shape(lambda: bootstrap(y, weights=np.arange(60) > 5, n_resamples=2))
     assert masked.status.shape == (2,)

@@ -25,5 +25,3 @@ __all__ = [
 ]
 
 _boundary.guard_exports(globals(), work_in_a_fork=[])
-for _class in (FormulaCrossValidation, FormulaFit, FormulaInference, WaldTest):
-    _class.__module__ = __name__  # where pickle will look for it

@@ -62,7 +62,8 @@ def _folds(case):
 def _bootstrap(case):
     key, strength = jax.random.key(case.seed), case.strengths[0]
     options = {"model": case.model, "weights": case.weights, **case.options(strength)}
-    fits = _in_numpy(jl.bootstrap(key, case.X, case.y, n_resamples=_RESAMPLES, **options))
+    options |= {"n_resamples": _RESAMPLES, "weight_kind": "sampling"}
+    fits = _in_numpy(jl.bootstrap(key, case.X, case.y, **options))
     counts = np.asarray(
         jl.bootstrap_weights(key, len(case.y), n_resamples=_RESAMPLES, clusters=case.strata)
     )

@@ -12,7 +12,7 @@ from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, WeightKind
 from jaxlogit._src.basics.arguments import Labels as RowLabels
 from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, matmul
-from jaxlogit._src.basics.types import Params
+from jaxlogit._src.basics.types import Params, bare
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.host import conversion, diagnosis, reporting
@@ -180,7 +180,7 @@ class _Fit(NamedTuple):
 
     def run(self, finish: Callable[..., Any], *more: Any) -> Any:
         settings, inputs = self.settings, self.inputs
-        controls = Controls(init=self.params)
+        controls = Controls(init=bare(self.params))
         answer, valid, separated, counts = fitting.run_unpadded(
             _answer, settings, inputs, controls, Static(finish), *more
         )

@@ -147,7 +147,7 @@ def _cluster_codes(clusters: Any, inputs: Inputs) -> Any:
             )
         return jnp.unique(clusters.ravel(), return_inverse=True, size=n)[1]
     try:
-        codes = encode_labels(clusters)[0]
+        codes = encode_labels(clusters, sort=True)[0]
     except (TypeError, ValueError) as error:
         raise type(error)(str(error).replace("`y`", "`clusters`")) from None
     weighted = inputs.weights is not None and is_concrete(inputs.weights)

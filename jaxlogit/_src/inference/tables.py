@@ -18,6 +18,7 @@ from jaxlogit._src.inference.sketch import Sketch
 
 Parts: TypeAlias = tuple[Array, Array]
 """A float64 number as JAX's float32 can carry it: rounded, and the remainder."""
+_TUPLES: dict[str, type] = {"_labels": Labels, "_sketch": Sketch}
 
 
 @jax.tree_util.register_dataclass
@@ -42,6 +43,13 @@ class Estimates:
     separated: Array
     """True where the data is separated and has no finite estimate, which is then NaN."""
     _labels: Labels = field(metadata={"static": True})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """With plain tuples, so that a pickle names no private class."""
+        return {name: tuple(a) if name in _TUPLES else a for name, a in vars(self).items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({n: _TUPLES[n](*a) if n in _TUPLES else a for n, a in state.items()})
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -145,7 +153,7 @@ class Inference(Estimates):
             names = "deviance", "null_deviance", "log_likelihood", "aic", "bic", "mcfadden_r2"
             values = {name: state.pop(name) for name in names}
             state["_measures"] = {name: (a, np.zeros_like(a)) for name, a in values.items()}
-        vars(self).update(state)
+        super().__setstate__(state)
 
     @property
     def odds_ratio(self) -> Array:

@@ -10,7 +10,7 @@ from jaxlogit._src.basics.arguments import Bounds, Features, Numbers
 from jaxlogit._src.basics.arrays import cross, diagonal_matrix, matmul
 from jaxlogit._src.basics.factorizations import solve_small
 from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.types import Params
+from jaxlogit._src.basics.types import Params, bare
 from jaxlogit._src.curvature.exact import data_gram, pinned, pins_for, ridge_of
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.whitening import Gram, inverse_factor, whiten
@@ -66,14 +66,13 @@ def loo_logits(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "
             f"{size:,}. Use `cross_validate`."
         )
-    matrix = conversion.matrix(X, weights=weights)
-    conversion.require_dense(matrix, "`loo_logits`", "Use `cross_validate`.")
-    conversion.matrix(matrix, features=len(params.coef))
     settings, inputs, controls = fitting.prepare(
-        matrix, y, model=params.model, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds,
+        X, y, model=params.model, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds,
         fit_intercept=fit_intercept, standardize=standardize, at=params,
     )  # fmt: skip
-    controls = controls._replace(init=params)
+    conversion.require_dense(inputs.X, "`loo_logits`", "Use `cross_validate`.")
+    conversion.matrix(inputs.X, features=len(params.coef))
+    controls = controls._replace(init=bare(params))
     logits, valid = fitting.run_unpadded(_loo_logits, settings, inputs, controls)
     if is_concrete(valid) and not valid:
         diagnosis.check_values(params.model, primals(inputs), conversion.column_names(X))

@@ -13,6 +13,7 @@ from jaxlogit._src.api import fitting
 from jaxlogit._src.api.labels import group_numbers
 from jaxlogit._src.basics.arguments import Features, Labels, Numbers, WeightKind
 from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, divide, library_of
+from jaxlogit._src.basics.limits import MAX_ENTRIES, check_lanes, check_size
 from jaxlogit._src.basics.types import Result
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import select
@@ -27,10 +28,7 @@ from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
 
-_MAX_RESAMPLES = 1_000_000
-"""A hundred times what the ends of an interval need."""
-_MAX_NUMBERS = 2**31
-"""Of a result: 8 GiB in float32."""
+_FEWER = "Lower `n_resamples`, and call again with another key."
 
 
 def checked_weight_kind(value: object) -> object:
@@ -40,16 +38,6 @@ def checked_weight_kind(value: object) -> object:
             f"propensity weights, or trials), not {value!r}."
         )
     return value
-
-
-def _resamples(n_resamples: int, numbers_each: int) -> int:
-    most = min(_MAX_RESAMPLES, _MAX_NUMBERS // numbers_each)
-    if (found := count(n_resamples, "n_resamples", 1)) > most:
-        raise ValueError(
-            f"`n_resamples` is {found:,}, but is limited to {_MAX_RESAMPLES:,}, and to a result of "
-            f"{_MAX_NUMBERS:,} numbers. Ask for at most {most:,}, or call again with another key."
-        )
-    return found
 
 
 def _check_weights(weights: Array, weight_kind: WeightKind | None, repeats: bool) -> None:
@@ -135,7 +123,9 @@ def bootstrap_weights(
     [5.0, 5.0]
     """
     key, (units, n_units) = random_key(key), _units(clusters, count(n, "n", 1))
-    return SMALL.call(_draw_all, key, units, Static((_resamples(n_resamples, n), n_units)))
+    n_resamples = count(n_resamples, "n_resamples", 1)
+    check_size(n_resamples * n, MAX_ENTRIES, "weights", _FEWER)
+    return SMALL.call(_draw_all, key, units, Static((n_resamples, n_units)))
 
 
 def _draw_all(key: Array, units: Array | None, sizes: Static) -> Array:
@@ -159,8 +149,7 @@ def bootstrap(
     Args:
         key: Decides the draws.
         X, y: As in `fit`.
-        n_resamples: The length of the leading axis, at most a million. Use only the lanes that
-            have `converged`.
+        n_resamples: The length of the leading axis. Use only the lanes that have `converged`.
         clusters: A label for each row. Whole clusters are then drawn, as `strata` are.
         weight_kind: Under `"frequency"` a weight of 2 is two rows, each drawn on its own or with
             its cluster. Under `"sampling"` a row is drawn whole and keeps its weight. Weights that
@@ -183,8 +172,9 @@ def bootstrap(
         _check_weights(inputs.weights, weight_kind, repeats)
     clusters = options.get("strata") if clusters is None else clusters
     units, n_units = _units(clusters, len(inputs.y))
-    n_params = (inputs.X.shape[1] + 1) * math.prod(settings.model.logit_shape)
-    sizes = Static((_resamples(n_resamples, n_params), n_units, repeats))
+    n_resamples = count(n_resamples, "n_resamples", 1)
+    check_lanes(n_resamples, settings.model.n_parameters(inputs.X.shape[1]), _FEWER)
+    sizes = Static((n_resamples, n_units, repeats))
     results = fitting.run_unpadded(_bootstrap, settings, inputs, controls, key, units, sizes)
     report_lanes(settings, inputs, controls, results, X)
     return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))
