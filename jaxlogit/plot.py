@@ -61,7 +61,7 @@ def decision_boundary(
     """The rows of `X`, which has two columns, over the region in which each class is predicted.
 
     Args:
-        params: Of one fit.
+        params: Of one fit. If it had an offset, the regions are those at an offset of 0.
         X, y: The rows to draw. A soft label is drawn as its likeliest class.
         feature_map: If `params` was fitted on other features, makes them from rows of two columns,
             as `lambda X: polynomial_features(X, 6)` does.
@@ -103,7 +103,7 @@ def decision_boundary(
             f"{np.shape(features)[1:]}. Pass the feature_map that the model was fitted on."
         )
     scores = jl.logits if params.model.logistic else jl.predict_proba
-    z = np.asarray(scores(params, features), float).reshape(*across.shape, -1)
+    z = np.asarray(scores(params, features, offset=0), float).reshape(*across.shape, -1)
     if binary:
         z = np.concatenate([np.zeros_like(z) if params.model.logistic else 1 - z, z], axis=-1)
     ax = _axes(ax)

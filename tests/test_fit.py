@@ -185,3 +185,11 @@ def test_an_invalid_lane_is_nan_and_adds_nothing_to_a_gradient(model, steps):
     assert of_both < 0 and of_one == pytest.approx(float(of_both) / 2, rel=1e-5)
     for lanes in (params.coef, params.intercept, jl.predict_proba(params, X)):
         assert np.isfinite(lanes[0]).all() and np.isnan(lanes[1]).all()
+
+
+def test_a_warm_start_from_an_invalid_fit_is_the_default_start():
+    X, y = simulate()
+    fit = jax.jit(lambda weights, init: jl.fit(X, y, l2=0.1, weights=weights, init=init))
+    invalid = fit(np.zeros(len(y)), jl.Params(jnp.zeros(X.shape[1]), jnp.zeros(())))
+    after = fit(np.ones(len(y)), invalid.params)
+    assert after.converged and reference.true_gap(after.params, X, y, l2=0.1) < 1e-6

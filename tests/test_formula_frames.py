@@ -383,3 +383,10 @@ def test_models_pickled_by_version_0_2_give_what_they_gave():
     table = models["infer"]
     assert table.marginal_effects()["coef"].to_dict() == pytest.approx(stored["effects"], rel=1e-5)
     assert table.drop1()["p"].to_dict() == pytest.approx(stored["drop1"], rel=1e-4, nan_ok=True)
+
+
+def test_an_offset_that_is_one_number():
+    plain, moved = (formula.infer("y ~ age", DATA, offset=offset) for offset in (None, 2.0))
+    np.testing.assert_allclose(moved.predict(DATA), plain.predict(DATA), atol=1e-8)
+    by_row = formula.infer("y ~ age", DATA, offset=np.zeros(len(DATA)))
+    np.testing.assert_allclose(by_row.predict(DATA, offset=0), plain.predict(DATA), atol=1e-8)

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
@@ -158,3 +159,16 @@ def test_bad_input_names_the_cause(binary):
         jl.covariance(jl.Params(params.coef, np.nan), X, y)
     with pytest.raises(ValueError, match="`weights` is -1 at row 0"):
         jl.covariance(params, X, y, weights=-np.ones(N))
+
+
+def test_an_invalid_table_adds_nothing_to_the_gradient_of_shared_weights():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(60, 1)), np.float32(rng.random(60) < 0.5)
+
+    def total(scale, labels):
+        tables = jax.vmap(lambda y: jl.infer(X, y, weights=1 + scale * X[:, 0] ** 2))(labels)
+        return jax.numpy.where(tables.result.converged, tables.se[:, 1], 0).sum()
+
+    slope = jax.jit(jax.grad(total))
+    of_both, of_one = (slope(1.0, np.stack([y, y * other])) for other in (1, np.nan))
+    assert of_both < 0 and of_one == pytest.approx(float(of_both) / 2, rel=1e-4)

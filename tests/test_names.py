@@ -175,6 +175,16 @@ def test_an_offset_of_0_means_none():
     assert jl.nll(params, X[0], 1, offset=0) == jl.nll(params, X[:1], [1], offset=0)
 
 
+def test_a_boundary_is_drawn_at_an_offset_of_0():
+    params = jl.Params(np.array([1.0, -1.0]), 0.0, has_offset=True)
+    (line,) = [
+        c
+        for c in plot.decision_boundary(params, X[:, :2], Y).collections
+        if getattr(c, "filled", True) is False
+    ]
+    np.testing.assert_allclose(*line.allsegs[0][0].T, atol=1e-5)
+
+
 def test_plots_refuse_another_order():
     with pytest.raises(ValueError, match="would not match"):
         plot.decision_boundary(jl.fit(FRAME[NAMES[1:]], Y).params, SWAPPED[OTHER_ORDER[1:]], Y)

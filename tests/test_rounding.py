@@ -124,7 +124,40 @@ def test_float64_parameters_predict_in_float64(form):
         jax.jit(lambda X: jl.predict_proba(params, X))(STAMPED)
 
 
-def test_a_duration_between_two_float64_times():
+@pytest.mark.parametrize(
+    "form",
+    [np.asarray, sp.csr_array, lambda X: jl.CategoricalMatrix(X, np.zeros((80, 1), int), [1])],
+    ids=["dense", "sparse", "categorical"],
+)
+def test_a_duration_between_two_float64_times(form):
     times = np.c_[START, START + X[:, 0]]
-    found = jl.logits(jl.Params(np.array([-1.0, 1.0]), 0.0), times)
-    np.testing.assert_allclose(found, X[:, 0], atol=1e-6)
+    times[0] = 0
+    table = form(times)
+    found = jl.logits(jl.Params(np.array([-1.0, 1.0, 0.0])[: table.shape[1]], 0.0), table)
+    np.testing.assert_allclose(found, np.r_[0, X[1:, 0]], atol=1e-6)
+
+
+def test_a_nan_elsewhere_costs_no_digits():
+    lanes = jl.Params(np.array([[0, 0, 0.01], [np.nan] * 3]), np.array([-1.7e7, np.nan]))
+    np.testing.assert_allclose(jl.logits(lanes, STAMPED)[0], (STAMPS - 1.7e9) / 100, atol=1e-6)
+    times, z = np.c_[START, START + X[:, 0]], X[1:, 0]
+    times[0] = np.nan
+    loss = jl.nll(jl.Params(np.array([-1.0, 1.0]), 0.0), times, Y, weights=np.arange(80) > 0)
+    np.testing.assert_allclose(loss, np.mean(np.logaddexp(0, z) - Y[1:] * z), rtol=1e-6)
+
+
+def test_traced_parameters_refuse_columns_that_they_would_round():
+    params = jl.Params(np.zeros(3, np.float32), 0.0)
+    for use in (jax.jit(lambda p: jl.logits(p, STAMPED)), jax.grad(lambda p: jl.nll(p, FAR, Y))):
+        with pytest.raises(ValueError, match="cannot hold column"):
+            use(params)
+
+
+def test_a_stalled_lane_of_centred_columns_is_only_warned_of():
+    with pytest.warns(jl.ConvergenceWarning, match="1 of 2 fits"):
+        assert jl.path(X + 5e5, STEEP, l2=[1e-3, 1e4]).converged.tolist() == [False, True]
+
+
+def test_after_fit_functions_centre_as_the_fit_did():
+    found, wanted = (jl.loo_logits(jl.fit(A, Y, l2=0.1).params, A, Y, l2=0.1) for A in (FAR, X))
+    np.testing.assert_allclose(found, wanted, atol=5e-3)

@@ -243,3 +243,14 @@ def test_a_metric_that_is_never_defined_raises():
         jl.cross_validate(
             X, y, l1=[0.2, 0.1, 1e-3], folds=np.r_[0, 1, 2, [-1] * (N - 3)], metric="roc_auc"
         )
+
+
+def test_an_invalid_penalty_leaves_the_gradient_of_the_other_scores_alone():
+    X, y = simulate()
+
+    def score(scale, l2):
+        return jl.cross_validate(scale * X, y, l2=l2, folds=2).scores[0].mean()
+
+    slope = jax.jit(jax.grad(score))
+    beside_invalid, beside_valid = (slope(1.0, np.float32([0.1, other])) for other in (-1, 1))
+    assert beside_valid < 0 and beside_invalid == pytest.approx(float(beside_valid), rel=1e-3)

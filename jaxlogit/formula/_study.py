@@ -7,6 +7,7 @@ and then the levels that no row has.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,7 @@ class Recipe:
         self, data: Any, offset: Any, strata: Any
     ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
         """Which are complete, their matrix, and their offset and strata."""
+        offset = np.full(len(data), offset) if isinstance(offset, Real) else offset
         encoding, given = self.encoding, {"offset": offset, "strata": strata}
         given = {**self.sources, **{name: a for name, a in given.items() if a is not None}}
         for name in (name for name, source in given.items() if source is None):
@@ -91,6 +93,8 @@ class Study:
         names, (left, right) = _frames.column_names(data), _syntax.sides(formula)
         if re.search(r"(?<![\w.`])offset\(", right) and "offset" not in context:
             raise ValueError("An offset is no term here. Pass its expression as `offset='...'`.")
+        if isinstance(options.get("offset"), Real):  # as an expression, new rows get it too
+            options = options | {"offset": repr(float(options["offset"]))}
         given = _by_row(options) | {"outcome": left}
         texts = _expressions(given, names)
         taken = _syntax.variables(texts.values(), names, context)

@@ -295,7 +295,7 @@ def report(
     elif controls.tol is None or controls.tol > 0 or status == Status.DIVERGED:
         measure, cause = "the gap to the optimum", ""
         if status == Status.STALLED:
-            if inputs.origin is not None:
+            if inputs.origin is not None and controls.tol is None:
                 rounding.refuse_centred(inputs.origin, names)
             cause = stalls.explain(settings.model, inputs, result.params.coef, names, sample)
         reporting.warn_unless_converged(result, causes.rose, measure, settings.own_units, cause)

@@ -17,7 +17,7 @@ from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.host import conversion, diagnosis, frames, naming, own_pieces, rounding
+from jaxlogit._src.host import conversion, diagnosis, frames, naming, own_pieces, widening
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.problem.penalties import ElasticNet
 from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_losses
@@ -56,8 +56,8 @@ def _evaluate(reduce: bool, given: Params, X: Any, y: Any, strata: Any, **others
     naming.require_offset(params, others["offset"])
     naming.check_penalties(X, others.get("penalty"), params)
     matrix = conversion.matrix(X, features=params.coef.shape[len(batch)], weights=others["weights"])
-    if rounding.needs_float64(given, params, frames.drop_labels(matrix), y, strata, others):
-        return rounding.in_float64(partial(_evaluate, reduce, given, X, y, strata, **others))
+    if widening.needs_float64((given, X), params, matrix, others["weights"], y, strata, others):
+        return widening.in_float64(partial(_evaluate, reduce, given, X, y, strata, **others))
     shape = params.coef.shape[len(batch) :]
     others["penalty"] = own_pieces.checked_penalty(others.get("penalty"), shape)
     if matrix.ndim == 1:

@@ -30,7 +30,7 @@ from jaxlogit._src.execution.running import (
     platform_of,
     run,
 )
-from jaxlogit._src.host import conversion, diagnosis, frames, naming, rounding
+from jaxlogit._src.host import conversion, diagnosis, frames, naming, widening
 from jaxlogit._src.problem.inputs import Inputs, floats
 from jaxlogit._src.problem.rows import add_offset
 
@@ -118,8 +118,8 @@ def _apply(
     naming.check_per_class(names_of(params).classes, offset=offset)
     frames.check_rows_aligned(X=X, offset=offset, strata=strata)
     matrix = frames.drop_labels(conversion.matrix(X, features=params.coef.shape[len(batch)]))
-    if rounding.needs_float64(given, params, matrix, offset, strata, extra):
-        return rounding.in_float64(partial(_apply, finish, given, X, offset, strata, *extra))
+    if widening.needs_float64((given, X), params, matrix, None, offset, strata, extra):
+        return widening.in_float64(partial(_apply, finish, given, X, offset, strata, *extra))
     n, classes = matrix.shape[0], params.model.logit_shape
     if offset is not None and matrix.ndim == 1:
         offset = conversion.floating(offset, "offset")

@@ -1,30 +1,27 @@
-"""Values that float32 would blur, such as timestamps, are centred, used in float64 or refused."""
+"""Values that float32 would blur, such as timestamps, are centred or refused."""
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.types import Params, PrecisionWarning
+from jaxlogit._src.basics.types import PrecisionWarning
 from jaxlogit._src.design.staging import pilot_rows
-from jaxlogit._src.execution.running import is_plain, is_readable
 from jaxlogit._src.host.frames import describe_column
 from jaxlogit._src.host.warn import warn
 
-_EPSILON = float(np.finfo(np.float32).eps)
-_HARMFUL = 1e-4
+EPSILON = float(np.finfo(np.float32).eps)
+HARMFUL = 1e-4
 """Rounding error, as a share of the spread, from which a slope's fourth digit is in doubt."""
-_REFUSED = 1e-3
+REFUSED = 1e-3
 """The same share. Its square is the default `tol`, so more could move the optimum beyond that."""
 _BEYOND_CENTRING = 0.03
 """The same share. The intercept is rounded as coarsely, so it could hold no slope that matters."""
-_X64 = "enable x64 with `jax.config.update('jax_enable_x64', True)`"
-_FEWEST_STORED = 10
-"""Among the many rare columns of a sparse X, fewer values than this lie close by chance."""
+ENABLE_X64 = "enable x64 with `jax.config.update('jax_enable_x64', True)`"
+FEWEST_VALUES = 10
+"""Fewer lie close by chance, as in the many rare columns of a sparse X."""
 
 
 def _can_judge(given: Any) -> bool:
@@ -52,7 +49,7 @@ def _error(values: np.ndarray) -> np.ndarray:
 
 def _lie_close(first: np.ndarray, last: np.ndarray) -> np.ndarray:
     """Most columns are cleared by two values that differ by a hundredth, which keeps fits quick."""
-    return np.abs(first) * _EPSILON > 1e-5 * np.abs(first - last)
+    return np.abs(first) * EPSILON > 1e-5 * np.abs(first - last)
 
 
 def _share_lost(values: np.ndarray, error: float) -> float:
@@ -61,12 +58,12 @@ def _share_lost(values: np.ndarray, error: float) -> float:
 
 
 def _report_loss(subject: str, values: np.ndarray, error: float, remedy: str) -> None:
-    if (share := _share_lost(values, error)) > _HARMFUL:
+    if (share := _share_lost(values, error)) > HARMFUL:
         message = (
             f"Float32 cannot hold {subject}: its mean is {values.mean():.6g} and its spread only "
-            f"{values.std():.3g}. {remedy} first, or {_X64}."
+            f"{values.std():.3g}. {remedy} first, or {ENABLE_X64}."
         )
-        if share > _REFUSED:
+        if share > REFUSED:
             raise ValueError(message)
         warn(message, PrecisionWarning)
 
@@ -78,13 +75,13 @@ def check_dense(given: Any, names: list[str] | None, centres: bool = False) -> n
     given = _read(given)
     sample, origin = _sample(given), np.zeros(given.shape[1], np.float32)
     with np.errstate(all="ignore"):
-        step = np.abs(sample[0]) * _EPSILON
+        step = np.abs(sample[0]) * EPSILON
         suspects = np.flatnonzero(_lie_close(sample[0], sample[-1]))
         # A cheap screen: rounding changes a value by well under a step, and by less on average.
-        for index in suspects[step[suspects] > _HARMFUL * sample[:, suspects].std(axis=0)]:
+        for index in suspects[step[suspects] > HARMFUL * sample[:, suspects].std(axis=0)]:
             column, subject = given[:, index].astype(np.float64), describe_column(index, names)
             error = _error(column).std()
-            if centres and _HARMFUL < _share_lost(column, error) < _BEYOND_CENTRING:
+            if centres and HARMFUL < _share_lost(column, error) < _BEYOND_CENTRING:
                 origin[index] = column.mean()
             else:
                 _report_loss(f"{subject} of `X`", column, error, "Subtract the mean")
@@ -96,7 +93,7 @@ def refuse_centred(origin: np.ndarray, names: list[str] | None) -> NoReturn:
     index = int(np.abs(origin).argmax())
     raise ValueError(
         f"Float32 cannot hold the intercept that goes with {describe_column(index, names)} of `X`, "
-        f"whose mean is {origin[index]:.6g}. Subtract the mean first, or {_X64}."
+        f"whose mean is {origin[index]:.6g}. Subtract the mean first, or {ENABLE_X64}."
     )
 
 
@@ -123,8 +120,8 @@ def check_sparse(X: Any) -> None:
             apart = a - (np.bincount(columns, a) / counts)[columns]
             return np.sqrt(np.bincount(columns, apart**2) / counts)
 
-        enough = counts >= min(_FEWEST_STORED, len(rows))
-        for index in np.flatnonzero(enough & (spread(error) > _HARMFUL * spread(values)))[:10]:
+        enough = counts >= min(FEWEST_VALUES, len(rows))
+        for index in np.flatnonzero(enough & (spread(error) > HARMFUL * spread(values)))[:10]:
             own, remedy = columns == index, "Subtract the mean from its stored values"
             _report_loss(f"column {index} of `X`", values[own], error[own].std(), remedy)
 
@@ -149,7 +146,7 @@ def check_logits(offset: Any, name: str = "offset") -> None:
     sample = _sample(offset)
     with np.errstate(all="ignore"):
         # However little an offset varies, logits matter on a scale of 1.
-        large = np.abs(np.ravel(sample[0])) * _EPSILON > _HARMFUL
+        large = np.abs(np.ravel(sample[0])) * EPSILON > HARMFUL
         for column in sample.reshape(len(sample), -1).T[large]:
             _report_loss(f"`{name}`", column, _error(column).std(), "Subtract the mean")
 
@@ -159,35 +156,3 @@ def check_rows(model: Model, y: Any, offset: Any) -> None:
         check_outcome(y, offset)
     else:
         check_logits(offset)
-
-
-def needs_float64(given: Params, params: Params, X: Any, *others: object) -> bool:
-    """Whether the logits are small differences of large terms, as those of a timestamp are.
-
-    `params` and `X` have been converted. A traced call cannot widen them, so it may be refused.
-    """
-    if float_dtype() == np.float64 or not is_readable(params):
-        return False
-    terms = np.abs(np.asarray(params.intercept)).max(initial=0)
-    if isinstance(X, np.ndarray) and X.size:
-        row, axis = np.atleast_2d(X)[0], -1 - len(params.model.logit_shape)
-        with np.errstate(all="ignore"):
-            terms += np.abs(np.moveaxis(np.asarray(params.coef), axis, -1) * row).max(initial=0)
-    if not _HARMFUL < _EPSILON * terms < np.inf:
-        return False
-    if is_plain(params, X, others):
-        return True
-    has_digits = getattr(given.coef, "dtype", None) == np.float64
-    if has_digits and _EPSILON * terms > _REFUSED and not params.model.quadratic:
-        raise ValueError(
-            f"`params` is float64, and its logits have terms of {terms:.3g}, which float32 cannot "
-            f"add up. Call this outside `jit`, `vmap` and `grad`, or {_X64}."
-        )
-    return False
-
-
-def in_float64(compute: Callable[[], Array]) -> Array:
-    """With only the answer rounded."""
-    with jax.enable_x64(True):
-        answer = compute()
-        return answer.astype(np.float32 if answer.dtype.kind == "f" else np.int32)

@@ -31,6 +31,12 @@ def without_columns(inputs: Inputs, aliased: Array) -> Inputs:
     return inputs._replace(X=design.masked(~aliased), l2=as_float(aliased[int(design.intercept) :]))
 
 
+def fixed_if_invalid(inputs: Inputs, result: Result) -> Inputs:
+    """An invalid lane must pass no NaN to the gradient of what lanes share. X would be copied."""
+    rest, valid = inputs._replace(X=None), result.status != Status.INVALID_INPUT.value
+    return select(valid, rest, lax.stop_gradient(rest))._replace(X=inputs.X)
+
+
 def at_optimum(
     settings: Settings, inputs: Inputs, controls: Controls
 ) -> tuple[Information, Result, Causes]:
@@ -57,7 +63,7 @@ def at_optimum(
     result = with_derivatives(settings, result, causes, inputs)
 
     # The working parameters have digits that the user's intercept may lack.
-    objective = inputs.objective(plain)
+    objective = fixed_if_invalid(inputs, result).objective(plain)
     tracked = objective.from_tree(result.params)
     theta = theta + (tracked - lax.stop_gradient(tracked))
     return _information(objective, theta, limit, aliased), result, causes

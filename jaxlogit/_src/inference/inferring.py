@@ -146,6 +146,7 @@ def _infer(
 ) -> tuple[dict[str, Any], Causes]:
     inputs = given.staged(settings)
     info, result, causes = estimation.at_optimum(settings, inputs, controls)
+    inputs = estimation.fixed_if_invalid(inputs, result)
     copies, n_params, dropped = (
         errors.copies(inputs),
         count_parameters(info),

@@ -73,7 +73,7 @@ def solve(
     # A class that has no rows must not hide that another is unfinished.
     unfinished = jnp.where(causes.at_limit, 0, each.status).max()
     status = jnp.where(unfinished > 0, unfinished, each.status.max())
-    params = _nan_if_invalid(replace(each.params, model=objective.model), status)
+    params = nan_if_invalid(replace(each.params, model=objective.model), status)
     records = history_of_classes(settings, each.history, each.n_iter)
     result = Result(
         params,
@@ -96,9 +96,11 @@ def _solve(
     if settings.own_units:
         theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
     else:
-        theta = (
-            objective.base_rate() if init is None else objective.centre(objective.from_tree(init))
-        )
+        theta = objective.base_rate()
+        if init is not None:
+            # In a chain of warm starts, an invalid fit must not spoil all that follow.
+            given = objective.centre(objective.from_tree(init))
+            theta = jnp.where(jnp.isnan(init.intercept).all(), theta, given)
         objective = objective.in_the_limit()
         theta = objective.feasible(objective.settled(theta))
     relative = tol is None and solver is None
@@ -124,7 +126,7 @@ def _solve(
         found
     )  # a user's function may close over what is being differentiated
     invalid = found.status == Status.INVALID_INPUT.value
-    params = _nan_if_invalid(
+    params = nan_if_invalid(
         Params(found.coef, found.intercept, objective.source.reported), found.status
     )
     loss, gap = (jnp.where(invalid, np.inf, a) for a in (found.loss, found.gap))
@@ -137,7 +139,7 @@ def _solve(
     return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
 
 
-def _nan_if_invalid(params: Params, status: Array) -> Params:
+def nan_if_invalid(params: Params, status: Array) -> Params:
     invalid = status == Status.INVALID_INPUT.value
     coef, intercept = (jnp.where(invalid, np.nan, a) for a in (params.coef, params.intercept))
     return replace(params, coef=coef, intercept=intercept)

@@ -22,7 +22,7 @@ from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_readable, on_device, primals
 from jaxlogit._src.host import frames, naming
 from jaxlogit._src.host.warn import warn
-from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.optimum.solving import Controls, nan_if_invalid
 from jaxlogit._src.optimum.working_set import picks_columns
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.rows import Rows, row_logits
@@ -179,8 +179,13 @@ def _labels(model: Model, y: Array) -> Array:
     return y.astype(int) if y.ndim == 1 and model.intercept_shape else y
 
 
+def _without_nan(a: Array) -> Array:
+    return jnp.where(jnp.isnan(a), 0, a)
+
+
 def _logits(inputs: Inputs, params: Params) -> Array:
-    design, model = inputs.X, params.model
+    # The NaN of an invalid lane would reach the other lanes' gradients.
+    design, model, params = inputs.X, params.model, jax.tree.map(_without_nan, params)
     product = design.times(design.to_working(params.coef, model.common_intercept(params.intercept)))
     z = row_logits(model, product, Rows(inputs.weights, inputs.y, inputs.offset))
     return model.completed(z, params.intercept) if n_cuts(model) else z
@@ -235,9 +240,8 @@ def _cross_validate(
         status = jnp.where(
             sound, result.status, jnp.maximum(result.status, fits.status[index].max())
         )
-        return replace(
-            result, status=jnp.where(jnp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
-        )
+        status = jnp.where(jnp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
+        return replace(result, params=nan_if_invalid(result.params, status), status=status)
 
     refits = lax.map(refit, jnp.stack([best, best_1se]))
     result, result_1se = (jax.tree.map(itemgetter(index), refits) for index in (0, -1))
@@ -265,9 +269,8 @@ def _choose(
 
 def _out_of_fold(params: Params, inputs: Inputs, folds: Array) -> Array:
     def add_fold(logits: Array, item: tuple[Array, Params]) -> tuple[Array, None]:
-        return jnp.where(
-            along_rows(folds == item[0], logits), _logits(inputs, item[1]), logits
-        ), None
+        own = (folds == item[0]) & ~jnp.isnan(item[1].intercept).any()
+        return jnp.where(along_rows(own, logits), _logits(inputs, item[1]), logits), None
 
     blank = jnp.full((len(folds), *params.model.intercept_shape), np.nan, inputs.y.dtype)
     return lax.scan(add_fold, blank, (jnp.arange(len(params.coef)), params))[0]

@@ -53,7 +53,7 @@ def report_lanes(
             empty = f" {diagnosis.empty_classes(settings.model, inputs)}".rstrip()
     stalled = ""
     if (first := np.flatnonzero(codes == Status.STALLED)[:1]).size:
-        if inputs.origin is not None:
+        if inputs.origin is not None and controls.tol is None and (codes == Status.STALLED).all():
             rounding.refuse_centred(inputs.origin, names)
         coef = primals(fits.params.coef)
         coef = coef.reshape(codes.size, -1)[first[0]]
