@@ -176,10 +176,8 @@ class FormulaInference(FormulaModel):
             slice(start, start + _ROWS_AT_ONCE)
             for start in range(0, len(means.values), _ROWS_AT_ONCE)
         )
-        p, se = (
-            means.values,
-            np.concatenate([self._errors(means.gradient(rows)) for rows in blocks]),
-        )
+        p = means.values
+        se = np.concatenate([self._errors(means.gradient(rows)) for rows in blocks])
         with np.errstate(all="ignore"):
             factor = np.exp(self._quantile * np.where(se == 0, 0, se / (p * (1 - p))))
             return p / (p + (1 - p) * factor), p / (p + (1 - p) / factor)

@@ -129,10 +129,8 @@ class LogisticRegressionCV(LinearClassifier):
             coef, intercept = coefs[chosen].mean(axis=0), intercepts[chosen].mean(axis=0)
         self.C_: Any = float(self.Cs_[index].mean())
         self.alpha_: Any = float(self.alphas_[index].mean())
-        self.coef_, self.intercept_ = (
-            coef.astype(matrix.dtype, order="C"),
-            intercept.astype(matrix.dtype),
-        )
+        self.coef_ = coef.astype(matrix.dtype, order="C")
+        self.intercept_ = intercept.astype(matrix.dtype)
 
         legacy = _parameters.given(self.use_legacy_attributes, None)
         if BEFORE_1_10 if legacy is None else legacy:

@@ -167,10 +167,8 @@ def prepare(
     solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
     if given.progress:
         require_tqdm()
-    platform, widens = (
-        platform_of(inputs),
-        own_pieces.take_float64(model, penalty, (d, *model.logit_shape)),
-    )
+    platform = platform_of(inputs)
+    widens = own_pieces.take_float64(model, penalty, (d, *model.logit_shape))
     settings = Settings(
         model,
         intercept,

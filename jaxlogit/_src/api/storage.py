@@ -105,10 +105,8 @@ def save(
     if feature_names is not None:
         if isinstance(feature_names, str):
             raise TypeError("`feature_names` is one string. Pass a list, with a name a column.")
-        names, d = (
-            [str(name) for name in cast(Any, feature_names)],
-            arrays["coef"].shape[len(batch)],
-        )
+        names = [str(name) for name in cast(Any, feature_names)]
+        d = arrays["coef"].shape[len(batch)]
         naming.check_order("feature_names", names, "params", checked.feature_names)
         arrays["feature_names"] = _stored_labels(names, "feature_names", d).astype(str)
     if (size := sum(array.nbytes for array in arrays.values())) > _MAX_BYTES:

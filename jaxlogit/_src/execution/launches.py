@@ -247,10 +247,8 @@ def _scan(body: Stage, equation: JaxprEqn, values: Values, home: Sharding | None
         return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
 
     jaxpr, steps = equation.params["jaxpr"].jaxpr, range(equation.params["length"])
-    whole, carried = (
-        unscanned(equation.invars, jaxpr.invars),
-        unscanned(equation.outvars, jaxpr.outvars),
-    )
+    whole = unscanned(equation.invars, jaxpr.invars)
+    carried = unscanned(equation.outvars, jaxpr.outvars)
     constants, state = values[: whole - carried], values[whole - carried : whole]
     items = jax.device_get(values[whole:])
     stacked = [

@@ -75,10 +75,8 @@ def from_csr(X: Any, capacity: int | None = None) -> SparseMatrix:
     # Only the last segment of a row can have places to spare.
     real, partial = np.ones((used, SEGMENT), bool), np.flatnonzero(lengths % SEGMENT)
     real[ends[partial] - 1] = np.arange(SEGMENT) < lengths[partial, None] % SEGMENT
-    values, columns = (
-        aligned_zeros((capacity, SEGMENT)),
-        aligned_zeros((capacity, SEGMENT), np.int32),
-    )
+    values = aligned_zeros((capacity, SEGMENT))
+    columns = aligned_zeros((capacity, SEGMENT), np.int32)
     rows = np.zeros(capacity, np.int32)
     with np.errstate(over="ignore"):
         values[:used][real], columns[:used][real] = X.data[: X.nnz], X.indices[: X.nnz]

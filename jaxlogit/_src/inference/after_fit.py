@@ -245,10 +245,8 @@ def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> tuple[Array, Arr
 
     def slopes(move: Array) -> Array:
         move = information.unflatten(move, theta.shape)
-        z, coef = (
-            fitted.logits + fitted.matrix.times(move),
-            (theta + move) * along_rows(scale, theta),
-        )
+        z = fitted.logits + fitted.matrix.times(move)
+        coef = (theta + move) * along_rows(scale, theta)
         if coef.ndim == 1:
             return coef * matmul(fitted.rows.weights, jax.jvp(model.mean, (z,), (1 + 0 * z,))[1])
         curvature = model.curvature(z, fitted.targets)

@@ -147,11 +147,9 @@ def _infer(
     inputs = given.staged(settings)
     info, result, causes = estimation.at_optimum(settings, inputs, controls)
     inputs = estimation.fixed_if_invalid(inputs, result)
-    copies, n_params, dropped = (
-        errors.copies(inputs),
-        count_parameters(info),
-        info.aliased[: inputs.X.width],
-    )
+    copies = errors.copies(inputs)
+    n_params = count_parameters(info)
+    dropped = info.aliased[: inputs.X.width]
     found = coefficients(info, errors, copies)
     count, kept = copies.sum(), estimation.without_columns(inputs, dropped)
     figures = {

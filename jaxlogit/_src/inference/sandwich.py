@@ -81,10 +81,8 @@ def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Ar
 
 def _meat(fitted: Fitted, source: Model, kind: str, clusters: Array | None, copies: Array) -> Array:
     """The mean score's covariance where the Hessian is the identity."""
-    slopes, copies = (
-        free_classes(fitted.model.slope(fitted.logits, fitted.targets)),
-        jnp.where(copies > 0, copies, 1),
-    )
+    slopes = free_classes(fitted.model.slope(fitted.logits, fitted.targets))
+    copies = jnp.where(copies > 0, copies, 1)
     if kind == "HC3":
         slopes = _left_out(slopes, fitted, fitted.rows.weights / copies)
     if clusters is None and fitted.logits.ndim == 1 and "rows" in source.supports:

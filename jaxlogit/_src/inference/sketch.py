@@ -65,10 +65,8 @@ class _Started(NamedTuple):
 
 
 def sketch_of(model: Any, inputs: Inputs, design: Design) -> Sketch:
-    design, (draws, offset, outcomes, shares, digest) = (
-        lax.stop_gradient(design),
-        _start(model, inputs),
-    )
+    design = lax.stop_gradient(design)
+    draws, offset, outcomes, shares, digest = _start(model, inputs)
     columns, squares, by_class = _of_columns(design.matrix, draws)
     by_class = by_class.T
     scale, shift = design.per_column(design.scale, 1.0), design.per_column(design.shift)

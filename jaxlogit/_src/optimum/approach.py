@@ -96,10 +96,8 @@ class _LikelyBound(Criterion):
         likely = likely_gap(point.gradient, preconditioner)
         bound = self.looseness * likely
         if self.ridge is not None:
-            first, gradient = (
-                int(problem.whole.design.intercept),
-                problem.whole.centre(point.gradient),
-            )
+            first = int(problem.whole.design.intercept)
+            gradient = problem.whole.centre(point.gradient)
             by_ridge = (gradient**2 / (2 * along_rows(self.ridge, gradient)))[first:].sum()
             bound = jnp.fmin(bound, by_ridge + _EXTRA_DIGIT * likely)
         return jnp.where(problem.early, likely, bound)
@@ -145,10 +143,8 @@ def approach(lanes: Lanes, search: Search, start: Solution, is_cold: bool) -> So
     if objective.is_plain and matrix.has_blocks and not search.recorder.history:
         if precision is not None:
             design = replace(objective.design, matrix=replace(matrix, precision=precision))
-            cheap, early_goal = (
-                in_blocks_if_needed(replace(objective, design=design)),
-                real(_ROUGH_GAP),
-            )
+            cheap = in_blocks_if_needed(replace(objective, design=design))
+            early_goal = real(_ROUGH_GAP)
         elif is_cold and sample is not None and plan.starts_from_sample(n, count, size):
             # A rare dummy may separate the sample. A prior worth less than a row keeps it in range.
             cheap, early_goal = with_prior(part, 0.1 / n), _sampling_error(part)
@@ -184,10 +180,8 @@ def approach(lanes: Lanes, search: Search, start: Solution, is_cold: bool) -> So
 def _check(lanes: Lanes, search: Search, near: Solution, sample: Sample | None) -> Solution:
     objective, tol = widened((search.problem, search.criterion.tol))
     objective = objective.with_typical_squares()
-    whole, params = (
-        in_blocks_if_needed(objective, lanes.sharing),
-        objective.rounded_params(objective.centred_where_free(as_float(near.theta))),
-    )
+    whole = in_blocks_if_needed(objective, lanes.sharing)
+    params = objective.rounded_params(objective.centred_where_free(as_float(near.theta)))
     point = whole.evaluate(objective.from_tree(params))
     part = whole if sample is None else objective.take(sample.rows, sample.stands_for > 0)
     logits, inverse = part.logits_at(point.theta), None

@@ -41,10 +41,8 @@ def solve_by_default(lanes: Lanes, search: Search, solution: Solution, is_cold: 
             solution = solution._replace(theta=only_if(saves, from_sample, solution.theta))
     else:
         if objective.smooth:
-            solution, has_begun = (
-                approach(lanes, search, solution, is_cold.value),
-                has_cheap_check(search),
-            )
+            solution = approach(lanes, search, solution, is_cold.value)
+            has_begun = has_cheap_check(search)
         elif picks_columns(objective) and lanes.sharing == 1 and not search.recorder.history:
             stages = [_on_working_sets]
         # After a cheap check that has failed, nothing less than the Hessian is likely to pass.
@@ -87,10 +85,8 @@ def _descend(lanes: Lanes, search: Search, before: Solution, has_hessian: bool) 
     objective = search.problem.with_typical_squares()
     search = replace(search, problem=in_blocks_if_needed(objective, lanes.sharing))
     search, build = _planned(lanes, search, has_hessian)
-    start, valid = (
-        search.problem.evaluate(before.theta),
-        search.problem.tally.valid & before.unfinished,
-    )
+    start = search.problem.evaluate(before.theta)
+    valid = search.problem.tally.valid & before.unfinished
     return rounded(search, drive(search, build, start, valid, before.n_iter, before.history))
 
 

@@ -65,10 +65,8 @@ class GroupLasso(Penalty):
         return self.strength * jnp.sum(np.bincount(self.groups) * self.relative_norms(coef))
 
     def prox(self, coef: Array, step: Array) -> Array:
-        norms, reach = (
-            along_rows(self.relative_norms(coef)[self.groups], coef),
-            step * self.strength,
-        )
+        norms = along_rows(self.relative_norms(coef)[self.groups], coef)
+        reach = step * self.strength
         return coef * jnp.where(norms >= reach, 1 - divide(reach, norms), 0)
 
     def blocks(self) -> np.ndarray:

@@ -94,10 +94,8 @@ class Inputs(NamedTuple):
         """
         if isinstance(self.X, Design):
             return self
-        model, (sound, used) = (
-            settings.model,
-            self.with_sound_rows(settings.model, settings.sound_rows),
-        )
+        model = settings.model
+        sound, used = self.with_sound_rows(model, settings.sound_rows)
         X, y, weights = model.features(self.X, used), sound.y, sound.weights
         if weights is None and ranges == "whole":
             weights = jnp.ones(len(y), y.dtype)

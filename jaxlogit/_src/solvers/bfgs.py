@@ -48,10 +48,8 @@ class BFGS(Solver):
         inverse = only_if(restart, first_guess, learnt)
         direction = -matmul(inverse, point.gradient.ravel()).reshape(shape)
         after, moved = line_search(problem, point, direction)
-        step, change = (
-            (after.theta - point.theta).ravel(),
-            (after.gradient - point.gradient).ravel(),
-        )
+        step = (after.theta - point.theta).ravel()
+        change = (after.gradient - point.gradient).ravel()
         weight, guess = divide(1, inner(step, change)), matmul(inverse, change)
         half = weight * step[:, None] * ((1 + weight * inner(change, guess)) / 2 * step - guess)
         return Step(after, (inverse + half + half.T, ~moved), moved)

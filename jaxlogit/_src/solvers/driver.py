@@ -148,10 +148,8 @@ def drive(
             renewal = jnp.where(due, jnp.maximum(2 * run.turns, search.first_round), renewal)
         else:
             preconditioner = build(walk.point)
-        estimate, goal = (
-            criterion.estimate(problem, walk.point, preconditioner),
-            criterion.goal(walk.point),
-        )
+        estimate = criterion.estimate(problem, walk.point, preconditioner)
+        goal = criterion.goal(walk.point)
         # This far from the goal again, the last false alarm says nothing.
         trigger = jnp.where(estimate > 10 * goal, infinity, run.trigger)
         # Strictly below the trigger, or a false alarm at an estimate of 0 would recur for ever.

@@ -104,10 +104,8 @@ class DualityGap(Criterion):
         factor: Array | int = 1 if objective.can_factor_hessian(self.has_lanes) else 100
         if isinstance(preconditioner, Factor):
             squares = preconditioner.factor**2
-            inverse, drops = (
-                squares.sum(axis=1).reshape(objective.shape),
-                (squares.sum(axis=0) == 0).any(),
-            )
+            inverse = squares.sum(axis=1).reshape(objective.shape)
+            drops = (squares.sum(axis=0) == 0).any()
             # An aliased column has a gradient of a few roundings, which no step changes.
             factor = jnp.where(drops & ~newton.dual.outran, 400, 1)
             doubtful = newton.dual.outran | drops
@@ -167,10 +165,8 @@ def _newton_step(
         decrement = -inner(step, residual) / 2
     else:
         last = conjugate_gradients(hessian, -residual, solve, unfinished, wanted * _MAX_STEPS, open)
-        step, decrement = (
-            last.solution,
-            last.decrease + inner(last.residual, solve(last.residual)),
-        )
+        step = last.solution
+        decrement = last.decrease + inner(last.residual, solve(last.residual))
     dual, target = duality.dual_point(objective, point, logits, curvature, step), point.theta + step
     found = decrement, dual, duality.subgradient(objective, point, dual.gradient), 0.0
     if open is None:

@@ -110,10 +110,8 @@ def rounding_allowance(
     if float_dtype() == np.float64:
         return 0.0
     design, theta = objective.design, point.theta
-    squares, typical = (
-        objective.moments_at(point)[2],
-        along_rows(objective.typical_squares(), theta),
-    )
+    squares = objective.moments_at(point)[2]
+    typical = along_rows(objective.typical_squares(), theta)
     if inverse is None:
         inverse = divide(1, along_rows(objective.penalty.l2, theta) + 1e-4 * typical)
     # A direction that was left out may be real, if a column's wild cells outweigh its others.
