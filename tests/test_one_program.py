@@ -136,7 +136,7 @@ def test_nested_maps_over_tables_and_penalties():
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize(("rows", "lanes", "most"), [(500, (), 280), (30_000, (32,), 520)])
+@pytest.mark.parametrize(("rows", "lanes", "most"), [(500, (), 300), (30_000, (32,), 740)])
 def test_the_size_of_the_program(rows, lanes, most):
     """Each budget is about a fifth above what the program has."""
     fit = jnp.vectorize(

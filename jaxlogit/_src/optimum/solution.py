@@ -16,6 +16,11 @@ from jaxlogit._src.solvers import history
 from jaxlogit._src.solvers.driver import Outcome, Search
 from jaxlogit._src.stopping.duality import subgradient
 
+_MAX_TRIES = 20
+"""Each is a pass, which only a fit that would otherwise stall makes."""
+_SHRINKAGE = 2.0**-22
+"""Two to four steps of float32."""
+
 
 class Solution(NamedTuple):
     """In the caller's dtype."""
@@ -69,15 +74,20 @@ def rounded(search: Search, outcome: Outcome) -> Solution:
     steps = converged & (n_iter < search.max_iter)
     target = jnp.where(steps, check.target, point.theta)
 
+    # Shrinking could cross a bound.
+    most = _MAX_TRIES if objective.smooth and objective.dtype == np.float32 else 4
+
     def attempt(best: _Rounding) -> _Rounding:
         # In turn: the target, the same rounded with care, the point itself in case the step has
         # harmed a wild row, and the target with each parameter rounded alone.
-        theta = objective.centred_where_free(jnp.where(best.tries == 2, point.theta, target))
+        theta = jnp.where(best.tries == 2, point.theta, target)
+        # Later tries shrink it by a few roundings, which costs nothing and rounds it another way.
+        theta *= 1 - _SHRINKAGE * jnp.maximum(best.tries - 3, 0).astype(theta.dtype)
+        theta = objective.centred_where_free(theta)
         if isinstance(stand_in, Factor) and objective.dtype != float_dtype():
-            theta = only_if(
-                best.tries == 1, partial(_nearest_plane, objective, stand_in, theta), theta
-            )
-        params = objective.rounded_params(theta, follows=best.tries < 3)
+            with_care = (best.tries == 1) | (best.tries > 3)
+            theta = only_if(with_care, partial(_nearest_plane, objective, stand_in, theta), theta)
+        params = objective.rounded_params(theta, follows=best.tries != 3)
         there = objective.evaluate(objective.from_tree(params))
         gap = jnp.maximum(check.gap + _rise(objective, point, there), 0)
         tried = _Rounding((params.coef, params.intercept), there.value, gap, best.tries)
@@ -86,7 +96,7 @@ def rounded(search: Search, outcome: Outcome) -> Solution:
         )
 
     def goes_on(best: _Rounding) -> Array:
-        return (best.tries == 0) | (converged & ~(best.gap <= tol) & (best.tries < 4))
+        return (best.tries == 0) | (converged & ~(best.gap <= tol) & (best.tries < most))
 
     params = objective.params(point.theta)
     start = _Rounding((params.coef, params.intercept), point.value, check.gap, integer(0))
