@@ -148,7 +148,8 @@ def drive(
             renewal = jnp.where(due, jnp.maximum(2 * run.turns, search.first_round), renewal)
         else:
             preconditioner = build(walk.point)
-        estimate = criterion.estimate(problem, walk.point, preconditioner)
+        # Rounding can make it negative, which no halving of the trigger would get below.
+        estimate = jnp.abs(criterion.estimate(problem, walk.point, preconditioner))
         goal = criterion.goal(walk.point)
         # This far from the goal again, the last false alarm says nothing.
         trigger = jnp.where(estimate > 10 * goal, infinity, run.trigger)
