@@ -212,7 +212,7 @@ def test_messages_name_columns_and_levels():
         jl.fit(X[::-1], pd.Series(y))
     with pytest.raises(ValueError, match=r"infinite.* at row 0, column 'age'"):
         jl.fit(CategoricalMatrix.from_frame(frame.assign(age=np.inf)), y)
-    with pytest.warns(jl.PrecisionWarning, match="column 'age'"):
+    with pytest.raises(ValueError, match="cannot hold column 'age'"):
         jl.l1_max(CategoricalMatrix.from_frame(frame.assign(age=frame["age"] + 1.7e9)), y)
 
 

@@ -144,7 +144,7 @@ def test_a_row_of_no_weight_may_hold_anything(model, junk):
     assert result.converged and abs(result.loss - expected.loss) < 2e-6
     assert_allclose(
         jl.nll(result.params, X, y, weights=KEPT, offset=offset),
-        jl.nll(result.params, X[KEPT], y[KEPT]),
+        jl.nll(result.params, X[KEPT], y[KEPT], offset=0),
         rtol=1e-5,
     )
 

@@ -163,8 +163,9 @@ def test_64_bit_integers_never_wrap(build):
     huge = np.linspace(0, 1.5e19, ROWS).astype(np.uint64)
     frame = build({"millis": millis, "huge": huge, "flag": Y})
     exact = np.column_stack([millis.astype(float), huge.astype(float), Y])
-    with pytest.warns(jl.PrecisionWarning, match="'millis'"):
-        np.testing.assert_array_equal(conversion.matrix(frame), exact.astype(np.float32))
+    with pytest.raises(ValueError, match="cannot hold column 'millis'"):
+        jl.fit(frame, Y)
+    np.testing.assert_array_equal(conversion.matrix(frame, features=3), exact.astype(np.float32))
     with jax.enable_x64(True):
         np.testing.assert_array_equal(conversion.matrix(frame), exact)
 
@@ -192,11 +193,9 @@ def test_series_are_checked_against_each_other_and_the_remedy_works():
 
 def test_a_series_of_penalties_follows_the_columns():
     frame, l2 = pd.DataFrame(COLUMNS), pd.Series({"smoker": 1.0, "dose": 0.1, "age": 0.0})
-    for keywords in [{"l2": l2}, {"l1": l2}, {"bounds": (None, l2)}]:
-        with pytest.raises(ValueError, match=r"loc\[X\.columns\]"):
-            jl.fit(frame, Y, **keywords)
     wanted = reference.objective(PARAMS, X, Y, l2=np.array([0.0, 0.1, 1.0]))
-    assert jl.loss(PARAMS, frame, Y, l2=l2.loc[frame.columns]) == pytest.approx(wanted, rel=1e-6)
+    assert jl.loss(PARAMS, frame, Y, l2=l2) == pytest.approx(wanted, rel=1e-6)
+    assert jl.loss(PARAMS, frame, Y, l1=l2) == jl.loss(PARAMS, frame, Y, l1=[0.0, 0.1, 1.0])
 
 
 def test_no_optional_library_is_imported():

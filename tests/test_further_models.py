@@ -305,12 +305,12 @@ def test_strata_too_large_are_refused_at_once():
 
 
 @every_case
-def test_saved_in_version_2_and_loaded(name, tmp_path):
+def test_saved_and_loaded(name, tmp_path):
     y, options = CASES[name]
     params = jl.fit(X, y, **options).params
     with warnings.catch_warnings(action="error"):
         jl.save(tmp_path / "model.npz", params)
-    assert np.load(tmp_path / "model.npz")["jaxlogit_format"] == 2
+    assert np.load(tmp_path / "model.npz")["jaxlogit_format"] == 3
     loaded = jl.load(tmp_path / "model.npz")
     assert loaded.model == params.model
     assert (loaded.to_vector() == params.to_vector()).all()

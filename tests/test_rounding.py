@@ -14,7 +14,8 @@ import jaxlogit as jl
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(80, 3))
 Y = RNG.logistic(size=80) < X[:, 0]
-STEEP = RNG.logistic(size=80) < X @ [3, 2, 1]
+# One intercept may be rounded well by chance, but not five.
+STEEP, FIVE = (RNG.logistic(size=80) + X @ [3, 2, 1]).argsort().argsort() // 16, jl.Softmax(5)
 STAMPS = np.round(1.7e9 + 300 * X[:, 0])
 STAMPED, LINEAR = np.c_[X[:, 1:], STAMPS], jl.Linear()
 START = RNG.uniform(1.6e9, 1.7e9, 80)
@@ -34,8 +35,8 @@ CASES = {
     "infer": ("column 2", lambda: jl.infer(STAMPED, Y)),
     "no intercept": ("column 0", lambda: jl.fit(X + 1e5, Y, fit_intercept=False)),
     "a learning rate": ("column 0", lambda: jl.fit(X + 1e5, Y, solver=jl.GradientDescent(0.1))),
-    "a steep slope": ("the intercept", lambda: jl.fit(X + 5e5, STEEP)),
-    "in a sweep": ("the intercept", lambda: jl.path(X + 5e5, STEEP, l2=[1e-3, 1e-2])),
+    "a steep slope": ("the intercept", lambda: jl.fit(X + 5e5, STEEP, model=FIVE, l2=1e-3)),
+    "in a sweep": ("the intercept", lambda: jl.path(X + 5e5, STEEP, model=FIVE, l2=[1e-3, 1e-2])),
     "csr": ("column 2", lambda: jl.fit(sp.csr_array(STAMPED), Y)),
     "integer coo": ("column 2", lambda: jl.fit(sp.coo_array(STAMPED.astype(int)), Y)),
     "often absent": ("column 2", lambda: jl.fit(sp.csr_array(STAMPED * Y[:, None]), Y)),
@@ -155,7 +156,10 @@ def test_traced_parameters_refuse_columns_that_they_would_round():
 
 def test_a_stalled_lane_of_centred_columns_is_only_warned_of():
     with pytest.warns(jl.ConvergenceWarning, match="1 of 2 fits"):
-        assert jl.path(X + 5e5, STEEP, l2=[1e-3, 1e4]).converged.tolist() == [False, True]
+        assert jl.path(X + 5e5, STEEP, model=FIVE, l2=[1e-3, 1e4]).converged.tolist() == [
+            False,
+            True,
+        ]
 
 
 def test_after_fit_functions_centre_as_the_fit_did():
