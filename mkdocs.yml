@@ -17,7 +17,9 @@ nav:
       - sharp-edges.md
       - solvers.md
       - sweeps.md
+      - training.md
       - inference.md
+      - posterior.md
       - formulas.md
       - models.md
       - extending.md

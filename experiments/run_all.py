@@ -14,6 +14,7 @@ EXPERIMENTS = [
     "digits",
     "rate_grid",
     "feature_penalties",
+    "evidence",
     "influence",
     "gene_selection",
     "forward_selection",

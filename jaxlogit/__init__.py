@@ -4,6 +4,9 @@ The names here are public, and so are the modules `jaxlogit.formula`, `jaxlogit.
 `jaxlogit.plot` and `jaxlogit.sklearn`. Everything under `jaxlogit._src` may change.
 """
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from jaxlogit import metrics
 from jaxlogit._src.api.categorical import CategoricalMatrix
 from jaxlogit._src.api.features import polynomial_features
@@ -32,6 +35,7 @@ from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution import boundary as _boundary
 from jaxlogit._src.inference.after_fit import Diagnostics, covariance, diagnostics, marginal_effects
 from jaxlogit._src.inference.inferring import infer
+from jaxlogit._src.inference.laplace import Laplace, laplace
 from jaxlogit._src.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
 from jaxlogit._src.inference.tables import Estimates, Inference
 from jaxlogit._src.pieces.cloglog import CLogLog
@@ -75,6 +79,7 @@ __all__ = [
     "GradientDescent",
     "GroupLasso",
     "Inference",
+    "Laplace",
     "LikelihoodRatio",
     "Linear",
     "Model",
@@ -109,6 +114,7 @@ __all__ = [
     "fit_stream",
     "infer",
     "l1_max",
+    "laplace",
     "likelihood_ratio_test",
     "load",
     "load_metadata",
@@ -137,3 +143,10 @@ _boundary.guard_exports(
     globals(),
     work_in_a_fork="encode_labels load load_metadata logit odds save sigmoid softmax".split(),  # noqa: SIM905
 )
+
+
+def __getattr__(name: str) -> _ModuleType:
+    # These need packages that a fit does not, and take seconds to import.
+    if name in ("formula", "plot", "sklearn"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,13 +1,14 @@
 """Scores with scikit-learn's names, argument order and values, which compose with `jit` and `vmap`.
 
 Wrong shapes always raise. Wrong values raise where they are concrete; under a transformation they
-make the score NaN, lane by lane.
+make the score NaN, lane by lane. Predictions may have leading axes of lanes, which the score keeps.
 """
 
 from collections.abc import Callable
 from operator import length_hint
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,6 +26,7 @@ from jaxlogit._src.metrics.arguments import (
     as_probabilities,
     as_ranks,
     labels_and_scores,
+    lane_axes,
     paired_labels,
 )
 from jaxlogit._src.metrics.checks import checked
@@ -190,19 +192,24 @@ def calibration_intercept(
 
 def _recalibrated(y_true: Any, y_proba: Any, sample_weight: Any, slope: bool) -> Array:
     true, given, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
-    if given.ndim != 1:
+    if given.shape[lane_axes(true.shape, given.shape) :] != true.shape[:1]:
         raise ValueError(f"y_proba must be (n,), not {given.shape}. Score a class at a time.")
     (proba, eps), library = as_probabilities(given), library_of(given)
     sound = checked(scores.brier, true, proba, weights) >= 0  # it has the same demands on its input
     clipped = library.clip(proba.value, eps, 1 - eps)  # as in `log_loss`
-    z = library.log(clipped) - library.log1p(-clipped)
-    if not slope:
-        result = fit(np.zeros((len(z), 0)), true, offset=z, weights=weights)
-        return jnp.where(sound & result.converged, result.params.intercept, jnp.nan)
-    result = fit(z[:, None], true, weights=weights)
-    counts = True if weights is None else weights > 0
-    varies = jnp.where(counts, z, -jnp.inf).max() > jnp.where(counts, z, jnp.inf).min()
-    return jnp.where(sound & result.converged & varies, result.params.coef[0], jnp.nan)
+
+    def regress(z: Array) -> Array:
+        if not slope:
+            result = fit(np.zeros((len(z), 0)), true, offset=z, weights=weights)
+            return jnp.where(result.converged, result.params.intercept, jnp.nan)
+        result = fit(z[:, None], true, weights=weights)
+        counts = True if weights is None else weights > 0
+        varies = jnp.where(counts, z, -jnp.inf).max() > jnp.where(counts, z, jnp.inf).min()
+        return jnp.where(result.converged & varies, result.params.coef[0], jnp.nan)
+
+    for _ in range(given.ndim - 1):
+        regress = jax.vmap(regress)
+    return jnp.where(sound, regress(library.log(clipped) - library.log1p(-clipped)), jnp.nan)
 
 
 def confusion_matrix(

@@ -193,7 +193,7 @@ def test_shapes_never_broadcast(name):
     )
     for true, predicted, weights, message in [
         (BINARY, BINARY[:1], None, r"y_true has shape \(60,\) but"),
-        (BINARY, np.stack([BINARY] * 3), None, "vmap"),
+        (BINARY, np.stack([BINARY[1:]] * 3), None, "vmap"),
         (BINARY, BINARY, counts[:1], "one weight a row"),
         (BINARY[:0], BINARY[:0], None, "empty"),
     ]:

@@ -6,7 +6,14 @@ from scipy.special import expit
 from scipy.stats import spearmanr
 from test_experiments import run, scikit_learn
 
-from experiments import feature_penalties, forward_selection, gene_selection, influence, rate_grid
+from experiments import (
+    evidence,
+    feature_penalties,
+    forward_selection,
+    gene_selection,
+    influence,
+    rate_grid,
+)
 from jaxlogit import Status
 
 
@@ -42,6 +49,12 @@ def test_a_penalty_for_each_feature_beats_one_l2_but_flatters_the_validation_los
     assert figures["lasso"][:, 1].mean() < figures["test"][:, 0].mean()
     tuned, noise = figures["l2"][:, -1], feature_penalties.TRUE_COEF == 0
     assert np.median(tuned[:, noise]) > 10 * np.median(tuned[:, ~noise])
+
+
+def test_the_posterior_tempers_a_mode_that_the_evidence_tuned(tmp_path):
+    losses = {name: a.mean(axis=0) for name, a in run(evidence, tmp_path).items()}
+    assert losses["posterior"][2] < losses["mode"][2]
+    assert losses["posterior"][2] == pytest.approx(losses["mode"][0], abs=0.02)
 
 
 def test_the_gradient_ranks_rows_as_refits_do_and_understates_the_largest(tmp_path):

@@ -42,10 +42,11 @@ from jaxlogit._src.host import (
     options,
     own_pieces,
     reporting,
+    resuming,
     rounding,
     stalls,
 )
-from jaxlogit._src.host.combinations import check_combination
+from jaxlogit._src.host.combinations import check_combination, check_per_example
 from jaxlogit._src.host.progress import ProgressBar, require_tqdm
 from jaxlogit._src.optimum.implicit import with_derivatives
 from jaxlogit._src.optimum.solving import Causes, Controls, solve
@@ -64,6 +65,7 @@ def fit(
     model: Model | None = None,
     l2: Numbers = 0.0,
     l1: Numbers | None = None,
+    intercept_l2: Numbers = 0.0,
     penalty: Penalty | None = None,
     weights: Numbers | None = None,
     class_weight: ClassWeight | None = None,
@@ -73,7 +75,7 @@ def fit(
     standardize: bool = False,
     bounds: Bounds | None = None,
     firth: bool = False,
-    init: Params | None = None,
+    init: Params | Result | None = None,
     solver: Solver | Transformation | None = None,
     tol: Numbers | None = None,
     max_iter: int | None = None,
@@ -92,7 +94,8 @@ def fit(
         X: `(n, d)` features, in any units, with no column for the intercept.
         y: Labels, as `model` describes them.
         model: `Binary()` (the default), `Softmax(k)`, `OneVsAll(k)` or any other `Model`.
-        l2, l1: Penalties, each a scalar or one value a feature. The intercept has none.
+        l2, l1: Penalties on `coef`, each a scalar or one value a feature.
+        intercept_l2: A scalar, which adds `sum(intercept_l2 * intercept**2) / 2`.
         penalty: A further one, such as a `GroupLasso`.
         weights: One a row. A weight of 2 equals a repeated row. A row of weight 0 is dropped, and
             may hold anything.
@@ -105,7 +108,8 @@ def fit(
         bounds: `(lower, upper)` for `coef`, each None, a scalar or one value a feature.
         firth: Add Firth's bias reduction, `-log(det(information)) / (2 * sum(w))`, which keeps
             a binary fit finite on separated data.
-        init: Where to start.
+        init: Where to start. From a `Result`, a solver with a learning rate also takes up its
+            `solver_state`, and goes on as if it had never stopped.
         solver: A solver, or an optax transformation. None picks the fastest for the shape.
         tol: How far above its minimum the objective may end. The default is
             `min(1e-6, 0.005 / n)`, or 1e-10 under x64. Zero runs exactly `max_iter` steps.
@@ -141,15 +145,18 @@ def prepare(
     for name in keywords.keys() - defaults.keys():
         raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {list(defaults)}.")
     given = SimpleNamespace(**defaults | keywords)
-    model = own_pieces.checked_model(conversion.check_model(given.model))
+    model = own_pieces.checked_model(conversion.check_model(given.model), y)
     intercept = bool(given.fit_intercept) and given.strata is None
     numbers = {name: getattr(given, name) for name in ("weights", "offset", "l2", "l1", "bounds")}
-    init = None if given.init is None else conversion.parameters(given.init, "init")[0]
+    init, state = resuming.start_of(given.init, options.as_solver(given.solver, 0))
+    init = None if init is None else conversion.parameters(init, "init")[0]
     naming.check_columns(at or init, X, "params" if at else "init")
     naming.check_penalties(X, given.penalty, at or init)
     naming.require_offset(at, given.offset)
     own_units = getattr(options.as_solver(given.solver, 0), "has_learning_rate", False)
-    matrix, origin = conversion.centred_matrix(X, None, given.weights, intercept and not own_units)
+    intercept_l2 = options.intercept_penalty(given.intercept_l2) if intercept else None
+    centres = intercept and not own_units and intercept_l2 is None
+    matrix, origin = conversion.centred_matrix(X, None, given.weights, centres)
     n, d = matrix.shape
     check_size(model.n_parameters(d), MAX_ENTRIES, "parameters", "Use fewer columns or classes.")
     penalty = own_pieces.checked_penalty(given.penalty, (d, *model.logit_shape))
@@ -159,16 +166,18 @@ def prepare(
     if isinstance(model, Conditional):
         check_informative(model, inputs.y)
     factors = options.class_factors(given.class_weight, model, frames.column_labels(y))
-    inputs = inputs._replace(class_weight=factors, origin=origin)
+    inputs = inputs._replace(class_weight=factors, origin=origin, intercept_l2=intercept_l2)
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
-    classes = model.logit_shape if model.coupled or given.penalty else ()
+    classes = model.logit_shape if not model.per_class or given.penalty else ()
     tol = None if given.tol is None else options.amount(given.tol, "tol")
     solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
+    if getattr(solver, "per_example", False):
+        tol = check_per_example(given.standardize, given.class_weight, tol)
     if given.progress:
         require_tqdm()
     platform = platform_of(inputs)
-    widens = own_pieces.take_float64(model, penalty, (d, *model.logit_shape))
+    widens = own_pieces.take_float64(model, penalty, (d, *model.logit_shape), inputs.y.shape)
     settings = Settings(
         model,
         intercept,
@@ -188,7 +197,7 @@ def prepare(
         and bool(np.asarray(tol) == 0),
     )
     check_combination(settings, inputs, solver)
-    return settings, inputs, Controls(solver, _starting_point(init, model, d), tol)
+    return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
 
 
 def _starting_point(init: Params | None, model: Model, d: int) -> Params | None:

@@ -17,7 +17,7 @@ from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.host import conversion, diagnosis, frames, naming, own_pieces, widening
+from jaxlogit._src.host import conversion, diagnosis, frames, naming, options, own_pieces, widening
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.problem.penalties import ElasticNet
 from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_losses
@@ -38,8 +38,10 @@ def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[A
         # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
         return weighted_losses(model, z, weights, y) * jnp.where(tally.valid, 1, jnp.nan)
 
-    def penalties(coef: Array) -> Array:
+    def penalties(coef: Array, intercept: Array) -> Array:
         further = 0 if inputs.penalty is None else inputs.penalty.value(coef)
+        if inputs.intercept_l2 is not None:
+            further += ElasticNet(inputs.intercept_l2).value(intercept)
         return ElasticNet(inputs.l2, inputs.l1).value(coef) + further
 
     each = each_model(losses, params.model, params.intercept, add_offset(z, offset))
@@ -47,7 +49,7 @@ def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[A
         return each, None
     for _ in range(each.ndim - 1):
         penalties = jax.vmap(penalties)
-    return None, each.sum(axis=-1) + penalties(params.coef)
+    return None, each.sum(axis=-1) + penalties(params.coef, params.intercept)
 
 
 def _evaluate(reduce: bool, given: Params, X: Any, y: Any, strata: Any, **others: Any) -> Array:
@@ -60,6 +62,7 @@ def _evaluate(reduce: bool, given: Params, X: Any, y: Any, strata: Any, **others
         return widening.in_float64(partial(_evaluate, reduce, given, X, y, strata, **others))
     shape = params.coef.shape[len(batch) :]
     others["penalty"] = own_pieces.checked_penalty(others.get("penalty"), shape)
+    model = own_pieces.with_several_logits(params.model, [y] if matrix.ndim == 1 else y)
     if matrix.ndim == 1:
         matrix, y = matrix[None], conversion.floating(y, "y")[None]
         others |= {
@@ -67,14 +70,16 @@ def _evaluate(reduce: bool, given: Params, X: Any, y: Any, strata: Any, **others
             for name in ("weights", "offset")
             if others[name] is not None and (name == "weights" or np.ndim(others[name]))
         }
+    intercept_l2 = options.intercept_penalty(others.pop("intercept_l2", 0.0))
     inputs = conversion.gather(params.model, matrix, y, params=params, **others)
+    inputs = inputs._replace(intercept_l2=intercept_l2)
     frames.check_rows_aligned(X=X, y=y, strata=strata)
-    model = stratified(params.model, strata, matrix.shape[0], inputs.y, inputs.weights)
+    model = stratified(model, strata, matrix.shape[0], inputs.y, inputs.weights)
     params = replace(params, model=model)
     rows, total = from_logits(_losses, params, inputs, Static(reduce))
     value = total if reduce else rows
     if is_readable(value, inputs) and not np.isfinite(value).all():
-        diagnosis.check_values(params.model, inputs, conversion.column_names(X))
+        diagnosis.check_values(model, inputs, conversion.column_names(X))
     return value
 
 
@@ -110,6 +115,7 @@ def loss(
     *,
     l2: Numbers = 0.0,
     l1: Numbers | None = None,
+    intercept_l2: Numbers = 0.0,
     penalty: Penalty | None = None,
     weights: Numbers | None = None,
     offset: Numbers | None = None,
@@ -119,11 +125,10 @@ def loss(
 
     Args:
         params: Of one fit, or of a batch.
-        X, y, l2, l1, penalty, weights, offset, strata: As in `fit`. The intercept has no penalty.
+        X, y, l2, l1, intercept_l2, penalty, weights, offset, strata: As in `fit`.
 
     >>> round(float(loss(Params.from_vector([0.0, 2.0]), [[0.0], [0.0]], [0, 1], l2=0.5)), 4)
     1.6931
     """
-    return _evaluate(
-        True, params, X, y, strata, l2=l2, l1=l1, penalty=penalty, weights=weights, offset=offset
-    )
+    penalties = {"l2": l2, "l1": l1, "intercept_l2": intercept_l2, "penalty": penalty}
+    return _evaluate(True, params, X, y, strata, weights=weights, offset=offset, **penalties)

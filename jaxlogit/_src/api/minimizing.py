@@ -15,7 +15,7 @@ from jaxlogit._src.basics.linear_cg import conjugate_gradients, least_residual
 from jaxlogit._src.basics.types import Result, Status
 from jaxlogit._src.execution.manual_axes import Untouched, with_constants_shed
 from jaxlogit._src.execution.running import is_concrete, run
-from jaxlogit._src.host import conversion, options, reporting
+from jaxlogit._src.host import conversion, options, reporting, resuming
 from jaxlogit._src.optimum.user_function import Scaling, UserFunction
 from jaxlogit._src.problem.inputs import floats
 from jaxlogit._src.solvers.base import Solver
@@ -39,7 +39,8 @@ def minimize(
 
     Args:
         fun: Traceable, with at least one derivative.
-        init: A pytree of floats. The result's `params` has its structure.
+        init: A pytree of floats. The result's `params` has its structure. Or a `Result`, to go on
+            from as in `fit`.
         args: Further arguments of `fun`. They are traced, so new values compile nothing.
         solver: `LBFGS()` by default. All but `IRLS` and minibatches apply.
         tol: It is solved once the gradient's norm, which is the result's `gap`, is at most this:
@@ -52,6 +53,7 @@ def minimize(
     """
     if not isinstance(args, tuple):
         raise TypeError("`args` must be a tuple: for one argument, write `args=(value,)`.")
+    init, state = resuming.start_of(init, options.as_solver(solver, 0))
     init = jax.tree.map(lambda leaf: conversion.floating(leaf, "init"), init)
     args = jax.tree.map(_unwrapped, args)
     leaves, structure = jax.tree.flatten(init)
@@ -68,7 +70,7 @@ def minimize(
     tol, history = options.amount(tol, "tol"), options.history_option(history)
     max_iter = options.iteration_limit(max_iter, solver)
     problem = UserFunction(Untouched(args), fun, structure, tuple(leaf.shape for leaf in leaves))
-    search = Search(problem, GradientNorm(tol), solver, max_iter, Recorder(history))
+    search = Search(problem, GradientNorm(tol), solver, max_iter, Recorder(history), resumed=state)
     result, rose = run(_minimize, search, init)
     if is_concrete(result.status):
         if int(result.status) == Status.INVALID_INPUT:
@@ -95,12 +97,14 @@ def _minimize(search: Search, init: PyTree) -> tuple[Result, Array]:
     problem, search = search.problem, replace(search, criterion=floats(search.criterion))
     build = problem.newton_scaling if search.solver.hessian == "cholesky" else lambda _: Scaling()
     start = problem.evaluate(lax.stop_gradient(problem.from_tree(init)))
-    point, check, n_iter, status, records, _ = drive(search, build, start)
+    point, check, n_iter, status, records, _, state = drive(search, build, start)
     invalid = status == Status.INVALID_INPUT.value
     theta, value = jnp.where(invalid, 0, point.theta), jnp.where(invalid, np.inf, point.value)
     theta, loss = _with_derivatives(given, theta, value, status <= Status.STALLED.value)
     params = problem.as_tree(jnp.where(invalid, np.nan, theta))
-    return Result(params, loss, check.gap, n_iter, status, records), value > start.value
+    state = {"solver": state} if search.solver.has_learning_rate else None
+    result = Result(params, loss, check.gap, n_iter, status, records, solver_state=state)
+    return result, value > start.value
 
 
 def _with_derivatives(

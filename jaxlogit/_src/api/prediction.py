@@ -144,18 +144,18 @@ def _identity(model: Any, z: Array) -> Array:
 
 
 def _log_probabilities(model: Any, z: Array) -> Array:
-    return _classifier(model).log_probabilities(z)
+    return classifier(model).log_probabilities(z)
 
 
 def _probabilities(model: Any, z: Array) -> Array:
-    return _classifier(model).mean(z)
+    return classifier(model).mean(z)
 
 
 def _classes(model: Any, z: Array, threshold: Array) -> Array:
     return model.predict(z, threshold)
 
 
-def _classifier(model: Any) -> Any:
+def classifier(model: Any) -> Any:
     if not model.has_probabilities:
         raise TypeError(f"A {model} model has no probabilities: use `predict`.")
     return model

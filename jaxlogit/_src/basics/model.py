@@ -25,7 +25,7 @@ _RADII = (2.0**-12, 2.0**-7, 2.0**-3, 0.5)
 
 _FOLLOW_FROM_THE_LOSS = (
     "convex", "quadratic", "logistic", "overflows", "starts_at_optimum", "supports", "title",
-    "ratio", "deviances", "pearson", "limit_move",
+    "ratio", "deviances", "pearson", "limit_move", "coupled",
     "recession", "certainty", "log_probabilities", "predict",
 )  # fmt: skip
 
@@ -33,10 +33,11 @@ _FOLLOW_FROM_THE_LOSS = (
 class Model(Piece):
     """The base class of models. Yours is a frozen dataclass that gives `loss` and `mean`.
 
-    Both are JAX functions of one logit a row, `z = X @ coef + intercept + offset`. Fields that
-    hold floats are traced, so they can be mapped and differentiated. The loss need not be convex:
-    `converged` then means a local minimum. Override `valid_labels` to refuse some labels, or
-    derive from `Binary` to get its labels and its predicted classes.
+    Both are JAX functions of the logits, `z = X @ coef + intercept + offset`: one a row, or with
+    an integer field `k`, `(n, k)`. Fields that hold floats are traced, so they can be mapped and
+    differentiated. The loss need not be convex: `converged` then means a local minimum. Override
+    `valid_labels` to refuse some labels, or derive from `Binary` or `Softmax` to get its labels
+    and its predicted classes.
 
     >>> from dataclasses import dataclass
     >>> @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Model(Piece):
                     setattr(cls, name, getattr(plain, name))
 
     def loss(self, z: Array, y: Array) -> Array:
-        """Each row's negative log-likelihood, from logits and labels of the same shape."""
+        """Each row's negative log-likelihood, `(n,)`, from its logits and its label."""
         raise NotImplementedError
 
     def mean(self, z: Array) -> Array:
@@ -108,7 +109,8 @@ class Model(Piece):
     @property
     def logit_shape(self) -> tuple[int, ...]:
         """Of one row's logits and offset, and of one feature's coefficients."""
-        return ()
+        k = dict(self._flatten()[1].static).get("k")
+        return (int(k),) if isinstance(k, int | np.integer) and not self.has_classes else ()
 
     @property
     def intercept_shape(self) -> tuple[int, ...]:
@@ -219,11 +221,14 @@ class Model(Piece):
         """Never negative. For an unknown loss, positive wherever there is a slope to follow."""
         if self.convex:
             return self.curvature(z, y)
+        return jnp.maximum(jnp.abs(self.curvature(z, y)), self._least_curvature(z, y))
+
+    def _least_curvature(self, z: Array, y: Array) -> Array:
         slope = jnp.abs(self.slope(z, y))
         # Where the loss is a straight line, this is the weight that reweighted least squares gives.
-        secant = slope * divide(slope, jnp.abs(self.loss(z, y)) + slope)
+        secant = slope * divide(slope, along_rows(jnp.abs(self.loss(z, y)), slope) + slope)
         # A hundredth of it seldom overrules a real curvature.
-        return jnp.maximum(jnp.abs(self.curvature(z, y)), secant / 100)
+        return secant / 100
 
     # What the bound on the gap needs: see the derivation.
 

@@ -136,6 +136,9 @@ class Softmax(Multiclass, _Logistic):
     def log_probabilities(self, z: Array) -> Array:
         return links.log_softmax(z)
 
+    def mean(self, z: Array) -> Array:
+        return links.softmax(z)
+
     def curvature(self, z: Array, y: Array) -> Array:
         return links.softmax(z)
 

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,9 @@ from jaxlogit._src.basics.model import Model, n_cuts
 from jaxlogit._src.basics.models import Binary
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.running import is_readable
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _BINARY = Binary()
 _CHILDREN = [GetAttrKey(name) for name in ("coef", "intercept", "model")]
@@ -143,6 +146,8 @@ class Result:
     """A `Status` value, as an integer array."""
     history: Any = None
     """If asked for, `max_iter + 1` records from the start on, padded with NaN."""
+    solver_state: Any = field(default=None, kw_only=True)
+    """Of a solver with a learning rate: a pytree, from which `init=result` goes on."""
 
     @property
     @in_standard_modes
@@ -158,6 +163,23 @@ class Result:
             shape = self.status.shape
             lane = np.unravel_index(np.arange(self.status.size).reshape(shape)[lane], shape)
         return jax.tree.map(lambda leaf: leaf[lane], self)
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A pandas frame with a row for each lane: `loss`, `gap`, `n_iter` and `status` by name.
+
+        Lanes along several axes get a `MultiIndex`.
+        """
+        import pandas as pd
+
+        if not is_readable(self.status, self.loss):
+            raise TypeError("`to_frame` reads the values. Call it outside any transformation.")
+        shape = np.shape(self.status) or (1,)
+        lanes = pd.MultiIndex.from_product(map(range, shape)) if len(shape) > 1 else None
+        return pd.DataFrame(self._columns(), lanes)
+
+    def _columns(self) -> dict[str, Any]:
+        numbers = {name: np.ravel(getattr(self, name)) for name in ("loss", "gap", "n_iter")}
+        return numbers | {"status": [Status(code).name for code in np.ravel(self.status).tolist()]}
 
     @in_standard_modes
     def __repr__(self) -> str:
@@ -191,16 +213,25 @@ _STATUSES = {status.value: status for status in Status}
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Path(Result):
-    """What `path` returns for a grid that it chose: a `Result` that carries that grid."""
+    """What `path` returns: a `Result` that carries its grid."""
 
     grid: Any = None
-    """The strength of each fit, from strong to weak."""
+    """The strength of each fit, unless those were given feature by feature."""
     l2: Any = None
     l1: Any = None
     """Each fit's own penalties, with any ratio and factors, as `fit` takes them."""
 
     def _details(self) -> list[str]:
-        return [*super()._details(), f"grid {_span(self.grid, '.3g')}"]
+        grid = [] if self.grid is None else [f"grid {_span(self.grid, '.3g')}"]
+        return super()._details() + grid
+
+    def _columns(self) -> dict[str, Any]:
+        """A penalty with a value for each feature is an array in each cell."""
+        depth, count = np.ndim(self.status), np.size(self.status)
+        penalties = {"l1": np.zeros(np.shape(self.status)) if self.l1 is None else self.l1}
+        penalties |= {"l2": self.l2} | ({} if self.grid is None else {"grid": self.grid})
+        each = {n: np.reshape(a, (count, *np.shape(a)[depth:])) for n, a in penalties.items()}
+        return {name: list(np.asarray(a)) for name, a in each.items()} | super()._columns()
 
 
 def is_printable(tree: Any) -> bool:

@@ -33,7 +33,8 @@ class Diagonal(Preconditioner):
         """From `Design.moments` of the rows' curvatures, and the diagonal of any `terms`."""
         (total, first, second), design, mean, spread = moments, objective.design, None, moments[2]
         if design.intercept:
-            mean = along_rows(design.per_column(1.0), first) * first * divide(1, total)
+            mean = along_rows(design.per_column(1.0), first) * first
+            mean *= divide(1, total + objective.penalty.l2[0])
             # The difference cancels, and is rounding below a few epsilons of its terms.
             spread = jnp.maximum(second - mean * first, 16 * epsilon() * second)
         spread, ridge = spread + terms, along_rows(objective.penalty.l2, spread)

@@ -94,9 +94,14 @@ def pins_for(model: Model, matrix: Array, kept: Array | None = None) -> Array | 
     """For the rows of which every class is `kept`. At the least curvature, all keep digits."""
     if not model.coupled:
         return None
-    diagonal = diagonal_of(matrix).reshape(-1, *model.logit_shape)
+    shape = len(matrix) // model.logit_shape[0], *model.logit_shape
+    return least_curvatures(matrix, jnp.ones(shape, bool) if kept is None else kept)
+
+
+def least_curvatures(matrix: Array, kept: Array) -> Array:
+    diagonal = diagonal_of(matrix).reshape(kept.shape)
     least = jnp.where(diagonal > 0, diagonal, np.inf).min(axis=1)
-    return jnp.where((least < np.inf) & (True if kept is None else kept.all(axis=1)), least, 0)
+    return jnp.where((least < np.inf) & kept.all(axis=1), least, 0)
 
 
 def _whitened(objective: Objective, gram: Gram) -> Array:

@@ -40,7 +40,7 @@ class Design:
         """Of X."""
         return self.n_rows, len(self.scale)
 
-    def per_column(self, per_feature: Any, first: float = 0.0) -> Array:
+    def per_column(self, per_feature: Any, first: ArrayLike = 0.0) -> Array:
         """One value a feature or one for all, with `first` put before them for the intercept."""
         classes = np.shape(per_feature)[1:]
         per_feature = per_feature + jnp.zeros((len(self.scale), *classes))

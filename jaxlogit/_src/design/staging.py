@@ -1,6 +1,6 @@
 """From X to a `Design`: coordinates in which float32 loses least, and the way A is held."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,17 @@ from jaxlogit._src.execution.control import only_if
 
 Ranges = Literal["pilot", "whole", "none"]
 """Which rows the coordinates come from. With "none" they are the user's own."""
+
+
+class Layout(NamedTuple):
+    intercept: bool
+    may_shift: bool
+    platform: str
+    ranges: Ranges
+
+    @property
+    def shifts(self) -> bool:
+        return self.intercept and self.may_shift and self.ranges != "none"
 
 
 def pilot_rows(n: int) -> np.ndarray:
@@ -44,9 +55,7 @@ def coordinates(low: Array, high: Array, shifted: Array | bool) -> tuple[Array, 
 
 def stage(
     X: Any,
-    intercept: bool,
-    platform: str,
-    ranges: Ranges,
+    layout: Layout,
     used: Array | None = None,
     live: Array | None = None,
     origin: Array | None = None,
@@ -59,10 +68,10 @@ def stage(
     if used is not None and isinstance(X, SparseMatrix | FactorTable):
         X = without_junk(X, used)
     if isinstance(X, SparseMatrix):
-        return _stage_sparse(X, intercept, platform, ranges, live)
+        return _stage_sparse(X, layout, live)
     if isinstance(X, FactorTable):
-        return _stage_factors(X, intercept, platform, ranges, used)
-    return _stage_dense(X, intercept, platform, ranges, used, origin)
+        return _stage_factors(X, layout, used)
+    return _stage_dense(X, layout, used, origin)
 
 
 def typical_difference(before: Array, after: Array, used: Array | None) -> Array:
@@ -74,10 +83,10 @@ def typical_difference(before: Array, after: Array, used: Array | None) -> Array
 
 
 def _stage_dense(
-    X: Array, intercept: bool, platform: str, ranges: Ranges, used: Array | None,
+    X: Array, layout: Layout, used: Array | None,
     origin: Array | None = None,
 ) -> Design:  # fmt: skip
-    (n, d), sharded = X.shape, shard_count(X) > 1
+    (n, d), sharded, (intercept, _, platform, ranges) = X.shape, shard_count(X) > 1, layout
     X = X if is_half(X) else as_float(X)
     shift, scale, limit = jnp.zeros(d), jnp.ones(d), None
     if used is not None:
@@ -90,28 +99,24 @@ def _stage_dense(
         below, high = -as_float(seen.min(axis=0)), as_float(seen.max(axis=0))
     if ranges != "none":
         # A column gets one shift or the other, since their sum would be rounded.
-        shift, scale = coordinates(-below, high, intercept if origin is None else origin == 0)
-    held = shift if intercept and ranges != "none" else None
+        shift, scale = coordinates(-below, high, layout.shifts if origin is None else origin == 0)
+    held = shift if layout.shifts else None
     matrix = (Sharded if sharded else Dense)(X, platform, held, scale, intercept, limit=limit)
     if not sharded and plan.stores_working_matrix(X.size):
         matrix = matrix.stored()
     return Design(matrix, shift if origin is None else shift + origin, scale, intercept, n)
 
 
-def _stage_factors(
-    X: FactorTable, intercept: bool, platform: str, ranges: Ranges, used: Array | None
-) -> Design:
-    dense = _stage_dense(X.dense, intercept, platform, ranges, used)
+def _stage_factors(X: FactorTable, layout: Layout, used: Array | None) -> Design:
+    dense = _stage_dense(X.dense, layout, used)
     zeros = jnp.zeros(sum(X.levels))
     shift, scale = jnp.concatenate([dense.shift, zeros]), jnp.concatenate([dense.scale, zeros + 1])
     matrix = Factored(dense.matrix, X.codes, X.levels)
-    return Design(matrix, shift, scale, intercept, dense.n_rows)
+    return Design(matrix, shift, scale, layout.intercept, dense.n_rows)
 
 
-def _stage_sparse(
-    X: SparseMatrix, intercept: bool, platform: str, ranges: Ranges, live: Array | None
-) -> Design:
-    n, d = X.shape
+def _stage_sparse(X: SparseMatrix, layout: Layout, live: Array | None) -> Design:
+    (n, d), (intercept, _, platform, ranges) = X.shape, layout
     shift, scale = jnp.zeros(d), jnp.ones(d)
     if ranges != "none":
         fixed = lax.stop_gradient(X)
@@ -121,9 +126,9 @@ def _stage_sparse(
             signed = (jnp.where(fixed.values == 0, -np.inf, s * fixed.values) for s in (-1, 1))
             return jnp.stack([fixed.largest(cells) for cells in signed])
 
-        full = intercept & (fixed.counts() == (n if live is None else live))
+        full = layout.shifts & (fixed.counts() == (n if live is None else live))
         ends = jnp.stack([reach, reach])
         ends = jnp.where(full, only_if(full.any(), stored_extremes, ends), ends)
-        shift, scale = coordinates(-ends[0], ends[1], intercept)
+        shift, scale = coordinates(-ends[0], ends[1], layout.shifts)
         X = only_if((shift != 0).any(), lambda: X.shifted(shift), X)
     return Design(Sparse(X, platform, scale, intercept), shift, scale, intercept, n)

@@ -1,13 +1,13 @@
 """Columns are paired by position, so those that have names must have the same, in order."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeVar
 
 import jax
 
-from jaxlogit._src.basics.types import Names, Params, names_of, with_names
+from jaxlogit._src.basics.types import Names, Params, Result, names_of, with_names
 from jaxlogit._src.design.factors import FactorTable
 from jaxlogit._src.host import frames
 from jaxlogit._src.host.frames import Labels
@@ -16,10 +16,11 @@ T = TypeVar("T")
 
 
 def of_data(
-    X: object, y: object, offset: object = None, init: Params | None = None,
+    X: object, y: object, offset: object = None, init: Params | Result | None = None,
     otherwise: list[str] | None = None,
 ) -> Names:  # fmt: skip
     """Arrays go by position, so they take the names of `init`, as a `scan`'s carry must."""
+    init = init.params if isinstance(init, Result) else init
     before, labels = names_of(init), frames.column_labels(y)
     return Names(
         frames.column_labels(X) or tuple(otherwise or ()) or before.features,
@@ -39,12 +40,12 @@ def attach(tree: T, names: Names) -> T:
     if not any(names):
         return tree
 
-    def is_params(node: Any) -> bool:
-        return isinstance(node, Params)
+    def named(node: Any) -> Any:
+        if isinstance(node, Result):  # whose solver's state must stay as the solver made it
+            return replace(node, params=named(node.params), history=attach(node.history, names))
+        return with_names(node, names) if isinstance(node, Params) else node
 
-    return jax.tree.map(
-        lambda node: with_names(node, names) if is_params(node) else node, tree, is_leaf=is_params
-    )
+    return jax.tree.map(named, tree, is_leaf=lambda node: isinstance(node, Params | Result))
 
 
 @dataclass(frozen=True)

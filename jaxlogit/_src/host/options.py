@@ -47,6 +47,12 @@ def amount(value: Any, name: str) -> Any:
     return scalar
 
 
+def intercept_penalty(value: Any) -> Any:
+    """None if it is known to be 0. Only then can the intercept take up a shift of the columns."""
+    strength = amount(value, "intercept_l2")
+    return None if is_concrete(strength) and np.asarray(strength) == 0 else strength
+
+
 def _is_transformation(value: Any) -> bool:
     return hasattr(value, "init") and hasattr(value, "update")
 

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,9 +12,10 @@ import numpy as np
 from jaxlogit._src.basics.arrays import as_float, float_dtype
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.penalty import Penalty
+from jaxlogit._src.basics.several_logits import SeveralLogits
 from jaxlogit._src.execution.programs import traceable
 from jaxlogit._src.execution.user_code import fingerprint
-from jaxlogit._src.host.conversion import with_arrays
+from jaxlogit._src.host.conversion import numeric, with_arrays
 
 _ROWS = 13
 """Unlike any count that a field is likely to have."""
@@ -29,15 +31,17 @@ def require(piece: Any, base: type, *methods: str) -> None:
             )
 
 
-def checked_model(model: Model) -> Model:
+def checked_model(model: Model, y: Any) -> Model:
     if model.is_built_in:
         return model
     require(model, Model, "loss", "mean")
-    if not model.convex and (model.logit_shape or model.intercept_shape or not model.elementwise):
+    model = with_several_logits(model, y)
+    if isinstance(model, SeveralLogits):
+        return _checked_logits(model, np.shape(y)[1:])
+    if not model.convex and (model.intercept_shape or not model.elementwise):
         raise TypeError(
-            f"{type(model).__name__} gives its own `loss` or `mean` to a model with several "
-            "logits. Your own model has one logit a row: derive it from `Model` or `Binary`, and "
-            "map it over classes with `jax.vmap`."
+            f"{type(model).__name__} gives its own `loss` or `mean` to a model that cannot take "
+            "one. Derive it from `Model`, `Binary` or `Softmax`."
         )
     if model.intercept_shape:
         return model
@@ -46,6 +50,32 @@ def checked_model(model: Model) -> Model:
     for method, args in calls.items():
         _check_method(model, method, args, rows.shape, wanted)
     return _pinned(model, Model, calls)
+
+
+def with_several_logits(model: Model, y: Any) -> Model:
+    """As the solvers see it, if it is a user's and has a field `k`."""
+    if not model.logit_shape or model.coupled or model.per_class:
+        return model
+    if model.logit_shape[0] < 2:
+        raise ValueError(
+            f"{model} has a field `k`, which is its number of logits a row and must be at least "
+            "2. For one logit, give that field another name."
+        )
+    y = numeric(y, "y", may_miss=True)
+    return SeveralLogits(model, y.dtype.kind in "biu" and y.shape[1:] != model.logit_shape)
+
+
+def _checked_logits(model: SeveralLogits, label_shape: tuple[int, ...]) -> SeveralLogits:
+    z = jax.ShapeDtypeStruct((_ROWS, *model.logit_shape), float_dtype())
+    dtype = jax.dtypes.canonicalize_dtype(int if model.whole_labels else float)
+    y = jax.ShapeDtypeStruct(z.shape if label_shape == model.logit_shape else (_ROWS,), dtype)
+    calls: dict[str, Any] = {"loss": (z, jax.eval_shape(model.own.targets, y))}
+    if type(model.own).valid_labels is not Model.valid_labels:
+        calls["valid_labels"] = (y,)
+    for method, args in calls.items():
+        _check_method(model.own, method, args, (_ROWS,), "one value for each row")
+    _check_method(model.own, "mean", (z,), None, "")
+    return replace(model, own=_pinned(model.own, Model, calls | {"mean": (z,)}))
 
 
 def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
@@ -76,14 +106,17 @@ def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
     return _pinned(penalty, Penalty, calls)
 
 
-def take_float64(model: Model, penalty: Penalty | None, shape: tuple[int, ...]) -> bool:
+def take_float64(
+    model: Model, penalty: Penalty | None, shape: tuple[int, ...], y_shape: tuple[int, ...] = ()
+) -> bool:
     """Some users' code cannot, such as a callback or a convolution with weights in float32."""
 
     def of_floats(model: Model, penalty: Penalty | None) -> list[jax.Array]:
         model, penalty = jax.tree.map(as_float, (model, penalty))
-        rows, coef, found = jnp.zeros(_ROWS), jnp.zeros(shape), []
-        if not (model.is_built_in or model.intercept_shape):
-            found += [model.loss(rows, rows), model.slope(rows, rows)]
+        coef, found = jnp.zeros(shape), []
+        if isinstance(model, SeveralLogits) or not (model.is_built_in or model.intercept_shape):
+            z, y = (jnp.zeros((_ROWS, *own[1:])) for own in (shape, y_shape))
+            found += [model.loss(z, y), model.slope(z, y)]
         if penalty is not None and not penalty.is_built_in:
             step = jnp.ones(() if penalty.blocks() is None else shape[:1] + (1,) * (len(shape) - 1))
             slope = jax.grad(penalty.value)(coef) if penalty.smooth else penalty.prox(coef, step)
@@ -121,7 +154,9 @@ def _pinned(piece: Any, base: type, calls: dict[str, Any]) -> Any:
     return piece.pinned(fingerprint(traceable(everything), shapes, OrderedDict(calls)))
 
 
-def _check_method(piece: Any, method: str, args: Any, shape: tuple[int, ...], what: str) -> None:
+def _check_method(
+    piece: Any, method: str, args: Any, shape: tuple[int, ...] | None, what: str
+) -> None:
     name, given = f"`{type(piece).__name__}.{method}`", [a.shape for a in args]
     try:
         found = jax.eval_shape(
@@ -129,11 +164,12 @@ def _check_method(piece: Any, method: str, args: Any, shape: tuple[int, ...], wh
         )
     except Exception as error:
         raise TypeError(
-            f"{name} failed on traced arguments of the shapes {given}: {error!r}. Write it in "
-            "`jax.numpy`, with no `if` on an array or on a field that holds a float, and with no "
-            "field that has a value for each row."
+            f"{name} failed on traced arguments of the shapes {given} and the dtypes "
+            f"{[a.dtype.name for a in args]}: {error!r}. Write it in `jax.numpy`, with no `if` on "
+            "an array or on a field that holds a float, and with no field that has a value for "
+            "each row."
         ) from error
-    if (found := getattr(found, "shape", found)) != shape:
+    if shape is not None and (found := getattr(found, "shape", found)) != shape:
         raise TypeError(
             f"{name} must return {what}, of shape {shape}. For arguments of the shapes {given} it "
             f"returned {found}."

@@ -48,9 +48,10 @@ def raise_invalid(model: Model, inputs: Inputs, names: list[str] | None) -> None
     for piece in (inputs.penalty, model):
         if piece is not None and not piece.is_built_in:
             method = "loss" if piece is model else "value"
+            name = type(model.reported if piece is model else piece).__name__
             raise ValueError(
                 "The objective or its gradient is not finite at the start, which without `init` "
-                f"has `coef` at zero. Check `{type(piece).__name__}.{method}` there, and the "
+                f"has `coef` at zero. Check `{name}.{method}` there, and the "
                 "fields that it reads. A penalty with a kink, as a norm has at zero, needs a "
                 "`prox`."
             )

@@ -1,5 +1,6 @@
 """The host's checks of the arguments that only inference takes."""
 
+import math
 from typing import Any, get_args
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 from jaxlogit._src.api.labels import encode_labels
 from jaxlogit._src.basics.arguments import ErrorKind
+from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import ConvergenceWarning, Status
 from jaxlogit._src.execution.running import is_concrete, is_readable, primals
 from jaxlogit._src.host import conversion, frames, naming
@@ -26,20 +28,24 @@ _MAX_SCORES = 2**29
 
 
 def check_problem(model: Any, X: Any) -> None:
-    if "inference" not in model.supports:
+    if "inference" not in model.supports or (model.logit_shape and not model.coupled):
         remedy = "Use Softmax(k), or Binary() on `y == c` for each class c."
         raise ValueError(
             f"Inference does not support {model}. "
             + (remedy if model.logit_shape else "For least squares, use statsmodels' OLS.")
         )
-    size = X.shape[1] * (model.k - 1 if model.coupled else 1)
+    check_size(model, X)
+    if isinstance(model, Conditional):
+        _check_cells(X, "Inference with `strata` holds a number")
+
+
+def check_size(model: Model, X: Any) -> None:
+    size = X.shape[1] * (math.prod(model.logit_shape) - model.coupled)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"A covariance matrix is dense, and is limited to {MAX_DENSE_PARAMETERS:,} "
             f"coefficients; this problem has {size:,}. Use fewer columns, or `jaxlogit.bootstrap`."
         )
-    if isinstance(model, Conditional):
-        _check_cells(X, "Inference with `strata` holds a number")
 
 
 def _check_cells(X: Any, what: str) -> None:

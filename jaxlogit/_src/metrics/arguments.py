@@ -81,12 +81,30 @@ def as_labels(name: str, values: ArrayLike) -> Values:
     return array
 
 
-def _check_rows(name: str, array: Values) -> None:
-    if array.ndim not in (1, 2) or array.size == 0:
+def _check_rows(true: Values) -> None:
+    if true.ndim not in (1, 2) or true.size == 0:
         raise ValueError(
-            f"{name} must have shape (n,) or (n, k) and not be empty, but has shape {array.shape}. "
-            "To score a batch of predictions, use jax.vmap."
+            f"y_true must have shape (n,) or (n, k) and not be empty, but has shape {true.shape}. "
+            "To score a batch of labels, use jax.vmap."
         )
+
+
+def lane_axes(true: tuple[int, ...], predicted: tuple[int, ...]) -> int | None:
+    """How many leading axes of the predictions are lanes, if their shape has one meaning."""
+    if true in (predicted, predicted[:1]) and len(predicted) <= 2:
+        return 0
+    by_class = len(true) == 1 and predicted[-2:-1] == true
+    if (predicted[-len(true) :] == true) == by_class or 0 in predicted:
+        return None
+    return len(predicted) - len(true) - by_class
+
+
+def _refusal(true: Values, name: str, predicted: Values) -> ValueError:
+    return ValueError(
+        f"y_true has shape {true.shape} but {name} has {predicted.shape}. Pass a prediction for "
+        "each row, as jaxlogit gives them, after any axes of lanes. If a count of lanes or classes "
+        "equals that of the rows, map over the lanes with jax.vmap."
+    )
 
 
 def _weights(sample_weight: ArrayLike | None, rows: int) -> Values | None:
@@ -106,13 +124,10 @@ def paired_labels(
     check_rows_aligned(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
     check_per_class(y_true=y_true, y_pred=y_pred)
     true, predicted = as_labels("y_true", y_true), as_labels("y_pred", y_pred)
-    _check_rows("y_true", true)
-    _check_rows("y_pred", predicted)
-    if true.shape != predicted.shape:
-        raise ValueError(
-            f"y_true has shape {true.shape} but y_pred has {predicted.shape}. Pass the labels "
-            "that jaxlogit.predict gives for the same rows; for a batch of them, use jax.vmap."
-        )
+    _check_rows(true)
+    lanes = lane_axes(true.shape, predicted.shape)
+    if lanes is None or predicted.shape[lanes:] != true.shape:
+        raise _refusal(true, "y_pred", predicted)
     return true, predicted, _weights(sample_weight, len(true))
 
 
@@ -122,11 +137,7 @@ def labels_and_scores(
     check_rows_aligned(y_true=y_true, sample_weight=sample_weight, **{name: y_score})
     check_per_class(None, y_true=y_true, **{name: y_score})
     true, scores = as_labels("y_true", y_true), _numbers(name, y_score)
-    _check_rows("y_true", true)
-    _check_rows(name, scores)
-    if true.shape not in (scores.shape, scores.shape[:1]):
-        raise ValueError(
-            f"y_true has shape {true.shape} but {name} has {scores.shape}. Pass one label for each "
-            f"row of {name}; for a batch of predictions, use jax.vmap."
-        )
+    _check_rows(true)
+    if lane_axes(true.shape, scores.shape) is None:
+        raise _refusal(true, name, scores)
     return true, scores, _weights(sample_weight, len(true))

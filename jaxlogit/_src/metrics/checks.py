@@ -1,7 +1,7 @@
 """Values are checked in the same program that finds the score."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxlogit._src.basics.arrays import along_rows, lengthened
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, platform_of
+from jaxlogit._src.metrics.arguments import lane_axes
 
 
 @jax.tree_util.register_dataclass
@@ -50,19 +51,43 @@ def _evaluate(how: Static, *arrays: Any) -> Scored:
         arrays = (*jax.tree.map(lambda a: _without_padding(a, weights), arrays[:2]), *arrays[2:])
     score, checks = score_of(*arrays, **dict(options))
     passed = jnp.stack([check.passed for check in checks]).all() if checks else True
-    failure = jnp.nan if jnp.issubdtype(score.dtype, jnp.floating) else -1
-    return jnp.where(passed, score, failure), checks
+    return jnp.where(passed, score, _failure(score)), checks
 
 
-def _raise_first(checks: list[Check]) -> None:
+def _over_lanes(how: Static, lanes: Static, true: Array, predicted: Any, *rest: Any) -> Scored:
+    def one(predicted: Any) -> Scored:
+        score, checks = _evaluate(how, true, predicted, *rest)
+        if not lanes.value:
+            return score, checks
+        # An invalid fit predicts NaN, or the class -1. That stays in its lane.
+        values = jax.tree.leaves(predicted)[0]
+        invalid = jnp.isnan(values).all() | ((values == -1).all() & (true != -1).all())
+        checks = [replace(check, passed=check.passed | invalid) for check in checks]
+        return jnp.where(invalid, _failure(score), score), checks
+
+    for _ in range(lanes.value):
+        one = jax.vmap(one)
+    return one(predicted)
+
+
+def _failure(score: Array) -> float:
+    return jnp.nan if jnp.issubdtype(score.dtype, jnp.floating) else -1
+
+
+def _raise_first(checks: list[Check], remedy: str) -> None:
     for check in checks:
-        if not isinstance(check.passed, Tracer) and not check.passed:
-            raise ValueError(check.message.format(row=int(check.row), value=check.value.item()))
+        if not isinstance(check.passed, Tracer) and not np.all(check.passed):
+            lane = np.unravel_index(np.argmin(check.passed), check.passed.shape)
+            row, value = (np.asarray(a)[lane].item() for a in (check.row, check.value))
+            where = f"In lane {list(map(int, lane))}: " * bool(lane)
+            raise ValueError(where + check.message.format(row=row, value=value) + remedy)
 
 
 def checked(score_of: Callable[..., Scored], *arrays: Any, **options: Any) -> Array:
     (true, predicted, weights, *rest), home = arrays, home_of(arrays)
     first = jax.tree.leaves(predicted)[0]
+    lanes = lane_axes(true.shape, first.shape) or 0
+    is_square = first.shape == true.shape * 2
     holder = None if isinstance(first, np.ndarray) else platform_of(first)
     if (
         is_plain(arrays)
@@ -72,11 +97,12 @@ def checked(score_of: Callable[..., Scored], *arrays: Any, **options: Any) -> Ar
         # Rows of no weight give a few shapes for all. Whole weights keep counts whole.
         rows = plan.round_up(len(true), 2, 1024)
         weights = lengthened(np.ones(len(true), np.int32) if weights is None else weights, rows, 0)
-        true, predicted = jax.tree.map(lambda a: lengthened(a, rows), (true, predicted))
+        true = lengthened(true, rows)
+        predicted = jax.tree.map(lambda a: lengthened(a, rows, axis=lanes), predicted)
     how = Static((score_of, tuple(options.items())))
-    score, checks = SMALL.call(_evaluate, how, true, predicted, weights, *rest)
+    score, checks = SMALL.call(_over_lanes, how, Static(lanes), true, predicted, weights, *rest)
     score = score if home is None or not is_concrete(score) else jax.device_put(score, home)
-    _raise_first(checks)
+    _raise_first(checks, " For as many lanes as rows, use jax.vmap." * is_square)
     return score
 
 

@@ -66,7 +66,9 @@ def solve_by_chosen(search: Search, start: Solution, fixed_steps: bool) -> Solut
         return call(stage, search, start, like=start, x64=objective.wide)
     if not fixed_steps:
         return _descend(Lanes(), search, start)
-    walk = take_steps(objective, solver, start.theta, search.max_iter, search.recorder)
+    walk = take_steps(
+        objective, solver, start.theta, search.max_iter, search.recorder, search.resumed
+    )
     # This is dead code unless the gap is read.
     check = _GapAsReturned(**vars(search.criterion)).check(
         objective, walk.point, None, real(0), TRUE
@@ -75,7 +77,7 @@ def solve_by_chosen(search: Search, start: Solution, fixed_steps: bool) -> Solut
     status = jnp.where(walk.valid, status, Status.INVALID_INPUT.value).astype(np.int32)
     check = check._replace(separating=start.separating)
     outcome = Outcome(walk.point, check, walk.n_iter, status, walk.history)
-    return Solution.of(outcome, objective.params(walk.point.theta))
+    return Solution.of(outcome, objective.params(walk.point.theta))._replace(state=walk.state)
 
 
 def _descend(_: Lanes, search: Search, start: Solution) -> Solution:
@@ -90,7 +92,8 @@ def _descend(_: Lanes, search: Search, start: Solution) -> Solution:
     outcome = drive(search, build, point, objective.tally.valid, records=start.history)
     like = start.coef, start.intercept
     params = call(_rounded, objective, outcome.point.theta, like=like, x64=objective.wide)
-    return Solution.of(outcome, Params(*params))
+    state = outcome.state if solver.has_learning_rate else None
+    return Solution.of(outcome, Params(*params))._replace(state=state)
 
 
 def _rounded(_: Lanes, objective: Objective, theta: Array) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxlogit._src.execution.control import any_lane, select
 from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.solvers.base import Solver, first_state
 from jaxlogit._src.solvers.history import Recorder
 
 
@@ -19,11 +19,12 @@ class Steps(NamedTuple):
     """Fewer than were asked for, if the objective stopped being finite."""
     history: Any
     valid: Array
+    state: Any
 
 
 def take_steps(
     objective: Objective, solver: Solver, theta: Array, most: int, recorder: Recorder,
-    count: Array | None = None,
+    resumed: Any, count: Array | None = None,
 ) -> Steps:  # fmt: skip
     """`count` steps, or else the `most`. A derivative's memory does not grow with the rows."""
 
@@ -35,17 +36,17 @@ def take_steps(
     def visit(before: tuple[Point, Any, Array], index: Array) -> tuple[Any, Any]:
         def advance() -> tuple[Point, Any, Array]:
             point, state, _ = solver.step(objective, *before[:2], None)  # type: ignore[arg-type]
-            return select(point.finite & wanted, (point, state, before[2] + 1), before)
+            return select(solver.can_go_on(point) & wanted, (point, state, before[2] + 1), before)
 
         wanted = valid & (before[2] == index) & (count is None or index < count)
         after = advance() if count is None else lax.cond(any_lane(wanted), advance, lambda: before)
         return after, recorded(after[0], after[2] > index)
 
     start = objective.evaluate(theta)
-    valid = objective.tally.valid & start.finite & solver.valid()
-    first = start, solver.init(objective, start), jnp.int32(0)
-    (point, _, n_iter), records = lax.scan(visit, first, jnp.arange(most, dtype=np.int32))
+    valid = objective.tally.valid & solver.can_go_on(start) & solver.valid()
+    first = start, first_state(solver, objective, start, resumed), jnp.int32(0)
+    (point, state, n_iter), records = lax.scan(visit, first, jnp.arange(most, dtype=np.int32))
     records = jax.tree.map(
         lambda a, b: jnp.concatenate([a[None], b]), recorded(start, valid), records
     )
-    return Steps(point, n_iter, records, valid)
+    return Steps(point, n_iter, records, valid, state)

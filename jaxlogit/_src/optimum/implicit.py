@@ -79,7 +79,7 @@ def _optimum_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     if not usable.ndim:
         return found, one(found[0], found[1], usable, vary)
     coef, intercept, rises = jax.vmap(one_class, -1, -1)(
-        found[0], found[1], usable, jnp.arange(model.k)
+        found[0], found[1], usable, jnp.arange(model.n_classes)
     )
     return found, (coef, intercept, rises.sum())
 
@@ -173,7 +173,7 @@ def _move_of_root(
 def _restrict(objective: Objective, free: Array | None, v: Array) -> Array:
     """To the `free` parameters. A label that never occurs has none."""
     v = v if free is None else jnp.where(free, v, 0)
-    return objective.centre(v) if objective.model.coupled else jnp.where(objective.present, v, 0)
+    return objective.centre(v) if objective.centre.applies else jnp.where(objective.present, v, 0)
 
 
 def _restricted(objective: Objective, free: Array | None, operator: Operator) -> Operator:

@@ -15,9 +15,10 @@ _MAX_ITER = 200
 
 
 def null_theta(settings: Settings, inputs: Inputs, objective: Objective) -> Array:
-    """Its optimum. Beside an offset, and for some models, the intercept has no closed form."""
+    """Its optimum. With an offset or a prior, and for some models, that has no closed form."""
     theta = Objective.base_rate(objective)
-    if (inputs.offset is None and settings.model.starts_at_optimum) or not settings.intercept:
+    is_plain = inputs.offset is None and inputs.intercept_l2 is None
+    if (is_plain and settings.model.starts_at_optimum) or not settings.intercept:
         return theta
     plain = Settings(
         settings.model,
@@ -29,5 +30,6 @@ def null_theta(settings: Settings, inputs: Inputs, objective: Objective) -> Arra
     )
     rows = inputs.y, inputs.weights, inputs.offset
     alone = Inputs(inputs.X.intercept_only(), *rows, real(0), class_weight=inputs.class_weight)
+    alone = alone._replace(intercept_l2=inputs.intercept_l2)
     result = with_derivatives(plain, *solve(plain, alone.objective(plain), Controls()), alone)
     return objective.from_tree(replace(objective.params(theta), intercept=result.params.intercept))

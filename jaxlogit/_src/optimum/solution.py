@@ -36,6 +36,8 @@ class Solution(NamedTuple):
     history: Any
     separating: Array
     """The rows of `theta` along which the data separates."""
+    state: Any = None
+    """Of a solver with a learning rate."""
 
     @classmethod
     def at_start(cls, search: Search, theta: Array) -> "Solution":
@@ -50,7 +52,7 @@ class Solution(NamedTuple):
 
     @classmethod
     def of(cls, outcome: Outcome, params: Params) -> "Solution":
-        point, check, n_iter, status, records, _ = outcome
+        point, check, n_iter, status, records, *_ = outcome
         found = point.theta, params.coef, params.intercept, point.value, check.gap
         return cls(*found, n_iter, status, records, check.separating)
 
@@ -69,7 +71,7 @@ class _Rounding(NamedTuple):
 def rounded(search: Search, outcome: Outcome) -> Solution:
     """After the check's own Newton step. It is converged only if the rounded parameters are."""
     objective, tol = search.problem, search.criterion.tol
-    point, check, n_iter, status, records, stand_in = outcome
+    point, check, n_iter, status, records, stand_in, _ = outcome
     converged = status == Status.CONVERGED.value
     steps = converged & (n_iter < search.max_iter)
     target = jnp.where(steps, check.target, point.theta)

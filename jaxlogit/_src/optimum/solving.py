@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxlogit._src.basics.arguments import PyTree
 from jaxlogit._src.basics.arrays import along_rows
+from jaxlogit._src.basics.models import Softmax
 from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import only_if, placeholder
@@ -22,7 +23,7 @@ from jaxlogit._src.optimum.default import solve_by_default
 from jaxlogit._src.optimum.solution import Solution
 from jaxlogit._src.problem.inputs import Settings, floats
 from jaxlogit._src.problem.objective import Objective
-from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.solvers.base import ANOTHER_STATE, Solver
 from jaxlogit._src.solvers.driver import Search, Tick
 from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.stopping.convergence import DualityGap, default_tol
@@ -37,6 +38,8 @@ class Controls(NamedTuple):
     solver: Solver | None = None
     init: Params | None = None
     tol: Any = None
+    state: Any = None
+    """The solver's, from an earlier fit."""
 
 
 class Causes(NamedTuple):
@@ -62,14 +65,15 @@ def solve(
     objective, controls = lax.stop_gradient(
         (objective, controls._replace(init=floats(controls.init)))
     )
-    if not objective.splits_by_class:
+    if not splits_by_class(objective, controls.solver):
         return _solve(settings, objective, controls, Recorder(settings.history), tick, precise)
     recorder = recorder_of_class(settings)
 
-    def solve_one(objective: Objective, init: Params | None) -> tuple[Result, Causes]:
-        return _solve(settings, objective, controls._replace(init=init), recorder, tick, precise)
+    def solve_one(objective: Objective, init: Params | None, state: Any) -> tuple[Result, Causes]:
+        own = controls._replace(init=init, state=state)
+        return _solve(settings, objective, own, recorder, tick, precise)
 
-    each, causes = each_class(solve_one, objective, controls.init)
+    each, causes = each_class(solve_one, objective, controls.init, controls.state)
     # A class that has no rows must not hide that another is unfinished.
     unfinished = jnp.where(causes.at_limit, 0, each.status).max()
     status = jnp.where(unfinished > 0, unfinished, each.status.max())
@@ -82,6 +86,7 @@ def solve(
         each.n_iter.max(),
         status,
         lax.stop_gradient(records),
+        solver_state=each.solver_state,
     )
     return result, causes._replace(
         rose=causes.rose.any(), separating=causes.separating.any(axis=-1)
@@ -92,7 +97,11 @@ def _solve(
     settings: Settings, objective: Objective, controls: Controls, recorder: Recorder, tick: Tick,
     precise: bool,
 ) -> tuple[Result, Causes]:  # fmt: skip
-    solver, init, tol = controls
+    solver, init, tol, state = controls
+    if getattr(solver, "per_example", False):
+        # Later a loss may overflow, which must not stop such a fit. So bad input shows here.
+        valid = objective.tally.valid & objective.evaluate(jnp.zeros(objective.shape)).finite
+        objective = replace(objective, tally=objective.tally._replace(valid=valid))
     if settings.own_units:
         theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
     else:
@@ -111,7 +120,7 @@ def _solve(
         criterion = replace(
             criterion, aim=jnp.minimum(criterion.aim, _PRECISE_AIMS[objective.dtype]), precise=True
         )
-    search = Search(objective, criterion, solver, settings.max_iter, recorder, tick)
+    search = Search(objective, criterion, solver, settings.max_iter, recorder, tick, resumed=state)
     start = Solution.at_start(search, theta)
     if solver is None:
         found = call(solve_by_default, search, start, Static(init is None), like=start)
@@ -130,13 +139,33 @@ def _solve(
         Params(found.coef, found.intercept, objective.source.reported), found.status
     )
     loss, gap = (jnp.where(invalid, np.inf, a) for a in (found.loss, found.gap))
-    result = Result(params, loss, gap, found.n_iter, found.status, found.history)
+    state = solver_state(objective, found.theta, found.state) if settings.own_units else None
+    result = Result(
+        params, loss, gap, found.n_iter, found.status, found.history, solver_state=state
+    )
     separating = found.separating[int(objective.design.intercept) :][: len(found.coef)]
     at_limit = (
         (found.status == Status.SEPARATED.value) & ~separating.any() & objective.has_empty_class()
     )
     rose = loss > objective.evaluate(theta).value if settings.own_units else jnp.zeros((), bool)
     return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
+
+
+def solver_state(objective: Objective, theta: Array, state: Any) -> dict[str, Any]:
+    """With what the centring of softmax takes out of the parameters, since a step may see that."""
+    if not objective.model.coupled:
+        return {"solver": state}
+    own, centred = objective.as_tree(theta), objective.params(theta)
+    common = Params(
+        own.coef - centred.coef, own.intercept - centred.intercept, Softmax(len(theta.T))
+    )
+    return {"solver": state, "common": common}
+
+
+def splits_by_class(objective: Objective, solver: Solver | None) -> bool:
+    """Classes that each had a copy of a private optimizer would share its noise."""
+    alone = objective.model.per_class is not None and not objective.terms
+    return alone and not getattr(solver, "per_example", False)
 
 
 def nan_if_invalid(params: Params, status: Array) -> Params:
@@ -146,15 +175,18 @@ def nan_if_invalid(params: Params, status: Array) -> Params:
 
 
 def each_class(
-    function: Callable[..., Any], objective: Objective, params: Params | None, *own: Array
+    function: Callable[..., Any], objective: Objective, params: Params | None, *own: Any
 ) -> Any:
     """`function(objective, params, *own)` for each problem of a `per_class` model.
 
-    Each of `own` has a value for each class. What it returns gains a last axis.
+    Each of `own` has a last axis over the classes, which what it returns gains too.
     """
     if params is not None:
         params = Params(params.coef.T, params.intercept, objective.model.per_class)
-    one = jax.vmap(lambda c, *rest: function(objective.of_class(c), *rest), out_axes=-1)
+    if any(np.shape(a)[-1:] != objective.model.logit_shape for a in jax.tree.leaves(own)):
+        raise ValueError(ANOTHER_STATE)
+    axes = (0, 0, *[-1] * len(own))
+    one = jax.vmap(lambda c, *rest: function(objective.of_class(c), *rest), axes, -1)
     return one(jnp.arange(objective.model.n_classes), params, *own)
 
 

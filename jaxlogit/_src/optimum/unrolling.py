@@ -16,6 +16,8 @@ from jaxlogit._src.optimum.solving import (
     each_class,
     history_of_classes,
     recorder_of_class,
+    solver_state,
+    splits_by_class,
 )
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
@@ -31,21 +33,20 @@ def with_unrolled_derivatives(
     usable = valid & (causes.status != Status.DIVERGED.value)
     objective, init = harmless(inputs, valid).objective(settings), floats(controls.init)
     init = jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, 0), init)
-    by_class = objective.splits_by_class
+    by_class = splits_by_class(objective, controls.solver)
     recorder = recorder_of_class(settings) if by_class else Recorder(settings.history)
 
-    def replay(objective: Objective, init: Params | None, count: Array) -> tuple[Any, ...]:
+    def replay(objective: Objective, init: Params | None, count: Array, state: Any) -> Any:
         theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
-        end = take_steps(
-            objective, cast(Solver, controls.solver), theta, settings.max_iter, recorder, count
-        )
+        solver = cast(Solver, controls.solver)
+        end = take_steps(objective, solver, theta, settings.max_iter, recorder, state, count)
         params = objective.params(end.point.theta)
-        return params.coef, params.intercept, end.point.value, end.history
+        state = solver_state(objective, end.point.theta, end.state)
+        return params.coef, params.intercept, end.point.value, end.history, state
 
     steps = jnp.where(usable, causes.n_iter, 0)
-    *again, records = (
-        each_class(replay, objective, init, steps) if by_class else replay(objective, init, steps)
-    )
+    arguments = objective, init, steps, controls.state
+    *again, records, state = each_class(replay, *arguments) if by_class else replay(*arguments)
     records = history_of_classes(settings, records, steps) if by_class else records
 
     def change(a: Array, counts: Array) -> Array:
@@ -53,7 +54,12 @@ def with_unrolled_derivatives(
         return jnp.where(counts & jnp.isfinite(a), a - lax.stop_gradient(a), 0)
 
     coef, intercept, loss = (change(a, usable) for a in again)
-    records = jax.tree.map(lambda own, a: own + change(a, usable.all()), result.history, records)
+
+    def follow(own: Array, a: Array) -> Array:
+        return own + change(a, usable.all()) if jnp.issubdtype(own.dtype, jnp.floating) else own
+
+    records, state = jax.tree.map(follow, (result.history, result.solver_state), (records, state))
     found = result.params
     params = Params(found.coef + coef, found.intercept + intercept, settings.model.reported)
-    return replace(result, params=params, loss=result.loss + loss.sum(), history=records)
+    loss = result.loss + loss.sum()
+    return replace(result, params=params, loss=loss, history=records, solver_state=state)

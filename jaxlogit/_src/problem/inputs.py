@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import along_rows, as_float, epsilon, is_half, real
+from jaxlogit._src.basics.arrays import FALSE, along_rows, as_float, epsilon, is_half, real
 from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.several_logits import SeveralLogits
 from jaxlogit._src.design.design import Design
 from jaxlogit._src.design.junk import broken_rows, is_kept, rows_in_use, without_junk
-from jaxlogit._src.design.staging import Ranges, stage, typical_difference
+from jaxlogit._src.design.staging import Layout, Ranges, stage, typical_difference
 from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
 from jaxlogit._src.problem.objective import Objective
@@ -86,6 +88,7 @@ class Inputs(NamedTuple):
     """If X has been padded, the counts of its own rows and columns."""
     origin: Any = None
     """What was subtracted from the user's X before it was rounded to float32."""
+    intercept_l2: Any = None
 
     def staged(self, settings: Settings, ranges: Ranges = "pilot") -> "Inputs":
         """As floats, with X as a `Design`. With "whole" `ranges`, it has weights.
@@ -101,7 +104,9 @@ class Inputs(NamedTuple):
             weights = jnp.ones(len(y), y.dtype)
         ranges = "none" if settings.own_units else ranges
         live = None if self.unpadded is None else self.unpadded[0]
-        design = stage(X, settings.intercept, settings.platform, ranges, used, live, self.origin)
+        # A penalty on the intercept would not be diagonal over shifted columns.
+        layout = Layout(settings.intercept, self.intercept_l2 is None, settings.platform, ranges)
+        design = stage(X, layout, used, live, self.origin)
         if X is not self.X:
             design = replace(design, removed=typical_difference(self.X, X, used))
         return Inputs(design, y, weights, sound.offset, *floats(self[4:]))
@@ -142,7 +147,8 @@ class Inputs(NamedTuple):
         return sound if used is None else sound._replace(X=without_junk(self.X, used))
 
     def valid_penalties(self) -> Array:
-        checks = [(a >= 0) & (a < np.inf) for a in (self.l2, self.l1) if a is not None]
+        strengths = self.l2, self.l1, self.intercept_l2
+        checks = [(a >= 0) & (a < np.inf) for a in strengths if a is not None]
         if self.lower is not None:
             checks.append(
                 (self.lower <= self.upper) & (self.lower < np.inf) & (self.upper > -np.inf)
@@ -164,6 +170,9 @@ class Inputs(NamedTuple):
             y, weights = weighted_by_class(model, self.y, self.weights, self.class_weight)
             inputs = self._replace(y=y, weights=weights)
         rows, tally = inputs.tallied(model)
+        if settings.own_units and isinstance(model, SeveralLogits):
+            # Such a solver's parameters are left as its steps make them.
+            tally = tally._replace(labels=FALSE)
         variance = self.X.column_variance(rows.weights) if settings.standardize else None
         net, terms = self.penalties(settings, variance)
         n = real(self.X.n_rows) if self.unpadded is None else self.unpadded[0]
@@ -182,12 +191,12 @@ class Inputs(NamedTuple):
         if variance is not None:
             unit = along_rows(scale, variance) * jnp.sqrt(jnp.where(variance > 0, variance, 1))
 
-        def working(given: Any, factor: Array, first: float = 0.0) -> Any:
+        def working(given: Any, factor: Array, first: ArrayLike = 0.0) -> Any:
             if given is None:
                 return None
             return design.per_column(along_rows(given, factor) * along_rows(factor, given), first)
 
-        l2 = working(self.l2, unit**2)
+        l2 = working(self.l2, unit**2, 0.0 if self.intercept_l2 is None else self.intercept_l2)
         if self.unpadded is not None:  # a ridge keeps the empty columns from looking aliased
             l2 += along_rows(design.per_column(jnp.arange(len(scale)) >= self.unpadded[1]), l2)
         net = ElasticNet(

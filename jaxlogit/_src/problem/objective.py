@@ -30,6 +30,7 @@ from jaxlogit._src.basics.arrays import (
 from jaxlogit._src.basics.linear_cg import Operator
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.models import Binary
+from jaxlogit._src.basics.several_logits import SeveralLogits
 from jaxlogit._src.basics.types import Params
 from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.design.design import Design
@@ -144,10 +145,6 @@ class Objective:
     def is_plain(self) -> bool:
         """Convex, and with no more than an elastic net: what the quickest methods are for."""
         return self.convex and not self.terms
-
-    @property
-    def splits_by_class(self) -> bool:
-        return self.model.per_class is not None and not self.terms
 
     @property
     def can_separate(self) -> bool:
@@ -309,6 +306,8 @@ class Objective:
 
     @property
     def centre(self) -> "Centring":
+        if isinstance(self.model, SeveralLogits):
+            return Centring(self.model, self.tally.labels & self.unpenalized)
         restricted = self.model.coupled and (self.terms or not self.penalty.smooth)
         rows = self.penalty.plain & ~self.held_by(self.terms) if restricted else None
         return Centring(self.model, rows, self.movable)
@@ -360,14 +359,14 @@ class Objective:
         """Whether an intercept has no finite optimum."""
         if not (self.can_separate and self.model.has_classes and self.design.intercept):
             return np.False_
-        return (self.tally.labels == 0).any()
+        return (self.tally.labels == 0).any() & (self.penalty.l2[0] == 0).all()
 
     @property
     def present(self) -> Any:
         """For each logit of a row, whether its intercept has a finite optimum."""
         if not (self.can_separate and self.model.has_classes and self.design.intercept):
             return np.True_
-        counts = self.tally.labels > 0
+        counts = (self.tally.labels > 0) | (self.penalty.l2[0] > 0).any()
         return counts if self.model.coupled else counts.sum(axis=-1) > 1
 
     def base_rate(self) -> Array:
@@ -376,6 +375,8 @@ class Objective:
         if not self.design.intercept:
             return theta
         level = self.source.start(self.tally.labels)
+        # With a prior on it, the start of an absent class would be far from its optimum.
+        level = jnp.where((self.penalty.l2[0] > 0).any(), 0, level)
         if self.restated is not None:
             features, level = self.restated.from_user(self.as_tree(theta).coef, level)
             theta = jnp.concatenate([theta[:1], features])
@@ -390,10 +391,15 @@ class Objective:
 
     def params(self, theta: Array) -> Params:
         """The user's parameters, with softmax classes centred where that changes nothing."""
-        if not self.model.coupled:
-            return self._reported(*self.design.to_user(theta))
-        coef, intercept = self.design.to_user(self.centred_where_free(theta))
-        return self._reported(coef, intercept - intercept.mean())
+        return self._centred_params(self.centred_where_free(theta))
+
+    def _centred_params(self, centred: Array) -> Params:
+        coef, intercept = self.design.to_user(centred)
+        if self.model.coupled:
+            intercept -= intercept.mean()
+        elif (rows := self.centre.rows) is not None:
+            intercept -= rows[0] * intercept.mean()
+        return self._reported(coef, intercept)
 
     def rounded(self, a: Array) -> Array:
         """As the caller's dtype holds it. XLA would drop a pair of conversions."""
@@ -407,16 +413,13 @@ class Objective:
         """
         is_feature = along_rows(self.design.per_column(1.0) > 0, centred)
         theta = jnp.where(follows & is_feature, self.rounded(centred), centred)
-        coef, intercept = self.design.to_user(theta)
-        params = self._reported(
-            coef, intercept - intercept.mean() if self.model.coupled else intercept
-        )
+        params = self._centred_params(theta)
         return replace(
             params, coef=self.rounded(params.coef), intercept=self.rounded(params.intercept)
         )
 
     def centred_where_free(self, theta: Array) -> Array:
-        if not self.model.coupled:
+        if not self.centre.applies:
             return theta
         centred = self.centre._replace(movable=None)(theta)
         return jnp.where(along_rows(self.unpenalized, theta), centred, theta)
@@ -442,8 +445,12 @@ class Centring(NamedTuple):
     movable: Array | None = None
     """If not all, the entries that take part. The others become 0."""
 
+    @property
+    def applies(self) -> bool:
+        return self.model.coupled or self.rows is not None
+
     def __call__(self, theta: Array) -> Array:
-        if not self.model.coupled:
+        if not self.applies:
             return theta
         if self.movable is None:
             common = class_mean(theta)

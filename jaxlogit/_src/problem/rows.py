@@ -63,7 +63,7 @@ def _tamed(model: Model, z: Array, weights: Array | None, y: Array) -> Array:
         return z
     # Squares of the slope must be finite too.
     finite = jnp.abs(lax.stop_gradient(model).loss(*lax.stop_gradient((z, y)))) < 1e15
-    return jnp.where((weights > 0) | finite, z, 0)
+    return jnp.where(along_rows((weights > 0) | finite, z), z, 0)
 
 
 def weighted_losses(model: Any, z: Array, weights: Array, y: Array) -> Array:

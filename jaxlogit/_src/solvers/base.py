@@ -12,6 +12,10 @@ from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.problem.objective import Point
 
 Need = Literal["smooth", "rows", "dense X", "one device", "few parameters", "no penalty"]
+ANOTHER_STATE = (
+    "`init.solver_state` is of another optimizer, or of parameters of another shape. Pass the "
+    "solver of that fit, or start afresh from `init=result.params`."
+)
 
 
 class Problem(Protocol):
@@ -95,17 +99,31 @@ class Solver(Piece):
         """Whether its traced settings can be used."""
         return np.True_
 
+    def can_go_on(self, point: Point) -> Array:
+        """If not, the search is invalid at its start, or later has diverged."""
+        return point.finite
+
+
+def first_state(solver: Solver, problem: Problem, point: Point, resumed: Any) -> Any:
+    """The solver's own, or one that an earlier fit has left."""
+    fresh = solver.init(problem, point)
+    if resumed is None:
+        return fresh
+    if _outline(resumed) != _outline(fresh):
+        raise ValueError(ANOTHER_STATE)
+    return jax.tree.map(lambda a, like: a.astype(jax.typeof(like).dtype), resumed, fresh)
+
+
+def _outline(tree: Any) -> Any:
+    return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
 
 def check_step(solver: Solver, step: Any, point: Point, state: Any) -> None:
     """A loop would refuse the same, without saying whose mistake it is."""
-
-    def outline(tree: Any) -> Any:
-        return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
-
-    if not (isinstance(step, Step) and outline(step.point) == outline(point)):
+    if not (isinstance(step, Step) and _outline(step.point) == _outline(point)):
         raise TypeError(f"`{solver.name}.step` must return `Step(problem.evaluate(theta), state)`.")
-    if outline(step.state) != outline(state):
+    if _outline(step.state) != _outline(state):
         raise TypeError(
             f"`{solver.name}.step` returns a state of another form than `{solver.name}.init` does: "
-            f"{outline(step.state)} for {outline(state)}. Give both the same arrays and shapes."
+            f"{_outline(step.state)} for {_outline(state)}. Give both the same arrays and shapes."
         )

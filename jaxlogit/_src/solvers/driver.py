@@ -23,7 +23,7 @@ from jaxlogit._src.execution.control import any_lane, only_if, own_lane, select,
 from jaxlogit._src.execution.launches import between_launches
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers import history
-from jaxlogit._src.solvers.base import check_step
+from jaxlogit._src.solvers.base import check_step, first_state
 from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.stopping.criteria import Check, Criterion
 
@@ -49,6 +49,8 @@ class Search:
     most_steps: int | None = field(default=None, metadata={"static": True})
     """After which it stalls, because something else will do better."""
     leaves_saddles: bool = field(default=False, metadata={"static": True})
+    resumed: Any = None
+    """The solver's state at the end of an earlier search."""
 
 
 class Outcome(NamedTuple):
@@ -58,6 +60,7 @@ class Outcome(NamedTuple):
     status: Array
     history: Any
     preconditioner: Preconditioner | None = None
+    state: Any = None
 
 
 class _Walk(NamedTuple):
@@ -104,7 +107,7 @@ def _step(search: Search, run: _Run) -> _Walk:
         point=point, state=state, n_iter=n_iter, history=history.write(walk.history, n_iter, entry)
     )
     if solver.has_learning_rate:
-        return select(point.finite, after, walk._replace(diverged=TRUE))
+        return select(solver.can_go_on(point), after, walk._replace(diverged=TRUE))
     # Rounding alone seldom lowers the estimate by a tenth.
     better = (point.value < walk.least_value) | (run.estimate < 0.9 * walk.least_estimate)
     return after._replace(
@@ -186,13 +189,13 @@ def drive(
         )
         return run, check, running, any_lane(running)
 
-    valid = valid & start.finite & solver.valid() & (criterion.tol >= 0)
+    valid = valid & solver.can_go_on(start) & solver.valid() & (criterion.tol >= 0)
     entry = lax.stop_gradient(search.recorder.entry(problem, start.theta, start.value))
     records = history.blank(entry, search.max_iter + 1) if records is None else records
     records = history.write(
         records, n_iter, jax.tree.map(lambda a: jnp.where(valid, a, np.nan), entry)
     )
-    state = lax.stop_gradient(solver.init(problem, start))
+    state = lax.stop_gradient(first_state(solver, problem, start, search.resumed))
     walk = _Walk(start, state, n_iter, records, start.value, infinity, zero, FALSE)
     run = _Run(walk, unbuilt, infinity, valid, infinity, zero, zero)
     first = run, Check.blank(start.theta), valid, any_lane(valid)
@@ -207,6 +210,7 @@ def drive(
         (~valid, Status.INVALID_INPUT),
     ]:
         status = jnp.where(condition, integer(its_status), status)
+    walk = run.walk
     return Outcome(
-        run.walk.point, check, run.walk.n_iter, status, run.walk.history, run.preconditioner
+        walk.point, check, walk.n_iter, status, walk.history, run.preconditioner, walk.state
     )

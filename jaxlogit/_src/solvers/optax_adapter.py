@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import divide
+from jaxlogit._src.basics.arrays import along_rows, divide, matmul
+from jaxlogit._src.basics.types import Params
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.manual_axes import call_user, from_user
 from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.rows import slopes_and_loss
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 
 
@@ -24,26 +26,35 @@ class Optax(Solver):
     With `batch_size`, an iteration is an epoch of minibatches, shuffled by `key`. Without it,
     the transformation itself can be passed as `solver`. Of `optax.lookahead`'s two sets of
     parameters, the fast ones are judged and returned.
+
+    With `per_example`, `update` gets a gradient for each row along a first axis, as
+    `optax.contrib.dpsgd` needs, and nothing else that depends on the rows. Their mean is the
+    batch's gradient. Such a fit runs exactly `max_iter` epochs.
     """
 
     transformation: Any = field(metadata={"static": True})
     batch_size: int | None = field(default=None, metadata={"static": True})
     key: Any = field(default=None, metadata={"static": False})
+    per_example: bool = field(default=False, metadata={"static": True})
     has_learning_rate = calls_user_code = True
 
     @property
     def name(self) -> str:
+        if self.per_example:
+            return "`per_example=True`"
         return "Optax" if self.batch_size is None else "Minibatching"
 
     @property
     def needs(self) -> set[Need]:
-        return (
-            {"smooth"} if self.batch_size is None else {"smooth", "rows", "dense X", "one device"}
-        )
+        whole = self.batch_size is None and not self.per_example
+        return {"smooth"} if whole else {"smooth", "rows", "dense X", "one device"}
 
     @property
     def default_max_iter(self) -> int:
-        return 10_000 if self.batch_size is None else 100
+        return 100 if "rows" in self.needs else 10_000
+
+    def can_go_on(self, point: Point) -> Array:
+        return jnp.isfinite(point.theta).all() if self.per_example else point.finite
 
     def init(self, problem: Problem, point: Point) -> tuple[Any, Array]:
         params = problem.as_tree(point.theta)
@@ -77,6 +88,8 @@ class Optax(Solver):
         extra = {"value": point.value, "grad": gradient, "value_fn": value_fn}
         if _holds(state, optax.contrib.SAMState):  # it refuses those, and line searches refuse this
             extra = {"grad_fn": lambda params, _: jax.grad(value_fn)(params)}
+        if self.per_example:
+            gradient, extra = _row_gradients(cast(Objective, problem), point.theta), {}
         update = optax.with_extra_args_support(self.transformation).update
         updates, state = _call(update, gradient, state, params, **extra)
         if (shapes := jax.tree.map(jnp.shape, updates)) != jax.tree.map(jnp.shape, params):
@@ -107,6 +120,18 @@ class Optax(Solver):
             return select(used[0], after, carried), None
 
         return lax.scan(visit, (theta, state), batches)[0]
+
+
+def _row_gradients(objective: Objective, theta: Array) -> Params:
+    """Of each row's loss plus the penalties. A row of no weight has none."""
+    matrix, rows = objective.design.matrix, objective.rows
+    A, counts = matrix.working(matrix.X), rows.weights > 0
+    slopes = slopes_and_loss(objective.model, matmul(A, theta), *rows)[0]
+    gradients = jax.vmap(lambda a, slope: jnp.tensordot(a, slope, 0))(A, slopes)
+    gradients = len(A) * (gradients + divide(objective.penalties_at(theta)[1], 1.0 * counts.sum()))
+    # Clipping cannot bound a gradient that has overflowed.
+    counts &= jnp.isfinite(gradients).reshape(len(A), -1).all(axis=1)
+    return jax.vmap(objective.as_tree)(jnp.where(along_rows(counts, gradients), gradients, 0))
 
 
 def _as_optax_holds(params: Any, slow: Any) -> Any:
@@ -143,5 +168,6 @@ def _refusal(cause: str) -> TypeError:
     return TypeError(
         f"This optax transformation cannot be a solver. {cause}. A solver is given the parameters "
         "(in a fit, as `Params`), their one gradient, and the keywords `value`, `grad` and "
-        "`value_fn`. Use another, or write your own loop over `jaxlogit.loss`."
+        "`value_fn`; or under `Optax(..., per_example=True)`, a gradient for each row and no "
+        "keywords. Use another, or write your own loop over `jaxlogit.loss`."
     )

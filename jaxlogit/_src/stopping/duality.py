@@ -131,7 +131,8 @@ def _blur(model: Model, rows: Rows, z: Array, terms: Array, shifted: Array) -> T
     """What the rounding of the logits may add to the loss."""
     error, y = 2 * epsilon() * (terms + shifted), model.targets(rows.y)
     margins = model.certainty(z, y)
-    margins = margins if z.ndim == 1 else jnp.where(y > 0, np.inf, margins).min(axis=1)
+    if z.ndim == 2:
+        margins = jnp.where(model.class_targets(y) > 0, np.inf, margins).min(axis=1)
     curvature = jnp.maximum(by_row(jnp.abs(model.variance(model.curvature(z, y)))), 0.25)
     # At a margin of 30, a row has no say.
     counts = (rows.weights > 0) & ~(margins - 2 * error > 30)

@@ -23,7 +23,7 @@ _FALL = 100
 
 
 def may_curve_down(objective: Objective, curvature: Curvature) -> Any:
-    if any(not term.penalty.convex for term in objective.terms):
+    if objective.model.logit_shape or any(not term.penalty.convex for term in objective.terms):
         return np.True_
     return _any_negative(curvature.total).maxima
 

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxlogit._src.basics.arrays import FALSE, TRUE, along_rows, by_row, inner, integer
 from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients, least_residual
 from jaxlogit._src.basics.model import Model
+from jaxlogit._src.basics.several_logits import SeveralLogits
 from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
 from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.execution.primitive import Lanes, call
@@ -47,6 +48,8 @@ def separating_rows(objective: Objective, theta: Array, step: Array, wanted: Arr
     if not (objective.can_separate and may_be_free):
         return nothing
     wanted &= _unpenalized(objective)[first:].any()
+    if isinstance(objective.model, SeveralLogits):
+        wanted &= objective.tally.labels
 
     def search() -> Array:
         return call(_search, objective, theta, step, wanted, like=nothing, x64=objective.wide)

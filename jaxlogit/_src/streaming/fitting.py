@@ -68,6 +68,10 @@ def fit_stream(
             "Call it in a Python loop, or use `fit`."
         )
     model = conversion.check_model(model)
+    if model.logit_shape and not (model.coupled or model.per_class):
+        raise ValueError(
+            f"`fit_stream` cannot fit {model}, a loss of your own with several logits. Use `fit`."
+        )
     with new_bar(None, "row") if progress else nullcontext() as bar, np.errstate(all="ignore"):
         source = Source(chunks, model, bar)
         first_pass = source.with_originals()

@@ -41,7 +41,8 @@ def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> i
 
 
 def one_fit(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
-    return fit_once(replace(settings, progress=False), inputs, controls)[0]
+    result = fit_once(replace(settings, progress=False), inputs, controls)[0]
+    return replace(result, solver_state=None)
 
 
 def over_mesh(settings: Settings, mesh: Any) -> Settings:

@@ -16,6 +16,7 @@ from jaxlogit._src.basics.arguments import Features, Grid, Labels, Numbers
 from jaxlogit._src.basics.arrays import along_rows, lengthened
 from jaxlogit._src.basics.model import Model, n_cuts
 from jaxlogit._src.basics.penalty import Penalty
+from jaxlogit._src.basics.several_logits import SeveralLogits
 from jaxlogit._src.basics.types import Params, Result, Status, is_printable
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import Static
@@ -128,7 +129,7 @@ def cross_validate(
     >>> (cv.result_1se.params.coef != 0).tolist()
     [True, False, False, False, False]
     """
-    settings, inputs, controls, grid, _ = prepare_grid(
+    settings, inputs, controls, grid = prepare_grid(
         X, y, l2, l1, penalty, l1_ratio, penalty_factor, n_penalties, options
     )
     settings = batches.over_mesh(settings, mesh)
@@ -176,16 +177,17 @@ def _report_undefined_scores(found: CrossValidation, metric: Any) -> None:
 
 
 def _labels(model: Model, y: Array) -> Array:
-    return y.astype(int) if y.ndim == 1 and model.intercept_shape else y
+    is_whole = model.whole_labels if isinstance(model, SeveralLogits) else model.intercept_shape
+    return y.astype(int) if y.ndim == 1 and is_whole else y
 
 
 def _without_nan(a: Array) -> Array:
     return jnp.where(jnp.isnan(a), 0, a)
 
 
-def _logits(inputs: Inputs, params: Params) -> Array:
+def _logits(model: Model, inputs: Inputs, params: Params) -> Array:
     # The NaN of an invalid lane would reach the other lanes' gradients.
-    design, model, params = inputs.X, params.model, jax.tree.map(_without_nan, params)
+    design, params = inputs.X, jax.tree.map(_without_nan, params)
     product = design.times(design.to_working(params.coef, model.common_intercept(params.intercept)))
     z = row_logits(model, product, Rows(inputs.weights, inputs.y, inputs.offset))
     return model.completed(z, params.intercept) if n_cuts(model) else z
@@ -205,7 +207,7 @@ def _cross_validate(
 
     def score(result: Result, fold: Array) -> tuple[Array, Array]:
         held_out = jnp.where(along_rows(folds == fold, inputs.weights), inputs.weights, 0)
-        y, z = _labels(settings.model, inputs.y), _logits(inputs, result.params)
+        y, z = _labels(settings.model, inputs.y), _logits(settings.model, inputs, result.params)
         value = as_metric(metric, settings.model).score(y, z, held_out)
         lost = (result.status == Status.DIVERGED.value) | (result.status > Status.SEPARATED.value)
         return jnp.where(lost, np.nan, value), held_out.sum()
@@ -246,7 +248,7 @@ def _cross_validate(
     refits = lax.map(refit, jnp.stack([best, best_1se]))
     result, result_1se = (jax.tree.map(itemgetter(index), refits) for index in (0, -1))
     chosen = jax.tree.map(lambda leaf: leaf[best], fits.params)
-    logits = _out_of_fold(chosen, inputs, folds)
+    logits = _out_of_fold(settings.model, chosen, inputs, folds)
     found = scores, fits, best, best_1se, logits, result, folds, weights, result_1se
     # The grid is added on the host, which has it without padding.
     return CrossValidation(*found, grid=None, l2=None, l1=None)
@@ -267,10 +269,10 @@ def _choose(
     return best, jnp.where(within, strength, -np.inf).argmax(), weights, sound
 
 
-def _out_of_fold(params: Params, inputs: Inputs, folds: Array) -> Array:
+def _out_of_fold(model: Model, params: Params, inputs: Inputs, folds: Array) -> Array:
     def add_fold(logits: Array, item: tuple[Array, Params]) -> tuple[Array, None]:
         own = (folds == item[0]) & ~jnp.isnan(item[1].intercept).any()
-        return jnp.where(along_rows(own, logits), _logits(inputs, item[1]), logits), None
+        return jnp.where(along_rows(own, logits), _logits(model, inputs, item[1]), logits), None
 
-    blank = jnp.full((len(folds), *params.model.intercept_shape), np.nan, inputs.y.dtype)
+    blank = jnp.full((len(folds), *model.intercept_shape), np.nan, inputs.y.dtype)
     return lax.scan(add_fold, blank, (jnp.arange(len(params.coef)), params))[0]

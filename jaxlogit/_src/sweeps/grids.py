@@ -46,8 +46,6 @@ class Sweep(NamedTuple):
     controls: Controls
     grid: Any
     """A number for each fit, if one argument alone sets their strengths."""
-    chosen: bool
-    """Whether the data chose the grid."""
 
 
 def prepare_grid(
@@ -86,6 +84,11 @@ def prepare_grid(
             )
     size, grid = sizes[longest], _strengths(grids, sizes)
     if wanted or by_groups:
+        if getattr(controls.solver, "per_example", False):
+            raise ValueError(
+                "A grid of 'auto' comes from the rows' values, which must not steer a fit with "
+                "`per_example=True`. Give the grid's values."
+            )
         if size > 1 or (wanted and by_groups):
             raise ValueError("With a grid of 'auto', give each of the other penalties one value.")
         size = options.count(count, "n_penalties", 1)
@@ -117,7 +120,7 @@ def prepare_grid(
         for name in wanted or ["penalty"]:
             grids[name] = jax.tree.map(lambda a: along_rows(grid, a) * a, grids[name])
     grids = jax.tree.map(lambda a: library_of(a).broadcast_to(a, (size, *a.shape[1:])), grids)
-    return Sweep(settings, inputs._replace(**grids), controls, grid, bool(wanted or by_groups))
+    return Sweep(settings, inputs._replace(**grids), controls, grid)
 
 
 def carried_grid(grid: Any, inputs: Inputs, beside: Array) -> dict[str, Any]:
@@ -221,6 +224,7 @@ def l1_max(
     *,
     model: Model | None = None,
     l2: Numbers = 0.0,
+    intercept_l2: Numbers = 0.0,
     penalty_factor: Numbers | None = None,
     weights: Numbers | None = None,
     class_weight: ClassWeight | None = None,
@@ -239,7 +243,7 @@ def l1_max(
     Args:
         X, y, model, weights, class_weight, offset, strata, fit_intercept, standardize, bounds: As
             in `fit`. Pass those of the path.
-        l2: The ridge on the columns that are fitted first.
+        l2, intercept_l2: The ridge on the columns that are fitted first, and on the intercept.
         penalty_factor: One a feature: the penalty is `l1 * penalty_factor`. Columns whose factor is
             zero are fitted first.
 
@@ -249,6 +253,7 @@ def l1_max(
     settings, inputs, controls = fitting.prepare(
         X, y, model=model, l2=l2, l1=1.0, weights=weights, class_weight=class_weight, offset=offset,
         strata=strata, fit_intercept=fit_intercept, standardize=standardize, bounds=bounds,
+        intercept_l2=intercept_l2,
     )  # fmt: skip
     if penalty_factor is not None:
         inputs = inputs._replace(l1=_factors(X, penalty_factor, inputs.X.shape[1]))

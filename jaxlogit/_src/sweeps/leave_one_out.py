@@ -7,13 +7,12 @@ from jax import Array, lax
 
 from jaxlogit._src.api import fitting
 from jaxlogit._src.basics.arguments import Bounds, Features, Numbers
-from jaxlogit._src.basics.arrays import cross, diagonal_matrix, matmul
+from jaxlogit._src.basics.arrays import cross, matmul
 from jaxlogit._src.basics.factorizations import solve_small
 from jaxlogit._src.basics.model import Model
 from jaxlogit._src.basics.types import Params, bare
-from jaxlogit._src.curvature.exact import data_gram, pinned, pins_for, ridge_of
+from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.whitening import Gram, inverse_factor, whiten
 from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.host import conversion, diagnosis
 from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
@@ -34,6 +33,7 @@ def loo_logits(
     *,
     l2: Numbers = 0.0,
     l1: Numbers | None = None,
+    intercept_l2: Numbers = 0.0,
     weights: Numbers | None = None,
     offset: Numbers | None = None,
     fit_intercept: bool = True,
@@ -48,7 +48,8 @@ def loo_logits(
 
     Args:
         params: The optimum for all the rows. Any others raise, or if traced give NaN.
-        X, y, l2, l1, weights, offset, fit_intercept, standardize, bounds: As they were in that fit.
+        X, y, l2, l1, intercept_l2, weights, offset, fit_intercept, standardize, bounds: As they
+            were in that fit.
 
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
     >>> left_out = loo_logits(fit(X, y, l2=0.1).params, X, y, l2=0.1)
@@ -60,7 +61,7 @@ def loo_logits(
         raise ValueError("`params` is a batch of fits. Map over it with `jax.vmap`.")
     if "rows" not in params.model.supports:
         raise ValueError(f"`loo_logits` does not support {params.model}. Use `cross_validate`.")
-    size = params.coef.size if params.model.coupled else len(params.coef)
+    size = len(params.coef) if params.model.per_class else params.coef.size
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "
@@ -68,14 +69,14 @@ def loo_logits(
         )
     settings, inputs, controls = fitting.prepare(
         X, y, model=params.model, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds,
-        fit_intercept=fit_intercept, standardize=standardize, at=params,
+        fit_intercept=fit_intercept, standardize=standardize, intercept_l2=intercept_l2, at=params,
     )  # fmt: skip
     conversion.require_dense(inputs.X, "`loo_logits`", "Use `cross_validate`.")
     conversion.matrix(inputs.X, features=len(params.coef))
     controls = controls._replace(init=bare(params))
     logits, valid = fitting.run_unpadded(_loo_logits, settings, inputs, controls)
     if is_concrete(valid) and not valid:
-        diagnosis.check_values(params.model, primals(inputs), conversion.column_names(X))
+        diagnosis.check_values(settings.model, primals(inputs), conversion.column_names(X))
         raise ValueError(
             "`params` is not the optimum for this data and these arguments. The likely cause is a "
             "penalty, weights or an offset that differ from the fit's. Pass the `l2`, `l1`, "
@@ -98,12 +99,8 @@ def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> tuple
 def _one_step(objective: Objective, params: Params) -> tuple[Array, Array]:
     """The logits, and whether `params` is the optimum."""
     design, penalty, theta = objective.design, objective.penalty, objective.from_tree(params)
-    size, logits, free = objective.size, objective.logits_at(theta), penalty.interior(theta)
-    # One Cholesky factor in float32 would lose a direction among correlated columns.
-    rough = whiten(_hessian(*lax.stop_gradient((objective, logits)), free), jnp.zeros(size))
-    nearly_identity = _hessian(objective, logits, free)(rough) + diagonal_matrix(~rough.any(axis=0))
-    factor = matmul(rough, inverse_factor(nearly_identity, 0)[0])
-    factor = objective.centre(factor.T.reshape(size, *theta.shape)).reshape(size, size).T
+    logits = objective.logits_at(theta)
+    factor = inverse_hessian(objective, logits, penalty.interior(theta)).factor
     # J is a mean, so a row that leaves takes its share of the penalty with it.
     slope = penalty.hessian_times(theta)
     if penalty.l1 is not None:
@@ -111,22 +108,6 @@ def _one_step(objective: Objective, params: Params) -> tuple[Array, Array]:
     relaxation = cross(factor, slope.ravel())
     found = _left_out(objective.model, design.matrix, objective.rows, logits, factor, relaxation)
     return found, is_optimum(objective, params, factor)
-
-
-def _hessian(objective: Objective, logits: Array, free: Array) -> Gram:
-    """Of J, over the parameters that are `free` to move."""
-    data = data_gram(objective, objective.curvature_of(logits), False)
-    ridge, kept = ridge_of(objective), free.ravel()
-    first = data(None) + diagonal_matrix(ridge)
-    pins = pins_for(objective.model, lax.stop_gradient(first), free)
-
-    def in_basis(basis: Array | None) -> Array:
-        if basis is None:
-            return pinned((kept[:, None] & kept) * first, pins)
-        basis = kept[:, None] * basis
-        return pinned(data(basis) + cross(basis, ridge[:, None] * basis), pins, basis)
-
-    return in_basis
 
 
 def _left_out(
@@ -144,7 +125,7 @@ def _left_out(
 
     def one_row(z: Array, y: Array, share: Array, influence: Array, relaxed: Array) -> Array:
         def loss(z: Array) -> Array:
-            return share * model.loss(z.reshape(y.shape), y)
+            return share * model.loss(z.reshape(1, *model.logit_shape), y[None])[0]
 
         flat = z.ravel()
         without = jnp.eye(k) - matmul(influence, jax.hessian(loss)(flat))

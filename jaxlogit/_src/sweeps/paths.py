@@ -30,11 +30,11 @@ def path(
     n_penalties: int = 50,
     mesh: Mesh | None = None,
     **options: Any,
-) -> Result:
-    """One fit for each penalty: a `Result` with a leading grid axis, in the grid's order.
+) -> Path:
+    """One fit for each penalty: a `Path` with a leading grid axis, in the grid's order.
 
     Smooth fits run side by side and share each pass over X. Under `l1` or a prox they run from
-    strong to weak, each from the last. With "auto", the result is a `Path`, which has the grid.
+    strong to weak, each from the last.
 
     Args:
         X, y: As in `fit`.
@@ -50,7 +50,7 @@ def path(
     >>> (fits.params.coef[:, 0] > 0).tolist()
     [False, True]
     """
-    settings, inputs, controls, grid, chosen = prepare_grid(
+    settings, inputs, controls, grid = prepare_grid(
         X, y, l2, l1, penalty, l1_ratio, penalty_factor, n_penalties, options
     )
     settings = batches.over_mesh(settings, None if batches.has_kinks(inputs) else mesh)
@@ -60,9 +60,7 @@ def path(
     if arguments[1].unpadded is not None:
         results = on_device(padding.unpadded_params(results, inputs.X.shape[1]), home_of(inputs))
     report_lanes(settings, inputs, controls, results, X)
-    if chosen:
-        carried = carried_grid(grid, inputs, results.loss)
-        results = Path(**vars(results), **carried)
+    results = Path(**vars(results), **carried_grid(grid, inputs, results.loss))
     return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
 

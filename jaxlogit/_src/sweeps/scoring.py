@@ -30,8 +30,12 @@ def _nll(model: Model, y: Array, z: Array, weights: Array) -> Array:
     return jnp.where(weights.any(), total, jnp.nan)
 
 
+def _targets(model: Model, y: Array) -> Array:
+    return model.class_targets(y) if model.intercept_shape else y
+
+
 def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
-    y = model.targets(y)
+    y = _targets(model, y)
     if model.has_threshold or z.ndim == 1:
         yes = z >= 0 if model.logistic else model.mean(z) >= 0.5
         return _mean(jnp.where(yes, y, 1 - y).reshape(len(y), -1).prod(axis=1), weights)
@@ -40,7 +44,7 @@ def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
 
 
 def _brier(model: Any, y: Array, z: Array, weights: Array) -> Array:
-    p, y = jnp.exp(model.log_probabilities(z)), model.targets(y)
+    p, y = jnp.exp(model.log_probabilities(z)), _targets(model, y)
     # The second term makes a fractional label equal the rows that it stands for.
     return _mean(((p - y) ** 2 + y * (1 - y)).reshape(len(y), -1).sum(axis=1), weights)
 
@@ -56,7 +60,7 @@ def _ranking(
     if z.ndim == 1:
         return one_class(y, z)
     scores = model.log_probabilities(z)
-    return jax.vmap(one_class, 1)(model.targets(y), scores).mean()
+    return jax.vmap(one_class, 1)(_targets(model, y), scores).mean()
 
 
 _roc_auc = partial(_ranking, metrics.roc_auc_score)

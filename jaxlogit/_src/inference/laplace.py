@@ -1,0 +1,243 @@
+"""The Gaussian posterior at a fit (MacKay, Neural Computation 4, 1992)."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.api import fitting, prediction
+from jaxlogit._src.basics.arguments import Features, Numbers
+from jaxlogit._src.basics.arrays import TRUE, diagonal_matrix, divide, matmul
+from jaxlogit._src.basics.limits import check_lanes
+from jaxlogit._src.basics.types import Params, bare
+from jaxlogit._src.curvature.penalized import inverse_hessian
+from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.programs import SMALL
+from jaxlogit._src.execution.running import is_concrete, primals, run
+from jaxlogit._src.host import conversion, diagnosis, frames, options
+from jaxlogit._src.inference import arguments
+from jaxlogit._src.optimum.optimality import is_optimum
+from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.stopping.separation import separating_rows
+
+_NODES = np.linspace(-8, 8, 257)
+"""In standard deviations. Up to a spread of 30 logits, their sum has float32's digits."""
+_DRAWS = 1024
+"""Each with its mirror image, which leaves a standard error of 0.016 at most."""
+_AT_ONCE = 16
+"""So many moves of the parameters share a pass over X."""
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Laplace:
+    """What `laplace` returns: a pytree."""
+
+    params: Params
+    """The posterior's mode."""
+    covariance: Array
+    """Over `params.to_vector().ravel()`."""
+    log_evidence: Array
+    """`log p(y)`, with the parameters integrated out."""
+    _root: Array
+    """Its columns are independent moves of one standard deviation."""
+
+    @in_standard_modes
+    def sample(self, key: Array, n: int) -> Params:
+        """`n` draws, as `Params` with a leading axis."""
+        n = options.count(n, "n", 1)
+        check_lanes(n, len(self._one_root()), "Draw fewer at a time.")
+        noise = jax.random.normal(options.random_key(key), (n, len(self._root.T)), self._root.dtype)
+        moves = _as_params(matmul(noise, self._root.T), self.params)
+        model = jax.tree.map(lambda a: jnp.broadcast_to(a, (n, *jnp.shape(a))), self.params.model)
+        coef, intercept = self.params.coef + moves.coef, self.params.intercept + moves.intercept
+        return replace(self.params, coef=coef, intercept=intercept, model=model)
+
+    @in_standard_modes
+    def predict_proba(
+        self, X: Features, *, offset: Numbers | None = None, key: Array | None = None
+    ) -> Array:
+        """`jaxlogit.predict_proba`, averaged over the posterior.
+
+        With one logit a row that is a quadrature. With several it is a mean over 2,048 draws,
+        which needs a `key`.
+        """
+        root, params = self._one_root(), bare(self.params)
+        model = prediction.classifier(params.model)
+        if model.logit_shape and key is None:
+            raise ValueError(
+                f"The predictive probabilities of {model} have no closed form, so they are a mean "
+                "over draws. Pass `key=jax.random.key(0)`."
+            )
+        z = prediction.logits(self.params, X, offset=offset)
+        matrix = frames.drop_labels(conversion.matrix(X, features=len(params.coef)))
+        key = options.random_key(key) if model.logit_shape else None
+        return run(_predictive, params, root, matrix, z, key, cache=SMALL)
+
+    def _one_root(self) -> Array:
+        if self._root.ndim > 2:
+            raise ValueError(
+                f"This posterior has lanes {self._root.shape[:-2]}. Map over it with `jax.vmap`."
+            )
+        return self._root
+
+    def __repr__(self) -> str:
+        return f"Laplace(log_evidence={self.log_evidence}, covariance {np.shape(self.covariance)})"
+
+
+def _as_params(vectors: Array, like: Params) -> Params:
+    return Params.from_vector(
+        vectors.reshape(len(vectors), -1, *like.model.logit_shape), like.model
+    )
+
+
+def _predictive(params: Params, root: Array, X: Any, z: Array, key: Array | None) -> Array:
+    def logits_along(vectors: Array) -> Array:
+        return prediction.batched_logits(_as_params(vectors, params), X)
+
+    def total(term: Any, items: Array) -> Array:
+        # A derivative keeps no item's logits.
+        add = jax.checkpoint(lambda before, item: (before + term(item), None))
+        return lax.scan(add, jnp.zeros_like(jax.eval_shape(term, items[0])), items)[0]
+
+    mean = params.model.mean
+    if key is None:
+        moves = jnp.pad(root.T, ((0, -len(root.T) % _AT_ONCE), (0, 0)))
+        variance = total(
+            lambda moves: jnp.square(logits_along(moves)).sum(axis=0),
+            moves.reshape(-1, _AT_ONCE, len(root)),
+        )
+        # The root has no derivative at zero.
+        spread = jnp.sqrt(jnp.maximum(variance, jnp.finfo(z.dtype).tiny))
+        density = np.exp(-(_NODES**2) / 2)
+        nodes = jnp.asarray(np.column_stack([_NODES, density / density.sum()]), z.dtype)
+        return total(lambda node: node[1] * mean(z + node[0] * spread), nodes)
+
+    def of_draws(key: Array) -> Array:
+        dz = logits_along(matmul(jax.random.normal(key, (_AT_ONCE, len(root.T)), z.dtype), root.T))
+        return jax.vmap(mean)(jnp.concatenate([z + dz, z - dz])).sum(axis=0)
+
+    return total(of_draws, jax.random.split(key, _DRAWS // _AT_ONCE)) / (2 * _DRAWS)
+
+
+def laplace(
+    params: Params,
+    X: Features,
+    y: Numbers,
+    *,
+    l2: Numbers = 0.0,
+    intercept_l2: Numbers = 0.0,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
+    fit_intercept: bool = True,
+) -> Laplace:
+    """Laplace's approximation to the posterior, for a Gaussian prior of precision `sum(w) * l2`.
+
+    With `H` the Hessian of `sum(w) * J`, and `m` parameters:
+
+        log_evidence = log p(y | params) + log prior(params) + m * log(2 * pi) / 2 - log(det(H)) / 2
+
+    An unpenalized parameter has a flat prior of density 1. If its loss cannot see a shift of all
+    classes, that prior is over the values that sum to zero. `Linear` has noise of variance 1.
+    It is differentiable in every argument, and has the size limit of `covariance`.
+
+    Args:
+        params: The optimum for these arguments. Any others raise, or if traced give NaN.
+        X, y, l2, intercept_l2, weights, offset, fit_intercept: As they were in that fit.
+
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
+    >>> posterior = laplace(fit(X, y, l2=0.1).params, X, y, l2=0.1)
+    >>> round(float(posterior.predict_proba([[3.0]])[0]), 2)
+    0.66
+    """
+    params, batch = conversion.parameters(params)
+    if batch:
+        raise ValueError(f"`params` has lanes {batch}. Select one, or use `jax.vmap`.")
+    if params.model.per_class or "rows" not in params.model.supports:
+        raise ValueError(
+            f"`laplace` does not support {params.model}. Use `Softmax` or `Binary`, or "
+            "`jaxlogit.bootstrap`."
+        )
+    settings, inputs, controls = fitting.prepare(
+        X, y, model=params.model, weights=weights, offset=offset, l2=l2, intercept_l2=intercept_l2,
+        fit_intercept=fit_intercept, at=params,
+    )  # fmt: skip
+    conversion.matrix(inputs.X, features=len(params.coef))
+    arguments.check_size(params.model, inputs.X)
+    controls = controls._replace(init=bare(params))
+    found, optimal, proper = fitting.run_unpadded(_laplace, settings, inputs, controls)
+    if is_concrete(optimal, proper) and not (optimal and proper):
+        diagnosis.check_values(settings.model, primals(inputs), conversion.column_names(X))
+        raise ValueError(_IMPROPER if optimal else _NOT_OPTIMAL)
+    return Laplace(params, *found)
+
+
+_NOT_OPTIMAL = (
+    "`params` is not the optimum for this data and these arguments. The likely cause is a penalty, "
+    "weights or an offset that differ from the fit's. Pass the `l2`, `intercept_l2`, `weights` "
+    "(times any class weights), `offset` and `fit_intercept` of a fit that converged on these "
+    "rows, without `l1`, `bounds`, `penalty` or `standardize`."
+)
+_IMPROPER = (
+    "The posterior is improper: some parameter without a penalty is not determined by the data, as "
+    "with aliased columns, separated data or an absent class. Give `l2` and `intercept_l2` values "
+    "above 0."
+)
+
+
+def _laplace(
+    settings: Settings, inputs: Inputs, controls: Controls
+) -> tuple[tuple[Array, Array, Array], Array, Array]:
+    """The fields of a `Laplace` after `params`, and whether it is the optimum and is proper."""
+    objective, params = inputs.staged(settings).objective(settings), floats(controls.init)
+    design, shape, weight = objective.design, objective.shape, objective.tally.weight
+    theta, k = objective.from_tree(params), objective.size // objective.design.width
+    factor, log_determinant, centred = inverse_hessian(
+        objective, objective.logits_at(theta), jnp.ones(shape, bool)
+    )
+    fixed, at = lax.stop_gradient((objective, theta))
+    optimal = objective.tally.valid & is_optimum(objective, params, factor)
+    optimal &= settings.intercept or (params.intercept == 0).all()
+    proper = jnp.isfinite(log_determinant) & ~objective.has_empty_class()
+    proper &= ~separating_rows(fixed, at, 0 * at, TRUE).any()
+
+    # Where softmax's common part has a prior, the posterior keeps it, and the evidence ignores it.
+    l2, scale = objective.penalty.l2, design.per_column(design.scale, 1.0)
+    penalized, count = l2 > 0, k - centred
+    # A flat prior counts as a Gaussian whose peak has the density 1 in the user's units.
+    precision = jnp.where(penalized, l2, 2 * math.pi / weight * scale**2)
+    log_evidence = (jnp.sum(count * jnp.log(precision)) - log_determinant) / 2
+    log_evidence -= weight * (objective.evaluate(theta).value + _log_normalizer(objective))
+    root = _users_root(objective, factor, jnp.where(centred & penalized, l2, 0)) / jnp.sqrt(weight)
+    found = matmul(root, root.T), log_evidence, root
+    return jax.tree.map(lambda a: jnp.where(optimal & proper, a, np.nan), found), optimal, proper
+
+
+def _log_normalizer(objective: Objective) -> float:
+    """What a row's loss lacks of its negative log-likelihood."""
+    return math.log(2 * math.pi) / 2 if objective.model.quadratic else 0.0
+
+
+def _users_root(objective: Objective, factor: Array, common_l2: Array) -> Array:
+    """Over `to_vector`, with a move of the common part in each row that has a `common_l2`."""
+    design, shape = objective.design, objective.shape
+    moves = factor.T.reshape(-1, *shape)
+    if objective.model.coupled:
+        spread = divide(1, jnp.sqrt(jnp.where(common_l2 > 0, common_l2, 1)) * (common_l2 > 0))
+        common = diagonal_matrix(spread / math.sqrt(shape[1]))
+        moves = jnp.concatenate([moves, jnp.broadcast_to(common[..., None], (len(common), *shape))])
+
+    def in_users_units(move: Array) -> Array:
+        coef, intercept = design.to_user(move)
+        if objective.centre.applies:
+            is_flat = objective.unpenalized[0] & (objective.centre(jnp.ones(shape))[0, 0] < 0.5)
+            intercept -= is_flat * intercept.mean()
+        return jnp.concatenate([intercept[None], coef]).ravel()
+
+    return jax.vmap(in_users_units, out_axes=1)(moves)

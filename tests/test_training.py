@@ -1,0 +1,136 @@
+"""Training that is resumed, and training on a gradient for each row."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from problems import D, K, N, simulate
+
+import jaxlogit as jl
+
+X, Y = simulate()
+KEY = jax.random.key(1)
+
+
+def assert_same(found, expected):
+    np.testing.assert_allclose(found.to_vector(), expected.to_vector(), atol=2e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "solver"),
+    [
+        (jl.Binary(), jl.Optax(optax.adam(optax.cosine_decay_schedule(0.1, 30)), 50, KEY)),
+        (jl.Softmax(K), optax.adamw(0.1, weight_decay=0.5)),
+        (jl.OneVsAll(K), optax.adam(0.1)),
+        (jl.Softmax(K), jl.GradientDescent(0.5)),
+        (jl.Binary(), jl.Optax(optax.contrib.dpsgd(0.5, 1.0, 1.0, KEY), 50, per_example=True)),
+    ],
+    ids=["minibatches", "weight decay", "one-vs-all", "descent", "private"],
+)
+def test_a_fit_that_is_resumed_equals_one_that_never_stopped(model, solver):
+    X, y = simulate(model)
+    X = pd.DataFrame(X, columns=list("abcde"))
+
+    def train(steps, init=None):
+        return jl.fit(X, y, model=model, l2=0.01, solver=solver, tol=0, max_iter=steps, init=init)
+
+    first = pickle.loads(pickle.dumps(train(3)))
+    assert_same(train(3, first).params, train(6).params)
+
+
+def test_a_result_is_carried_through_scan_and_differentiated(dtype):
+    def train(rate, steps, init=None):
+        options = {"tol": 0, "max_iter": steps, "derivative": "unrolled"}
+        return jl.fit(X, Y, solver=optax.adam(rate), init=init, **options)
+
+    def in_parts(rate):
+        return jax.lax.scan(lambda r, _: (train(rate, 2, r), None), train(rate, 2), length=2)[
+            0
+        ].loss
+
+    rates = jnp.array([0.05, 0.2])
+    found = jax.jit(jax.vmap(jax.value_and_grad(in_parts)))(rates)
+    expected = jax.jit(jax.vmap(jax.value_and_grad(lambda rate: train(rate, 6).loss)))(rates)
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_minimize_goes_on_too():
+    def train(init, steps):
+        return jl.minimize(
+            lambda x: (x - 3) ** 4, init, solver=optax.adam(0.1), tol=0, max_iter=steps
+        )
+
+    np.testing.assert_allclose(train(train(0.0, 4), 4).params, train(0.0, 8).params, rtol=1e-6)
+
+
+def test_the_state_of_another_optimizer_is_refused():
+    first = jl.fit(X, Y, solver=optax.adam(0.1), tol=0, max_iter=3)
+    with pytest.raises(ValueError, match="another optimizer"):
+        jl.fit(X, Y, solver=optax.sgd(0.1, momentum=0.9), init=first)
+    with pytest.raises(ValueError, match=r"`init\.coef` has shape"):
+        jl.fit(X[:, :3], Y, solver=optax.adam(0.1), init=first)
+    polished = jl.fit(X, Y, init=first)  # the default solver has no state to confuse
+    assert polished.converged and polished.solver_state is None
+
+
+@pytest.mark.parametrize("model", [jl.Binary(), jl.OneVsAll(K)], ids=["binary", "one-vs-all"])
+def test_private_training_follows_a_hand_written_loop(model):
+    X, y = simulate(model)
+    optimizer = optax.contrib.dpsgd(0.5, 0.7, 1.1, KEY, momentum=0.5)
+
+    def of_row(params, x, y):
+        z = x @ params.coef + params.intercept
+        labels = jax.nn.one_hot(y.astype(int), K) if z.ndim else y
+        return optax.sigmoid_binary_cross_entropy(z, labels).sum() + 0.05 * (params.coef**2).sum()
+
+    params = jl.Params(jnp.zeros((D, *model.logit_shape)), jnp.zeros(model.logit_shape), model)
+    state = optimizer.init(params)
+    for _ in range(4):
+        gradients = jax.vmap(jax.grad(of_row), (None, 0, 0))(params, X, y)
+        updates, state = optimizer.update(gradients, state, params)
+        params = optax.apply_updates(params, updates)
+    solver = jl.Optax(optimizer, per_example=True)
+    found = jl.fit(X, y, model=model, l2=0.1, solver=solver, max_iter=4)
+    assert found.n_iter == 4
+    assert_same(found.params, params)
+
+
+def test_the_rows_gradients_average_to_the_batch_s():
+    mean = optax.stateless(lambda rows, _: jax.tree.map(lambda a: a.mean(axis=0), rows))
+    options = {"l2": 0.1, "weights": np.arange(N) % 4, "offset": X[:, 0], "tol": 0, "max_iter": 3}
+    by_rows = jl.Optax(optax.chain(mean, optax.sgd(0.3)), 50, KEY, per_example=True)
+    found = jax.jit(lambda X: jl.fit(X, Y, solver=by_rows, **options))(X)
+    assert_same(
+        found.params, jl.fit(X, Y, solver=jl.Optax(optax.sgd(0.3), 50, KEY), **options).params
+    )
+
+
+@pytest.mark.parametrize("max_iter", [5, 2000], ids=["a scan", "the driver"])
+def test_one_wild_row_moves_the_parameters_no_more_than_its_clipped_gradient(max_iter):
+    counts, rate = np.round(np.exp(X[:, 0] / 2)), 1 / max_iter
+    solver = jl.Optax(optax.contrib.dpsgd(rate, 1.0, 0.0, KEY), per_example=True)
+    wild = np.vstack([[1e6, 0, 0, 0, 0], X[1:]])  # its loss overflows after one step
+    fits = [
+        jl.fit(A, counts, model=jl.Poisson(), solver=solver, max_iter=max_iter) for A in (X, wild)
+    ]
+    assert fits[1].n_iter == max_iter
+    assert np.linalg.norm(fits[0].params.to_vector() - fits[1].params.to_vector()) < 2 / N
+
+
+def test_nothing_else_may_steer_a_private_fit():
+    solver = jl.Optax(optax.contrib.dpsgd(0.5, 1.0, 1.0, KEY), per_example=True)
+    for name, value in [("tol", 1e-3), ("standardize", True), ("class_weight", "balanced")]:
+        with pytest.raises(ValueError, match=f"takes no `{name}`"):
+            jl.fit(X, Y, solver=solver, **{name: value})
+    with pytest.raises(ValueError, match="Give the grid's values"):
+        jl.path(X, Y, l2="auto", solver=solver)
+    with pytest.raises(TypeError, match="per_example=True"):
+        jl.fit(X, Y, solver=jl.Optax(optax.lbfgs(), per_example=True))
+    with pytest.raises(TypeError, match="per_example=True"):
+        jl.fit(X, Y, solver=solver.transformation)
+    with pytest.raises(ValueError, match="`X` is NaN at row 0"):
+        jl.fit(np.vstack([[np.nan] * D, X[1:]]), Y, solver=solver, max_iter=4)
