@@ -68,7 +68,8 @@ def pick(a: ArrayLike, index: ArrayLike) -> Array:
 
 
 def class_mean(a: Array) -> Array:
-    return a.mean(axis=-1, keepdims=True)
+    # A CPU's product is several times as quick as its sum along a short last axis.
+    return matmul(a, jnp.full(a.shape[-1], 1 / a.shape[-1], a.dtype))[..., None]
 
 
 def weight_by_class(y: Array, weights: Array, k: int) -> Array:

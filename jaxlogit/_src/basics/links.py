@@ -100,7 +100,7 @@ def _softmax_terms(z: Array, by_slices: bool = False) -> tuple[Array, Array, Arr
     across = partial(across_classes, by_slices=by_slices)
     behind = z - across(jnp.maximum, z)
     exponentials = jnp.exp(behind)
-    leading = (behind == 0).astype(z.dtype)
+    leading = jnp.floor(exponentials)
     ties = across(jnp.add, leading) - 1
     return behind, exponentials, across(jnp.add, exponentials - leading) + ties
 
@@ -139,9 +139,9 @@ def softmax_cross_entropy(z: Array, y: Array) -> Array:
 @jax.custom_jvp
 def _softmax_residual(z: Array, y: Array) -> Array:
     """`softmax(z) - y`, which keeps its digits where both are nearly 1."""
-    behind, exponentials, rest = _softmax_terms(z)
+    _, exponentials, rest = _softmax_terms(z)
     share = 1 / (1 + rest)
-    return jnp.where(behind == 0, (1 - y) - rest * share, exponentials * share - y)
+    return jnp.where(exponentials == 1, (1 - y) - rest * share, exponentials * share - y)
 
 
 define_jvp(

@@ -105,7 +105,12 @@ class Multiclass(Classifier):
         """Class numbers become indicator rows."""
         if y.ndim == 2:
             return y
-        return (y[:, None] == np.arange(self.k, dtype=y.dtype)).astype(y.dtype)
+        # A CPU fuses this with the loss, where it would store a comparison and its conversion.
+        xp = library_of(y)
+        apart = (y if xp is np else lax.stop_gradient(y))[:, None] - np.arange(
+            self.k, dtype=y.dtype
+        )
+        return xp.maximum(1 - abs(apart), 0)
 
     def class_targets(self, y: Array) -> Array:
         return self.targets(y)

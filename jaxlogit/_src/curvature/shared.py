@@ -16,7 +16,8 @@ from jaxlogit._src.basics.factorizations import eigh
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.diagonal import Diagonal
 from jaxlogit._src.design.whitening import damped_factor
-from jaxlogit._src.execution.control import largest_over_lanes
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import largest_over_lanes, only_if
 from jaxlogit._src.problem.objective import Objective, Point
 
 _TYPICAL_VARIANCE = 0.05
@@ -47,7 +48,14 @@ def shared(objective: Objective) -> Builder:
     least = jnp.minimum(-largest_over_lanes(jnp.where(usable, -l2, -np.inf)), most)
     even = real(_TYPICAL_VARIANCE / design.n_rows)
     whitened = damped_factor(design.gram(even) + diagonal_matrix(least))
-    basis = matmul(whitened, eigh(cross(whitened, most[:, None] * whitened))[1])
+
+    def diagonalized() -> Array:
+        return matmul(whitened, eigh(cross(whitened, most[:, None] * whitened))[1])
+
+    if plan.affords_eigenvectors(objective.work, design.width):
+        basis = diagonalized()
+    else:  # Where all have one penalty, whitening alone comes near.
+        basis = only_if((least < most).any(), diagonalized, whitened)
 
     squared = basis**2
     ridge = matmul(l2, squared)

@@ -39,11 +39,11 @@ class SparseMatrix:
         zeros = jnp.zeros((self.shape[0], *coef.shape[1:]), coef.dtype)
         return zeros.at[self.rows].add(sum(terms), **_UNCHECKED)
 
-    def transpose_times(self, response: Array, platform: str) -> Array:
+    def transpose_times(self, response: Array, platform: str, cell: Cell = unchanged) -> Array:
         def add_block(total: Array, block: tuple[Array, Array, Array]) -> tuple[Array, None]:
             values, columns, rows = block
             by_segment = response.at[rows].get(**_UNCHECKED)[:, None]
-            terms = along_rows(values, by_segment) * by_segment
+            terms = along_rows(cell(as_float(values)), by_segment) * by_segment
             return total.at[columns].add(terms, **_UNCHECKED), None
 
         def add_run(total: Array, blocks: tuple[Array, Array, Array]) -> tuple[Array, None]:
@@ -57,15 +57,22 @@ class SparseMatrix:
         zeros = jnp.zeros((self.shape[1], *response.shape[1:]), response.dtype)
         return lax.scan(add_run, zeros, runs)[0]
 
-    def largest(self, cells: Array) -> Array:
-        """Of `cells`, which go with `values`, over each column."""
-        lowest = jnp.full(self.shape[1], -jnp.inf, cells.dtype)
-        return lowest.at[self.columns].max(cells, **_UNCHECKED)
+    def largest(self, cell: Cell, platform: str) -> Array:
+        """Of `cell(values)`, over each column."""
+        return self._reduce("max", cell, jnp.full(self.shape[1], -jnp.inf), platform)
 
-    def counts(self) -> Array:
+    def counts(self, platform: str) -> Array:
         """Of each column's entries that are not zero."""
-        ones = (self.values != 0).astype(jnp.int32)
-        return jnp.zeros(self.shape[1], jnp.int32).at[self.columns].add(ones, **_UNCHECKED)
+        return self._reduce("add", jnp.bool_, jnp.zeros(self.shape[1], jnp.int32), platform)
+
+    def _reduce(self, how: str, cell: Cell, start: Array, platform: str) -> Array:
+        def visit(found: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+            cells = cell(block[0]).astype(start.dtype)
+            return getattr(found.at[block[1]], how)(cells, **_UNCHECKED), None
+
+        size = plan.scatter_sizes(len(self.rows), self.shape[1], platform)[1]
+        blocks = tuple(a.reshape(-1, size, SEGMENT) for a in (self.values, self.columns))
+        return lax.scan(visit, start, blocks)[0]
 
     def shifted(self, shift: Array) -> "SparseMatrix":
         """For a `shift` that is zero in every column that has a zero."""
@@ -96,7 +103,7 @@ class Sparse(Matrix):
         return replace(self.X, values=cell(as_float(self.X.values))).times(coef) + level
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
-        by_column = self._total(cell(as_float(self.X.values)), response)
+        by_column = self.X.transpose_times(response, self.platform, cell)
         return join(response.sum(axis=0), by_column, cell(self.scale), self.intercept)
 
     def _total(self, values: Array, response: Array) -> Array:

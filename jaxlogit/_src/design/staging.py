@@ -120,13 +120,13 @@ def _stage_sparse(X: SparseMatrix, layout: Layout, live: Array | None) -> Design
     shift, scale = jnp.zeros(d), jnp.ones(d)
     if ranges != "none":
         fixed = lax.stop_gradient(X)
-        reach = jnp.maximum(fixed.largest(jnp.abs(fixed.values)), 0)
+        reach = jnp.maximum(fixed.largest(jnp.abs, platform), 0)
 
         def stored_extremes() -> Array:
-            signed = (jnp.where(fixed.values == 0, -np.inf, s * fixed.values) for s in (-1, 1))
-            return jnp.stack([fixed.largest(cells) for cells in signed])
+            sides = (lambda a, s=s: jnp.where(a == 0, -np.inf, s * a) for s in (-1, 1))
+            return jnp.stack([fixed.largest(side, platform) for side in sides])
 
-        full = layout.shifts & (fixed.counts() == (n if live is None else live))
+        full = layout.shifts & (fixed.counts(platform) == (n if live is None else live))
         ends = jnp.stack([reach, reach])
         ends = jnp.where(full, only_if(full.any(), stored_extremes, ends), ends)
         shift, scale = coordinates(-ends[0], ends[1], layout.shifts)

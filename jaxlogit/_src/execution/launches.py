@@ -21,6 +21,7 @@ from jax.extend.core.primitives import cond_p, scan_p, while_p
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Sharding
 
+from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.primitive import Body, Traced, call, call_p
 from jaxlogit._src.execution.programs import PLAIN, SMALL, traceable
 from jaxlogit._src.execution.user_code import ClosesOverTracer, digest, holds_user_code
@@ -31,7 +32,7 @@ Values = list[Any]
 Stage = Callable[[Values, Sharding | None], Values]
 
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-"""JAX 0.10 still has XLA's older code generator for CPUs, which takes half the time."""
+"""JAX 0.10 still has XLA's older code generator for CPUs, which compiles in half the time."""
 
 
 def launch(function: Callable[..., T], args: tuple[Any, ...], home: Sharding | None) -> T:
@@ -174,7 +175,9 @@ class _Stretch:
             found = jax.core.eval_jaxpr(jaxpr, (), *values)
             return [lax.convert_element_type(a, a.dtype) if _is_weak(a) else a for a in found]
 
-        self._jitted = jax.jit(stretch, keep_unused=True, compiler_options=_OPTIONS)
+        largest = max((getattr(var.aval, "size", 0) for var in jaxpr.invars), default=0)
+        options = None if plan.needs_quick_code(largest) else _OPTIONS
+        self._jitted = jax.jit(stretch, keep_unused=True, compiler_options=options)
 
     def __call__(self, values: Values, home: Sharding | None) -> Values:
         values = values if home is None else jax.device_put(values, home)

@@ -24,6 +24,11 @@ def steps_per_launch(work: int) -> int:
     return min(max(2**29 // max(work, 1), 1), 1024)
 
 
+def needs_quick_code(cells: int) -> bool:
+    """Whether a launch on arrays this large should run a quarter quicker, and compile longer."""
+    return cells > 2**18
+
+
 def has_float64(platform: str) -> bool:
     return platform != "tpu"
 
@@ -157,9 +162,12 @@ def stream_sums_hessian(entries: int) -> bool:
 # How a problem is solved.
 
 
-def takes_newton_steps(rows: int, size: int) -> bool:
-    """For a smooth problem: whether a Hessian in float64 costs less than the passes it saves."""
-    return size <= min(512, max(rows, 64)) and rows * size**2 <= 5e6
+def takes_newton_steps(rows: int, size: int, lanes: int = 1) -> bool:
+    """For a smooth problem: whether a Hessian in float64 costs less than the passes it saves.
+
+    Lanes that share X share a preconditioner too, which repays its larger program at 2e8 products.
+    """
+    return size <= min(512, max(rows, 64)) and rows * size**2 <= min(5e6, 2e8 / lanes)
 
 
 def hessian_beats_products(rows: int, size: int) -> bool:
@@ -221,6 +229,11 @@ def products_at_once(rows: int, size: int, has_lanes: bool) -> int:
 def shares_a_basis(rows: int, width: int) -> bool:
     """Whether one decomposition of the Gram matrix costs less than the passes that it saves."""
     return width <= min(2048, rows)
+
+
+def affords_eigenvectors(work: int, width: int) -> bool:
+    """Whether they cost no more than about ten passes, of `work` products each."""
+    return width**3 <= 4 * work or width <= 256
 
 
 def working_set_size(rows: int, features: int) -> int:

@@ -23,7 +23,7 @@ from jaxlogit._src.optimum.methods import (
 from jaxlogit._src.optimum.solution import Solution, rounded
 from jaxlogit._src.optimum.working_set import picks_columns, solve_on_working_sets
 from jaxlogit._src.problem.deferred import in_blocks_if_needed
-from jaxlogit._src.problem.objective import Objective, Point, widened
+from jaxlogit._src.problem.objective import widened
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
 
 Stage = Callable[[Lanes, Search, Solution], Solution]
@@ -49,7 +49,9 @@ def solve_by_default(lanes: Lanes, search: Search, solution: Solution, is_cold: 
         skips = can_factor and objective.smooth and objective.is_plain
         stages += [_without_hessian] * (not skips) + [with_hessian] * can_factor
     for stage in stages:
-        wanted = solution.unfinished & ((search.criterion.tol != 0) | (not has_begun))
+        # With a `tol` of 0, all the steps belong to the first stage that takes any.
+        wanted = (search.criterion.tol != 0) | (solution.n_iter == 0) | (not has_begun)
+        wanted &= solution.unfinished
         go_on = partial(call, stage, search, solution, like=solution, x64=objective.wide)
         solution = (
             only_if(wanted, go_on, solution) if has_begun else select(wanted, go_on(), solution)
@@ -99,10 +101,8 @@ def _without_hessian(lanes: Lanes, search: Search, before: Solution) -> Solution
 
 
 def _on_working_sets(lanes: Lanes, search: Search, before: Solution) -> Solution:
-    search = widened(search)
+    def solve_part(part: Search, theta: Array, n_iter: Array) -> Outcome:
+        planned, build = _planned(lanes, part, has_hessian=False)
+        return drive(planned, build, part.problem.evaluate(theta), n_iter=n_iter)
 
-    def solve_part(part: Objective, start: Point, n_iter: Array) -> Outcome:
-        planned, build = _planned(lanes, replace(search, problem=part), has_hessian=False)
-        return drive(planned, build, start, part.tally.valid, n_iter)
-
-    return rounded(search, solve_on_working_sets(search.problem, before.theta, solve_part))
+    return solve_on_working_sets(search, before, solve_part)

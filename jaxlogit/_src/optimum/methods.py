@@ -31,7 +31,7 @@ def takes_whole_hessian(objective: Objective, lanes: Lanes) -> bool:
     if objective.sums == "moments":
         return False
     if objective.smooth:
-        return plan.takes_newton_steps(rows, size)
+        return plan.takes_newton_steps(rows, size, lanes.sharing)
     # With more coefficients in play than a quarter of the rows, the factor is often singular.
     return 4 * size <= rows and plan.hessian_beats_products(lanes.sharing * rows, size)
 

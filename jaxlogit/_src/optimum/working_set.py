@@ -1,27 +1,35 @@
-"""L1 on many columns: solve on the few that matter, then check the rest in one pass."""
+"""L1 on many columns: solve on the few that matter, then check the KKT conditions of the rest.
+
+Only the few are widened to float64. The check of the rest allows for its own rounding.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, by_row, integer
+from jaxlogit._src.basics.arrays import along_rows, by_row, divide, integer
 from jaxlogit._src.basics.types import Status
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.plan import BAND
-from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.solvers.driver import Outcome
-from jaxlogit._src.stopping.criteria import Check
+from jaxlogit._src.execution.primitive import Lanes, call
+from jaxlogit._src.optimum.solution import Solution, rounded
+from jaxlogit._src.problem.objective import Objective, widened
+from jaxlogit._src.problem.rows import slopes_and_loss
+from jaxlogit._src.solvers.driver import Outcome, Search
+
+T = TypeVar("T")
 
 _MAX_ROUNDS = 30
 """The set can double in each. After these, the whole problem is solved instead."""
 _NEAR = 0.9
 """A column whose gradient is this close to its penalty is likely to enter during the solve."""
+_SUM_ROUNDINGS = 16
+"""A sum over the rows is taken in a tree, and is off by far fewer last digits of its terms."""
 
 
 def picks_columns(objective: Objective) -> bool:
@@ -33,77 +41,103 @@ def picks_columns(objective: Objective) -> bool:
 
 
 class _Round(NamedTuple):
-    outcome: Outcome
+    solution: Solution
     """Over all the columns. It is converged only if it is the optimum of the whole problem."""
+    gradient: Array
     violates: Array
-    """The columns that are free to move."""
+    """The columns that are free to move, or may be."""
     goes_on: Array
     rounds: Array
 
 
 def solve_on_working_sets(
-    objective: Objective, theta: Array, solve: Callable[[Objective, Point, Array], Outcome]
-) -> Outcome:
-    """`solve(objective, start, n_iter)` continues from `n_iter` iterations."""
-    design, penalty = objective.design, objective.penalty
+    search: Search, before: Solution, solve: Callable[[Search, Array, Array], Outcome]
+) -> Solution:
+    """`solve(search, theta, n_iter)` continues from `n_iter` iterations."""
+    narrow, wide = search.problem, widened(search)
+    objective, penalty = wide.problem, wide.problem.penalty
+    design, first = objective.design, int(objective.design.intercept)
     capacity = plan.working_set_size(*design.shape)
 
-    def needed(point: Point) -> Array:
-        return by_row(point.theta != 0) | (penalty.l1 == 0)
+    def in_callers_dtype(function: Callable[..., T], *args: Array, like: T) -> T:
+        args, like = jax.tree.map(lambda a: a.astype(narrow.dtype), (args, like))
+        return widened(call(function, narrow, *args, like=like, x64=narrow.dtype == np.float64))
 
-    def violates(point: Point) -> Array:
-        return by_row(penalty.face(point.theta, point.gradient).open)
+    def needed(theta: Array) -> Array:
+        return by_row(theta != 0) | (penalty.l1 == 0)
 
-    def doubtful(point: Point, gap: Array) -> Array:
-        """The columns whose gradient, at the dual point of the set's gap, may free them."""
-        slack = penalty.subgradient(point.theta, point.gradient)[1]
-        # That point is `sqrt(gap)` from here, and a factor of 2 covers the limits on its moves.
-        return by_row(slack < 2 * jnp.sqrt(gap * objective.moments_at(point)[2]))
+    def has_room(theta: Array) -> Array:
+        return needed(theta).sum() < capacity - BAND // 4
 
-    def has_room(point: Point) -> Array:
-        return needed(point).sum() < capacity - BAND // 4
-
-    def choose(search: _Round) -> tuple[Array, Array]:
+    def choose(last: _Round) -> tuple[Array, Array]:
         """Columns in order of merit, with any intercept first, and how many of them to use."""
-        point = search.outcome.point
-        kept = needed(point)
-        ratio = by_row(jnp.abs(point.gradient)) / penalty.l1
-        ratio = jnp.where(search.violates, jnp.maximum(ratio, 1), jnp.where(ratio < 1, ratio, 0))
+        kept = needed(last.solution.theta)
+        ratio = by_row(jnp.abs(last.gradient)) / penalty.l1
+        ratio = jnp.where(last.violates, jnp.maximum(ratio, 1), jnp.where(ratio < 1, ratio, 0))
         # Doubling keeps a cold start from filling the set with columns that soon drop out.
         wanted = jnp.minimum((kept | (ratio > _NEAR)).sum(), 2 * kept.sum() + BAND // 2)
         count = jnp.clip(-(-wanted // BAND) * BAND, BAND, capacity).astype(np.int32)
-        # Without the barrier, XLA merges later slices into this and then sorts every value.
-        return lax.optimization_barrier(lax.top_k(jnp.where(kept, np.inf, ratio), capacity))[
-            1
-        ], count
+        # XLA sorts every value if they are float64, or if it can merge later slices into this.
+        merit = jnp.where(kept, np.inf, jnp.minimum(ratio, 1e30)).astype(np.float32)
+        return lax.optimization_barrier(lax.top_k(merit, capacity))[1], count
 
-    def one_round(search: _Round) -> _Round:
-        point, (chosen, count) = search.outcome.point, choose(search)
+    def one_round(last: _Round) -> _Round:
+        chosen, count = choose(last)
         used = jnp.arange(len(chosen)) < count
         its_penalty = jax.tree.map(lambda per_row: per_row[chosen], penalty)
         # An unused place holds an empty column, which a penalty keeps at zero.
         its_penalty = replace(its_penalty, l1=jnp.where(used, its_penalty.l1, 1))
         part = replace(objective, design=design.columns(chosen, count), penalty=its_penalty)
-        theta, gradient = (along_rows(used, a) * a[chosen] for a in (point.theta, point.gradient))
-        start = point._replace(theta=theta, gradient=gradient)
-        found = solve(part.in_the_limit(), start, search.outcome.n_iter)
+        its_search = replace(wide, problem=part.in_the_limit())
+        theta = along_rows(used, last.gradient) * last.solution.theta[chosen]
+        found = solve(its_search, theta, last.solution.n_iter)
 
-        def scatter(values: Array) -> Array:
+        def scatter(values: Array, skipped: int = 0) -> Array:
             whole = jnp.zeros((design.width, *values.shape[1:]), values.dtype)
-            return whole.at[chosen].set(along_rows(used, values) * values)
+            return whole.at[chosen[skipped:]].set(along_rows(used[skipped:], values) * values)
 
-        after, check = objective.evaluate(scatter(found.point.theta)), found.check
-        check = check._replace(target=scatter(check.target), separating=scatter(check.separating))
-        free, outside = violates(after), ~scatter(used)
-        free = only_if(~(free & outside).any(), lambda: doubtful(after, check.gap), free)
-        complete, converged = ~(free & outside).any(), found.status == Status.CONVERGED.value
-        status = jnp.where(converged & complete, found.status, Status.MAX_ITER.value)
-        goes_on = converged & ~complete & has_room(after) & (search.rounds < _MAX_ROUNDS)
-        outcome = Outcome(after, check, found.n_iter, status, None)
-        return _Round(outcome, free, goes_on, search.rounds + 1)
+        theta, by_rows = scatter(found.point.theta), _slopes_and_doubts(part, found)
+        gradient, doubt = in_callers_dtype(_column_sums, *by_rows, like=(theta, theta))
+        violates = by_row(~(penalty.subgradient(theta, gradient)[1] >= jnp.sqrt(doubt)))
+        converged = found.status == Status.CONVERGED.value
+        complete = ~(violates & ~scatter(used)).any()
+        own = rounded(its_search, found)
+        solution = own._replace(
+            theta=scatter(own.theta),
+            coef=scatter(own.coef, first)[first:],
+            status=jnp.where(converged & complete, own.status, Status.MAX_ITER.value),
+            separating=scatter(own.separating),
+        )
+        goes_on = converged & ~complete & has_room(solution.theta) & (last.rounds < _MAX_ROUNDS)
+        return _Round(solution, gradient, violates, goes_on, last.rounds + 1)
 
-    start, zero = objective.evaluate(theta), integer(0)
-    wanted = objective.tally.valid & start.finite & has_room(start)
-    blank = Outcome(start, Check.blank(start.theta), zero, integer(Status.MAX_ITER), None)
-    search = _Round(blank, violates(start), wanted, zero)
-    return lax.while_loop(lambda search: search.goes_on, one_round, search).outcome
+    before = widened(before)
+    gradient = in_callers_dtype(_gradient, before.theta, like=before.theta)
+    wanted = objective.tally.valid & jnp.isfinite(gradient).all() & has_room(before.theta)
+    violates = by_row(penalty.face(before.theta, gradient).open)
+    start = _Round(before, gradient, violates, wanted & (search.criterion.tol > 0), integer(0))
+    return lax.while_loop(lambda last: last.goes_on, one_round, start).solution
+
+
+def _gradient(_: Lanes, objective: Objective, theta: Array) -> Array:
+    return objective.evaluate(theta).gradient
+
+
+def _slopes_and_doubts(part: Objective, found: Outcome) -> tuple[Array, Array]:
+    """Each row's weighted slope, and its share of how far a gradient may be off, squared.
+
+    The dual point is `sqrt(gap)` away, and a factor of 2 covers the limits on its moves.
+    """
+    product = part.design.times(found.point.theta)
+    slopes = slopes_and_loss(part.model, product, *part.rows)[0]
+    variance = jnp.abs(part.curvature_at(found.point).variance)
+    rounding = _SUM_ROUNDINGS * np.finfo(part.dtype).eps
+    squares = divide(slopes**2, along_rows(part.rows.weights, slopes))
+    return slopes, 2 * (4 * found.check.gap * variance + rounding**2 * squares)
+
+
+def _column_sums(
+    _: Lanes, objective: Objective, slopes: Array, doubts: Array
+) -> tuple[Array, Array]:
+    matrix = objective.design.matrix
+    return matrix.transpose_times(slopes), matrix.moments(doubts)[1]
