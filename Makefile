@@ -6,7 +6,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-core fuzz lint docs bench experiments install peers
+.PHONY: demo test test-core compile-gpu fuzz lint docs bench experiments install peers
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -21,6 +21,18 @@ STRICT := JAX_NUMPY_RANK_PROMOTION=raise JAX_NUMPY_DTYPE_PROMOTION=strict
 
 test-core: install
 	$(STRICT) $(PYTEST) -m core --quick-compile $(ARGS)
+
+# XLA's CUDA plug-in is kept out of the environment, where JAX would look for a card at every start.
+CUDA := $(VENV)/cuda-plugin
+
+compile-gpu: $(CUDA)/.installed
+	JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) $(PYTEST) --dist load -rP --show-capture stdout tests/compile_for_gpu.py $(ARGS)
+
+$(CUDA)/.installed: $(INSTALLED)
+	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && \
+	$(BIN)/python -m pip install --quiet --upgrade --target $(CUDA) \
+		jax-cuda12-pjrt==$$version jax-cuda12-plugin==$$version nvidia-cuda-nvcc-cu12
+	touch $@
 
 fuzz: install
 	OPENBLAS_NUM_THREADS=1 PYTHONPATH=tests $(BIN)/python -m fuzz $(ARGS)

@@ -80,8 +80,12 @@ def weight_by_class(y: Array, weights: Array, k: int) -> Array:
     def total(label: Array) -> Array:
         return jnp.where(y == label, weights, 0).sum()
 
-    # No more than 2**22 indicators at once.
-    return in_batches(total, jnp.arange(k, dtype=y.dtype), max(2**22 // len(y), 1))
+    # A CPU stores the indicators, so it takes no more than 2**22 at once.
+    labels, at_once = jnp.arange(k, dtype=y.dtype), max(2**22 // len(y), 1)
+    if k <= at_once:
+        return jax.vmap(total)(labels)
+    in_turn = partial(in_batches, total, at_once=at_once)
+    return lax.platform_dependent(labels, cpu=in_turn, default=jax.vmap(total))
 
 
 def in_batches(function: Callable[[Array], Array], items: Array, at_once: int) -> Array:

@@ -106,12 +106,20 @@ def _inverse_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
 
 
 def _transposed_inverse(lower: Array) -> Array:
+    if len(lower) not in _INVERTED_BY_PRODUCTS:
+        return _by_substitution(lower)
+    return lax.platform_dependent(lower, cpu=_by_products, default=_by_substitution)
+
+
+def _by_substitution(lower: Array) -> Array:
+    identity = jnp.eye(len(lower), dtype=lower.dtype)
+    return lax.linalg.triangular_solve(
+        lower, identity, left_side=True, lower=True, transpose_a=True
+    )
+
+
+def _by_products(lower: Array) -> Array:
     size = len(lower)
-    if size not in _INVERTED_BY_PRODUCTS:
-        identity = jnp.eye(size, dtype=lower.dtype)
-        return lax.linalg.triangular_solve(
-            lower, identity, left_side=True, lower=True, transpose_a=True
-        )
     # Two indices first fall into one diagonal block at the level of their highest differing bit.
     apart = jnp.arange(size)[:, None] ^ jnp.arange(size)
 

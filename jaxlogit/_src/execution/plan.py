@@ -146,7 +146,10 @@ def rough_precision(work: int, logits: int, platform: str) -> lax.Precision | No
     With under 32 logits a row, a pass waits for memory and not for arithmetic. With under 2**34
     products it takes a millisecond at most, and a second pass is not worth compiling.
     """
-    return lax.Precision.HIGH if platform != "cpu" and logits >= 32 and work >= 2**34 else None
+    if platform == "cpu" or logits < 32 or work < 2**34:
+        return None
+    # At HIGH, XLA's own GPU kernels leave the tensor cores idle.
+    return lax.Precision.HIGH if platform == "tpu" else lax.Precision.DEFAULT
 
 
 def stream_block_rows(rows: int, cells_per_row: int) -> int:
@@ -167,7 +170,8 @@ def takes_newton_steps(rows: int, size: int, lanes: int = 1) -> bool:
 
     Lanes that share X share a preconditioner too, which repays its larger program at 2e8 products.
     """
-    return size <= min(512, max(rows, 64)) and rows * size**2 <= min(5e6, 2e8 / lanes)
+    is_small = rows <= 8192 and size <= min(512, max(rows, 64))
+    return is_small and rows * size**2 <= min(5e6, 2e8 / lanes)
 
 
 def hessian_beats_products(rows: int, size: int) -> bool:
