@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import reference
+from fuzz.judge import judge
 from problems import MODELS, D, N, name, simulate
 from scipy.special import expit
 from sklearn.datasets import load_breast_cancer
@@ -127,3 +128,20 @@ def test_x64_sees_a_tiny_difference_between_bounded_columns(x64):
     X[:, 1] = X[:, 0] + 1e-6 * X[:, 1]
     result = jl.fit(X, y, l1=np.zeros(D), l2=0, bounds=OPEN)
     assert reference.true_gap(result.params, X, y) < 1e-10
+
+
+@pytest.mark.parametrize("fault", ["none", "wild cells", "large means", "twins"])
+def test_no_column_outside_a_working_set_could_lower_the_objective(fault):
+    rng = np.random.default_rng(3)
+    X = rng.normal(size=(120, 900))
+    y = X[:, :6] @ rng.normal(size=6) + rng.logistic(size=120) > 0
+    if fault == "wild cells":
+        X[rng.integers(120, size=20), rng.integers(900, size=20)] = 1e5
+    X[:, ::3] += 100 * (fault == "large means")
+    if fault == "twins":  # whose gradients agree to float32's last digits
+        X[:, 450:] = X[:, :450] * (1 + 1e-6)
+    X, grid = X.astype(np.float32), np.array([0.1, 0.06, 0.03], np.float32)
+    for fits in (jl.path(X, y, l1=grid), jax.jit(lambda X: jl.path(X, y, l1=grid))(X)):
+        assert fits.converged.all()
+        for lane, l1 in enumerate(grid):
+            assert judge(fits[lane], jl.Binary(), X, 1.0 * y, l1=l1) == "solved"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import jax
 from experiments.bench import baseline
 from experiments.bench.records import MissingDataError, Settings
 from experiments.bench.report import Report
-from experiments.bench.rows import ROWS, default_rows
+from experiments.bench.rows import ROWS, SHORT_ROWS, default_rows
 
 
 def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
@@ -27,6 +28,14 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
         default=default_rows(jax.default_backend()),
         metavar="NAME",
         help="%(choices)s (default: all, less the rows for accelerators on a CPU)",
+    )
+    add(
+        "--short",
+        dest="only",
+        action="store_const",
+        const=SHORT_ROWS,
+        default=argparse.SUPPRESS,
+        help="a set of rows that takes ten minutes on two cores",
     )
     add("--quick", action="store_true", help="small sizes, to check the benchmark itself")
     add("--no-peers", dest="peers", action="store_false", help="time jaxlogit alone")
@@ -88,7 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     report = Report(settings.quick, {name: ROWS[name].target for name in names})
     for name in names:
-        print(f"timing {name}", file=sys.stderr)
+        print(f"{time.strftime('%X')} timing {name}", file=sys.stderr)
         try:
             run_row(name, settings, report)
         except MissingDataError as reason:

@@ -20,6 +20,7 @@ from experiments.common import new_figure
 NOT_SPEED_UPS = {
     *("startup", "many-shapes", "grid-search", "six-models", "six-formulas"),
     *("study-vmap", "study-jit", "study-grad", "study-jit-grad", "table-growth", "table-stream"),
+    *("study-cv-by-hand", "study-bootstrap-by-hand"),
 }
 
 TITLES = {
@@ -39,6 +40,7 @@ TITLES = {
     "probe-path": "bfloat16 probe, {lanes:,} fits",
     "saheart-sized": "small generated table",
     "study-cv": "cross-validation, {lanes:,} fits",
+    "study-jit-vmap": "jit of vmap, {lanes:,} fits",
     "study-sweep": "L2 path, {lanes:,} fits",
     "study-bootstrap": "bootstrap, {lanes:,} fits",
     "per-variable": "Wald tests, {lanes:,} fits",

@@ -41,6 +41,9 @@ def measure(task: Task, settings: Settings) -> Measurement:
     peers = _time_peers(task, minima, settings) if settings.peers else []
     if task.versus_one_fit:
         peers.append(_time_one_fit(problem, X, y, budget))
+    if task.built_in is not None:
+        built_in = warm_time(partial(task.built_in, X, y), budget)[0]
+        peers.append(PeerTime("jaxlogit", built_in, "the built-in sweep"))
     passes = None if settings.quick else count_passes(partial(task.call, X, y), X.shape)
     return Measurement(
         shape=problem.X.shape,

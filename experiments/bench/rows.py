@@ -100,33 +100,57 @@ def default_rows(backend: str) -> list[str]:
 
 
 ROWS = {
-    "table": timed(8, generated(workloads.table), tasks.binary, l2=1e-5),
-    "flights": timed(8, stored("flights"), tasks.binary, l2=1e-5),
-    "adult": timed(4, stored("adult"), tasks.binary, l2=1e-4),
-    "embeddings": timed(61, generated(workloads.embeddings), tasks.softmax, l2=1e-3),
-    "mnist5k-softmax": timed(3, stored("mnist5k"), tasks.softmax, l2=1e-3),
-    "mnist5k-one-vs-all": timed(3, stored("mnist5k"), tasks.one_vs_all, l2=1e-3),
-    "letter": timed(3, stored("letter"), tasks.softmax, l2=1e-4),
-    "covtype15k": timed(3, stored("covtype15k"), tasks.softmax, l2=1e-4),
-    "narrow-tall": timed(3, generated(workloads.narrow, n=250_000, d=8), tasks.binary, l2=1e-5),
-    "narrow": timed(3, generated(workloads.narrow, n=30_000, d=32), tasks.binary, l2=1e-4),
+    "table": timed(5, generated(workloads.table), tasks.binary, l2=1e-5),
+    "flights": timed(5, stored("flights"), tasks.binary, l2=1e-5),
+    "adult": timed(1.5, stored("adult"), tasks.binary, l2=1e-4),
+    "embeddings": timed(27, generated(workloads.embeddings), tasks.softmax, l2=1e-3),
+    "mnist5k-softmax": timed(1.5, stored("mnist5k"), tasks.softmax, l2=1e-3),
+    "mnist5k-one-vs-all": timed(1.5, stored("mnist5k"), tasks.one_vs_all, l2=1e-3),
+    "letter": timed(1.5, stored("letter"), tasks.softmax, l2=1e-4),
+    "covtype15k": timed(1.5, stored("covtype15k"), tasks.softmax, l2=1e-4),
+    "narrow-tall": timed(1.5, generated(workloads.narrow, n=250_000, d=8), tasks.binary, l2=1e-5),
+    "narrow": timed(1.5, generated(workloads.narrow, n=30_000, d=32), tasks.binary, l2=1e-4),
     "narrow-softmax": timed(
-        3, generated(workloads.narrow, n=50_000, d=10, k=5), tasks.softmax, l2=1e-4
+        1.5, generated(workloads.narrow, n=50_000, d=10, k=5), tasks.softmax, l2=1e-4
     ),
-    "saheart-sized": timed(3, lambda _: workloads.clinic(), tasks.binary, l2=0.0),
+    "saheart-sized": timed(1.5, lambda _: workloads.clinic(), tasks.binary, l2=0.0),
     # These include compilation, which no peer needs, so their targets ask only to keep up.
     "startup": Row(1 / 1.3, measure_startup),
     "many-shapes": Row(1 / 2, measure_many_shapes),
     "grid-search": Row(1, measure_grid_search),
     "six-models": Row(None, measure_six_models),
     "six-formulas": Row(1 / 1.5, partial(measure_six_models, by_formula=True)),
-    "study-cv": timed(25, generated(workloads.study), tasks.cross_validation, n_folds=5),
+    "study-cv": timed(12, generated(workloads.study), tasks.cross_validation, n_folds=5),
     "study-vmap": timed(1 / 6, generated(workloads.study), tasks.penalty_vmap, transformed=True),
+    "study-jit-vmap": timed(
+        1.5,
+        generated(workloads.study, n=2_000, d=20),
+        tasks.jitted_vmap,
+        transformed=True,
+        n_penalties=8,
+    ),
+    "study-cv-by-hand": timed(
+        1 / 1.3,
+        generated(workloads.study),
+        tasks.by_hand,
+        transformed=True,
+        sweep=tasks.cross_validation,
+        n_folds=5,
+    ),
+    "study-bootstrap-by-hand": timed(
+        1 / 1.3,
+        generated(workloads.study, n=2_000, d=20),
+        tasks.by_hand,
+        transformed=True,
+        sweep=tasks.bootstrap,
+        l2=1e-4,
+        n_resamples=1_000,
+    ),
     "study-jit": under_transformation(tasks.jitted),
     "study-grad": under_transformation(tasks.penalty_gradient, jit=False),
     "study-jit-grad": under_transformation(tasks.penalty_gradient, jit=True),
     "study-bootstrap": timed(
-        40, generated(workloads.study, n=2_000, d=20), tasks.bootstrap, l2=1e-4, n_resamples=1_000
+        30, generated(workloads.study, n=2_000, d=20), tasks.bootstrap, l2=1e-4, n_resamples=1_000
     ),
     "per-variable": Row(
         10,
@@ -134,18 +158,18 @@ ROWS = {
         recipe=lambda settings: partial(per_variable_call, settings),
         transformed=True,
     ),
-    "wide-path": timed(1, generated(workloads.wide), tasks.l1_path),
-    "leukemia-path": timed(1, stored("leukemia"), tasks.l1_path),
+    "wide-path": timed(0.5, generated(workloads.wide), tasks.l1_path),
+    "leukemia-path": timed(0.5, stored("leukemia"), tasks.l1_path),
     "group-path": replace(
         timed(None, generated(workloads.wide, n=1_000, d=500), groups.task), recipe=None
     ),
     "matched": Row(5, measure_matched),
-    "text": timed(2, generated(workloads.text), tasks.sparse, l2=1e-5),
-    "reuters_r8": timed(2, stored("reuters_r8"), tasks.sparse, l2=1e-5),
+    "text": timed(1.5, generated(workloads.text), tasks.sparse, l2=1e-5),
+    "reuters_r8": timed(1.5, stored("reuters_r8"), tasks.sparse, l2=1e-5),
     # With no recipe, since a baseline may have no such design.
     "sales": replace(timed(2, generated(workloads.sales), tasks.categorical, l2=1e-5), recipe=None),
     "probe": Row(None, partial(measure_probe, path=False)),
-    "table-growth": Row(1 / 11, measure_growth),
+    "table-growth": Row(1 / 12, measure_growth),
     "table-stream": Row(None, measure_stream),
     "table-large": accelerated(
         lambda n: tasks.binary(*workloads.table(n), l2=1e-5),
@@ -164,3 +188,10 @@ ROWS = {
         quick={"n": QUICK_ROWS, "lanes": 8},
     ),
 }
+
+
+SHORT_ROWS = [
+    *("flights", "adult", "letter", "mnist5k-softmax", "narrow", "narrow-softmax", "text"),
+    *("study-bootstrap", "study-jit-vmap", "leukemia-path"),
+]
+"""One of each kind of work, less those on which a peer takes minutes to tune."""

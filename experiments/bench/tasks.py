@@ -19,6 +19,7 @@ from experiments.bench.peers import (
     GLUM,
     GLUM_PATH,
     OPTAX,
+    OPTAX_VMAP,
     SKGLM,
     SKLEARN,
     SKLEARN_CV,
@@ -36,6 +37,7 @@ class Task:
     call: Callable[[Any, Any], jl.Result]  # of X and y; its lanes are in the problem's order
     peers: Sequence[Peer]
     versus_one_fit: bool = False  # the yardstick is jaxlogit's own time for a single lane
+    built_in: Callable[[Any, Any], jl.Result] | None = None  # or its own sweep of the same lanes
     own_X: Any = None  # the problem's X, if jaxlogit takes it in another form
     minima: Callable[[Problem], np.ndarray] = reference.minima
 
@@ -94,6 +96,25 @@ def penalty_vmap(X: np.ndarray, y: np.ndarray) -> Task:
 
     lanes = [Lane(y, float(l2)) for l2 in PENALTIES]
     return Task(Problem(X, lanes), y, call, [], versus_one_fit=True)
+
+
+def jitted_vmap(X: np.ndarray, y: np.ndarray, *, n_penalties: int) -> Task:
+    grid = np.logspace(-1, -5, n_penalties)
+
+    def call(X: Any, y: Any) -> jl.Result:
+        return jax.vmap(lambda l2: jl.fit(X, y, l2=l2))(grid)
+
+    return Task(Problem(X, [Lane(y, float(l2)) for l2 in grid]), y, jax.jit(call), [OPTAX_VMAP])
+
+
+def by_hand(X: np.ndarray, y: np.ndarray, *, sweep: Callable[..., Task], **options: Any) -> Task:
+    """The lanes of a built-in sweep, as the user's own `jit(vmap(fit))`."""
+    task = sweep(X, y, **options)
+    l2 = jax.device_put(np.array([lane.l2 for lane in task.problem.lanes]))
+    weights = jax.device_put(np.array([lane.weights for lane in task.problem.lanes]))
+    fit = jax.vmap(lambda X, y, l2, w: jl.fit(X, y, l2=l2, weights=w), (None, None, 0, 0))
+    fit = jax.jit(fit)
+    return replace(task, call=lambda X, y: fit(X, y, l2, weights), peers=[], built_in=task.call)
 
 
 def jitted(X: np.ndarray, y: np.ndarray, *, l2: float) -> Task:

@@ -32,6 +32,7 @@ class Peer:
 SKLEARN = Peer("scikit-learn", "sklearn_loop", "scikit-learn")
 SKLEARN_CV = Peer("LogisticRegressionCV", "sklearn_cv", "scikit-learn")
 OPTAX = Peer("optax", "optax_loop", "optax", tunes_threads=False, on_device=True)
+OPTAX_VMAP = Peer("optax", "optax_vmap", "optax", tunes_threads=False, on_device=True)
 TORCH = Peer("PyTorch", "torch_loop", "torch", tunes_threads=False, on_device=True)
 GLUM = Peer("glum", "glum_loop", "glum", isolated=True)
 GLUM_PATH = Peer("glum", "glum_path", "glum", isolated=True)
