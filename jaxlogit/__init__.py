@@ -8,21 +8,36 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from jaxlogit import metrics
-from jaxlogit._src.api.categorical import CategoricalMatrix
-from jaxlogit._src.api.features import polynomial_features
-from jaxlogit._src.api.fitting import fit
-from jaxlogit._src.api.labels import encode_labels
-from jaxlogit._src.api.least_squares import normal_equation
-from jaxlogit._src.api.losses import loss, nll
-from jaxlogit._src.api.minimizing import minimize
-from jaxlogit._src.api.placement import shard_rows
-from jaxlogit._src.api.prediction import logits, predict, predict_log_proba, predict_proba
-from jaxlogit._src.api.storage import load, load_metadata, save
-from jaxlogit._src.basics.links import logit, odds, sigmoid, softmax
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.models import Binary, Linear, OneVsAll, Softmax
-from jaxlogit._src.basics.penalty import Penalty
-from jaxlogit._src.basics.types import (
+from jaxlogit._src import pickles as _pickles
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution import boundary as _boundary
+from jaxlogit._src.fitting import fit
+from jaxlogit._src.inference.after_fit import Diagnostics, covariance, diagnostics, marginal_effects
+from jaxlogit._src.inference.inferring import infer
+from jaxlogit._src.inference.laplace import Laplace, laplace
+from jaxlogit._src.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
+from jaxlogit._src.inference.tables import Estimates, Inference
+from jaxlogit._src.inputs.categorical import CategoricalMatrix
+from jaxlogit._src.inputs.features import polynomial_features
+from jaxlogit._src.inputs.labels import encode_labels
+from jaxlogit._src.inputs.placement import shard_rows
+from jaxlogit._src.least_squares import normal_equation
+from jaxlogit._src.losses import loss, nll
+from jaxlogit._src.minimizing import minimize
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.cloglog import CLogLog
+from jaxlogit._src.models.conditional import Conditional
+from jaxlogit._src.models.links import logit, odds, sigmoid, softmax
+from jaxlogit._src.models.logistic import Binary, Linear, OneVsAll, Softmax
+from jaxlogit._src.models.ordinal import Ordinal
+from jaxlogit._src.models.poisson import Poisson
+from jaxlogit._src.models.probit import Probit
+from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.penalties.group_lasso import GroupLasso
+from jaxlogit._src.penalties.quadratic import Quadratic
+from jaxlogit._src.prediction import logits, predict, predict_log_proba, predict_proba
+from jaxlogit._src.problem.objective import Point
+from jaxlogit._src.results import (
     ConvergenceWarning,
     Params,
     Path,
@@ -31,21 +46,6 @@ from jaxlogit._src.basics.types import (
     SeparationWarning,
     Status,
 )
-from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.execution import boundary as _boundary
-from jaxlogit._src.inference.after_fit import Diagnostics, covariance, diagnostics, marginal_effects
-from jaxlogit._src.inference.inferring import infer
-from jaxlogit._src.inference.laplace import Laplace, laplace
-from jaxlogit._src.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
-from jaxlogit._src.inference.tables import Estimates, Inference
-from jaxlogit._src.pieces.cloglog import CLogLog
-from jaxlogit._src.pieces.conditional import Conditional
-from jaxlogit._src.pieces.group_lasso import GroupLasso
-from jaxlogit._src.pieces.ordinal import Ordinal
-from jaxlogit._src.pieces.poisson import Poisson
-from jaxlogit._src.pieces.probit import Probit
-from jaxlogit._src.pieces.quadratic import Quadratic
-from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.bfgs import BFGS
 from jaxlogit._src.solvers.conjugate_gradient import ConjugateGradient
@@ -54,6 +54,7 @@ from jaxlogit._src.solvers.lbfgs import LBFGS
 from jaxlogit._src.solvers.newton import IRLS, Newton
 from jaxlogit._src.solvers.newton_cg import NewtonCG
 from jaxlogit._src.solvers.optax_adapter import Optax
+from jaxlogit._src.storage import load, load_metadata, save
 from jaxlogit._src.streaming.fitting import fit_stream
 from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
 from jaxlogit._src.sweeps.grids import l1_max
@@ -143,6 +144,7 @@ _boundary.guard_exports(
     globals(),
     work_in_a_fork="encode_labels load load_metadata logit odds save sigmoid softmax".split(),  # noqa: SIM905
 )
+_pickles.serve_former_modules(globals())
 
 
 def __getattr__(name: str) -> _ModuleType:

@@ -14,11 +14,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.api.fitting import fit
-from jaxlogit._src.basics.arrays import library_of
-from jaxlogit._src.basics.limits import MAX_CONFUSION_CLASSES, check_size
 from jaxlogit._src.execution.boundary import guard_exports
 from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.fitting import fit
+from jaxlogit._src.limits import MAX_CONFUSION_CLASSES, check_size
 from jaxlogit._src.metrics import scores
 from jaxlogit._src.metrics.arguments import (
     Values,
@@ -30,6 +29,7 @@ from jaxlogit._src.metrics.arguments import (
     paired_labels,
 )
 from jaxlogit._src.metrics.checks import checked
+from jaxlogit._src.numerics.arrays import library_of
 
 __all__ = [
     "accuracy_score",

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 
 import jaxlogit as jl
 from jaxlogit import metrics
-from jaxlogit._src.api.labels import refuse_masked
-from jaxlogit._src.basics.arguments import Features
-from jaxlogit._src.basics.limits import check_size
-from jaxlogit._src.host import naming
+from jaxlogit._src.aliases import Features
+from jaxlogit._src.inputs import naming
+from jaxlogit._src.inputs.labels import refuse_masked
+from jaxlogit._src.limits import check_size
 from jaxlogit._src.sweeps.scoring import over_folds
 
 try:
@@ -71,7 +71,7 @@ def decision_boundary(
     """
     refuse_masked(X=X, y=y)
     points, labels = np.asarray(X, float), _rows(y)
-    if not (params.model.has_classes and params.model.exclusive):  # type: ignore[attr-defined]
+    if not (params.model._has_classes and params.model.exclusive):  # type: ignore[attr-defined]
         raise ValueError(
             f"{params.model} does not put each row in one class, so it has no regions to draw. "
             "Use Binary(), Softmax(k) or OneVsAll(k)."
@@ -81,7 +81,7 @@ def decision_boundary(
             f"X must be rows of two finite numbers, but has shape {points.shape} or a missing "
             "value. Pass the two original columns, and their expansion as feature_map."
         )
-    binary = params.model.has_threshold
+    binary = params.model._has_threshold
     if np.ndim(params.coef) != 1 + len(params.model.logit_shape):
         raise ValueError("params holds a batch of models. Draw one at a time: result[i].params.")
     k = getattr(params.model, "k", 2)
@@ -102,10 +102,10 @@ def decision_boundary(
             f"params has {len(params.coef)} features, but a point of the plane gives "
             f"{np.shape(features)[1:]}. Pass the feature_map that the model was fitted on."
         )
-    scores = jl.logits if params.model.logistic else jl.predict_proba
+    scores = jl.logits if params.model._logistic else jl.predict_proba
     z = np.asarray(scores(params, features, offset=0), float).reshape(*across.shape, -1)
     if binary:
-        z = np.concatenate([np.zeros_like(z) if params.model.logistic else 1 - z, z], axis=-1)
+        z = np.concatenate([np.zeros_like(z) if params.model._logistic else 1 - z, z], axis=-1)
     ax = _axes(ax)
     for c in range(k):
         color = colormaps["tab10"](c) if k <= 10 else colormaps["turbo"](c / (k - 1))
@@ -438,7 +438,7 @@ def predicted_probability(
         _legend(ax, fontsize="small")
     ax.set_xlabel(variable, **_AS_TEXT)
     of_event = f" of {model.classes[1]}" if model.classes and len(lines) == 1 else ""
-    has_classes = model.result.params.model.has_classes
+    has_classes = model.result.params.model._has_classes
     ax.set_ylabel(
         f"predicted probability{of_event}" if has_classes else "predicted mean", **_AS_TEXT
     )

@@ -15,8 +15,8 @@ import reference
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxlogit as jl
-from jaxlogit._src.basics.factorizations import inverse_cholesky
 from jaxlogit._src.execution.programs import traceable
+from jaxlogit._src.numerics.factorizations import inverse_cholesky
 
 ROWS, FEATURES, L2 = 2203, 5, 1e-3
 COLLECTIVE = re.compile(

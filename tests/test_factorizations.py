@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxlogit as jl
-from jaxlogit._src.basics.factorizations import inverse_cholesky, solve_small
-from jaxlogit._src.design.whitening import least_damped
+from jaxlogit._src.matrices.whitening import least_damped
+from jaxlogit._src.numerics.factorizations import inverse_cholesky, solve_small
 
 
 def positive_definite(*lanes, size):

@@ -95,9 +95,13 @@ def test_losses_keep_their_digits_far_into_the_tails(model):
         y = np.full_like(z, label)
         with np.errstate(all="ignore"):
             expected = pieces.ROW_LOSSES[type(model)](z.astype(float), y)
-        found = jax.jit(lambda z, y: (model.loss(z, y), model.slope(z, y), model.curvature(z, y)))(
-            z, y
-        )
+        found = jax.jit(
+            lambda z, y: (
+                model.loss(z, y),
+                model.slope(z, y),
+                jax.grad(lambda z: model.slope(z, y).sum())(z),
+            )
+        )(z, y)
         assert_allclose(found, expected, rtol=5e-5, atol=1e-15)
 
 

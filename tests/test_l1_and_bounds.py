@@ -86,7 +86,7 @@ def test_a_lasso_on_whole_sets_of_dummies_is_solved(model):
         dummies = [np.eye(k)[rng.integers(k, size=300)] for k in (2, 3, 5)]
         X = np.column_stack([rng.normal(size=300), *dummies])
         z = (X - X.mean(axis=0)) @ rng.normal(0, 0.6, 11) + rng.logistic(size=300)
-        y = np.digitize(z, [-0.7, 0.7] if model.coupled else [0])
+        y = np.digitize(z, [-0.7, 0.7] if isinstance(model, jl.Softmax) else [0])
         cv = jl.cross_validate(X, y, model=model, l1=np.logspace(-1, -4, 4))
         assert cv.fits.converged.all()
         options = {"l1": 1e-3, "weights": 1.0 * (np.asarray(cv.folds) != 0)}

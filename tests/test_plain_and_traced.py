@@ -23,8 +23,8 @@ from scipy.special import expit
 from sklearn import metrics
 
 import jaxlogit as jl
-from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.execution import plan
+from jaxlogit._src.matrices.staging import pilot_rows
 from jaxlogit._src.stopping.convergence import DualityGap
 
 BINARY, SOFTMAX, ONE_VS_ALL, LINEAR = MODELS

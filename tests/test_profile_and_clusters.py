@@ -89,7 +89,7 @@ def test_other_models_have_profiles(model):
     X, y = simulate(jl.Softmax(K), n=80, d=2)
     table = jl.infer(X, y, model=model, intervals="profile")
     assert_allclose(table.upper - table.lower, 3.92 * table.se, rtol=0.06)
-    if not model.coupled:
+    if not isinstance(model, jl.Softmax):
         held = jl.infer(X[:, :1], y, model=model, offset=table.upper[-1] * X[:, 1])
         assert_allclose(held.deviance - table.deviance, CUTOFF, atol=2e-3)
 

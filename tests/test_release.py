@@ -2,6 +2,8 @@
 
 import pickle
 import pickletools
+import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -35,6 +37,20 @@ def test_results_of_0_2_open_whole(stored):
         assert params.feature_names == ["age", "dose"] and not params.has_offset
     assert stored["multilabel"].classes == ["cough", "fever"]
     assert stored["strata"].model == jl.Conditional()
+
+
+def test_results_of_0_1_open_whole():
+    results = pickle.loads((FIXTURES / "results_0.1.0.pickle").read_bytes()).values()
+    assert [r.params.model for r in results] == [jl.Binary(), jl.OneVsAll(2), jl.Softmax(2)]
+    for result in jax.device_get(list(results)):
+        assert result.converged and result.solver_state is None
+        assert reference.true_gap(result.params, X.to_numpy(), Y, l2=0.1) < 1e-6
+
+
+def test_a_pickle_of_0_2_opens_before_the_library_is_imported():
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['result'].converged)"
+    data = (FIXTURES / "results_0.2.0.pickle").read_bytes()
+    assert subprocess.check_output([sys.executable, "-c", code], input=data).strip() == b"True"
 
 
 def test_models_penalties_and_solvers_of_0_2_open(stored):

@@ -9,8 +9,8 @@ from unittest.mock import patch
 
 import jax
 
-from jaxlogit._src.design.design import Design
 from jaxlogit._src.execution import programs
+from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.problem.objective import Objective
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit._src.host.warn import warn
+from jaxlogit._src.inputs.warn import warn
 from jaxlogit.formula import _frames, _syntax
 from jaxlogit.formula._encoding import Encoding
 from jaxlogit.formula._means import Means

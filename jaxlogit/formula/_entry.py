@@ -9,8 +9,8 @@ import pandas as pd
 from formulaic.utils.context import capture_context
 
 import jaxlogit as jl
-from jaxlogit._src.basics.arguments import Grid, Numbers, Table
-from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
+from jaxlogit._src.aliases import Grid, Numbers, Table
+from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.sweeps.grids import FACTOR_IS_IDLE
 from jaxlogit.formula._fitted import FormulaCrossValidation, FormulaFit
 from jaxlogit.formula._inferred import FormulaInference

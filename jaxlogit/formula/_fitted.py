@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import jaxlogit as jl
-from jaxlogit._src.basics.arguments import Labels, Numbers, Table
+from jaxlogit._src.aliases import Labels, Numbers, Table
 from jaxlogit._src.inference import printing
 from jaxlogit.formula import _pickles
 from jaxlogit.formula._study import Recipe
@@ -82,8 +82,8 @@ class FormulaFit(FormulaModel):
 
     def _predict(self, params: jl.Params, data: Any, offset: Any, strata: Any) -> pd.DataFrame:
         complete, X, by_row = self._recipe.new_rows(data, offset, strata)
-        predict = jl.predict_proba if params.model.has_probabilities else jl.predict
-        if "offset" in by_row and not params.model.quadratic:
+        predict = jl.predict_proba if params.model._has_probabilities else jl.predict
+        if "offset" in by_row and not params.model._quadratic:
             by_row["offset"] = np.maximum(by_row["offset"], _NO_EXPOSURE)
         with jax.enable_x64(params.coef.dtype == np.float64):
             mean = None if X is None else np.asarray(predict(params, X, **by_row))

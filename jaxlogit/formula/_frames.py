@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxlogit._src.host.frames import declared_levels
+from jaxlogit._src.inputs.frames import declared_levels
 
 TIME_REMEDY = "A time has no unit: make a column of numbers, as by `.dt.year` or `.dt.days`."
 EXACT_IN_FLOAT64 = 2**53

@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 import jaxlogit as jl
-from jaxlogit._src.basics.arguments import Labels, Numbers, Table
-from jaxlogit._src.host.warn import warn
+from jaxlogit._src.aliases import Labels, Numbers, Table
 from jaxlogit._src.inference import printing
+from jaxlogit._src.inputs.warn import warn
 from jaxlogit.formula import _effects, _frames, _hypotheses, _precision
 from jaxlogit.formula._evaluation import Evaluated
 from jaxlogit.formula._fitted import FormulaModel, delegated

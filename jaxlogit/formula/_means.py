@@ -29,8 +29,8 @@ class Means:
     @classmethod
     def of(cls, params: Any, intercept: bool, X: Any, offset: Any, strata: Any = None) -> "Means":
         model, X = params.model, np.asarray(X)
-        z = X @ params.coef + model.common_intercept(params.intercept)
-        z = model.completed(
+        z = X @ params.coef + model._common_intercept(params.intercept)
+        z = model._completed(
             z if offset is None else z + np.asarray(offset, float), params.intercept
         )
         if isinstance(model, jl.Conditional):
@@ -56,7 +56,7 @@ class Means:
         if isinstance(self.model, jl.Ordinal):
             by_cut = np.einsum(f"iml->{kept}ml", slopes)
             return np.concatenate([by_cut, -np.einsum(f"iml,ip->{kept}mp", slopes, design)], -1)
-        free = slopes[:, :, int(self.model.coupled) :]
+        free = slopes[:, :, int(self.model._coupled) :]
         found = np.einsum(f"iml,ip->{kept}mpl", free, design, optimize=True)
         return found.reshape(*found.shape[:-2], -1)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import jaxlogit as jl
-from jaxlogit._src.host.conversion import check_model
+from jaxlogit._src.inputs.conversion import check_model
 from jaxlogit.formula import _frames
 
 
@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
         if isinstance(self.model, jl.Ordinal):
             return f"Outcome {self.name}, in the order {' < '.join(map(str, self.classes))}"
         if self.model.logit_shape:
-            against = f", against {self.classes[0]}" * self.model.coupled
+            against = f", against {self.classes[0]}" * self.model._coupled
             return f"Outcome {self.name}, with {len(self.classes)} classes{against}"
         return f"Outcome {self.name}: the event is {self.classes[1]}, against {self.classes[0]}"
 
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 def encode(name: str, column: pd.Series, model: Any, event: Any) -> tuple[Outcome, np.ndarray]:
     given, model = model, check_model(model)
     is_factor, k = _frames.is_factor(column), getattr(model, "k", 2)
-    if not model.has_probabilities or not (model.has_classes or is_factor or event is not None):
+    if not model._has_probabilities or not (model._has_classes or is_factor or event is not None):
         if is_factor or event is not None:
             raise TypeError(
                 f"{model} takes an outcome of numbers, with no `event`. Convert {name!r}."

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
-from jaxlogit._src.host import frames as host_frames
+from jaxlogit._src.inputs import frames as host_frames
 from jaxlogit.formula import _frames, _outcome, _precision, _syntax
 from jaxlogit.formula._across_rows import reads_other_rows
 from jaxlogit.formula._encoding import Encoding

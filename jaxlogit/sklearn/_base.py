@@ -15,8 +15,8 @@ from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxlogit._src.api.labels import refuse_masked
-from jaxlogit._src.basics.arguments import Features, Labels, Numbers
+from jaxlogit._src.aliases import Features, Labels, Numbers
+from jaxlogit._src.inputs.labels import refuse_masked
 from jaxlogit.sklearn import _parameters
 
 # Where the versions differ, code was written for the one that is installed.

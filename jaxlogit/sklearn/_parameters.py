@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
 from sklearn.utils import check_scalar
 
-from jaxlogit._src.host.warn import warn
+from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.stopping.convergence import default_tol
 
 ClassWeight: TypeAlias = Literal["balanced"] | Mapping[Any, float] | None

@@ -7,11 +7,11 @@ import numpy as np
 from scipy import sparse
 
 import jaxlogit as jl
-from jaxlogit._src.basics.arrays import float_dtype
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.running import platform_of
-from jaxlogit._src.host import frames
-from jaxlogit._src.host.warn import substituting, warn
+from jaxlogit._src.inputs import frames
+from jaxlogit._src.inputs.warn import substituting, warn
+from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit.sklearn import _parameters, _warnings
 
 _SAMPLED_ROWS = 1024

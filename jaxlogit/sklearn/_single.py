@@ -4,7 +4,7 @@ from typing import Self
 
 import numpy as np
 
-from jaxlogit._src.basics.arguments import Bounds, Features, Labels, Numbers
+from jaxlogit._src.aliases import Bounds, Features, Labels, Numbers
 from jaxlogit.sklearn import _parameters
 from jaxlogit.sklearn._base import LinearClassifier, dense
 from jaxlogit.sklearn._parameters import ClassWeight, Seed

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from jax import Array
 
-from jaxlogit._src.basics.arrays import inner
+from jaxlogit._src.numerics.arrays import inner
 from jaxlogit._src.problem.objective import Point
 
 

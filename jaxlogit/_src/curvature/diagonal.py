@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.design.factors import level_columns
+from jaxlogit._src.matrices.factors import level_columns
+from jaxlogit._src.numerics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.problem.objective import Centring, Objective, Point
 
 _SHARE_ROUNDING = 100

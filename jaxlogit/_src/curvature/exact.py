@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import (
+from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.curvature.factored import Factor
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.blocks import Totals, row_totals
+from jaxlogit._src.execution.control import only_if
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.matrices.matrix import Matrix
+from jaxlogit._src.matrices.whitening import Gram, inverse_factor, least_damped, whiten
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import (
     cross,
     diagonal_matrix,
     diagonal_of,
@@ -19,15 +28,6 @@ from jaxlogit._src.basics.arrays import (
     inner,
     matmul,
 )
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.curvature.factored import Factor
-from jaxlogit._src.design.matrix import Matrix
-from jaxlogit._src.design.whitening import Gram, inverse_factor, least_damped, whiten
-from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.blocks import Totals, row_totals
-from jaxlogit._src.execution.control import only_if
-from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.problem.objective import Centring, Objective, Point
 from jaxlogit._src.problem.rows import Curvature, respond_to_move
 
@@ -46,7 +46,7 @@ def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gr
     at_once = Static(plan.products_at_once(logits, size, has_lanes))
 
     def gram(basis: Array | None) -> Array:
-        if basis is None and design.matrix.has_blocks and model.coupled and not has_lanes:
+        if basis is None and design.matrix.has_blocks and model._coupled and not has_lanes:
             return objective.data_hessian(curvature)  # ten times as quick as the products
         vectors = jnp.eye(size) if basis is None else basis
         images = _products(model, at_once, design.matrix, curvature.factors, vectors).sums
@@ -92,7 +92,7 @@ def pinned(matrix: Array, pins: Array | None, basis: Array | None = None) -> Arr
 
 def pins_for(model: Model, matrix: Array, kept: Array | None = None) -> Array | None:
     """For the rows of which every class is `kept`. At the least curvature, all keep digits."""
-    if not model.coupled:
+    if not model._coupled:
         return None
     shape = len(matrix) // model.logit_shape[0], *model.logit_shape
     return least_curvatures(matrix, jnp.ones(shape, bool) if kept is None else kept)
@@ -118,7 +118,7 @@ def _whitened(objective: Objective, gram: Gram) -> Array:
     def in_basis(basis: Array | None) -> Array:
         return pinned(gram(basis), pins, basis)
 
-    coupled = classes if objective.model.coupled else 1
+    coupled = classes if objective.model._coupled else 1
     return whiten(in_basis, ridge_of(objective), pinned(first, pins), rounding, coupled)
 
 

@@ -6,9 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import cross, diagonal_matrix, diagonal_of, divide, einsum, matmul
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.design.whitening import damped_factor
+from jaxlogit._src.matrices.whitening import damped_factor
+from jaxlogit._src.numerics.arrays import (
+    cross,
+    diagonal_matrix,
+    diagonal_of,
+    divide,
+    einsum,
+    matmul,
+)
 from jaxlogit._src.problem.objective import Centring, Objective, Point
 
 _DAMPING = 0.1
@@ -47,7 +54,7 @@ def by_class(objective: Objective) -> Builder:
     def build(point: Point) -> Preconditioner:
         blocks = objective.design.gram(objective.curvature_at(point).variance)
         ridge = diagonal_matrix(objective.penalty.l2)
-        if not objective.model.coupled:
+        if not objective.model._coupled:
             return Factor(objective.centre, damped_factor(blocks + ridge))
         total = blocks.sum(axis=0)
         distance = jnp.sqrt(divide(point.gradient.T**2, diagonal_of(total + ridge)).sum())

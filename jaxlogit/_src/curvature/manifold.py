@@ -11,12 +11,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import cross, diagonal_matrix, divide, inner, matmul
-from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.curvature.exact import WholeHessian
-from jaxlogit._src.design.whitening import least_damped
+from jaxlogit._src.matrices.whitening import least_damped
+from jaxlogit._src.numerics.arrays import cross, diagonal_matrix, divide, inner, matmul
+from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.problem.objective import Centring, Objective
-from jaxlogit._src.problem.proximal import Landing, Proximal
+from jaxlogit._src.problem.proximal import Proximal, ProximalPoint
 from jaxlogit._src.problem.terms import as_matrix, rough_diagonal
 
 
@@ -83,7 +83,9 @@ class Manifold:
         return self.root * self.tangent(found.solution), found
 
 
-def remaining_gap(objective: Objective, gradient: Array, landing: Landing, stand_in: Any) -> Array:
+def remaining_gap(
+    objective: Objective, gradient: Array, prox_point: ProximalPoint, stand_in: Any
+) -> Array:
     """If the Hessian were its diagonal."""
-    residual = objective.centre(gradient + landing.subgradient)
+    residual = objective.centre(gradient + prox_point.subgradient)
     return inner(residual, divide(residual, stand_in.diagonal(objective.shape))) / 2

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import diagonal_matrix, divide
-from jaxlogit._src.basics.factorizations import stack_triangular, svd
-from jaxlogit._src.basics.links import log_softmax_tangent
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.factored import Factor
-from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.whitening import ALIASED_EPSILONS
+from jaxlogit._src.matrices.dense import Dense
+from jaxlogit._src.matrices.whitening import ALIASED_EPSILONS
+from jaxlogit._src.models.links import log_softmax_tangent
+from jaxlogit._src.numerics.arrays import diagonal_matrix, divide
+from jaxlogit._src.numerics.factorizations import stack_triangular, svd
 from jaxlogit._src.problem.objective import Objective, Point
 
 

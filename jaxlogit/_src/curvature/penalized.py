@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import by_row, cross, diagonal_matrix, diagonal_of, matmul
 from jaxlogit._src.curvature.exact import data_gram, least_curvatures, pinned, ridge_of
-from jaxlogit._src.design.whitening import inverse_factor, whiten
+from jaxlogit._src.matrices.whitening import inverse_factor, whiten
+from jaxlogit._src.numerics.arrays import by_row, cross, diagonal_matrix, diagonal_of, matmul
 from jaxlogit._src.problem.objective import Objective
 
 

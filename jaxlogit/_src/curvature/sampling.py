@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import divide, pick
-from jaxlogit._src.design.staging import pilot_rows
 from jaxlogit._src.execution.control import largest_over_sharers
+from jaxlogit._src.matrices.staging import pilot_rows
+from jaxlogit._src.numerics.arrays import divide, pick
 from jaxlogit._src.problem.objective import Objective
 
 

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import along_rows, cross, diagonal_matrix, divide, matmul, real
-from jaxlogit._src.basics.factorizations import eigh
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.diagonal import Diagonal
-from jaxlogit._src.design.whitening import damped_factor
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import largest_over_lanes, only_if
+from jaxlogit._src.matrices.whitening import damped_factor
+from jaxlogit._src.numerics.arrays import along_rows, cross, diagonal_matrix, divide, matmul, real
+from jaxlogit._src.numerics.factorizations import eigh
 from jaxlogit._src.problem.objective import Objective, Point
 
 _TYPICAL_VARIANCE = 0.05
@@ -59,7 +59,7 @@ def shared(objective: Objective) -> Builder:
 
     squared = basis**2
     ridge = matmul(l2, squared)
-    # What is not penalty is data. Rounding sets the floor, and aliased directions keep nothing.
+    # What is not penalty is data. Rounding bounds it below. Aliased directions get none.
     data = jnp.maximum((basis != 0).any(axis=0) - matmul(least, squared), 1e-6) / _TYPICAL_VARIANCE
 
     def build(point: Point) -> Preconditioner:

@@ -22,7 +22,7 @@ class Static:
     """An argument that picks the program, as a model does."""
 
     value: Any
-    calls_user_code: bool = False
+    _calls_user_code: bool = False
 
 
 class Cache:

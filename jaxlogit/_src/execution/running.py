@@ -88,7 +88,7 @@ def _on_devices(tree: Any) -> list[jax.Array]:
 
 
 def run(function: Callable[..., T], *args: object, whole: bool = False, cache: Cache = LARGE) -> T:
-    """`function(*args)`. A plain call on one device is launched piece by piece, unless `whole`."""
+    """`function(*args)`. A plain call on one device is launched in parts, unless `whole`."""
     if not whole and is_plain(args) and not isinstance(home := home_of(args), NamedSharding):
         with suppress(ClosesOverTracer):  # which shows only once the user's function is traced
             return on_device(launch(function, args, home), home)

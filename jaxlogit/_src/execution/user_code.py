@@ -18,10 +18,10 @@ class ClosesOverTracer(TypeError):
 
 
 def holds_user_code(tree: object) -> bool:
-    """Whether any node says so, by its attribute `calls_user_code`."""
+    """Whether any node says so, by its attribute `_calls_user_code`."""
 
     def says_so(node: object) -> bool:
-        return getattr(node, "calls_user_code", False)
+        return getattr(node, "_calls_user_code", False)
 
     return any(map(says_so, jax.tree.leaves(tree, is_leaf=says_so)))
 

@@ -8,23 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.api import fitting
-from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, WeightKind
-from jaxlogit._src.basics.arguments import Labels as RowLabels
-from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, matmul
-from jaxlogit._src.basics.types import Params, bare
+from jaxlogit._src import fitting
+from jaxlogit._src.aliases import ErrorKind, Features, Numbers, WeightKind
+from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_concrete, primals
-from jaxlogit._src.host import conversion, diagnosis, reporting
-from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, information
 from jaxlogit._src.inference.coefficients import coefficients, delta_method
 from jaxlogit._src.inference.information import Fitted, Information
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Estimates, wald
-from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.inputs import conversion
+from jaxlogit._src.inputs.frames import check_rows_aligned
+from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.reports import diagnosis, reporting
+from jaxlogit._src.results import Params, bare
+from jaxlogit._src.stages.solving import Controls
 
 
 class Diagnostics(NamedTuple):
@@ -211,7 +212,7 @@ def _answer(
     """
     inputs = inputs.staged(settings)
     info, optimal = estimation.at_params(settings, inputs, floats(controls.init))
-    valid = info.objective.tally.valid & jnp.isfinite(info.logits).all() & optimal
+    valid = info.objective.summary.valid & jnp.isfinite(info.logits).all() & optimal
     separated = coefficients(info, Errors(None, "model", False), jnp.ones(1)).separated
     answer = jax.tree.map(
         lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, np.nan),
@@ -249,11 +250,11 @@ def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> tuple[Array, Arr
         coef = (theta + move) * along_rows(scale, theta)
         if coef.ndim == 1:
             return coef * matmul(fitted.rows.weights, jax.jvp(model.mean, (z,), (1 + 0 * z,))[1])
-        curvature = model.curvature(z, fitted.targets)
+        curvature = model._curvature(z, fitted.targets)
 
         def mean_response(dz: Array) -> Array:
             # The loss's slope is `p - y`, so its Hessian is how `p` follows the logits.
-            return matmul(fitted.rows.weights, model.hessian_times(curvature, dz))
+            return matmul(fitted.rows.weights, model._hessian_times(curvature, dz))
 
         return matmul(coef, lax.map(mean_response, jnp.eye(coef.shape[1])))
 
@@ -268,7 +269,7 @@ def _diagnostics(info: Information, inputs: Inputs) -> Diagnostics:
     model, logits, (covariances, hessians) = fitted.model, fitted.logits, fitted.row_matrices()
     leverage = fitted.rows.weights * jnp.sum(covariances * hessians, axis=(1, 2))
     root_weights = jnp.ones_like(leverage) if weights is None else jnp.sqrt(weights)
-    residuals, variance = model.pearson(logits, fitted.targets)
+    residuals, variance = model._pearson(logits, fitted.targets)
     weighted = along_rows(root_weights, residuals) * residuals
     pearson = weighted / jnp.where(weighted == 0, 1, jnp.sqrt(variance))
     deviance = root_weights * jnp.sqrt(goodness.row_deviances(model, fitted.rows.y, logits))

@@ -8,12 +8,12 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxlogit._src.basics.arrays import along_rows, cross, divide, epsilon, matmul
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.design.design import Design
-from jaxlogit._src.design.whitening import FINEST_RESOLUTION, whiten
 from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.execution.primitive import Lanes, call
+from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.matrices.whitening import FINEST_RESOLUTION, whiten
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import along_rows, cross, divide, epsilon, matmul
 from jaxlogit._src.problem.inputs import Inputs
 
 _WILD = 100
@@ -28,9 +28,9 @@ class _Elimination(NamedTuple):
 
 def compare_columns(model: Model, inputs: Inputs) -> tuple[Design, Array, Array]:
     """What the model sees of the staged design, the rows' shares, and a basis under those."""
-    given = lax.stop_gradient(inputs.tallied(model)[0].weights)
+    given = lax.stop_gradient(inputs.summarized(model)[0].weights)
     even = _even_shares(inputs.X, given)
-    visible = model.visible(inputs.X, inputs.y, even)
+    visible = model._visible(inputs.X, inputs.y, even)
     blank = jnp.zeros((inputs.X.width,) * 2)
     find = partial(call, _column_basis, inputs.X, visible, like=blank)
     basis = find(even)
@@ -66,7 +66,7 @@ def _column_basis(_: Lanes, design: Design, visible: Design, shares: Array) -> A
     def drop_one(state: _Elimination) -> _Elimination:
         basis = whiten(partial(visible.masked(state.kept).gram, shares), jnp.zeros(design.width))
         only_rounding = matmul(sizes, basis**2) > limit
-        # Later columns were made orthogonal to the first one's noise, so are judged afresh.
+        # Later columns were made orthogonal to the first one's noise, so are tested afresh.
         earliest = only_rounding & (jnp.cumsum(only_rounding) == 1)
         dropped = (earliest & state.kept)[int(design.intercept) :].any()
         return _Elimination(basis, state.kept & ~earliest, dropped)

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.api.labels import encode_labels
-from jaxlogit._src.basics.arguments import ErrorKind
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.types import ConvergenceWarning, Status
+from jaxlogit._src.aliases import ErrorKind
 from jaxlogit._src.execution.running import is_concrete, is_readable, primals
-from jaxlogit._src.host import conversion, frames, naming
-from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
-from jaxlogit._src.host.warn import warn
 from jaxlogit._src.inference.sandwich import Errors
-from jaxlogit._src.pieces.conditional import Conditional
+from jaxlogit._src.inputs import conversion, frames, naming
+from jaxlogit._src.inputs.labels import encode_labels
+from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
+from jaxlogit._src.inputs.warn import warn
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.conditional import Conditional
 from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.results import ConvergenceWarning, Status
 from jaxlogit._src.sweeps.resampling import checked_weight_kind
 
 KINDS = get_args(ErrorKind)
@@ -28,7 +28,7 @@ _MAX_SCORES = 2**29
 
 
 def check_problem(model: Any, X: Any) -> None:
-    if "inference" not in model.supports or (model.logit_shape and not model.coupled):
+    if "inference" not in model._supports or (model.logit_shape and not model._coupled):
         remedy = "Use Softmax(k), or Binary() on `y == c` for each class c."
         raise ValueError(
             f"Inference does not support {model}. "
@@ -40,7 +40,7 @@ def check_problem(model: Any, X: Any) -> None:
 
 
 def check_size(model: Model, X: Any) -> None:
-    size = X.shape[1] * (math.prod(model.logit_shape) - model.coupled)
+    size = X.shape[1] * (math.prod(model.logit_shape) - model._coupled)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"A covariance matrix is dense, and is limited to {MAX_DENSE_PARAMETERS:,} "
@@ -58,7 +58,7 @@ def _check_cells(X: Any, what: str) -> None:
 
 
 def require_rows(model: Any, what: str, remedy: str) -> None:
-    if "rows" not in model.supports:
+    if "rows" not in model._supports:
         raise ValueError(f"{what} is not available for {model}. {remedy}")
 
 

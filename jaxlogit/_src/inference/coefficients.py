@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import along_rows, matmul
 from jaxlogit._src.inference.information import Information, against_class_0
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
+from jaxlogit._src.numerics.arrays import along_rows, matmul
 from jaxlogit._src.problem.objective import Objective
 
 
@@ -34,7 +34,7 @@ def delta_method(
 
 def to_user(objective: Objective) -> tuple[Array, int]:
     """The matrix from the design's columns to the table's rows, and how many are intercepts."""
-    coef, intercept = objective.source.to_user(
+    coef, intercept = objective.source._to_user(
         *objective.design.to_user(jnp.eye(objective.design.width))
     )
     rows = jnp.vstack([intercept, coef]) if objective.design.intercept else coef

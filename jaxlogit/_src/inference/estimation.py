@@ -8,17 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import TRUE, along_rows, as_float
-from jaxlogit._src.basics.types import Params, Result, Status
+from jaxlogit._src.derivatives.implicit import with_derivatives
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.inference import aliasing, information
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.limit import Limit, find_limit
-from jaxlogit._src.optimum.implicit import with_derivatives
-from jaxlogit._src.optimum.optimality import is_optimum
-from jaxlogit._src.optimum.solving import Causes, Controls, solve
+from jaxlogit._src.numerics.arrays import TRUE, along_rows, as_float
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.results import Params, Result, Status
+from jaxlogit._src.stages.solving import Causes, Controls, solve
+from jaxlogit._src.stopping.optimality import is_optimum
 from jaxlogit._src.stopping.separation import separating_rows
 
 _MAX_POLISHING_STEPS = 50

@@ -7,20 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import divide, float_dtype
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Parts
-from jaxlogit._src.optimum.null_model import null_theta
+from jaxlogit._src.null_model import null_theta
+from jaxlogit._src.numerics.arrays import divide, float_dtype
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective, widened
 
 
 def row_deviances(model: Any, y: Array, logits: Array) -> Array:
     """Twice each row's loss above that of the saturated model, which predicts `y` itself."""
-    deviances = model.deviances(logits, model.targets(y))
+    deviances = model._deviances(logits, model._targets(y))
     return jnp.maximum(deviances, 0) if model.convex else deviances
 
 
@@ -62,7 +62,7 @@ def _measures(
     limit = replace(objective, rows=objective.rows._replace(offset=offset))
     deviance, loss = _mean_deviance_and_loss(limit, theta)
     null_deviance, null_loss = _mean_deviance_and_loss(objective, null)
-    has_groups = inputs.weights is not None and settings.model.has_classes
+    has_groups = inputs.weights is not None and settings.model._has_classes
     orderings = _log_orderings(settings.model, inputs) if has_groups else 0
     # Sampling weights make the objective no likelihood.
     log_likelihood = jnp.full_like(loss, np.nan) if errors.sampling else orderings - count * loss
@@ -79,7 +79,7 @@ def _measures(
 def _mean_deviance_and_loss(objective: Objective, theta: Array) -> tuple[Array, Array]:
     model, (weights, y, _), logits = objective.model, objective.rows, objective.logits_at(theta)
     deviance = jnp.sum(weights * row_deviances(model, y, logits))
-    loss = jnp.sum(weights * model.loss(logits, model.targets(y)))
+    loss = jnp.sum(weights * model.loss(logits, model._targets(y)))
     # With no penalty, any further term is a part of the likelihood.
     rest = sum(term.value_and_gradient(theta)[0] for term in objective.terms)
     return deviance + 2 * rest, loss + rest
@@ -88,7 +88,7 @@ def _mean_deviance_and_loss(objective: Objective, theta: Array) -> tuple[Array, 
 def _log_orderings(model: Any, inputs: Inputs) -> Array:
     """The binomial or multinomial coefficients of the rows that are groups of whole counts."""
     y, weights = inputs.y, inputs.weights
-    counts = weights[:, None] * model.class_targets(y)
+    counts = weights[:, None] * model._class_targets(y)
     # Room for a share that was typed to a few digits, or rounded to float32.
     whole = jnp.all(jnp.abs(counts - jnp.round(counts)) <= 1e-3 + 1e-6 * weights[:, None], axis=1)
     grouped = whole & (counts.max(axis=1) < weights)

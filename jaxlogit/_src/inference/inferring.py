@@ -10,25 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.api import fitting, padding
-from jaxlogit._src.basics.arguments import ErrorKind, Features, Numbers, Transformation, WeightKind
-from jaxlogit._src.basics.arguments import Labels as RowLabels
-from jaxlogit._src.basics.arrays import as_float, by_row, lengthened
-from jaxlogit._src.basics.model import Model, n_cuts
-from jaxlogit._src.basics.types import Params, Status
+from jaxlogit._src import fitting
+from jaxlogit._src.aliases import ErrorKind, Features, Numbers, Transformation, WeightKind
+from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import home_of, on_device
-from jaxlogit._src.host import naming
-from jaxlogit._src.host.frames import check_rows_aligned
 from jaxlogit._src.inference import arguments, estimation, goodness, sketch
 from jaxlogit._src.inference.coefficients import coefficients
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.profile import profile
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Inference, quantile, wald
-from jaxlogit._src.optimum.solving import Causes, Controls
+from jaxlogit._src.inputs import naming, padding
+from jaxlogit._src.inputs.frames import check_rows_aligned
+from jaxlogit._src.models.base import Model, n_cuts
+from jaxlogit._src.numerics.arrays import as_float, by_row, lengthened
 from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.results import Params, Status
 from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.stages.solving import Causes, Controls
 
 _BY_COEFFICIENT = {"coef", "se", "z", "p", "lower", "upper", "aliased", "separated"}
 
@@ -112,9 +112,9 @@ def _labels(settings: Settings, errors: Errors, names: list[str] | None, d: int)
         "Firth's logistic regression" if settings.firth else title,
         errors.describe(),
         arguments.terms(names, d, settings.intercept, n_cuts(model)),
-        tuple(range(1, model.k)) if model.coupled else (),
+        tuple(range(1, model.k)) if model._coupled else (),
         not (settings.firth or errors.sampling or errors.clusters is not None),
-        model.ratio,
+        model._ratio,
     )
 
 

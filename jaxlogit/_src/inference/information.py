@@ -13,12 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import cross, diagonal_matrix, epsilon, matmul
-from jaxlogit._src.basics.model import Model
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.exact import data_gram, with_matrices
-from jaxlogit._src.design.whitening import Gram, inverse_factor, whiten
 from jaxlogit._src.inference.aliasing import unused
+from jaxlogit._src.matrices.whitening import Gram, inverse_factor, whiten
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import cross, diagonal_matrix, epsilon, matmul
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
 
@@ -70,7 +70,7 @@ class Fitted(NamedTuple):
 
     @property
     def targets(self) -> Array:
-        return self.model.targets(self.rows.y)
+        return self.model._targets(self.rows.y)
 
     def scores(self, slopes: Array) -> Array:
         """Each row's gradient along the columns of the factor, from its slope's `free_classes`."""
@@ -96,10 +96,10 @@ class Fitted(NamedTuple):
         return self.matrix.scan(of_block, None)[0], self._row_hessians()
 
     def _row_hessians(self) -> Array:
-        curvature = self.model.curvature(self.logits, self.targets)
+        curvature = self.model._curvature(self.logits, self.targets)
         if self.logits.ndim == 1:
-            return self.model.variance(curvature)[:, None, None]
-        response = partial(self.model.hessian_times, curvature)
+            return self.model._variance(curvature)[:, None, None]
+        response = partial(self.model._hessian_times, curvature)
         moves = jnp.eye(self.logits.shape[1])[1:]
         return jax.vmap(lambda dz: free_classes(response(dz)), out_axes=2)(moves)
 
@@ -159,7 +159,7 @@ def _expected_square_score(fitted: Fitted) -> Array:
             scores = _scores(block, free_classes(model.slope(z, indicator)), basis)
             return total + cross(scores * (weights * chance)[:, None], scores), None
 
-        labels = jnp.eye(z.shape[1], dtype=z.dtype), model.curvature(z, z).T
+        labels = jnp.eye(z.shape[1], dtype=z.dtype), model._curvature(z, z).T
         return lax.scan(add_label, jnp.zeros_like(basis), labels)[0]
 
     return fitted.matrix.total(of_block, fitted.rows.weights, fitted.logits)
@@ -168,11 +168,11 @@ def _expected_square_score(fitted: Fitted) -> Array:
 def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gram, int]:
     """As a function of a basis, and its size. Only further terms look at `theta`."""
     design, model = objective.design, objective.model
-    size = objective.size - model.coupled * design.width
-    if not (model.coupled and design.matrix.has_blocks):
+    size = objective.size - model._coupled * design.width
+    if not (model._coupled and design.matrix.has_blocks):
         whole = data_gram(objective, objective.curvature_of(logits), False)
         whole = with_matrices(whole, [term.matrix(theta) for term in objective.terms])
-        if not model.coupled:
+        if not model._coupled:
             return whole, size
 
         def against_first(basis: Any) -> Array:

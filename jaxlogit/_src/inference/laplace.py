@@ -9,21 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.api import fitting, prediction
-from jaxlogit._src.basics.arguments import Features, Numbers
-from jaxlogit._src.basics.arrays import TRUE, diagonal_matrix, divide, matmul
-from jaxlogit._src.basics.limits import check_lanes
-from jaxlogit._src.basics.types import Params, bare
+from jaxlogit._src import fitting, prediction
+from jaxlogit._src.aliases import Features, Numbers
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_concrete, primals, run
-from jaxlogit._src.host import conversion, diagnosis, frames, options
 from jaxlogit._src.inference import arguments
-from jaxlogit._src.optimum.optimality import is_optimum
-from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.inputs import conversion, frames, options
+from jaxlogit._src.limits import check_lanes
+from jaxlogit._src.numerics.arrays import TRUE, diagonal_matrix, divide, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.reports import diagnosis
+from jaxlogit._src.results import Params, bare
+from jaxlogit._src.stages.solving import Controls
+from jaxlogit._src.stopping.optimality import is_optimum
 from jaxlogit._src.stopping.separation import separating_rows
 
 _NODES = np.linspace(-8, 8, 257)
@@ -159,7 +160,7 @@ def laplace(
     params, batch = conversion.parameters(params)
     if batch:
         raise ValueError(f"`params` has lanes {batch}. Select one, or use `jax.vmap`.")
-    if params.model.per_class or "rows" not in params.model.supports:
+    if params.model._per_class or "rows" not in params.model._supports:
         raise ValueError(
             f"`laplace` does not support {params.model}. Use `Softmax` or `Binary`, or "
             "`jaxlogit.bootstrap`."
@@ -196,13 +197,13 @@ def _laplace(
 ) -> tuple[tuple[Array, Array, Array], Array, Array]:
     """The fields of a `Laplace` after `params`, and whether it is the optimum and is proper."""
     objective, params = inputs.staged(settings).objective(settings), floats(controls.init)
-    design, shape, weight = objective.design, objective.shape, objective.tally.weight
+    design, shape, weight = objective.design, objective.shape, objective.summary.weight
     theta, k = objective.from_tree(params), objective.size // objective.design.width
     factor, log_determinant, centred = inverse_hessian(
         objective, objective.logits_at(theta), jnp.ones(shape, bool)
     )
     fixed, at = lax.stop_gradient((objective, theta))
-    optimal = objective.tally.valid & is_optimum(objective, params, factor)
+    optimal = objective.summary.valid & is_optimum(objective, params, factor)
     optimal &= settings.intercept or (params.intercept == 0).all()
     proper = jnp.isfinite(log_determinant) & ~objective.has_empty_class()
     proper &= ~separating_rows(fixed, at, 0 * at, TRUE).any()
@@ -221,14 +222,14 @@ def _laplace(
 
 def _log_normalizer(objective: Objective) -> float:
     """What a row's loss lacks of its negative log-likelihood."""
-    return math.log(2 * math.pi) / 2 if objective.model.quadratic else 0.0
+    return math.log(2 * math.pi) / 2 if objective.model._quadratic else 0.0
 
 
 def _users_root(objective: Objective, factor: Array, common_l2: Array) -> Array:
     """Over `to_vector`, with a move of the common part in each row that has a `common_l2`."""
     design, shape = objective.design, objective.shape
     moves = factor.T.reshape(-1, *shape)
-    if objective.model.coupled:
+    if objective.model._coupled:
         spread = divide(1, jnp.sqrt(jnp.where(common_l2 > 0, common_l2, 1)) * (common_l2 > 0))
         common = diagonal_matrix(spread / math.sqrt(shape[1]))
         moves = jnp.concatenate([moves, jnp.broadcast_to(common[..., None], (len(common), *shape))])

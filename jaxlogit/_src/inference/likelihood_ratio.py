@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import epsilon
-from jaxlogit._src.basics.types import Status
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_concrete, run
 from jaxlogit._src.inference import sketch
 from jaxlogit._src.inference.tables import Inference, Parts
+from jaxlogit._src.numerics.arrays import epsilon
+from jaxlogit._src.results import Status
 
 _FLAWS = (
     "A fit has not reached its optimum. Check each table's `result.status`.",

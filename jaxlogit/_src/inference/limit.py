@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, as_float, real
 from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.aliasing import unused
 from jaxlogit._src.inference.information import Fitted, InverseInformation
+from jaxlogit._src.numerics.arrays import along_rows, as_float, real
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import add_offset
 from jaxlogit._src.stopping.separation import SATURATED_MARGIN
@@ -71,16 +71,18 @@ def _suspects(fitted: Fitted) -> Array:
         fitted.rows.weights > 0
     )
     needed = jnp.where(variance > _LOOSE_VARIANCE, SATURATED_MARGIN, _CERTAIN_MARGIN)
-    return fitted.model.certainty(fitted.logits, fitted.targets) > along_rows(needed, fitted.logits)
+    return fitted.model._certainty(fitted.logits, fitted.targets) > along_rows(
+        needed, fitted.logits
+    )
 
 
 def _moved(model: Any, y: Array, dz: Array, least: Array) -> Array:
-    y = model.targets(y)
-    return jnp.maximum(jnp.abs(model.margins(dz, y)), jnp.abs(model.margins(-dz, y))) > least
+    y = model._targets(y)
+    return jnp.maximum(jnp.abs(model._margins(dz, y)), jnp.abs(model._margins(-dz, y))) > least
 
 
 def _push(model: Any, y: Array, ruled_out: Array) -> Array:
-    return _RULED_OUT * ruled_out.astype(float) * (-1 if model.coupled else model.recession(y))
+    return _RULED_OUT * ruled_out.astype(float) * (-1 if model._coupled else model._recession(y))
 
 
 def _rule_out(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit._src.basics.types import Status
+from jaxlogit._src.results import Status
 
 _NOTES = {
     "aliased": "aliased: a combination of earlier columns, so left out of the fit",

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import as_float, divide, inner, real
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.exact import exact
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference.coefficients import to_user
+from jaxlogit._src.numerics.arrays import as_float, divide, inner, real
 from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.solvers.driver import Search, drive
 from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
@@ -118,7 +118,7 @@ def profile(
     `theta` minimizes `objective`, which is the log-likelihood over `-count`.
     """
     rows = to_user(objective)[0]
-    if objective.model.coupled:
+    if objective.model._coupled:
         against_first = (jnp.eye(theta.shape[1]) - jnp.eye(theta.shape[1])[0])[1:]
         rows = jnp.kron(rows, against_first)
     sides = as_float(np.tile([-1.0, 1.0, 0.0], len(rows)))

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import cross, epsilon, matmul
-from jaxlogit._src.basics.factorizations import solve_small
-from jaxlogit._src.basics.model import Model
 from jaxlogit._src.inference.information import Fitted, Information, free_classes
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import cross, epsilon, matmul
+from jaxlogit._src.numerics.factorizations import solve_small
 from jaxlogit._src.problem.inputs import Inputs
 
 
@@ -85,10 +85,10 @@ def _meat(fitted: Fitted, source: Model, kind: str, clusters: Array | None, copi
     copies = jnp.where(copies > 0, copies, 1)
     if kind == "HC3":
         slopes = _left_out(slopes, fitted, fitted.rows.weights / copies)
-    if clusters is None and fitted.logits.ndim == 1 and "rows" in source.supports:
+    if clusters is None and fitted.logits.ndim == 1 and "rows" in source._supports:
         squares = (fitted.rows.weights * slopes[:, 0]) ** 2 / copies
         return fitted.matrix.gram(squares, fitted.factor)
-    scores, weights = source.observation_scores(fitted.scores(slopes), fitted, clusters is None)
+    scores, weights = source._observation_scores(fitted.scores(slopes), fitted, clusters is None)
     weighted = weights[:, None] * scores
     if clusters is None:
         return cross(weighted, weighted / copies[:, None])

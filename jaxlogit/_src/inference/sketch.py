@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import cross, divide, epsilon, matmul, norm
-from jaxlogit._src.basics.factorizations import solve_small, stack_triangular
-from jaxlogit._src.design.design import Design
+from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.numerics.arrays import cross, divide, epsilon, matmul, norm
+from jaxlogit._src.numerics.factorizations import solve_small, stack_triangular
 from jaxlogit._src.problem.inputs import Inputs
 
 _FEWEST_BUCKETS, _MOST_BUCKETS = 32, 512
@@ -136,7 +136,7 @@ def _bucketed(values: Array, draws: Draws) -> Array:
 
 def _start(model: Any, inputs: Inputs) -> _Started:
     y, weights, offset = lax.stop_gradient((inputs.y, inputs.weights, inputs.offset))
-    weights, targets = jnp.ones(len(y)) if weights is None else weights, model.class_targets(y)
+    weights, targets = jnp.ones(len(y)) if weights is None else weights, model._class_targets(y)
     offset = jnp.zeros(len(y)) if offset is None else offset
     if offset.ndim == 2:
         offset = _mixed(offset[:, 1:] - offset[:, :1])

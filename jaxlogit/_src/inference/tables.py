@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.types import Result, is_printable
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sketch import Sketch
+from jaxlogit._src.results import Result, is_printable
 
 Parts: TypeAlias = tuple[Array, Array]
 """A float64 number as JAX's float32 can carry it: rounded, and the remainder."""

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.api.labels import refuse_masked
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.host.conversion import numeric
-from jaxlogit._src.host.frames import check_rows_aligned
-from jaxlogit._src.host.naming import check_per_class
+from jaxlogit._src.inputs.conversion import numeric
+from jaxlogit._src.inputs.frames import check_rows_aligned
+from jaxlogit._src.inputs.labels import refuse_masked
+from jaxlogit._src.inputs.naming import check_per_class
 
 Values = Array | np.ndarray
 _ENCODE = "jaxlogit.encode_labels turns labels of any kind into class numbers."

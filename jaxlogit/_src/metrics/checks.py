@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
-from jaxlogit._src.basics.arrays import along_rows, lengthened
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, platform_of
 from jaxlogit._src.metrics.arguments import lane_axes
+from jaxlogit._src.numerics.arrays import along_rows, lengthened
 
 
 @jax.tree_util.register_dataclass

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import as_float, divide
 from jaxlogit._src.metrics.arguments import Probabilities
 from jaxlogit._src.metrics.checks import (
     Scored,
@@ -18,6 +17,7 @@ from jaxlogit._src.metrics.checks import (
     outcomes,
     require,
 )
+from jaxlogit._src.numerics.arrays import as_float, divide
 
 
 def _relative(weights: Array) -> Array:

@@ -8,12 +8,12 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import float_dtype
-from jaxlogit._src.design.dense import Dense, cut_block
-from jaxlogit._src.design.factors import Factored
-from jaxlogit._src.design.matrix import Matrix
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.blocks import Deferred
+from jaxlogit._src.matrices.dense import Dense, cut_block
+from jaxlogit._src.matrices.factors import Factored
+from jaxlogit._src.matrices.matrix import Matrix
+from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
 
@@ -74,7 +74,7 @@ def in_blocks_if_needed(objective: Objective, lanes: int = 1) -> Objective:
     dense = matrix.dense if isinstance(matrix, Factored) else matrix
     # An active set's many products with the Hessian would each have to find the logits again.
     wide = float_dtype() != objective.dtype and objective.smooth
-    applies = dense.can_take_rows and (wide or objective.model.coupled) and not objective.has_prior
+    applies = dense.can_take_rows and (wide or objective.model._coupled) and not objective.has_prior
     n, width = matrix.shape
     if not applies or plan.holds_logits(
         n * (max(logits, dense.shape[1] // 8) if wide else logits), wide

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.factorizations import inverse_cholesky
-from jaxlogit._src.design.whitening import whiten
+from jaxlogit._src.matrices.whitening import whiten
+from jaxlogit._src.numerics.factorizations import inverse_cholesky
 from jaxlogit._src.problem.objective import Objective, Point
 
 
@@ -29,7 +29,7 @@ class FirthObjective(Objective):
         return cls(**vars(plain), basis=basis)
 
     def _prior(self, theta: Array) -> Array:
-        design, weight = self.design, self.tally.weight
+        design, weight = self.design, self.summary.weight
         # From the user's units to the basis, which is triangular. It is 0 for an aliased column.
         stretch = jnp.abs(jnp.diagonal(self.basis)) * design.per_column(design.scale, 1.0)
         curvature, kept = self.curvature_of(self.logits_at(theta)).total, stretch > 0
@@ -48,6 +48,6 @@ class FirthObjective(Objective):
 
     def base_rate(self) -> Array:
         """Half a row of each class keeps the start finite, as it does the optimum."""
-        weight = self.tally.weight
-        tally = self.tally._replace(labels=(weight * self.tally.labels + 0.5) / (weight + 1))
-        return Objective.base_rate(replace(self, tally=tally))
+        weight = self.summary.weight
+        summary = self.summary._replace(labels=(weight * self.summary.labels + 0.5) / (weight + 1))
+        return Objective.base_rate(replace(self, summary=summary))

@@ -11,17 +11,22 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import FALSE, along_rows, as_float, epsilon, is_half, real
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.several_logits import SeveralLogits
-from jaxlogit._src.design.design import Design
-from jaxlogit._src.design.junk import broken_rows, is_kept, rows_in_use, without_junk
-from jaxlogit._src.design.staging import Layout, Ranges, stage, typical_difference
+from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.matrices.masked_rows import (
+    broken_rows,
+    is_kept,
+    rows_in_use,
+    with_masked_rows_cleared,
+)
+from jaxlogit._src.matrices.staging import Layout, Ranges, stage, typical_difference
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.several_logits import SeveralLogits
+from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, epsilon, is_half, real
+from jaxlogit._src.penalties.elastic_net import ElasticNet
 from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
 from jaxlogit._src.problem.objective import Objective
-from jaxlogit._src.problem.penalties import ElasticNet
-from jaxlogit._src.problem.rows import Rows, Tally
+from jaxlogit._src.problem.rows import Rows, RowSummary
 from jaxlogit._src.problem.terms import Term
 
 _STATIC = {"static": True}
@@ -58,7 +63,7 @@ class Settings:
     """Every row is known to count, or to be padding that holds only valid numbers."""
 
     @property
-    def calls_user_code(self) -> bool:
+    def _calls_user_code(self) -> bool:
         return callable(self.history)
 
 
@@ -99,7 +104,7 @@ class Inputs(NamedTuple):
             return self
         model = settings.model
         sound, used = self.with_sound_rows(model, settings.sound_rows)
-        X, y, weights = model.features(self.X, used), sound.y, sound.weights
+        X, y, weights = model._features(self.X, used), sound.y, sound.weights
         if weights is None and ranges == "whole":
             weights = jnp.ones(len(y), y.dtype)
         ranges = "none" if settings.own_units else ranges
@@ -119,7 +124,7 @@ class Inputs(NamedTuple):
         """
         y, weights, offset = floats(self[1:4])
         if y is not None:
-            y = model.exact_labels(y, is_half(self.y))
+            y = model._exact_labels(y, is_half(self.y))
         if weights is None or known:
             return self._replace(y=y, weights=weights, offset=offset), None
         used, by_cell = rows_in_use(self.X, weights), weights.ndim == y.ndim == 2
@@ -127,7 +132,7 @@ class Inputs(NamedTuple):
         def by_weight(flags: Array) -> Array:
             return along_rows(flags if flags.ndim <= weights.ndim else flags.all(axis=1), weights)
 
-        valid = jnp.asarray((model.per_class if by_cell else model).valid_labels(y))  # type: ignore[union-attr]
+        valid = jnp.asarray((model._per_class if by_cell else model).valid_labels(y))  # type: ignore[union-attr]
         valid &= is_kept(y, used) if y.ndim == 1 else True
         stand_in = real(0)
         if not by_cell:  # the first good label, by a sum, since an index would gather sharded rows
@@ -144,7 +149,7 @@ class Inputs(NamedTuple):
     def cleaned(self, model: Model, known: bool = False) -> "Inputs":
         """`with_sound_rows`, and a clean copy of X, for what does not stage it."""
         sound, used = self.with_sound_rows(model, known)
-        return sound if used is None else sound._replace(X=without_junk(self.X, used))
+        return sound if used is None else sound._replace(X=with_masked_rows_cleared(self.X, used))
 
     def valid_penalties(self) -> Array:
         strengths = self.l2, self.l1, self.intercept_l2
@@ -157,11 +162,11 @@ class Inputs(NamedTuple):
             checks.append(jnp.asarray(self.penalty.valid()))
         return reduce(and_, [check.all() for check in checks])
 
-    def tallied(self, model: Model) -> tuple[Rows, Tally]:
+    def summarized(self, model: Model) -> tuple[Rows, RowSummary]:
         """A NaN in X is not seen here. It shows in the first pass."""
-        shares, tally = tally_rows(model, self.weights, self.y, self.offset)
+        shares, summary = summarize_rows(model, self.weights, self.y, self.offset)
         rows = Rows(shares, self.y, self.offset)
-        return rows, tally._replace(valid=tally.valid & self.valid_penalties())
+        return rows, summary._replace(valid=summary.valid & self.valid_penalties())
 
     def objective(self, settings: Settings) -> Objective:
         """Of staged inputs, in the design's coordinates."""
@@ -169,17 +174,17 @@ class Inputs(NamedTuple):
         if settings.balanced or self.class_weight is not None:
             y, weights = weighted_by_class(model, self.y, self.weights, self.class_weight)
             inputs = self._replace(y=y, weights=weights)
-        rows, tally = inputs.tallied(model)
+        rows, summary = inputs.summarized(model)
         if settings.own_units and isinstance(model, SeveralLogits):
             # Such a solver's parameters are left as its steps make them.
-            tally = tally._replace(labels=FALSE)
+            summary = summary._replace(labels=FALSE)
         variance = self.X.column_variance(rows.weights) if settings.standardize else None
         net, terms = self.penalties(settings, variance)
         n = real(self.X.n_rows) if self.unpadded is None else self.unpadded[0]
         plain = Objective(
-            self.X, rows, tally, net, model, terms=terms, n_rows=n, wide=settings.wide
+            self.X, rows, summary, net, model, terms=terms, n_rows=n, wide=settings.wide
         )
-        plain = model.restate(plain)
+        plain = model._restate(plain)
         return FirthObjective.of(plain) if settings.firth else plain
 
     def penalties(
@@ -213,7 +218,7 @@ class Inputs(NamedTuple):
         return net, (Term.of(self.penalty, unit, int(design.intercept), shape),)
 
 
-def tally_rows(model: Model, weights: Any, y: Any, offset: Any) -> tuple[Array, Tally]:
+def summarize_rows(model: Model, weights: Any, y: Any, offset: Any) -> tuple[Array, RowSummary]:
     """Each row's share of the weight, and the totals. NumPy's arrays stay NumPy's."""
     valid = model.valid_labels(y).all()
     if weights is None:
@@ -227,4 +232,4 @@ def tally_rows(model: Model, weights: Any, y: Any, offset: Any) -> tuple[Array, 
     if offset is not None:
         valid &= (abs(offset) < np.inf).all()
         mean_offset = (along_rows(shares, offset) * offset).sum(axis=0)
-    return shares, Tally(valid, weight, model.summarize(y, shares), mean_offset)
+    return shares, RowSummary(valid, weight, model._summarize(y, shares), mean_offset)

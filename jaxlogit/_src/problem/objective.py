@@ -16,7 +16,18 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import (
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.matrices.dense import Dense
+from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.matrices.sparse import SparseMatrix
+from jaxlogit._src.matrices.staging import pilot_rows
+from jaxlogit._src.matrices.whitening import FINEST_RESOLUTION
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.logistic import Binary
+from jaxlogit._src.models.several_logits import SeveralLogits
+from jaxlogit._src.numerics.arrays import (
     along_rows,
     as_float,
     class_mean,
@@ -27,31 +38,20 @@ from jaxlogit._src.basics.arrays import (
     matmul,
     pick,
 )
-from jaxlogit._src.basics.linear_cg import Operator
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.models import Binary
-from jaxlogit._src.basics.several_logits import SeveralLogits
-from jaxlogit._src.basics.types import Params
-from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.design import Design
-from jaxlogit._src.design.sparse import SparseMatrix
-from jaxlogit._src.design.staging import pilot_rows
-from jaxlogit._src.design.whitening import FINEST_RESOLUTION
-from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
-from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.problem.penalties import ElasticNet
+from jaxlogit._src.numerics.linear_cg import Operator
+from jaxlogit._src.penalties.elastic_net import ElasticNet
 from jaxlogit._src.problem.proximal import Proximal
 from jaxlogit._src.problem.rows import (
     Curvature,
     Rows,
-    Tally,
+    RowSummary,
     curvature_of_rows,
     respond_to_move,
     row_logits,
     slopes_and_loss,
 )
 from jaxlogit._src.problem.terms import Term
+from jaxlogit._src.results import Params
 
 T = TypeVar("T")
 
@@ -90,7 +90,7 @@ class CurvatureSums(NamedTuple):
 class Objective:
     design: Design
     rows: Rows
-    tally: Tally
+    summary: RowSummary
     penalty: ElasticNet
     model: Any
     sums: Literal["hessian", "moments"] | None = field(
@@ -149,11 +149,11 @@ class Objective:
     @property
     def can_separate(self) -> bool:
         """Whether this kind of objective can lack a finite optimum."""
-        return not (self.model.quadratic or self.has_prior)
+        return not (self.model._quadratic or self.has_prior)
 
     @property
     def has_no_negative_part(self) -> bool:
-        return self.model.has_classes and self.convex
+        return self.model._has_classes and self.convex
 
     @property
     def unpenalized(self) -> Array:
@@ -237,14 +237,14 @@ class Objective:
             return theta
         # A step of exactly 0 could make a plain formula divide 0 by 0.
         proximal = Proximal(self.prox_term, None, jnp.full(len(theta), 1e-20))
-        return proximal.land(theta, jnp.zeros(theta.shape)).theta
+        return proximal.point_from(theta, jnp.zeros(theta.shape)).theta
 
     def logits_at(self, theta: Array) -> Array:
         return row_logits(self.model, self.design.times(theta), self.rows)
 
     def curvature_at(self, point: Point) -> Curvature:
         """For a step: never negative, even where the loss curves down."""
-        kind = "curvature" if self.model.convex else "steering_curvature"
+        kind = "_curvature" if self.model.convex else "_positive_curvature"
         return curvature_of_rows(self.model, self.logits_at(point.theta), self.rows, kind)
 
     def curvature_of(self, logits: Array) -> Curvature:
@@ -301,14 +301,14 @@ class Objective:
         """The gradient that is zero at the optimum, and under L1 or bounds, what is open."""
         if self.penalty.smooth:
             return self.centre(point.gradient), None
-        face = self.penalty.face(point.theta, point.gradient)
-        return face.open * self.centre(point.gradient + face.slope), face.open
+        orthant = self.penalty.orthant(point.theta, point.gradient)
+        return orthant.open * self.centre(point.gradient + orthant.slope), orthant.open
 
     @property
     def centre(self) -> "Centring":
         if isinstance(self.model, SeveralLogits):
-            return Centring(self.model, self.tally.labels & self.unpenalized)
-        restricted = self.model.coupled and (self.terms or not self.penalty.smooth)
+            return Centring(self.model, self.summary.labels & self.unpenalized)
+        restricted = self.model._coupled and (self.terms or not self.penalty.smooth)
         rows = self.penalty.plain & ~self.held_by(self.terms) if restricted else None
         return Centring(self.model, rows, self.movable)
 
@@ -317,7 +317,7 @@ class Objective:
 
         They have next to no curvature, so a step would be their rounding many times magnified.
         """
-        if not self.model.coupled:
+        if not self.model._coupled:
             return self
         return replace(self, movable=self.present | ~self.unpenalized[:, None])
 
@@ -341,47 +341,47 @@ class Objective:
         def own(a: Any) -> Any:
             return a if a is None else _class_column(self.model, a, c)
 
-        (weights, y, offset), tally = self.rows, self.tally
-        if tally.mean_offset is not None:
-            tally = tally._replace(mean_offset=pick(tally.mean_offset, c))
-        if tally.weight.ndim:
-            weights, tally = own(weights), tally._replace(weight=pick(tally.weight, c))
+        (weights, y, offset), summary = self.rows, self.summary
+        if summary.mean_offset is not None:
+            summary = summary._replace(mean_offset=pick(summary.mean_offset, c))
+        if summary.weight.ndim:
+            weights, summary = own(weights), summary._replace(weight=pick(summary.weight, c))
         return replace(
             self,
             rows=Rows(weights, own(y), own(offset)),
-            tally=tally._replace(labels=pick(tally.labels, c)),
+            summary=summary._replace(labels=pick(summary.labels, c)),
             penalty=jax.tree.map(lambda a: pick(a.T, c) if a.ndim == 2 else a, self.penalty),
-            model=self.model.per_class,
+            model=self.model._per_class,
             sample=self.sample and self.sample.of_class(c),
         )
 
     def has_empty_class(self) -> Any:
         """Whether an intercept has no finite optimum."""
-        if not (self.can_separate and self.model.has_classes and self.design.intercept):
+        if not (self.can_separate and self.model._has_classes and self.design.intercept):
             return np.False_
-        return (self.tally.labels == 0).any() & (self.penalty.l2[0] == 0).all()
+        return (self.summary.labels == 0).any() & (self.penalty.l2[0] == 0).all()
 
     @property
     def present(self) -> Any:
         """For each logit of a row, whether its intercept has a finite optimum."""
-        if not (self.can_separate and self.model.has_classes and self.design.intercept):
+        if not (self.can_separate and self.model._has_classes and self.design.intercept):
             return np.True_
-        counts = (self.tally.labels > 0) | (self.penalty.l2[0] > 0).any()
-        return counts if self.model.coupled else counts.sum(axis=-1) > 1
+        counts = (self.summary.labels > 0) | (self.penalty.l2[0] > 0).any()
+        return counts if self.model._coupled else counts.sum(axis=-1) > 1
 
     def base_rate(self) -> Array:
         """The best parameters that use no feature, if there is no offset."""
         theta = jnp.zeros(self.shape)
         if not self.design.intercept:
             return theta
-        level = self.source.start(self.tally.labels)
+        level = self.source._start(self.summary.labels)
         # With a prior on it, the start of an absent class would be far from its optimum.
         level = jnp.where((self.penalty.l2[0] > 0).any(), 0, level)
         if self.restated is not None:
-            features, level = self.restated.from_user(self.as_tree(theta).coef, level)
+            features, level = self.restated._from_user(self.as_tree(theta).coef, level)
             theta = jnp.concatenate([theta[:1], features])
-        if self.tally.mean_offset is not None:
-            level = level - self.tally.mean_offset
+        if self.summary.mean_offset is not None:
+            level = level - self.summary.mean_offset
         return self.centre._replace(movable=None)(jnp.concatenate([level[None], theta[1:]]))
 
     @property
@@ -395,7 +395,7 @@ class Objective:
 
     def _centred_params(self, centred: Array) -> Params:
         coef, intercept = self.design.to_user(centred)
-        if self.model.coupled:
+        if self.model._coupled:
             intercept -= intercept.mean()
         elif (rows := self.centre.rows) is not None:
             intercept -= rows[0] * intercept.mean()
@@ -425,7 +425,7 @@ class Objective:
         return jnp.where(along_rows(self.unpenalized, theta), centred, theta)
 
     def _reported(self, coef: Array, intercept: Array) -> Params:
-        return Params(*self.source.to_user(coef, intercept), self.source.reported)
+        return Params(*self.source._to_user(coef, intercept), self.source._reported)
 
     def as_tree(self, theta: Array) -> Params:
         """With no other leaves, which an optimizer would take for parameters."""
@@ -433,7 +433,7 @@ class Objective:
         return replace(params, model=Binary()) if jax.tree.leaves(params.model) else params
 
     def from_tree(self, tree: Params) -> Array:
-        return self.design.to_working(*self.source.from_user(tree.coef, tree.intercept))
+        return self.design.to_working(*self.source._from_user(tree.coef, tree.intercept))
 
 
 class Centring(NamedTuple):
@@ -447,7 +447,7 @@ class Centring(NamedTuple):
 
     @property
     def applies(self) -> bool:
-        return self.model.coupled or self.rows is not None
+        return self.model._coupled or self.rows is not None
 
     def __call__(self, theta: Array) -> Array:
         if not self.applies:
@@ -473,19 +473,19 @@ def widened(tree: T) -> T:
 
 @row_map
 def _class_column(model: Model, a: Array, c: Array) -> Array:
-    return model.targets(a)[:, c]
+    return model._targets(a)[:, c]
 
 
 @row_totals
 def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Any]) -> Totals:
     def of_block(block: Array, weights: Array, own: Array) -> Array:
         def against(one_class: Array) -> Array:
-            response = weights[:, None] * model.hessian_times(own, one_class)
+            response = weights[:, None] * model._hessian_times(own, one_class)
             return cross(block, block[:, :, None] * response[:, None, :])
 
         return lax.map(against, jnp.eye(own.shape[1])).swapaxes(0, 1)
 
-    if not model.coupled:
+    if not model._coupled:
         return Totals(matrix.gram(factors[0]))
     by_class = matrix.total(of_block, *factors)
     return Totals(by_class.reshape(math.prod(by_class.shape[:2]), -1))
@@ -495,7 +495,7 @@ def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Any]) -> Totals:
 def _evaluate(model: Model, sums: Static, matrix: Dense, rows: Rows, theta: Array) -> Totals:
     z = matrix.times(theta)
     slopes, value = slopes_and_loss(model, z, *rows)
-    curvature = curvature_of_rows(model, row_logits(model, z, rows), rows, "steering_curvature")
+    curvature = curvature_of_rows(model, row_logits(model, z, rows), rows, "_positive_curvature")
     hessian = _hessian(model, matrix, curvature.factors).sums if sums.value == "hessian" else None
     moments = matrix.moments(curvature.variance) if hessian is None else None
     found = CurvatureSums(curvature.variance.sum(axis=0), hessian, moments)

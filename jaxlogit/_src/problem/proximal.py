@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, by_row, divide, epsilon
 from jaxlogit._src.execution.manual_axes import call_user
+from jaxlogit._src.numerics.arrays import along_rows, by_row, divide, epsilon
 from jaxlogit._src.problem.terms import Linear, Term
 
 
-class Landing(NamedTuple):
+class ProximalPoint(NamedTuple):
     """Of a step down the gradient, and then through the prox."""
 
     aimed: Array
@@ -55,15 +55,15 @@ class Proximal(NamedTuple):
         coef = call_user(type(penalty).prox, penalty, term.coef(theta), step)
         return theta.at[term.rows].set(coef / along_rows(term.unit, theta))
 
-    def land(self, theta: Array, gradient: Array) -> Landing:
+    def point_from(self, theta: Array, gradient: Array) -> ProximalPoint:
         lengths = self.lengths(theta)
         aimed = theta - lengths * gradient
-        landed = self.apply(aimed)
-        landed = jnp.where(jnp.isnan(landed) & (aimed == 0), 0, landed)  # 0 / 0, in a plain formula
-        by_prox, by_value = (aimed - landed) / lengths, jax.grad(self.value)(landed)
+        after = self.apply(aimed)
+        after = jnp.where(jnp.isnan(after) & (aimed == 0), 0, after)  # 0 / 0, in a plain formula
+        by_prox, by_value = (aimed - after) / lengths, jax.grad(self.value)(after)
         # A short step loses the subgradient's digits, which the value's own derivative still has.
         agree = jnp.abs(by_value - by_prox) <= 8 * epsilon() * jnp.abs(aimed) / lengths
-        return Landing(aimed, landed, jnp.where(agree, by_value, by_prox))
+        return ProximalPoint(aimed, after, jnp.where(agree, by_value, by_prox))
 
     def jacobian(self, aimed: Array) -> Linear:
         root, change = jnp.sqrt(self.lengths(aimed)), jax.linearize(self.apply, aimed)[1]
@@ -71,19 +71,19 @@ class Proximal(NamedTuple):
         sound = jnp.isfinite(change(jnp.ones_like(aimed)))
         return lambda u: jnp.where(sound, change(root * u), 0) / root
 
-    def retract(self, landing: Landing, move: Array) -> Array:
-        """`landing.theta + move`, but what would cross a kink stays on it."""
+    def retract(self, prox_point: ProximalPoint, move: Array) -> Array:
+        """`prox_point.theta + move`, but what would cross a kink stays on it."""
         # With this step the prox undoes its own subgradient, and swallows an overshoot of the move.
         units = _units(self.term, len(move))
         length = _block_maxima(self.term, by_row(jnp.abs(move)) * units)
-        slope = _block_maxima(self.term, by_row(jnp.abs(landing.subgradient)) / units)
+        slope = _block_maxima(self.term, by_row(jnp.abs(prox_point.subgradient)) / units)
         wide = self._replace(step=jnp.maximum(divide(length, slope), epsilon() * self.step))
-        landed = wide.apply(landing.theta + move + wide.lengths(move) * landing.subgradient)
-        return jnp.where(jnp.isnan(landed), landing.theta, landed)
+        after = wide.apply(prox_point.theta + move + wide.lengths(move) * prox_point.subgradient)
+        return jnp.where(jnp.isnan(after), prox_point.theta, after)
 
-    def excess(self, theta: Array, landing: Landing) -> Array:
-        """At least how far the penalty at `theta` lies above its tangent at `landing`."""
-        _, there, subgradient = landing
+    def excess(self, theta: Array, prox_point: ProximalPoint) -> Array:
+        """At least how far the penalty at `theta` lies above its tangent at `prox_point`."""
+        _, there, subgradient = prox_point
         base = self.value(there)
         rounding = 2 * epsilon() * (jnp.abs(base) + jnp.sum(jnp.abs(subgradient * there)))
 

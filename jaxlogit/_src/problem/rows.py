@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows
-from jaxlogit._src.basics.links import across_classes
-from jaxlogit._src.basics.model import Model
 from jaxlogit._src.execution.blocks import row_map
 from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.links import across_classes
+from jaxlogit._src.numerics.arrays import along_rows
 
 
 class Rows(NamedTuple):
@@ -22,7 +22,7 @@ class Rows(NamedTuple):
     offset: Any
 
 
-class Tally(NamedTuple):
+class RowSummary(NamedTuple):
     """All that a solver needs to know of the `Rows`."""
 
     valid: Array
@@ -54,7 +54,7 @@ def add_offset(z: Array, offset: Array | None) -> Array:
 def row_logits(model: Model, product: Array, rows: Rows) -> Array:
     """With the offset. A row of no weight gets 0 where its loss would overflow."""
     z = add_offset(product, rows.offset)
-    return _tamed(model, z, rows.weights, rows.y) if model.overflows else z
+    return _tamed(model, z, rows.weights, rows.y) if model._overflows else z
 
 
 @row_map
@@ -68,9 +68,9 @@ def _tamed(model: Model, z: Array, weights: Array | None, y: Array) -> Array:
 
 def weighted_losses(model: Any, z: Array, weights: Array, y: Array) -> Array:
     """Of each row. One-vs-all may have a weight for each class."""
-    targets = model.weighted_targets(y, weights)
+    targets = model._weighted_targets(y, weights)
     if weights.ndim == 2:
-        return jnp.sum(weights * model.per_class.loss(z, targets), axis=-1)
+        return jnp.sum(weights * model._per_class.loss(z, targets), axis=-1)
     return weights * model.loss(z, targets)
 
 
@@ -87,23 +87,23 @@ def slopes_and_loss(
 
 def respond_to_move(model: Model, dz: Array, weights: Array, own: Any) -> tuple[Array, None]:
     """How the weighted slopes follow a move of the logits, from a `Curvature`'s `factors`."""
-    return along_rows(weights, dz) * (dz if own is None else model.hessian_times(own, dz)), None
+    return along_rows(weights, dz) * (dz if own is None else model._hessian_times(own, dz)), None
 
 
-def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "curvature") -> Curvature:
+def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "_curvature") -> Curvature:
     """`kind` names the model's method."""
     found = _row_curvatures(model, z, rows.weights, rows.y, Static(kind))
-    if model.elementwise and not model.logit_shape:
+    if model._elementwise and not model.logit_shape:
         return Curvature(found, found, (found, None))
-    factors = (found[0], None) if model.elementwise else (rows.weights, found[2])
+    factors = (found[0], None) if model._elementwise else (rows.weights, found[2])
     return Curvature(found[0], found[1], factors)
 
 
 @row_map
 def _row_curvatures(model: Model, z: Array, weights: Array, y: Array, kind: Static) -> Any:
-    own = getattr(model, kind.value)(z, model.targets(y))
-    variance = along_rows(weights, z) * model.variance(own)
-    if model.elementwise and z.ndim == 1:
+    own = getattr(model, kind.value)(z, model._targets(y))
+    variance = along_rows(weights, z) * model._variance(own)
+    if model._elementwise and z.ndim == 1:
         return variance
     total = variance if z.ndim == 1 else across_classes(jnp.add, variance)[:, 0]
-    return variance, total, None if model.elementwise else own
+    return variance, total, None if model._elementwise else own

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, arbitrary, by_row, matmul
-from jaxlogit._src.basics.factorizations import eigh
-from jaxlogit._src.basics.penalty import Penalty
 from jaxlogit._src.execution.manual_axes import call_user
+from jaxlogit._src.numerics.arrays import along_rows, arbitrary, by_row, matmul
+from jaxlogit._src.numerics.factorizations import eigh
+from jaxlogit._src.penalties.base import Penalty
 
 _PROBES = 32
 """They give a diagonal exactly if no entry lies this far from it."""

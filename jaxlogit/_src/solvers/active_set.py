@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, inner
-from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients, forcing
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
+from jaxlogit._src.numerics.arrays import divide, inner
+from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients, forcing
+from jaxlogit._src.penalties.elastic_net import Orthant
 from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.problem.penalties import Face
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import Trials, best_trial, falls_enough
 
@@ -48,18 +48,18 @@ class ActiveSet(Solver):
         self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
     ) -> Step:
         objective = cast(Objective, problem)
-        face = objective.penalty.face(point.theta, point.gradient)
-        target = _minimize_model(objective, point, face, preconditioner)
-        after = _backtrack(objective, point, face, target)
+        orthant = objective.penalty.orthant(point.theta, point.gradient)
+        target = _minimize_model(objective, point, orthant, preconditioner)
+        after = _backtrack(objective, point, orthant, target)
         return Step(after, state, (after.theta != point.theta).any())
 
 
 def _minimize_model(
-    objective: Objective, point: Point, face: Face, preconditioner: Preconditioner
+    objective: Objective, point: Point, orthant: Orthant, preconditioner: Preconditioner
 ) -> Array:
     hessian = objective.hessian(point)
-    start = _Model(point.theta, objective.centre(point.gradient + face.slope), face.open)
-    size = inner(start.gradient, preconditioner.within(face.open).solve(start.gradient))
+    start = _Model(point.theta, objective.centre(point.gradient + orthant.slope), orthant.open)
+    size = inner(start.gradient, preconditioner.within(orthant.open).solve(start.gradient))
     enough = forcing(size)
 
     def cycle(cycles: Trials) -> Trials:
@@ -68,7 +68,7 @@ def _minimize_model(
         def unfinished(progress: Progress) -> Array:
             # Far outside the box the direction will be cut anyway, and more steps are wasted.
             reached = model.theta + progress.solution
-            cut = reached - jnp.clip(reached, face.lower, face.upper)
+            cut = reached - jnp.clip(reached, orthant.lower, orthant.upper)
             inside = inner(cut, cut) < 0.25 * inner(progress.solution, progress.solution)
             return (progress.remaining > enough) & inside
 
@@ -78,17 +78,19 @@ def _minimize_model(
         # rounding of either sign. Its size still gives a step that reaches a side.
         onward = divide(newton.remaining, -newton.curvature) * newton.direction
         newton = newton._replace(solution=newton.solution + onward)
-        after, count = _projected_search(hessian, model, face, newton), cycles.count + 1
+        after, count = _projected_search(hessian, model, orthant, newton), cycles.count + 1
         closed_some = (after.open != model.open).any()
         return Trials(after, cycles.length, count, closed_some & (count < _MAX_CYCLES))
 
     return best_trial(cycle, start).theta
 
 
-def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Progress) -> _Model:
+def _projected_search(
+    hessian: Operator, model: _Model, orthant: Orthant, newton: Progress
+) -> _Model:
     """Shorten the step until its projection onto the box lowers the model."""
     direction = newton.solution
-    side = jnp.where(direction > 0, face.upper, face.lower)
+    side = jnp.where(direction > 0, orthant.upper, orthant.lower)
     room = jnp.where(direction == 0, np.inf, (side - model.theta) / direction)
     first_side = jnp.minimum(room.min(), 1)
 
@@ -113,14 +115,14 @@ def _projected_search(hessian: Operator, model: _Model, face: Face, newton: Prog
     return best_trial(trial, straight, first_side < 1)
 
 
-def _backtrack(objective: Objective, point: Point, face: Face, target: Array) -> Point:
+def _backtrack(objective: Objective, point: Point, orthant: Orthant, target: Array) -> Point:
     direction = target - point.theta
-    first_slope = inner(point.gradient + face.slope, direction)
+    first_slope = inner(point.gradient + orthant.slope, direction)
 
     def trial(trials: Trials) -> Trials:
-        between = jnp.clip(point.theta + trials.length * direction, face.lower, face.upper)
+        between = jnp.clip(point.theta + trials.length * direction, orthant.lower, orthant.upper)
         tried = objective.evaluate(select(trials.count == 0, target, between))
-        slope = inner(tried.gradient + face.slope, direction)
+        slope = inner(tried.gradient + orthant.slope, direction)
         falls = falls_enough(point, tried, trials.length * first_slope)
         accepted = tried.finite & (
             ((slope <= 0) & objective.convex) | (falls & (slope < -first_slope))

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.linear_cg import Operator
-from jaxlogit._src.basics.pieces import Piece
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.numerics.linear_cg import Operator
 from jaxlogit._src.problem.objective import Point
+from jaxlogit._src.pytrees import Pytree
 
 Need = Literal["smooth", "rows", "dense X", "one device", "few parameters", "no penalty"]
 ANOTHER_STATE = (
@@ -50,7 +50,7 @@ class Step(NamedTuple):
     """False if the solver found no way forward."""
 
 
-class Solver(Piece):
+class Solver(Pytree):
     """The base class of solvers. Yours is a frozen dataclass that gives `step`, in JAX.
 
     The library runs the loop, decides when the problem is solved, and supplies the derivative.
@@ -74,6 +74,7 @@ class Solver(Piece):
 
     @property
     def name(self) -> str:
+        """As errors call it."""
         return type(self).__name__
 
     @property
@@ -83,6 +84,7 @@ class Solver(Piece):
 
     @property
     def default_max_iter(self) -> int:
+        """For a fit that is given no `max_iter`."""
         return 5000
 
     def init(self, problem: Problem, point: Point) -> Any:
@@ -99,7 +101,7 @@ class Solver(Piece):
         """Whether its traced settings can be used."""
         return np.True_
 
-    def can_go_on(self, point: Point) -> Array:
+    def _can_go_on(self, point: Point) -> Array:
         """If not, the search is invalid at its start, or later has diverged."""
         return point.finite
 

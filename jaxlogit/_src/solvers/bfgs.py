@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, inner, matmul
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import only_if
+from jaxlogit._src.numerics.arrays import divide, inner, matmul
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search

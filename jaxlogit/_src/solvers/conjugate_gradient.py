@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, inner, real
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
+from jaxlogit._src.numerics.arrays import divide, inner, real
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search

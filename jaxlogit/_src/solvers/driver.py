@@ -15,13 +15,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import FALSE, TRUE, divide, integer, real
-from jaxlogit._src.basics.types import Status
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import any_lane, only_if, own_lane, select, traced_once
 from jaxlogit._src.execution.launches import between_launches
+from jaxlogit._src.numerics.arrays import FALSE, TRUE, divide, integer, real
 from jaxlogit._src.problem.objective import Point
+from jaxlogit._src.results import Status
 from jaxlogit._src.solvers import history
 from jaxlogit._src.solvers.base import check_step, first_state
 from jaxlogit._src.solvers.history import Recorder
@@ -98,7 +98,7 @@ def _step(search: Search, run: _Run) -> _Walk:
     # Without a gradient, a lane that has stopped keeps no line search waiting.
     before = walk.point._replace(gradient=jnp.where(own_lane(run.stepping), walk.point.gradient, 0))
     step = solver.step(problem, before, walk.state, run.preconditioner)
-    if solver.calls_user_code:
+    if solver._calls_user_code:
         check_step(solver, step, before, walk.state)
     # A user's function may close over what is being differentiated.
     (point, state, moved), n_iter = lax.stop_gradient(step), walk.n_iter + 1
@@ -107,7 +107,7 @@ def _step(search: Search, run: _Run) -> _Walk:
         point=point, state=state, n_iter=n_iter, history=history.write(walk.history, n_iter, entry)
     )
     if solver.has_learning_rate:
-        return select(solver.can_go_on(point), after, walk._replace(diverged=TRUE))
+        return select(solver._can_go_on(point), after, walk._replace(diverged=TRUE))
     # Rounding alone seldom lowers the estimate by a tenth.
     better = (point.value < walk.least_value) | (run.estimate < 0.9 * walk.least_estimate)
     return after._replace(
@@ -189,7 +189,7 @@ def drive(
         )
         return run, check, running, any_lane(running)
 
-    valid = valid & solver.can_go_on(start) & solver.valid() & (criterion.tol >= 0)
+    valid = valid & solver._can_go_on(start) & solver.valid() & (criterion.tol >= 0)
     entry = lax.stop_gradient(search.recorder.entry(problem, start.theta, start.value))
     records = history.blank(entry, search.max_iter + 1) if records is None else records
     records = history.write(

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import as_float, divide
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.manual_axes import call_user
+from jaxlogit._src.numerics.arrays import as_float, divide
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 
@@ -36,7 +36,7 @@ class GradientDescent(Solver):
     def step(
         self, problem: Problem, point: Point, state: Array, preconditioner: Preconditioner
     ) -> Step:
-        rate = call_user(self.learning_rate, state) if self.calls_user_code else self.learning_rate
+        rate = call_user(self.learning_rate, state) if self._calls_user_code else self.learning_rate
         rate = jnp.asarray(rate, point.theta.dtype)
         if self.normalize:
             rate = divide(rate, jnp.linalg.norm(point.gradient))
@@ -50,5 +50,5 @@ class GradientDescent(Solver):
         return (rate >= 0) & (rate < jnp.inf)
 
     @property
-    def calls_user_code(self) -> bool:
+    def _calls_user_code(self) -> bool:
         return callable(self.learning_rate)

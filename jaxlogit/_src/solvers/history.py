@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arguments import PyTree
-from jaxlogit._src.basics.arrays import as_float, float_dtype
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.manual_axes import call_user
+from jaxlogit._src.numerics.arrays import as_float, float_dtype
 from jaxlogit._src.solvers.base import Problem
 
 
@@ -25,7 +25,7 @@ class Recorder:
     """The caller's, which such a function must see."""
 
     @property
-    def calls_user_code(self) -> bool:
+    def _calls_user_code(self) -> bool:
         return callable(self.history)
 
     def entry(self, problem: Problem, theta: Array, value: Array) -> PyTree:

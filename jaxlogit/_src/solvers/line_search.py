@@ -1,4 +1,4 @@
-"""A line search for the strong Wolfe conditions that steers by slopes.
+"""A line search for the strong Wolfe conditions that goes by slopes.
 
 Near the optimum, values differ only by rounding, while slopes still have their digits.
 """
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import as_float, divide, epsilon, inner, real
 from jaxlogit._src.execution.control import select
+from jaxlogit._src.numerics.arrays import as_float, divide, epsilon, inner, real
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem
 

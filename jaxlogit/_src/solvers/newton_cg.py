@@ -5,10 +5,10 @@ from typing import Any
 
 from jax import Array
 
-from jaxlogit._src.basics.arrays import inner
-from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients, forcing
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
+from jaxlogit._src.numerics.arrays import inner
+from jaxlogit._src.numerics.linear_cg import Progress, conjugate_gradients, forcing
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import along_rows, divide, matmul
-from jaxlogit._src.basics.types import Params
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.manual_axes import call_user, from_user
+from jaxlogit._src.numerics.arrays import along_rows, divide, matmul
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import slopes_and_loss
+from jaxlogit._src.results import Params
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 
 
@@ -25,7 +25,7 @@ class Optax(Solver):
 
     With `batch_size`, an iteration is an epoch of minibatches, shuffled by `key`. Without it,
     the transformation itself can be passed as `solver`. Of `optax.lookahead`'s two sets of
-    parameters, the fast ones are judged and returned.
+    parameters, the fast ones are checked and returned.
 
     With `per_example`, `update` gets a gradient for each row along a first axis, as
     `optax.contrib.dpsgd` needs, and nothing else that depends on the rows. Their mean is the
@@ -36,7 +36,7 @@ class Optax(Solver):
     batch_size: int | None = field(default=None, metadata={"static": True})
     key: Any = field(default=None, metadata={"static": False})
     per_example: bool = field(default=False, metadata={"static": True})
-    has_learning_rate = calls_user_code = True
+    has_learning_rate = _calls_user_code = True
 
     @property
     def name(self) -> str:
@@ -53,7 +53,7 @@ class Optax(Solver):
     def default_max_iter(self) -> int:
         return 100 if "rows" in self.needs else 10_000
 
-    def can_go_on(self, point: Point) -> Array:
+    def _can_go_on(self, point: Point) -> Array:
         return jnp.isfinite(point.theta).all() if self.per_example else point.finite
 
     def init(self, problem: Problem, point: Point) -> tuple[Any, Array]:

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple, cast
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.basics.arrays import divide, epsilon, inner, real
-from jaxlogit._src.basics.linear_cg import Operator, Progress, forcing
 from jaxlogit._src.curvature.manifold import Manifold, proximal_of, remaining_gap
 from jaxlogit._src.execution.control import select
+from jaxlogit._src.numerics.arrays import divide, epsilon, inner, real
+from jaxlogit._src.numerics.linear_cg import Operator, Progress, forcing
 from jaxlogit._src.problem.objective import Objective, Point
-from jaxlogit._src.problem.proximal import Landing, Proximal
+from jaxlogit._src.problem.proximal import Proximal, ProximalPoint
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import Trials, best_trial, falls_enough
 
@@ -50,7 +50,7 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
     hessian, longest = objective.hessian(point), proximal_of(objective, stand_in)
 
     def gap_at(model: _Model) -> Array:
-        return remaining_gap(objective, model.gradient, longest.land(*model), stand_in)
+        return remaining_gap(objective, model.gradient, longest.point_from(*model), stand_in)
 
     start = _Model(point.theta, point.gradient)
     first_gap = gap_at(start)
@@ -63,13 +63,13 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
 
     def cycle(trials: Trials) -> Trials:
         last, last_gap = trials.best
-        proximal, landing, gradient = _descend(hessian, longest, last)
-        manifold = Manifold(proximal, landing.aimed, hessian, objective.centre, damping)
-        residual = gradient + landing.subgradient
+        proximal, prox_point, gradient = _descend(hessian, longest, last)
+        manifold = Manifold(proximal, prox_point.aimed, hessian, objective.centre, damping)
+        residual = gradient + prox_point.subgradient
         move = manifold.newton(
             manifold.preconditioner(stand_in), residual, unfinished, _MAX_INNER_STEPS
         )[0]
-        model = _projected_search(hessian, proximal, landing, gradient, move)
+        model = _projected_search(hessian, proximal, prox_point, gradient, move)
         changed = ((model.theta == 0) != (last.theta == 0)).any()
         gap = gap_at(model)
         # Once the zeros have settled, one digit is enough before the model is renewed.
@@ -86,46 +86,46 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
 
 def _descend(
     hessian: Operator, longest: Proximal, model: _Model
-) -> tuple[Proximal, Landing, Array]:
+) -> tuple[Proximal, ProximalPoint, Array]:
     """A proximal gradient step that is short enough to lower the model, and the gradient there."""
 
     def trial(trials: Trials) -> Trials:
         proximal = longest._replace(step=longest.step * trials.length)
-        landing = proximal.land(*model)
-        move = landing.theta - model.theta
+        prox_point = proximal.point_from(*model)
+        move = prox_point.theta - model.theta
         change = hessian(move)
         stiffness = divide(inner(move, change), inner(move, move / proximal.lengths(move)))
         # Up to a stiffness of 2, the model falls.
         again = (stiffness > 1.5) & (trials.count < _MAX_CUTS)
         share = select(again, trials.length / stiffness, trials.length)
-        return Trials((share, landing, model.gradient + change), share, trials.count + 1, again)
+        return Trials((share, prox_point, model.gradient + change), share, trials.count + 1, again)
 
-    blank = Landing(*[model.theta] * 3)
-    share, landing, gradient = best_trial(trial, (real(1), blank, model.gradient))
-    return longest._replace(step=longest.step * share), landing, gradient
+    blank = ProximalPoint(*[model.theta] * 3)
+    share, prox_point, gradient = best_trial(trial, (real(1), blank, model.gradient))
+    return longest._replace(step=longest.step * share), prox_point, gradient
 
 
 def _projected_search(
-    hessian: Operator, proximal: Proximal, landing: Landing, gradient: Array, move: Array
+    hessian: Operator, proximal: Proximal, prox_point: ProximalPoint, gradient: Array, move: Array
 ) -> _Model:
-    before = proximal.value(landing.theta)
+    before = proximal.value(prox_point.theta)
 
     def trial(trials: Trials) -> Trials:
         # Each length is tried straight too: the prox distorts a block whose units differ widely.
         part = move / real(3) ** (trials.count // 2)
         retracts = trials.count % 2 == 0
-        theta = select(retracts, proximal.retract(landing, part), landing.theta + part)
-        step = theta - landing.theta
+        theta = select(retracts, proximal.retract(prox_point, part), prox_point.theta + part)
+        step = theta - prox_point.theta
         change = hessian(step)
         rise = inner(gradient + change / 2, step) + proximal.value(theta) - before
         rise -= 4 * epsilon() * jnp.abs(before)
         best = select(rise <= trials.best[1], (_Model(theta, gradient + change), rise), trials.best)
         # A whole Newton step gains half of this, and half of that spares the straight try.
-        good = jnp.minimum(inner(gradient + landing.subgradient, part), 0) / 4
+        good = jnp.minimum(inner(gradient + prox_point.subgradient, part), 0) / 4
         enough = best[1] < good * retracts
         return Trials(best, trials.length, trials.count + 1, ~enough & (trials.count < _MAX_CUTS))
 
-    return best_trial(trial, (_Model(landing.theta, gradient), real(0)))[0]
+    return best_trial(trial, (_Model(prox_point.theta, gradient), real(0)))[0]
 
 
 def _backtrack(objective: Objective, point: Point, target: Array) -> Point:

@@ -12,13 +12,21 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import FALSE, TRUE, as_float, float_dtype, inner, library_of, real
-from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients, least_residual
 from jaxlogit._src.curvature.base import Preconditioner, likely_gap
 from jaxlogit._src.curvature.factored import Factor
 from jaxlogit._src.curvature.manifold import Manifold, proximal_of, remaining_gap
-from jaxlogit._src.design.matrix import unchanged
 from jaxlogit._src.execution.control import select
+from jaxlogit._src.matrices.matrix import unchanged
+from jaxlogit._src.numerics.arrays import (
+    FALSE,
+    TRUE,
+    as_float,
+    float_dtype,
+    inner,
+    library_of,
+    real,
+)
+from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients, least_residual
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import Curvature
 from jaxlogit._src.stopping import duality
@@ -70,7 +78,7 @@ class DualityGap(Criterion):
     @classmethod
     def of(cls, objective: Objective, tol: ArrayLike, relative: bool) -> "DualityGap":
         """If `relative`, a penalized fit goes on to a small share of a tiny objective."""
-        tol = as_float(tol) * objective.model.loss_scale(objective.tally.labels)
+        tol = as_float(tol) * objective.model._loss_scale(objective.summary.labels)
         features = objective.unpenalized[int(objective.design.intercept) :]
         applies = relative and objective.has_no_negative_part
         applies &= ~features.any() & ~objective.has_empty_class()
@@ -84,8 +92,10 @@ class DualityGap(Criterion):
 
     def estimate(self, objective: Objective, point: Point, preconditioner: Any) -> Array:
         if objective.prox_term is not None:
-            landing = proximal_of(objective, preconditioner).land(point.theta, point.gradient)
-            return remaining_gap(objective, point.gradient, landing, preconditioner)
+            prox_point = proximal_of(objective, preconditioner).point_from(
+                point.theta, point.gradient
+            )
+            return remaining_gap(objective, point.gradient, prox_point, preconditioner)
         gradient, open = objective.residual(point)
         return likely_gap(gradient, preconditioner.within(open))
 
@@ -171,8 +181,8 @@ def _newton_step(
     found = decrement, dual, duality.subgradient(objective, point, dual.gradient), 0.0
     if open is None:
         return _Newton(target, *found, hessian, solve, unchanged)
-    face = objective.penalty.face(point.theta, point.gradient)
-    target = jnp.where(face.open, jnp.clip(target, face.lower, face.upper), point.theta)
+    orthant = objective.penalty.orthant(point.theta, point.gradient)
+    target = jnp.where(orthant.open, jnp.clip(target, orthant.lower, orthant.upper), point.theta)
     return _Newton(target, *found, lambda v: open * hessian(open * v), solve, lambda v: open * v)
 
 
@@ -182,9 +192,12 @@ def _step_along_kinks(
 ) -> _Newton:  # fmt: skip
     """For a penalty that is known by its prox, which gives a tangent under it."""
     theta, proximal = point.theta, proximal_of(objective, stand_in)
-    landing, hessian = proximal.land(theta, point.gradient), objective.hessian(point, curvature)
-    manifold = Manifold(proximal, landing.aimed, hessian, objective.centre)
-    residual = point.gradient + hessian(landing.theta - theta) + landing.subgradient
+    prox_point, hessian = (
+        proximal.point_from(theta, point.gradient),
+        objective.hessian(point, curvature),
+    )
+    manifold = Manifold(proximal, prox_point.aimed, hessian, objective.centre)
+    residual = point.gradient + hessian(prox_point.theta - theta) + prox_point.subgradient
 
     def unfinished(progress: Progress) -> Array:
         # Six digits, since the penalty's own bend leaves more than that.
@@ -192,12 +205,12 @@ def _step_along_kinks(
 
     precondition = manifold.preconditioner(stand_in)
     move, found = manifold.newton(precondition, residual, unfinished, wanted * _MAX_STEPS)
-    step = landing.theta - theta + move
+    step = prox_point.theta - theta + move
     dual = duality.dual_point(objective, point, logits, curvature, step)
-    tangent = proximal.land(theta + step, dual.gradient)
+    tangent = proximal.point_from(theta + step, dual.gradient)
     return _Newton(
         theta,
-        found.decrease + remaining_gap(objective, point.gradient, landing, stand_in),
+        found.decrease + remaining_gap(objective, point.gradient, prox_point, stand_in),
         dual,
         dual.gradient + tangent.subgradient,
         proximal.excess(theta, tangent),

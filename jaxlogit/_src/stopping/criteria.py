@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import norm
 from jaxlogit._src.curvature.base import Preconditioner, likely_gap
+from jaxlogit._src.numerics.arrays import norm
 from jaxlogit._src.problem.objective import Point
 
 

@@ -12,7 +12,9 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import (
+from jaxlogit._src.execution.blocks import Totals, row_totals
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import (
     along_rows,
     by_row,
     divide,
@@ -21,8 +23,6 @@ from jaxlogit._src.basics.arrays import (
     inner,
     real,
 )
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.execution.blocks import Totals, row_totals
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import Curvature, Rows, respond_to_move
 
@@ -56,7 +56,7 @@ def _limited_response(
     model: Model, dz: Array, factor: Array, own: Any, z: Array, weights: Array, y: Array
 ) -> tuple[Array, tuple[Array, Array]]:
     dz = jnp.where(along_rows(weights > 0, dz), dz, 0)
-    move = model.limit_move(z, model.targets(y), dz)
+    move = model._limit_move(z, model._targets(y), dz)
     response, whole = (respond_to_move(model, a, factor, own)[0] for a in (move, dz))
     # A step along a separating direction is cut by half, and rounding by far less than a tenth.
     cut = by_row(jnp.abs(response - whole)) > by_row(jnp.abs(whole)) / 10
@@ -65,7 +65,7 @@ def _limited_response(
 
 def tolerated_gradient(objective: Objective, point: Point) -> Array:
     """What changing each column by a hundredth of its typical cell's rounding could do."""
-    scale = objective.model.loss_scale(objective.tally.labels)
+    scale = objective.model._loss_scale(objective.summary.labels)
     # A row's squared slope is at most about its loss.
     squares = (
         (objective.resolution / 100) ** 2
@@ -83,12 +83,12 @@ def bound(
     left = jnp.where(left <= tolerated, 0, left)
     by_ridge = jnp.where(left == 0, 0, left**2 / (2 * along_rows(penalty.l2, left)))
     rest = real(0)
-    if penalty.l1 is not None and objective.convex and objective.model.is_built_in:
+    if penalty.l1 is not None and objective.convex and objective.model._is_built_in:
         # No loss is negative, so the lasso's term is at most J, here and at the optimum.
         by_l1 = 2 * point.value * left / along_rows(penalty.l1, left)
         rest = jnp.where(by_l1 < by_ridge, by_l1, 0).max()
         by_ridge = jnp.where(by_l1 < by_ridge, 0, by_ridge)
-    if objective.model.coupled:
+    if objective.model._coupled:
         rest += penalty.ridge(point.theta - objective.centre(point.theta))
     return (jnp.sqrt(distance) + jnp.sqrt(by_ridge.sum())) ** 2 + rest
 
@@ -117,7 +117,7 @@ def rounding_allowance(
     # A direction that was left out may be real, if a column's wild cells outweigh its others.
     wild = squares > 1e4 * typical * squares[0]
     inverse = jnp.where(wild & (inverse == 0), np.inf, inverse)
-    scale = objective.model.loss_scale(objective.tally.labels)
+    scale = objective.model._loss_scale(objective.summary.labels)
     sizes = by_row(jnp.abs(theta))
     shifted = inner(design.per_column(jnp.abs(design.shift * design.scale)), sizes)
     error = design.times(sizes, jnp.abs)
@@ -129,11 +129,11 @@ def rounding_allowance(
 @row_totals
 def _blur(model: Model, rows: Rows, z: Array, terms: Array, shifted: Array) -> Totals:
     """What the rounding of the logits may add to the loss."""
-    error, y = 2 * epsilon() * (terms + shifted), model.targets(rows.y)
-    margins = model.certainty(z, y)
+    error, y = 2 * epsilon() * (terms + shifted), model._targets(rows.y)
+    margins = model._certainty(z, y)
     if z.ndim == 2:
-        margins = jnp.where(model.class_targets(y) > 0, np.inf, margins).min(axis=1)
-    curvature = jnp.maximum(by_row(jnp.abs(model.variance(model.curvature(z, y)))), 0.25)
+        margins = jnp.where(model._class_targets(y) > 0, np.inf, margins).min(axis=1)
+    curvature = jnp.maximum(by_row(jnp.abs(model._variance(model._curvature(z, y)))), 0.25)
     # At a margin of 30, a row has no say.
     counts = (rows.weights > 0) & ~(margins - 2 * error > 30)
     return Totals(jnp.where(counts, rows.weights * curvature * error**2, 0).sum())

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import arbitrary, as_float, divide, inner
-from jaxlogit._src.basics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.execution.blocks import Totals, row_totals
+from jaxlogit._src.numerics.arrays import arbitrary, as_float, divide, inner
+from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Curvature
 

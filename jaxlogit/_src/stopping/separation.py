@@ -12,13 +12,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxlogit._src.basics.arrays import FALSE, TRUE, along_rows, by_row, inner, integer
-from jaxlogit._src.basics.linear_cg import Progress, conjugate_gradients, least_residual
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.several_logits import SeveralLogits
 from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
 from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.execution.primitive import Lanes, call
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.several_logits import SeveralLogits
+from jaxlogit._src.numerics.arrays import FALSE, TRUE, along_rows, by_row, inner, integer
+from jaxlogit._src.numerics.linear_cg import Progress, conjugate_gradients, least_residual
 from jaxlogit._src.problem.objective import Objective, widened
 from jaxlogit._src.problem.rows import Rows, curvature_of_rows
 
@@ -42,14 +42,14 @@ class _Search(NamedTuple):
 def separating_rows(objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
     """The rows of `theta` that a separating direction uses: none, if none is found."""
     nothing = jnp.zeros(len(theta), bool)
-    # A classifier's intercept alone separates only if a class is empty, which its tally shows.
-    first = int(objective.design.intercept and objective.model.has_classes)
+    # A classifier's intercept alone separates only if a class is empty, which its summary shows.
+    first = int(objective.design.intercept and objective.model._has_classes)
     may_be_free = not objective.penalty.on_every_feature or objective.design.intercept > first
     if not (objective.can_separate and may_be_free):
         return nothing
     wanted &= _unpenalized(objective)[first:].any()
     if isinstance(objective.model, SeveralLogits):
-        wanted &= objective.tally.labels
+        wanted &= objective.summary.labels
 
     def search() -> Array:
         return call(_search, objective, theta, step, wanted, like=nothing, x64=objective.wide)
@@ -80,7 +80,7 @@ def _search(_: Lanes, objective: Objective, theta: Array, step: Array, wanted: A
 
     def project(direction: Array, held: Array, steps: Array) -> Array:
         """`direction`, less the part that moves the `held` rows."""
-        kind = "curvature" if model.logistic else "held_curvature"
+        kind = "_curvature" if model._logistic else "_held_curvature"
         curvature = curvature_of_rows(model, held, rows, kind)
 
         def operator(v: Array) -> Array:
@@ -141,8 +141,8 @@ def _quadratic_diagonal(objective: Objective) -> Any:
 @row_map
 def _holding_logits(model: Model, y: Array, z: Array, dz: Array, least_gain: Array) -> Array:
     """A held row needs curvature to be held by, however saturated it is. Others get none."""
-    margins = model.certainty(z, model.targets(y))
-    held = (margins < SATURATED_MARGIN) | (model.margins(dz, model.targets(y)) < least_gain)
+    margins = model._certainty(z, model._targets(y))
+    held = (margins < SATURATED_MARGIN) | (model._margins(dz, model._targets(y)) < least_gain)
     return jnp.where(held, -jnp.clip(margins, -SATURATED_MARGIN, SATURATED_MARGIN), -1e4)
 
 
@@ -151,7 +151,7 @@ def _effect(model: Model, rows: Rows, dz: Array, slack: Array, present: ArrayLik
     """The most that a move of the logits lifts a row, and whether it harms any."""
     # A class without rows is no separation of those that have some.
     counts = along_rows(rows.weights > 0, dz) & present
-    gains = jnp.where(counts, model.margins(dz, model.targets(rows.y)), 0)
+    gains = jnp.where(counts, model._margins(dz, model._targets(rows.y)), 0)
     slack = along_rows(slack, gains)
     # A long move along aliased columns seems to lift rows by its rounding, which also hides harm.
     return Totals(maxima=((gains - 10 * slack).max(), (gains < -slack).any()))

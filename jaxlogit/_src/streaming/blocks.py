@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.basics.arrays import FALSE, TRUE, float_dtype, integer
-from jaxlogit._src.design.sparse import SEGMENT, SparseMatrix
 from jaxlogit._src.execution.launches import from_python
 from jaxlogit._src.execution.running import aligned_zeros
-from jaxlogit._src.host.sparse_input import from_csr, is_sparse
+from jaxlogit._src.inputs.sparse_input import from_csr, is_sparse
+from jaxlogit._src.matrices.sparse import SEGMENT, SparseMatrix
+from jaxlogit._src.numerics.arrays import FALSE, TRUE, float_dtype, integer
 from jaxlogit._src.streaming.source import Chunk, stack
 
 T = TypeVar("T")

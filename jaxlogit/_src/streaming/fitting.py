@@ -7,23 +7,24 @@ from itertools import chain
 
 import numpy as np
 
-from jaxlogit._src.api.fitting import for_launch, prepare, report
-from jaxlogit._src.basics.arguments import Bounds, Numbers, PyTree
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.penalty import Penalty
-from jaxlogit._src.basics.types import Params, Result
+from jaxlogit._src.aliases import Bounds, Numbers, PyTree
 from jaxlogit._src.execution.launches import launch
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_plain, on_device
-from jaxlogit._src.host import conversion, diagnosis, frames, naming, rounding
-from jaxlogit._src.host.progress import new_bar, show_loss
-from jaxlogit._src.host.sparse_input import is_sparse
-from jaxlogit._src.optimum.solving import Causes, Controls, solve
+from jaxlogit._src.fitting import for_launch, prepare, report
+from jaxlogit._src.inputs import conversion, frames, naming, rounding
+from jaxlogit._src.inputs.sparse_input import is_sparse
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.reports import diagnosis
+from jaxlogit._src.reports.progress import new_bar, show_loss
+from jaxlogit._src.results import Params, Result
+from jaxlogit._src.stages.solving import Causes, Controls, solve
 from jaxlogit._src.streaming.blocks import reading
 from jaxlogit._src.streaming.objective import Stream
 from jaxlogit._src.streaming.source import Source
-from jaxlogit._src.streaming.survey import survey
+from jaxlogit._src.streaming.statistics import gather_statistics
 
 
 def fit_stream(
@@ -68,7 +69,7 @@ def fit_stream(
             "Call it in a Python loop, or use `fit`."
         )
     model = conversion.check_model(model)
-    if model.logit_shape and not (model.coupled or model.per_class):
+    if model.logit_shape and not (model._coupled or model._per_class):
         raise ValueError(
             f"`fit_stream` cannot fit {model}, a loss of your own with several logits. Use `fit`."
         )
@@ -101,7 +102,7 @@ def fit_stream(
         )
         diagnosis.check_values(model, inputs)
 
-        found = survey(chain([first], first_pass), model, settings.standardize)
+        found = gather_statistics(chain([first], first_pass), model, settings.standardize)
         del first
         sample = found.sample
         if is_sparse(sample.X):
@@ -111,18 +112,18 @@ def fit_stream(
         rounding.check_rows(model, sample.y, sample.offset)
         found = found._replace(sample=sample.rounded())
         # A row for each class, with its weight, is all that a message needs of the labels.
-        shares = model.class_shares(found.tally.labels) if model.has_classes else np.ones(1)  # type: ignore[attr-defined]
-        summary = Inputs(found.ranges, np.arange(len(shares)), shares, None, 0.0)
+        shares = model._class_shares(found.summary.labels) if model._has_classes else np.ones(1)  # type: ignore[attr-defined]
+        by_class = Inputs(found.ranges, np.arange(len(shares)), shares, None, 0.0)
         if settings.intercept:
-            diagnosis.check_two_classes(model, summary)
+            diagnosis.check_two_classes(model, by_class)
 
         settings, inputs, controls = for_launch(settings, inputs, controls, pads=False)
         stream = Stream.of(settings, inputs, found, source.n_rows)
         tick = None if bar is None else partial(show_loss, bar)
-        with reading(lambda: stream.blocks.of(source, float(found.tally.weight))):
+        with reading(lambda: stream.blocks.of(source, float(found.summary.weight))):
             arguments = settings, inputs._replace(X=None), controls, stream, Static(tick)
             result, causes = on_device(launch(_solve, arguments, None), None)
-    report(settings, summary, controls, result, causes, source.names, found.sample)
+    report(settings, by_class, controls, result, causes, source.names, found.sample)
     return naming.attach(result, source.labels._replace(has_offset=row.offset is not None))
 
 

@@ -9,24 +9,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.arrays import as_float, divide, float_dtype
-from jaxlogit._src.design.dense import Dense
-from jaxlogit._src.design.design import Design
-from jaxlogit._src.design.matrix import Matrix
-from jaxlogit._src.design.sparse import SEGMENT, Sparse, SparseMatrix
-from jaxlogit._src.design.staging import coordinates
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.blocks import Deferred, row_map
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.host.sparse_input import is_sparse
-from jaxlogit._src.optimum.approach import with_prior
+from jaxlogit._src.inputs.sparse_input import is_sparse
+from jaxlogit._src.matrices.dense import Dense
+from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.matrices.matrix import Matrix
+from jaxlogit._src.matrices.sparse import SEGMENT, Sparse, SparseMatrix
+from jaxlogit._src.matrices.staging import coordinates
+from jaxlogit._src.numerics.arrays import as_float, divide, float_dtype
 from jaxlogit._src.problem.deferred import DeferredMatrix
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective
-from jaxlogit._src.problem.rows import Rows, Tally
+from jaxlogit._src.problem.rows import Rows, RowSummary
+from jaxlogit._src.stages.quasi_newton import with_prior
 from jaxlogit._src.streaming.blocks import Blocks
 from jaxlogit._src.streaming.source import Chunk
-from jaxlogit._src.streaming.survey import Survey
+from jaxlogit._src.streaming.statistics import Statistics
 
 _PRIOR_LOGIT_SPREAD = 2.0
 """Of the effect of a column's typical non-zero value."""
@@ -37,15 +37,15 @@ class Stream(NamedTuple):
 
     blocks: Blocks
     n_rows: Any
-    tally: Tally
+    summary: RowSummary
     ranges: Any
     variance: Any
     sample: Chunk
     """As one block."""
 
     @classmethod
-    def of(cls, settings: Settings, given: Inputs, survey: Survey, n_rows: int) -> "Stream":
-        sample, k = survey.sample, math.prod(settings.model.logit_shape)
+    def of(cls, settings: Settings, given: Inputs, statistics: Statistics, n_rows: int) -> "Stream":
+        sample, k = statistics.sample, math.prod(settings.model.logit_shape)
         (count, d), sparse = sample.X.shape, is_sparse(sample.X)
         whole = _sums_hessian(settings, given, d, sparse)
         length = plan.stream_block_rows(
@@ -56,12 +56,19 @@ class Stream(NamedTuple):
         its_own = replace(blocks, length=plan.round_up(count, 1, 1024))
         if sparse:
             needed = int((-(-np.diff(sample.X.indptr) // SEGMENT)).sum())
-            room = max(needed * length // count, -(-survey.longest // SEGMENT))
+            room = max(needed * length // count, -(-statistics.longest // SEGMENT))
             blocks = replace(blocks, segments=plan.segment_capacity(room, 2))
             its_own = replace(its_own, segments=plan.segment_capacity(needed, 1))
         shares = sample.weights / sample.weights.sum(dtype=float)
         block = its_own.joined([sample._replace(weights=shares)])
-        found = cls(blocks, np.float64(n_rows), survey.tally, survey.ranges, survey.variance, block)
+        found = cls(
+            blocks,
+            np.float64(n_rows),
+            statistics.summary,
+            statistics.ranges,
+            statistics.variance,
+            block,
+        )
         return jax.tree.map(lambda a: a.astype(float_dtype()) if a.dtype.kind == "f" else a, found)
 
     def objective(self, settings: Settings, given: Inputs) -> Objective:
@@ -75,7 +82,7 @@ class Stream(NamedTuple):
             design = Design(matrix, shift, scale, settings.intercept, n)
             net, terms = given._replace(X=design).penalties(settings, self.variance)
             more |= {"terms": terms, "n_rows": self.n_rows, "wide": settings.wide}
-            return model.restate(Objective(design, rows, self.tally, net, model, **more))
+            return model._restate(Objective(design, rows, self.summary, net, model, **more))
 
         block, width = Deferred(blocks), blocks.columns + settings.intercept
         entries = blocks.length * width if blocks.segments is None else blocks.segments * SEGMENT
@@ -105,8 +112,8 @@ class Stream(NamedTuple):
 
 def _sums_hessian(settings: Settings, given: Inputs, d: int, sparse: bool) -> bool:
     model, k = settings.model, math.prod(settings.model.logit_shape)
-    fits = plan.stream_sums_hessian((d + settings.intercept) ** 2 * k ** (1 + model.coupled))
-    return fits and not sparse and given.penalty is None and "rows" in model.supports
+    fits = plan.stream_sums_hessian((d + settings.intercept) ** 2 * k ** (1 + model._coupled))
+    return fits and not sparse and given.penalty is None and "rows" in model._supports
 
 
 def _matrix(X: Any, shift: Array, scale: Array, layout: Static) -> Matrix:

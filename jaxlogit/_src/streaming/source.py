@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogit._src.basics.arrays import float_dtype, is_half
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.types import Names
-from jaxlogit._src.host import conversion, diagnosis, frames, naming
-from jaxlogit._src.host.sparse_input import canonical, is_sparse, sparse_matrix
+from jaxlogit._src.inputs import conversion, frames, naming
+from jaxlogit._src.inputs.sparse_input import canonical, is_sparse, sparse_matrix
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import float_dtype, is_half
 from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.reports import diagnosis
+from jaxlogit._src.results import Names
 
 _AFRESH = (
     "`chunks` must be a function that reads the same rows afresh on each call, such as a "
@@ -118,7 +119,7 @@ class Source:
         n, classes = X.shape[0], self._model.logit_shape
         y = conversion.exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=lenient)
         labels_read: Any = np.asarray(y, np.float32 if is_half(y) else None)
-        y = self._model.exact_labels(labels_read)
+        y = self._model._exact_labels(labels_read)
         weights = conversion.per_row(np.ones(n) if weights is None else weights, "weights", n, ())
         offset = None if offset is None else conversion.exact_per_row(offset, "offset", n, classes)
         rest = (a if a is None else np.asarray(a) for a in (y, weights, offset))

@@ -11,16 +11,16 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxlogit._src.api.fitting import fit_once
-from jaxlogit._src.basics.arrays import arbitrary, divide, float_dtype, pick
-from jaxlogit._src.basics.model import n_cuts
-from jaxlogit._src.basics.types import Params, Result, Status
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.running import with_auto_axes
-from jaxlogit._src.host.progress import ProgressBar
-from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.fitting import fit_once
+from jaxlogit._src.models.base import n_cuts
+from jaxlogit._src.numerics.arrays import arbitrary, divide, float_dtype, pick
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.reports.progress import ProgressBar
+from jaxlogit._src.results import Params, Result, Status
+from jaxlogit._src.stages.solving import Controls
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> i
         controls.solver is not None and "few parameters" in controls.solver.needs
     ):
         numbers += 8 * (d * k) ** 2 + 2 * min(n * d, 2**21) * k
-    if inputs.penalty is not None or "rows" not in settings.model.supports:
+    if inputs.penalty is not None or "rows" not in settings.model._supports:
         numbers += 16 * n * k + 8 * min(d * k, 256) ** 2
     if settings.standardize:
         numbers += 2 * min(n * d, 2**21)

@@ -11,22 +11,22 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxlogit._src.api import fitting, padding
-from jaxlogit._src.basics.arguments import Features, Grid, Labels, Numbers
-from jaxlogit._src.basics.arrays import along_rows, lengthened
-from jaxlogit._src.basics.model import Model, n_cuts
-from jaxlogit._src.basics.penalty import Penalty
-from jaxlogit._src.basics.several_logits import SeveralLogits
-from jaxlogit._src.basics.types import Params, Result, Status, is_printable
+from jaxlogit._src import fitting
+from jaxlogit._src.aliases import Features, Grid, Labels, Numbers
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_readable, on_device, primals
-from jaxlogit._src.host import frames, naming
-from jaxlogit._src.host.warn import warn
-from jaxlogit._src.optimum.solving import Controls, nan_if_invalid
-from jaxlogit._src.optimum.working_set import picks_columns
+from jaxlogit._src.inputs import frames, naming, padding
+from jaxlogit._src.inputs.warn import warn
+from jaxlogit._src.models.base import Model, n_cuts
+from jaxlogit._src.models.several_logits import SeveralLogits
+from jaxlogit._src.numerics.arrays import along_rows, lengthened
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.rows import Rows, row_logits
+from jaxlogit._src.results import Params, Result, Status, is_printable
+from jaxlogit._src.stages.solving import Controls, nan_if_invalid
+from jaxlogit._src.stages.working_set import picks_columns
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import failed, report_lanes
 from jaxlogit._src.sweeps.folds import assign_folds
@@ -188,9 +188,11 @@ def _without_nan(a: Array) -> Array:
 def _logits(model: Model, inputs: Inputs, params: Params) -> Array:
     # The NaN of an invalid lane would reach the other lanes' gradients.
     design, params = inputs.X, jax.tree.map(_without_nan, params)
-    product = design.times(design.to_working(params.coef, model.common_intercept(params.intercept)))
+    product = design.times(
+        design.to_working(params.coef, model._common_intercept(params.intercept))
+    )
     z = row_logits(model, product, Rows(inputs.weights, inputs.y, inputs.offset))
-    return model.completed(z, params.intercept) if n_cuts(model) else z
+    return model._completed(z, params.intercept) if n_cuts(model) else z
 
 
 def _cross_validate(

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.basics.types import ConvergenceWarning, Result, SeparationWarning, Status
 from jaxlogit._src.execution.running import is_readable, primals
-from jaxlogit._src.host import conversion, diagnosis, reporting, rounding, stalls
-from jaxlogit._src.host.warn import warn
-from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.inputs import conversion, rounding
+from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.reports import diagnosis, reporting, stalls
+from jaxlogit._src.results import ConvergenceWarning, Result, SeparationWarning, Status
+from jaxlogit._src.stages.solving import Controls
 
 _REMEDIES = {
     Status.MAX_ITER: "raise `max_iter`",

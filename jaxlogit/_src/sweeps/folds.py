@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.api.labels import group_numbers
-from jaxlogit._src.basics.arrays import by_row, divide, matmul
-from jaxlogit._src.basics.limits import check_lanes
-from jaxlogit._src.basics.model import Model
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_concrete, is_readable, run
-from jaxlogit._src.host import conversion, options
+from jaxlogit._src.inputs import conversion, options
+from jaxlogit._src.inputs.labels import group_numbers
+from jaxlogit._src.limits import check_lanes
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import by_row, divide, matmul
 from jaxlogit._src.problem.inputs import Inputs, floats
 
 
@@ -50,7 +50,7 @@ def assign_folds(
 def _check_count(model: Model, inputs: Inputs, folds: int) -> None:
     size = len(inputs.l2)
     remedy = f"There is a fit for each of {folds:,} folds and {size:,} penalties: use fewer."
-    check_lanes(folds * size, model.n_parameters(inputs.X.shape[1]), remedy)
+    check_lanes(folds * size, model._n_parameters(inputs.X.shape[1]), remedy)
 
 
 def _given(folds: Any, n: int) -> tuple[np.ndarray, int]:
@@ -93,9 +93,9 @@ def _stratified(count: int, inputs: Inputs, order: Any) -> Any:
 
 def _grouped(static: Static, model: Any, inputs: Inputs, groups: Array, order: Array) -> Array:
     """Largest first, each group joins the fold that has least of its classes."""
-    (shares, y, _), count, n_groups = floats(inputs).tallied(model)[0], static.value, len(order)
+    (shares, y, _), count, n_groups = floats(inputs).summarized(model)[0], static.value, len(order)
     shares = shares.reshape(len(y), -1)
-    y = model.class_targets(y) if model.has_classes else jnp.ones((len(y), 1))
+    y = model._class_targets(y) if model._has_classes else jnp.ones((len(y), 1))
     held = jax.ops.segment_sum(jnp.where(shares > 0, shares * y, 0), groups, n_groups)
     held = divide(held, held.sum(axis=0))
     order = order[jnp.argsort(-held[order].sum(axis=1), stable=True)]

@@ -9,21 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.api import fitting
-from jaxlogit._src.basics.arguments import Bounds, ClassWeight, Features, Labels, Numbers
-from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, divide, library_of
-from jaxlogit._src.basics.limits import MAX_GRID, check_lanes, check_size
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.penalty import Penalty
-from jaxlogit._src.basics.types import Status
+from jaxlogit._src import fitting
+from jaxlogit._src.aliases import Bounds, ClassWeight, Features, Labels, Numbers
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, is_readable, primals
-from jaxlogit._src.host import conversion, diagnosis, frames, naming, options
-from jaxlogit._src.optimum.null_model import null_theta
-from jaxlogit._src.optimum.solving import Controls
-from jaxlogit._src.pieces.group_lasso import GroupLasso
+from jaxlogit._src.inputs import conversion, frames, naming, options
+from jaxlogit._src.limits import MAX_GRID, check_lanes, check_size
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.null_model import null_theta
+from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, divide, library_of
+from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.penalties.group_lasso import GroupLasso
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.reports import diagnosis
+from jaxlogit._src.results import Status
+from jaxlogit._src.stages.solving import Controls
 
 _SPAN_IF_TALL, _SPAN_IF_WIDE = 1e-4, 1e-2
 """As in glmnet. With more columns than rows, a weaker lasso only comes nearer to interpolating."""
@@ -65,7 +66,7 @@ def prepare_grid(
     shape, model = (inputs.X.shape[1], *settings.model.logit_shape), settings.model
     given = {name: _by_labels(X, value, name, shape[0]) for name, value in given.items()}
     grids = {
-        name: _as_grid(1.0 if name in wanted else value, name, shape[: 1 + bool(model.per_class)])
+        name: _as_grid(1.0 if name in wanted else value, name, shape[: 1 + bool(model._per_class)])
         for name, value in given.items()
     }
     naming.check_grids(X, **given)
@@ -93,7 +94,7 @@ def prepare_grid(
             raise ValueError("With a grid of 'auto', give each of the other penalties one value.")
         size = options.count(count, "n_penalties", 1)
         check_size(size, MAX_GRID, "values in `n_penalties`", _SHORTER_GRID)
-    check_lanes(size, model.n_parameters(shape[0]), _SHORTER_GRID)
+    check_lanes(size, model._n_parameters(shape[0]), _SHORTER_GRID)
     if l1_ratio is not None and len(wanted) < 2:
         raise ValueError(
             "`l1_ratio` splits one grid between `l1='auto'` and `l2='auto'`. Pass both."
@@ -290,7 +291,7 @@ def _at_top(
     inputs = inputs.staged(settings)
     objective = inputs.objective(settings)
     if free is None:
-        theta, found = null_theta(settings, inputs, objective), objective.tally.valid
+        theta, found = null_theta(settings, inputs, objective), objective.summary.valid
     else:
         lower, upper = (-np.inf, np.inf) if inputs.lower is None else (inputs.lower, inputs.upper)
         held = inputs._replace(

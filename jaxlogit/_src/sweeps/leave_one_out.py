@@ -5,22 +5,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.api import fitting
-from jaxlogit._src.basics.arguments import Bounds, Features, Numbers
-from jaxlogit._src.basics.arrays import cross, matmul
-from jaxlogit._src.basics.factorizations import solve_small
-from jaxlogit._src.basics.model import Model
-from jaxlogit._src.basics.types import Params, bare
+from jaxlogit._src import fitting
+from jaxlogit._src.aliases import Bounds, Features, Numbers
 from jaxlogit._src.curvature.penalized import inverse_hessian
-from jaxlogit._src.design.dense import Dense
 from jaxlogit._src.execution.running import is_concrete, primals
-from jaxlogit._src.host import conversion, diagnosis
-from jaxlogit._src.host.options import MAX_DENSE_PARAMETERS
-from jaxlogit._src.optimum.optimality import is_optimum
-from jaxlogit._src.optimum.solving import Controls, each_class
+from jaxlogit._src.inputs import conversion
+from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
+from jaxlogit._src.matrices.dense import Dense
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import cross, matmul
+from jaxlogit._src.numerics.factorizations import solve_small
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
+from jaxlogit._src.reports import diagnosis
+from jaxlogit._src.results import Params, bare
+from jaxlogit._src.stages.solving import Controls, each_class
+from jaxlogit._src.stopping.optimality import is_optimum
 
 _ROWS_AT_ONCE = 256
 """Each row takes a matrix of classes by parameters, which a whole block could not hold."""
@@ -59,9 +60,9 @@ def loo_logits(
     params, batch = conversion.parameters(params)
     if batch:
         raise ValueError("`params` is a batch of fits. Map over it with `jax.vmap`.")
-    if "rows" not in params.model.supports:
+    if "rows" not in params.model._supports:
         raise ValueError(f"`loo_logits` does not support {params.model}. Use `cross_validate`.")
-    size = len(params.coef) if params.model.per_class else params.coef.size
+    size = len(params.coef) if params.model._per_class else params.coef.size
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "
@@ -88,11 +89,11 @@ def loo_logits(
 
 def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Array, Array]:
     objective, params = inputs.staged(settings).objective(settings), floats(controls.init)
-    if settings.model.per_class:
+    if settings.model._per_class:
         logits, optimal = each_class(_one_step, objective, params)
     else:
         logits, optimal = _one_step(objective, params)
-    valid = objective.tally.valid & optimal.all()
+    valid = objective.summary.valid & optimal.all()
     return jnp.where(valid, logits, np.nan), valid
 
 
@@ -133,4 +134,4 @@ def _left_out(
         return z + solve_small(without, push).reshape(z.shape)
 
     influence, relaxed = matrix.scan(of_block, None)[0]
-    return jax.vmap(one_row)(logits, model.targets(rows.y), rows.weights, influence, relaxed)
+    return jax.vmap(one_row)(logits, model._targets(rows.y), rows.weights, influence, relaxed)

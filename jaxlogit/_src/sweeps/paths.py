@@ -5,14 +5,14 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxlogit._src.api import fitting, padding
-from jaxlogit._src.basics.arguments import Features, Grid, Numbers
-from jaxlogit._src.basics.penalty import Penalty
-from jaxlogit._src.basics.types import Path, Result
+from jaxlogit._src import fitting
+from jaxlogit._src.aliases import Features, Grid, Numbers
 from jaxlogit._src.execution.running import home_of, on_device
-from jaxlogit._src.host import naming
-from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.inputs import naming, padding
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.results import Path, Result
+from jaxlogit._src.stages.solving import Controls
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
 from jaxlogit._src.sweeps.grids import carried_grid, prepare_grid

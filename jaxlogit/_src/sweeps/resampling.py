@@ -9,22 +9,22 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxlogit._src.api import fitting
-from jaxlogit._src.api.labels import group_numbers
-from jaxlogit._src.basics.arguments import Features, Labels, Numbers, WeightKind
-from jaxlogit._src.basics.arrays import along_rows, as_float, by_row, divide, library_of
-from jaxlogit._src.basics.limits import MAX_ENTRIES, check_lanes, check_size
-from jaxlogit._src.basics.types import Result
+from jaxlogit._src import fitting
+from jaxlogit._src.aliases import Features, Labels, Numbers, WeightKind
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.host import naming
-from jaxlogit._src.host.frames import check_rows_aligned
-from jaxlogit._src.host.options import count, random_key
-from jaxlogit._src.optimum.solving import Controls
+from jaxlogit._src.inputs import naming
+from jaxlogit._src.inputs.frames import check_rows_aligned
+from jaxlogit._src.inputs.labels import group_numbers
+from jaxlogit._src.inputs.options import count, random_key
+from jaxlogit._src.limits import MAX_ENTRIES, check_lanes, check_size
+from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, divide, library_of
 from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.results import Result
+from jaxlogit._src.stages.solving import Controls
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
 
@@ -173,7 +173,7 @@ def bootstrap(
     clusters = options.get("strata") if clusters is None else clusters
     units, n_units = _units(clusters, len(inputs.y))
     n_resamples = count(n_resamples, "n_resamples", 1)
-    check_lanes(n_resamples, settings.model.n_parameters(inputs.X.shape[1]), _FEWER)
+    check_lanes(n_resamples, settings.model._n_parameters(inputs.X.shape[1]), _FEWER)
     sizes = Static((n_resamples, n_units, repeats))
     results = fitting.run_unpadded(_bootstrap, settings, inputs, controls, key, units, sizes)
     report_lanes(settings, inputs, controls, results, X)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit import metrics
-from jaxlogit._src.basics.arrays import divide, library_of
-from jaxlogit._src.basics.model import Model
 from jaxlogit._src.execution.manual_axes import call_user
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import divide, library_of
 from jaxlogit._src.problem.rows import weighted_losses
 
 
@@ -31,13 +31,13 @@ def _nll(model: Model, y: Array, z: Array, weights: Array) -> Array:
 
 
 def _targets(model: Model, y: Array) -> Array:
-    return model.class_targets(y) if model.intercept_shape else y
+    return model._class_targets(y) if model.intercept_shape else y
 
 
 def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
     y = _targets(model, y)
-    if model.has_threshold or z.ndim == 1:
-        yes = z >= 0 if model.logistic else model.mean(z) >= 0.5
+    if model._has_threshold or z.ndim == 1:
+        yes = z >= 0 if model._logistic else model.mean(z) >= 0.5
         return _mean(jnp.where(yes, y, 1 - y).reshape(len(y), -1).prod(axis=1), weights)
     likeliest = model.predict(z, 0.5)[:, None]
     return _mean(jnp.take_along_axis(y, likeliest, axis=1)[:, 0], weights)
@@ -95,7 +95,7 @@ def as_metric(metric: Any, model: Model, by_class: bool = False) -> Metric:
             f"which lower is better, not {metric!r}."
         )
     function, sign = _NAMED[metric]
-    if (by_class or not model.has_probabilities) and function is not _nll:
+    if (by_class or not model._has_probabilities) and function is not _nll:
         what = "weights by class" if by_class else model
         raise ValueError(f"`metric={metric!r}` is for classes. For {what}, leave it at 'nll'.")
     return Metric(partial(function, model), sign)

@@ -1,1 +1,0 @@
-"""The entry points: the host's checks around one compiled program each."""

@@ -1,1 +1,0 @@
-"""The vocabulary that every layer uses: arrays, links, models and results."""

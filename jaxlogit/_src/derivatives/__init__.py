@@ -1,0 +1,1 @@
+"""The derivative of a fit: of its optimum, or of its steps."""

@@ -1,0 +1,226 @@
+"""The derivative of the optimum, by the implicit function theorem.
+
+At the optimum the gradient is zero, so a change in the inputs moves the parameters by
+`-H^-1 @ (the change in the gradient)`. The solver's iterations are never differentiated, and
+none of this is traced unless a derivative is asked for.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.curvature.diagonal import diagonal
+from jaxlogit._src.curvature.exact import exact
+from jaxlogit._src.curvature.factored import by_class
+from jaxlogit._src.curvature.manifold import Manifold, proximal_of
+from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.control import select
+from jaxlogit._src.execution.primitive import Lanes, call
+from jaxlogit._src.numerics.arrays import along_rows
+from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients
+from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.problem.objective import Objective, Point, widened
+from jaxlogit._src.problem.proximal import Proximal
+from jaxlogit._src.results import Params, Result, Status
+from jaxlogit._src.stages.methods import factors_each_class, matrix_free, takes_whole_hessian
+from jaxlogit._src.stages.solving import Causes
+
+_MAX_STEPS = 2000
+"""Each is a pass, so a derivative can cost as much as the longest default fit, and no more."""
+
+
+def with_derivatives(settings: Settings, result: Result, causes: Causes, inputs: Inputs) -> Result:
+    usable = (causes.status <= Status.STALLED.value) | causes.at_limit
+    usable &= result.status != Status.INVALID_INPUT.value
+    settings = replace(settings, history=False, own_units=False)
+    found = result.params.coef, result.params.intercept, result.loss
+    coef, intercept, loss = _optimum(found, usable, (settings, inputs.staged(settings)))
+    return replace(result, params=Params(coef, intercept, settings.model._reported), loss=loss)
+
+
+@jax.custom_jvp
+def _optimum(found: tuple[Array, ...], usable: Array, problem: tuple[Settings, Inputs]) -> Any:
+    return found
+
+
+@partial(_optimum.defjvp, symbolic_zeros=True)
+@in_standard_modes
+def _optimum_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # Calling `_optimum` again is what makes this rule differentiable in its turn.
+    found, (_, usable, problem) = _optimum(*primals), primals
+    leaves, structure = jax.tree.flatten(problem)
+    changes = jax.tree.leaves(tangents[2])
+    moving = {i: leaves[i] for i, t in enumerate(changes) if not isinstance(t, SymbolicZero)}
+    along, model = ((moving,), ({i: changes[i] for i in moving},)), problem[0].model
+
+    def vary(moving: dict[int, Array]) -> Objective:
+        varied = jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(leaves)])
+        return harmless(varied[1], usable.any()).objective(varied[0])
+
+    def one(coef: Array, intercept: Array, usable: Array, vary: Any) -> Any:
+        # A failed fit gets harmless parameters, which for ordered cuts are not zeros.
+        objective = vary(moving)
+        theta = objective.from_tree(
+            Params(jnp.where(usable, coef, 0), jnp.where(usable, intercept, 0))
+        )
+        theta = jnp.where(usable, theta, lax.stop_gradient(objective.base_rate()))
+        return jax.tree.map(lambda a: jnp.where(usable, a, 0), _tangents(theta, vary, along))
+
+    def one_class(coef: Array, intercept: Array, usable: Array, c: Array) -> Any:
+        return one(coef, intercept, usable, lambda moving: vary(moving).of_class(c))
+
+    if not usable.ndim:
+        return found, one(found[0], found[1], usable, vary)
+    coef, intercept, rises = jax.vmap(one_class, -1, -1)(
+        found[0], found[1], usable, jnp.arange(model.n_classes)
+    )
+    return found, (coef, intercept, rises.sum())
+
+
+def harmless(inputs: Inputs, usable: Array) -> Inputs:
+    """Finite stand-ins for a failed lane, since a derivative of zero times NaN is still NaN."""
+    rest = inputs._replace(X=None)
+    ones = jax.tree.map(jnp.ones_like, rest)
+    # X is cleaned cell by cell, which makes no copy for each lane.
+    X = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), inputs.X)
+    return select(usable, rest, ones)._replace(X=X)
+
+
+def _tangents(theta: Array, vary: Callable[[Any], Objective], along: Any) -> tuple[Array, ...]:
+    """How the coefficients, the intercept and the loss change, as `vary`'s argument moves."""
+    objective = vary(*along[0]).in_the_limit()
+    find = _move_of_fixed_point if objective.prox_term else _move_of_root
+    move, rise = find(objective, objective.evaluate(theta), vary, along)
+    change = objective.params(move)
+    return change.coef, change.intercept, rise
+
+
+def _move_of_fixed_point(
+    objective: Objective, point: Point, vary: Callable[[Any], Objective], along: Any
+) -> tuple[Array, Array]:
+    """Of a proximal gradient step, which leaves the optimum where it is."""
+    fixed, at = lax.stop_gradient((objective, point))
+    step, theta = proximal_of(fixed, diagonal(fixed)(at)).step, point.theta
+
+    def proximal(objective: Any) -> Proximal:
+        return Proximal(objective.prox_term, objective.penalty.l1, step)
+
+    def stepped(moving: Any) -> tuple[Array, Array]:
+        there, own = (moved := vary(moving)).evaluate(theta), proximal(moved)
+        return own.apply(theta - own.lengths(theta) * there.gradient), there.value
+
+    aimed = theta - proximal(objective).lengths(theta) * point.gradient
+
+    def solve(_: Any, rhs: Array) -> Array:
+        return call(
+            _solve_along_kinks, objective, point, step, aimed, rhs, like=rhs, x64=objective.wide
+        )
+
+    (pushed, rise), system = jax.jvp(stepped, *along)[1], _manifold(objective, point, step, aimed)
+    # Unlike the Hessian's own product, this one has a reverse mode.
+    response = jax.jvp(lambda theta: objective.evaluate(theta).gradient, (theta,), (pushed,))[1]
+    rhs = system.tangent(pushed / system.root - system.root * response)
+    u = lax.custom_linear_solve(system.operator, rhs, solve, symmetric=True)
+    return pushed + system.root * system.tangent(u), rise
+
+
+def _manifold(objective: Objective, point: Point, step: Array, aimed: Array) -> Manifold:
+    proximal = Proximal(objective.prox_term, objective.penalty.l1, step)  # type: ignore[arg-type]
+    hessian = objective.hessian(point, objective.curvature_of(objective.logits_at(point.theta)))
+    return Manifold(proximal, aimed, hessian, partial(_restrict, objective, None))
+
+
+def _solve_along_kinks(lanes: Lanes, *arguments: Any) -> Array:
+    objective, point, step, aimed, rhs = widened(arguments)
+    system = _manifold(objective, point, step, aimed)
+    precondition = system.preconditioner(_stand_in(lanes, objective, point))
+    return _precisely(system.operator, rhs, precondition, objective.resolution)
+
+
+def _move_of_root(
+    objective: Objective, point: Point, vary: Callable[[Any], Objective], along: Any
+) -> tuple[Array, Array]:
+    """Of the gradient, over the parameters that no kink or bound holds."""
+    theta, penalty, fixed = point.theta, objective.penalty, lax.stop_gradient(point.theta)
+    lower, upper = lax.stop_gradient(penalty.box(theta))
+    on_lower, on_upper = fixed <= lower, fixed >= upper
+    # Where the bounds meet, the one that the gradient presses on is the one that holds.
+    on_lower &= ~on_upper | (point.gradient > 0)
+
+    def conditions(moving: Any) -> tuple[Array, Array, Array]:
+        moved, held = vary(moving), jnp.zeros_like(theta)
+        if penalty.lower is not None:
+            low, high = jax.tree.map(jnp.subtract, moved.penalty.box(theta), penalty.box(theta))
+            held = jnp.where(on_lower, low, jnp.where(on_upper, high, 0))
+        there = moved.evaluate(theta + held)
+        gradient = there.gradient
+        if penalty.l1 is not None:
+            gradient += along_rows(moved.penalty.l1, theta) * jnp.sign(fixed)
+        return gradient, there.value, held
+
+    gradient_change, rise, pushed = jax.jvp(conditions, *along)[1]
+    free = None if penalty.smooth else penalty.interior(fixed)
+    return _solve_hessian(objective, point, free, -gradient_change) + pushed, rise
+
+
+def _restrict(objective: Objective, free: Array | None, v: Array) -> Array:
+    """To the `free` parameters. A label that never occurs has none."""
+    v = v if free is None else jnp.where(free, v, 0)
+    return objective.centre(v) if objective.centre.applies else jnp.where(objective.present, v, 0)
+
+
+def _restricted(objective: Objective, free: Array | None, operator: Operator) -> Operator:
+    return lambda v: _restrict(objective, free, operator(_restrict(objective, free, v)))
+
+
+def _hessian(objective: Objective, point: Point, free: Array | None) -> Operator:
+    hessian = objective.hessian(point, objective.curvature_of(objective.logits_at(point.theta)))
+    return _restricted(objective, free, hessian)
+
+
+def _solve_hessian(objective: Objective, point: Point, free: Array | None, rhs: Array) -> Array:
+    """`H^-1 @ rhs` over the `free` parameters, differentiable in everything."""
+
+    def solve(_: Any, rhs: Array) -> Array:
+        return call(_iterate, objective, point, free, rhs, like=rhs, x64=objective.wide)
+
+    hessian, rhs = _hessian(objective, point, free), _restrict(objective, free, rhs)
+    return lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
+
+
+def _stand_in(lanes: Lanes, objective: Objective, point: Point) -> Preconditioner:
+    if takes_whole_hessian(objective, lanes):
+        return exact(objective, lanes.total > 1)(point)
+    by_blocks = objective.smooth and factors_each_class(objective, lanes)
+    return (by_class if by_blocks else matrix_free)(objective)(point)
+
+
+def _iterate(lanes: Lanes, *arguments: Any) -> Array:
+    """In float64, since float32 loses as many digits as the Hessian's condition number has."""
+    objective, point, free, rhs = widened(arguments)
+    precondition = _restricted(
+        objective, free, _stand_in(lanes, objective, point).within(free).solve
+    )
+    hessian, rhs = _hessian(objective, point, free), _restrict(objective, free, rhs)
+    return _precisely(hessian, rhs, precondition, objective.resolution)
+
+
+def _precisely(operator: Operator, rhs: Array, precondition: Operator, rounding: float) -> Array:
+    """Down to the `rounding` of `rhs`, below which aliased columns would leave no solution."""
+    # Cotangents come in any size, and their squares must not underflow.
+    size = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
+
+    def unfinished(progress: Progress) -> Array:
+        return progress.remaining > (10 * rounding) ** 2 * progress.decrease
+
+    solution = conjugate_gradients(
+        operator, rhs / size, precondition, unfinished, _MAX_STEPS
+    ).solution
+    return jnp.where(jnp.isfinite(solution), size * solution, 0)

@@ -1,0 +1,307 @@
+"""`fit`: the checks of its arguments, and of how it ended."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from jaxlogit._src.aliases import (
+    Bounds,
+    ClassWeight,
+    Features,
+    Labels,
+    Numbers,
+    PyTree,
+    Transformation,
+)
+from jaxlogit._src.derivatives.implicit import with_derivatives
+from jaxlogit._src.derivatives.unrolling import with_unrolled_derivatives
+from jaxlogit._src.execution import plan, running
+from jaxlogit._src.execution.running import (
+    home_of,
+    is_concrete,
+    is_plain,
+    is_readable,
+    on_device,
+    platform_of,
+    primals,
+)
+from jaxlogit._src.execution.user_code import holds_user_code
+from jaxlogit._src.inputs import (
+    conversion,
+    frames,
+    naming,
+    options,
+    padding,
+    resuming,
+    rounding,
+    user_defined,
+)
+from jaxlogit._src.inputs.combinations import check_combination, check_per_example
+from jaxlogit._src.inputs.strata import check_informative, stratified
+from jaxlogit._src.limits import MAX_ENTRIES, check_size
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.conditional import Conditional
+from jaxlogit._src.numerics.arrays import float_dtype
+from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.reports import reporting, stalls
+from jaxlogit._src.reports.progress import ProgressBar, require_tqdm
+from jaxlogit._src.results import Params, Result, Status
+from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.stages.solving import Causes, Controls, solve
+
+T = TypeVar("T")
+
+
+def fit(
+    X: Features,
+    y: Numbers,
+    *,
+    model: Model | None = None,
+    l2: Numbers = 0.0,
+    l1: Numbers | None = None,
+    intercept_l2: Numbers = 0.0,
+    penalty: Penalty | None = None,
+    weights: Numbers | None = None,
+    class_weight: ClassWeight | None = None,
+    offset: Numbers | None = None,
+    strata: Labels | None = None,
+    fit_intercept: bool = True,
+    standardize: bool = False,
+    bounds: Bounds | None = None,
+    firth: bool = False,
+    init: Params | Result | None = None,
+    solver: Solver | Transformation | None = None,
+    tol: Numbers | None = None,
+    max_iter: int | None = None,
+    derivative: Literal["implicit", "unrolled"] = "implicit",
+    history: bool | Callable[[Params], PyTree] = False,
+    progress: bool = False,
+) -> Result:
+    """Minimize the mean loss of a linear model, plus its penalties.
+
+        J = sum(w * loss) / sum(w) + sum(l2 * coef**2) / 2 + sum(l1 * |coef|) + penalty.value(coef)
+
+    It composes with `jit`, `vmap` and `grad`. Called on concrete arrays, it raises on bad input
+    and warns if the problem was not solved; under a transformation, read `result.status`.
+
+    Args:
+        X: `(n, d)` features, in any units, with no column for the intercept.
+        y: Labels, as `model` describes them.
+        model: `Binary()` (the default), `Softmax(k)`, `OneVsAll(k)` or any other `Model`.
+        l2, l1: Penalties on `coef`, each a scalar or one value a feature.
+        intercept_l2: A scalar, which adds `sum(intercept_l2 * intercept**2) / 2`.
+        penalty: A further one, such as a `GroupLasso`.
+        weights: One a row. A weight of 2 equals a repeated row. A row of weight 0 is dropped, and
+            may hold anything.
+        class_weight: A factor on the weights of each class, or "balanced" for equal totals.
+        offset: Added to the logits: `(n,)`, or `(n, k)` for `k` classes.
+        strata: A label for each row, for the exact conditional logit. It has no intercept.
+        fit_intercept: If false, the intercept is 0.
+        standardize: Penalize as if every column had unit variance, as glmnet does. The
+            parameters are still in the original units.
+        bounds: `(lower, upper)` for `coef`, each None, a scalar or one value a feature.
+        firth: Add Firth's bias reduction, `-log(det(information)) / (2 * sum(w))`, which keeps
+            a binary fit finite on separated data.
+        init: Where to start. From a `Result`, a solver with a learning rate also takes up its
+            `solver_state`, and goes on as if it had never stopped.
+        solver: A solver, or an optax transformation. None picks the fastest for the shape.
+        tol: How far above its minimum the objective may end. The default is
+            `min(1e-6, 0.005 / n)`, or 1e-10 under x64. Zero runs exactly `max_iter` steps.
+        max_iter: The most iterations. The default depends on the solver.
+        derivative: "implicit" differentiates the optimum. "unrolled" differentiates the steps
+            of `GradientDescent` or optax, and so also `init` and their rates.
+        history: True records the objective at each iteration; a function records
+            `history(params)`.
+        progress: Show a progress bar, which needs tqdm.
+
+    >>> result = fit([[0.0], [0.0], [0.0], [1.0], [1.0]], [0, 0, 1, 0, 1])
+    >>> bool(result.converged), round(float(result.params.coef[0]), 3)
+    (True, 0.693)
+    """
+    settings, inputs, controls = prepare(**locals())
+    traced = not (is_concrete(settings, inputs) or settings.unrolled)
+    if traced and is_plain(values := primals((settings, inputs, controls))):
+        # Under an eager `grad`, only the derivative has to be traced.
+        result, causes = _run_fit(*values)
+        silent = replace(settings, history=False)
+        result = running.run(with_derivatives, silent, result, causes, inputs, whole=True)
+    else:
+        result, causes = _run_fit(settings, inputs, controls)
+    report(settings, inputs, controls, result, causes, conversion.column_names(X))
+    return naming.attach(result, naming.of_data(X, y, offset, init))
+
+
+def prepare(
+    X: Any, y: Any, at: Params | None = None, **keywords: Any
+) -> tuple[Settings, Inputs, Controls]:
+    """`fit`'s arguments, checked as far as shapes, types and names go. `at` is a finished fit."""
+    defaults = fit.__kwdefaults__ or {}
+    for name in keywords.keys() - defaults.keys():
+        raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {list(defaults)}.")
+    given = SimpleNamespace(**defaults | keywords)
+    model = user_defined.checked_model(conversion.check_model(given.model), y)
+    intercept = bool(given.fit_intercept) and given.strata is None
+    numbers = {name: getattr(given, name) for name in ("weights", "offset", "l2", "l1", "bounds")}
+    init, state = resuming.start_of(given.init, options.as_solver(given.solver, 0))
+    init = None if init is None else conversion.parameters(init, "init")[0]
+    naming.check_columns(at or init, X, "params" if at else "init")
+    naming.check_penalties(X, given.penalty, at or init)
+    naming.require_offset(at, given.offset)
+    own_units = getattr(options.as_solver(given.solver, 0), "has_learning_rate", False)
+    intercept_l2 = options.intercept_penalty(given.intercept_l2) if intercept else None
+    centres = intercept and not own_units and intercept_l2 is None
+    matrix, origin = conversion.centred_matrix(X, None, given.weights, centres)
+    n, d = matrix.shape
+    check_size(model._n_parameters(d), MAX_ENTRIES, "parameters", "Use fewer columns or classes.")
+    penalty = user_defined.checked_penalty(given.penalty, (d, *model.logit_shape))
+    inputs = conversion.gather(model, matrix, y, penalty=penalty, params=at or init, **numbers)
+    frames.check_rows_aligned(X=X, y=y, strata=given.strata)
+    model = stratified(model, given.strata, n, inputs.y, inputs.weights)
+    if isinstance(model, Conditional):
+        check_informative(model, inputs.y)
+    factors = options.class_factors(given.class_weight, model, frames.column_labels(y))
+    inputs = inputs._replace(class_weight=factors, origin=origin, intercept_l2=intercept_l2)
+    if d == 0 and not intercept:
+        raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
+    classes = model.logit_shape if not model._per_class or given.penalty else ()
+    tol = None if given.tol is None else options.amount(given.tol, "tol")
+    solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
+    if getattr(solver, "per_example", False):
+        tol = check_per_example(given.standardize, given.class_weight, tol)
+    if given.progress:
+        require_tqdm()
+    platform = platform_of(inputs)
+    widens = user_defined.take_float64(model, penalty, (d, *model.logit_shape), inputs.y.shape)
+    settings = Settings(
+        model,
+        intercept,
+        platform,
+        options.iteration_limit(given.max_iter, solver),
+        bool(given.standardize),
+        bool(given.firth),
+        options.history_option(given.history, naming.of_data(X, y, given.offset, init)),
+        bool(given.progress),
+        own_units=own_units,
+        unrolled=options.is_unrolled(given.derivative, solver),
+        balanced=isinstance(given.class_weight, str),
+        wide=float_dtype() == np.float64 or (plan.has_float64(platform) and widens),
+        fixed_steps=solver is not None
+        and tol is not None
+        and is_readable(tol)
+        and bool(np.asarray(tol) == 0),
+    )
+    check_combination(settings, inputs, solver)
+    return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
+
+
+def _starting_point(init: Params | None, model: Model, d: int) -> Params | None:
+    if init is None:
+        return None
+    shape = (d, *model.logit_shape)
+    if init.coef.shape != shape or init.intercept.shape != model.intercept_shape:
+        raise ValueError(
+            f"`init.coef` has shape {init.coef.shape}, but this problem needs {shape}. "
+            "Start from a fit of the same columns and classes, or leave `init=None`."
+        )
+    return Params(init.coef, init.intercept, model._reported)
+
+
+def fit_once(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Causes]:
+    bar = ProgressBar(None, "step") if settings.progress else None
+    staged = inputs.staged(settings)
+    result, causes = solve(
+        settings, staged.objective(settings), controls, bar.show if bar else None
+    )
+    if bar:
+        bar.close(result.n_iter)
+    if settings.unrolled:
+        return with_unrolled_derivatives(settings, result, causes, staged, controls), causes
+    inputs = inputs if settings.own_units else staged
+    return with_derivatives(settings, result, causes, inputs), causes
+
+
+def _run_fit(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Causes]:
+    arguments = for_launch(settings, inputs, controls)
+    result, causes = run(fit_once, *arguments)
+    if arguments[1].unpadded is None:
+        return result, causes
+    d = inputs.X.shape[1]
+    causes = causes._replace(separating=padding.first(causes.separating, d))
+    return on_device(padding.unpadded_params(result, d), home_of(inputs)), causes
+
+
+def for_launch(
+    settings: Settings, inputs: Inputs, controls: Controls, *more: object, fits: int = 1,
+    grid_axes: int = 0, pads: bool = True,
+) -> tuple[Settings, Inputs, Controls]:  # fmt: skip
+    """With what is known of their values, and in a plain call with X padded if it can be."""
+    strengths = [a for a in (inputs.l2, inputs.l1) if a is not None and is_readable(a)]
+    weights = inputs.weights
+    settings = replace(
+        settings,
+        sound_rows=weights is None
+        or (is_readable(weights) and bool((np.asarray(weights) > 0).all())),
+    )
+    if settings.mesh is not None or not is_plain(settings, inputs, controls, more):
+        # A plain call need not know this, since it compiles only what it reaches.
+        penalizes_all = any((np.asarray(a) > 0).all() for a in strengths)
+        return replace(settings, penalizes_all=penalizes_all), inputs, controls
+    inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
+    sees_sizes = settings._calls_user_code or holds_user_code((controls.solver, more))
+    if not pads or sees_sizes or not padding.can_pad(settings.model, inputs):
+        return settings, inputs, controls
+    inputs = padding.padded(settings.model, inputs, fits, grid_axes)
+    return settings, inputs, controls._replace(init=padding.padded_params(controls.init, inputs))
+
+
+def run(function: Callable[..., T], settings: Settings, *rest: object) -> T:
+    """`function(settings, *rest)`, for arguments that have been through `for_launch`."""
+    if settings.mesh is None:
+        return running.run(function, settings, *rest)
+    return running.run(function, *running.movable((settings, *rest), settings.mesh), whole=True)
+
+
+def run_unpadded(
+    function: Callable[..., T],
+    settings: Settings,
+    inputs: Inputs,
+    controls: Controls,
+    *more: object,
+) -> T:
+    return run(function, *for_launch(settings, inputs, controls, *more, pads=False), *more)
+
+
+def report(
+    settings: Settings,
+    inputs: Inputs,
+    controls: Controls,
+    result: Result,
+    causes: Causes,
+    names: list[str] | None,
+    sample: Any = None,
+) -> None:
+    """Raise or warn for one fit that is known not to have converged.
+
+    A stream gives a `sample` of its rows, and the columns' ranges as `inputs.X`.
+    """
+    if not is_concrete(result.status) or (status := int(result.status)) == Status.CONVERGED:
+        return
+    settings, inputs, result = primals((settings, inputs, result))
+    if status == Status.INVALID_INPUT:
+        reporting.raise_invalid(settings.model, inputs, names)
+    elif status == Status.SEPARATED:
+        reporting.warn_of_separation(
+            settings.model, inputs, causes.separating, settings.intercept, names
+        )
+    elif controls.tol is None or controls.tol > 0 or status == Status.DIVERGED:
+        measure, cause = "the gap to the optimum", ""
+        if status == Status.STALLED:
+            if inputs.origin is not None and controls.tol is None:
+                rounding.refuse_centred(inputs.origin, names)
+            cause = stalls.explain(settings.model, inputs, result.params.coef, names, sample)
+        reporting.warn_unless_converged(result, causes.rose, measure, settings.own_units, cause)

@@ -1,1 +1,0 @@
-"""The host boundary: what users hold becomes arrays, and a status becomes words."""

@@ -1,0 +1,281 @@
+"""Arguments as users hold them become arrays of a checked shape. Values are checked later."""
+
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.inputs import frames, naming, rounding
+from jaxlogit._src.inputs.sparse_input import is_sparse, sparse_matrix
+from jaxlogit._src.matrices.factors import FactorTable
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.logistic import Binary
+from jaxlogit._src.numerics.arrays import by_row, float_dtype, is_half, library_of, native
+from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.results import Params, names_of, with_names
+
+_ENCODE = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
+
+
+def column_names(X: Any) -> list[str] | None:
+    labels = frames.column_labels(X)
+    return None if labels is None else [str(label) for label in labels]
+
+
+def numeric(value: Any, name: str, may_miss: bool = False) -> Any:
+    """A JAX or NumPy array of real numbers, in the dtype that it came in.
+
+    A frame with a missing value is refused at once, unless that `may_miss` a row of no weight.
+    """
+    value = frames.unwrap(value, name, may_miss)
+    if isinstance(value, list | tuple) and any(
+        isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
+    ):
+        value = jnp.asarray(value)
+    if np.ma.is_masked(value):
+        value = value.astype(float).filled(np.nan)
+    if not isinstance(value, jax.Array):
+        try:
+            value = native(np.asarray(value))
+        except ValueError:
+            raise ValueError(f"The rows of `{name}` differ in length: make them equal.") from None
+        if value.dtype == object and not any(isinstance(cell, str) for cell in value.flat):
+            with suppress(TypeError, ValueError):
+                value = value.astype(np.float64)
+    if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
+        return value
+    remedy = _ENCODE if name == "y" else "Convert it to real numbers first."
+    if name in ("l1", "l2") and value.dtype.kind == "U":
+        remedy = "'auto' is a grid, for `path` and `cross_validate`."
+    raise TypeError(f"`{name}` must hold real numbers, but its dtype is {value.dtype}. {remedy}")
+
+
+def floating(value: Any, name: str) -> Any:
+    """Host values go straight to floats, so that 64-bit integers never wrap."""
+    value = numeric(value, name)
+    if isinstance(value, jax.Array):
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(float_dtype(), copy=False)
+
+
+def matrix(X: Any, *, features: int | None = None, weights: Any = None) -> Any:
+    """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
+    return centred_matrix(X, features, weights, centres=False)[0]
+
+
+def centred_matrix(
+    X: Any, features: int | None, weights: Any, centres: bool
+) -> tuple[Any, np.ndarray | None]:
+    """`matrix`, and what was subtracted first from any columns that float32 would blur."""
+    if isinstance(X, FactorTable):
+        _check_width(X, features)
+        if features is None:
+            rounding.check_dense(X.dense, column_names(X))
+        return FactorTable(floating(X.dense, "X"), X.codes, X.levels, X.columns, X.index), None
+    dropping, origin = _if_dropping(weights), None
+    given = exact_matrix(X, features, dropping is not None)
+    if is_sparse(given):
+        return sparse_matrix(given, to_be_fitted=features is None), None
+    if features is None and rounding.is_rounded(given):  # else picking rows would copy X in vain
+        origin = rounding.check_dense(_counted(given, dropping), column_names(X), centres)
+    if origin is not None:
+        with np.errstate(over="ignore"):
+            rounded = np.empty(given.shape, np.float32)
+            given = np.subtract(np.asarray(given), origin, out=rounded, dtype=np.float64)
+    return frames.keep_labels(given if is_half(given) else floating(given, "X"), X), origin
+
+
+def _if_dropping(weights: Any) -> Any:
+    """As an array if any may be 0, or None. A JAX array is not read, which would wait for it."""
+    if weights is None or isinstance(weights := numeric(weights, "weights"), jax.Array):
+        return weights
+    return None if weights.all() else weights
+
+
+def _counted(rows: Any, dropping: Any) -> Any:
+    """Of a host array, the rows of positive weight, as far as those are known."""
+    if not (isinstance(rows, np.ndarray) and dropping is not None and is_readable(dropping)):
+        return rows
+    counts = np.asarray(dropping) != 0
+    return rows[by_row(counts)] if counts.ndim in (1, 2) and len(counts) == len(rows) else rows
+
+
+def exact_matrix(X: Any, features: int | None = None, may_miss: bool = False) -> Any:
+    given = X if is_sparse(X) else numeric(X, "X", may_miss)
+    if features is not None and given.shape == (features,) and not is_sparse(given):
+        return given
+    if given.ndim == 1:
+        raise ValueError(
+            f"`X` must be (rows, features), but its shape is {given.shape}. Use "
+            "`X.reshape(-1, 1)` for one feature, or `X.reshape(1, -1)` for one row."
+        )
+    if given.ndim != 2:
+        raise ValueError(
+            f"`X` must be (rows, features), but its shape is {given.shape}. Flatten each row "
+            "with `X.reshape(len(X), -1)`, or map over data sets with `jax.vmap`."
+        )
+    _check_width(given, features)
+    return given
+
+
+def _check_width(X: Any, features: int | None) -> None:
+    if features is not None and X.shape[1] != features:
+        raise ValueError(
+            f"`X` has {X.shape[1]} columns, but the parameters are for {features}. "
+            "Pass the columns of the fit, in the same order, with none for the intercept."
+        )
+
+
+def require_dense(X: Any, what: str, remedy: str) -> None:
+    if is_sparse(X) or isinstance(X, FactorTable):
+        kind = "sparse" if is_sparse(X) else "a `CategoricalMatrix`"
+        raise TypeError(f"{what} needs a dense `X`, and this one is {kind}. {remedy}")
+
+
+def per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
+    return floating(exact_per_row(value, name, n, *shapes), name)
+
+
+def exact_offset(offset: Any, n: int, classes: tuple[int, ...], may_miss: bool = False) -> Any:
+    """One number stands for every row's."""
+    if np.ndim(offset := numeric(offset, "offset", may_miss)) == 0:
+        return library_of(offset).full((n, *classes), offset)
+    return exact_per_row(offset, "offset", n, classes, may_miss=may_miss)
+
+
+def exact_per_row(
+    value: Any, name: str, n: int, *shapes: tuple[int, ...], may_miss: bool = False
+) -> Any:
+    """An array with `n` rows, each of one of `shapes`. A column counts as a vector."""
+    array = numeric(value, name, may_miss)
+    if () in shapes and array.shape[1:] == (1,):
+        array = array[:, 0]
+    if array.ndim and len(array) != n:
+        raise ValueError(f"`{name}` has {len(array)} rows, but `X` has {n}: give one for each row.")
+    if array.ndim == 0 or array.shape[1:] not in shapes:
+        wanted = " or ".join(str((n, *shape)) for shape in shapes)
+        hint = " For several classes, pass `model=Softmax(k)` or `OneVsAll(k)`." * (
+            name == "y" and shapes == ((),) and array.ndim == 2
+        )
+        raise ValueError(f"`{name}` must have shape {wanted}, not {array.shape}.{hint}")
+    return array
+
+
+def per_feature(value: Any, name: str, d: int, classes: tuple[int, ...] = ()) -> Any:
+    """With `classes`, it may have a value for each of those too."""
+    array = floating(value, name)
+    if array.shape not in ((), (d,), (d, *classes)):
+        shapes = " or ".join(map(str, dict.fromkeys([(d,), (d, *classes)])))
+        raise ValueError(
+            f"`{name}` must be a scalar or one value a feature, shape {shapes}, not {array.shape}. "
+            "To try several values, use `jaxlogit.path` or `jax.vmap`."
+        )
+    return array
+
+
+def check_model(model: Any) -> Model:
+    if model is None:
+        return Binary()
+    if not isinstance(model, Model):
+        raise TypeError(
+            "`model` must be Binary(), Softmax(k), OneVsAll(k), Linear() or an instance of another "
+            f"`jaxlogit.Model`, not {model!r}."
+        )
+    return model if model._is_built_in else with_arrays(model)
+
+
+def with_arrays(instance: Any) -> Any:
+    """A model or a penalty whose traced fields are arrays of floats."""
+    return jax.tree.map(lambda leaf: floating(leaf, type(instance).__name__), instance)
+
+
+def gather(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    weights: Any = None,
+    offset: Any = None,
+    l2: Any = 0.0,
+    l1: Any = None,
+    bounds: Any = None,
+    penalty: Any = None,
+    params: Params | None = None,
+) -> Inputs:
+    """All the numbers of one problem, from an `X` that has been through `matrix`.
+
+    Names are checked against those of `params`.
+    """
+    (n, d), classes, dropping = X.shape, model.logit_shape, _if_dropping(weights)
+    own, may_miss = classes if model._per_class else (), dropping is not None
+    if n == 0:
+        raise ValueError("`X` has no rows: there is nothing to fit or score.")
+    frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
+    names = names_of(params)
+    naming.check_per_class(names.classes, y=y, offset=offset, weights=weights)
+    columns = frames.column_labels(X)
+    features = columns or names.features
+    l2, l1 = (naming.by_label(penalty, features) for penalty in (l2, l1))
+    by_feature = {"l2": l2, "l1": l1}
+    lower = upper = None
+    if bounds is not None:
+        scipy_style = isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds)
+        if not isinstance(bounds, tuple | list) or len(bounds) != 2 or scipy_style:
+            raise TypeError(
+                "`bounds` must be one pair `(lower, upper)`, not a pair for each feature. Each "
+                "side is None, a scalar or one value a feature."
+            )
+        bounds = [naming.by_label(side, features) for side in bounds]
+        by_feature |= {"bounds[0]": bounds[0], "bounds[1]": bounds[1]}
+        lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d, own)
+        upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d, own)
+    by_feature = {name: _by_feature(value) for name, value in by_feature.items()}
+    naming.check_per_feature("X" if columns else "params", features, **by_feature)
+    y = exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=may_miss)
+    if offset is not None:
+        offset = exact_offset(offset, n, classes, may_miss)
+    rounding.check_rows(model, _counted(y, dropping), _counted(offset, dropping))
+    return Inputs(
+        frames.drop_labels(X),
+        floating(y, "y"),
+        None if weights is None else per_row(weights, "weights", n, *dict.fromkeys([(), own])),
+        None if offset is None else floating(offset, "offset"),
+        per_feature(0.0 if l2 is None else l2, "l2", d, own),
+        None if l1 is None else per_feature(l1, "l1", d, own),
+        lower,
+        upper,
+        penalty,
+    )
+
+
+def _by_feature(value: Any) -> Any:
+    """A frame with a column for each class has the features as its index."""
+    return value.iloc[:, 0] if hasattr(value, "iloc") and value.ndim == 2 else value
+
+
+def parameters(params: Any, name: str = "params") -> tuple[Params, tuple[int, ...]]:
+    """`params` with array leaves, and the shape of its batch."""
+    if not isinstance(params, Params):
+        hint = "Pass `result.params`." if hasattr(params, "params") else "See `Params.from_vector`."
+        raise TypeError(f"`{name}` must be a Params, not a {type(params).__name__}. {hint}")
+    model = check_model(params.model)
+    coef = floating(params.coef, f"{name}.coef")
+    intercept = floating(params.intercept, f"{name}.intercept")
+    classes = model.logit_shape
+    depth = coef.ndim - 1 - len(classes)
+    batch = coef.shape[: max(depth, 0)]
+    if (
+        depth < 0
+        or coef.shape[depth + 1 :] != classes
+        or intercept.shape != batch + model.intercept_shape
+    ):
+        raise ValueError(
+            f"`{name}` has coef {coef.shape} and intercept {intercept.shape}, but {model} needs "
+            + (f"(d, {classes[0]})" if classes else "(d,)")
+            + f" and {model.intercept_shape}, after any batch axes that both share."
+        )
+    return with_names(Params(coef, intercept, model), naming.of_parameters(params, depth)), batch

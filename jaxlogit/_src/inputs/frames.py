@@ -1,0 +1,287 @@
+"""pandas and polars objects become NumPy arrays, or are refused by name.
+
+Neither library is imported: whoever holds a frame has imported it already.
+"""
+
+import sys
+from numbers import Real
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from jaxlogit._src.matrices.factors import FactorTable
+
+_TO_DUMMIES = (
+    "Pass `jaxlogit.CategoricalMatrix.from_frame(X)`, turn it into 0/1 columns with "
+    "`pandas.get_dummies` or polars' `to_dummies`"
+)
+_REMEDIES = {
+    "text": f"{_TO_DUMMIES}, parse it if it holds numbers, or drop it.",
+    "categorical": f"{_TO_DUMMIES}, or drop it.",
+    "a date or time": "Turn it into a number, such as days since a recent date, or drop it.",
+}
+_LABEL_REMEDY = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
+_LABEL_ARGUMENTS = ("y", "y_true", "y_pred")
+_NUMBER_OBJECTS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
+_TIME_OBJECTS = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
+
+Labels = tuple[Any, ...]
+
+
+class LabelledMatrix(np.ndarray):
+    """A converted X that remembers its frame's labels, for checks and messages further on."""
+
+    index: Any = None
+    columns: Any = ()
+
+
+def labelled(matrix: Any, columns: Any, index: Any = None) -> Any:
+    if columns is None:
+        return matrix
+    view = matrix.view(LabelledMatrix)
+    view.columns, view.index = columns, index
+    return view
+
+
+def keep_labels(matrix: Any, given: Any) -> Any:
+    """`matrix`, with the labels of the frame that it was made from, if it was."""
+    if isinstance(given, LabelledMatrix):
+        return labelled(matrix, given.columns, given.index)
+    if _is(given, "pandas", "DataFrame"):
+        return labelled(matrix, given.columns, given.index)
+    return labelled(matrix, given.columns) if _is(given, "polars", "DataFrame") else matrix
+
+
+def drop_labels(matrix: Any) -> Any:
+    return np.asarray(matrix) if isinstance(matrix, LabelledMatrix) else matrix
+
+
+def _is(value: Any, library: str, *types: str) -> bool:
+    module = sys.modules.get(library)
+    return module is not None and isinstance(value, tuple(getattr(module, t) for t in types))
+
+
+def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
+    """A frame or series as an array whose dtype holds every column; anything else as it is."""
+    if _is(value, "pandas", "DataFrame", "Series"):
+        array = _from_pandas(value, name)
+    elif _is(value, "polars", "DataFrame", "Series"):
+        array = _from_polars(value, name)
+    elif _is(value, "polars", "LazyFrame"):
+        raise TypeError(f"`{name}` is a LazyFrame. Pass `{name}.collect()`.")
+    else:
+        return unchunked(value)
+    if not may_miss and array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
+        _refuse_missing(value, name, np.isnan(array).reshape(len(array), -1))
+    return array
+
+
+def _from_pandas(value: Any, name: str) -> np.ndarray:
+    frame = value.to_frame() if value.ndim == 1 else value
+    dtypes = frame.dtypes.tolist()
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+        # Left to itself, pandas makes objects of booleans that sit beside numbers.
+        return value.to_numpy(np.result_type(bool, *set(dtypes)))
+    columns = [_pandas_column(value, name, i, frame.iloc[:, i]) for i in range(len(dtypes))]
+    return columns[0] if value.ndim == 1 else np.stack(columns).T
+
+
+def _pandas_column(value: Any, name: str, position: int, column: Any) -> np.ndarray:
+    dtype = column.dtype
+    if dtype.kind in "biuf":
+        plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+        if not column.hasnans:
+            return column.to_numpy(plain)
+    elif dtype.name.startswith(("category", "dictionary")):
+        _refuse_type(value, name, position, "categorical", dtype)
+    else:
+        holds = sys.modules["pandas"].api.types.infer_dtype(column.dropna().astype(object))
+        if dtype.kind in "mM" or holds in _TIME_OBJECTS:
+            _refuse_type(value, name, position, "a date or time", dtype)
+        # A row of a frame mixes its columns' booleans and numbers.
+        if holds not in _NUMBER_OBJECTS and not all(isinstance(c, Real | np.bool_) for c in column):
+            is_text = any(isinstance(cell, str) for cell in column)
+            _refuse_type(value, name, position, "text" if is_text else "not real numbers", dtype)
+    return column.astype(object).where(column.notna(), np.nan).to_numpy(np.float64)
+
+
+def _from_polars(value: Any, name: str) -> np.ndarray:
+    polars, is_series = sys.modules["polars"], len(value.shape) == 1
+    columns = []
+    for position, column in enumerate([value] if is_series else value.get_columns()):
+        dtype = column.dtype
+        if dtype.is_temporal():
+            _refuse_type(value, name, position, "a date or time", dtype)
+        if dtype in (polars.Categorical, polars.Enum):
+            _refuse_type(value, name, position, "categorical", dtype)
+        if not (dtype.is_numeric() or dtype in (polars.Boolean, polars.Null)):
+            what = "text" if dtype == polars.String else "not real numbers"
+            _refuse_type(value, name, position, what, dtype)
+        beyond_numpy = dtype.is_decimal() or str(dtype).endswith("Int128") or column.has_nulls()
+        columns.append((column.cast(polars.Float64) if beyond_numpy else column).to_numpy())
+    if is_series:
+        return columns[0]
+    return np.stack(columns).T if columns else np.zeros(value.shape)
+
+
+class Factor(NamedTuple):
+    codes: np.ndarray
+    labels: list[Any]
+
+
+def is_factor(column: Any) -> bool:
+    """Whether a series is categorical, or holds only text."""
+    if _is(column, "polars", "Series"):
+        polars = sys.modules["polars"]
+        return column.dtype in (polars.Categorical, polars.Enum, polars.String)
+    if column.dtype.name.startswith(("category", "dictionary")):
+        return True
+    return sys.modules["pandas"].api.types.infer_dtype(column) == "string"
+
+
+def only_column(value: Any) -> Any:
+    """That of a frame or an Arrow table which has one; anything else as it is."""
+    if _is(value, "pyarrow", "Table", "RecordBatch") and value.num_columns == 1:
+        return value[0]
+    return value[value.columns[0]] if _is_frame(value) and value.shape[1] == 1 else value
+
+
+def unchunked(value: Any) -> Any:
+    """On its way to NumPy, a chunked Arrow dictionary would turn its nulls into a level."""
+    return value.combine_chunks() if _is(value, "pyarrow", "ChunkedArray") else value
+
+
+def declared_levels(column: Any) -> np.ndarray | None:
+    """Those of an ordered categorical, enum or Arrow dictionary, even if unused; or else None."""
+    dtype: Any = getattr(column, "dtype", None)
+    if _is(dtype, "polars", "Enum") or (_is(dtype, "pandas", "CategoricalDtype") and dtype.ordered):
+        return dtype.categories.to_numpy()
+    is_wrapped = _is(dtype, "pandas", "ArrowDtype")
+    levels = _arrow_levels(sys.modules["pyarrow"].array(column) if is_wrapped else column)
+    return None if levels is None else levels.to_numpy(zero_copy_only=False)
+
+
+def _arrow_levels(array: Any) -> Any:
+    """None unless they are ordered: otherwise they are listed as the rows first meet them."""
+    arrow_type: Any = getattr(array, "type", None)
+    if not (_is(arrow_type, "pyarrow", "DictionaryType") and arrow_type.ordered and len(array)):
+        return None
+    # Each chunk has a dictionary of its own.
+    dictionaries = [chunk.dictionary for chunk in getattr(array, "chunks", [array])]
+    longest = max(dictionaries, key=len)
+    for dictionary in dictionaries:
+        remaining = iter(longest.to_pylist())
+        if not all(level in remaining for level in dictionary.to_pylist()):
+            raise ValueError(
+                f"The chunks of an ordered Arrow column disagree: {dictionary.to_pylist()[:10]} "
+                f"and {longest.to_pylist()[:10]}. Give every chunk the same levels."
+            )
+    return longest
+
+
+def factor(column: Any) -> Factor:
+    """Levels come in the order that the dtype declares, even if unused; or else sorted."""
+    in_polars = _is(column, "polars", "Series")
+    missing = (column.is_null() if in_polars else column.isna()).to_numpy()
+    if missing.any():
+        _refuse_missing(column, "X", missing[:, None])
+    if not in_polars and column.dtype.name.startswith("dictionary"):
+        import pyarrow.compute
+
+        array = pyarrow.array(column)
+        values, declared = array.cast(array.type.value_type), _arrow_levels(array)
+        order = values.unique().sort() if declared is None else declared
+        return Factor(np.array(pyarrow.compute.index_in(values, order)), order.to_pylist())
+    if not in_polars:
+        levels = column.astype("category").cat
+        return Factor(levels.codes.to_numpy(np.int32), levels.categories.tolist())
+    polars = sys.modules["polars"]
+    if column.dtype != polars.Enum:
+        column = column.cast(polars.String)
+        column = column.cast(polars.Enum(column.unique().sort()))
+    codes = column.to_physical().to_numpy().astype(np.int32)
+    return Factor(codes, column.dtype.categories.to_list())
+
+
+def _subject(value: Any, name: str, position: int) -> str:
+    if len(value.shape) == 2:
+        return f"`{name}`, column {str(value.columns[position])!r},"
+    return f"`{name}`" if value.name in (None, "") else f"`{name}`, column {str(value.name)!r},"
+
+
+def _refuse_type(value: Any, name: str, position: int, what: str, dtype: Any) -> NoReturn:
+    remedy = _REMEDIES.get(what) if name == "X" else None
+    remedy = _LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
+    raise TypeError(
+        f"{_subject(value, name, position)} is {what} (dtype {dtype}). "
+        f"{remedy or 'Convert it to real numbers first.'}"
+    )
+
+
+def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
+    row, position = map(int, np.unravel_index(missing.argmax(), missing.shape))
+    index = row_index(value)
+    label = "" if index is None or str(index[row]) == str(row) else f" (index {index[row]})"
+    raise ValueError(
+        f"{_subject(value, name, position)} is missing (NaN or null) at row {row}{label}; "
+        f"{missing.any(axis=1).sum()} of {len(missing)} rows have a missing value. Drop those "
+        "rows (`dropna`, `drop_nulls`), or fill in the values (`fillna`, `fill_null`)."
+    )
+
+
+def row_index(value: Any) -> Any:
+    converted = isinstance(value, LabelledMatrix | FactorTable)
+    has_index = converted or _is(value, "pandas", "DataFrame", "Series")
+    return value.index if has_index else None
+
+
+def check_rows_aligned(**arguments: Any) -> None:
+    """Rows are paired by position, where a pandas user expects them to be paired by label."""
+    indexes = {name: row_index(value) for name, value in arguments.items()}
+    named = [(name, index) for name, index in indexes.items() if index is not None]
+    for name, index in named[1:]:
+        first, wanted = named[0]
+        # Lengths that differ have a plainer message of their own.
+        if len(index) == len(wanted) and not index.equals(wanted):
+            raise ValueError(
+                f"The indexes of `{first}` and `{name}` differ, so their rows may not match. Pass "
+                f"`{name}.loc[{first}.index]` to pair them by label, or `{name}.to_numpy()` to "
+                "pair them by position."
+            )
+
+
+def column_labels(value: Any) -> Labels | None:
+    if isinstance(value, FactorTable):
+        return value.columns
+    if not (isinstance(value, LabelledMatrix) or _is_frame(value)):
+        return None
+    return _as_labels(value.columns)
+
+
+def axis_labels(value: Any) -> tuple[Labels | None, ...]:
+    """For each axis of a frame or series of parameters. Plain positions are no labels."""
+    index = row_index(value)
+    axes = None if index is None else _as_labels(index), column_labels(value)
+    return tuple(None if a is None or are_positions(a) else a for a in axes)
+
+
+def last_axis_labels(value: Any) -> Labels | None:
+    """The columns of a frame, or the index of a series that is one row of a frame."""
+    return axis_labels(value)[0] if _is(value, "pandas", "Series") else column_labels(value)
+
+
+def are_positions(labels: Labels) -> bool:
+    return labels == tuple(range(len(labels)))
+
+
+def describe_column(index: int, names: list[str] | None) -> str:
+    return f"column {index}" if names is None else f"column {names[index]!r}"
+
+
+def _is_frame(value: Any) -> bool:
+    return _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame")
+
+
+def _as_labels(index: Any) -> Labels:
+    # Iterating over a pandas index takes ten times as long.
+    return tuple(index.tolist() if hasattr(index, "tolist") else index)

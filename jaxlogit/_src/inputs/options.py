@@ -1,0 +1,153 @@
+"""The arguments that steer a search, shared by `fit` and `minimize`."""
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.inputs.conversion import floating, with_arrays
+from jaxlogit._src.inputs.frames import Labels, row_index
+from jaxlogit._src.inputs.naming import GivenNames
+from jaxlogit._src.inputs.user_defined import require
+from jaxlogit._src.results import Names
+from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.solvers.gradient_descent import GradientDescent
+from jaxlogit._src.solvers.optax_adapter import Optax
+
+MAX_DENSE_PARAMETERS = 8192
+"""A square matrix of this side takes 256 MiB in float32, and a factorization holds several."""
+_DEFAULT_MAX_ITER = 2000
+"""A backstop: the default solver needs tens of steps, and stalls long before this."""
+
+
+def count(value: Any, name: str, least: int) -> int:
+    """A static whole number."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"`{name}` must be a Python integer, because it shapes the program, not {value!r}."
+        ) from None
+    if number < least:
+        raise ValueError(f"`{name}` must be at least {least}, not {number}.")
+    return number
+
+
+def amount(value: Any, name: str) -> Any:
+    """A scalar that is zero or more, which may be traced."""
+    scalar = floating(value, name)
+    if scalar.ndim:
+        raise ValueError(f"`{name}` must be a scalar. To try several values, use `jax.vmap`.")
+    if is_concrete(scalar) and not 0 <= np.asarray(scalar) < np.inf:
+        raise ValueError(f"`{name}` is {scalar}. Use a finite value that is zero or more.")
+    return scalar
+
+
+def intercept_penalty(value: Any) -> Any:
+    """None if it is known to be 0. Only then can the intercept take up a shift of the columns."""
+    strength = amount(value, "intercept_l2")
+    return None if is_concrete(strength) and np.asarray(strength) == 0 else strength
+
+
+def _is_transformation(value: Any) -> bool:
+    return hasattr(value, "init") and hasattr(value, "update")
+
+
+def as_solver(solver: Any, n_parameters: int) -> Solver | None:
+    if _is_transformation(solver):
+        return Optax(solver)
+    if isinstance(solver, Optax):
+        if not _is_transformation(solver.transformation):
+            raise TypeError("`Optax` takes an optax transformation, such as `optax.adam(1e-2)`.")
+        if solver.batch_size is not None:
+            count(solver.batch_size, "batch_size", 1)
+        if solver.key is not None:
+            random_key(solver.key)
+    elif isinstance(solver, GradientDescent) and not callable(solver.learning_rate):
+        return replace(solver, learning_rate=amount(solver.learning_rate, "learning_rate"))
+    elif solver is not None and not isinstance(solver, Solver):
+        raise TypeError(
+            "`solver` must be None, an instance such as `jaxlogit.Newton()` or "
+            f"`jaxlogit.LBFGS()`, or an optax transformation, not {solver!r}."
+        )
+    elif solver is not None:
+        require(solver, Solver, "step")
+        solver = solver if solver._is_built_in else with_arrays(solver)
+    if (
+        solver is not None
+        and "few parameters" in solver.needs
+        and n_parameters > MAX_DENSE_PARAMETERS
+    ):
+        raise ValueError(
+            f"{type(solver).__name__} holds a dense Hessian, and is limited to "
+            f"{MAX_DENSE_PARAMETERS:,} parameters; this problem has {n_parameters:,}. "
+            "Use `solver=None`, `LBFGS()` or `NewtonCG()`."
+        )
+    return solver
+
+
+def iteration_limit(max_iter: Any, solver: Solver | None) -> int:
+    if max_iter is not None:
+        return count(max_iter, "max_iter", 0)
+    return _DEFAULT_MAX_ITER if solver is None else solver.default_max_iter
+
+
+def is_unrolled(derivative: Any, solver: Solver | None) -> bool:
+    if derivative not in ("implicit", "unrolled"):
+        raise ValueError(f"`derivative` must be 'implicit' or 'unrolled', not {derivative!r}.")
+    if derivative == "unrolled" and not isinstance(solver, GradientDescent | Optax):
+        raise ValueError(
+            "`derivative='unrolled'` follows the steps of `solver=GradientDescent(rate)` or of an "
+            "optax transformation. Pass one, or leave the derivative 'implicit'."
+        )
+    return derivative == "unrolled"
+
+
+def class_factors(class_weight: Any, model: Any, classes: Labels | None = None) -> Any:
+    """One for each class; None without any, or if they are to be "balanced".
+
+    A dictionary or a series goes by its labels: the names in `classes`, or else class numbers.
+    """
+    if class_weight is None:
+        return None
+    if not model._has_classes:
+        raise ValueError(f"`class_weight` is for classes, and {model} has none. Use `weights`.")
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return None
+    k = model.n_classes
+    if (index := row_index(class_weight)) is not None:
+        if not index.is_unique:
+            raise ValueError("The index of `class_weight` repeats a class. List each once.")
+        class_weight = class_weight.to_dict()
+    for labels in (classes or (), range(k)):
+        if isinstance(class_weight, Mapping) and labels and class_weight.keys() <= set(labels):
+            class_weight = [class_weight.get(label, 1.0) for label in labels]
+    unusable = isinstance(class_weight, str | Mapping)
+    factors = None if unusable else floating(class_weight, "class_weight")
+    if factors is None or factors.shape != (k,) or not model.exclusive:
+        raise ValueError(
+            "`class_weight` must be 'balanced', or for exclusive classes a factor for each of 0 "
+            f"to {k - 1}: a list, or a dictionary or series with those labels; not "
+            f"{class_weight!r:.200}."
+        )
+    if is_concrete(factors) and not ((np.asarray(factors) >= 0) & np.isfinite(factors)).all():
+        raise ValueError(f"`class_weight` is {factors}. Use finite factors that are zero or more.")
+    return factors
+
+
+def history_option(history: Any, names: Names | None = None) -> Any:
+    if callable(history):
+        return GivenNames(history, names) if names and any(names) else history
+    if history not in (None, False, True):
+        raise TypeError(f"`history` must be True, False or a function, not {history!r}.")
+    return bool(history)
+
+
+def random_key(key: Any) -> Any:
+    if not isinstance(key, jax.Array):
+        raise TypeError(f"`key` must be a JAX key, such as `jax.random.key(0)`, not {key!r:.40}.")
+    return key

@@ -1,0 +1,109 @@
+"""A plain call pads a small table to one of a few shapes, so that many tables share a program.
+
+The rows that are added have no weight, and the columns are zero.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.running import aligned_zeros, home_of, platform_of
+from jaxlogit._src.matrices.factors import FactorTable
+from jaxlogit._src.matrices.sparse import SparseMatrix
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.conditional import Conditional
+from jaxlogit._src.numerics.arrays import float_dtype, is_half, lengthened
+from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.results import Params
+
+T = TypeVar("T")
+
+
+def filled_in(X: Any) -> Any:
+    """A small sparse or categorical X as a dense one, where that is quicker to fit."""
+    if isinstance(X, SparseMatrix) and plan.fills_in(*X.shape, np.count_nonzero(X.values)):
+        values, columns, rows = map(np.asarray, (X.values, X.columns, X.rows))
+        dense, stored = np.zeros(X.shape, values.dtype), values != 0
+        dense.ravel()[(rows[:, None] * X.shape[1] + columns)[stored]] = values[stored]
+        return dense
+    return X.filled_in() if isinstance(X, FactorTable) and plan.fills_in(*X.shape, X.entries) else X
+
+
+def can_pad(model: Model, inputs: Inputs) -> bool:
+    """For a plain call. Strata and a `Penalty` count on the true sizes."""
+    X = inputs.X
+    if inputs.penalty is not None or isinstance(model, Conditional) or isinstance(X, FactorTable):
+        return False
+    if isinstance(X, SparseMatrix):
+        return X.shape[0] > 0
+    holder = None if isinstance(X, np.ndarray) else platform_of(X)
+    one_device = not isinstance(home_of(inputs), NamedSharding)
+    return X.ndim == 2 and len(X) > 0 and one_device and plan.is_padded(X.size, holder)
+
+
+def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> Inputs:
+    """For so many `fits` side by side. The penalties may have leading axes, over a grid."""
+    X, (n, d) = inputs.X, inputs.X.shape
+    if isinstance(X, SparseMatrix):
+        X = replace(X, shape=plan.padded_sparse_shape(n, d))
+    else:
+        rows, width = plan.padded_shape(n, d + 1, fits * math.prod(model.logit_shape))
+        X = aligned_zeros((rows, width - 1))
+        X[:n, :d] = np.asarray(inputs.X)
+        X[n:] = X[0]  # which leaves the columns' ranges as they are
+    rows, columns = X.shape
+    y, offset = (
+        a
+        if a is None
+        else lengthened(np.asarray(a, a.dtype if is_half(a) else float_dtype()), rows)
+        for a in (inputs.y, inputs.offset)
+    )
+    weights = np.ones(n) if inputs.weights is None and y is not None else inputs.weights
+
+    def side(bound: Any, limit: float) -> Any:
+        if bound is None:
+            return None
+        return lengthened(
+            np.broadcast_to(bound, (d, *np.shape(bound)[1:])).astype(float_dtype()), columns, limit
+        )
+
+    return inputs._replace(
+        X=X,
+        y=y,
+        weights=weights
+        if weights is None
+        else lengthened(np.asarray(weights, float_dtype()), rows, 0),
+        offset=offset,
+        l2=lengthened(inputs.l2, columns, axis=grid_axes),
+        l1=lengthened(inputs.l1, columns, axis=grid_axes),
+        lower=side(inputs.lower, -np.inf),
+        upper=side(inputs.upper, np.inf),
+        origin=lengthened(inputs.origin, columns, 0),
+        unpadded=np.array([n, d], float_dtype()),
+    )
+
+
+def padded_params(params: Params | None, inputs: Inputs) -> Any:
+    return params and replace(params, coef=lengthened(params.coef, inputs.X.shape[1], 0))
+
+
+def first(a: Any, count: int, axis: int = 0) -> Any:
+    """The inverse of `lengthened`."""
+    return np.asarray(a)[*[slice(None)] * axis, :count]
+
+
+def unpadded_params(tree: T, features: int) -> T:
+    """With every `Params` in it cut back."""
+
+    def cut(node: Any) -> Any:
+        if not isinstance(node, Params):
+            return node
+        axis = node.coef.ndim - 1 - len(node.model.logit_shape)
+        return replace(node, coef=first(node.coef, features, axis))
+
+    return jax.tree.map(cut, tree, is_leaf=lambda node: isinstance(node, Params))

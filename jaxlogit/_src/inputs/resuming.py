@@ -1,0 +1,20 @@
+"""A `Result` as `init`, from which a solver goes on as if it had never stopped."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxlogit._src.results import Result
+from jaxlogit._src.solvers.base import Solver
+
+
+def start_of(init: Any, solver: Solver | None) -> tuple[Any, Any]:
+    """The parameters as the solver last held them, and its state if it takes one."""
+    if not isinstance(init, Result):
+        return init, None
+    params, state = init.params, init.solver_state
+    if state is None or solver is None or not solver.has_learning_rate:
+        return params, None
+    if (common := state.get("common")) is not None:
+        coef, intercept = params.coef + common.coef, params.intercept + common.intercept
+        params = replace(params, coef=coef, intercept=intercept)
+    return params, state["solver"]

@@ -1,0 +1,104 @@
+"""SciPy's sparse matrices and JAX's BCOO and BCSR, in the layout that the products use."""
+
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogit._src.execution.plan import segment_capacity
+from jaxlogit._src.execution.programs import SMALL, Static
+from jaxlogit._src.execution.running import aligned_zeros
+from jaxlogit._src.inputs import rounding
+from jaxlogit._src.matrices.sparse import SEGMENT, SparseMatrix
+
+MAX_ENTRIES = 2**31 - 1
+"""Indices are 32-bit."""
+
+
+def is_sparse(X: Any) -> bool:
+    # Whoever holds a sparse matrix has imported its library, so a fit need not.
+    scipy_sparse, jax_sparse = map(sys.modules.get, ["scipy.sparse", "jax.experimental.sparse"])
+    if scipy_sparse and scipy_sparse.issparse(X):
+        return True
+    return isinstance(X, (SparseMatrix, jax_sparse.JAXSparse) if jax_sparse else SparseMatrix)
+
+
+def sparse_matrix(X: Any, to_be_fitted: bool = False) -> SparseMatrix:
+    if isinstance(X, SparseMatrix):
+        return X
+    X = canonical(X)
+    if not hasattr(X, "indptr"):
+        return _from_traced(X)
+    if to_be_fitted:
+        rounding.check_sparse(X)
+    return from_csr(X)
+
+
+def canonical(X: Any) -> Any:
+    """As SciPy's CSR, or if traced as BCOO. Repeated entries add up; `X` is never changed."""
+    import scipy.sparse
+
+    if X.dtype.kind == "c":
+        raise TypeError(f"`X` must hold real numbers, but its dtype is {X.dtype}. Convert it.")
+    if not scipy.sparse.issparse(X):
+        X = X.to_bcoo() if hasattr(X, "to_bcoo") else X
+        if X.n_batch or X.n_dense:
+            X = X.update_layout(n_batch=0, n_dense=0, on_inefficient=None)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in (X.data, X.indices)):
+            return X
+        # BCOO pads with indices that are out of range.
+        indices = np.asarray(X.indices)
+        real = (indices < X.shape).all(axis=1)
+        X = scipy.sparse.coo_array((np.asarray(X.data, float)[real], indices[real].T), X.shape)
+    if X.format == "coo" and X.dtype.kind != "b":
+        X = X.astype(float, copy=False)
+    X = X.tocsr()
+    if not X.has_canonical_format:
+        X = X.astype(bool if X.dtype == bool else float)
+        X.sum_duplicates()
+    return X
+
+
+def from_csr(X: Any, capacity: int | None = None) -> SparseMatrix:
+    """It is padded to a `capacity` of segments, by default one that like matrices share."""
+    lengths = np.diff(X.indptr)
+    counts = -(-lengths // SEGMENT)
+    ends = np.cumsum(counts)
+    used, capacity = counts.sum(), capacity or segment_capacity(int(counts.sum()), 8)
+    if capacity * SEGMENT > MAX_ENTRIES:
+        raise ValueError(
+            f"`X` needs {capacity * SEGMENT:,} stored entries, and the limit is {MAX_ENTRIES:,}. "
+            "Fit a sample of its rows, or drop rare columns."
+        )
+    # Only the last segment of a row can have places to spare.
+    real, partial = np.ones((used, SEGMENT), bool), np.flatnonzero(lengths % SEGMENT)
+    real[ends[partial] - 1] = np.arange(SEGMENT) < lengths[partial, None] % SEGMENT
+    values = aligned_zeros((capacity, SEGMENT))
+    columns = aligned_zeros((capacity, SEGMENT), np.int32)
+    rows = np.zeros(capacity, np.int32)
+    with np.errstate(over="ignore"):
+        values[:used][real], columns[:used][real] = X.data[: X.nnz], X.indices[: X.nnz]
+    rows[:used] = np.repeat(np.arange(len(counts)), counts)
+    return SparseMatrix(values, columns, rows, X.shape)
+
+
+def _from_traced(X: Any) -> SparseMatrix:
+    if not (X.unique_indices and X.indices_sorted):
+        # A stored zero has a derivative like any other entry.
+        X = X.astype(float).sum_duplicates(nse=X.nse, remove_zeros=False)
+    return SMALL.call(_from_sorted_entries, X.data, X.indices, Static(X.shape))
+
+
+def _from_sorted_entries(data: Any, indices: Any, shape: Static) -> SparseMatrix:
+    (n, d), (entry_rows, columns) = shape.value, indices.T.astype(jnp.int32)
+    starts = jnp.searchsorted(entry_rows, jnp.arange(n + 1)).astype(jnp.int32)
+    capacity = segment_capacity(len(data) // SEGMENT + min(n, len(data)), 8)
+    counts = -(-jnp.diff(starts) // SEGMENT)
+    rows = jnp.repeat(jnp.arange(n, dtype=jnp.int32), counts, total_repeat_length=capacity)
+    within = jnp.arange(capacity, dtype=jnp.int32) - (jnp.cumsum(counts) - counts)[rows]
+    entries = (starts[rows] + SEGMENT * within)[:, None] + jnp.arange(SEGMENT, dtype=jnp.int32)
+    values, columns = (a.at[entries].get(mode="clip") for a in (data, columns))
+    real = (entries < starts[rows + 1][:, None]) & (columns < d)
+    return SparseMatrix(jnp.where(real, values, 0).astype(float), real * columns, rows, (n, d))

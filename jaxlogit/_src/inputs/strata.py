@@ -1,0 +1,52 @@
+"""`strata=`: from a label for each row to the model that compares rows within them."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlogit._src.execution.running import is_concrete, is_readable, primals
+from jaxlogit._src.inputs.labels import group_numbers
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.conditional import Conditional, Strata
+from jaxlogit._src.models.logistic import Binary
+
+
+def stratified(model: Model, strata: Any, n: int, y: Any = None, weights: Any = None) -> Model:
+    """`y` and `weights` have been converted."""
+    if strata is None:
+        return model
+    if type(model) not in (Binary, Conditional):
+        raise ValueError(
+            f"`strata` gives the conditional logit, which is binary. Drop `model={model}`."
+        )
+    if not is_concrete(strata):
+        raise TypeError(
+            "`strata` sets the shapes of the program, so it cannot be traced. Close over it. For "
+            "strata that differ by lane, give all one layout, and pad with rows of weight zero."
+        )
+    codes, (y, weights) = group_numbers(strata, "strata", n)[0], primals((y, weights))
+    if weights is not None and is_readable(weights):
+        _check_weights(codes, np.asarray(weights))
+    cases = np.asarray(y) == 1 if y is not None and is_readable(y) else None
+    return Conditional(Strata.of(codes, cases))
+
+
+def _check_weights(codes: np.ndarray, weights: np.ndarray) -> None:
+    largest = np.zeros(codes.max() + 1, weights.dtype)
+    np.maximum.at(largest, codes, weights)
+    if (uneven := (weights > 0) & (weights < largest[codes])).any():
+        raise ValueError(
+            f"`weights` is {weights[uneven.argmax()]:g} at row {uneven.argmax()}, but more in "
+            "another row of its stratum. A weight repeats a whole stratum: give its rows the "
+            "same, or 0 to drop one."
+        )
+
+
+def check_informative(model: Conditional, y: Any) -> None:
+    if is_readable(y) and np.isin(y, (0, 1)).all():
+        share = np.bincount(model.strata.of_row, np.asarray(y)) / np.bincount(model.strata.of_row)
+        if not ((share > 0) & (share < 1)).any():
+            raise ValueError(
+                "No stratum has both a case and a control, so there is nothing to compare. Check "
+                "that `strata` labels the matched sets, and not the rows."
+            )

@@ -1,0 +1,176 @@
+"""A user's model, penalty or solver is tried on shapes, so that a mistake names its method."""
+
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogit._src.execution.programs import traceable
+from jaxlogit._src.execution.user_code import fingerprint
+from jaxlogit._src.inputs.conversion import numeric, with_arrays
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.several_logits import SeveralLogits
+from jaxlogit._src.numerics.arrays import as_float, float_dtype
+from jaxlogit._src.penalties.base import Penalty
+
+_ROWS = 13
+"""Unlike any count that a field is likely to have."""
+
+
+def require(instance: Any, base: type, *methods: str) -> None:
+    for method in methods:
+        if getattr(type(instance), method) is getattr(base, method):
+            names = getattr(base, method).__code__
+            arguments = ", ".join(names.co_varnames[: names.co_argcount])
+            raise TypeError(
+                f"{type(instance).__name__} has no `{method}`. Define `{method}({arguments})`."
+            )
+
+
+def checked_model(model: Model, y: Any) -> Model:
+    if model._is_built_in:
+        return model
+    require(model, Model, "loss", "mean")
+    model = with_several_logits(model, y)
+    if isinstance(model, SeveralLogits):
+        return _checked_logits(model, np.shape(y)[1:])
+    if not model.convex and (model.intercept_shape or not model._elementwise):
+        raise TypeError(
+            f"{type(model).__name__} gives its own `loss` or `mean` to a model that cannot take "
+            "one. Derive it from `Model`, `Binary` or `Softmax`."
+        )
+    if model.intercept_shape:
+        return model
+    rows, wanted = jax.ShapeDtypeStruct((_ROWS,), float_dtype()), "one value for each row"
+    calls = {"loss": (rows, rows), "mean": (rows,), "valid_labels": (rows,)}
+    for method, args in calls.items():
+        _check_method(model, method, args, rows.shape, wanted)
+    return _pinned(model, Model, calls)
+
+
+def with_several_logits(model: Model, y: Any) -> Model:
+    """As the solvers see it, if it is a user's and has a field `k`."""
+    if not model.logit_shape or model._coupled or model._per_class:
+        return model
+    if model.logit_shape[0] < 2:
+        raise ValueError(
+            f"{model} has a field `k`, which is its number of logits a row and must be at least "
+            "2. For one logit, give that field another name."
+        )
+    y = numeric(y, "y", may_miss=True)
+    return SeveralLogits(model, y.dtype.kind in "biu" and y.shape[1:] != model.logit_shape)
+
+
+def _checked_logits(model: SeveralLogits, label_shape: tuple[int, ...]) -> SeveralLogits:
+    z = jax.ShapeDtypeStruct((_ROWS, *model.logit_shape), float_dtype())
+    dtype = jax.dtypes.canonicalize_dtype(int if model.whole_labels else float)
+    y = jax.ShapeDtypeStruct(z.shape if label_shape == model.logit_shape else (_ROWS,), dtype)
+    calls: dict[str, Any] = {"loss": (z, jax.eval_shape(model.own._targets, y))}
+    if type(model.own).valid_labels is not Model.valid_labels:
+        calls["valid_labels"] = (y,)
+    for method, args in calls.items():
+        _check_method(model.own, method, args, (_ROWS,), "one value for each row")
+    _check_method(model.own, "mean", (z,), None, "")
+    return replace(model, own=_pinned(model.own, Model, calls | {"mean": (z,)}))
+
+
+def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
+    """`shape` is that of `coef`."""
+    if penalty is None:
+        return None
+    if not isinstance(penalty, Penalty):
+        raise TypeError(
+            "`penalty` must be an instance of a `jaxlogit.Penalty`, such as `GroupLasso(strength, "
+            f"groups)`, not {penalty!r:.60}. The ridge and the lasso are `l2=` and `l1=`."
+        )
+    if isinstance(getattr(penalty, "strength", None), str):
+        raise ValueError("A `strength` of 'auto' is a grid. Use `path` or `cross_validate`.")
+    penalty.check(shape[0])
+    penalty = with_arrays(penalty)
+    if penalty._is_built_in:
+        return penalty
+    require(penalty, Penalty, "value")
+    coef, blocks = jax.ShapeDtypeStruct(shape, float_dtype()), penalty.blocks()
+    _check_method(penalty, "value", (coef,), (), "one number")
+    if blocks is not None and jnp.shape(blocks) != shape[:1]:
+        raise TypeError(f"`{type(penalty).__name__}.blocks` must return {shape[0]} block numbers.")
+    calls: dict[str, Any] = {"value": (coef,)}
+    if not penalty.smooth:
+        steps = () if blocks is None else shape[:1] + (1,) * (len(shape) - 1)
+        calls["prox"] = coef, jax.ShapeDtypeStruct(steps, float_dtype())
+        _check_method(penalty, "prox", calls["prox"], shape, "an array like `coef`")
+    return _pinned(penalty, Penalty, calls)
+
+
+def take_float64(
+    model: Model, penalty: Penalty | None, shape: tuple[int, ...], y_shape: tuple[int, ...] = ()
+) -> bool:
+    """Some users' code cannot, such as a callback or a convolution with weights in float32."""
+
+    def of_floats(model: Model, penalty: Penalty | None) -> list[jax.Array]:
+        model, penalty = jax.tree.map(as_float, (model, penalty))
+        coef, found = jnp.zeros(shape), []
+        if isinstance(model, SeveralLogits) or not (model._is_built_in or model.intercept_shape):
+            z, y = (jnp.zeros((_ROWS, *own[1:])) for own in (shape, y_shape))
+            found += [model.loss(z, y), model.slope(z, y)]
+        if penalty is not None and not penalty._is_built_in:
+            step = jnp.ones(() if penalty.blocks() is None else shape[:1] + (1,) * (len(shape) - 1))
+            slope = jax.grad(penalty.value)(coef) if penalty.smooth else penalty.prox(coef, step)
+            found += [slope, as_float(penalty.value(coef))]
+        return found
+
+    if model._is_built_in and (penalty is None or penalty._is_built_in):
+        return True
+    # JAX keeps one copy of a NumPy array for both precisions, so code that holds one gets only one.
+    # An array that the code makes as it runs differs between two traces.
+    one, other = (jax.make_jaxpr(traceable(of_floats))(model, penalty).consts for _ in range(2))
+    if any(a is b and not isinstance(a, jax.Array) for a, b in zip(one, other, strict=False)):
+        return False
+    with suppress(Exception), jax.enable_x64(True):
+        found = jax.eval_shape(traceable(of_floats), model, penalty)
+        return all(a.dtype == np.float64 for a in found)
+    return False
+
+
+def _pinned(instance: Any, base: type, calls: dict[str, Any]) -> Any:
+    """If its only code is that of the `calls`, later fits with the same need not trace it again."""
+    for name in dir(base):
+        code = getattr(type(instance), name)
+        module = getattr(getattr(code, "fget", code), "__module__", "jaxlogit")
+        if not (name in calls or name.startswith("_") or module.split(".")[0] == "jaxlogit"):
+            return instance
+
+    def everything(instance: Any, calls: dict[str, Any]) -> Any:
+        # A custom derivative is code too.
+        name, (first, *rest) = next(iter(calls.items()))
+        slope = jax.grad(lambda a: jnp.sum(getattr(instance, name)(a, *rest), dtype=a.dtype))(first)
+        return slope, [getattr(instance, name)(*args) for name, args in calls.items()]
+
+    shapes = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, float_dtype()), instance)
+    return instance._pinned(fingerprint(traceable(everything), shapes, OrderedDict(calls)))
+
+
+def _check_method(
+    instance: Any, method: str, args: Any, shape: tuple[int, ...] | None, what: str
+) -> None:
+    name, given = f"`{type(instance).__name__}.{method}`", [a.shape for a in args]
+    try:
+        found = jax.eval_shape(
+            traceable(lambda instance, *args: getattr(instance, method)(*args)), instance, *args
+        )
+    except Exception as error:
+        raise TypeError(
+            f"{name} failed on traced arguments of the shapes {given} and the dtypes "
+            f"{[a.dtype.name for a in args]}: {error!r}. Write it in `jax.numpy`, with no `if` on "
+            "an array or on a field that holds a float, and with no field that has a value for "
+            "each row."
+        ) from error
+    if shape is not None and (found := getattr(found, "shape", found)) != shape:
+        raise TypeError(
+            f"{name} must return {what}, of shape {shape}. For arguments of the shapes {given} it "
+            f"returned {found}."
+        )

@@ -1,0 +1,135 @@
+"""The objective as pure functions of the parameters."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.aliases import Features, Labels, Numbers
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.inputs import conversion, frames, naming, options, user_defined, widening
+from jaxlogit._src.inputs.strata import stratified
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.penalties.elastic_net import ElasticNet
+from jaxlogit._src.prediction import each_model, from_logits
+from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_losses
+from jaxlogit._src.reports import diagnosis
+from jaxlogit._src.results import Params
+
+
+def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[Any, Any]:
+    (shares, y, offset), summary = inputs.summarized(params.model)
+    weights = (
+        shares
+        if reduce.value
+        else jnp.ones_like(shares)
+        if inputs.weights is None
+        else inputs.weights
+    )
+
+    def losses(model: Model, z: Array) -> Array:
+        z = row_logits(model, z, Rows(weights, y, None))
+        # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
+        return weighted_losses(model, z, weights, y) * jnp.where(summary.valid, 1, jnp.nan)
+
+    def penalties(coef: Array, intercept: Array) -> Array:
+        further = 0 if inputs.penalty is None else inputs.penalty.value(coef)
+        if inputs.intercept_l2 is not None:
+            further += ElasticNet(inputs.intercept_l2).value(intercept)
+        return ElasticNet(inputs.l2, inputs.l1).value(coef) + further
+
+    each = each_model(losses, params.model, params.intercept, add_offset(z, offset))
+    if not reduce.value:
+        return each, None
+    for _ in range(each.ndim - 1):
+        penalties = jax.vmap(penalties)
+    return None, each.sum(axis=-1) + penalties(params.coef, params.intercept)
+
+
+def _evaluate(reduce: bool, given: Params, X: Any, y: Any, strata: Any, **others: Any) -> Array:
+    params, batch = conversion.parameters(given)
+    naming.check_columns(params, X)
+    naming.require_offset(params, others["offset"])
+    naming.check_penalties(X, others.get("penalty"), params)
+    matrix = conversion.matrix(X, features=params.coef.shape[len(batch)], weights=others["weights"])
+    if widening.needs_float64((given, X), params, matrix, others["weights"], y, strata, others):
+        return widening.in_float64(partial(_evaluate, reduce, given, X, y, strata, **others))
+    shape = params.coef.shape[len(batch) :]
+    others["penalty"] = user_defined.checked_penalty(others.get("penalty"), shape)
+    model = user_defined.with_several_logits(params.model, [y] if matrix.ndim == 1 else y)
+    if matrix.ndim == 1:
+        matrix, y = matrix[None], conversion.floating(y, "y")[None]
+        others |= {
+            name: conversion.floating(others[name], name)[None]
+            for name in ("weights", "offset")
+            if others[name] is not None and (name == "weights" or np.ndim(others[name]))
+        }
+    intercept_l2 = options.intercept_penalty(others.pop("intercept_l2", 0.0))
+    inputs = conversion.gather(params.model, matrix, y, params=params, **others)
+    inputs = inputs._replace(intercept_l2=intercept_l2)
+    frames.check_rows_aligned(X=X, y=y, strata=strata)
+    model = stratified(model, strata, matrix.shape[0], inputs.y, inputs.weights)
+    params = replace(params, model=model)
+    rows, total = from_logits(_losses, params, inputs, Static(reduce))
+    value = total if reduce else rows
+    if is_readable(value, inputs) and not np.isfinite(value).all():
+        diagnosis.check_values(model, inputs, conversion.column_names(X))
+    return value
+
+
+def nll(
+    params: Params,
+    X: Features,
+    y: Numbers,
+    *,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
+    strata: Labels | None = None,
+    reduce: bool = True,
+) -> Array:
+    """The mean negative log-likelihood, `sum(w * nll_i) / sum(w)`.
+
+    Invalid input raises, or gives NaN under a transformation.
+
+    Args:
+        params: Of one fit, or of a batch, over whose leading axes it maps.
+        X, y, weights, offset, strata: As in `fit`.
+        reduce: If false, it returns each row's `w * nll_i`.
+
+    >>> round(float(nll(Params.from_vector([0.0, 0.0]), [[1.0], [2.0]], [0, 1])), 4)
+    0.6931
+    """
+    return _evaluate(bool(reduce), params, X, y, strata, weights=weights, offset=offset)
+
+
+def loss(
+    params: Params,
+    X: Features,
+    y: Numbers,
+    *,
+    l2: Numbers = 0.0,
+    l1: Numbers | None = None,
+    intercept_l2: Numbers = 0.0,
+    penalty: Penalty | None = None,
+    weights: Numbers | None = None,
+    offset: Numbers | None = None,
+    strata: Labels | None = None,
+) -> Array:
+    """What `fit` minimizes: `nll + sum(l2 * coef**2) / 2 + sum(l1 * |coef|) + penalty.value(coef)`.
+
+    Args:
+        params: Of one fit, or of a batch.
+        X, y, l2, l1, intercept_l2, penalty, weights, offset, strata: As in `fit`.
+
+    >>> round(float(loss(Params.from_vector([0.0, 2.0]), [[0.0], [0.0]], [0, 1], l2=0.5)), 4)
+    1.6931
+    """
+    penalties = {"l2": l2, "l1": l1, "intercept_l2": intercept_l2, "penalty": penalty}
+    return _evaluate(True, params, X, y, strata, weights=weights, offset=offset, **penalties)

@@ -1,0 +1,1 @@
+"""Every product with X, for each way in which it can be held."""

@@ -1,0 +1,81 @@
+"""A row of no weight may hold anything, and zero times NaN is NaN. So such cells are read as 0."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import largest_over_sharers
+from jaxlogit._src.execution.running import platform_of
+from jaxlogit._src.matrices.dense import Dense
+from jaxlogit._src.matrices.factors import NO_LEVEL, FactorTable
+from jaxlogit._src.matrices.sharded import Sharded, shard_count
+from jaxlogit._src.matrices.sparse import SparseMatrix
+from jaxlogit._src.numerics.arrays import float_dtype
+
+_HARMLESS = 2.0**20
+"""Times a column's usual size. Its square is far from overflowing, so the value can be kept."""
+
+
+def masking_limit(reach: Array) -> Array:
+    """For columns whose rows of positive weight have this `reach`."""
+    largest = np.finfo(float_dtype()).max
+    return jnp.minimum(_HARMLESS * jnp.where(reach > 0, reach, 1), largest)
+
+
+def is_kept(values: Array, used: Array) -> Array:
+    """Where no column's size is at hand. `used` must broadcast against `values`."""
+    return jnp.isfinite(values) & (used | (jnp.abs(values) <= _HARMLESS**2))
+
+
+def cells_of(X: Any) -> Array:
+    return X.values if isinstance(X, SparseMatrix) else getattr(X, "dense", X)
+
+
+def rows_in_use(X: Any, weights: Array) -> Array:
+    """By any lane that shares X, so that cleaning it makes no copy for each."""
+    return largest_over_sharers((weights != 0).reshape(len(weights), -1).any(axis=1), cells_of(X))
+
+
+def broken_rows(X: Any) -> Array:
+    """Those that hold NaN, infinity or a code out of range."""
+    if isinstance(X, FactorTable):
+        return broken_rows(X.dense) | ~_known_levels(X).all(axis=1)
+    if isinstance(X, SparseMatrix):
+        return jax.ops.segment_sum(1.0 * broken_rows(X.values), X.rows, X.shape[0]) > 0
+    return _by_blocks(X, lambda x, _: (~jnp.isfinite(x).all(axis=1), None))[0]
+
+
+def used_extremes(X: Array, used: Array) -> tuple[Array, Array]:
+    """The largest of `-X` and of X in each column, among the finite cells of the `used` rows."""
+
+    def of_block(x: Array, _: None, used: Array) -> tuple[None, list[Array]]:
+        x, counts = x.astype(float), used[:, None] & jnp.isfinite(x)
+        return None, [jnp.where(counts, signed, -np.inf).max(axis=0) for signed in (-x, x)]
+
+    below, high = _by_blocks(lax.stop_gradient(X), of_block, used)[1]
+    return jnp.where(jnp.isfinite(below), below, 0), jnp.where(jnp.isfinite(high), high, 0)
+
+
+def _by_blocks(X: Array, function: Any, *rows: Array) -> Any:
+    """Whole, XLA would store a mask and a copy of X."""
+    matrix = (Sharded if shard_count(X) > 1 else Dense)(X, platform_of(X))
+    return matrix.scan_rows(function, plan.PILOT_ROWS, None, *rows, merge=jnp.maximum)
+
+
+def _known_levels(X: FactorTable) -> Array:
+    return (jnp.asarray(X.codes) >= NO_LEVEL) & (jnp.asarray(X.codes) < np.array(X.levels))
+
+
+def with_masked_rows_cleared(X: Any, used: Array) -> Any:
+    """A copy."""
+    if isinstance(X, FactorTable):
+        codes = jnp.where(_known_levels(X), X.codes, NO_LEVEL)
+        return FactorTable(with_masked_rows_cleared(X.dense, used), codes, X.levels)
+    if isinstance(X, SparseMatrix):
+        return replace(X, values=with_masked_rows_cleared(X.values, used[X.rows]))
+    return jnp.where(is_kept(X, used[:, None]), X, 0)

@@ -1,0 +1,126 @@
+"""The working matrix `A = [1, (X - shift) * scale]`. Its products are in the dtype in force."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxlogit._src.execution import plan
+from jaxlogit._src.numerics.arrays import along_rows, matmul
+
+Cell = Callable[[Array], Array]
+"""Applied to each entry of A. It leaves 0 and 1 as they are, and keeps products."""
+Respond = Callable[..., tuple[Array, Any]]
+"""From `(z, weights, *rows)` to a value for each row and totals, both linear in the weights."""
+
+
+def unchanged(a: Array) -> Array:
+    return a
+
+
+def square(a: Array) -> Array:
+    """Kept finite, so that a no-data value in a row of zero weight counts for nothing."""
+    return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
+
+
+class Matrix:
+    """A subclass gives its `shape` and two products."""
+
+    has_blocks = False
+    """Whether it is a `Dense`, with a Gram matrix."""
+    can_take_rows = False
+    levels: tuple[int, ...] = ()
+    """Its last columns belong to factors with so many levels."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    @property
+    def entries(self) -> int:
+        """The numbers that a product reads."""
+        raise NotImplementedError
+
+    def times(self, theta: Array, cell: Cell = unchanged) -> Array:
+        """`cell(A) @ theta`."""
+        raise NotImplementedError
+
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        """`cell(A).T @ response`."""
+        raise NotImplementedError
+
+    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Any]:
+        """`A.T @ r` and the totals of `r, totals = respond(A @ theta, *rows)`: one pass."""
+        response, totals = respond(self.times(theta), *rows)
+        return self.transpose_times(response), totals
+
+    def moments(self, weights: Array, cell: Cell = unchanged) -> tuple[Array, Array]:
+        """`B.T @ weights` and `(B**2).T @ weights`, for `B = cell(A)`."""
+        return self.transpose_times(weights, cell), self.transpose_times(
+            weights, lambda a: square(cell(a))
+        )
+
+    def column_variance(self, weights: Array) -> Array:
+        """Of A, under weights that sum to 1; exactly 0 for a constant column."""
+        raise NotImplementedError
+
+    def masked(self, kept: Array) -> "Matrix":
+        """With zeros in the columns of A that are not `kept`."""
+        return Masked(self, kept)
+
+    def each_column(self, function: Callable[[Array], Any], basis: Array | None = None) -> Any:
+        """`function` of each column of `A @ basis`, a few at a time, along a new first axis."""
+        rows, width = self.shape
+        vectors = jnp.eye(width) if basis is None else basis.T
+        at_once = plan.products_at_once(rows, len(vectors), False)
+        return lax.map(lambda vector: function(self.times(vector)), vectors, batch_size=at_once)
+
+    def gram(self, weights: Array, basis: Array | None = None) -> Array:
+        """`B.T @ diag(weights) @ B`, for `B = A @ basis`."""
+        images = self.each_column(lambda column: self.transpose_times(weights * column), basis)
+        found = images if basis is None else matmul(images, basis)
+        return (found + found.T) / 2
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Masked(Matrix):
+    """Any matrix by its whole products alone, without the columns that are not `kept`."""
+
+    inner: Any
+    kept: Array | None = None
+
+    @property
+    def platform(self) -> str:
+        return self.inner.platform
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.inner.shape
+
+    @property
+    def entries(self) -> int:
+        return self.inner.entries
+
+    def _mask(self, a: Array) -> Array:
+        return a if self.kept is None else along_rows(self.kept, a) * a
+
+    def times(self, theta: Array, cell: Cell = unchanged) -> Array:
+        return self.inner.times(self._mask(theta), cell)
+
+    def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
+        return self._mask(self.inner.transpose_times(response, cell))
+
+
+def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Any]:
+    """The intercept is handled apart, because padding a block costs more than a pass."""
+    coef = theta[int(intercept) :]
+    return coef if scale is None else coef * along_rows(scale, coef), theta[0] if intercept else 0
+
+
+def join(first: Array, others: Array, scale: Array | None, intercept: bool) -> Array:
+    others = others if scale is None else others * along_rows(scale, others)
+    return jnp.concatenate([first[None], others]) if intercept else others

@@ -1,0 +1,161 @@
+"""`minimize`: the same solvers on a user's own function."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.aliases import Numbers, PyTree, Transformation
+from jaxlogit._src.execution.manual_axes import Untouched, with_constants_shed
+from jaxlogit._src.execution.running import is_concrete, run
+from jaxlogit._src.inputs import conversion, options, resuming
+from jaxlogit._src.numerics.arrays import native
+from jaxlogit._src.numerics.linear_cg import conjugate_gradients, least_residual
+from jaxlogit._src.problem.inputs import floats
+from jaxlogit._src.reports import reporting
+from jaxlogit._src.results import Result, Status
+from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.solvers.driver import Search, drive
+from jaxlogit._src.solvers.history import Recorder
+from jaxlogit._src.solvers.lbfgs import LBFGS
+from jaxlogit._src.stages.user_function import Scaling, UserFunction
+from jaxlogit._src.stopping.criteria import GradientNorm
+
+
+def minimize(
+    fun: Callable[..., Array],
+    init: PyTree,
+    *,
+    args: tuple[PyTree, ...] = (),
+    solver: Solver | Transformation | None = None,
+    tol: Numbers | None = None,
+    max_iter: int | None = None,
+    history: bool | Callable[[PyTree], PyTree] = False,
+) -> Result:
+    """Minimize a smooth scalar `fun(params, *args)` over a pytree, starting from `init`.
+
+    Args:
+        fun: Traceable, with at least one derivative.
+        init: A pytree of floats. The result's `params` has its structure. Or a `Result`, to go on
+            from as in `fit`.
+        args: Further arguments of `fun`. They are traced, so new values compile nothing.
+        solver: `LBFGS()` by default. All but `IRLS` and minibatches apply.
+        tol: It is solved once the gradient's norm, which is the result's `gap`, is at most this:
+            1e-5, or 1e-8 under x64.
+        max_iter, history: As in `fit`.
+
+    >>> result = minimize(lambda x, target: (x - target) ** 2, 0.0, args=(3.0,))
+    >>> round(float(result.params), 4)
+    3.0
+    """
+    if not isinstance(args, tuple):
+        raise TypeError("`args` must be a tuple: for one argument, write `args=(value,)`.")
+    init, state = resuming.start_of(init, options.as_solver(solver, 0))
+    init = jax.tree.map(lambda leaf: conversion.floating(leaf, "init"), init)
+    args = jax.tree.map(_unwrapped, args)
+    leaves, structure = jax.tree.flatten(init)
+    size = sum(leaf.size for leaf in leaves)
+    solver = options.as_solver(solver, size) or LBFGS()
+    if "rows" in solver.needs:
+        raise ValueError(
+            "IRLS and minibatches need the rows of a data set, which `minimize` does not see. "
+            "Use `Newton()`, `LBFGS()` or an optax transformation without `batch_size`."
+        )
+    if tol is None:
+        # Well above the rounding of a gradient whose terms are near 1.
+        tol = 1e-5 if conversion.float_dtype() == np.float32 else 1e-8
+    tol, history = options.amount(tol, "tol"), options.history_option(history)
+    max_iter = options.iteration_limit(max_iter, solver)
+    problem = UserFunction(Untouched(args), fun, structure, tuple(leaf.shape for leaf in leaves))
+    search = Search(problem, GradientNorm(tol), solver, max_iter, Recorder(history), resumed=state)
+    result, rose = run(_minimize, search, init)
+    if is_concrete(result.status):
+        if int(result.status) == Status.INVALID_INPUT:
+            raise ValueError(
+                "`fun` or its gradient is not finite at `init`. Start elsewhere, and check `args`."
+            )
+        if tol > 0 or int(result.status) == Status.DIVERGED:
+            measure = "the gradient's norm"
+            reporting.warn_unless_converged(result, rose, measure, solver.has_learning_rate)
+    return result
+
+
+def _unwrapped(leaf: Any) -> Any:
+    """Host integers too large for JAX's become floats, and do not wrap."""
+    leaf = native(leaf)
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
+        fits = np.array_equal(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)), leaf)
+        return leaf if fits else conversion.floating(leaf, "args")
+    return leaf
+
+
+def _minimize(search: Search, init: PyTree) -> tuple[Result, Array]:
+    given, search = search.problem, lax.stop_gradient(search)
+    problem, search = search.problem, replace(search, criterion=floats(search.criterion))
+    build = problem.newton_scaling if search.solver.hessian == "cholesky" else lambda _: Scaling()
+    start = problem.evaluate(lax.stop_gradient(problem.from_tree(init)))
+    point, check, n_iter, status, records, _, state = drive(search, build, start)
+    invalid = status == Status.INVALID_INPUT.value
+    theta, value = jnp.where(invalid, 0, point.theta), jnp.where(invalid, np.inf, point.value)
+    theta, loss = _with_derivatives(given, theta, value, status <= Status.STALLED.value)
+    params = problem.as_tree(jnp.where(invalid, np.nan, theta))
+    state = {"solver": state} if search.solver.has_learning_rate else None
+    result = Result(params, loss, check.gap, n_iter, status, records, solver_state=state)
+    return result, value > start.value
+
+
+def _with_derivatives(
+    problem: UserFunction, found: Array, loss: Array, usable: Array
+) -> tuple[Array, Array]:
+
+    def only_if_usable(leaf: Array) -> Array:
+        return jnp.where(usable, leaf, lax.stop_gradient(leaf))
+
+    # Closed-over values are made arguments, so that a failed lane passes them no NaN either.
+    flat, closed = jax.closure_convert(
+        lambda theta, args: replace(problem, args=args)(theta), found, problem.args
+    )
+    masked = jax.tree.map(only_if_usable, (problem.args, *closed))
+
+    def value(theta: Array) -> Array:
+        return flat(theta, *masked)
+
+    if problem.has_second_derivative(found):
+        theta = lax.custom_root(jax.grad(value), found, lambda _, theta: theta, _solve_tangent)
+    else:
+        theta = _without_derivative(found, masked)
+    theta = only_if_usable(theta)
+    return theta, jnp.where(usable, value(theta), loss)
+
+
+@jax.custom_jvp
+def _without_derivative(theta: Array, inputs: Any) -> Array:
+    return theta
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(
+        "The derivative of an optimum needs the second derivative of `fun`, which JAX cannot "
+        "take. Give `fun` one, or apply `jax.lax.stop_gradient` to what it depends on."
+    )
+
+
+def _solve_tangent(hessian_times: Callable[[Array], Array], rhs: Array) -> Array:
+    def solve(times: Callable[[Array], Array], rhs: Array) -> Array:
+        enough = least_residual() * jnp.sum(rhs**2)
+        solution = conjugate_gradients(
+            times,
+            rhs,
+            lambda r: r,
+            lambda progress: jnp.sum(progress.residual**2) > enough,
+            10 * len(rhs),  # `len(rhs)` would do, but for rounding
+        ).solution
+        return jnp.where(jnp.isfinite(solution), solution, 0)
+
+    hessian_times = with_constants_shed(hessian_times, rhs)
+    return lax.custom_linear_solve(hessian_times, rhs, solve, symmetric=True)

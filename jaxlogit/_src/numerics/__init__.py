@@ -1,0 +1,1 @@
+"""Array operations, factorizations and conjugate gradients, which know nothing of a fit."""

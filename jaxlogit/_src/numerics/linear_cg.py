@@ -1,0 +1,82 @@
+"""Preconditioned conjugate gradients, for systems in a Hessian that is never formed."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.numerics.arrays import divide, epsilon, inner, real
+
+Operator = Callable[[Array], Array]
+
+
+class Progress(NamedTuple):
+    solution: Array
+    image: Any
+    """If only some rows are solved for, the operator's product with `solution` in all of them."""
+    residual: Array
+    direction: Array
+    remaining: Array
+    """The residual's squared length, as the preconditioner measures it."""
+    decrease: Array
+    """How far the quadratic has fallen: `solution @ rhs / 2`."""
+    steps: Any
+    goes_on: Any
+    curvature: Array
+    """Along `direction`."""
+
+
+def forcing(size: Array, loosest: float = 1e-2) -> Array:
+    """How far to solve for a Newton step, from a first residual of this squared `size`.
+
+    The share shrinks with the residual, which keeps convergence superlinear. More than two digits a
+    step are seldom repaid.
+    """
+    return size * jnp.clip(jnp.sqrt(size), 1e-4, loosest)
+
+
+def least_residual() -> float:
+    """Squared, and as a share of the first: the products' rounding allows no less."""
+    return (10 * epsilon()) ** 2
+
+
+def conjugate_gradients(
+    operator: Operator,
+    rhs: Array,
+    precondition: Operator,
+    unfinished: Callable[[Progress], Array],
+    max_steps: Any,
+    open: Array | None = None,
+) -> Progress:
+    """Solve `operator(x) = rhs` in the `open` rows: one step, then more while `unfinished` holds.
+
+    A `max_steps` of 0 skips the work, which `lax.cond` cannot do under `vmap`.
+    """
+
+    def step(before: Progress) -> Progress:
+        guess = precondition(before.residual)
+        remaining = inner(guess, before.residual)
+        direction = guess + divide(remaining, before.remaining) * before.direction
+        whole = operator(direction)
+        product = whole if open is None else open * whole
+        curvature = inner(direction, product)
+        length = divide(remaining, curvature)
+        after = Progress(
+            solution=before.solution + length * direction,
+            image=None if open is None else before.image + length * whole,
+            residual=before.residual - length * product,
+            direction=direction,
+            remaining=remaining,
+            decrease=before.decrease + length * remaining / 2,
+            steps=before.steps + 1,
+            goes_on=(curvature > 0) & (before.steps + 1 < max_steps),
+            curvature=curvature,
+        )
+        return after._replace(goes_on=after.goes_on & unfinished(after))
+
+    nothing, zero, steps = jnp.zeros_like(rhs), real(0), np.int32(0)
+    image = None if open is None else nothing
+    start = Progress(nothing, image, rhs, nothing, zero, zero, steps, max_steps > steps, zero)
+    return lax.while_loop(lambda progress: progress.goes_on, step, start)

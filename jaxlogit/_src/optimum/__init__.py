@@ -1,1 +1,0 @@
-"""A whole fit as a traceable function, and its derivative."""

@@ -1,0 +1,1 @@
+"""The penalties and bounds on the coefficients."""

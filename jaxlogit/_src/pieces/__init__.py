@@ -1,1 +1,0 @@
-"""Further models and penalties, one a file, built on the classes that users' own are."""

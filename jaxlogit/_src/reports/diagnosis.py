@@ -1,0 +1,149 @@
+"""Why an input is invalid, in words. A fit only says that it is."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlogit._src.inputs.frames import describe_column
+from jaxlogit._src.matrices.factors import FactorTable
+from jaxlogit._src.matrices.sparse import SparseMatrix
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import along_rows, by_row
+from jaxlogit._src.problem.inputs import Inputs
+
+_ENCODE = "`codes, classes = jaxlogit.encode_labels(y)`"
+
+
+def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
+    if values.ndim == 0:
+        return f"`{name}` is {values:g}"
+    place = tuple(np.argwhere(bad)[0])
+    return f"`{name}` is {values[place]:g} at {unit} {place[0]}"
+
+
+def check_finite_matrix(X: Any, names: list[str] | None, counts: Any = None) -> None:
+    X, sparse = X.dense if isinstance(X, FactorTable) else X, isinstance(X, SparseMatrix)
+    cells = np.atleast_2d(X.values if sparse else X)
+    bad = ~np.isfinite(cells)
+    if counts is not None:
+        bad &= (counts[np.asarray(X.rows)] if sparse else counts)[:, None]
+    if bad.any():
+        place = np.unravel_index(bad.argmax(), bad.shape)
+        row, column = map(int, (X.rows[place[0]], X.columns[place]) if sparse else place)
+        what = "NaN" if np.isnan(cells[place]) else f"infinite, or too large for {cells.dtype},"
+        raise ValueError(
+            f"`X` is {what} at row {row}, {describe_column(column, names)} "
+            f"({bad.sum()} such cells in all). Drop those rows, or fill in the values."
+        )
+
+
+def _check_labels(model: Model, y: Any, counts: np.ndarray) -> None:
+    if counts.ndim == y.ndim == 2:
+        y = np.where(counts, y, 0)
+    bad = ~np.asarray(model.valid_labels(model._exact_labels(y))) & by_row(counts)
+    if not bad.any():
+        return
+    row = bad.argmax()
+    found = f"`y` is {y[row]:g} at row {row}" if y.ndim == 1 else f"Row {row} of `y` is {y[row]}"
+    if not np.isfinite(y[row]).all():
+        raise ValueError(
+            f"{found}. Drop the rows whose label is missing or infinite. If they are the padding "
+            "of `shard_rows`, pass the `weights` that it returned."
+        )
+    if not model._has_classes or not model._is_built_in:
+        raise ValueError(f"{found}, but {model} takes {model.describe_labels()}")
+    if y.ndim == 2:
+        raise ValueError(
+            f"{found}, but {model} takes a matrix of numbers in [0, 1], whose rows sum to 1 under "
+            "Softmax. Normalize the rows, or use OneVsAll(k, multilabel=True)."
+        )
+    count = len(np.unique(y[by_row(counts)]))
+    if model.intercept_shape:
+        raise ValueError(
+            f"{found}, but {model} takes the class numbers 0 to k - 1, and `y` has {count} "
+            f"distinct values. Number them with {_ENCODE}, and set k to `len(classes)`."
+        )
+    remedy = f"Turn its two labels into 0 and 1 with {_ENCODE}."
+    if count > 2:
+        remedy = (
+            f"For {count} classes, pass `model=Softmax({count})` or `OneVsAll({count})`, with "
+            f"labels from {_ENCODE}. For counts, pass `y / trials` with `weights=trials`."
+        )
+    raise ValueError(f"{found}, but {model} takes booleans or numbers in [0, 1]. {remedy}")
+
+
+def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -> None:
+    """Raise for the first value that cannot be fitted or scored."""
+    counts = (
+        np.ones(len(inputs.y), bool) if inputs.weights is None else np.asarray(inputs.weights) != 0
+    )
+    check_finite_matrix(inputs.X, names, by_row(counts))
+    _check_labels(model, np.asarray(inputs.y, float), counts)
+    for name, unit in [("weights", "row"), ("l2", "index"), ("l1", "index")]:
+        if getattr(inputs, name) is not None:
+            values = np.asarray(getattr(inputs, name), float)
+            bad = ~(np.isfinite(values) & (values >= 0))
+            if bad.any():
+                found = _first(name, values, bad, unit)
+                raise ValueError(f"{found}. Use finite values that are zero or more.")
+    if inputs.weights is not None and not np.any(inputs.weights):
+        raise ValueError("`weights` are all zero. Give at least one row a positive weight.")
+    if inputs.offset is not None:
+        offset = np.asarray(inputs.offset, float)
+        offset = np.where(along_rows(counts, offset), offset, 0)
+        if not np.isfinite(offset).all():
+            found = _first("offset", offset, ~np.isfinite(offset), "row")
+            raise ValueError(f"{found}. Use finite offsets, or drop those rows.")
+    if inputs.lower is not None:
+        bounds = inputs.lower, inputs.upper
+        lower, upper = np.broadcast_arrays(*(np.atleast_1d(a).T for a in bounds))
+        bad = ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
+        if bad.any():
+            at = np.unravel_index(bad.argmax(), bad.shape)
+            raise ValueError(
+                f"`bounds` are ({lower[at]:g}, {upper[at]:g}) at feature {at[-1]}, which holds no "
+                "finite value. Give `(lower, upper)` with lower <= upper."
+            )
+
+
+def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
+    """In proportion to the weight of each class; for `Binary`, of class 0 and class 1."""
+    y = np.asarray(inputs.y, float)
+    weights = np.ones(len(y)) if inputs.weights is None else np.asarray(inputs.weights, float)
+    y = np.where(along_rows(weights if y.ndim == 2 else by_row(weights), y) > 0, y, 0)
+    return model._class_shares(model._summarize(y, weights))
+
+
+def check_two_classes(model: Any, inputs: Inputs) -> None:
+    present = np.flatnonzero(class_shares(model, inputs) if model._has_classes else [])
+    if len(present) == 1 and model.exclusive:
+        among = "" if inputs.weights is None else " among the rows of positive weight"
+        raise ValueError(
+            f"`y` has one class only ({present[0]}){among}, so there is nothing to tell apart. "
+            "Include rows of at least two classes."
+        )
+
+
+def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
+    """The columns of a categorical X whose rows all have the same label."""
+    X, y = inputs.X, np.asarray(inputs.y, float)
+    if not (isinstance(X, FactorTable) and model._has_classes and y.ndim == 1):
+        return np.zeros(0, int)
+    counts = np.ones(len(y)) if inputs.weights is None else by_row(np.asarray(inputs.weights))
+    rows, factors = np.nonzero((np.asarray(X.codes) >= 0) & (counts[:, None] > 0))
+    starts = np.cumsum([X.dense.shape[1], *X.levels])
+    columns = starts[factors] + np.asarray(X.codes)[rows, factors]
+    low, high = np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
+    np.minimum.at(low, columns, np.floor(y[rows]))
+    np.maximum.at(high, columns, np.ceil(y[rows]))
+    return np.flatnonzero(low == high)
+
+
+def empty_classes(model: Model, inputs: Inputs) -> str:
+    """A sentence on the classes that have no rows, if there are any."""
+    empty = np.flatnonzero(class_shares(model, inputs) == 0 if model._has_classes else [])
+    which = "Each of the classes" if len(empty) > 1 else "Class"
+    return bool(len(empty)) * (
+        f"{which} {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
+        "optimum; it is given a probability near 0. Add rows of it, or lower k."
+    )

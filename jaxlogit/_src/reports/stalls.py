@@ -1,0 +1,117 @@
+"""Which cell, columns or piece kept a fit from its optimum, in words. Its status does not say."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.inputs.frames import describe_column
+from jaxlogit._src.inputs.sparse_input import is_sparse
+from jaxlogit._src.matrices.factors import FactorTable
+from jaxlogit._src.matrices.sparse import SparseMatrix
+from jaxlogit._src.models.base import Model
+from jaxlogit._src.numerics.arrays import by_row
+from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.problem.inputs import Inputs
+
+_SUSPECTS = 8
+"""Columns with the largest terms in the logits, and as many with the largest values."""
+_HARMFUL = 100
+"""Times a column's typical variation. Anything less leaves float32 five digits."""
+
+
+def explain(
+    model: Model, inputs: Inputs, coef: Any, names: list[str] | None, sample: Any = None
+) -> str:
+    """The likeliest cause and its remedy, or "".
+
+    A stream gives a `sample` of its rows, and the columns' ranges as `inputs.X`.
+    """
+    rows, ranges = (inputs, None) if sample is None else (sample, inputs.X)
+    in_data = _cause_in_data(rows.X, rows.weights, coef, names, ranges)
+    return in_data or _possible_kinks(model, inputs.penalty)
+
+
+def _cause_in_data(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: Any) -> str:
+    """With the columns' `ranges`, X is only a sample."""
+    if isinstance(X, FactorTable):
+        X, coef = X.dense, coef[: X.dense.shape[1]]
+    if not is_readable(X, weights, coef) or 0 in X.shape:
+        return ""
+    X = _in_scipy(X) if isinstance(X, SparseMatrix) else X if is_sparse(X) else np.asarray(X)
+    sizes = np.abs(np.asarray(coef, float)).reshape(X.shape[1], -1).max(axis=1)
+    ends = [_dense(a).ravel() for a in (X.min(axis=0), X.max(axis=0))] if ranges is None else ranges
+    reach = np.abs(np.asarray(ends, float)).max(axis=0)
+    suspects = np.union1d(*(np.argsort(-a)[:_SUSPECTS] for a in (reach * sizes, reach)))
+    rows = np.arange(X.shape[0]) if weights is None else np.flatnonzero(by_row(np.asarray(weights)))
+    columns = _dense(X[:, suspects])[rows].astype(float)
+    described = [describe_column(int(index), names) for index in suspects]
+
+    terms = columns @ np.asarray(coef, float).reshape(X.shape[1], -1)[suspects]
+    causes, tame = [], np.ones(len(columns), bool)
+    for index, values, name in zip(suspects, columns.T, described, strict=True):
+        centre, spread = _centre_and_spread(values)
+        tame &= np.abs(values - centre) <= _HARMFUL * spread
+        if not spread:
+            continue
+        extremes = values if ranges is None else ranges[:, index]
+        farthest = np.abs(extremes - centre).argmax()
+        where = f"row {rows[farthest]}, {name}" if ranges is None else name
+        wild = (
+            f"`X` is {extremes[farthest]:.9g} at {where}, whose other values are near "
+            f"{centre:.3g} +- {spread:.2g}. If that stands for a missing value, fill it in or drop "
+            "such rows; otherwise clip the column or take its logarithm."
+        )
+        far = f"In `X`, {name} lies at {centre:.6g} +- {spread:.2g}. Subtract its mean."
+        # Float32 copes with a wild cell far longer than with a large mean.
+        causes += [((abs(extremes[farthest] - centre) / spread) ** 0.5, wild)]
+        causes += [(abs(centre) / spread, far)]
+    if tame.any():
+        # Columns that share a code look collinear, so such rows are left out.
+        causes += [_cancelling(columns[tame], sizes[suspects], terms[tame], described)]
+    harm, cause = max(causes, default=(0, ""))
+    return cause if harm >= _HARMFUL else ""
+
+
+def _possible_kinks(model: Model, penalty: Penalty | None) -> str:
+    """A user's own piece stalls a fit at a kink, which the fit cannot tell from rounding."""
+    causes = []
+    if not model._is_built_in:
+        causes += [f"If `{type(model).__name__}.loss` has a kink, as a hinge does, round it off."]
+    if penalty is not None and penalty.smooth and not penalty._is_built_in:
+        causes += [f"If `{type(penalty).__name__}.value` has a kink, give the penalty a `prox`."]
+    return " ".join(causes)
+
+
+def _centre_and_spread(values: np.ndarray) -> tuple[float, float]:
+    """Of the typical values, even where many are 0 or hold a code."""
+    centre = np.median(values)
+    apart = np.abs(values[values != centre] - centre)
+    return centre, np.quantile(apart, 0.5, method="lower") if len(apart) else 0.0
+
+
+def _cancelling(
+    columns: np.ndarray, sizes: np.ndarray, terms: np.ndarray, described: list[str]
+) -> tuple[float, str]:
+    """By how much the largest of the columns' parts in the logits exceeds their sum."""
+    parts = columns.std(axis=0) * sizes
+    large = np.flatnonzero(parts > parts.max() / 10)
+    if len(large) < 2:
+        return 0.0, ""
+    listed = " and ".join(described[index] for index in large)
+    return parts.max() / max(terms.std(axis=0).max(), np.finfo(np.float32).tiny), (
+        f"In `X`, {listed} are nearly collinear. Drop one, replace it by what the others leave "
+        "of it, or raise `l2`."
+    )
+
+
+def _in_scipy(X: SparseMatrix) -> Any:
+    import scipy.sparse
+
+    rows = np.broadcast_to(np.asarray(X.rows)[:, None], X.values.shape)
+    places = rows.ravel(), np.ravel(X.columns)
+    return scipy.sparse.csc_array((np.ravel(X.values), places), shape=X.shape)
+
+
+def _dense(a: Any) -> np.ndarray:
+    return a.toarray() if is_sparse(a) else a

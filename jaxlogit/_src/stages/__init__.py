@@ -1,0 +1,1 @@
+"""A whole fit: which solvers run in turn, and the rounding of their answer."""

@@ -1,0 +1,214 @@
+"""One whole fit, from an objective to a `Result`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxlogit._src.aliases import PyTree
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.control import only_if, placeholder
+from jaxlogit._src.execution.primitive import call
+from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.models.logistic import Softmax
+from jaxlogit._src.numerics.arrays import along_rows
+from jaxlogit._src.problem.inputs import Settings, floats
+from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.results import Params, Result, Status
+from jaxlogit._src.solvers.base import ANOTHER_STATE, Solver
+from jaxlogit._src.solvers.driver import Search, Tick
+from jaxlogit._src.solvers.history import Recorder
+from jaxlogit._src.stages.chosen import solve_by_chosen
+from jaxlogit._src.stages.default import solve_by_default
+from jaxlogit._src.stages.solution import Solution
+from jaxlogit._src.stopping.convergence import DualityGap, default_tol
+
+_PRECISE_AIMS = {np.float32: 1e-10, np.float64: 1e-17}
+"""From these, the last Newton step leaves only the dtype's rounding."""
+
+
+class Controls(NamedTuple):
+    """The traced arguments that control the search, and have no say in the optimum."""
+
+    solver: Solver | None = None
+    init: Params | None = None
+    tol: Any = None
+    state: Any = None
+    """The solver's, from an earlier fit."""
+
+
+class Causes(NamedTuple):
+    """What a warning needs, to say why a fit failed; and what a derivative needs."""
+
+    rose: Array
+    """The objective ended above where it began."""
+    separating: Array
+    """For each feature, whether the data separates along it."""
+    status: Array
+    n_iter: Array
+    """As the result's, but for each class if those are problems of their own."""
+    at_limit: Array
+    """The same. Some class has no rows, and all else has an optimum."""
+    theta: Array
+
+
+def solve(
+    settings: Settings, objective: Objective, controls: Controls, tick: Tick = None,
+    precise: bool = False,
+) -> tuple[Result, Causes]:  # fmt: skip
+    """The optimum, with no derivatives. If `precise`, to all the digits of the dtype."""
+    objective, controls = lax.stop_gradient(
+        (objective, controls._replace(init=floats(controls.init)))
+    )
+    if not splits_by_class(objective, controls.solver):
+        return _solve(settings, objective, controls, Recorder(settings.history), tick, precise)
+    recorder = recorder_of_class(settings)
+
+    def solve_one(objective: Objective, init: Params | None, state: Any) -> tuple[Result, Causes]:
+        own = controls._replace(init=init, state=state)
+        return _solve(settings, objective, own, recorder, tick, precise)
+
+    each, causes = each_class(solve_one, objective, controls.init, controls.state)
+    # A class that has no rows must not hide that another is unfinished.
+    unfinished = jnp.where(causes.at_limit, 0, each.status).max()
+    status = jnp.where(unfinished > 0, unfinished, each.status.max())
+    params = nan_if_invalid(replace(each.params, model=objective.model), status)
+    records = history_of_classes(settings, each.history, each.n_iter)
+    result = Result(
+        params,
+        each.loss.sum(),
+        each.gap.max(),
+        each.n_iter.max(),
+        status,
+        lax.stop_gradient(records),
+        solver_state=each.solver_state,
+    )
+    return result, causes._replace(
+        rose=causes.rose.any(), separating=causes.separating.any(axis=-1)
+    )
+
+
+def _solve(
+    settings: Settings, objective: Objective, controls: Controls, recorder: Recorder, tick: Tick,
+    precise: bool,
+) -> tuple[Result, Causes]:  # fmt: skip
+    solver, init, tol, state = controls
+    if getattr(solver, "per_example", False):
+        # Later a loss may overflow, which must not stop such a fit. So bad input shows here.
+        valid = objective.summary.valid & objective.evaluate(jnp.zeros(objective.shape)).finite
+        objective = replace(objective, summary=objective.summary._replace(valid=valid))
+    if settings.own_units:
+        theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
+    else:
+        theta = objective.base_rate()
+        if init is not None:
+            # In a chain of warm starts, an invalid fit must not spoil all that follow.
+            given = objective.centre(objective.from_tree(init))
+            theta = jnp.where(jnp.isnan(init.intercept).all(), theta, given)
+        objective = objective.in_the_limit()
+        theta = objective.feasible(objective.settled(theta))
+    relative = tol is None and solver is None
+    criterion = DualityGap.of(
+        objective, default_tol(objective.n_rows) if tol is None else tol, relative
+    )
+    if precise:
+        criterion = replace(
+            criterion, aim=jnp.minimum(criterion.aim, _PRECISE_AIMS[objective.dtype]), precise=True
+        )
+    search = Search(objective, criterion, solver, settings.max_iter, recorder, tick, resumed=state)
+    start = Solution.at_start(search, theta)
+    if solver is None:
+        found = call(solve_by_default, search, start, Static(init is None), like=start)
+    else:
+        # Ctrl-C cannot stop a scan, and a bar cannot follow one.
+        short = settings.max_iter <= plan.steps_per_launch(objective.work) and tick is None
+        found = solve_by_chosen(
+            search, start, settings.own_units and settings.fixed_steps and short
+        )
+
+    found = lax.stop_gradient(
+        found
+    )  # a user's function may close over what is being differentiated
+    invalid = found.status == Status.INVALID_INPUT.value
+    params = nan_if_invalid(
+        Params(found.coef, found.intercept, objective.source._reported), found.status
+    )
+    loss, gap = (jnp.where(invalid, np.inf, a) for a in (found.loss, found.gap))
+    state = solver_state(objective, found.theta, found.state) if settings.own_units else None
+    result = Result(
+        params, loss, gap, found.n_iter, found.status, found.history, solver_state=state
+    )
+    separating = found.separating[int(objective.design.intercept) :][: len(found.coef)]
+    at_limit = (
+        (found.status == Status.SEPARATED.value) & ~separating.any() & objective.has_empty_class()
+    )
+    rose = loss > objective.evaluate(theta).value if settings.own_units else jnp.zeros((), bool)
+    return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
+
+
+def solver_state(objective: Objective, theta: Array, state: Any) -> dict[str, Any]:
+    """With what the centring of softmax takes out of the parameters, since a step may see that."""
+    if not objective.model._coupled:
+        return {"solver": state}
+    own, centred = objective.as_tree(theta), objective.params(theta)
+    common = Params(
+        own.coef - centred.coef, own.intercept - centred.intercept, Softmax(len(theta.T))
+    )
+    return {"solver": state, "common": common}
+
+
+def splits_by_class(objective: Objective, solver: Solver | None) -> bool:
+    """Classes that each had a copy of a private optimizer would share its noise."""
+    alone = objective.model._per_class is not None and not objective.terms
+    return alone and not getattr(solver, "per_example", False)
+
+
+def nan_if_invalid(params: Params, status: Array) -> Params:
+    invalid = status == Status.INVALID_INPUT.value
+    coef, intercept = (jnp.where(invalid, np.nan, a) for a in (params.coef, params.intercept))
+    return replace(params, coef=coef, intercept=intercept)
+
+
+def each_class(
+    function: Callable[..., Any], objective: Objective, params: Params | None, *own: Any
+) -> Any:
+    """`function(objective, params, *own)` for each problem of a `per_class` model.
+
+    Each of `own` has a last axis over the classes, which what it returns gains too.
+    """
+    if params is not None:
+        params = Params(params.coef.T, params.intercept, objective.model._per_class)
+    if any(np.shape(a)[-1:] != objective.model.logit_shape for a in jax.tree.leaves(own)):
+        raise ValueError(ANOTHER_STATE)
+    axes = (0, 0, *[-1] * len(own))
+    one = jax.vmap(lambda c, *rest: function(objective.of_class(c), *rest), axes, -1)
+    return one(jnp.arange(objective.model.n_classes), params, *own)
+
+
+def recorder_of_class(settings: Settings) -> Recorder:
+    """A user's function takes all classes at once, so it is applied afterwards."""
+    return Recorder("params" if callable(settings.history) else settings.history)
+
+
+def history_of_classes(settings: Settings, records: PyTree, n_iter: Array) -> PyTree:
+    """From each class's own. One that finishes early keeps its last entry to the end."""
+    if records is None:
+        return None
+    steps, recorder = jnp.arange(settings.max_iter + 1), Recorder(settings.history)
+    held = jax.tree.map(
+        lambda a: jnp.take_along_axis(a, jnp.minimum(along_rows(steps, a), n_iter), 0), records
+    )
+    if not callable(settings.history):
+        return jnp.where(steps <= n_iter.max(), held.sum(axis=-1), np.nan)
+
+    def entry(item: tuple[Array, Params]) -> PyTree:
+        apply = partial(recorder.apply, replace(item[1], model=settings.model))
+        blank = jax.tree.map(lambda a: a * np.nan, placeholder(apply))
+        return only_if(item[0] <= n_iter.max(), apply, blank)
+
+    return lax.map(entry, (steps, held))
