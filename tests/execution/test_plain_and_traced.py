@@ -1,4 +1,4 @@
-"""A plain call launches the program piece by piece, and `jit` compiles it whole."""
+"""A plain call launches the program in parts, and `jit` compiles it whole."""
 
 import os
 import subprocess
@@ -29,7 +29,7 @@ from jaxlogit._src.stopping.convergence import DualityGap
 
 BINARY, SOFTMAX, ONE_VS_ALL, LINEAR = MODELS
 GRID = np.array([0.1, 0.003, 0.02])
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def both_ways(function, *args, **options):

@@ -15,7 +15,7 @@ import pytest
 
 import jaxlogit as jl
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 MODELS = [jl.Binary(), jl.Linear(), jl.Softmax(3), jl.OneVsAll(3), jl.OneVsAll(3, multilabel=True)]
 
 

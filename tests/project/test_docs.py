@@ -15,7 +15,7 @@ import pytest
 import jaxlogit as jl
 from jaxlogit import formula, metrics, plot, sklearn
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 EXAMPLES = {
     page.name: blocks
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -41,7 +41,7 @@ from experiments.bench.scripts import many_shapes as shapes_script
 from experiments.bench.search import FIRST_RUNG, TOLERANCES, Job, loosest_solving, tune
 from experiments.bench.wald_judge import WaldJudge
 
-SHARED = Path(__file__).parents[2] / "shared" / "workloads.py"
+SHARED = Path(__file__).parents[3] / "shared" / "workloads.py"
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="the original generators are not at hand")

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.stats
+from models.test_several_logits import Smoothed
 from problems import D, K, N, simulate
 from scipy.special import expit, logsumexp, softmax
-from test_several_logits import Smoothed
 
 import jaxlogit as jl
 

@@ -102,7 +102,7 @@ if sys.argv[1] == "imported":
     ("when", "printed"), [("imported", ["True", "refused", "1"]), ("later", ["refused"])]
 )
 def test_a_fit_raises_in_a_process_forked_after_jax_has_started(when, printed):
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-c", FORKS, when]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert child.stdout.split() == printed, child.stderr

@@ -1,4 +1,4 @@
-"""What users pickled with a release still opens. tests/test_storage.py opens its files."""
+"""What users pickled with a release still opens. tests/storage/test_storage.py opens its files."""
 
 import pickle
 import pickletools
@@ -15,7 +15,7 @@ import reference
 
 import jaxlogit as jl
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 # The rows that the stored results were fitted to.
 X = pd.DataFrame({"age": [0.0, 1, 2, 3, 4, 5], "dose": [1.0, 0, 0, 1, 1, 0]})
 Y = np.array([0, 1, 0, 0, 1, 1])

@@ -25,7 +25,7 @@ def test_each_layer_imports_only_those_before_it():
 
 
 def test_the_manual_has_every_public_member_of_the_classes_that_users_extend():
-    manual = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
     for base in (jl.Model, jl.Penalty, jl.Solver):
         members = [name for name in dir(base) if not name.startswith("_")]
         assert len(members) <= 15

@@ -371,7 +371,9 @@ def test_a_pickle_holds_modules_by_name_and_names_nothing_private_to_formulas():
 
 
 def test_models_pickled_by_version_0_2_give_what_they_gave():
-    stored = pickle.loads((Path(__file__).parent / "fixtures/formula_0.2.0.pickle").read_bytes())
+    stored = pickle.loads(
+        (Path(__file__).parents[1] / "fixtures/formula_0.2.0.pickle").read_bytes()
+    )
     new = pd.DataFrame(stored["new"])
     for models in (stored["models"], pickle.loads(pickle.dumps(stored["models"]))):
         for name, model in models.items():

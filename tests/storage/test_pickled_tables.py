@@ -19,7 +19,9 @@ y = (X.age + np.sin(7.0 * ROWS) > 0).to_numpy()
 
 
 def stored(name):
-    return pickle.loads((Path(__file__).parent / f"fixtures/pickled_0.2_{name}.pkl").read_bytes())
+    return pickle.loads(
+        (Path(__file__).parents[1] / f"fixtures/pickled_0.2_{name}.pkl").read_bytes()
+    )
 
 
 def test_a_table_opens_whole_and_is_compared_with_a_new_one():

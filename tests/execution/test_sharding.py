@@ -17,7 +17,7 @@ import jaxlogit as jl
 
 pytestmark = pytest.mark.core
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 
 
 def run_checks(devices, *checks_of_each_process):
