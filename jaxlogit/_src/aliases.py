@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
+import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 
@@ -39,3 +41,5 @@ ErrorKind: TypeAlias = Literal["model", "HC0", "HC1", "HC3"]
 WeightKind: TypeAlias = Literal["frequency", "sampling"]
 PyTree: TypeAlias = Any
 """Arrays in any of JAX's containers, which no type can spell."""
+AnyArray: TypeAlias = Array | np.ndarray
+"""A JAX or NumPy array. Unlike an `ArrayLike`, it is never a Python number, so it has a shape."""

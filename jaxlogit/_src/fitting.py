@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -137,7 +137,7 @@ def fit(
 
 
 def prepare(
-    X: Any, y: Any, at: Params | None = None, **keywords: Any
+    X: object, y: object, at: Params | None = None, **keywords: object
 ) -> tuple[Settings, Inputs, Controls]:
     """`fit`'s arguments, checked as far as shapes, types and names go. `at` is a finished fit."""
     defaults = fit.__kwdefaults__ or {}
@@ -283,7 +283,7 @@ def report(
     result: Result,
     causes: Causes,
     names: list[str] | None,
-    sample: Any = None,
+    sample: stalls.Sample | None = None,
 ) -> None:
     """Raise or warn for one fit that is known not to have converged.
 

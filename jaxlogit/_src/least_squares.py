@@ -1,7 +1,6 @@
 """Linear regression in closed form."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +83,7 @@ def _solve(inputs: Inputs, shares: Array) -> Params:
     def gradient(coef: Array) -> Array:
         return cross(rows, shares * (matmul(rows, coef) - y)) + l2 * coef
 
-    def pseudo_inverse(_: Any, rhs: Array) -> Array:
+    def pseudo_inverse(_: object, rhs: Array) -> Array:
         return matmul(factor, cross(factor, rhs))
 
     # The decomposition's own derivative is infinite where singular values repeat.

@@ -24,7 +24,9 @@ from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params
 
 
-def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[Any, Any]:
+def _losses(
+    params: Params, z: Array, inputs: Inputs, reduce: Static
+) -> tuple[Array | None, Array | None]:
     (shares, y, offset), summary = inputs.summarized(params.model)
     weights = (
         shares
@@ -53,7 +55,9 @@ def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[A
     return None, each.sum(axis=-1) + penalties(params.coef, params.intercept)
 
 
-def _evaluate(reduce: bool, given: Params, X: Any, y: Any, strata: Any, **others: Any) -> Array:
+def _evaluate(
+    reduce: bool, given: Params, X: Features, y: Numbers, strata: Labels | None, **others: Any
+) -> Array:
     params, batch = conversion.parameters(given)
     naming.check_columns(params, X)
     naming.require_offset(params, others["offset"])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -84,7 +84,7 @@ def minimize(
     return result
 
 
-def _unwrapped(leaf: Any) -> Any:
+def _unwrapped(leaf: object) -> object:
     """Host integers too large for JAX's become floats, and do not wrap."""
     leaf = native(leaf)
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
@@ -133,12 +133,12 @@ def _with_derivatives(
 
 
 @jax.custom_jvp
-def _without_derivative(theta: Array, inputs: Any) -> Array:
+def _without_derivative(theta: Array, inputs: PyTree) -> Array:
     return theta
 
 
 @_without_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
     raise TypeError(
         "The derivative of an optimum needs the second derivative of `fun`, which JAX cannot "
         "take. Give `fun` one, or apply `jax.lax.stop_gradient` to what it depends on."

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.aliases import Features, Labels, Numbers
+from jaxlogit._src.aliases import Features, Labels, Numbers, PyTree
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import (
     home_of,
@@ -34,6 +34,8 @@ from jaxlogit._src.problem.rows import add_offset
 from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params, bare, names_of
 
+T = TypeVar("T")
+
 
 def batched_logits(params: Params, X: Any) -> Array:
     """`(*batch, n, *classes)` without an offset, from one product however large the batch."""
@@ -55,12 +57,12 @@ def _batch(model: Model, intercept: Array) -> tuple[int, ...]:
 
 
 def each_model(
-    function: Callable[[Any, Array], Any], model: Model, intercept: Array, z: Array
-) -> Any:
+    function: Callable[[Model, Array], T], model: Model, intercept: Array, z: Array
+) -> T:
     """`function(model, logits)` over a batch, whose axes lead the model's own fields too."""
     batch, (leaves, structure) = _batch(model, intercept), jax.tree.flatten(model)
 
-    def one(leaves: list[Array], intercept: Array, z: Array) -> Any:
+    def one(leaves: list[Array], intercept: Array, z: Array) -> T:
         own = jax.tree.unflatten(structure, leaves)
         return function(own, own._completed(z, intercept))
 
@@ -72,7 +74,7 @@ def each_model(
     return one(leaves, intercept, z)
 
 
-def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *more: Any) -> Any:
+def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *more: object) -> Any:
     """`finish(params, logits, inputs, *more)`, which gives values by row or None, and a total.
 
     A plain call pads a small table, so that many share a program.
@@ -92,7 +94,7 @@ def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *mor
     )
 
 
-def _from_logits(how: Static, params: Params, inputs: Inputs, *more: Any) -> Any:
+def _from_logits(how: Static, params: Params, inputs: Inputs, *more: object) -> Any:
     finish, sound_rows = how.value
     inputs = inputs.cleaned(params.model, sound_rows)
     rest = floats(inputs._replace(X=None))
@@ -100,7 +102,7 @@ def _from_logits(how: Static, params: Params, inputs: Inputs, *more: Any) -> Any
 
 
 def _predictions(
-    params: Params, z: Array, inputs: Inputs, link: Static, extra: Any
+    params: Params, z: Array, inputs: Inputs, link: Static, extra: PyTree
 ) -> tuple[Array, Array]:
     def finish(model: Model, z: Array) -> tuple[Array, Array]:
         return link.value(model, z, *floats(extra)), jnp.isfinite(z).all()
@@ -112,7 +114,12 @@ def _predictions(
 
 
 def _apply(
-    finish: Callable[..., Array], given: Params, X: Any, offset: Any, strata: Any, *extra: Any
+    finish: Callable[..., Array],
+    given: Params,
+    X: Features,
+    offset: Numbers | None,
+    strata: Labels | None,
+    *extra: Numbers,
 ) -> Array:
     params, batch = conversion.parameters(given)
     naming.check_columns(params, X)
@@ -123,41 +130,42 @@ def _apply(
     if widening.needs_float64((given, X), params, matrix, None, offset, strata, extra):
         return widening.in_float64(partial(_apply, finish, given, X, offset, strata, *extra))
     n, classes = matrix.shape[0], params.model.logit_shape
+    shift = None
     if offset is not None and matrix.ndim == 1:
-        offset = conversion.floating(offset, "offset")
-        offset = offset.reshape(classes) if offset.ndim else offset + np.zeros(classes, bool)
+        shift = conversion.floating(offset, "offset")
+        shift = shift.reshape(classes) if shift.ndim else shift + np.zeros(classes, bool)
     elif offset is not None:
-        offset = conversion.floating(conversion.exact_offset(offset, n, classes), "offset")
+        shift = conversion.floating(conversion.exact_offset(offset, n, classes), "offset")
     params = replace(params, model=stratified(params.model, strata, n))
-    inputs = Inputs(matrix, None, None, offset, None)
+    inputs = Inputs(matrix, None, None, shift, None)
     answer, finite = from_logits(_predictions, params, inputs, Static(finish), extra)
-    if is_concrete(finite, params, matrix, offset) and not finite:
+    if is_concrete(finite, params, matrix, shift) and not finite:
         diagnosis.check_finite_matrix(matrix, conversion.column_names(X))
         # In a batch, the NaN of an invalid lane stays in that lane.
         leaves = () if batch else (params.coef, params.intercept)
-        for name, value in [("offset", offset), ("params", leaves)]:
+        for name, value in [("offset", shift), ("params", leaves)]:
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(value)):
                 raise ValueError(f"`{name}` holds NaN or infinity. Pass finite values.")
     return answer
 
 
-def _identity(model: Any, z: Array) -> Array:
+def _identity(model: Model, z: Array) -> Array:
     return z
 
 
-def _log_probabilities(model: Any, z: Array) -> Array:
+def _log_probabilities(model: Model, z: Array) -> Array:
     return classifier(model).log_probabilities(z)
 
 
-def _probabilities(model: Any, z: Array) -> Array:
+def _probabilities(model: Model, z: Array) -> Array:
     return classifier(model).mean(z)
 
 
-def _classes(model: Any, z: Array, threshold: Array) -> Array:
+def _classes(model: Model, z: Array, threshold: Array) -> Array:
     return model.predict(z, threshold)
 
 
-def classifier(model: Any) -> Any:
+def classifier(model: Model) -> Any:
     if not model._has_probabilities:
         raise TypeError(f"A {model} model has no probabilities: use `predict`.")
     return model

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib import format as npy
 
-from jaxlogit._src.aliases import Labels
+from jaxlogit._src.aliases import AnyArray, Labels
 from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.inputs import conversion, naming
 from jaxlogit._src.inputs.labels import refuse_masked
@@ -163,7 +163,7 @@ def _is_plain_float(array: np.ndarray) -> bool:
     return array.dtype in (np.float16, np.float32, np.float64)
 
 
-def _stored_floats(leaf: Any) -> np.ndarray:
+def _stored_floats(leaf: AnyArray) -> np.ndarray:
     array = np.asarray(conversion.numeric(leaf, "params"))
     if _is_plain_float(array):
         return array
@@ -179,7 +179,7 @@ def _storable(labels: list[Hashable]) -> np.ndarray:
         return np.array([str(label) for label in labels])
 
 
-def _stored_labels(labels: Any, name: str, count: int) -> np.ndarray:
+def _stored_labels(labels: Labels, name: str, count: int) -> np.ndarray:
     given = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
     if given.shape != (count,):
         raise ValueError(f"`{name}` has shape {given.shape}, but `params` needs {count} of them.")
@@ -306,7 +306,7 @@ def _parameters(arrays: dict[str, Any]) -> Params:
     return params
 
 
-def _to_jax_if_exact(array: np.ndarray) -> Any:
+def _to_jax_if_exact(array: np.ndarray) -> AnyArray:
     return (
         jnp.asarray(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
     )

@@ -3,14 +3,14 @@
 import math
 import operator
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, Literal, NoReturn
 
 import jax
 import numpy as np
 
-from jaxlogit._src.aliases import Features, Frame, Numbers
+from jaxlogit._src.aliases import AnyArray, Features, Frame, Numbers
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs import conversion, frames
 from jaxlogit._src.inputs.frames import Factor
@@ -107,11 +107,13 @@ class CategoricalMatrix(FactorTable):
         FactorTable.__init__(made, *fields)
         return made
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], tuple[int, ...]]:
+    def tree_flatten(self) -> tuple[tuple[AnyArray, AnyArray], tuple[int, ...]]:
         return (self.dense, self.codes), self.levels
 
     @classmethod
-    def tree_unflatten(cls, levels: tuple[int, ...], leaves: Any) -> "CategoricalMatrix":
+    def tree_unflatten(
+        cls, levels: tuple[int, ...], leaves: Iterable[object]
+    ) -> "CategoricalMatrix":
         return cls._of(*leaves, levels)
 
     def __len__(self) -> int:
@@ -134,7 +136,7 @@ class CategoricalMatrix(FactorTable):
         check_size(math.prod(self.shape), MAX_ENTRIES, "cells to write out", remedy)
         return self.filled_in()
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError(
             "This takes no `CategoricalMatrix`. To write out its columns, pass `X.toarray()`."
         )
@@ -143,7 +145,7 @@ class CategoricalMatrix(FactorTable):
         return f"CategoricalMatrix(dense={np.shape(self.dense)}, levels={self.levels})"
 
 
-def _level_counts(levels: Any) -> tuple[int, ...]:
+def _level_counts(levels: Sequence[int]) -> tuple[int, ...]:
     try:
         counts = tuple(map(operator.index, levels))
     except TypeError:
@@ -158,10 +160,10 @@ def _level_counts(levels: Any) -> tuple[int, ...]:
     return counts
 
 
-def _checked_codes(codes: Any, levels: tuple[int, ...]) -> Any:
+def _checked_codes(given: Numbers, levels: tuple[int, ...]) -> Any:
     """Traced codes cannot be read. One that is out of range then counts as a missing cell."""
-    refuse_masked(codes=codes)
-    codes = conversion.numeric(codes, "codes")
+    refuse_masked(codes=given)
+    codes = conversion.numeric(given, "codes")
     codes = codes[:, None] if codes.ndim == 1 else codes
     if codes.dtype.kind not in "biu":
         raise TypeError(f"`codes` must be integers, not {codes.dtype}. Use `codes.astype(int)`.")
@@ -216,10 +218,11 @@ def _renumbered(factor: Factor, name: str, known: list[str], unseen: str) -> Fac
         return Factor(factor.codes, [f"{name}[{label}]" for label in factor.labels])
     place = {column: index for index, column in enumerate(known)}
 
-    def code(label: Any) -> int:
+    def code(label: Hashable) -> int:
         # A column of whole numbers turns into floats wherever one of them was missing.
-        whole = isinstance(label, int | float) and label % 1 == 0
-        spellings = [label, int(label), float(label)] if whole else [label]
+        spellings = [label]
+        if isinstance(label, int | float) and label % 1 == 0:
+            spellings += [int(label), float(label)]
         columns = (f"{name}[{spelling}]" for spelling in spellings)
         return next((place[column] for column in columns if column in place), NO_LEVEL)
 

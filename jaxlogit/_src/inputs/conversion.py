@@ -1,36 +1,50 @@
 """Arguments as users hold them become arrays of a checked shape. Values are checked later."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray, Table
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs import frames, naming, rounding
 from jaxlogit._src.inputs.sparse_input import is_sparse, sparse_matrix
 from jaxlogit._src.matrices.factors import FactorTable
+from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.logistic import Binary
 from jaxlogit._src.numerics.arrays import by_row, float_dtype, is_half, library_of, native
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.results import Params, names_of, with_names
+
+T = TypeVar("T")
+CheckedMatrix: TypeAlias = AnyArray | SparseMatrix | FactorTable
+"""An X as `matrix` returns it."""
 
 _ENCODE = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
 
 
-def column_names(X: Any) -> list[str] | None:
+def stored_cells(X: CheckedMatrix) -> AnyArray:
+    """The real numbers that X stores. The codes of its factors are not among them."""
+    if isinstance(X, SparseMatrix):
+        return X.values
+    return X.dense if isinstance(X, FactorTable) else X
+
+
+def column_names(X: object) -> list[str] | None:
     labels = frames.column_labels(X)
     return None if labels is None else [str(label) for label in labels]
 
 
-def numeric(value: Any, name: str, may_miss: bool = False) -> Any:
+def numeric(given: object, name: str, may_miss: bool = False) -> Any:
     """A JAX or NumPy array of real numbers, in the dtype that it came in.
 
     A frame with a missing value is refused at once, unless that `may_miss` a row of no weight.
     """
-    value = frames.unwrap(value, name, may_miss)
+    value = frames.unwrap(given, name, may_miss)
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
     ):
@@ -53,22 +67,22 @@ def numeric(value: Any, name: str, may_miss: bool = False) -> Any:
     raise TypeError(f"`{name}` must hold real numbers, but its dtype is {value.dtype}. {remedy}")
 
 
-def floating(value: Any, name: str) -> Any:
+def floating(given: object, name: str) -> Any:
     """Host values go straight to floats, so that 64-bit integers never wrap."""
-    value = numeric(value, name)
+    value = numeric(given, name)
     if isinstance(value, jax.Array):
         return value
     with np.errstate(over="ignore"):
         return value.astype(float_dtype(), copy=False)
 
 
-def matrix(X: Any, *, features: int | None = None, weights: Any = None) -> Any:
+def matrix(X: object, *, features: int | None = None, weights: object = None) -> Any:
     """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
     return centred_matrix(X, features, weights, centres=False)[0]
 
 
 def centred_matrix(
-    X: Any, features: int | None, weights: Any, centres: bool
+    X: object, features: int | None, weights: object, centres: bool
 ) -> tuple[Any, np.ndarray | None]:
     """`matrix`, and what was subtracted first from any columns that float32 would blur."""
     if isinstance(X, FactorTable):
@@ -89,14 +103,15 @@ def centred_matrix(
     return frames.keep_labels(given if is_half(given) else floating(given, "X"), X), origin
 
 
-def _if_dropping(weights: Any) -> Any:
+def _if_dropping(given: object) -> AnyArray | None:
     """As an array if any may be 0, or None. A JAX array is not read, which would wait for it."""
-    if weights is None or isinstance(weights := numeric(weights, "weights"), jax.Array):
-        return weights
-    return None if weights.all() else weights
+    if given is None:
+        return None
+    weights = numeric(given, "weights")
+    return weights if isinstance(weights, jax.Array) or not weights.all() else None
 
 
-def _counted(rows: Any, dropping: Any) -> Any:
+def _counted(rows: object, dropping: AnyArray | None) -> Any:
     """Of a host array, the rows of positive weight, as far as those are known."""
     if not (isinstance(rows, np.ndarray) and dropping is not None and is_readable(dropping)):
         return rows
@@ -104,8 +119,8 @@ def _counted(rows: Any, dropping: Any) -> Any:
     return rows[by_row(counts)] if counts.ndim in (1, 2) and len(counts) == len(rows) else rows
 
 
-def exact_matrix(X: Any, features: int | None = None, may_miss: bool = False) -> Any:
-    given = X if is_sparse(X) else numeric(X, "X", may_miss)
+def exact_matrix(X: object, features: int | None = None, may_miss: bool = False) -> Any:
+    given: Any = X if is_sparse(X) else numeric(X, "X", may_miss)
     if features is not None and given.shape == (features,) and not is_sparse(given):
         return given
     if given.ndim == 1:
@@ -122,7 +137,7 @@ def exact_matrix(X: Any, features: int | None = None, may_miss: bool = False) ->
     return given
 
 
-def _check_width(X: Any, features: int | None) -> None:
+def _check_width(X: Table, features: int | None) -> None:
     if features is not None and X.shape[1] != features:
         raise ValueError(
             f"`X` has {X.shape[1]} columns, but the parameters are for {features}. "
@@ -130,25 +145,26 @@ def _check_width(X: Any, features: int | None) -> None:
         )
 
 
-def require_dense(X: Any, what: str, remedy: str) -> None:
+def require_dense(X: object, what: str, remedy: str) -> None:
     if is_sparse(X) or isinstance(X, FactorTable):
         kind = "sparse" if is_sparse(X) else "a `CategoricalMatrix`"
         raise TypeError(f"{what} needs a dense `X`, and this one is {kind}. {remedy}")
 
 
-def per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
+def per_row(value: object, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
     return floating(exact_per_row(value, name, n, *shapes), name)
 
 
-def exact_offset(offset: Any, n: int, classes: tuple[int, ...], may_miss: bool = False) -> Any:
+def exact_offset(offset: object, n: int, classes: tuple[int, ...], may_miss: bool = False) -> Any:
     """One number stands for every row's."""
-    if np.ndim(offset := numeric(offset, "offset", may_miss)) == 0:
-        return library_of(offset).full((n, *classes), offset)
-    return exact_per_row(offset, "offset", n, classes, may_miss=may_miss)
+    array = numeric(offset, "offset", may_miss)
+    if array.ndim == 0:
+        return library_of(array).full((n, *classes), array)
+    return exact_per_row(array, "offset", n, classes, may_miss=may_miss)
 
 
 def exact_per_row(
-    value: Any, name: str, n: int, *shapes: tuple[int, ...], may_miss: bool = False
+    value: object, name: str, n: int, *shapes: tuple[int, ...], may_miss: bool = False
 ) -> Any:
     """An array with `n` rows, each of one of `shapes`. A column counts as a vector."""
     array = numeric(value, name, may_miss)
@@ -165,7 +181,7 @@ def exact_per_row(
     return array
 
 
-def per_feature(value: Any, name: str, d: int, classes: tuple[int, ...] = ()) -> Any:
+def per_feature(value: object, name: str, d: int, classes: tuple[int, ...] = ()) -> Any:
     """With `classes`, it may have a value for each of those too."""
     array = floating(value, name)
     if array.shape not in ((), (d,), (d, *classes)):
@@ -177,7 +193,7 @@ def per_feature(value: Any, name: str, d: int, classes: tuple[int, ...] = ()) ->
     return array
 
 
-def check_model(model: Any) -> Model:
+def check_model(model: object) -> Model:
     if model is None:
         return Binary()
     if not isinstance(model, Model):
@@ -188,22 +204,22 @@ def check_model(model: Any) -> Model:
     return model if model._is_built_in else with_arrays(model)
 
 
-def with_arrays(instance: Any) -> Any:
+def with_arrays(instance: T) -> T:
     """A model or a penalty whose traced fields are arrays of floats."""
     return jax.tree.map(lambda leaf: floating(leaf, type(instance).__name__), instance)
 
 
 def gather(
     model: Model,
-    X: Any,
-    y: Any,
+    X: CheckedMatrix,
+    y: object,
     *,
-    weights: Any = None,
-    offset: Any = None,
-    l2: Any = 0.0,
-    l1: Any = None,
-    bounds: Any = None,
-    penalty: Any = None,
+    weights: object = None,
+    offset: object = None,
+    l2: object = 0.0,
+    l1: object = None,
+    bounds: object = None,
+    penalty: Penalty | None = None,
     params: Params | None = None,
 ) -> Inputs:
     """All the numbers of one problem, from an `X` that has been through `matrix`.
@@ -257,7 +273,7 @@ def _by_feature(value: Any) -> Any:
     return value.iloc[:, 0] if hasattr(value, "iloc") and value.ndim == 2 else value
 
 
-def parameters(params: Any, name: str = "params") -> tuple[Params, tuple[int, ...]]:
+def parameters(params: object, name: str = "params") -> tuple[Params, tuple[int, ...]]:
     """`params` with array leaves, and the shape of its batch."""
     if not isinstance(params, Params):
         hint = "Pass `result.params`." if hasattr(params, "params") else "See `Params.from_vector`."

@@ -4,12 +4,17 @@ Neither library is imported: whoever holds a frame has imported it already.
 """
 
 import sys
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeGuard
 
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray, Frame
 from jaxlogit._src.matrices.factors import FactorTable
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TO_DUMMIES = (
     "Pass `jaxlogit.CategoricalMatrix.from_frame(X)`, turn it into 0/1 columns with "
@@ -28,14 +33,21 @@ _TIME_OBJECTS = ("date", "datetime", "datetime64", "time", "timedelta", "timedel
 Labels = tuple[Any, ...]
 
 
+class _FrameWithColumns(Frame, Protocol):
+    @property
+    def columns(self) -> Sequence[Hashable]: ...
+
+
 class LabelledMatrix(np.ndarray):
     """A converted X that remembers its frame's labels, for checks and messages further on."""
 
-    index: Any = None
-    columns: Any = ()
+    index: "pd.Index | None" = None
+    columns: Iterable[Hashable] = ()
 
 
-def labelled(matrix: Any, columns: Any, index: Any = None) -> Any:
+def labelled(
+    matrix: Any, columns: Iterable[Hashable] | None, index: "pd.Index | None" = None
+) -> Any:
     if columns is None:
         return matrix
     view = matrix.view(LabelledMatrix)
@@ -43,27 +55,29 @@ def labelled(matrix: Any, columns: Any, index: Any = None) -> Any:
     return view
 
 
-def keep_labels(matrix: Any, given: Any) -> Any:
+def keep_labels(matrix: AnyArray, given: object) -> AnyArray:
     """`matrix`, with the labels of the frame that it was made from, if it was."""
-    if isinstance(given, LabelledMatrix):
-        return labelled(matrix, given.columns, given.index)
-    if _is(given, "pandas", "DataFrame"):
-        return labelled(matrix, given.columns, given.index)
-    return labelled(matrix, given.columns) if _is(given, "polars", "DataFrame") else matrix
+    if isinstance(given, LabelledMatrix) or _is_frame(given):
+        return labelled(matrix, given.columns, row_index(given))
+    return matrix
 
 
-def drop_labels(matrix: Any) -> Any:
+def drop_labels(matrix: object) -> Any:
     return np.asarray(matrix) if isinstance(matrix, LabelledMatrix) else matrix
 
 
-def _is(value: Any, library: str, *types: str) -> bool:
+def _is(value: object, library: str, *types: str) -> bool:
     module = sys.modules.get(library)
     return module is not None and isinstance(value, tuple(getattr(module, t) for t in types))
 
 
-def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
+def _is_pandas(value: object) -> TypeGuard["pd.DataFrame | pd.Series"]:
+    return _is(value, "pandas", "DataFrame", "Series")
+
+
+def unwrap(value: object, name: str, may_miss: bool = False) -> Any:
     """A frame or series as an array whose dtype holds every column; anything else as it is."""
-    if _is(value, "pandas", "DataFrame", "Series"):
+    if _is_pandas(value):
         array = _from_pandas(value, name)
     elif _is(value, "polars", "DataFrame", "Series"):
         array = _from_polars(value, name)
@@ -76,7 +90,7 @@ def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
     return array
 
 
-def _from_pandas(value: Any, name: str) -> np.ndarray:
+def _from_pandas(value: "pd.DataFrame | pd.Series", name: str) -> np.ndarray:
     frame = value.to_frame() if value.ndim == 1 else value
     dtypes = frame.dtypes.tolist()
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
@@ -86,7 +100,7 @@ def _from_pandas(value: Any, name: str) -> np.ndarray:
     return columns[0] if value.ndim == 1 else np.stack(columns).T
 
 
-def _pandas_column(value: Any, name: str, position: int, column: Any) -> np.ndarray:
+def _pandas_column(value: object, name: str, position: int, column: "pd.Series") -> np.ndarray:
     dtype = column.dtype
     if dtype.kind in "biuf":
         plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
@@ -151,7 +165,7 @@ def unchunked(value: Any) -> Any:
     return value.combine_chunks() if _is(value, "pyarrow", "ChunkedArray") else value
 
 
-def declared_levels(column: Any) -> np.ndarray | None:
+def declared_levels(column: object) -> np.ndarray | None:
     """Those of an ordered categorical, enum or Arrow dictionary, even if unused; or else None."""
     dtype: Any = getattr(column, "dtype", None)
     if _is(dtype, "polars", "Enum") or (_is(dtype, "pandas", "CategoricalDtype") and dtype.ordered):
@@ -209,7 +223,7 @@ def _subject(value: Any, name: str, position: int) -> str:
     return f"`{name}`" if value.name in (None, "") else f"`{name}`, column {str(value.name)!r},"
 
 
-def _refuse_type(value: Any, name: str, position: int, what: str, dtype: Any) -> NoReturn:
+def _refuse_type(value: object, name: str, position: int, what: str, dtype: object) -> NoReturn:
     remedy = _REMEDIES.get(what) if name == "X" else None
     remedy = _LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
     raise TypeError(
@@ -218,7 +232,7 @@ def _refuse_type(value: Any, name: str, position: int, what: str, dtype: Any) ->
     )
 
 
-def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
+def _refuse_missing(value: object, name: str, missing: np.ndarray) -> NoReturn:
     row, position = map(int, np.unravel_index(missing.argmax(), missing.shape))
     index = row_index(value)
     label = "" if index is None or str(index[row]) == str(row) else f" (index {index[row]})"
@@ -229,13 +243,13 @@ def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
     )
 
 
-def row_index(value: Any) -> Any:
-    converted = isinstance(value, LabelledMatrix | FactorTable)
-    has_index = converted or _is(value, "pandas", "DataFrame", "Series")
-    return value.index if has_index else None
+def row_index(value: object) -> Any:
+    if isinstance(value, LabelledMatrix | FactorTable):
+        return value.index
+    return value.index if _is_pandas(value) else None
 
 
-def check_rows_aligned(**arguments: Any) -> None:
+def check_rows_aligned(**arguments: object) -> None:
     """Rows are paired by position, where a pandas user expects them to be paired by label."""
     indexes = {name: row_index(value) for name, value in arguments.items()}
     named = [(name, index) for name, index in indexes.items() if index is not None]
@@ -250,7 +264,7 @@ def check_rows_aligned(**arguments: Any) -> None:
             )
 
 
-def column_labels(value: Any) -> Labels | None:
+def column_labels(value: object) -> Labels | None:
     if isinstance(value, FactorTable):
         return value.columns
     if not (isinstance(value, LabelledMatrix) or _is_frame(value)):
@@ -258,14 +272,14 @@ def column_labels(value: Any) -> Labels | None:
     return _as_labels(value.columns)
 
 
-def axis_labels(value: Any) -> tuple[Labels | None, ...]:
+def axis_labels(value: object) -> tuple[Labels | None, ...]:
     """For each axis of a frame or series of parameters. Plain positions are no labels."""
     index = row_index(value)
     axes = None if index is None else _as_labels(index), column_labels(value)
     return tuple(None if a is None or are_positions(a) else a for a in axes)
 
 
-def last_axis_labels(value: Any) -> Labels | None:
+def last_axis_labels(value: object) -> Labels | None:
     """The columns of a frame, or the index of a series that is one row of a frame."""
     return axis_labels(value)[0] if _is(value, "pandas", "Series") else column_labels(value)
 
@@ -278,10 +292,10 @@ def describe_column(index: int, names: list[str] | None) -> str:
     return f"column {index}" if names is None else f"column {names[index]!r}"
 
 
-def _is_frame(value: Any) -> bool:
+def _is_frame(value: object) -> TypeGuard[_FrameWithColumns]:
     return _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame")
 
 
-def _as_labels(index: Any) -> Labels:
+def _as_labels(index: Iterable[Hashable]) -> Labels:
     # Iterating over a pandas index takes ten times as long.
     return tuple(index.tolist() if hasattr(index, "tolist") else index)

@@ -10,13 +10,13 @@ from jaxlogit._src.aliases import Labels
 from jaxlogit._src.inputs.frames import declared_levels, only_column, unchunked
 
 
-def _is_missing(label: Any) -> bool:
+def _is_missing(label: object) -> bool:
     # NaN differs from itself, and pandas' NA answers a comparison with NA.
     same = label == label
     return label is None or not (isinstance(same, bool | np.bool_) and same)
 
 
-def refuse_masked(**arguments: Any) -> None:
+def refuse_masked(**arguments: object) -> None:
     """NumPy's conversions drop a mask, and use whatever lies under it."""
     for name, values in arguments.items():
         if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
@@ -27,7 +27,7 @@ def refuse_masked(**arguments: Any) -> None:
             )
 
 
-def _vector(values: Any, name: str) -> np.ndarray:
+def _vector(values: object, name: str) -> np.ndarray:
     refuse_masked(**{name: values})
     values = unchunked(only_column(values))
     # NumPy would turn a list of strings with a NaN in it into the string "nan".
@@ -94,15 +94,14 @@ def _in_order(classes: np.ndarray, sort: bool) -> np.ndarray:
     return classes.copy()
 
 
-def group_numbers(labels: Any, name: str, n: int) -> tuple[Any, int]:
+def group_numbers(groups: object, name: str, n: int) -> tuple[Any, int]:
     """A number from 0 for each row's group, and how many there are: `n`, if they are traced."""
-    traced = isinstance(labels, jax.core.Tracer)
-    labels = labels if traced else _vector(labels, name)
+    labels = groups if isinstance(groups, jax.core.Tracer) else _vector(groups, name)
     if labels.shape != (n,):
         raise ValueError(
             f"`{name}` has shape {labels.shape}, but `X` has {n} rows: give one a row."
         )
-    if traced:
+    if isinstance(labels, jax.core.Tracer):
         return jnp.unique(labels, return_inverse=True, size=n)[1], n
     codes, found = encode_labels(labels)
     return codes, len(found)

@@ -1,12 +1,13 @@
 """Columns are paired by position, so those that have names must have the same, in order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, TypeVar
 
 import jax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.inputs import frames
 from jaxlogit._src.inputs.frames import Labels
 from jaxlogit._src.matrices.factors import FactorTable
@@ -40,7 +41,7 @@ def attach(tree: T, names: Names) -> T:
     if not any(names):
         return tree
 
-    def named(node: Any) -> Any:
+    def named(node: object) -> object:
         if isinstance(node, Result):  # whose solver's state must stay as the solver made it
             return replace(node, params=named(node.params), history=attach(node.history, names))
         return with_names(node, names) if isinstance(node, Params) else node
@@ -52,10 +53,10 @@ def attach(tree: T, names: Names) -> T:
 class GivenNames:
     """A user's function of the parameters, which sees them as their fit will return them."""
 
-    function: Callable[[Params], Any]
+    function: Callable[[Params], PyTree]
     names: Names
 
-    def __call__(self, params: Params) -> Any:
+    def __call__(self, params: Params) -> PyTree:
         return self.function(with_names(params, self.names))
 
 
@@ -76,7 +77,7 @@ def by_label(value: Any, features: Labels | None) -> Any:
     return value.iloc[[place[label] for label in wanted]]
 
 
-def check_columns(params: Params | None, X: Any, name: str = "params") -> None:
+def check_columns(params: Params | None, X: object, name: str = "params") -> None:
     """`X` is a table, or one row."""
     fitted, given = names_of(params).features, frames.last_axis_labels(X)
     if not fitted or not given:
@@ -109,14 +110,14 @@ def check_per_feature(owner: str, features: Labels | None, **arguments: Any) -> 
         _check_features(name, given, owner, features, remedy)
 
 
-def check_grids(X: Any, **grids: Any) -> None:
+def check_grids(X: object, **grids: object) -> None:
     """The first axis of a grid is over fits, and a second is over features."""
     features = frames.column_labels(X)
     tables = {name: grid for name, grid in grids.items() if frames.column_labels(grid)}
     check_per_feature("X", features, **tables)
 
 
-def check_penalties(X: Any, penalty: Any, params: Params | None = None) -> None:
+def check_penalties(X: object, penalty: object, params: Params | None = None) -> None:
     """The frames and series in the fields of a penalty, or of each in a list."""
     if penalty is None:
         return
@@ -131,7 +132,7 @@ def check_penalties(X: Any, penalty: Any, params: Params | None = None) -> None:
             check_order(type(one).__name__, labels, owner, features)
 
 
-def check_per_class(classes: Labels | None = None, **arguments: Any) -> None:
+def check_per_class(classes: Labels | None = None, **arguments: object) -> None:
     """Labels, scores and offsets name the classes each in its own way, so only order is checked."""
     seen = {"params": classes}
     for name, value in arguments.items():
@@ -141,7 +142,9 @@ def check_per_class(classes: Labels | None = None, **arguments: Any) -> None:
         seen[name] = given
 
 
-def check_order(name: str, given: Any, owner: str, wanted: Any) -> None:
+def check_order(
+    name: str, given: Collection[Hashable] | None, owner: str, wanted: Collection[Hashable] | None
+) -> None:
     """Refuse the same names in another order, and any one of them in another place."""
     if given is None or wanted is None or len(given) != len(wanted):
         return
@@ -168,7 +171,7 @@ def _check_features(name: str, given: Labels, owner: str, wanted: Labels, remedy
             )
 
 
-def _text(labels: Any) -> tuple[str, ...]:
+def _text(labels: Iterable[Hashable]) -> tuple[str, ...]:
     """As a saved file holds them."""
     return tuple(map(str, labels))
 

@@ -1,13 +1,14 @@
 """The arguments that steer a search, shared by `fit` and `minimize`."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
 
+from jaxlogit._src.aliases import PyTree, Transformation
 from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.inputs.conversion import floating, with_arrays
 from jaxlogit._src.inputs.frames import Labels, row_index
@@ -37,7 +38,7 @@ def count(value: Any, name: str, least: int) -> int:
     return number
 
 
-def amount(value: Any, name: str) -> Any:
+def amount(value: object, name: str) -> Any:
     """A scalar that is zero or more, which may be traced."""
     scalar = floating(value, name)
     if scalar.ndim:
@@ -47,17 +48,17 @@ def amount(value: Any, name: str) -> Any:
     return scalar
 
 
-def intercept_penalty(value: Any) -> Any:
+def intercept_penalty(value: object) -> Any:
     """None if it is known to be 0. Only then can the intercept take up a shift of the columns."""
     strength = amount(value, "intercept_l2")
     return None if is_concrete(strength) and np.asarray(strength) == 0 else strength
 
 
-def _is_transformation(value: Any) -> bool:
+def _is_transformation(value: object) -> TypeGuard[Transformation]:
     return hasattr(value, "init") and hasattr(value, "update")
 
 
-def as_solver(solver: Any, n_parameters: int) -> Solver | None:
+def as_solver(solver: object, n_parameters: int) -> Solver | None:
     if _is_transformation(solver):
         return Optax(solver)
     if isinstance(solver, Optax):
@@ -90,13 +91,13 @@ def as_solver(solver: Any, n_parameters: int) -> Solver | None:
     return solver
 
 
-def iteration_limit(max_iter: Any, solver: Solver | None) -> int:
+def iteration_limit(max_iter: object, solver: Solver | None) -> int:
     if max_iter is not None:
         return count(max_iter, "max_iter", 0)
     return _DEFAULT_MAX_ITER if solver is None else solver.default_max_iter
 
 
-def is_unrolled(derivative: Any, solver: Solver | None) -> bool:
+def is_unrolled(derivative: object, solver: Solver | None) -> bool:
     if derivative not in ("implicit", "unrolled"):
         raise ValueError(f"`derivative` must be 'implicit' or 'unrolled', not {derivative!r}.")
     if derivative == "unrolled" and not isinstance(solver, GradientDescent | Optax):
@@ -139,7 +140,7 @@ def class_factors(class_weight: Any, model: Any, classes: Labels | None = None) 
     return factors
 
 
-def history_option(history: Any, names: Names | None = None) -> Any:
+def history_option(history: object, names: Names | None = None) -> bool | Callable[..., PyTree]:
     if callable(history):
         return GivenNames(history, names) if names and any(names) else history
     if history not in (None, False, True):
@@ -147,7 +148,7 @@ def history_option(history: Any, names: Names | None = None) -> Any:
     return bool(history)
 
 
-def random_key(key: Any) -> Any:
+def random_key(key: object) -> jax.Array:
     if not isinstance(key, jax.Array):
         raise TypeError(f"`key` must be a JAX key, such as `jax.random.key(0)`, not {key!r:.40}.")
     return key

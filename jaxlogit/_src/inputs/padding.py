@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.running import aligned_zeros, home_of, platform_of
 from jaxlogit._src.matrices.factors import FactorTable
@@ -24,7 +25,7 @@ from jaxlogit._src.results import Params
 T = TypeVar("T")
 
 
-def filled_in(X: Any) -> Any:
+def filled_in(X: object) -> Any:
     """A small sparse or categorical X as a dense one, where that is quicker to fit."""
     if isinstance(X, SparseMatrix) and plan.fills_in(*X.shape, np.count_nonzero(X.values)):
         values, columns, rows = map(np.asarray, (X.values, X.columns, X.rows))
@@ -65,7 +66,7 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> I
     )
     weights = np.ones(n) if inputs.weights is None and y is not None else inputs.weights
 
-    def side(bound: Any, limit: float) -> Any:
+    def side(bound: AnyArray | None, limit: float) -> Any:
         if bound is None:
             return None
         return lengthened(
@@ -92,7 +93,7 @@ def padded_params(params: Params | None, inputs: Inputs) -> Any:
     return params and replace(params, coef=lengthened(params.coef, inputs.X.shape[1], 0))
 
 
-def first(a: Any, count: int, axis: int = 0) -> Any:
+def first(a: object, count: int, axis: int = 0) -> Any:
     """The inverse of `lengthened`."""
     return np.asarray(a)[*[slice(None)] * axis, :count]
 
@@ -100,7 +101,7 @@ def first(a: Any, count: int, axis: int = 0) -> Any:
 def unpadded_params(tree: T, features: int) -> T:
     """With every `Params` in it cut back."""
 
-    def cut(node: Any) -> Any:
+    def cut(node: object) -> object:
         if not isinstance(node, Params):
             return node
         axis = node.coef.ndim - 1 - len(node.model.logit_shape)

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlogit._src.aliases import Features, Numbers
+from jaxlogit._src.aliases import AnyArray, Features, Numbers
 from jaxlogit._src.inputs import conversion, frames, naming, rounding
 from jaxlogit._src.inputs.labels import refuse_masked
 from jaxlogit._src.numerics.arrays import float_dtype, lengthened
@@ -74,7 +74,7 @@ def shard_rows(
     mine = len({index[0].start for index in held if index})
     each = _most_on_any_process(-(-n // mine), mesh)
 
-    def place(array: Any, fill: float | None = None) -> Array:
+    def place(array: AnyArray, fill: float | None = None) -> Array:
         padded = lengthened(array, each * mine, fill) if each * mine > n else np.asarray(array)
         shape = (each * shards, *array.shape[1:])
         return jax.make_array_from_process_local_data(sharding, padded, shape)
@@ -83,7 +83,7 @@ def shard_rows(
     return (place(X), place(y, np.nan), *map(place, rest), place(weights, 0))
 
 
-def _check_rounding(y: Any, *others: Any) -> None:
+def _check_rounding(y: AnyArray, *others: AnyArray) -> None:
     """The fit will see only what is left. The model is not known yet, nor which is the offset."""
     if y.ndim == 1 and not 0 <= np.asarray(y)[0] <= 1:  # or else it may be a probability
         for offset in [None, *(other for other in others if other.ndim == 1)]:

@@ -1,13 +1,13 @@
 """A `Result` as `init`, from which a solver goes on as if it had never stopped."""
 
 from dataclasses import replace
-from typing import Any
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.results import Result
 from jaxlogit._src.solvers.base import Solver
 
 
-def start_of(init: Any, solver: Solver | None) -> tuple[Any, Any]:
+def start_of(init: PyTree, solver: Solver | None) -> tuple[PyTree, PyTree]:
     """The parameters as the solver last held them, and its state if it takes one."""
     if not isinstance(init, Result):
         return init, None

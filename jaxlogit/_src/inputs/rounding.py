@@ -1,16 +1,20 @@
 """Values that float32 would blur, such as timestamps, are centred or refused."""
 
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn, TypeGuard
 
 import jax
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.inputs.frames import describe_column
 from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.matrices.staging import pilot_rows
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit._src.results import PrecisionWarning
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 EPSILON = float(np.finfo(np.float32).eps)
 HARMFUL = 1e-4
@@ -24,22 +28,22 @@ FEWEST_VALUES = 10
 """Fewer lie close by chance, as in the many rare columns of a sparse X."""
 
 
-def _can_inspect(given: Any) -> bool:
+def _can_inspect(given: AnyArray | None) -> TypeGuard[AnyArray]:
     """Not under x64, nor an array that is traced or that reading would gather from its devices."""
     if float_dtype() == np.float64 or given is None or isinstance(given, jax.core.Tracer):
         return False
     return given.size > 0 and (isinstance(given, np.ndarray) or len(given.devices()) == 1)
 
 
-def is_rounded(given: Any) -> bool:
+def is_rounded(given: AnyArray | None) -> TypeGuard[AnyArray]:
     return _can_inspect(given) and given.dtype.itemsize > (2 if given.dtype.kind in "iu" else 4)
 
 
-def _read(given: Any) -> np.ndarray:
+def _read(given: AnyArray) -> np.ndarray:
     return given if isinstance(given, np.ndarray) else jax.device_get(given)
 
 
-def _sample(given: Any) -> np.ndarray:
+def _sample(given: AnyArray) -> np.ndarray:
     return _read(given)[pilot_rows(len(given))].astype(np.float64, copy=False)
 
 
@@ -68,7 +72,9 @@ def _report_loss(subject: str, values: np.ndarray, error: float, remedy: str) ->
         warn(message, PrecisionWarning)
 
 
-def check_dense(given: Any, names: list[str] | None, centres: bool = False) -> np.ndarray | None:
+def check_dense(
+    given: AnyArray, names: list[str] | None, centres: bool = False
+) -> np.ndarray | None:
     """If the caller `centres` columns, returns what to subtract from them, in float32."""
     if not is_rounded(given):
         return None
@@ -97,7 +103,7 @@ def refuse_centred(origin: np.ndarray, names: list[str] | None) -> NoReturn:
     )
 
 
-def check_sparse(X: Any) -> None:
+def check_sparse(X: "csr_array") -> None:
     """A CSR's columns, by their values other than zero, since a zero often stands for no value."""
     if not is_rounded(X.data):
         return
@@ -126,7 +132,7 @@ def check_sparse(X: Any) -> None:
             _report_loss(f"column {index} of `X`", values[own], error[own].std(), remedy)
 
 
-def check_outcome(y: Any, offset: Any = None) -> None:
+def check_outcome(y: AnyArray, offset: AnyArray | None = None) -> None:
     """A `y` of real numbers. What is fitted is its difference from the offset."""
     if not _can_inspect(y):
         return
@@ -139,7 +145,7 @@ def check_outcome(y: Any, offset: Any = None) -> None:
         _report_loss(subject, values, error.std(), remedy)
 
 
-def check_logits(offset: Any, name: str = "offset") -> None:
+def check_logits(offset: AnyArray | None, name: str = "offset") -> None:
     """The offset of a classifier."""
     if not is_rounded(offset):
         return
@@ -151,7 +157,7 @@ def check_logits(offset: Any, name: str = "offset") -> None:
             _report_loss(f"`{name}`", column, _error(column).std(), "Subtract the mean")
 
 
-def check_rows(model: Model, y: Any, offset: Any) -> None:
+def check_rows(model: Model, y: AnyArray, offset: AnyArray | None) -> None:
     if model._quadratic:
         check_outcome(y, offset)
     else:

@@ -1,11 +1,12 @@
 """SciPy's sparse matrices and JAX's BCOO and BCSR, in the layout that the products use."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxlogit._src.execution.plan import segment_capacity
 from jaxlogit._src.execution.programs import SMALL, Static
@@ -13,11 +14,15 @@ from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.inputs import rounding
 from jaxlogit._src.matrices.sparse import SEGMENT, SparseMatrix
 
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
+    from scipy.sparse import csr_array
+
 MAX_ENTRIES = 2**31 - 1
 """Indices are 32-bit."""
 
 
-def is_sparse(X: Any) -> bool:
+def is_sparse(X: object) -> bool:
     # Whoever holds a sparse matrix has imported its library, so a fit need not.
     scipy_sparse, jax_sparse = map(sys.modules.get, ["scipy.sparse", "jax.experimental.sparse"])
     if scipy_sparse and scipy_sparse.issparse(X):
@@ -25,10 +30,10 @@ def is_sparse(X: Any) -> bool:
     return isinstance(X, (SparseMatrix, jax_sparse.JAXSparse) if jax_sparse else SparseMatrix)
 
 
-def sparse_matrix(X: Any, to_be_fitted: bool = False) -> SparseMatrix:
-    if isinstance(X, SparseMatrix):
-        return X
-    X = canonical(X)
+def sparse_matrix(given: object, to_be_fitted: bool = False) -> SparseMatrix:
+    if isinstance(given, SparseMatrix):
+        return given
+    X = canonical(given)
     if not hasattr(X, "indptr"):
         return _from_traced(X)
     if to_be_fitted:
@@ -61,7 +66,7 @@ def canonical(X: Any) -> Any:
     return X
 
 
-def from_csr(X: Any, capacity: int | None = None) -> SparseMatrix:
+def from_csr(X: "csr_array", capacity: int | None = None) -> SparseMatrix:
     """It is padded to a `capacity` of segments, by default one that like matrices share."""
     lengths = np.diff(X.indptr)
     counts = -(-lengths // SEGMENT)
@@ -84,14 +89,14 @@ def from_csr(X: Any, capacity: int | None = None) -> SparseMatrix:
     return SparseMatrix(values, columns, rows, X.shape)
 
 
-def _from_traced(X: Any) -> SparseMatrix:
+def _from_traced(X: "BCOO") -> SparseMatrix:
     if not (X.unique_indices and X.indices_sorted):
         # A stored zero has a derivative like any other entry.
         X = X.astype(float).sum_duplicates(nse=X.nse, remove_zeros=False)
     return SMALL.call(_from_sorted_entries, X.data, X.indices, Static(X.shape))
 
 
-def _from_sorted_entries(data: Any, indices: Any, shape: Static) -> SparseMatrix:
+def _from_sorted_entries(data: Array, indices: Array, shape: Static) -> SparseMatrix:
     (n, d), (entry_rows, columns) = shape.value, indices.T.astype(jnp.int32)
     starts = jnp.searchsorted(entry_rows, jnp.arange(n + 1)).astype(jnp.int32)
     capacity = segment_capacity(len(data) // SEGMENT + min(n, len(data)), 8)

@@ -1,9 +1,8 @@
 """`strata=`: from a label for each row to the model that compares rows within them."""
 
-from typing import Any
-
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_concrete, is_readable, primals
 from jaxlogit._src.inputs.labels import group_numbers
 from jaxlogit._src.models.base import Model
@@ -11,7 +10,9 @@ from jaxlogit._src.models.conditional import Conditional, Strata
 from jaxlogit._src.models.logistic import Binary
 
 
-def stratified(model: Model, strata: Any, n: int, y: Any = None, weights: Any = None) -> Model:
+def stratified(
+    model: Model, strata: object, n: int, y: AnyArray | None = None, weights: AnyArray | None = None
+) -> Model:
     """`y` and `weights` have been converted."""
     if strata is None:
         return model
@@ -42,7 +43,7 @@ def _check_weights(codes: np.ndarray, weights: np.ndarray) -> None:
         )
 
 
-def check_informative(model: Conditional, y: Any) -> None:
+def check_informative(model: Conditional, y: AnyArray) -> None:
     if is_readable(y) and np.isin(y, (0, 1)).all():
         share = np.bincount(model.strata.of_row, np.asarray(y)) / np.bincount(model.strata.of_row)
         if not ((share > 0) & (share < 1)).any():

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +16,17 @@ from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import as_float, float_dtype
 from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.pytrees import Pytree
+
+P = TypeVar("P", bound=Pytree)
+_Calls: TypeAlias = dict[str, tuple[jax.ShapeDtypeStruct, ...]]
+"""The names of some methods, each with the shapes of its arguments."""
 
 _ROWS = 13
 """Unlike any count that a field is likely to have."""
 
 
-def require(instance: Any, base: type, *methods: str) -> None:
+def require(instance: object, base: type, *methods: str) -> None:
     for method in methods:
         if getattr(type(instance), method) is getattr(base, method):
             names = getattr(base, method).__code__
@@ -46,13 +51,13 @@ def checked_model(model: Model, y: Any) -> Model:
     if model.intercept_shape:
         return model
     rows, wanted = jax.ShapeDtypeStruct((_ROWS,), float_dtype()), "one value for each row"
-    calls = {"loss": (rows, rows), "mean": (rows,), "valid_labels": (rows,)}
+    calls: _Calls = {"loss": (rows, rows), "mean": (rows,), "valid_labels": (rows,)}
     for method, args in calls.items():
         _check_method(model, method, args, rows.shape, wanted)
     return _pinned(model, Model, calls)
 
 
-def with_several_logits(model: Model, y: Any) -> Model:
+def with_several_logits(model: Model, y: object) -> Model:
     """As the solvers see it, if it is a user's and has a field `k`."""
     if not model.logit_shape or model._coupled or model._per_class:
         return model
@@ -61,15 +66,16 @@ def with_several_logits(model: Model, y: Any) -> Model:
             f"{model} has a field `k`, which is its number of logits a row and must be at least "
             "2. For one logit, give that field another name."
         )
-    y = numeric(y, "y", may_miss=True)
-    return SeveralLogits(model, y.dtype.kind in "biu" and y.shape[1:] != model.logit_shape)
+    labels = numeric(y, "y", may_miss=True)
+    whole_labels = labels.dtype.kind in "biu" and labels.shape[1:] != model.logit_shape
+    return SeveralLogits(model, whole_labels)
 
 
 def _checked_logits(model: SeveralLogits, label_shape: tuple[int, ...]) -> SeveralLogits:
     z = jax.ShapeDtypeStruct((_ROWS, *model.logit_shape), float_dtype())
     dtype = jax.dtypes.canonicalize_dtype(int if model.whole_labels else float)
     y = jax.ShapeDtypeStruct(z.shape if label_shape == model.logit_shape else (_ROWS,), dtype)
-    calls: dict[str, Any] = {"loss": (z, jax.eval_shape(model.own._targets, y))}
+    calls: _Calls = {"loss": (z, jax.eval_shape(model.own._targets, y))}
     if type(model.own).valid_labels is not Model.valid_labels:
         calls["valid_labels"] = (y,)
     for method, args in calls.items():
@@ -78,7 +84,7 @@ def _checked_logits(model: SeveralLogits, label_shape: tuple[int, ...]) -> Sever
     return replace(model, own=_pinned(model.own, Model, calls | {"mean": (z,)}))
 
 
-def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
+def checked_penalty(penalty: object, shape: tuple[int, ...]) -> Penalty | None:
     """`shape` is that of `coef`."""
     if penalty is None:
         return None
@@ -98,7 +104,7 @@ def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
     _check_method(penalty, "value", (coef,), (), "one number")
     if blocks is not None and jnp.shape(blocks) != shape[:1]:
         raise TypeError(f"`{type(penalty).__name__}.blocks` must return {shape[0]} block numbers.")
-    calls: dict[str, Any] = {"value": (coef,)}
+    calls: _Calls = {"value": (coef,)}
     if not penalty.smooth:
         steps = () if blocks is None else shape[:1] + (1,) * (len(shape) - 1)
         calls["prox"] = coef, jax.ShapeDtypeStruct(steps, float_dtype())
@@ -136,7 +142,7 @@ def take_float64(
     return False
 
 
-def _pinned(instance: Any, base: type, calls: dict[str, Any]) -> Any:
+def _pinned(instance: P, base: type, calls: _Calls) -> P:
     """If its only code is that of the `calls`, later fits with the same need not trace it again."""
     for name in dir(base):
         code = getattr(type(instance), name)
@@ -144,7 +150,7 @@ def _pinned(instance: Any, base: type, calls: dict[str, Any]) -> Any:
         if not (name in calls or name.startswith("_") or module.split(".")[0] == "jaxlogit"):
             return instance
 
-    def everything(instance: Any, calls: dict[str, Any]) -> Any:
+    def everything(instance: P, calls: _Calls) -> object:
         # A custom derivative is code too.
         name, (first, *rest) = next(iter(calls.items()))
         slope = jax.grad(lambda a: jnp.sum(getattr(instance, name)(a, *rest), dtype=a.dtype))(first)
@@ -155,7 +161,11 @@ def _pinned(instance: Any, base: type, calls: dict[str, Any]) -> Any:
 
 
 def _check_method(
-    instance: Any, method: str, args: Any, shape: tuple[int, ...] | None, what: str
+    instance: Pytree,
+    method: str,
+    args: tuple[jax.ShapeDtypeStruct, ...],
+    shape: tuple[int, ...] | None,
+    what: str,
 ) -> None:
     name, given = f"`{type(instance).__name__}.{method}`", [a.shape for a in args]
     try:

@@ -1,7 +1,6 @@
 """Logits that are small differences of large terms, as a timestamp's are, need float64."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,8 +8,8 @@ from jax import Array
 
 from jaxlogit._src.execution.running import is_plain, is_readable
 from jaxlogit._src.inputs import conversion, frames, user_defined
+from jaxlogit._src.inputs.conversion import CheckedMatrix
 from jaxlogit._src.inputs.rounding import ENABLE_X64, EPSILON, FEWEST_VALUES, HARMFUL, REFUSED
-from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.matrices.staging import pilot_rows
 from jaxlogit._src.numerics.arrays import float_dtype
@@ -21,7 +20,7 @@ _SAMPLED_CELLS = 2**17
 
 
 def needs_float64(
-    given: tuple[Params, Any], params: Params, X: Any, weights: object, *others: object
+    given: tuple[Params, object], params: Params, X: CheckedMatrix, weights: object, *others: object
 ) -> bool:
     """`params` and `X` are the `given` ones, converted. A call that cannot widen them may raise."""
     if float_dtype() == np.float64:
@@ -50,13 +49,11 @@ def in_float64(compute: Callable[[], Array]) -> Array:
         return answer.astype(np.float32 if answer.dtype.kind == "f" else np.int32)
 
 
-def _largest_term(params: Params, X: Any) -> float:
+def _largest_term(params: Params, X: CheckedMatrix) -> float:
     """Of an intercept, or of a coefficient times a cell of a sample of a host array's rows."""
     coef = np.moveaxis(np.asarray(params.coef), -1 - len(params.model.logit_shape), 0)
     sizes = _sizes(coef).max(axis=tuple(range(1, coef.ndim)), initial=0)
-    cells = (
-        X.values if isinstance(X, SparseMatrix) else X.dense if isinstance(X, FactorTable) else X
-    )
+    cells = conversion.stored_cells(X)
     largest = float(_sizes(np.asarray(params.intercept)).max(initial=0))
     if not (isinstance(cells, np.ndarray) and cells.size):
         return largest

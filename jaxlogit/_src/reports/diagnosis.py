@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray
+from jaxlogit._src.inputs.conversion import CheckedMatrix, stored_cells
 from jaxlogit._src.inputs.frames import describe_column
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
@@ -21,15 +23,18 @@ def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
     return f"`{name}` is {values[place]:g} at {unit} {place[0]}"
 
 
-def check_finite_matrix(X: Any, names: list[str] | None, counts: Any = None) -> None:
-    X, sparse = X.dense if isinstance(X, FactorTable) else X, isinstance(X, SparseMatrix)
-    cells = np.atleast_2d(X.values if sparse else X)
+def check_finite_matrix(
+    X: CheckedMatrix, names: list[str] | None, counts: AnyArray | None = None
+) -> None:
+    cells = np.atleast_2d(stored_cells(X))
     bad = ~np.isfinite(cells)
     if counts is not None:
-        bad &= (counts[np.asarray(X.rows)] if sparse else counts)[:, None]
+        bad &= (counts[np.asarray(X.rows)] if isinstance(X, SparseMatrix) else counts)[:, None]
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
-        row, column = map(int, (X.rows[place[0]], X.columns[place]) if sparse else place)
+        row, column = map(
+            int, (X.rows[place[0]], X.columns[place]) if isinstance(X, SparseMatrix) else place
+        )
         what = "NaN" if np.isnan(cells[place]) else f"infinite, or too large for {cells.dtype},"
         raise ValueError(
             f"`X` is {what} at row {row}, {describe_column(column, names)} "

@@ -1,12 +1,17 @@
 """A progress bar, fed from inside a compiled program."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any, SupportsFloat, SupportsInt
 
 import jax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.control import largest_over_lanes
+
+if TYPE_CHECKING:
+    from tqdm.auto import tqdm
 
 
 def require_tqdm() -> None:
@@ -14,7 +19,7 @@ def require_tqdm() -> None:
         raise ImportError("`progress=True` needs tqdm: run `pip install tqdm`.")
 
 
-def new_bar(total: int | None, unit: str) -> Any:
+def new_bar(total: int | None, unit: str) -> "tqdm":
     require_tqdm()
     from tqdm.auto import tqdm
 
@@ -28,31 +33,31 @@ class ProgressBar:
         self._total, self._unit = total, unit
         self._bar: Any = None
 
-    def show(self, count: Any, loss: Array | None = None) -> None:
+    def show(self, count: ArrayLike, loss: Array | None = None) -> None:
         _tell(self._update, count, loss)
 
-    def close(self, count: Any) -> None:
+    def close(self, count: ArrayLike) -> None:
         _tell(self._close, count)
 
-    def _update(self, count: Any, loss: Any = None) -> None:
+    def _update(self, count: SupportsInt, loss: SupportsFloat | None = None) -> None:
         if self._bar is None:
             self._bar = new_bar(self._total, self._unit)
         if loss is not None:
             self._bar.set_postfix(loss=float(loss), refresh=False)
         self._bar.update(int(count) - self._bar.n)
 
-    def _close(self, count: Any) -> None:
+    def _close(self, count: SupportsInt) -> None:
         self._update(count)
         self._bar.close()
         self._bar = None
 
 
-def show_loss(bar: Any, count: Array, loss: Array) -> None:
+def show_loss(bar: "tqdm", count: Array, loss: Array) -> None:
     """On a bar that counts something other than steps."""
     _tell(lambda loss: bar.set_postfix(loss=float(loss)), loss)
 
 
-def _tell(listener: Any, *values: Any) -> None:
+def _tell(listener: Callable[..., None], *values: ArrayLike | None) -> None:
     # Pooled over lanes, so that a vmap makes one call and not one a lane.
     pooled = jax.tree.map(lambda a: largest_over_lanes(lax.stop_gradient(a)), values)
     jax.debug.callback(listener, *pooled)

@@ -1,9 +1,9 @@
 """A concrete status becomes an error or a warning that names the cause and the remedy."""
 
-from typing import Any
-
 import numpy as np
+from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs.frames import describe_column
 from jaxlogit._src.inputs.warn import warn
@@ -15,14 +15,14 @@ from jaxlogit._src.results import ConvergenceWarning, Result, SeparationWarning,
 _LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`."
 
 
-def stall_remedy(cause: str, dtype: Any) -> str:
+def stall_remedy(cause: str, dtype: np.dtype) -> str:
     """After the `cause`, if one was found."""
     x64 = " or enable x64 with `jax.config.update('jax_enable_x64', True)`" * (dtype == np.float32)
     return f"{cause} Or raise `tol`{x64}." if cause else f"Raise `tol`{x64}."
 
 
 def warn_unless_converged(
-    result: Result, rose: Any, measure: str, has_rate: bool, cause: str = ""
+    result: Result, rose: ArrayLike, measure: str, has_rate: bool, cause: str = ""
 ) -> None:
     """For the statuses that `fit` and `minimize` share. `measure` names `result.gap`."""
     status, steps = int(result.status), int(result.n_iter)
@@ -62,7 +62,7 @@ def raise_invalid(model: Model, inputs: Inputs, names: list[str] | None) -> None
 
 
 def warn_of_separation(
-    model: Model, inputs: Inputs, separating: Any, intercept: bool, names: list[str] | None
+    model: Model, inputs: Inputs, separating: AnyArray, intercept: bool, names: list[str] | None
 ) -> None:
     """`separating` marks the features along which the data separates."""
     found = np.flatnonzero(separating)

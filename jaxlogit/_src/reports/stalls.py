@@ -1,9 +1,10 @@
 """Which cell, columns or piece kept a fit from its optimum, in words. Its status does not say."""
 
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs.frames import describe_column
 from jaxlogit._src.inputs.sparse_input import is_sparse
@@ -20,8 +21,22 @@ _HARMFUL = 100
 """Times a column's typical variation. Anything less leaves float32 five digits."""
 
 
+class Sample(Protocol):
+    """Some rows of a data set, as `Inputs` or a chunk of a stream holds them."""
+
+    @property
+    def X(self) -> object: ...
+
+    @property
+    def weights(self) -> AnyArray | None: ...
+
+
 def explain(
-    model: Model, inputs: Inputs, coef: Any, names: list[str] | None, sample: Any = None
+    model: Model,
+    inputs: Inputs,
+    coef: AnyArray,
+    names: list[str] | None,
+    sample: Sample | None = None,
 ) -> str:
     """The likeliest cause and its remedy, or "".
 
@@ -32,7 +47,13 @@ def explain(
     return in_data or _possible_kinks(model, inputs.penalty)
 
 
-def _cause_in_data(X: Any, weights: Any, coef: Any, names: list[str] | None, ranges: Any) -> str:
+def _cause_in_data(
+    X: Any,
+    weights: AnyArray | None,
+    coef: AnyArray,
+    names: list[str] | None,
+    ranges: np.ndarray | None,
+) -> str:
     """With the columns' `ranges`, X is only a sample."""
     if isinstance(X, FactorTable):
         X, coef = X.dense, coef[: X.dense.shape[1]]
