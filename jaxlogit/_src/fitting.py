@@ -1,4 +1,4 @@
-"""`fit`: the checks of its arguments, and of how it ended."""
+"""`fit`, which checks its arguments, runs the solver and reports how it ended."""
 
 import math
 from collections.abc import Callable
@@ -139,7 +139,11 @@ def fit(
 def prepare(
     X: object, y: object, at: Params | None = None, **keywords: object
 ) -> tuple[Settings, Inputs, Controls]:
-    """`fit`'s arguments, checked as far as shapes, types and names go. `at` is a finished fit."""
+    """Check the shapes, types and names of `fit`'s arguments, and convert them to arrays.
+
+    Functions that start from a finished fit pass its parameters as `at`, so that the data's column
+    names and offset are checked against them.
+    """
     defaults = fit.__kwdefaults__ or {}
     for name in keywords.keys() - defaults.keys():
         raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {list(defaults)}.")
@@ -239,7 +243,11 @@ def for_launch(
     settings: Settings, inputs: Inputs, controls: Controls, *more: object, fits: int = 1,
     grid_axes: int = 0, pads: bool = True,
 ) -> tuple[Settings, Inputs, Controls]:  # fmt: skip
-    """With what is known of their values, and in a plain call with X padded if it can be."""
+    """Record in `settings` what the concrete values show, and pad X in a plain call.
+
+    `more` holds the other arguments of the function that will run. `fits` and `grid_axes` are as in
+    `padding.padded`.
+    """
     strengths = [a for a in (inputs.l2, inputs.l1) if a is not None and is_readable(a)]
     weights = inputs.weights
     settings = replace(
@@ -248,7 +256,8 @@ def for_launch(
         or (is_readable(weights) and bool((np.asarray(weights) > 0).all())),
     )
     if settings.mesh is not None or not is_plain(settings, inputs, controls, more):
-        # A plain call need not know this, since it compiles only what it reaches.
+        # With every coefficient penalized, the test for separation need not be compiled. A plain
+        # call has no use for this flag, since it compiles only the branches that it reaches.
         penalizes_all = any((np.asarray(a) > 0).all() for a in strengths)
         return replace(settings, penalizes_all=penalizes_all), inputs, controls
     inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
@@ -260,7 +269,7 @@ def for_launch(
 
 
 def run(function: Callable[..., T], settings: Settings, *rest: object) -> T:
-    """`function(settings, *rest)`, for arguments that have been through `for_launch`."""
+    """Run `function(settings, *rest)`, on arguments that `for_launch` has returned."""
     if settings.mesh is None:
         return running.run(function, settings, *rest)
     return running.run(function, *running.movable((settings, *rest), settings.mesh), whole=True)
@@ -285,9 +294,10 @@ def report(
     names: list[str] | None,
     sample: stalls.Sample | None = None,
 ) -> None:
-    """Raise or warn for one fit that is known not to have converged.
+    """Raise or warn if a single fit is known not to have converged.
 
-    A stream gives a `sample` of its rows, and the columns' ranges as `inputs.X`.
+    A streamed fit has no X in memory. It passes a `sample` of its rows, and the ranges of its
+    columns as `inputs.X`.
     """
     if not is_concrete(result.status) or (status := int(result.status)) == Status.CONVERGED:
         return

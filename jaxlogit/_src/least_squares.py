@@ -64,13 +64,13 @@ def _checked_solution(inputs: Inputs) -> tuple[Params, Array]:
 def _solve(inputs: Inputs, shares: Array) -> Params:
     n, d = inputs.X.shape
     table = jnp.column_stack([inputs.X, inputs.y])
-    # Measuring from a row that counts makes a constant column exactly zero.
+    # Measuring from a row of positive weight makes a constant column exactly zero.
     origin = table[shares.argmax()]
     mean = matmul(shares, table - origin)
     centred = table - origin - mean
     rows, y = centred[:, :d], centred[:, d]
     l2 = jnp.broadcast_to(inputs.l2, d)
-    # The root of a weight of zero, as of a row of padding, has no derivative.
+    # The square root has no derivative at a weight of zero, which rows of padding have.
     weighted = jnp.sqrt(lax.stop_gradient(shares))[:, None] * centred
     fixed_rows, fixed_y, fixed_l2 = lax.stop_gradient((weighted[:, :d], weighted[:, d], l2))
     scale = divide(1, jnp.sqrt(jnp.sum(fixed_rows**2, axis=0) + fixed_l2))
@@ -86,7 +86,7 @@ def _solve(inputs: Inputs, shares: Array) -> Params:
     def pseudo_inverse(_: object, rhs: Array) -> Array:
         return matmul(factor, cross(factor, rhs))
 
-    # The decomposition's own derivative is infinite where singular values repeat.
+    # The derivative is implicit, because that of the SVD is infinite where singular values repeat.
     coef = lax.custom_root(
         gradient,
         matmul(factor, cross(left[:n], fixed_y)),

@@ -1,11 +1,11 @@
 """Sizes past which a call is refused, because a mistake is likelier than a need."""
 
 MAX_ENTRIES = 2**31
-"""Of an array that a call makes: 8 GiB in float32, and the most that a 32-bit index reaches."""
+"""The largest array that a call makes: 8 GiB in float32, and all that a 32-bit index reaches."""
 MAX_CLASSES = 2**20
 """Four times the vocabulary of a large language model."""
 MAX_ORDERED_CLASSES = 2**13
-"""The cuts are summed by a square matrix, which then takes 256 MiB in float32."""
+"""An ordinal model sums its cuts by a square matrix, which at this size is 256 MiB in float32."""
 MAX_CONFUSION_CLASSES = 25_000
 """Room for the 21,843 of ImageNet-21k, in a matrix of 2.3 GiB."""
 MAX_GRID = 10**6
@@ -20,6 +20,6 @@ def check_size(size: int, limit: int, what: str, remedy: str) -> None:
 
 
 def check_lanes(lanes: int, parameters: int, remedy: str) -> None:
-    """Lanes run in chunks, but the `parameters` of each are all kept."""
+    """Refuse too many fits. They run in chunks, but the `parameters` of all are kept in memory."""
     check_size(lanes, MAX_LANES, "fits", remedy)
     check_size(lanes * parameters, MAX_ENTRIES, f"parameters in {lanes:,} fits", remedy)

@@ -28,17 +28,13 @@ def _losses(
     params: Params, z: Array, inputs: Inputs, reduce: Static
 ) -> tuple[Array | None, Array | None]:
     (shares, y, offset), summary = inputs.summarized(params.model)
-    weights = (
-        shares
-        if reduce.value
-        else jnp.ones_like(shares)
-        if inputs.weights is None
-        else inputs.weights
-    )
+    weights = shares
+    if not reduce.value:
+        weights = jnp.ones_like(shares) if inputs.weights is None else inputs.weights
 
     def losses(model: Model, z: Array) -> Array:
         z = row_logits(model, z, Rows(weights, y, None))
-        # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
+        # Multiplying by NaN makes the gradient NaN too, so invalid input cannot look stationary.
         return weighted_losses(model, z, weights, y) * jnp.where(summary.valid, 1, jnp.nan)
 
     def penalties(coef: Array, intercept: Array) -> Array:

@@ -66,7 +66,7 @@ def minimize(
             "Use `Newton()`, `LBFGS()` or an optax transformation without `batch_size`."
         )
     if tol is None:
-        # Well above the rounding of a gradient whose terms are near 1.
+        # These are well above the rounding error of a gradient whose terms are near 1.
         tol = 1e-5 if conversion.float_dtype() == np.float32 else 1e-8
     tol, history = options.amount(tol, "tol"), options.history_option(history)
     max_iter = options.iteration_limit(max_iter, solver)
@@ -85,7 +85,7 @@ def minimize(
 
 
 def _unwrapped(leaf: object) -> object:
-    """Host integers too large for JAX's become floats, and do not wrap."""
+    """Convert NumPy integers that are too large for JAX's to floats, so that they do not wrap."""
     leaf = native(leaf)
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
         fits = np.array_equal(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)), leaf)
@@ -153,7 +153,7 @@ def _solve_tangent(hessian_times: Callable[[Array], Array], rhs: Array) -> Array
             rhs,
             lambda r: r,
             lambda progress: jnp.sum(progress.residual**2) > enough,
-            10 * len(rhs),  # `len(rhs)` would do, but for rounding
+            10 * len(rhs),  # `len(rhs)` steps suffice only in exact arithmetic
         ).solution
         return jnp.where(jnp.isfinite(solution), solution, 0)
 

@@ -1,4 +1,4 @@
-"""The model that uses no feature."""
+"""The null model, which has intercepts and no features."""
 
 from dataclasses import replace
 
@@ -11,11 +11,15 @@ from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.stages.solving import Controls, solve
 
 _MAX_ITER = 200
-"""A backstop: Newton's method needs a handful of steps for intercepts alone."""
+"""This is only a safeguard: Newton's method needs a handful of steps for intercepts alone."""
 
 
 def null_theta(settings: Settings, inputs: Inputs, objective: Objective) -> Array:
-    """Its optimum. With an offset or a prior, and for some models, that has no closed form."""
+    """The optimal parameters of the null model, in the coordinates of `objective`.
+
+    They are found by a fit where there is no closed form: with an offset, with a penalty on the
+    intercept, and for some models.
+    """
     theta = Objective.base_rate(objective)
     is_plain = inputs.offset is None and inputs.intercept_l2 is None
     if (is_plain and settings.model._starts_at_optimum) or not settings.intercept:

@@ -38,7 +38,7 @@ T = TypeVar("T")
 
 
 def batched_logits(params: Params, X: Any) -> Array:
-    """`(*batch, n, *classes)` without an offset, from one product however large the batch."""
+    """The logits without an offset, `(*batch, n, *classes)`, from one product with X."""
 
     def one(coef: Array, intercept: Array) -> Array:
         if isinstance(X, SparseMatrix | FactorTable):
@@ -59,7 +59,10 @@ def _batch(model: Model, intercept: Array) -> tuple[int, ...]:
 def each_model(
     function: Callable[[Model, Array], T], model: Model, intercept: Array, z: Array
 ) -> T:
-    """`function(model, logits)` over a batch, whose axes lead the model's own fields too."""
+    """Map `function(model, logits)` over a batch of fits.
+
+    The fields of a user's model are mapped too, if their leading axes are those of the batch.
+    """
     batch, (leaves, structure) = _batch(model, intercept), jax.tree.flatten(model)
 
     def one(leaves: list[Array], intercept: Array, z: Array) -> T:
@@ -75,9 +78,10 @@ def each_model(
 
 
 def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *more: object) -> Any:
-    """`finish(params, logits, inputs, *more)`, which gives values by row or None, and a total.
+    """Compute the logits, and return `finish(params, logits, inputs, *more)`.
 
-    A plain call pads a small table, so that many share a program.
+    `finish` returns a pair: a value for each row, or None, and a summary of all rows. A plain call
+    pads a small table, so that tables of similar size share a compiled program.
     """
     (n, *_), weights, home = inputs.X.shape, inputs.weights, home_of((params, inputs))
     sound = weights is None or (is_readable(weights) and bool((np.asarray(weights) > 0).all()))

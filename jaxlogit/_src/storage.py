@@ -30,7 +30,7 @@ from jaxlogit._src.numerics.arrays import native
 from jaxlogit._src.results import Names, Params, with_names
 
 _VERSION_KEY = "jaxlogit_format"
-# These words are the file's, so renaming a class cannot change the format.
+# A file stores these words and no class names, so renaming a class cannot change the format.
 _MODEL_NAMES: dict[Any, str] = {
     Binary: "binary",
     Linear: "linear",
@@ -44,12 +44,12 @@ _MODEL_NAMES: dict[Any, str] = {
 }
 _VERSION = 3
 _MAX_BYTES = 2**34
-"""Of a file's arrays: five times a thousand resamples of a probe with a thousand classes."""
+"""The most that a file's arrays may take: five times 1,000 resamples of a 1,000-class probe."""
 _MULTILABEL = "multilabel"
 _MEMBERS = ("model", "coef", "intercept", "classes", "feature_names", "has_offset")
 # A ZIP archive ends in a record of 22 bytes, and a comment of less than 64 KiB.
 _END_SIGNATURE, _END_SIZE, _MAX_COMMENT = b"PK\x05\x06", 22, 2**16
-# What zipfile and NumPy raise, by which byte is wrong.
+# zipfile and NumPy raise any of these for a damaged file, depending on which byte is wrong.
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 
@@ -153,7 +153,7 @@ def load_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _as_labels(array: np.ndarray | None) -> tuple[Hashable, ...] | None:
-    """Python's own values, except for dates, of which it would lose the unit."""
+    """Convert labels to Python values. Dates stay NumPy's, because Python's would lose the unit."""
     if array is None:
         return None
     return tuple(array if array.dtype.kind in "Mm" else array.tolist())
@@ -172,7 +172,7 @@ def _stored_floats(leaf: AnyArray) -> np.ndarray:
 
 
 def _storable(labels: list[Hashable]) -> np.ndarray:
-    """A frame's labels may be of any kind. Those that a file cannot hold become text."""
+    """Convert a frame's labels to an array, or to text if a file cannot hold their type."""
     try:
         return _stored_labels(labels, "classes", len(labels))
     except (TypeError, ValueError):
@@ -184,7 +184,7 @@ def _stored_labels(labels: Labels, name: str, count: int) -> np.ndarray:
     if given.shape != (count,):
         raise ValueError(f"`{name}` has shape {given.shape}, but `params` needs {count} of them.")
     stored = np.array(given.tolist()) if given.dtype.kind in "OT" else given
-    # NumPy turns a mixture into text without a word, which the comparison catches.
+    # NumPy silently turns mixed types into text, which the comparison catches.
     if stored.dtype.kind not in "biufUSMm" or not (stored.astype(given.dtype) == given).all():
         raise TypeError(
             f"`{name}` must be all text, all numbers, all booleans or all NumPy dates, with none "
@@ -243,7 +243,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[Params, dict[str, np.ndarray]]:
 
 
 def _check_whole(file: BinaryIO, archive: zipfile.ZipFile) -> None:
-    # Each member has a header, and the rest of a megabyte is room for those.
+    # The extra megabyte leaves room for the members' headers.
     if (size := sum(member.file_size for member in archive.infolist())) > _MAX_BYTES + 2**20:
         raise ValueError(f"it claims {size:,} bytes, and the limit is {_MAX_BYTES:,}")
     # NumPy stops reading where an array's header says, which can be short of the checksum.
@@ -260,7 +260,7 @@ def _check_whole(file: BinaryIO, archive: zipfile.ZipFile) -> None:
 
 
 def _arrays(archive: zipfile.ZipFile, names: Sequence[str]) -> dict[str, np.ndarray]:
-    """Those of these members that it has."""
+    """Read the arrays with these `names`, skipping any that the archive lacks."""
     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
     return {name: _array(archive, members[name]) for name in names if name in members}
 

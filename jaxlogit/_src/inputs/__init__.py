@@ -1,1 +1,1 @@
-"""What users hold becomes checked arrays."""
+"""Checking users' arguments, and converting frames, lists and sparse matrices to arrays."""

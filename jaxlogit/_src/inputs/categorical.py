@@ -19,7 +19,7 @@ from jaxlogit._src.limits import MAX_ENTRIES, check_size
 from jaxlogit._src.matrices.factors import NO_LEVEL, FactorTable
 
 _MAX_LEVELS = 2**28
-"""In all. A fit holds dozens of vectors of this length, and int32 indexes them."""
+"""The most levels of all factors together. A fit holds dozens of such vectors, indexed by int32."""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -102,7 +102,7 @@ class CategoricalMatrix(FactorTable):
 
     @classmethod
     def _of(cls, *fields: Any) -> "CategoricalMatrix":
-        """Unchecked: JAX rebuilds a pytree around leaves of any kind."""
+        """Build one without checks, because JAX rebuilds a pytree around leaves of any kind."""
         made = object.__new__(cls)
         FactorTable.__init__(made, *fields)
         return made
@@ -120,7 +120,7 @@ class CategoricalMatrix(FactorTable):
         return len(self.codes)
 
     def __getitem__(self, rows: Any) -> "CategoricalMatrix":
-        """Some rows, by position: a slice, a mask or an array of indices."""
+        """Select rows by position, with a slice, a mask or an array of indices."""
         if isinstance(rows, tuple) or (not isinstance(rows, slice) and np.ndim(rows) != 1):
             raise IndexError("Select rows by a slice, a mask or a list, such as `X[[0]]`.")
         traced = isinstance(rows, jax.core.Tracer)
@@ -131,7 +131,7 @@ class CategoricalMatrix(FactorTable):
         return self._of(dense, codes, self.levels, self.columns, index)
 
     def toarray(self) -> np.ndarray:
-        """With every level's column written out."""
+        """The matrix as a dense array, with a 0/1 column for every level."""
         remedy = "Take fewer rows, as `X[:1000].toarray()` does, or use the matrix as it is."
         check_size(math.prod(self.shape), MAX_ENTRIES, "cells to write out", remedy)
         return self.filled_in()
@@ -161,7 +161,10 @@ def _level_counts(levels: Sequence[int]) -> tuple[int, ...]:
 
 
 def _checked_codes(given: Numbers, levels: tuple[int, ...]) -> Any:
-    """Traced codes cannot be read. One that is out of range then counts as a missing cell."""
+    """Convert codes to int32, and check their range unless they are traced.
+
+    A traced code that is out of range counts as a missing cell.
+    """
     refuse_masked(codes=given)
     codes = conversion.numeric(given, "codes")
     codes = codes[:, None] if codes.ndim == 1 else codes
@@ -193,7 +196,7 @@ def _refuse_repeats(names: Sequence[str]) -> None:
 def _grouped(
     columns: list[str], numbers: list[str], factors: list[str]
 ) -> tuple[list[str], dict[str, list[str]]]:
-    """`columns` as the frame's numbers, and then each of its factors' levels."""
+    """Split `columns` into the names of numeric columns, and those of each factor's levels."""
     known, longest_first = set(numbers), sorted(factors, key=len, reverse=True)
     width = next((i for i, name in enumerate(columns) if name not in known), len(columns))
 
@@ -213,7 +216,7 @@ def _grouped(
 
 
 def _renumbered(factor: Factor, name: str, known: list[str], unseen: str) -> Factor:
-    """With its columns' names as labels, and in the order of the `known` ones if there are any."""
+    """Label the levels by their column names, and renumber them to match `known` if given."""
     if not known:
         return Factor(factor.codes, [f"{name}[{label}]" for label in factor.labels])
     place = {column: index for index, column in enumerate(known)}

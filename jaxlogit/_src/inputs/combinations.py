@@ -1,4 +1,4 @@
-"""Arguments that are fine alone and not supported together."""
+"""Refusing arguments that are valid alone but not supported together."""
 
 import numpy as np
 from jax import Array
@@ -13,7 +13,7 @@ from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.optax_adapter import Optax
 
 _MAX_FIRTH_FEATURES = 2048
-"""Each evaluation factors, and differentiates, a matrix of this size."""
+"""Each evaluation of Firth's penalty factors and differentiates a square matrix of this side."""
 
 
 def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None) -> None:
@@ -89,7 +89,11 @@ def _check_solver(solver: Solver, model: Model, inputs: Inputs, smooth: bool) ->
 
 
 def check_per_example(standardize: bool, class_weight: object, tol: Array | None) -> Array:
-    """Only the transformation may steer such a fit by the rows' values. Returns its `tol`."""
+    """Refuse options that let the data bypass the per-example transformation; return `tol=0`.
+
+    The rows may affect such a fit only through that transformation, or any privacy that it provides
+    would be lost.
+    """
     stops_early = tol is not None and not (is_readable(tol) and np.asarray(tol) == 0)
     for given, name, remedy in [
         (stops_early, "`tol` that is traced or above 0", "It runs exactly `max_iter` epochs."),

@@ -1,4 +1,4 @@
-"""Arguments as users hold them become arrays of a checked shape. Values are checked later."""
+"""Converting users' arguments to arrays of a checked shape. Their values are checked later."""
 
 from contextlib import suppress
 from typing import Any, TypeAlias, TypeVar
@@ -24,8 +24,6 @@ T = TypeVar("T")
 CheckedMatrix: TypeAlias = AnyArray | SparseMatrix | FactorTable
 """An X as `matrix` returns it."""
 
-_ENCODE = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
-
 
 def stored_cells(X: CheckedMatrix) -> AnyArray:
     """The real numbers that X stores. The codes of its factors are not among them."""
@@ -40,9 +38,10 @@ def column_names(X: object) -> list[str] | None:
 
 
 def numeric(given: object, name: str, may_miss: bool = False) -> Any:
-    """A JAX or NumPy array of real numbers, in the dtype that it came in.
+    """Convert to a JAX or NumPy array of real numbers, keeping the dtype.
 
-    A frame with a missing value is refused at once, unless that `may_miss` a row of no weight.
+    A frame with a missing value is refused at once, unless `may_miss` is true. Callers set that
+    when some rows may have zero weight, since those can hold anything.
     """
     value = frames.unwrap(given, name, may_miss)
     if isinstance(value, list | tuple) and any(
@@ -61,14 +60,14 @@ def numeric(given: object, name: str, may_miss: bool = False) -> Any:
                 value = value.astype(np.float64)
     if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
         return value
-    remedy = _ENCODE if name == "y" else "Convert it to real numbers first."
+    remedy = frames.LABEL_REMEDY if name == "y" else "Convert it to real numbers first."
     if name in ("l1", "l2") and value.dtype.kind == "U":
         remedy = "'auto' is a grid, for `path` and `cross_validate`."
     raise TypeError(f"`{name}` must hold real numbers, but its dtype is {value.dtype}. {remedy}")
 
 
 def floating(given: object, name: str) -> Any:
-    """Host values go straight to floats, so that 64-bit integers never wrap."""
+    """Convert NumPy values straight to floats, so that 64-bit integers never wrap in JAX's 32."""
     value = numeric(given, name)
     if isinstance(value, jax.Array):
         return value
@@ -77,14 +76,18 @@ def floating(given: object, name: str) -> Any:
 
 
 def matrix(X: object, *, features: int | None = None, weights: object = None) -> Any:
-    """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
+    """Convert X to `(rows, features)`. If `features` is given, a single row may be 1-D."""
     return centred_matrix(X, features, weights, centres=False)[0]
 
 
 def centred_matrix(
     X: object, features: int | None, weights: object, centres: bool
 ) -> tuple[Any, np.ndarray | None]:
-    """`matrix`, and what was subtracted first from any columns that float32 would blur."""
+    """Like `matrix`, but also returns the means that it subtracted from the columns, or None.
+
+    If `centres` is true, columns that would lose their variation in float32 are centred before they
+    are rounded.
+    """
     if isinstance(X, FactorTable):
         _check_width(X, features)
         if features is None:
@@ -94,7 +97,8 @@ def centred_matrix(
     given = exact_matrix(X, features, dropping is not None)
     if is_sparse(given):
         return sparse_matrix(given, to_be_fitted=features is None), None
-    if features is None and rounding.is_rounded(given):  # else picking rows would copy X in vain
+    # `is_rounded` is tested first, because `_counted` may copy X.
+    if features is None and rounding.is_rounded(given):
         origin = rounding.check_dense(_counted(given, dropping), column_names(X), centres)
     if origin is not None:
         with np.errstate(over="ignore"):
@@ -104,7 +108,10 @@ def centred_matrix(
 
 
 def _if_dropping(given: object) -> AnyArray | None:
-    """As an array if any may be 0, or None. A JAX array is not read, which would wait for it."""
+    """The weights as an array if any of them may be 0, and otherwise None.
+
+    A JAX array is returned unread, because reading it would wait for its computation.
+    """
     if given is None:
         return None
     weights = numeric(given, "weights")
@@ -112,7 +119,7 @@ def _if_dropping(given: object) -> AnyArray | None:
 
 
 def _counted(rows: object, dropping: AnyArray | None) -> Any:
-    """Of a host array, the rows of positive weight, as far as those are known."""
+    """Drop the rows of zero weight, if `rows` is a NumPy array and the weights can be read."""
     if not (isinstance(rows, np.ndarray) and dropping is not None and is_readable(dropping)):
         return rows
     counts = np.asarray(dropping) != 0
@@ -156,7 +163,7 @@ def per_row(value: object, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
 
 
 def exact_offset(offset: object, n: int, classes: tuple[int, ...], may_miss: bool = False) -> Any:
-    """One number stands for every row's."""
+    """The offset with a value for each row, in its own dtype. A scalar applies to every row."""
     array = numeric(offset, "offset", may_miss)
     if array.ndim == 0:
         return library_of(array).full((n, *classes), array)
@@ -166,7 +173,7 @@ def exact_offset(offset: object, n: int, classes: tuple[int, ...], may_miss: boo
 def exact_per_row(
     value: object, name: str, n: int, *shapes: tuple[int, ...], may_miss: bool = False
 ) -> Any:
-    """An array with `n` rows, each of one of `shapes`. A column counts as a vector."""
+    """Check for `n` rows of one of `shapes`, keeping the dtype. One column counts as a vector."""
     array = numeric(value, name, may_miss)
     if () in shapes and array.shape[1:] == (1,):
         array = array[:, 0]
@@ -182,7 +189,7 @@ def exact_per_row(
 
 
 def per_feature(value: object, name: str, d: int, classes: tuple[int, ...] = ()) -> Any:
-    """With `classes`, it may have a value for each of those too."""
+    """Check for a scalar, a value for each feature, or one for each feature and class."""
     array = floating(value, name)
     if array.shape not in ((), (d,), (d, *classes)):
         shapes = " or ".join(map(str, dict.fromkeys([(d,), (d, *classes)])))
@@ -205,7 +212,7 @@ def check_model(model: object) -> Model:
 
 
 def with_arrays(instance: T) -> T:
-    """A model or a penalty whose traced fields are arrays of floats."""
+    """Convert the traced fields of a model, a penalty or a solver to arrays of floats."""
     return jax.tree.map(lambda leaf: floating(leaf, type(instance).__name__), instance)
 
 
@@ -222,9 +229,9 @@ def gather(
     penalty: Penalty | None = None,
     params: Params | None = None,
 ) -> Inputs:
-    """All the numbers of one problem, from an `X` that has been through `matrix`.
+    """Check and collect the arrays of one problem. `X` must have been converted by `matrix`.
 
-    Names are checked against those of `params`.
+    The labels of frames and series are checked against the names in `params`.
     """
     (n, d), classes, dropping = X.shape, model.logit_shape, _if_dropping(weights)
     own, may_miss = classes if model._per_class else (), dropping is not None
@@ -269,12 +276,12 @@ def gather(
 
 
 def _by_feature(value: Any) -> Any:
-    """A frame with a column for each class has the features as its index."""
+    """Reduce a features-by-classes frame to a series, whose index then names the features."""
     return value.iloc[:, 0] if hasattr(value, "iloc") and value.ndim == 2 else value
 
 
 def parameters(params: object, name: str = "params") -> tuple[Params, tuple[int, ...]]:
-    """`params` with array leaves, and the shape of its batch."""
+    """Check `params`, and return it with arrays as leaves, and the shape of its batch axes."""
     if not isinstance(params, Params):
         hint = "Pass `result.params`." if hasattr(params, "params") else "See `Params.from_vector`."
         raise TypeError(f"`{name}` must be a Params, not a {type(params).__name__}. {hint}")

@@ -1,6 +1,6 @@
-"""pandas and polars objects become NumPy arrays, or are refused by name.
+"""Converting pandas and polars objects to NumPy arrays, with errors that name the column.
 
-Neither library is imported: whoever holds a frame has imported it already.
+Neither library is imported here: a caller who holds a frame has imported it already.
 """
 
 import sys
@@ -25,7 +25,7 @@ _REMEDIES = {
     "categorical": f"{_TO_DUMMIES}, or drop it.",
     "a date or time": "Turn it into a number, such as days since a recent date, or drop it.",
 }
-_LABEL_REMEDY = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
+LABEL_REMEDY = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
 _LABEL_ARGUMENTS = ("y", "y_true", "y_pred")
 _NUMBER_OBJECTS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _TIME_OBJECTS = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
@@ -56,7 +56,7 @@ def labelled(
 
 
 def keep_labels(matrix: AnyArray, given: object) -> AnyArray:
-    """`matrix`, with the labels of the frame that it was made from, if it was."""
+    """Attach the labels of `given` to `matrix`, if `given` is a frame or has a frame's labels."""
     if isinstance(given, LabelledMatrix) or _is_frame(given):
         return labelled(matrix, given.columns, row_index(given))
     return matrix
@@ -76,7 +76,7 @@ def _is_pandas(value: object) -> TypeGuard["pd.DataFrame | pd.Series"]:
 
 
 def unwrap(value: object, name: str, may_miss: bool = False) -> Any:
-    """A frame or series as an array whose dtype holds every column; anything else as it is."""
+    """Convert a frame or series to an array of its columns' common dtype; pass others through."""
     if _is_pandas(value):
         array = _from_pandas(value, name)
     elif _is(value, "polars", "DataFrame", "Series"):
@@ -112,7 +112,7 @@ def _pandas_column(value: object, name: str, position: int, column: "pd.Series")
         holds = sys.modules["pandas"].api.types.infer_dtype(column.dropna().astype(object))
         if dtype.kind in "mM" or holds in _TIME_OBJECTS:
             _refuse_type(value, name, position, "a date or time", dtype)
-        # A row of a frame mixes its columns' booleans and numbers.
+        # A series that is one row of a frame may mix booleans and numbers, which is allowed.
         if holds not in _NUMBER_OBJECTS and not all(isinstance(c, Real | np.bool_) for c in column):
             is_text = any(isinstance(cell, str) for cell in column)
             _refuse_type(value, name, position, "text" if is_text else "not real numbers", dtype)
@@ -154,19 +154,19 @@ def is_factor(column: Any) -> bool:
 
 
 def only_column(value: Any) -> Any:
-    """That of a frame or an Arrow table which has one; anything else as it is."""
+    """The column of a frame or Arrow table that has just one. Other values pass through."""
     if _is(value, "pyarrow", "Table", "RecordBatch") and value.num_columns == 1:
         return value[0]
     return value[value.columns[0]] if _is_frame(value) and value.shape[1] == 1 else value
 
 
 def unchunked(value: Any) -> Any:
-    """On its way to NumPy, a chunked Arrow dictionary would turn its nulls into a level."""
+    """Join the chunks of an Arrow array, or NumPy would turn a dictionary's nulls into a level."""
     return value.combine_chunks() if _is(value, "pyarrow", "ChunkedArray") else value
 
 
 def declared_levels(column: object) -> np.ndarray | None:
-    """Those of an ordered categorical, enum or Arrow dictionary, even if unused; or else None."""
+    """All levels of an ordered categorical, enum or Arrow dictionary, even unused; else None."""
     dtype: Any = getattr(column, "dtype", None)
     if _is(dtype, "polars", "Enum") or (_is(dtype, "pandas", "CategoricalDtype") and dtype.ordered):
         return dtype.categories.to_numpy()
@@ -176,7 +176,10 @@ def declared_levels(column: object) -> np.ndarray | None:
 
 
 def _arrow_levels(array: Any) -> Any:
-    """None unless they are ordered: otherwise they are listed as the rows first meet them."""
+    """The levels of an ordered Arrow dictionary, or None.
+
+    An unordered one lists its levels as the rows first meet them, so their order means nothing.
+    """
     arrow_type: Any = getattr(array, "type", None)
     if not (_is(arrow_type, "pyarrow", "DictionaryType") and arrow_type.ordered and len(array)):
         return None
@@ -194,7 +197,7 @@ def _arrow_levels(array: Any) -> Any:
 
 
 def factor(column: Any) -> Factor:
-    """Levels come in the order that the dtype declares, even if unused; or else sorted."""
+    """Encode a column. Its levels are those that its dtype declares, or else its sorted values."""
     in_polars = _is(column, "polars", "Series")
     missing = (column.is_null() if in_polars else column.isna()).to_numpy()
     if missing.any():
@@ -225,7 +228,7 @@ def _subject(value: Any, name: str, position: int) -> str:
 
 def _refuse_type(value: object, name: str, position: int, what: str, dtype: object) -> NoReturn:
     remedy = _REMEDIES.get(what) if name == "X" else None
-    remedy = _LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
+    remedy = LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
     raise TypeError(
         f"{_subject(value, name, position)} is {what} (dtype {dtype}). "
         f"{remedy or 'Convert it to real numbers first.'}"
@@ -250,12 +253,12 @@ def row_index(value: object) -> Any:
 
 
 def check_rows_aligned(**arguments: object) -> None:
-    """Rows are paired by position, where a pandas user expects them to be paired by label."""
+    """Refuse indexes that differ: rows pair by position, but pandas users expect it by label."""
     indexes = {name: row_index(value) for name, value in arguments.items()}
     named = [(name, index) for name, index in indexes.items() if index is not None]
     for name, index in named[1:]:
         first, wanted = named[0]
-        # Lengths that differ have a plainer message of their own.
+        # A different number of rows is reported elsewhere, with a plainer message.
         if len(index) == len(wanted) and not index.equals(wanted):
             raise ValueError(
                 f"The indexes of `{first}` and `{name}` differ, so their rows may not match. Pass "
@@ -273,7 +276,7 @@ def column_labels(value: object) -> Labels | None:
 
 
 def axis_labels(value: object) -> tuple[Labels | None, ...]:
-    """For each axis of a frame or series of parameters. Plain positions are no labels."""
+    """The labels of a frame's or series' index and columns, or None where they are 0, 1, 2..."""
     index = row_index(value)
     axes = None if index is None else _as_labels(index), column_labels(value)
     return tuple(None if a is None or are_positions(a) else a for a in axes)
@@ -297,5 +300,5 @@ def _is_frame(value: object) -> TypeGuard[_FrameWithColumns]:
 
 
 def _as_labels(index: Iterable[Hashable]) -> Labels:
-    # Iterating over a pandas index takes ten times as long.
+    # Iterating over a pandas index takes ten times as long as `tolist`.
     return tuple(index.tolist() if hasattr(index, "tolist") else index)

@@ -1,4 +1,4 @@
-"""Labels of any kind as class numbers."""
+"""Encoding labels of any type as class numbers."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ def _is_missing(label: object) -> bool:
 
 
 def refuse_masked(**arguments: object) -> None:
-    """NumPy's conversions drop a mask, and use whatever lies under it."""
+    """Refuse masked entries, because NumPy's conversions drop a mask and use what lies under it."""
     for name, values in arguments.items():
         if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
             row = np.argwhere(np.atleast_1d(values.mask))[0, 0]
@@ -95,7 +95,7 @@ def _in_order(classes: np.ndarray, sort: bool) -> np.ndarray:
 
 
 def group_numbers(groups: object, name: str, n: int) -> tuple[Any, int]:
-    """A number from 0 for each row's group, and how many there are: `n`, if they are traced."""
+    """Number each row's group from 0, and count the groups. Traced groups are counted as `n`."""
     labels = groups if isinstance(groups, jax.core.Tracer) else _vector(groups, name)
     if labels.shape != (n,):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Columns are paired by position, so those that have names must have the same, in order."""
+"""Checks of column names. Columns are paired by position, so their names must agree in order."""
 
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, replace
@@ -20,7 +20,11 @@ def of_data(
     X: object, y: object, offset: object = None, init: Params | Result | None = None,
     otherwise: list[str] | None = None,
 ) -> Names:  # fmt: skip
-    """Arrays go by position, so they take the names of `init`, as a `scan`'s carry must."""
+    """The names that parameters fitted to this data will carry.
+
+    Plain arrays have no names, so they inherit those of `init`. That keeps the pytree's structure
+    the same from `init` to the result, which the carry of a `scan` requires.
+    """
     init = init.params if isinstance(init, Result) else init
     before, labels = names_of(init), frames.column_labels(y)
     return Names(
@@ -31,18 +35,22 @@ def of_data(
 
 
 def of_parameters(params: Params, depth: int) -> Names:
-    """Those of their fit, or of a `coef` that is a frame or series with `depth` batch axes."""
+    """The labels of `coef` if it is a frame or series, and otherwise the names from the fit.
+
+    `depth` is the number of leading batch axes.
+    """
     features, classes, *_ = *frames.axis_labels(params.coef)[depth:], None, None
     return Names(features, classes, params.has_offset) if features or classes else names_of(params)
 
 
 def attach(tree: T, names: Names) -> T:
-    """`tree`, in which every `Params` has `names`."""
+    """A copy of `tree` in which every `Params` carries `names`."""
     if not any(names):
         return tree
 
     def named(node: object) -> object:
-        if isinstance(node, Result):  # whose solver's state must stay as the solver made it
+        if isinstance(node, Result):
+            # The solver's state gets no names, because it must keep the structure it was made with.
             return replace(node, params=named(node.params), history=attach(node.history, names))
         return with_names(node, names) if isinstance(node, Params) else node
 
@@ -51,7 +59,7 @@ def attach(tree: T, names: Names) -> T:
 
 @dataclass(frozen=True)
 class GivenNames:
-    """A user's function of the parameters, which sees them as their fit will return them."""
+    """Wraps a user's `history` function, so that the parameters it receives carry their names."""
 
     function: Callable[[Params], PyTree]
     names: Names
@@ -69,7 +77,7 @@ def require_offset(params: Params | None, offset: object) -> None:
 
 
 def by_label(value: Any, features: Labels | None) -> Any:
-    """A pandas series or frame that is indexed by these `features`, in their order."""
+    """Reorder a pandas series or frame to match `features`, if its index holds exactly those."""
     given, wanted = (_text(labels or ()) for labels in (frames.axis_labels(value)[0], features))
     place = {label: index for index, label in enumerate(given)}
     if not given or len(place) < len(given) or sorted(given) != sorted(wanted):
@@ -78,7 +86,7 @@ def by_label(value: Any, features: Labels | None) -> Any:
 
 
 def check_columns(params: Params | None, X: object, name: str = "params") -> None:
-    """`X` is a table, or one row."""
+    """Refuse an `X`, a table or a single row, whose column names are not those of `params`."""
     fitted, given = names_of(params).features, frames.last_axis_labels(X)
     if not fitted or not given:
         return
@@ -87,7 +95,7 @@ def check_columns(params: Params | None, X: object, name: str = "params") -> Non
             "X", given, name, fitted, f"Select the columns `{name}.feature_names` of `X`"
         )
     elif given != _text(fitted):
-        # Other levels are never the same columns under new names.
+        # Different levels are never just renamed columns, so pairing by position is not offered.
         raise ValueError(
             f"`X` has other columns or levels than `{name}`. Build it with "
             f"`CategoricalMatrix.from_frame(frame, columns={name}.feature_names)`."
@@ -95,7 +103,10 @@ def check_columns(params: Params | None, X: object, name: str = "params") -> Non
 
 
 def check_per_feature(owner: str, features: Labels | None, **arguments: Any) -> None:
-    """Frames and series with a value for each feature. Without `features`, the first sets them."""
+    """Refuse frames and series of per-feature values whose labels are not `features`.
+
+    If `features` is None, the first argument that has labels sets them for the rest.
+    """
     for name, value in arguments.items():
         given = frames.last_axis_labels(value)
         if given is None or frames.are_positions(given):
@@ -111,14 +122,14 @@ def check_per_feature(owner: str, features: Labels | None, **arguments: Any) -> 
 
 
 def check_grids(X: object, **grids: object) -> None:
-    """The first axis of a grid is over fits, and a second is over features."""
+    """Check the columns of each grid that is a frame. Its rows are fits, its columns features."""
     features = frames.column_labels(X)
     tables = {name: grid for name, grid in grids.items() if frames.column_labels(grid)}
     check_per_feature("X", features, **tables)
 
 
 def check_penalties(X: object, penalty: object, params: Params | None = None) -> None:
-    """The frames and series in the fields of a penalty, or of each in a list."""
+    """Check the labels of frames and series in the fields of a penalty, or of a list of them."""
     if penalty is None:
         return
     columns = frames.last_axis_labels(X)
@@ -133,7 +144,11 @@ def check_penalties(X: object, penalty: object, params: Params | None = None) ->
 
 
 def check_per_class(classes: Labels | None = None, **arguments: object) -> None:
-    """Labels, scores and offsets name the classes each in its own way, so only order is checked."""
+    """Refuse frames whose columns list the same classes in different orders.
+
+    Only the order is checked, because labels, scores and offsets may each name the classes in their
+    own way.
+    """
     seen = {"params": classes}
     for name, value in arguments.items():
         given = frames.column_labels(value)
@@ -145,7 +160,7 @@ def check_per_class(classes: Labels | None = None, **arguments: object) -> None:
 def check_order(
     name: str, given: Collection[Hashable] | None, owner: str, wanted: Collection[Hashable] | None
 ) -> None:
-    """Refuse the same names in another order, and any one of them in another place."""
+    """Refuse `given` if one of its names is also in `wanted`, but at another position."""
     if given is None or wanted is None or len(given) != len(wanted):
         return
     given, wanted = _text(given), _text(wanted)
@@ -159,7 +174,7 @@ def check_order(
 
 
 def _check_features(name: str, given: Labels, owner: str, wanted: Labels, remedy: str) -> None:
-    # Counts that differ have a plainer message of their own.
+    # A different number of columns is reported elsewhere, with a plainer message.
     if len(given) != len(wanted) or given == wanted:
         return
     for at, (one, other) in enumerate(zip(_text(given), _text(wanted), strict=True)):
@@ -172,7 +187,7 @@ def _check_features(name: str, given: Labels, owner: str, wanted: Labels, remedy
 
 
 def _text(labels: Iterable[Hashable]) -> tuple[str, ...]:
-    """As a saved file holds them."""
+    """Names are compared as text, because that is how a saved file holds them."""
     return tuple(map(str, labels))
 
 

@@ -1,4 +1,4 @@
-"""The arguments that steer a search, shared by `fit` and `minimize`."""
+"""Checks of the options that control a solver, which `fit` and `minimize` share."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -22,11 +22,11 @@ from jaxlogit._src.solvers.optax_adapter import Optax
 MAX_DENSE_PARAMETERS = 8192
 """A square matrix of this side takes 256 MiB in float32, and a factorization holds several."""
 _DEFAULT_MAX_ITER = 2000
-"""A backstop: the default solver needs tens of steps, and stalls long before this."""
+"""This is only a safeguard: the default solver needs tens of steps, and stalls long before it."""
 
 
 def count(value: Any, name: str, least: int) -> int:
-    """A static whole number."""
+    """Check for a static integer that is at least `least`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -39,7 +39,7 @@ def count(value: Any, name: str, least: int) -> int:
 
 
 def amount(value: object, name: str) -> Any:
-    """A scalar that is zero or more, which may be traced."""
+    """Check for a finite scalar that is zero or more. A traced one has only its shape checked."""
     scalar = floating(value, name)
     if scalar.ndim:
         raise ValueError(f"`{name}` must be a scalar. To try several values, use `jax.vmap`.")
@@ -49,7 +49,10 @@ def amount(value: object, name: str) -> Any:
 
 
 def intercept_penalty(value: object) -> Any:
-    """None if it is known to be 0. Only then can the intercept take up a shift of the columns."""
+    """The strength `intercept_l2`, or None if it is known to be 0.
+
+    Only an unpenalized intercept can absorb a shift of the columns, so callers need to know.
+    """
     strength = amount(value, "intercept_l2")
     return None if is_concrete(strength) and np.asarray(strength) == 0 else strength
 
@@ -109,9 +112,10 @@ def is_unrolled(derivative: object, solver: Solver | None) -> bool:
 
 
 def class_factors(class_weight: Any, model: Any, classes: Labels | None = None) -> Any:
-    """One for each class; None without any, or if they are to be "balanced".
+    """A weight for each class, or None if `class_weight` is None or "balanced".
 
-    A dictionary or a series goes by its labels: the names in `classes`, or else class numbers.
+    A dictionary or a series is matched by label: to the names in `classes`, or else to class
+    numbers.
     """
     if class_weight is None:
         return None

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 def filled_in(X: object) -> Any:
-    """A small sparse or categorical X as a dense one, where that is quicker to fit."""
+    """Convert a small sparse or categorical X to a dense one, if that is quicker to fit."""
     if isinstance(X, SparseMatrix) and plan.fills_in(*X.shape, np.count_nonzero(X.values)):
         values, columns, rows = map(np.asarray, (X.values, X.columns, X.rows))
         dense, stored = np.zeros(X.shape, values.dtype), values != 0
@@ -36,7 +36,7 @@ def filled_in(X: object) -> Any:
 
 
 def can_pad(model: Model, inputs: Inputs) -> bool:
-    """For a plain call. Strata and a `Penalty` count on the true sizes."""
+    """Whether a plain call may pad these inputs. Strata and a `Penalty` need the true sizes."""
     X = inputs.X
     if inputs.penalty is not None or isinstance(model, Conditional) or isinstance(X, FactorTable):
         return False
@@ -48,7 +48,10 @@ def can_pad(model: Model, inputs: Inputs) -> bool:
 
 
 def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> Inputs:
-    """For so many `fits` side by side. The penalties may have leading axes, over a grid."""
+    """Pad the inputs to a shape that suits this many `fits` in one batch.
+
+    `l2` and `l1` may have `grid_axes` leading axes, over a grid of penalties.
+    """
     X, (n, d) = inputs.X, inputs.X.shape
     if isinstance(X, SparseMatrix):
         X = replace(X, shape=plan.padded_sparse_shape(n, d))
@@ -56,7 +59,7 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> I
         rows, width = plan.padded_shape(n, d + 1, fits * math.prod(model.logit_shape))
         X = aligned_zeros((rows, width - 1))
         X[:n, :d] = np.asarray(inputs.X)
-        X[n:] = X[0]  # which leaves the columns' ranges as they are
+        X[n:] = X[0]  # repeating a real row leaves the columns' ranges unchanged
     rows, columns = X.shape
     y, offset = (
         a
@@ -94,12 +97,12 @@ def padded_params(params: Params | None, inputs: Inputs) -> Any:
 
 
 def first(a: object, count: int, axis: int = 0) -> Any:
-    """The inverse of `lengthened`."""
+    """The first `count` entries along `axis`, which undoes the padding of `lengthened`."""
     return np.asarray(a)[*[slice(None)] * axis, :count]
 
 
 def unpadded_params(tree: T, features: int) -> T:
-    """With every `Params` in it cut back."""
+    """Remove the coefficients of the padded columns from every `Params` in `tree`."""
 
     def cut(node: object) -> object:
         if not isinstance(node, Params):

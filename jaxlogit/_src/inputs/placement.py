@@ -84,8 +84,11 @@ def shard_rows(
 
 
 def _check_rounding(y: AnyArray, *others: AnyArray) -> None:
-    """The fit will see only what is left. The model is not known yet, nor which is the offset."""
-    if y.ndim == 1 and not 0 <= np.asarray(y)[0] <= 1:  # or else it may be a probability
+    """Check the arrays before they are rounded to float32, since the fit will see only that.
+
+    Neither the model nor which array is the offset is known yet, so every possibility is checked.
+    """
+    if y.ndim == 1 and not 0 <= np.asarray(y)[0] <= 1:  # within [0, 1] it may be a probability
         for offset in [None, *(other for other in others if other.ndim == 1)]:
             rounding.check_outcome(y, offset)
     for index, other in enumerate(others):

@@ -1,4 +1,4 @@
-"""A `Result` as `init`, from which a solver goes on as if it had never stopped."""
+"""Resuming from a `Result` given as `init`, so that a solver goes on as if it had never stopped."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ from jaxlogit._src.solvers.base import Solver
 
 
 def start_of(init: PyTree, solver: Solver | None) -> tuple[PyTree, PyTree]:
-    """The parameters as the solver last held them, and its state if it takes one."""
+    """Split `init` into the solver's last parameters, and its state if `solver` can resume one."""
     if not isinstance(init, Result):
         return init, None
     params, state = init.params, init.solver_state

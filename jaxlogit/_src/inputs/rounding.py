@@ -1,4 +1,4 @@
-"""Values that float32 would blur, such as timestamps, are centred or refused."""
+"""Centring or refusing values whose variation float32 would lose, such as timestamps."""
 
 from typing import TYPE_CHECKING, NoReturn, TypeGuard
 
@@ -18,18 +18,21 @@ if TYPE_CHECKING:
 
 EPSILON = float(np.finfo(np.float32).eps)
 HARMFUL = 1e-4
-"""Rounding error, as a share of the spread, from which a slope's fourth digit is in doubt."""
+"""At this ratio of rounding error to spread, a coefficient's fourth digit is in doubt."""
 REFUSED = 1e-3
-"""The same share. Its square is the default `tol`, so more could move the optimum beyond that."""
+"""The square of this ratio is the default `tol`, so more could move the optimum beyond that."""
 _BEYOND_CENTRING = 0.03
-"""The same share. The intercept is rounded as coarsely, so it could hold no slope that matters."""
+"""Past this ratio centring is no help: the intercept is rounded too coarsely for any real slope."""
 ENABLE_X64 = "enable x64 with `jax.config.update('jax_enable_x64', True)`"
 FEWEST_VALUES = 10
-"""Fewer lie close by chance, as in the many rare columns of a sparse X."""
+"""Fewer values than this can lie close by chance, as in the many rare columns of a sparse X."""
 
 
 def _can_inspect(given: AnyArray | None) -> TypeGuard[AnyArray]:
-    """Not under x64, nor an array that is traced or that reading would gather from its devices."""
+    """Whether to check `given`. Under x64 nothing is rounded, so there is no need.
+
+    A traced array cannot be read, and a sharded one would have to be gathered from its devices.
+    """
     if float_dtype() == np.float64 or given is None or isinstance(given, jax.core.Tracer):
         return False
     return given.size > 0 and (isinstance(given, np.ndarray) or len(given.devices()) == 1)
@@ -52,7 +55,7 @@ def _error(values: np.ndarray) -> np.ndarray:
 
 
 def _lie_close(first: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """Most columns are cleared by two values that differ by a hundredth, which keeps fits quick."""
+    """A quick screen: a column is safe if two of its values differ by about 1% or more."""
     return np.abs(first) * EPSILON > 1e-5 * np.abs(first - last)
 
 
@@ -75,7 +78,11 @@ def _report_loss(subject: str, values: np.ndarray, error: float, remedy: str) ->
 def check_dense(
     given: AnyArray, names: list[str] | None, centres: bool = False
 ) -> np.ndarray | None:
-    """If the caller `centres` columns, returns what to subtract from them, in float32."""
+    """Warn of or refuse the columns whose variation float32 would lose.
+
+    If `centres` is true, those that centring can save are accepted. The result is then the float32
+    vector to subtract from each row, and otherwise None.
+    """
     if not is_rounded(given):
         return None
     given = _read(given)
@@ -83,7 +90,7 @@ def check_dense(
     with np.errstate(all="ignore"):
         step = np.abs(sample[0]) * EPSILON
         suspects = np.flatnonzero(_lie_close(sample[0], sample[-1]))
-        # A cheap screen: rounding changes a value by well under a step, and by less on average.
+        # Rounding errors are smaller than `step`, so columns with a far wider spread are skipped.
         for index in suspects[step[suspects] > HARMFUL * sample[:, suspects].std(axis=0)]:
             column, subject = given[:, index].astype(np.float64), describe_column(index, names)
             error = _error(column).std()
@@ -95,7 +102,7 @@ def check_dense(
 
 
 def refuse_centred(origin: np.ndarray, names: list[str] | None) -> NoReturn:
-    """For a fit that found the optimum of centred columns, and stalled in rounding it."""
+    """Raise for a fit that solved the centred problem, but whose intercept float32 cannot hold."""
     index = int(np.abs(origin).argmax())
     raise ValueError(
         f"Float32 cannot hold the intercept that goes with {describe_column(index, names)} of `X`, "
@@ -104,11 +111,11 @@ def refuse_centred(origin: np.ndarray, names: list[str] | None) -> NoReturn:
 
 
 def check_sparse(X: "csr_array") -> None:
-    """A CSR's columns, by their values other than zero, since a zero often stands for no value."""
+    """Check the nonzero values in each column of a CSR matrix. A zero often means no value."""
     if not is_rounded(X.data):
         return
     rows = pilot_rows(X.shape[0])
-    # Past 2**24 float32 skips whole numbers, so a column that the sample misses is worth finding.
+    # Past 2**24 float32 skips integers, so all rows are read, in case a sample misses that column.
     sample = X if len(rows) == X.shape[0] or X.data.max() > 2**24 else X[rows]
     values, columns = sample.data, sample.indices
     if not values.all():
@@ -133,7 +140,7 @@ def check_sparse(X: "csr_array") -> None:
 
 
 def check_outcome(y: AnyArray, offset: AnyArray | None = None) -> None:
-    """A `y` of real numbers. What is fitted is its difference from the offset."""
+    """Check that float32 keeps the variation of a real `y` less its offset, which is fitted."""
     if not _can_inspect(y):
         return
     with np.errstate(all="ignore"):
@@ -146,7 +153,7 @@ def check_outcome(y: AnyArray, offset: AnyArray | None = None) -> None:
 
 
 def check_logits(offset: AnyArray | None, name: str = "offset") -> None:
-    """The offset of a classifier."""
+    """Check that float32 keeps the variation of an offset that is added to logits."""
     if not is_rounded(offset):
         return
     sample = _sample(offset)

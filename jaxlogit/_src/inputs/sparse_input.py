@@ -1,4 +1,4 @@
-"""SciPy's sparse matrices and JAX's BCOO and BCSR, in the layout that the products use."""
+"""Converting SciPy's sparse matrices and JAX's BCOO and BCSR to a `SparseMatrix`."""
 
 import sys
 from typing import TYPE_CHECKING, Any
@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 MAX_ENTRIES = 2**31 - 1
-"""Indices are 32-bit."""
+"""The most entries that 32-bit indices can address."""
 
 
 def is_sparse(X: object) -> bool:
-    # Whoever holds a sparse matrix has imported its library, so a fit need not.
+    # A caller who holds a sparse matrix has imported its library, so it is not imported here.
     scipy_sparse, jax_sparse = map(sys.modules.get, ["scipy.sparse", "jax.experimental.sparse"])
     if scipy_sparse and scipy_sparse.issparse(X):
         return True
@@ -42,7 +42,7 @@ def sparse_matrix(given: object, to_be_fitted: bool = False) -> SparseMatrix:
 
 
 def canonical(X: Any) -> Any:
-    """As SciPy's CSR, or if traced as BCOO. Repeated entries add up; `X` is never changed."""
+    """Convert to SciPy's CSR, or to BCOO if traced. Repeated entries add up; `X` is not changed."""
     import scipy.sparse
 
     if X.dtype.kind == "c":
@@ -67,7 +67,10 @@ def canonical(X: Any) -> Any:
 
 
 def from_csr(X: "csr_array", capacity: int | None = None) -> SparseMatrix:
-    """It is padded to a `capacity` of segments, by default one that like matrices share."""
+    """Convert a CSR matrix, padding it to `capacity` segments.
+
+    The default capacity is rounded up, so that matrices of similar size share a compiled program.
+    """
     lengths = np.diff(X.indptr)
     counts = -(-lengths // SEGMENT)
     ends = np.cumsum(counts)
@@ -77,7 +80,7 @@ def from_csr(X: "csr_array", capacity: int | None = None) -> SparseMatrix:
             f"`X` needs {capacity * SEGMENT:,} stored entries, and the limit is {MAX_ENTRIES:,}. "
             "Fit a sample of its rows, or drop rare columns."
         )
-    # Only the last segment of a row can have places to spare.
+    # Only the last segment of a row can be partly empty.
     real, partial = np.ones((used, SEGMENT), bool), np.flatnonzero(lengths % SEGMENT)
     real[ends[partial] - 1] = np.arange(SEGMENT) < lengths[partial, None] % SEGMENT
     values = aligned_zeros((capacity, SEGMENT))

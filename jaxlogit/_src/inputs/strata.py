@@ -1,4 +1,4 @@
-"""`strata=`: from a label for each row to the model that compares rows within them."""
+"""Turning `strata`, a label for each row, into the conditional logit model."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from jaxlogit._src.models.logistic import Binary
 def stratified(
     model: Model, strata: object, n: int, y: AnyArray | None = None, weights: AnyArray | None = None
 ) -> Model:
-    """`y` and `weights` have been converted."""
+    """The conditional logit for `strata`, or `model` without any. `y` and `weights` are arrays."""
     if strata is None:
         return model
     if type(model) not in (Binary, Conditional):

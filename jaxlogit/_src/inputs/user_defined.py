@@ -1,4 +1,8 @@
-"""A user's model, penalty or solver is tried on shapes, so that a mistake names its method."""
+"""Checks of users' models, penalties and solvers.
+
+Their methods are traced on dummy shapes before a fit, so that an error can name the method at
+fault.
+"""
 
 from collections import OrderedDict
 from contextlib import suppress
@@ -23,7 +27,7 @@ _Calls: TypeAlias = dict[str, tuple[jax.ShapeDtypeStruct, ...]]
 """The names of some methods, each with the shapes of its arguments."""
 
 _ROWS = 13
-"""Unlike any count that a field is likely to have."""
+"""The rows of the dummy arguments: an odd count, which a user's field is unlikely to match."""
 
 
 def require(instance: object, base: type, *methods: str) -> None:
@@ -58,7 +62,7 @@ def checked_model(model: Model, y: Any) -> Model:
 
 
 def with_several_logits(model: Model, y: object) -> Model:
-    """As the solvers see it, if it is a user's and has a field `k`."""
+    """Wrap a user's model that has a field `k` in `SeveralLogits`, which is what solvers see."""
     if not model.logit_shape or model._coupled or model._per_class:
         return model
     if model.logit_shape[0] < 2:
@@ -85,7 +89,7 @@ def _checked_logits(model: SeveralLogits, label_shape: tuple[int, ...]) -> Sever
 
 
 def checked_penalty(penalty: object, shape: tuple[int, ...]) -> Penalty | None:
-    """`shape` is that of `coef`."""
+    """Check a penalty against coefficients of this `shape`, and convert its fields to arrays."""
     if penalty is None:
         return None
     if not isinstance(penalty, Penalty):
@@ -115,7 +119,10 @@ def checked_penalty(penalty: object, shape: tuple[int, ...]) -> Penalty | None:
 def take_float64(
     model: Model, penalty: Penalty | None, shape: tuple[int, ...], y_shape: tuple[int, ...] = ()
 ) -> bool:
-    """Some users' code cannot, such as a callback or a convolution with weights in float32."""
+    """Whether the model and the penalty can be evaluated in float64.
+
+    Some users' code cannot, such as a callback or a convolution with weights in float32.
+    """
 
     def of_floats(model: Model, penalty: Penalty | None) -> list[jax.Array]:
         model, penalty = jax.tree.map(as_float, (model, penalty))
@@ -131,8 +138,9 @@ def take_float64(
 
     if model._is_built_in and (penalty is None or penalty._is_built_in):
         return True
-    # JAX keeps one copy of a NumPy array for both precisions, so code that holds one gets only one.
-    # An array that the code makes as it runs differs between two traces.
+    # JAX keeps one copy of a NumPy array for both precisions, so code that closes over one must
+    # stay in one precision. Such an array is the same object in two traces, unlike one that the
+    # code makes as it runs.
     one, other = (jax.make_jaxpr(traceable(of_floats))(model, penalty).consts for _ in range(2))
     if any(a is b and not isinstance(a, jax.Array) for a, b in zip(one, other, strict=False)):
         return False
@@ -143,7 +151,11 @@ def take_float64(
 
 
 def _pinned(instance: P, base: type, calls: _Calls) -> P:
-    """If its only code is that of the `calls`, later fits with the same need not trace it again."""
+    """Tag `instance` with a fingerprint of its code, so that later fits can reuse a program.
+
+    The fingerprint covers only the methods in `calls`. If the user has overridden any other,
+    `instance` is returned untagged.
+    """
     for name in dir(base):
         code = getattr(type(instance), name)
         module = getattr(getattr(code, "fget", code), "__module__", "jaxlogit")
@@ -151,7 +163,7 @@ def _pinned(instance: P, base: type, calls: _Calls) -> P:
             return instance
 
     def everything(instance: P, calls: _Calls) -> object:
-        # A custom derivative is code too.
+        # The gradient is traced too, so that the fingerprint covers a custom derivative.
         name, (first, *rest) = next(iter(calls.items()))
         slope = jax.grad(lambda a: jnp.sum(getattr(instance, name)(a, *rest), dtype=a.dtype))(first)
         return slope, [getattr(instance, name)(*args) for name, args in calls.items()]

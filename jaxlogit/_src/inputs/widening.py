@@ -1,4 +1,7 @@
-"""Logits that are small differences of large terms, as a timestamp's are, need float64."""
+"""Computing predictions and losses in float64 where float32 would lose them to cancellation.
+
+That happens when a logit is a small difference of large terms, as with a column of timestamps.
+"""
 
 from collections.abc import Callable
 
@@ -16,13 +19,17 @@ from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit._src.results import Params
 
 _SAMPLED_CELLS = 2**17
-"""They take a tenth of a millisecond to read."""
+"""Reading this many cells takes a tenth of a millisecond."""
 
 
 def needs_float64(
     given: tuple[Params, object], params: Params, X: CheckedMatrix, weights: object, *others: object
 ) -> bool:
-    """`params` and `X` are the `given` ones, converted. A call that cannot widen them may raise."""
+    """Whether the call should be repeated in float64.
+
+    `given` holds the user's parameters and X, and `params` and `X` are their converted forms. If
+    float64 is needed and cannot be used, as under a transformation, this may raise.
+    """
     if float_dtype() == np.float64:
         return False
     X = frames.drop_labels(X)
@@ -43,14 +50,17 @@ def needs_float64(
 
 
 def in_float64(compute: Callable[[], Array]) -> Array:
-    """With only the answer rounded."""
+    """Run `compute` under x64, and round only its answer to 32 bits."""
     with jax.enable_x64(True):
         answer = compute()
         return answer.astype(np.float32 if answer.dtype.kind == "f" else np.int32)
 
 
 def _largest_term(params: Params, X: CheckedMatrix) -> float:
-    """Of an intercept, or of a coefficient times a cell of a sample of a host array's rows."""
+    """The size of the largest term in any logit: an intercept, or a coefficient times a cell.
+
+    Only a sample of the rows is read, and only if X is held in NumPy arrays.
+    """
     coef = np.moveaxis(np.asarray(params.coef), -1 - len(params.model.logit_shape), 0)
     sizes = _sizes(coef).max(axis=tuple(range(1, coef.ndim)), initial=0)
     cells = conversion.stored_cells(X)
@@ -66,5 +76,5 @@ def _largest_term(params: Params, X: CheckedMatrix) -> float:
 
 
 def _sizes(values: np.ndarray) -> np.ndarray:
-    """An invalid lane or a row of no weight must not hide the others."""
+    """Absolute values, with 0 for NaN and infinity, so that one bad lane or row hides no other."""
     return np.where(np.isfinite(values), np.abs(values), 0)

@@ -1,1 +1,1 @@
-"""A status becomes a warning or an error, and progress becomes a bar."""
+"""Warnings and errors that explain the status of a fit, and the progress bar."""

@@ -1,4 +1,4 @@
-"""Why an input is invalid, in words. A fit only says that it is."""
+"""Finding which value makes an input invalid. The status of a fit only says that one does."""
 
 from typing import Any
 
@@ -112,7 +112,7 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
 
 
 def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
-    """In proportion to the weight of each class; for `Binary`, of class 0 and class 1."""
+    """Numbers proportional to the total weight of each class. `Binary` has classes 0 and 1."""
     y = np.asarray(inputs.y, float)
     weights = np.ones(len(y)) if inputs.weights is None else np.asarray(inputs.weights, float)
     y = np.where(along_rows(weights if y.ndim == 2 else by_row(weights), y) > 0, y, 0)
@@ -130,7 +130,7 @@ def check_two_classes(model: Any, inputs: Inputs) -> None:
 
 
 def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
-    """The columns of a categorical X whose rows all have the same label."""
+    """The indices of those levels of a categorical X whose rows all have the same label."""
     X, y = inputs.X, np.asarray(inputs.y, float)
     if not (isinstance(X, FactorTable) and model._has_classes and y.ndim == 1):
         return np.zeros(0, int)
@@ -145,7 +145,7 @@ def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
 
 
 def empty_classes(model: Model, inputs: Inputs) -> str:
-    """A sentence on the classes that have no rows, if there are any."""
+    """A sentence that names the classes without rows, or "" if every class has some."""
     empty = np.flatnonzero(class_shares(model, inputs) == 0 if model._has_classes else [])
     which = "Each of the classes" if len(empty) > 1 else "Class"
     return bool(len(empty)) * (

@@ -27,7 +27,7 @@ def new_bar(total: int | None, unit: str) -> "tqdm":
 
 
 class ProgressBar:
-    """It is made while a program is traced, and opens a fresh bar each time that that runs."""
+    """A bar that is set up while a program is traced, and opens anew each time that it runs."""
 
     def __init__(self, total: int | None, unit: str) -> None:
         self._total, self._unit = total, unit
@@ -53,11 +53,11 @@ class ProgressBar:
 
 
 def show_loss(bar: "tqdm", count: Array, loss: Array) -> None:
-    """On a bar that counts something other than steps."""
+    """Show the loss beside a bar that counts something other than steps, and so ignore `count`."""
     _tell(lambda loss: bar.set_postfix(loss=float(loss)), loss)
 
 
 def _tell(listener: Callable[..., None], *values: ArrayLike | None) -> None:
-    # Pooled over lanes, so that a vmap makes one call and not one a lane.
+    # The maximum over lanes is reported, so that a `vmap` makes one callback in all.
     pooled = jax.tree.map(lambda a: largest_over_lanes(lax.stop_gradient(a)), values)
     jax.debug.callback(listener, *pooled)

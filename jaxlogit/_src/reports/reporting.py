@@ -1,4 +1,4 @@
-"""A concrete status becomes an error or a warning that names the cause and the remedy."""
+"""Turning the status of a fit into an error or a warning that names the cause and the remedy."""
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -16,7 +16,7 @@ _LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`.
 
 
 def stall_remedy(cause: str, dtype: np.dtype) -> str:
-    """After the `cause`, if one was found."""
+    """Advice for a stalled fit, which starts with the `cause` if one was found."""
     x64 = " or enable x64 with `jax.config.update('jax_enable_x64', True)`" * (dtype == np.float32)
     return f"{cause} Or raise `tol`{x64}." if cause else f"Raise `tol`{x64}."
 
@@ -24,7 +24,11 @@ def stall_remedy(cause: str, dtype: np.dtype) -> str:
 def warn_unless_converged(
     result: Result, rose: ArrayLike, measure: str, has_rate: bool, cause: str = ""
 ) -> None:
-    """For the statuses that `fit` and `minimize` share. `measure` names `result.gap`."""
+    """Warn of the failures that `fit` and `minimize` share.
+
+    `measure` says in words what `result.gap` is, `rose` whether the objective increased, and
+    `has_rate` whether the solver has a learning rate.
+    """
     status, steps = int(result.status), int(result.n_iter)
     left = f"{measure} is about {float(result.gap):.2g}"
     if status == Status.DIVERGED:
@@ -67,7 +71,8 @@ def warn_of_separation(
     """`separating` marks the features along which the data separates."""
     found = np.flatnonzero(separating)
     if intercept and is_readable(inputs):
-        # A factor's levels add up to the intercept, so the direction may use all but the culprit.
+        # A factor's columns sum to the intercept's, so the separating direction may use every
+        # level except the one at fault. Levels with a single class are named instead.
         found = pure if (pure := diagnosis.levels_of_one_class(model, inputs)).size else found
         diagnosis.check_two_classes(model, inputs)
         if cause := diagnosis.empty_classes(model, inputs):

@@ -1,4 +1,4 @@
-"""Which cell, columns or piece kept a fit from its optimum, in words. Its status does not say."""
+"""Finding why a fit stalled: an outlier, a large mean, collinear columns or a user's kink."""
 
 from typing import Any, Protocol
 
@@ -16,9 +16,9 @@ from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs
 
 _SUSPECTS = 8
-"""Columns with the largest terms in the logits, and as many with the largest values."""
+"""How many columns are examined for large terms in the logits, and how many for large values."""
 _HARMFUL = 100
-"""Times a column's typical variation. Anything less leaves float32 five digits."""
+"""A cause is reported from this multiple of a column's spread. Less leaves float32 five digits."""
 
 
 class Sample(Protocol):
@@ -38,9 +38,10 @@ def explain(
     names: list[str] | None,
     sample: Sample | None = None,
 ) -> str:
-    """The likeliest cause and its remedy, or "".
+    """Describe the likeliest cause of a stall and its remedy, or return "" if none is found.
 
-    A stream gives a `sample` of its rows, and the columns' ranges as `inputs.X`.
+    A streamed fit has no X in memory. It passes a `sample` of its rows, and the ranges of its
+    columns as `inputs.X`.
     """
     rows, ranges = (inputs, None) if sample is None else (sample, inputs.X)
     in_data = _cause_in_data(rows.X, rows.weights, coef, names, ranges)
@@ -54,7 +55,7 @@ def _cause_in_data(
     names: list[str] | None,
     ranges: np.ndarray | None,
 ) -> str:
-    """With the columns' `ranges`, X is only a sample."""
+    """Look for the cause in X. If the columns' `ranges` are given, X is a sample of the rows."""
     if isinstance(X, FactorTable):
         X, coef = X.dense, coef[: X.dense.shape[1]]
     if not is_readable(X, weights, coef) or 0 in X.shape:
@@ -84,18 +85,18 @@ def _cause_in_data(
             "such rows; otherwise clip the column or take its logarithm."
         )
         far = f"In `X`, {name} lies at {centre:.6g} +- {spread:.2g}. Subtract its mean."
-        # Float32 copes with a wild cell far longer than with a large mean.
+        # Float32 copes with an outlier far longer than with a large mean.
         causes += [((abs(extremes[farthest] - centre) / spread) ** 0.5, wild)]
         causes += [(abs(centre) / spread, far)]
     if tame.any():
-        # Columns that share a code look collinear, so such rows are left out.
+        # Rows with outliers are left out: a shared missing-value code makes columns look collinear.
         causes += [_cancelling(columns[tame], sizes[suspects], terms[tame], described)]
     harm, cause = max(causes, default=(0, ""))
     return cause if harm >= _HARMFUL else ""
 
 
 def _possible_kinks(model: Model, penalty: Penalty | None) -> str:
-    """A user's own piece stalls a fit at a kink, which the fit cannot tell from rounding."""
+    """Suggest a kink in a user's loss or penalty, since a fit cannot tell one from rounding."""
     causes = []
     if not model._is_built_in:
         causes += [f"If `{type(model).__name__}.loss` has a kink, as a hinge does, round it off."]
@@ -105,7 +106,10 @@ def _possible_kinks(model: Model, penalty: Penalty | None) -> str:
 
 
 def _centre_and_spread(values: np.ndarray) -> tuple[float, float]:
-    """Of the typical values, even where many are 0 or hold a code."""
+    """The median, and the median of the nonzero absolute deviations from it.
+
+    These describe the typical values even if many are 0 or a code for a missing value.
+    """
     centre = np.median(values)
     apart = np.abs(values[values != centre] - centre)
     return centre, np.quantile(apart, 0.5, method="lower") if len(apart) else 0.0
@@ -114,7 +118,10 @@ def _centre_and_spread(values: np.ndarray) -> tuple[float, float]:
 def _cancelling(
     columns: np.ndarray, sizes: np.ndarray, terms: np.ndarray, described: list[str]
 ) -> tuple[float, str]:
-    """By how much the largest of the columns' parts in the logits exceeds their sum."""
+    """Measure cancellation in the logits, and name the nearly collinear columns behind it.
+
+    The measure is the spread of the largest column's term over the spread of the terms' sum.
+    """
     parts = columns.std(axis=0) * sizes
     large = np.flatnonzero(parts > parts.max() / 10)
     if len(large) < 2:
