@@ -24,19 +24,17 @@ from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params
 
 
-def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[Any, Any]:
+def _losses(
+    params: Params, z: Array, inputs: Inputs, reduce: Static
+) -> tuple[Array | None, Array | None]:
     (shares, y, offset), summary = inputs.summarized(params.model)
-    weights = (
-        shares
-        if reduce.value
-        else jnp.ones_like(shares)
-        if inputs.weights is None
-        else inputs.weights
-    )
+    weights = shares
+    if not reduce.value:
+        weights = jnp.ones_like(shares) if inputs.weights is None else inputs.weights
 
     def losses(model: Model, z: Array) -> Array:
         z = row_logits(model, z, Rows(weights, y, None))
-        # A factor, so that invalid input spoils gradients too and cannot pass for a flat loss.
+        # Multiplying by NaN makes the gradient NaN too, so invalid input cannot look stationary.
         return weighted_losses(model, z, weights, y) * jnp.where(summary.valid, 1, jnp.nan)
 
     def penalties(coef: Array, intercept: Array) -> Array:
@@ -53,7 +51,9 @@ def _losses(params: Params, z: Array, inputs: Inputs, reduce: Static) -> tuple[A
     return None, each.sum(axis=-1) + penalties(params.coef, params.intercept)
 
 
-def _evaluate(reduce: bool, given: Params, X: Any, y: Any, strata: Any, **others: Any) -> Array:
+def _evaluate(
+    reduce: bool, given: Params, X: Features, y: Numbers, strata: Labels | None, **others: Any
+) -> Array:
     params, batch = conversion.parameters(given)
     naming.check_columns(params, X)
     naming.require_offset(params, others["offset"])

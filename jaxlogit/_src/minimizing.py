@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +66,7 @@ def minimize(
             "Use `Newton()`, `LBFGS()` or an optax transformation without `batch_size`."
         )
     if tol is None:
-        # Well above the rounding of a gradient whose terms are near 1.
+        # These are well above the rounding error of a gradient whose terms are near 1.
         tol = 1e-5 if conversion.float_dtype() == np.float32 else 1e-8
     tol, history = options.amount(tol, "tol"), options.history_option(history)
     max_iter = options.iteration_limit(max_iter, solver)
@@ -84,8 +84,8 @@ def minimize(
     return result
 
 
-def _unwrapped(leaf: Any) -> Any:
-    """Host integers too large for JAX's become floats, and do not wrap."""
+def _unwrapped(leaf: object) -> object:
+    """Convert NumPy integers that are too large for JAX's to floats, so that they do not wrap."""
     leaf = native(leaf)
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "iu":
         fits = np.array_equal(leaf.astype(jax.dtypes.canonicalize_dtype(leaf.dtype)), leaf)
@@ -133,12 +133,12 @@ def _with_derivatives(
 
 
 @jax.custom_jvp
-def _without_derivative(theta: Array, inputs: Any) -> Array:
+def _without_derivative(theta: Array, inputs: PyTree) -> Array:
     return theta
 
 
 @_without_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
     raise TypeError(
         "The derivative of an optimum needs the second derivative of `fun`, which JAX cannot "
         "take. Give `fun` one, or apply `jax.lax.stop_gradient` to what it depends on."
@@ -153,7 +153,7 @@ def _solve_tangent(hessian_times: Callable[[Array], Array], rhs: Array) -> Array
             rhs,
             lambda r: r,
             lambda progress: jnp.sum(progress.residual**2) > enough,
-            10 * len(rhs),  # `len(rhs)` would do, but for rounding
+            10 * len(rhs),  # `len(rhs)` steps suffice only in exact arithmetic
         ).solution
         return jnp.where(jnp.isfinite(solution), solution, 0)
 

@@ -1,36 +1,49 @@
-"""Arguments as users hold them become arrays of a checked shape. Values are checked later."""
+"""Converting users' arguments to arrays of a checked shape. Their values are checked later."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray, Table
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs import frames, naming, rounding
 from jaxlogit._src.inputs.sparse_input import is_sparse, sparse_matrix
 from jaxlogit._src.matrices.factors import FactorTable
+from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.logistic import Binary
 from jaxlogit._src.numerics.arrays import by_row, float_dtype, is_half, library_of, native
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.results import Params, names_of, with_names
 
-_ENCODE = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
+T = TypeVar("T")
+CheckedMatrix: TypeAlias = AnyArray | SparseMatrix | FactorTable
+"""An X as `matrix` returns it."""
 
 
-def column_names(X: Any) -> list[str] | None:
+def stored_cells(X: CheckedMatrix) -> AnyArray:
+    """The real numbers that X stores. The codes of its factors are not among them."""
+    if isinstance(X, SparseMatrix):
+        return X.values
+    return X.dense if isinstance(X, FactorTable) else X
+
+
+def column_names(X: object) -> list[str] | None:
     labels = frames.column_labels(X)
     return None if labels is None else [str(label) for label in labels]
 
 
-def numeric(value: Any, name: str, may_miss: bool = False) -> Any:
-    """A JAX or NumPy array of real numbers, in the dtype that it came in.
+def numeric(given: object, name: str, may_miss: bool = False) -> Any:
+    """Convert to a JAX or NumPy array of real numbers, keeping the dtype.
 
-    A frame with a missing value is refused at once, unless that `may_miss` a row of no weight.
+    A frame with a missing value is refused at once, unless `may_miss` is true. Callers set that
+    when some rows may have zero weight, since those can hold anything.
     """
-    value = frames.unwrap(value, name, may_miss)
+    value = frames.unwrap(given, name, may_miss)
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
     ):
@@ -47,30 +60,34 @@ def numeric(value: Any, name: str, may_miss: bool = False) -> Any:
                 value = value.astype(np.float64)
     if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
         return value
-    remedy = _ENCODE if name == "y" else "Convert it to real numbers first."
+    remedy = frames.LABEL_REMEDY if name == "y" else "Convert it to real numbers first."
     if name in ("l1", "l2") and value.dtype.kind == "U":
         remedy = "'auto' is a grid, for `path` and `cross_validate`."
     raise TypeError(f"`{name}` must hold real numbers, but its dtype is {value.dtype}. {remedy}")
 
 
-def floating(value: Any, name: str) -> Any:
-    """Host values go straight to floats, so that 64-bit integers never wrap."""
-    value = numeric(value, name)
+def floating(given: object, name: str) -> Any:
+    """Convert NumPy values straight to floats, so that 64-bit integers never wrap in JAX's 32."""
+    value = numeric(given, name)
     if isinstance(value, jax.Array):
         return value
     with np.errstate(over="ignore"):
         return value.astype(float_dtype(), copy=False)
 
 
-def matrix(X: Any, *, features: int | None = None, weights: Any = None) -> Any:
-    """X as `(rows, features)`. Where `features` is known, a single row may be 1-D."""
+def matrix(X: object, *, features: int | None = None, weights: object = None) -> Any:
+    """Convert X to `(rows, features)`. If `features` is given, a single row may be 1-D."""
     return centred_matrix(X, features, weights, centres=False)[0]
 
 
 def centred_matrix(
-    X: Any, features: int | None, weights: Any, centres: bool
+    X: object, features: int | None, weights: object, centres: bool
 ) -> tuple[Any, np.ndarray | None]:
-    """`matrix`, and what was subtracted first from any columns that float32 would blur."""
+    """Like `matrix`, but also returns the means that it subtracted from the columns, or None.
+
+    If `centres` is true, columns that would lose their variation in float32 are centred before they
+    are rounded.
+    """
     if isinstance(X, FactorTable):
         _check_width(X, features)
         if features is None:
@@ -80,7 +97,8 @@ def centred_matrix(
     given = exact_matrix(X, features, dropping is not None)
     if is_sparse(given):
         return sparse_matrix(given, to_be_fitted=features is None), None
-    if features is None and rounding.is_rounded(given):  # else picking rows would copy X in vain
+    # `is_rounded` is tested first, because `_counted` may copy X.
+    if features is None and rounding.is_rounded(given):
         origin = rounding.check_dense(_counted(given, dropping), column_names(X), centres)
     if origin is not None:
         with np.errstate(over="ignore"):
@@ -89,23 +107,27 @@ def centred_matrix(
     return frames.keep_labels(given if is_half(given) else floating(given, "X"), X), origin
 
 
-def _if_dropping(weights: Any) -> Any:
-    """As an array if any may be 0, or None. A JAX array is not read, which would wait for it."""
-    if weights is None or isinstance(weights := numeric(weights, "weights"), jax.Array):
-        return weights
-    return None if weights.all() else weights
+def _if_dropping(given: object) -> AnyArray | None:
+    """The weights as an array if any of them may be 0, and otherwise None.
+
+    A JAX array is returned unread, because reading it would wait for its computation.
+    """
+    if given is None:
+        return None
+    weights = numeric(given, "weights")
+    return weights if isinstance(weights, jax.Array) or not weights.all() else None
 
 
-def _counted(rows: Any, dropping: Any) -> Any:
-    """Of a host array, the rows of positive weight, as far as those are known."""
+def _counted(rows: object, dropping: AnyArray | None) -> Any:
+    """Drop the rows of zero weight, if `rows` is a NumPy array and the weights can be read."""
     if not (isinstance(rows, np.ndarray) and dropping is not None and is_readable(dropping)):
         return rows
     counts = np.asarray(dropping) != 0
     return rows[by_row(counts)] if counts.ndim in (1, 2) and len(counts) == len(rows) else rows
 
 
-def exact_matrix(X: Any, features: int | None = None, may_miss: bool = False) -> Any:
-    given = X if is_sparse(X) else numeric(X, "X", may_miss)
+def exact_matrix(X: object, features: int | None = None, may_miss: bool = False) -> Any:
+    given: Any = X if is_sparse(X) else numeric(X, "X", may_miss)
     if features is not None and given.shape == (features,) and not is_sparse(given):
         return given
     if given.ndim == 1:
@@ -122,7 +144,7 @@ def exact_matrix(X: Any, features: int | None = None, may_miss: bool = False) ->
     return given
 
 
-def _check_width(X: Any, features: int | None) -> None:
+def _check_width(X: Table, features: int | None) -> None:
     if features is not None and X.shape[1] != features:
         raise ValueError(
             f"`X` has {X.shape[1]} columns, but the parameters are for {features}. "
@@ -130,27 +152,28 @@ def _check_width(X: Any, features: int | None) -> None:
         )
 
 
-def require_dense(X: Any, what: str, remedy: str) -> None:
+def require_dense(X: object, what: str, remedy: str) -> None:
     if is_sparse(X) or isinstance(X, FactorTable):
         kind = "sparse" if is_sparse(X) else "a `CategoricalMatrix`"
         raise TypeError(f"{what} needs a dense `X`, and this one is {kind}. {remedy}")
 
 
-def per_row(value: Any, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
+def per_row(value: object, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
     return floating(exact_per_row(value, name, n, *shapes), name)
 
 
-def exact_offset(offset: Any, n: int, classes: tuple[int, ...], may_miss: bool = False) -> Any:
-    """One number stands for every row's."""
-    if np.ndim(offset := numeric(offset, "offset", may_miss)) == 0:
-        return library_of(offset).full((n, *classes), offset)
-    return exact_per_row(offset, "offset", n, classes, may_miss=may_miss)
+def exact_offset(offset: object, n: int, classes: tuple[int, ...], may_miss: bool = False) -> Any:
+    """The offset with a value for each row, in its own dtype. A scalar applies to every row."""
+    array = numeric(offset, "offset", may_miss)
+    if array.ndim == 0:
+        return library_of(array).full((n, *classes), array)
+    return exact_per_row(array, "offset", n, classes, may_miss=may_miss)
 
 
 def exact_per_row(
-    value: Any, name: str, n: int, *shapes: tuple[int, ...], may_miss: bool = False
+    value: object, name: str, n: int, *shapes: tuple[int, ...], may_miss: bool = False
 ) -> Any:
-    """An array with `n` rows, each of one of `shapes`. A column counts as a vector."""
+    """Check for `n` rows of one of `shapes`, keeping the dtype. One column counts as a vector."""
     array = numeric(value, name, may_miss)
     if () in shapes and array.shape[1:] == (1,):
         array = array[:, 0]
@@ -165,8 +188,8 @@ def exact_per_row(
     return array
 
 
-def per_feature(value: Any, name: str, d: int, classes: tuple[int, ...] = ()) -> Any:
-    """With `classes`, it may have a value for each of those too."""
+def per_feature(value: object, name: str, d: int, classes: tuple[int, ...] = ()) -> Any:
+    """Check for a scalar, a value for each feature, or one for each feature and class."""
     array = floating(value, name)
     if array.shape not in ((), (d,), (d, *classes)):
         shapes = " or ".join(map(str, dict.fromkeys([(d,), (d, *classes)])))
@@ -177,7 +200,7 @@ def per_feature(value: Any, name: str, d: int, classes: tuple[int, ...] = ()) ->
     return array
 
 
-def check_model(model: Any) -> Model:
+def check_model(model: object) -> Model:
     if model is None:
         return Binary()
     if not isinstance(model, Model):
@@ -188,27 +211,27 @@ def check_model(model: Any) -> Model:
     return model if model._is_built_in else with_arrays(model)
 
 
-def with_arrays(instance: Any) -> Any:
-    """A model or a penalty whose traced fields are arrays of floats."""
+def with_arrays(instance: T) -> T:
+    """Convert the traced fields of a model, a penalty or a solver to arrays of floats."""
     return jax.tree.map(lambda leaf: floating(leaf, type(instance).__name__), instance)
 
 
 def gather(
     model: Model,
-    X: Any,
-    y: Any,
+    X: CheckedMatrix,
+    y: object,
     *,
-    weights: Any = None,
-    offset: Any = None,
-    l2: Any = 0.0,
-    l1: Any = None,
-    bounds: Any = None,
-    penalty: Any = None,
+    weights: object = None,
+    offset: object = None,
+    l2: object = 0.0,
+    l1: object = None,
+    bounds: object = None,
+    penalty: Penalty | None = None,
     params: Params | None = None,
 ) -> Inputs:
-    """All the numbers of one problem, from an `X` that has been through `matrix`.
+    """Check and collect the arrays of one problem. `X` must have been converted by `matrix`.
 
-    Names are checked against those of `params`.
+    The labels of frames and series are checked against the names in `params`.
     """
     (n, d), classes, dropping = X.shape, model.logit_shape, _if_dropping(weights)
     own, may_miss = classes if model._per_class else (), dropping is not None
@@ -253,12 +276,12 @@ def gather(
 
 
 def _by_feature(value: Any) -> Any:
-    """A frame with a column for each class has the features as its index."""
+    """Reduce a features-by-classes frame to a series, whose index then names the features."""
     return value.iloc[:, 0] if hasattr(value, "iloc") and value.ndim == 2 else value
 
 
-def parameters(params: Any, name: str = "params") -> tuple[Params, tuple[int, ...]]:
-    """`params` with array leaves, and the shape of its batch."""
+def parameters(params: object, name: str = "params") -> tuple[Params, tuple[int, ...]]:
+    """Check `params`, and return it with arrays as leaves, and the shape of its batch axes."""
     if not isinstance(params, Params):
         hint = "Pass `result.params`." if hasattr(params, "params") else "See `Params.from_vector`."
         raise TypeError(f"`{name}` must be a Params, not a {type(params).__name__}. {hint}")

@@ -1,15 +1,20 @@
-"""pandas and polars objects become NumPy arrays, or are refused by name.
+"""Converting pandas and polars objects to NumPy arrays, with errors that name the column.
 
-Neither library is imported: whoever holds a frame has imported it already.
+Neither library is imported here: a caller who holds a frame has imported it already.
 """
 
 import sys
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeGuard
 
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray, Frame
 from jaxlogit._src.matrices.factors import FactorTable
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _TO_DUMMIES = (
     "Pass `jaxlogit.CategoricalMatrix.from_frame(X)`, turn it into 0/1 columns with "
@@ -20,7 +25,7 @@ _REMEDIES = {
     "categorical": f"{_TO_DUMMIES}, or drop it.",
     "a date or time": "Turn it into a number, such as days since a recent date, or drop it.",
 }
-_LABEL_REMEDY = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
+LABEL_REMEDY = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
 _LABEL_ARGUMENTS = ("y", "y_true", "y_pred")
 _NUMBER_OBJECTS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _TIME_OBJECTS = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
@@ -28,14 +33,21 @@ _TIME_OBJECTS = ("date", "datetime", "datetime64", "time", "timedelta", "timedel
 Labels = tuple[Any, ...]
 
 
+class _FrameWithColumns(Frame, Protocol):
+    @property
+    def columns(self) -> Sequence[Hashable]: ...
+
+
 class LabelledMatrix(np.ndarray):
     """A converted X that remembers its frame's labels, for checks and messages further on."""
 
-    index: Any = None
-    columns: Any = ()
+    index: "pd.Index | None" = None
+    columns: Iterable[Hashable] = ()
 
 
-def labelled(matrix: Any, columns: Any, index: Any = None) -> Any:
+def labelled(
+    matrix: Any, columns: Iterable[Hashable] | None, index: "pd.Index | None" = None
+) -> Any:
     if columns is None:
         return matrix
     view = matrix.view(LabelledMatrix)
@@ -43,27 +55,29 @@ def labelled(matrix: Any, columns: Any, index: Any = None) -> Any:
     return view
 
 
-def keep_labels(matrix: Any, given: Any) -> Any:
-    """`matrix`, with the labels of the frame that it was made from, if it was."""
-    if isinstance(given, LabelledMatrix):
-        return labelled(matrix, given.columns, given.index)
-    if _is(given, "pandas", "DataFrame"):
-        return labelled(matrix, given.columns, given.index)
-    return labelled(matrix, given.columns) if _is(given, "polars", "DataFrame") else matrix
+def keep_labels(matrix: AnyArray, given: object) -> AnyArray:
+    """Attach the labels of `given` to `matrix`, if `given` is a frame or has a frame's labels."""
+    if isinstance(given, LabelledMatrix) or _is_frame(given):
+        return labelled(matrix, given.columns, row_index(given))
+    return matrix
 
 
-def drop_labels(matrix: Any) -> Any:
+def drop_labels(matrix: object) -> Any:
     return np.asarray(matrix) if isinstance(matrix, LabelledMatrix) else matrix
 
 
-def _is(value: Any, library: str, *types: str) -> bool:
+def _is(value: object, library: str, *types: str) -> bool:
     module = sys.modules.get(library)
     return module is not None and isinstance(value, tuple(getattr(module, t) for t in types))
 
 
-def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
-    """A frame or series as an array whose dtype holds every column; anything else as it is."""
-    if _is(value, "pandas", "DataFrame", "Series"):
+def _is_pandas(value: object) -> TypeGuard["pd.DataFrame | pd.Series"]:
+    return _is(value, "pandas", "DataFrame", "Series")
+
+
+def unwrap(value: object, name: str, may_miss: bool = False) -> Any:
+    """Convert a frame or series to an array of its columns' common dtype; pass others through."""
+    if _is_pandas(value):
         array = _from_pandas(value, name)
     elif _is(value, "polars", "DataFrame", "Series"):
         array = _from_polars(value, name)
@@ -76,7 +90,7 @@ def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
     return array
 
 
-def _from_pandas(value: Any, name: str) -> np.ndarray:
+def _from_pandas(value: "pd.DataFrame | pd.Series", name: str) -> np.ndarray:
     frame = value.to_frame() if value.ndim == 1 else value
     dtypes = frame.dtypes.tolist()
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
@@ -86,7 +100,7 @@ def _from_pandas(value: Any, name: str) -> np.ndarray:
     return columns[0] if value.ndim == 1 else np.stack(columns).T
 
 
-def _pandas_column(value: Any, name: str, position: int, column: Any) -> np.ndarray:
+def _pandas_column(value: object, name: str, position: int, column: "pd.Series") -> np.ndarray:
     dtype = column.dtype
     if dtype.kind in "biuf":
         plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
@@ -98,7 +112,7 @@ def _pandas_column(value: Any, name: str, position: int, column: Any) -> np.ndar
         holds = sys.modules["pandas"].api.types.infer_dtype(column.dropna().astype(object))
         if dtype.kind in "mM" or holds in _TIME_OBJECTS:
             _refuse_type(value, name, position, "a date or time", dtype)
-        # A row of a frame mixes its columns' booleans and numbers.
+        # A series that is one row of a frame may mix booleans and numbers, which is allowed.
         if holds not in _NUMBER_OBJECTS and not all(isinstance(c, Real | np.bool_) for c in column):
             is_text = any(isinstance(cell, str) for cell in column)
             _refuse_type(value, name, position, "text" if is_text else "not real numbers", dtype)
@@ -140,19 +154,19 @@ def is_factor(column: Any) -> bool:
 
 
 def only_column(value: Any) -> Any:
-    """That of a frame or an Arrow table which has one; anything else as it is."""
+    """The column of a frame or Arrow table that has just one. Other values pass through."""
     if _is(value, "pyarrow", "Table", "RecordBatch") and value.num_columns == 1:
         return value[0]
     return value[value.columns[0]] if _is_frame(value) and value.shape[1] == 1 else value
 
 
 def unchunked(value: Any) -> Any:
-    """On its way to NumPy, a chunked Arrow dictionary would turn its nulls into a level."""
+    """Join the chunks of an Arrow array, or NumPy would turn a dictionary's nulls into a level."""
     return value.combine_chunks() if _is(value, "pyarrow", "ChunkedArray") else value
 
 
-def declared_levels(column: Any) -> np.ndarray | None:
-    """Those of an ordered categorical, enum or Arrow dictionary, even if unused; or else None."""
+def declared_levels(column: object) -> np.ndarray | None:
+    """All levels of an ordered categorical, enum or Arrow dictionary, even unused; else None."""
     dtype: Any = getattr(column, "dtype", None)
     if _is(dtype, "polars", "Enum") or (_is(dtype, "pandas", "CategoricalDtype") and dtype.ordered):
         return dtype.categories.to_numpy()
@@ -162,7 +176,10 @@ def declared_levels(column: Any) -> np.ndarray | None:
 
 
 def _arrow_levels(array: Any) -> Any:
-    """None unless they are ordered: otherwise they are listed as the rows first meet them."""
+    """The levels of an ordered Arrow dictionary, or None.
+
+    An unordered one lists its levels as the rows first meet them, so their order means nothing.
+    """
     arrow_type: Any = getattr(array, "type", None)
     if not (_is(arrow_type, "pyarrow", "DictionaryType") and arrow_type.ordered and len(array)):
         return None
@@ -180,7 +197,7 @@ def _arrow_levels(array: Any) -> Any:
 
 
 def factor(column: Any) -> Factor:
-    """Levels come in the order that the dtype declares, even if unused; or else sorted."""
+    """Encode a column. Its levels are those that its dtype declares, or else its sorted values."""
     in_polars = _is(column, "polars", "Series")
     missing = (column.is_null() if in_polars else column.isna()).to_numpy()
     if missing.any():
@@ -209,16 +226,16 @@ def _subject(value: Any, name: str, position: int) -> str:
     return f"`{name}`" if value.name in (None, "") else f"`{name}`, column {str(value.name)!r},"
 
 
-def _refuse_type(value: Any, name: str, position: int, what: str, dtype: Any) -> NoReturn:
+def _refuse_type(value: object, name: str, position: int, what: str, dtype: object) -> NoReturn:
     remedy = _REMEDIES.get(what) if name == "X" else None
-    remedy = _LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
+    remedy = LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
     raise TypeError(
         f"{_subject(value, name, position)} is {what} (dtype {dtype}). "
         f"{remedy or 'Convert it to real numbers first.'}"
     )
 
 
-def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
+def _refuse_missing(value: object, name: str, missing: np.ndarray) -> NoReturn:
     row, position = map(int, np.unravel_index(missing.argmax(), missing.shape))
     index = row_index(value)
     label = "" if index is None or str(index[row]) == str(row) else f" (index {index[row]})"
@@ -229,19 +246,19 @@ def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
     )
 
 
-def row_index(value: Any) -> Any:
-    converted = isinstance(value, LabelledMatrix | FactorTable)
-    has_index = converted or _is(value, "pandas", "DataFrame", "Series")
-    return value.index if has_index else None
+def row_index(value: object) -> Any:
+    if isinstance(value, LabelledMatrix | FactorTable):
+        return value.index
+    return value.index if _is_pandas(value) else None
 
 
-def check_rows_aligned(**arguments: Any) -> None:
-    """Rows are paired by position, where a pandas user expects them to be paired by label."""
+def check_rows_aligned(**arguments: object) -> None:
+    """Refuse indexes that differ: rows pair by position, but pandas users expect it by label."""
     indexes = {name: row_index(value) for name, value in arguments.items()}
     named = [(name, index) for name, index in indexes.items() if index is not None]
     for name, index in named[1:]:
         first, wanted = named[0]
-        # Lengths that differ have a plainer message of their own.
+        # A different number of rows is reported elsewhere, with a plainer message.
         if len(index) == len(wanted) and not index.equals(wanted):
             raise ValueError(
                 f"The indexes of `{first}` and `{name}` differ, so their rows may not match. Pass "
@@ -250,7 +267,7 @@ def check_rows_aligned(**arguments: Any) -> None:
             )
 
 
-def column_labels(value: Any) -> Labels | None:
+def column_labels(value: object) -> Labels | None:
     if isinstance(value, FactorTable):
         return value.columns
     if not (isinstance(value, LabelledMatrix) or _is_frame(value)):
@@ -258,14 +275,14 @@ def column_labels(value: Any) -> Labels | None:
     return _as_labels(value.columns)
 
 
-def axis_labels(value: Any) -> tuple[Labels | None, ...]:
-    """For each axis of a frame or series of parameters. Plain positions are no labels."""
+def axis_labels(value: object) -> tuple[Labels | None, ...]:
+    """The labels of a frame's or series' index and columns, or None where they are 0, 1, 2..."""
     index = row_index(value)
     axes = None if index is None else _as_labels(index), column_labels(value)
     return tuple(None if a is None or are_positions(a) else a for a in axes)
 
 
-def last_axis_labels(value: Any) -> Labels | None:
+def last_axis_labels(value: object) -> Labels | None:
     """The columns of a frame, or the index of a series that is one row of a frame."""
     return axis_labels(value)[0] if _is(value, "pandas", "Series") else column_labels(value)
 
@@ -278,10 +295,10 @@ def describe_column(index: int, names: list[str] | None) -> str:
     return f"column {index}" if names is None else f"column {names[index]!r}"
 
 
-def _is_frame(value: Any) -> bool:
+def _is_frame(value: object) -> TypeGuard[_FrameWithColumns]:
     return _is(value, "pandas", "DataFrame") or _is(value, "polars", "DataFrame")
 
 
-def _as_labels(index: Any) -> Labels:
-    # Iterating over a pandas index takes ten times as long.
+def _as_labels(index: Iterable[Hashable]) -> Labels:
+    # Iterating over a pandas index takes ten times as long as `tolist`.
     return tuple(index.tolist() if hasattr(index, "tolist") else index)

@@ -1,13 +1,14 @@
-"""The arguments that steer a search, shared by `fit` and `minimize`."""
+"""Checks of the options that control a solver, which `fit` and `minimize` share."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
 
+from jaxlogit._src.aliases import PyTree, Transformation
 from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.inputs.conversion import floating, with_arrays
 from jaxlogit._src.inputs.frames import Labels, row_index
@@ -21,11 +22,11 @@ from jaxlogit._src.solvers.optax_adapter import Optax
 MAX_DENSE_PARAMETERS = 8192
 """A square matrix of this side takes 256 MiB in float32, and a factorization holds several."""
 _DEFAULT_MAX_ITER = 2000
-"""A backstop: the default solver needs tens of steps, and stalls long before this."""
+"""This is only a safeguard: the default solver needs tens of steps, and stalls long before it."""
 
 
 def count(value: Any, name: str, least: int) -> int:
-    """A static whole number."""
+    """Check for a static integer that is at least `least`."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -37,8 +38,8 @@ def count(value: Any, name: str, least: int) -> int:
     return number
 
 
-def amount(value: Any, name: str) -> Any:
-    """A scalar that is zero or more, which may be traced."""
+def amount(value: object, name: str) -> Any:
+    """Check for a finite scalar that is zero or more. A traced one has only its shape checked."""
     scalar = floating(value, name)
     if scalar.ndim:
         raise ValueError(f"`{name}` must be a scalar. To try several values, use `jax.vmap`.")
@@ -47,17 +48,20 @@ def amount(value: Any, name: str) -> Any:
     return scalar
 
 
-def intercept_penalty(value: Any) -> Any:
-    """None if it is known to be 0. Only then can the intercept take up a shift of the columns."""
+def intercept_penalty(value: object) -> Any:
+    """The strength `intercept_l2`, or None if it is known to be 0.
+
+    Only an unpenalized intercept can absorb a shift of the columns, so callers need to know.
+    """
     strength = amount(value, "intercept_l2")
     return None if is_concrete(strength) and np.asarray(strength) == 0 else strength
 
 
-def _is_transformation(value: Any) -> bool:
+def _is_transformation(value: object) -> TypeGuard[Transformation]:
     return hasattr(value, "init") and hasattr(value, "update")
 
 
-def as_solver(solver: Any, n_parameters: int) -> Solver | None:
+def as_solver(solver: object, n_parameters: int) -> Solver | None:
     if _is_transformation(solver):
         return Optax(solver)
     if isinstance(solver, Optax):
@@ -90,13 +94,13 @@ def as_solver(solver: Any, n_parameters: int) -> Solver | None:
     return solver
 
 
-def iteration_limit(max_iter: Any, solver: Solver | None) -> int:
+def iteration_limit(max_iter: object, solver: Solver | None) -> int:
     if max_iter is not None:
         return count(max_iter, "max_iter", 0)
     return _DEFAULT_MAX_ITER if solver is None else solver.default_max_iter
 
 
-def is_unrolled(derivative: Any, solver: Solver | None) -> bool:
+def is_unrolled(derivative: object, solver: Solver | None) -> bool:
     if derivative not in ("implicit", "unrolled"):
         raise ValueError(f"`derivative` must be 'implicit' or 'unrolled', not {derivative!r}.")
     if derivative == "unrolled" and not isinstance(solver, GradientDescent | Optax):
@@ -108,9 +112,10 @@ def is_unrolled(derivative: Any, solver: Solver | None) -> bool:
 
 
 def class_factors(class_weight: Any, model: Any, classes: Labels | None = None) -> Any:
-    """One for each class; None without any, or if they are to be "balanced".
+    """A weight for each class, or None if `class_weight` is None or "balanced".
 
-    A dictionary or a series goes by its labels: the names in `classes`, or else class numbers.
+    A dictionary or a series is matched by label: to the names in `classes`, or else to class
+    numbers.
     """
     if class_weight is None:
         return None
@@ -139,7 +144,7 @@ def class_factors(class_weight: Any, model: Any, classes: Labels | None = None) 
     return factors
 
 
-def history_option(history: Any, names: Names | None = None) -> Any:
+def history_option(history: object, names: Names | None = None) -> bool | Callable[..., PyTree]:
     if callable(history):
         return GivenNames(history, names) if names and any(names) else history
     if history not in (None, False, True):
@@ -147,7 +152,7 @@ def history_option(history: Any, names: Names | None = None) -> Any:
     return bool(history)
 
 
-def random_key(key: Any) -> Any:
+def random_key(key: object) -> jax.Array:
     if not isinstance(key, jax.Array):
         raise TypeError(f"`key` must be a JAX key, such as `jax.random.key(0)`, not {key!r:.40}.")
     return key

@@ -1,11 +1,12 @@
-"""SciPy's sparse matrices and JAX's BCOO and BCSR, in the layout that the products use."""
+"""Converting SciPy's sparse matrices and JAX's BCOO and BCSR to a `SparseMatrix`."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxlogit._src.execution.plan import segment_capacity
 from jaxlogit._src.execution.programs import SMALL, Static
@@ -13,22 +14,26 @@ from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.inputs import rounding
 from jaxlogit._src.matrices.sparse import SEGMENT, SparseMatrix
 
+if TYPE_CHECKING:
+    from jax.experimental.sparse import BCOO
+    from scipy.sparse import csr_array
+
 MAX_ENTRIES = 2**31 - 1
-"""Indices are 32-bit."""
+"""The most entries that 32-bit indices can address."""
 
 
-def is_sparse(X: Any) -> bool:
-    # Whoever holds a sparse matrix has imported its library, so a fit need not.
+def is_sparse(X: object) -> bool:
+    # A caller who holds a sparse matrix has imported its library, so it is not imported here.
     scipy_sparse, jax_sparse = map(sys.modules.get, ["scipy.sparse", "jax.experimental.sparse"])
     if scipy_sparse and scipy_sparse.issparse(X):
         return True
     return isinstance(X, (SparseMatrix, jax_sparse.JAXSparse) if jax_sparse else SparseMatrix)
 
 
-def sparse_matrix(X: Any, to_be_fitted: bool = False) -> SparseMatrix:
-    if isinstance(X, SparseMatrix):
-        return X
-    X = canonical(X)
+def sparse_matrix(given: object, to_be_fitted: bool = False) -> SparseMatrix:
+    if isinstance(given, SparseMatrix):
+        return given
+    X = canonical(given)
     if not hasattr(X, "indptr"):
         return _from_traced(X)
     if to_be_fitted:
@@ -37,7 +42,7 @@ def sparse_matrix(X: Any, to_be_fitted: bool = False) -> SparseMatrix:
 
 
 def canonical(X: Any) -> Any:
-    """As SciPy's CSR, or if traced as BCOO. Repeated entries add up; `X` is never changed."""
+    """Convert to SciPy's CSR, or to BCOO if traced. Repeated entries add up; `X` is not changed."""
     import scipy.sparse
 
     if X.dtype.kind == "c":
@@ -61,8 +66,11 @@ def canonical(X: Any) -> Any:
     return X
 
 
-def from_csr(X: Any, capacity: int | None = None) -> SparseMatrix:
-    """It is padded to a `capacity` of segments, by default one that like matrices share."""
+def from_csr(X: "csr_array", capacity: int | None = None) -> SparseMatrix:
+    """Convert a CSR matrix, padding it to `capacity` segments.
+
+    The default capacity is rounded up, so that matrices of similar size share a compiled program.
+    """
     lengths = np.diff(X.indptr)
     counts = -(-lengths // SEGMENT)
     ends = np.cumsum(counts)
@@ -72,7 +80,7 @@ def from_csr(X: Any, capacity: int | None = None) -> SparseMatrix:
             f"`X` needs {capacity * SEGMENT:,} stored entries, and the limit is {MAX_ENTRIES:,}. "
             "Fit a sample of its rows, or drop rare columns."
         )
-    # Only the last segment of a row can have places to spare.
+    # Only the last segment of a row can be partly empty.
     real, partial = np.ones((used, SEGMENT), bool), np.flatnonzero(lengths % SEGMENT)
     real[ends[partial] - 1] = np.arange(SEGMENT) < lengths[partial, None] % SEGMENT
     values = aligned_zeros((capacity, SEGMENT))
@@ -84,14 +92,14 @@ def from_csr(X: Any, capacity: int | None = None) -> SparseMatrix:
     return SparseMatrix(values, columns, rows, X.shape)
 
 
-def _from_traced(X: Any) -> SparseMatrix:
+def _from_traced(X: "BCOO") -> SparseMatrix:
     if not (X.unique_indices and X.indices_sorted):
         # A stored zero has a derivative like any other entry.
         X = X.astype(float).sum_duplicates(nse=X.nse, remove_zeros=False)
     return SMALL.call(_from_sorted_entries, X.data, X.indices, Static(X.shape))
 
 
-def _from_sorted_entries(data: Any, indices: Any, shape: Static) -> SparseMatrix:
+def _from_sorted_entries(data: Array, indices: Array, shape: Static) -> SparseMatrix:
     (n, d), (entry_rows, columns) = shape.value, indices.T.astype(jnp.int32)
     starts = jnp.searchsorted(entry_rows, jnp.arange(n + 1)).astype(jnp.int32)
     capacity = segment_capacity(len(data) // SEGMENT + min(n, len(data)), 8)

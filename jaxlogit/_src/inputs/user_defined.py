@@ -1,9 +1,13 @@
-"""A user's model, penalty or solver is tried on shapes, so that a mistake names its method."""
+"""Checks of users' models, penalties and solvers.
+
+Their methods are traced on dummy shapes before a fit, so that an error can name the method at
+fault.
+"""
 
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +20,17 @@ from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import as_float, float_dtype
 from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.pytrees import Pytree
+
+P = TypeVar("P", bound=Pytree)
+_Calls: TypeAlias = dict[str, tuple[jax.ShapeDtypeStruct, ...]]
+"""The names of some methods, each with the shapes of its arguments."""
 
 _ROWS = 13
-"""Unlike any count that a field is likely to have."""
+"""The rows of the dummy arguments: an odd count, which a user's field is unlikely to match."""
 
 
-def require(instance: Any, base: type, *methods: str) -> None:
+def require(instance: object, base: type, *methods: str) -> None:
     for method in methods:
         if getattr(type(instance), method) is getattr(base, method):
             names = getattr(base, method).__code__
@@ -46,14 +55,14 @@ def checked_model(model: Model, y: Any) -> Model:
     if model.intercept_shape:
         return model
     rows, wanted = jax.ShapeDtypeStruct((_ROWS,), float_dtype()), "one value for each row"
-    calls = {"loss": (rows, rows), "mean": (rows,), "valid_labels": (rows,)}
+    calls: _Calls = {"loss": (rows, rows), "mean": (rows,), "valid_labels": (rows,)}
     for method, args in calls.items():
         _check_method(model, method, args, rows.shape, wanted)
     return _pinned(model, Model, calls)
 
 
-def with_several_logits(model: Model, y: Any) -> Model:
-    """As the solvers see it, if it is a user's and has a field `k`."""
+def with_several_logits(model: Model, y: object) -> Model:
+    """Wrap a user's model that has a field `k` in `SeveralLogits`, which is what solvers see."""
     if not model.logit_shape or model._coupled or model._per_class:
         return model
     if model.logit_shape[0] < 2:
@@ -61,15 +70,16 @@ def with_several_logits(model: Model, y: Any) -> Model:
             f"{model} has a field `k`, which is its number of logits a row and must be at least "
             "2. For one logit, give that field another name."
         )
-    y = numeric(y, "y", may_miss=True)
-    return SeveralLogits(model, y.dtype.kind in "biu" and y.shape[1:] != model.logit_shape)
+    labels = numeric(y, "y", may_miss=True)
+    whole_labels = labels.dtype.kind in "biu" and labels.shape[1:] != model.logit_shape
+    return SeveralLogits(model, whole_labels)
 
 
 def _checked_logits(model: SeveralLogits, label_shape: tuple[int, ...]) -> SeveralLogits:
     z = jax.ShapeDtypeStruct((_ROWS, *model.logit_shape), float_dtype())
     dtype = jax.dtypes.canonicalize_dtype(int if model.whole_labels else float)
     y = jax.ShapeDtypeStruct(z.shape if label_shape == model.logit_shape else (_ROWS,), dtype)
-    calls: dict[str, Any] = {"loss": (z, jax.eval_shape(model.own._targets, y))}
+    calls: _Calls = {"loss": (z, jax.eval_shape(model.own._targets, y))}
     if type(model.own).valid_labels is not Model.valid_labels:
         calls["valid_labels"] = (y,)
     for method, args in calls.items():
@@ -78,8 +88,8 @@ def _checked_logits(model: SeveralLogits, label_shape: tuple[int, ...]) -> Sever
     return replace(model, own=_pinned(model.own, Model, calls | {"mean": (z,)}))
 
 
-def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
-    """`shape` is that of `coef`."""
+def checked_penalty(penalty: object, shape: tuple[int, ...]) -> Penalty | None:
+    """Check a penalty against coefficients of this `shape`, and convert its fields to arrays."""
     if penalty is None:
         return None
     if not isinstance(penalty, Penalty):
@@ -98,7 +108,7 @@ def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
     _check_method(penalty, "value", (coef,), (), "one number")
     if blocks is not None and jnp.shape(blocks) != shape[:1]:
         raise TypeError(f"`{type(penalty).__name__}.blocks` must return {shape[0]} block numbers.")
-    calls: dict[str, Any] = {"value": (coef,)}
+    calls: _Calls = {"value": (coef,)}
     if not penalty.smooth:
         steps = () if blocks is None else shape[:1] + (1,) * (len(shape) - 1)
         calls["prox"] = coef, jax.ShapeDtypeStruct(steps, float_dtype())
@@ -109,7 +119,10 @@ def checked_penalty(penalty: Any, shape: tuple[int, ...]) -> Any:
 def take_float64(
     model: Model, penalty: Penalty | None, shape: tuple[int, ...], y_shape: tuple[int, ...] = ()
 ) -> bool:
-    """Some users' code cannot, such as a callback or a convolution with weights in float32."""
+    """Whether the model and the penalty can be evaluated in float64.
+
+    Some users' code cannot, such as a callback or a convolution with weights in float32.
+    """
 
     def of_floats(model: Model, penalty: Penalty | None) -> list[jax.Array]:
         model, penalty = jax.tree.map(as_float, (model, penalty))
@@ -125,8 +138,9 @@ def take_float64(
 
     if model._is_built_in and (penalty is None or penalty._is_built_in):
         return True
-    # JAX keeps one copy of a NumPy array for both precisions, so code that holds one gets only one.
-    # An array that the code makes as it runs differs between two traces.
+    # JAX keeps one copy of a NumPy array for both precisions, so code that closes over one must
+    # stay in one precision. Such an array is the same object in two traces, unlike one that the
+    # code makes as it runs.
     one, other = (jax.make_jaxpr(traceable(of_floats))(model, penalty).consts for _ in range(2))
     if any(a is b and not isinstance(a, jax.Array) for a, b in zip(one, other, strict=False)):
         return False
@@ -136,16 +150,20 @@ def take_float64(
     return False
 
 
-def _pinned(instance: Any, base: type, calls: dict[str, Any]) -> Any:
-    """If its only code is that of the `calls`, later fits with the same need not trace it again."""
+def _pinned(instance: P, base: type, calls: _Calls) -> P:
+    """Tag `instance` with a fingerprint of its code, so that later fits can reuse a program.
+
+    The fingerprint covers only the methods in `calls`. If the user has overridden any other,
+    `instance` is returned untagged.
+    """
     for name in dir(base):
         code = getattr(type(instance), name)
         module = getattr(getattr(code, "fget", code), "__module__", "jaxlogit")
         if not (name in calls or name.startswith("_") or module.split(".")[0] == "jaxlogit"):
             return instance
 
-    def everything(instance: Any, calls: dict[str, Any]) -> Any:
-        # A custom derivative is code too.
+    def everything(instance: P, calls: _Calls) -> object:
+        # The gradient is traced too, so that the fingerprint covers a custom derivative.
         name, (first, *rest) = next(iter(calls.items()))
         slope = jax.grad(lambda a: jnp.sum(getattr(instance, name)(a, *rest), dtype=a.dtype))(first)
         return slope, [getattr(instance, name)(*args) for name, args in calls.items()]
@@ -155,7 +173,11 @@ def _pinned(instance: Any, base: type, calls: dict[str, Any]) -> Any:
 
 
 def _check_method(
-    instance: Any, method: str, args: Any, shape: tuple[int, ...] | None, what: str
+    instance: Pytree,
+    method: str,
+    args: tuple[jax.ShapeDtypeStruct, ...],
+    shape: tuple[int, ...] | None,
+    what: str,
 ) -> None:
     name, given = f"`{type(instance).__name__}.{method}`", [a.shape for a in args]
     try:

@@ -1,7 +1,9 @@
-"""Logits that are small differences of large terms, as a timestamp's are, need float64."""
+"""Computing predictions and losses in float64 where float32 would lose them to cancellation.
+
+That happens when a logit is a small difference of large terms, as with a column of timestamps.
+"""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,21 +11,25 @@ from jax import Array
 
 from jaxlogit._src.execution.running import is_plain, is_readable
 from jaxlogit._src.inputs import conversion, frames, user_defined
+from jaxlogit._src.inputs.conversion import CheckedMatrix
 from jaxlogit._src.inputs.rounding import ENABLE_X64, EPSILON, FEWEST_VALUES, HARMFUL, REFUSED
-from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.matrices.staging import pilot_rows
 from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit._src.results import Params
 
 _SAMPLED_CELLS = 2**17
-"""They take a tenth of a millisecond to read."""
+"""Reading this many cells takes a tenth of a millisecond."""
 
 
 def needs_float64(
-    given: tuple[Params, Any], params: Params, X: Any, weights: object, *others: object
+    given: tuple[Params, object], params: Params, X: CheckedMatrix, weights: object, *others: object
 ) -> bool:
-    """`params` and `X` are the `given` ones, converted. A call that cannot widen them may raise."""
+    """Whether the call should be repeated in float64.
+
+    `given` holds the user's parameters and X, and `params` and `X` are their converted forms. If
+    float64 is needed and cannot be used, as under a transformation, this may raise.
+    """
     if float_dtype() == np.float64:
         return False
     X = frames.drop_labels(X)
@@ -44,19 +50,20 @@ def needs_float64(
 
 
 def in_float64(compute: Callable[[], Array]) -> Array:
-    """With only the answer rounded."""
+    """Run `compute` under x64, and round only its answer to 32 bits."""
     with jax.enable_x64(True):
         answer = compute()
         return answer.astype(np.float32 if answer.dtype.kind == "f" else np.int32)
 
 
-def _largest_term(params: Params, X: Any) -> float:
-    """Of an intercept, or of a coefficient times a cell of a sample of a host array's rows."""
+def _largest_term(params: Params, X: CheckedMatrix) -> float:
+    """The size of the largest term in any logit: an intercept, or a coefficient times a cell.
+
+    Only a sample of the rows is read, and only if X is held in NumPy arrays.
+    """
     coef = np.moveaxis(np.asarray(params.coef), -1 - len(params.model.logit_shape), 0)
     sizes = _sizes(coef).max(axis=tuple(range(1, coef.ndim)), initial=0)
-    cells = (
-        X.values if isinstance(X, SparseMatrix) else X.dense if isinstance(X, FactorTable) else X
-    )
+    cells = conversion.stored_cells(X)
     largest = float(_sizes(np.asarray(params.intercept)).max(initial=0))
     if not (isinstance(cells, np.ndarray) and cells.size):
         return largest
@@ -69,5 +76,5 @@ def _largest_term(params: Params, X: Any) -> float:
 
 
 def _sizes(values: np.ndarray) -> np.ndarray:
-    """An invalid lane or a row of no weight must not hide the others."""
+    """Absolute values, with 0 for NaN and infinity, so that one bad lane or row hides no other."""
     return np.where(np.isfinite(values), np.abs(values), 0)

@@ -1,9 +1,11 @@
-"""Why an input is invalid, in words. A fit only says that it is."""
+"""Finding which value makes an input invalid. The status of a fit only says that one does."""
 
 from typing import Any
 
 import numpy as np
 
+from jaxlogit._src.aliases import AnyArray
+from jaxlogit._src.inputs.conversion import CheckedMatrix, stored_cells
 from jaxlogit._src.inputs.frames import describe_column
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
@@ -21,15 +23,18 @@ def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
     return f"`{name}` is {values[place]:g} at {unit} {place[0]}"
 
 
-def check_finite_matrix(X: Any, names: list[str] | None, counts: Any = None) -> None:
-    X, sparse = X.dense if isinstance(X, FactorTable) else X, isinstance(X, SparseMatrix)
-    cells = np.atleast_2d(X.values if sparse else X)
+def check_finite_matrix(
+    X: CheckedMatrix, names: list[str] | None, counts: AnyArray | None = None
+) -> None:
+    cells = np.atleast_2d(stored_cells(X))
     bad = ~np.isfinite(cells)
     if counts is not None:
-        bad &= (counts[np.asarray(X.rows)] if sparse else counts)[:, None]
+        bad &= (counts[np.asarray(X.rows)] if isinstance(X, SparseMatrix) else counts)[:, None]
     if bad.any():
         place = np.unravel_index(bad.argmax(), bad.shape)
-        row, column = map(int, (X.rows[place[0]], X.columns[place]) if sparse else place)
+        row, column = map(
+            int, (X.rows[place[0]], X.columns[place]) if isinstance(X, SparseMatrix) else place
+        )
         what = "NaN" if np.isnan(cells[place]) else f"infinite, or too large for {cells.dtype},"
         raise ValueError(
             f"`X` is {what} at row {row}, {describe_column(column, names)} "
@@ -107,7 +112,7 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
 
 
 def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
-    """In proportion to the weight of each class; for `Binary`, of class 0 and class 1."""
+    """Numbers proportional to the total weight of each class. `Binary` has classes 0 and 1."""
     y = np.asarray(inputs.y, float)
     weights = np.ones(len(y)) if inputs.weights is None else np.asarray(inputs.weights, float)
     y = np.where(along_rows(weights if y.ndim == 2 else by_row(weights), y) > 0, y, 0)
@@ -125,7 +130,7 @@ def check_two_classes(model: Any, inputs: Inputs) -> None:
 
 
 def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
-    """The columns of a categorical X whose rows all have the same label."""
+    """The indices of those levels of a categorical X whose rows all have the same label."""
     X, y = inputs.X, np.asarray(inputs.y, float)
     if not (isinstance(X, FactorTable) and model._has_classes and y.ndim == 1):
         return np.zeros(0, int)
@@ -140,7 +145,7 @@ def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
 
 
 def empty_classes(model: Model, inputs: Inputs) -> str:
-    """A sentence on the classes that have no rows, if there are any."""
+    """A sentence that names the classes without rows, or "" if every class has some."""
     empty = np.flatnonzero(class_shares(model, inputs) == 0 if model._has_classes else [])
     which = "Each of the classes" if len(empty) > 1 else "Class"
     return bool(len(empty)) * (

@@ -1,9 +1,9 @@
-"""A concrete status becomes an error or a warning that names the cause and the remedy."""
-
-from typing import Any
+"""Turning the status of a fit into an error or a warning that names the cause and the remedy."""
 
 import numpy as np
+from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs.frames import describe_column
 from jaxlogit._src.inputs.warn import warn
@@ -15,16 +15,20 @@ from jaxlogit._src.results import ConvergenceWarning, Result, SeparationWarning,
 _LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`."
 
 
-def stall_remedy(cause: str, dtype: Any) -> str:
-    """After the `cause`, if one was found."""
+def stall_remedy(cause: str, dtype: np.dtype) -> str:
+    """Advice for a stalled fit, which starts with the `cause` if one was found."""
     x64 = " or enable x64 with `jax.config.update('jax_enable_x64', True)`" * (dtype == np.float32)
     return f"{cause} Or raise `tol`{x64}." if cause else f"Raise `tol`{x64}."
 
 
 def warn_unless_converged(
-    result: Result, rose: Any, measure: str, has_rate: bool, cause: str = ""
+    result: Result, rose: ArrayLike, measure: str, has_rate: bool, cause: str = ""
 ) -> None:
-    """For the statuses that `fit` and `minimize` share. `measure` names `result.gap`."""
+    """Warn of the failures that `fit` and `minimize` share.
+
+    `measure` says in words what `result.gap` is, `rose` whether the objective increased, and
+    `has_rate` whether the solver has a learning rate.
+    """
     status, steps = int(result.status), int(result.n_iter)
     left = f"{measure} is about {float(result.gap):.2g}"
     if status == Status.DIVERGED:
@@ -62,12 +66,13 @@ def raise_invalid(model: Model, inputs: Inputs, names: list[str] | None) -> None
 
 
 def warn_of_separation(
-    model: Model, inputs: Inputs, separating: Any, intercept: bool, names: list[str] | None
+    model: Model, inputs: Inputs, separating: AnyArray, intercept: bool, names: list[str] | None
 ) -> None:
     """`separating` marks the features along which the data separates."""
     found = np.flatnonzero(separating)
     if intercept and is_readable(inputs):
-        # A factor's levels add up to the intercept, so the direction may use all but the culprit.
+        # A factor's columns sum to the intercept's, so the separating direction may use every
+        # level except the one at fault. Levels with a single class are named instead.
         found = pure if (pure := diagnosis.levels_of_one_class(model, inputs)).size else found
         diagnosis.check_two_classes(model, inputs)
         if cause := diagnosis.empty_classes(model, inputs):
