@@ -6,7 +6,7 @@ make the score NaN, lane by lane. Predictions may have leading axes of lanes, wh
 
 from collections.abc import Callable
 from operator import length_hint
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -190,7 +190,9 @@ def calibration_intercept(
     return _recalibrated(y_true, y_proba, sample_weight, slope=False)
 
 
-def _recalibrated(y_true: Any, y_proba: Any, sample_weight: Any, slope: bool) -> Array:
+def _recalibrated(
+    y_true: ArrayLike, y_proba: ArrayLike, sample_weight: ArrayLike | None, slope: bool
+) -> Array:
     true, given, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
     if given.shape[lane_axes(true.shape, given.shape) :] != true.shape[:1]:
         raise ValueError(f"y_proba must be (n,), not {given.shape}. Score a class at a time.")

@@ -460,10 +460,10 @@ def _legend(ax: Axes, **options: Any) -> None:
         text.set(text=handle.get_label(), **(_AS_TEXT if handle in named else {}))
 
 
-def _carried_grid(found: Any) -> Any:
-    if getattr(found, "grid", None) is None:
+def _carried_grid(found: object) -> ArrayLike:
+    if (grid := getattr(found, "grid", None)) is None:
         raise TypeError("This carries no grid. Pass one number for each penalty before it.")
-    return found.grid
+    return grid
 
 
 def _rows(values: ArrayLike) -> np.ndarray:
@@ -499,7 +499,7 @@ def _by_class(
     return [(f"{prefix}class {c}", s, member[:, c], weights) for c, s in enumerate(scores.T)]
 
 
-def _ascending(penalties: Any, lanes: int) -> tuple[np.ndarray, np.ndarray]:
+def _ascending(penalties: object, lanes: int) -> tuple[np.ndarray, np.ndarray]:
     """The sorted penalties, and the order that sorts them."""
     grid = np.asarray(penalties, float)
     if grid.shape != (lanes,):

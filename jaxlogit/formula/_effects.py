@@ -1,7 +1,6 @@
 """Average effects by variable: the frame is changed, and the formula is applied to it again."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,10 +28,10 @@ def by_variable(
     shares = np.ones(len(frame)) if weights is None else np.asarray(weights, float)
     shares, found = shares / shares.sum(), {}
 
-    def at(variable: str, values: Any) -> Means:
+    def at(variable: str, values: pd.Series | np.ndarray | np.generic) -> Means:
         return means(frame.assign(**{variable: values}))
 
-    def change(low: Means, high: Means, per: Any = 1.0) -> Effect:
+    def change(low: Means, high: Means, *, per: float | np.ndarray = 1.0) -> Effect:
         known = is_estimable(((shares / per) @ (high.design - low.design))[None]).all()
         effect = (shares / per) @ (high.values - low.values) * (1 if known else np.nan)
         return effect, high.gradient(weights=shares / per) - low.gradient(weights=shares / per)
@@ -55,7 +54,7 @@ def by_variable(
         near = (high.design - low.design) / step[:, None]
         far = (higher.design - lower.design) / stride[:, None]
         if near.any() and (np.abs(near).max(axis=0) <= 2 * np.abs(far).max(axis=0)).all():
-            return change(low, high, step * shares[has].sum())
+            return change(low, high, per=step * shares[has].sum())
         return unknown(
             f"The formula jumps along {variable!r}, so it has no average slope, and its effect is "
             "NaN. Make the indicator or the bands a column of their own."

@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,8 @@ from jaxlogit._src.inputs.categorical import CategoricalMatrix
 from jaxlogit.formula import _frames, _precision, _sizes, _syntax
 from jaxlogit.formula._across_rows import reads_other_rows
 from jaxlogit.formula._evaluation import Evaluated, Scope
+
+DesignMatrix: TypeAlias = np.ndarray | CategoricalMatrix
 
 MANY_LEVELS = 50
 """From here a factor's 0/1 columns cost more than holding one index a row."""
@@ -44,7 +46,7 @@ class Encoding:
     def of(
         cls, terms: _syntax.Terms, values: dict[str, Evaluated], rows: pd.Index,
         columns: _frames.Columns, scope: Scope, may_index: bool, max_columns: float,
-    ) -> tuple["Encoding", Any]:  # fmt: skip
+    ) -> tuple["Encoding", DesignMatrix]:  # fmt: skip
         """From each factor's `values` in the complete `rows`. Also returns their matrix."""
         factors, expressions = terms
         known = {f: _frames.levels_of(v.values) for f, v in values.items() if v.is_factor}
@@ -121,7 +123,7 @@ class Encoding:
             f"here it is {column.dtype}. Convert it."
         )
 
-    def matrix(self, values: dict[str, Evaluated], n_rows: int) -> Any:
+    def matrix(self, values: dict[str, Evaluated], n_rows: int) -> DesignMatrix:
         """From each factor's `values` in new rows. It has no column for the intercept."""
         values = _with_levels(values, self.factor_levels, self.expressions)
         dense = {term: own for term, own in self.factors.items() if term not in self.indexed}
@@ -133,7 +135,7 @@ class Encoding:
             )
         return self._joined(matrix, values)
 
-    def _joined(self, matrix: np.ndarray, values: dict[str, Evaluated]) -> Any:
+    def _joined(self, matrix: np.ndarray, values: dict[str, Evaluated]) -> DesignMatrix:
         if not self.indexed:
             return host_frames.labelled(matrix, self.columns)
         codes = [values[self.factors[term][0]].values.cat.codes - 1 for term in self.indexed]

@@ -9,10 +9,11 @@ import pandas as pd
 from formulaic.utils.context import capture_context
 
 import jaxlogit as jl
-from jaxlogit._src.aliases import Grid, Numbers, Table
+from jaxlogit._src.aliases import Grid, Numbers
 from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.sweeps.grids import FACTOR_IS_IDLE
 from jaxlogit.formula._fitted import FormulaCrossValidation, FormulaFit
+from jaxlogit.formula._frames import DataFrame
 from jaxlogit.formula._inferred import FormulaInference
 from jaxlogit.formula._precision import in_float64
 from jaxlogit.formula._study import Study
@@ -24,7 +25,7 @@ _CALLER = 4
 
 
 def _study(
-    formula: str, data: Table, event: Hashable, options: dict[str, Any], may_index: bool,
+    formula: str, data: DataFrame, event: Hashable, options: dict[str, Any], may_index: bool,
     max_columns: float = np.inf,
 ) -> Study:  # fmt: skip
     context = capture_context(_CALLER) or {}
@@ -37,7 +38,9 @@ def _run(function: Callable[..., T], study: Study, options: dict[str, Any]) -> T
     return function(study.X, study.y, **options)
 
 
-def infer(formula: str, data: Table, *, event: Hashable = None, **options: Any) -> FormulaInference:
+def infer(
+    formula: str, data: DataFrame, *, event: Hashable = None, **options: Any
+) -> FormulaInference:
     """`jaxlogit.infer` by a formula, in float64. Rows with a missing term are dropped and counted.
 
     Args:
@@ -68,7 +71,7 @@ def infer(formula: str, data: Table, *, event: Hashable = None, **options: Any) 
 
 
 def fit(
-    formula: str, data: Table, *, event: Hashable = None, group_lasso: Numbers | None = None,
+    formula: str, data: DataFrame, *, event: Hashable = None, group_lasso: Numbers | None = None,
     **options: Any,
 ) -> FormulaFit:  # fmt: skip
     """`jaxlogit.fit` by a formula.
@@ -92,7 +95,7 @@ def fit(
 
 
 def cross_validate(
-    formula: str, data: Table, *, event: Hashable = None, group_lasso: Grid | None = None,
+    formula: str, data: DataFrame, *, event: Hashable = None, group_lasso: Grid | None = None,
     **options: Any,
 ) -> FormulaCrossValidation:  # fmt: skip
     """`jaxlogit.cross_validate` by a formula.
@@ -121,10 +124,10 @@ def _may_index(options: dict[str, Any]) -> bool:
     return not options.get("firth") and "dense X" not in needs
 
 
-def _penalized(study: Study, group_lasso: Any, grid: bool = False) -> dict[str, Any]:
+def _penalized(study: Study, group_lasso: Grid | None, grid: bool = False) -> dict[str, Any]:
     options, terms = dict(study.options), study.recipe.encoding.terms
     for name, default in [("l2", 0.0), ("l1", 0.0), ("penalty_factor", 1.0)]:
-        value: Any = options.get(name)
+        value = options.get(name, default)
         has_labels = isinstance(value, pd.Series) and value.index.inferred_type == "string"
         if has_labels or isinstance(value, Mapping):
             values = _by_column(name, dict(value.items()), default, terms)

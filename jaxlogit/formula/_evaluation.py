@@ -35,9 +35,9 @@ _SEQUENCES = np.ndarray, pd.Series, pd.Index, pd.api.extensions.ExtensionArray, 
 class Scope:
     """What expressions read besides columns. The training rows fill in the last two."""
 
-    context: dict[str, Any] = field(repr=False)
+    context: dict[str, object] = field(repr=False)
     """The caller's constants and functions."""
-    statistics: dict[str, Any] = field(default_factory=dict)
+    statistics: dict[str, object] = field(default_factory=dict)
     """The value of each call that sums up columns, such as `x.mean()`."""
     states: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Of each call of a stateful transform, such as `scale` or `bs`."""
@@ -112,7 +112,7 @@ class Evaluator(ast.NodeTransformer):
             return self._named(value)
         return node
 
-    def _simplified(self, node: Any) -> Any:
+    def _simplified(self, node: ast.AST) -> ast.AST:
         """With its operands evaluated."""
         # In these a name may be a variable of their own, or a branch may not be taken.
         if isinstance(node, ast.Lambda | ast.IfExp) or "generators" in node._fields:
@@ -122,7 +122,8 @@ class Evaluator(ast.NodeTransformer):
         source, function = ast.unparse(node), node.func
         node.func = ast.Constant(None)  # a method is no operand
         self.generic_visit(node)
-        node.func = self._simplified(function)
+        self._simplified(function)  # in place
+        node.func = function
         if isinstance(function, ast.Name) or not self._operands(function):
             called = eval(ast.unparse(function), self._names)
             if getattr(called, "__is_stateful_transform__", False):
@@ -174,7 +175,7 @@ class Evaluator(ast.NodeTransformer):
 
         return run
 
-    def _evaluated(self, rows: pd.Index, value: Any) -> Evaluated:
+    def _evaluated(self, rows: pd.Index, value: object) -> Evaluated:
         metadata = getattr(value, "__formulaic_metadata__", None)
         value = as_columns(value)
         value = value.__wrapped__ if isinstance(value, FactorValues) else value

@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 import jaxlogit as jl
-from jaxlogit._src.aliases import Labels, Numbers, Table
+from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.inference import printing
 from jaxlogit.formula import _pickles
+from jaxlogit.formula._frames import DataFrame
 from jaxlogit.formula._study import Recipe
 
 _PRINTED_ROWS = 40
@@ -50,7 +51,7 @@ class FormulaModel:
         return self.classes if self._recipe.outcome.model.intercept_shape else None
 
     def _predictions(
-        self, data: Any, complete: np.ndarray, columns: dict[str, Any]
+        self, data: DataFrame, complete: np.ndarray, columns: dict[str, Any]
     ) -> pd.DataFrame:
         classes = self._by_class()
         names = pd.MultiIndex.from_product([columns, classes]) if classes else list(columns)
@@ -71,7 +72,7 @@ class FormulaFit(FormulaModel):
         return delegated(self, "result", name)
 
     def predict(
-        self, data: Table, *, offset: Numbers | None = None, strata: Labels | None = None
+        self, data: DataFrame, *, offset: Numbers | None = None, strata: Labels | None = None
     ) -> pd.DataFrame:
         """A frame with each row's `mean`, which is NaN if the row has a missing value.
 
@@ -80,7 +81,9 @@ class FormulaFit(FormulaModel):
         """
         return self._predict(self.result.params, data, offset, strata)
 
-    def _predict(self, params: jl.Params, data: Any, offset: Any, strata: Any) -> pd.DataFrame:
+    def _predict(
+        self, params: jl.Params, data: DataFrame, offset: Numbers | None, strata: Labels | None
+    ) -> pd.DataFrame:
         complete, X, by_row = self._recipe.new_rows(data, offset, strata)
         predict = jl.predict_proba if params.model._has_probabilities else jl.predict
         if "offset" in by_row and not params.model._quadratic:
@@ -140,7 +143,7 @@ class FormulaCrossValidation(FormulaFit):
         )
 
     def predict(
-        self, data: Table, *, offset: Numbers | None = None, strata: Labels | None = None,
+        self, data: DataFrame, *, offset: Numbers | None = None, strata: Labels | None = None,
         at: Literal["best", "best_1se"] = "best",
     ) -> pd.DataFrame:  # fmt: skip
         """As `FormulaFit.predict`, at either choice of the penalty."""
@@ -159,7 +162,7 @@ class FormulaCrossValidation(FormulaFit):
         return repr(self.cv)
 
 
-def delegated(model: Any, owner: str, name: str) -> Any:
+def delegated(model: FormulaModel, owner: str, name: str) -> Any:
     # Private names stay its own, or unpickling would look for `owner` for ever.
     if name.startswith("_") or owner not in vars(model):
         raise AttributeError(f"{type(model).__name__} has no attribute {name!r}")

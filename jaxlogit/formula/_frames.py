@@ -6,13 +6,14 @@ So integers stay exact and booleans stay booleans, whatever is missing.
 
 import difflib
 import sys
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
+from jaxlogit._src.aliases import Frame
 from jaxlogit._src.inputs.frames import declared_levels
 
 TIME_REMEDY = "A time has no unit: make a column of numbers, as by `.dt.year` or `.dt.days`."
@@ -22,7 +23,16 @@ _TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", 
 Columns = dict[str, pd.Series]
 
 
-def column_names(data: Any) -> list[Any]:
+class DataFrame(Frame, Protocol):
+    """A pandas or polars frame."""
+
+    @property
+    def columns(self) -> Iterable[Hashable]: ...
+
+    def __len__(self) -> int: ...
+
+
+def column_names(data: DataFrame) -> list[Hashable]:
     polars = sys.modules.get("polars")
     if not isinstance(data, (pd.DataFrame, polars.DataFrame) if polars else pd.DataFrame):
         raise TypeError(
@@ -32,7 +42,7 @@ def column_names(data: Any) -> list[Any]:
     return list(data.columns)
 
 
-def select(data: Any, names: Iterable[str]) -> Columns:
+def select(data: DataFrame, names: Iterable[str]) -> Columns:
     known, columns = column_names(data), {}
     for name in dict.fromkeys(names):
         if known.count(name) > 1:
@@ -45,7 +55,7 @@ def select(data: Any, names: Iterable[str]) -> Columns:
     return columns
 
 
-def series(values: Any) -> pd.Series:
+def series(values: object) -> pd.Series:
     """Of any sequence with a value for each row."""
     polars = sys.modules.get("polars")
     if polars and isinstance(values, polars.Series):
@@ -124,7 +134,9 @@ def levels_of(column: pd.Series) -> list[Any]:
     return column.astype("category").cat.remove_unused_categories().cat.categories.tolist()
 
 
-def coded(name: str, column: pd.Series, levels: list[Any], ordered: bool = False) -> pd.Series:
+def coded(
+    name: str, column: pd.Series, levels: Sequence[Hashable], ordered: bool = False
+) -> pd.Series:
     """As a categorical of exactly these levels."""
     # To a dictionary, True and 1 and 1.0 are one level.
     places, (rows, seen) = {level: i for i, level in enumerate(levels)}, column.factorize()

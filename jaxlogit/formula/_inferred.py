@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from jax.typing import ArrayLike
 
 import jaxlogit as jl
-from jaxlogit._src.aliases import Labels, Numbers, Table
+from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inputs.warn import warn
 from jaxlogit.formula import _effects, _frames, _hypotheses, _precision
+from jaxlogit.formula._encoding import DesignMatrix
 from jaxlogit.formula._evaluation import Evaluated
 from jaxlogit.formula._fitted import FormulaModel, delegated
+from jaxlogit.formula._frames import DataFrame
 from jaxlogit.formula._hypotheses import WaldTest
 from jaxlogit.formula._means import Means, means_and_slopes
 from jaxlogit.formula._study import Recipe, Study
@@ -49,7 +52,7 @@ class FormulaInference(FormulaModel):
         return self.table._repr_html_()
 
     def predict(
-        self, data: Table, *, offset: Numbers | None = None, strata: Labels | None = None
+        self, data: DataFrame, *, offset: Numbers | None = None, strata: Labels | None = None
     ) -> pd.DataFrame:
         """As `FormulaFit.predict`, with the ends of the mean's interval as `lower` and `upper`.
 
@@ -110,7 +113,7 @@ class FormulaInference(FormulaModel):
 
         def means(frame: pd.DataFrame) -> Means:
             complete, X, by_row = recipe.new_rows(frame, offset, None)
-            if not complete.all():  # the change has left a term's domain
+            if X is None or not complete.all():  # the change has left a term's domain
                 return self._means(np.full(np.shape(self._study.X), np.nan), None)
             return self._means(X, by_row.get("offset"))
 
@@ -152,7 +155,9 @@ class FormulaInference(FormulaModel):
     def _quantile(self) -> float:
         return NormalDist().inv_cdf((1 + float(self.table.level)) / 2)
 
-    def _means(self, X: Any, offset: Any, strata: Any = None) -> Means:
+    def _means(
+        self, X: DesignMatrix, offset: ArrayLike | None, strata: np.ndarray | None = None
+    ) -> Means:
         return Means.of(
             self.table.result.params, self._recipe.encoding.has_intercept, X, offset, strata
         )

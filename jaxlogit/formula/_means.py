@@ -6,18 +6,20 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from jax.typing import ArrayLike
 
 import jaxlogit as jl
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import run
+from jaxlogit.formula._encoding import DesignMatrix
 
 
 @dataclass(frozen=True)
 class Means:
     """Of some rows. Each has one mean, or one for each class."""
 
-    model: Any
+    model: jl.Model
     design: np.ndarray
     """With any column for the intercept."""
     logits: np.ndarray
@@ -27,9 +29,13 @@ class Means:
     """`(rows, means, logits)`."""
 
     @classmethod
-    def of(cls, params: Any, intercept: bool, X: Any, offset: Any, strata: Any = None) -> "Means":
+    def of(
+        cls, params: jl.Params, intercept: bool, X: DesignMatrix, offset: ArrayLike | None,
+        strata: np.ndarray | None = None,
+    ) -> "Means":  # fmt: skip
         model, X = params.model, np.asarray(X)
-        z = X @ params.coef + model._common_intercept(params.intercept)
+        # `infer` leaves NumPy arrays in `params`, and so these logits are NumPy's too.
+        z: Any = X @ params.coef + model._common_intercept(params.intercept)
         z = model._completed(
             z if offset is None else z + np.asarray(offset, float), params.intercept
         )
@@ -40,7 +46,7 @@ class Means:
         return cls(model, design, z, *means_and_slopes(model, z))
 
     @classmethod
-    def _within(cls, model: Any, X: np.ndarray, z: np.ndarray, strata: np.ndarray) -> "Means":
+    def _within(cls, model: jl.Model, X: np.ndarray, z: np.ndarray, strata: np.ndarray) -> "Means":
         def over_stratum(values: np.ndarray, how: str) -> np.ndarray:
             return pd.DataFrame(values).groupby(strata, sort=False).transform(how).to_numpy()
 
@@ -61,7 +67,7 @@ class Means:
         return found.reshape(*found.shape[:-2], -1)
 
 
-def means_and_slopes(model: Any, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def means_and_slopes(model: jl.Model, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # Padded to one of a few lengths, so that few programs are compiled.
     padded = np.resize(z, (plan.round_up(len(z), 1, 1024), *z.shape[1:]))
     with jax.enable_x64(True):
@@ -70,5 +76,5 @@ def means_and_slopes(model: Any, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     return values, slopes[: len(z)].reshape(*values.shape, -1)
 
 
-def _differentiated(model: Any, z: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _differentiated(model: jl.Model, z: jax.Array) -> tuple[jax.Array, jax.Array]:
     return model.mean(z), jax.vmap(jax.jacfwd(model.mean))(z)

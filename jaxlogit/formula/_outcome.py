@@ -1,6 +1,6 @@
 """The left side of a formula, as the labels that a model takes."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from jaxlogit.formula import _frames
 
 class Outcome(NamedTuple):
     name: str
-    model: Any
+    model: jl.Model
     classes: list[Any] | None
     """The level behind each class number. Of two, the second is the event."""
 
@@ -24,7 +24,7 @@ class Outcome(NamedTuple):
             return [f"cut {low}|{high}" for low, high in pairwise(self.classes or [])]
         return ["intercept"]
 
-    def class_factors(self, by_level: Mapping[Any, float]) -> list[float]:
+    def class_factors(self, by_level: Mapping[Hashable, float]) -> list[float]:
         classes = self.classes or [0, 1]
         for level in by_level.keys() - classes:
             raise ValueError(
@@ -44,7 +44,9 @@ class Outcome(NamedTuple):
         return f"Outcome {self.name}: the event is {self.classes[1]}, against {self.classes[0]}"
 
 
-def encode(name: str, column: pd.Series, model: Any, event: Any) -> tuple[Outcome, np.ndarray]:
+def encode(
+    name: str, column: pd.Series, model: jl.Model | None, event: Hashable
+) -> tuple[Outcome, np.ndarray]:
     given, model = model, check_model(model)
     is_factor, k = _frames.is_factor(column), getattr(model, "k", 2)
     if not model._has_probabilities or not (model._has_classes or is_factor or event is not None):

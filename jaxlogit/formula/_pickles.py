@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from formulaic import ModelSpec
 from formulaic.parser.types import Factor
 
 from jaxlogit.formula import _syntax
@@ -28,12 +29,12 @@ class _Import:
 
     name: str
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return importlib.import_module, (self.name,)
 
 
 def flattened(fields: dict[str, Any]) -> dict[str, Any]:
-    def flat(name: str, value: Any) -> Any:
+    def flat(name: str, value: Any) -> object:
         if name in _PARTS:
             return flattened(value._asdict() if name == "outcome" else vars(value))
         if name == "context":
@@ -46,7 +47,7 @@ def flattened(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def restored(fields: dict[str, Any]) -> dict[str, Any]:
-    def whole(name: str, value: Any) -> Any:
+    def whole(name: str, value: object) -> object:
         if name not in _PARTS or isinstance(value, Outcome):
             return value
         own = value if isinstance(value, dict) else vars(value)  # version 0.2 stored the objects
@@ -56,8 +57,8 @@ def restored(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_specs(
-    spec: Any, for_new_rows: Any, tied_to_rows: list[str], dtypes: dict[str, Any],
-    levels: dict[str, list[Any]], indexed: dict[str, str], context: dict[str, Any],
+    spec: ModelSpec, for_new_rows: ModelSpec, tied_to_rows: list[str], dtypes: dict[str, Any],
+    levels: dict[str, list[Any]], indexed: dict[str, str], context: dict[str, object],
 ) -> Encoding:  # fmt: skip
     """Version 0.2 kept formulaic's own specs, the second with constants for the statistics."""
     factors = {str(term): tuple(factor.expr for factor in term.factors) for term in spec.terms}

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
+import numpy.typing as npt
 import pandas as pd
 
+from jaxlogit._src.aliases import Features
 from jaxlogit.formula import _frames
 
 T = TypeVar("T")
@@ -51,13 +53,14 @@ def computed(
     return value
 
 
-def _holds(value: Any, kinds: str) -> bool:
+def _holds(value: object, kinds: str) -> TypeGuard[np.ndarray | np.generic | pd.Series]:
     is_encoded = getattr(getattr(value, "__formulaic_metadata__", None), "encoder", None)
-    is_array = isinstance(value, np.ndarray | np.generic | pd.Series)
-    return is_array and value.dtype.kind in kinds and not is_encoded
+    if not isinstance(value, np.ndarray | np.generic | pd.Series):
+        return False
+    return value.dtype.kind in kinds and not is_encoded
 
 
-def _agree(first: Any, second: Any) -> bool:
+def _agree(first: npt.ArrayLike, second: npt.ArrayLike) -> bool:
     return np.shape(first) == np.shape(second) and np.allclose(
         np.asarray(first, float), np.asarray(second, float), _AGREEMENT, 0, equal_nan=True
     )
@@ -82,7 +85,9 @@ def is_lost_in_float32(values: pd.Series | pd.DataFrame) -> bool:
         return bool(((np.ptp(numbers, axis=0) > 0) & (step > _HARMFUL * spread)).any())
 
 
-def in_float64(function: Callable[..., T], X: Any, y: np.ndarray, options: dict[str, Any]) -> T:
+def in_float64(
+    function: Callable[..., T], X: Features, y: np.ndarray, options: dict[str, Any]
+) -> T:
     """A fit with NumPy arrays, which keep their digits whatever JAX's mode."""
     with jax.enable_x64(True):
         found = function(X, y, **options)

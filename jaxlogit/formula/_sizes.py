@@ -53,7 +53,7 @@ def _limited(name: str) -> Callable[..., Any]:
     parameters = list(inspect.signature(transform).parameters)
 
     @wraps(transform)
-    def call(*args: Any, **keywords: Any) -> Any:
+    def call(*args: Any, **keywords: Any) -> object:
         given = dict(zip(parameters, args, strict=False)) | keywords
         for size in map(given.get, ("df", "degree", "levels")):
             size = len(size) if isinstance(size, range) else size

@@ -5,7 +5,7 @@ and then the levels that no row has.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -14,13 +14,16 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
+from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.inputs import frames as host_frames
 from jaxlogit.formula import _frames, _outcome, _precision, _syntax
 from jaxlogit.formula._across_rows import reads_other_rows
-from jaxlogit.formula._encoding import Encoding
+from jaxlogit.formula._encoding import DesignMatrix, Encoding
 from jaxlogit.formula._evaluation import Evaluated, Evaluator, Scope
+from jaxlogit.formula._frames import DataFrame
 
 _BY_ROW = ("weights", "offset", "clusters", "strata", "groups", "folds")
+_ARRAYS = np.ndarray, pd.Series, pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ class Recipe:
         return self.formula, self.outcome.describe(), *dropped
 
     def new_rows(
-        self, data: Any, offset: Any, strata: Any
-    ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
+        self, data: DataFrame, offset: Numbers | None, strata: Labels | None
+    ) -> tuple[np.ndarray, DesignMatrix | None, dict[str, np.ndarray]]:
         """Which are complete, their matrix, and their offset and strata."""
         offset = np.full(len(data), offset) if isinstance(offset, Real) else offset
         encoding, given = self.encoding, {"offset": offset, "strata": strata}
@@ -68,7 +71,9 @@ class Recipe:
         found = _ModelFrame.of(data, encoding.expressions, given, evaluate)
         rows = found.complete_rows(every_row)
         values, by_row = found.at(rows)
-        X = _checked(encoding.matrix(values, len(rows)), data, rows) if len(rows) else None
+        X = None
+        if len(rows):
+            X = _checked(encoding.matrix(values, len(rows)), encoding.columns, data, rows)
         return every_row.isin(rows), X, {name: a.to_numpy() for name, a in by_row.items()}
 
 
@@ -77,7 +82,7 @@ class Study:
     recipe: Recipe
     frame: pd.DataFrame
     """The variables of the terms and the offset, in the rows fitted."""
-    X: Any
+    X: DesignMatrix
     y: np.ndarray
     options: dict[str, Any]
     """For the function that fits arrays."""
@@ -85,8 +90,8 @@ class Study:
 
     @classmethod
     def of(
-        cls, formula: str, data: Any, event: Any, options: dict[str, Any],
-        context: Mapping[str, Any], may_index: bool, max_columns: float,
+        cls, formula: str, data: DataFrame, event: Hashable, options: dict[str, Any],
+        context: Mapping[str, object], may_index: bool, max_columns: float,
     ) -> "Study":  # fmt: skip
         if "fit_intercept" in options or "names" in options:
             raise TypeError("The formula names the columns, and drops the intercept by `- 1`.")
@@ -136,7 +141,8 @@ class Study:
             options["class_weight"] = outcome.class_factors(dict(options["class_weight"].items()))
         numbers = (value.values for value in values.values() if not value.is_factor)
         needs_float64 = any(map(_precision.is_lost_in_float32, numbers))
-        return cls(recipe, frame, _checked(X, data, rows), y, options, needs_float64)
+        X = _checked(X, encoding.columns, data, rows)
+        return cls(recipe, frame, X, y, options, needs_float64)
 
 
 class _ModelFrame(NamedTuple):
@@ -146,7 +152,11 @@ class _ModelFrame(NamedTuple):
 
     @classmethod
     def of(
-        cls, data: Any, expressions: dict[str, str], given: dict[str, Any], evaluate: Evaluator
+        cls,
+        data: DataFrame,
+        expressions: dict[str, str],
+        given: dict[str, Any],
+        evaluate: Evaluator,
     ) -> "_ModelFrame":
         host_frames.check_rows_aligned(data=data, **given)
         by_row = {name: _column(name, source, data, evaluate) for name, source in given.items()}
@@ -185,19 +195,22 @@ def _by_row(options: dict[str, Any]) -> dict[str, Any]:
     return given | dict(zip(["clusters", "second way"], ways, strict=False))
 
 
-def _expressions(given: dict[str, Any], names: list[Any]) -> dict[str, str]:
+def _expressions(given: Mapping[str, object], names: list[Hashable]) -> dict[str, str]:
     return {n: _syntax.as_python(text, names) for n, text in given.items() if isinstance(text, str)}
 
 
 def _columns(
-    data: Any, variables: list[str], given: dict[str, Any], context: Mapping[str, Any]
+    data: DataFrame,
+    variables: list[str],
+    given: Mapping[str, object],
+    context: Mapping[str, object],
 ) -> _frames.Columns:
     names = _frames.column_names(data)
     read = _syntax.variables(_expressions(given, names).values(), names, context)
     return _frames.select(data, [*variables, *read])
 
 
-def _column(name: str, source: Any, data: Any, evaluate: Evaluator) -> pd.Series:
+def _column(name: str, source: str | Sized, data: DataFrame, evaluate: Evaluator) -> pd.Series:
     """Of a column's name, an expression or an array."""
     if isinstance(source, str):
         values = evaluate(_syntax.as_python(source, list(data.columns))).values
@@ -210,7 +223,7 @@ def _column(name: str, source: Any, data: Any, evaluate: Evaluator) -> pd.Series
 
 
 def _rows_with_weight(
-    data: Any, given: dict[str, Any], columns: _frames.Columns, scope: Scope
+    data: DataFrame, given: dict[str, Any], columns: _frames.Columns, scope: Scope
 ) -> pd.Index:
     """The others may hold anything, and set no level or scale. `given` gets evaluated weights."""
     rows = pd.RangeIndex(len(data))
@@ -224,7 +237,9 @@ def _rows_with_weight(
     return rows if is_zero.all() else rows.difference(weights.index[is_zero])
 
 
-def _needed(context: Mapping[str, Any], expressions: list[str], data: Any) -> dict[str, Any]:
+def _needed(
+    context: Mapping[str, object], expressions: list[str], data: DataFrame
+) -> dict[str, object]:
     """Only what the formula names, so that a model does not keep its caller's data alive."""
     trees = [_syntax.tree(text) for text in expressions]
     values = {name for tree in trees for name in _syntax.names_in(tree)}
@@ -233,8 +248,7 @@ def _needed(context: Mapping[str, Any], expressions: list[str], data: Any) -> di
     needed = {name: context[name] for name in values | called if name in context}
     needed = {name: value for name, value in needed.items() if value is not TRANSFORMS.get(name)}
     for name, value in needed.items():
-        is_array = isinstance(value, np.ndarray | pd.Series | pd.DataFrame)
-        if is_array and value.shape[:1] == (len(data),):
+        if isinstance(value, _ARRAYS) and value.shape[:1] == (len(data),):
             raise ValueError(
                 f"The formula reads {name!r}, which has a value for each row but is no column of "
                 "`data`. Make it one, so that new rows can have their own."
@@ -242,12 +256,12 @@ def _needed(context: Mapping[str, Any], expressions: list[str], data: Any) -> di
     return needed
 
 
-def _checked(X: Any, data: Any, rows: pd.Index) -> Any:
+def _checked(X: DesignMatrix, names: list[str], data: DataFrame, rows: pd.Index) -> DesignMatrix:
     bad = ~np.isfinite(np.asarray(getattr(X, "dense", X)))
     if bad.any():
         row, column = np.argwhere(bad)[0]
         raise ValueError(
-            f"Column {X.columns[column]!r} is not finite in {bad[:, column].sum()} rows, the first "
+            f"Column {names[column]!r} is not finite in {bad[:, column].sum()} rows, the first "
             f"at index {getattr(data, 'index', range(len(data)))[rows[row]]}. Change the "
             "transformation, or drop those rows."
         )

@@ -4,7 +4,7 @@ A prediction is one product, so it runs in NumPy, where no row count needs a com
 """
 
 import copy
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from scipy import sparse, special
@@ -15,9 +15,11 @@ from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxlogit._src.aliases import Features, Labels, Numbers
+from jaxlogit._src.aliases import Bounds, Features, Labels, Numbers
 from jaxlogit._src.inputs.labels import refuse_masked
 from jaxlogit.sklearn import _parameters
+
+Matrix: TypeAlias = np.ndarray | sparse.csr_array | sparse.csr_matrix
 
 # Where the versions differ, code was written for the one that is installed.
 BEFORE_1_10 = __version__.startswith("1.9.")
@@ -26,25 +28,31 @@ _MIXINS = () if BEFORE_1_10 else (metadata_routing.AutoRequestMixin,)
 
 
 class LinearClassifier(*_MIXINS, ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    class_weight: Any
+    class_weight: _parameters.ClassWeight
     classes_: np.ndarray
-    coef_: Any
+    coef_: Matrix
     intercept_: np.ndarray
     fit_intercept: bool
+    standardize: bool
+    bounds: Bounds | None
 
-    def _training_data(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:
+    def _training_data(
+        self, X: Features, y: Labels, sample_weight: Numbers | None
+    ) -> tuple[Matrix, np.ndarray, np.ndarray]:
         """X, class numbers, and each row's weight with its class's included."""
         _parameters.check_shared(self)
         refuse_masked(X=X, y=y, sample_weight=sample_weight)
-        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
-        check_classification_targets(y)
-        classes, codes = np.unique(y, return_inverse=True)
-        weights = row_weights(sample_weight, len(y))
+        matrix, labels = validate_data(
+            self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32]
+        )
+        check_classification_targets(labels)
+        classes, codes = np.unique(labels, return_inverse=True)
+        weights = row_weights(sample_weight, len(labels))
         if self.class_weight is not None:
             # "balanced" divides by the total of each class, which may be zero.
             with np.errstate(divide="ignore"):
                 factors = compute_class_weight(
-                    self.class_weight, classes=classes, y=y, sample_weight=weights
+                    self.class_weight, classes=classes, y=labels, sample_weight=weights
                 )
             weights = weights * np.where(weights > 0, factors[codes], 0)
             if not (np.isfinite(weights) & (weights >= 0)).all():
@@ -58,7 +66,7 @@ class LinearClassifier(*_MIXINS, ClassifierMixin, BaseEstimator):  # type: ignor
                 "nothing to tell apart. Include rows of at least two classes."
             )
         self.classes_ = classes
-        return X, codes, weights
+        return matrix, codes, weights
 
     def decision_function(self, X: Features) -> np.ndarray:
         """The logits: `(n,)`, of `classes_[1]`, or `(n, k)` for more than two classes."""
@@ -68,7 +76,7 @@ class LinearClassifier(*_MIXINS, ClassifierMixin, BaseEstimator):  # type: ignor
         logits = safe_sparse_dot(X, self.coef_.T, dense_output=True) + self.intercept_
         return logits[:, 0] if logits.shape[1] == 1 else logits
 
-    def _class_logits(self, X: Any) -> np.ndarray:
+    def _class_logits(self, X: Features) -> np.ndarray:
         logits = self.decision_function(X)
         return np.column_stack([np.zeros_like(logits), logits]) if logits.ndim == 1 else logits
 
@@ -139,7 +147,7 @@ def dense(coef: Any) -> np.ndarray:
     return coef.toarray() if sparse.issparse(coef) else np.asarray(coef)
 
 
-def row_weights(sample_weight: Any, n: int) -> np.ndarray:
+def row_weights(sample_weight: Numbers | None, n: int) -> np.ndarray:
     if sample_weight is None or np.isscalar(sample_weight):
         sample_weight = np.full(n, 1.0 if sample_weight is None else sample_weight)
     weights = check_array(

@@ -1,5 +1,6 @@
 """The estimator that chooses its penalty by cross-validation."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -79,7 +80,7 @@ class LogisticRegressionCV(LinearClassifier):
         self.random_state, self.verbose, self.n_jobs = random_state, verbose, n_jobs
 
     def fit(
-        self, X: Features, y: Labels, sample_weight: Numbers | None = None, **params: Any
+        self, X: Features, y: Labels, sample_weight: Numbers | None = None, **params: object
     ) -> Self:
         """Under metadata routing, `params` (such as `groups`) go to the splitter and the scorer."""
         refuse_masked(**params)
@@ -111,7 +112,7 @@ class LogisticRegressionCV(LinearClassifier):
         if not paths:
             raise ValueError("`cv` gave no folds. If it is a generator, pass `list(cv)`.")
 
-        def by_fold(values: Any) -> np.ndarray:
+        def by_fold(values: Sequence[np.ndarray] | list[list[float]]) -> np.ndarray:
             return np.reshape(values, (-1, len(self.l1_ratios_), *np.shape(values[0])))
 
         coefs, intercepts, n_iter = (by_fold(part) for part in zip(*paths, strict=True))
@@ -170,11 +171,11 @@ class LogisticRegressionCV(LinearClassifier):
         )
 
     @property
-    def _scoring(self) -> Any:
+    def _scoring(self) -> Scoring:
         return _parameters.given(self.scoring, None) or "accuracy"
 
     def score(
-        self, X: Features, y: Labels, sample_weight: Numbers | None = None, **params: Any
+        self, X: Features, y: Labels, sample_weight: Numbers | None = None, **params: object
     ) -> float:
         """The score by `scoring`."""
         refuse_masked(y=y, sample_weight=sample_weight, **params)
@@ -183,7 +184,7 @@ class LogisticRegressionCV(LinearClassifier):
             params["sample_weight"] = sample_weight
         return get_scorer(self._scoring)(self, X, y, **self._route("score", params)[1])
 
-    def _check_routing(self, params: dict[str, Any], method: str) -> None:
+    def _check_routing(self, params: dict[str, object], method: str) -> None:
         """In scikit-learn's words, which its users' code may match."""
         if params and not sklearn.get_config()["enable_metadata_routing"]:
             raise ValueError(
@@ -194,7 +195,9 @@ class LogisticRegressionCV(LinearClassifier):
                 f"Extra parameters passed are: {set(params)}"
             )
 
-    def _route(self, method: str, params: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _route(
+        self, method: str, params: dict[str, object]
+    ) -> tuple[dict[str, object], dict[str, object]]:
         """The keywords for the splitter and for the scorer."""
         if sklearn.get_config()["enable_metadata_routing"]:
             routed = process_routing(self, method, **params)

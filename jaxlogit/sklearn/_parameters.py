@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
 from sklearn.utils import check_scalar
 
+from jaxlogit._src.aliases import Numbers
 from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.stopping.convergence import default_tol
+
+T = TypeVar("T")
 
 ClassWeight: TypeAlias = Literal["balanced"] | Mapping[Any, float] | None
 Seed: TypeAlias = int | np.random.RandomState | None
@@ -33,12 +37,12 @@ _LEAST_GAP = 1e-14
 """A smaller one is lost in the rounding of a float64 objective."""
 
 
-def given(value: Any, default: Any) -> Any:
+def given(value: T, default: T) -> T:
     """scikit-learn's own `get_params()` holds placeholder words for what the user left alone."""
     return default if isinstance(value, str) and value in ("deprecated", "warn") else value
 
 
-def check_shared(estimator: Any) -> None:
+def check_shared(estimator: BaseEstimator) -> None:
     check_scalar(estimator.tol, "tol", Real, min_val=0)
     check_scalar(estimator.max_iter, "max_iter", Integral, min_val=0)
     check_scalar(estimator.fit_intercept, "fit_intercept", (bool, np.bool_))
@@ -50,7 +54,7 @@ def check_shared(estimator: Any) -> None:
         )
 
 
-def _numbers(values: Any, name: str, ndim: int) -> np.ndarray:
+def _numbers(values: object, name: str, ndim: int) -> np.ndarray:
     array = np.asarray(values)
     if array.ndim != ndim or array.size == 0 or array.dtype.kind not in "iuf":
         wanted = "a list of at least one number" if ndim else "a number"
@@ -58,23 +62,24 @@ def _numbers(values: Any, name: str, ndim: int) -> np.ndarray:
     return array.astype(float)
 
 
-def _inverse_strengths(values: Any, name: str, ndim: int) -> np.ndarray:
+def _inverse_strengths(values: object, name: str, ndim: int) -> np.ndarray:
     array = _numbers(values, name, ndim)
     if not (array > 0).all():
         raise ValueError(f"`{name}` must be above 0, or `np.inf` for no penalty, not {values!r}.")
     return array
 
 
-def _strengths(values: Any, name: str, ndim: int) -> np.ndarray:
+def _strengths(values: object, name: str, ndim: int) -> np.ndarray:
     array = _numbers(values, name, ndim)
     if not (np.isfinite(array) & (array >= 0)).all():
         raise ValueError(f"`{name}` must be finite and 0 or more, not {values!r}.")
     return array
 
 
-def strength(C: Any, alpha: Any, penalty: Any) -> float:
+def strength(C: float, alpha: float, penalty: str | None) -> float:
     """`alpha`, from whichever of the two was set."""
-    C, alpha = _inverse_strengths(given(C, 1.0), "C", 0), _strengths(alpha, "alpha", 0)
+    C = float(_inverse_strengths(given(C, 1.0), "C", 0))
+    alpha = float(_strengths(alpha, "alpha", 0))
     if C != 1 and alpha != 1:
         raise ValueError(f"Both `C` ({C}) and `alpha` ({alpha}) are set. Set one: alpha = 1 / C.")
     if penalty is None and (C != 1 or alpha != 1):
@@ -83,13 +88,13 @@ def strength(C: Any, alpha: Any, penalty: Any) -> float:
             "apply them, or drop them to fit without a penalty.",
             UserWarning,
         )
-    return 0.0 if penalty is None else float(alpha / C)
+    return 0.0 if penalty is None else alpha / C
 
 
-def grid(Cs: Any, alphas: Any) -> tuple[np.ndarray, np.ndarray]:
+def grid(Cs: Numbers, alphas: Numbers) -> tuple[np.ndarray, np.ndarray]:
     """`Cs` and `alphas` as arrays, from whichever of the two was set."""
 
-    def is_default(value: Any) -> bool:
+    def is_default(value: object) -> bool:
         return isinstance(value, Integral) and value == _DEFAULT_GRID_SIZE
 
     Cs = given(Cs, _DEFAULT_GRID_SIZE)
@@ -106,11 +111,11 @@ def grid(Cs: Any, alphas: Any) -> tuple[np.ndarray, np.ndarray]:
         return 1 / alphas, alphas
 
 
-def l1_shares(values: Any, name: str, penalty: Any, ndim: int) -> np.ndarray:
+def l1_shares(values: Numbers | None, name: str, penalty: str | None, ndim: int) -> np.ndarray:
     """`l1_ratio` or `l1_ratios`, unless the older `penalty` overrules it."""
     if penalty in ("l1", "l2"):
         share = float(penalty == "l1")
-        if values is not None and not np.isin(values, (0, share)).all():
+        if values is not None and not np.isin(np.asarray(values), (0, share)).all():
             warn(f"`penalty={penalty!r}` overrules `{name}={values!r}`. Drop one.", UserWarning)
         return np.full((1,) * ndim, share)
     if values is None:

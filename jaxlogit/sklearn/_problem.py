@@ -13,6 +13,7 @@ from jaxlogit._src.inputs import frames
 from jaxlogit._src.inputs.warn import substituting, warn
 from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit.sklearn import _parameters, _warnings
+from jaxlogit.sklearn._base import LinearClassifier, Matrix
 
 _SAMPLED_ROWS = 1024
 """Enough to find a column's usual range."""
@@ -30,7 +31,9 @@ class Solution(NamedTuple):
 
 
 class Problem:
-    def __init__(self, estimator: Any, X: Any, codes: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(
+        self, estimator: LinearClassifier, X: Matrix, codes: np.ndarray, weights: np.ndarray
+    ) -> None:
         k, self.X, self.y, self.shift = len(estimator.classes_), X, codes, np.zeros(X.shape[1])
         # As in scikit-learn, float64 data gets a float64 fit.
         widens = X.dtype == np.float64 and plan.has_float64(platform_of(X))
@@ -57,7 +60,11 @@ class Problem:
 
     @substituting(_warnings.OF_BOTH_LIBRARIES)
     def solve(
-        self, weights: np.ndarray, alpha: Any, l1_ratio: float, start: Solution | None = None
+        self,
+        weights: np.ndarray,
+        alpha: float | np.ndarray,
+        l1_ratio: float,
+        start: Solution | None = None,
     ) -> Solution:
         """The optimum at `alpha`, or side by side at each of an array of them."""
         if not weights.any():

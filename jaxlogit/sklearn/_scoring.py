@@ -4,15 +4,20 @@ import copy
 import inspect
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import sklearn
 from scipy import sparse
 from sklearn import metrics
 
+from jaxlogit.sklearn._base import Matrix
+from jaxlogit.sklearn._parameters import Scoring
 from jaxlogit.sklearn._problem import Solution
 from jaxlogit.sklearn._single import LogisticRegression
+
+if TYPE_CHECKING:  # it imports this module
+    from jaxlogit.sklearn._cross_validated import LogisticRegressionCV
 
 _SHARED_PARAMETERS = (
     "fit_intercept",
@@ -25,7 +30,7 @@ _SHARED_PARAMETERS = (
 )
 
 
-def _fold_scorer(scoring: Any, classes: np.ndarray) -> Callable[..., float]:
+def _fold_scorer(scoring: Scoring, classes: np.ndarray) -> Callable[..., float]:
     """As in scikit-learn, a metric is told the classes, since a fold may lack one.
 
     The later of two is then the positive one. What the user has set is kept.
@@ -48,7 +53,7 @@ def _fold_scorer(scoring: Any, classes: np.ndarray) -> Callable[..., float]:
     if later_is_positive and not ("labels" in takes and given.get("average", "binary") != "binary"):
         told["pos_label"] = classes[1]
 
-    def score(model: LogisticRegression, X: Any, y: np.ndarray, **keywords: Any) -> float:
+    def score(model: LogisticRegression, X: Matrix, y: np.ndarray, **keywords: object) -> float:
         if later_is_positive:
             # A scorer picks its column of probabilities by the default `pos_label`, which is 1.
             model, predict = copy.copy(model), model.predict
@@ -59,7 +64,9 @@ def _fold_scorer(scoring: Any, classes: np.ndarray) -> Callable[..., float]:
     return score
 
 
-def fold_models(search: Any, path: Solution, l1_ratio: float) -> list[LogisticRegression]:
+def fold_models(
+    search: "LogisticRegressionCV", path: Solution, l1_ratio: float
+) -> list[LogisticRegression]:
     """A fitted estimator for each penalty in the grid of `search`."""
     shared, models = {name: getattr(search, name) for name in _SHARED_PARAMETERS}, []
     for C, coef, intercept, n_iter in zip(search.Cs_, *path, strict=True):
@@ -77,11 +84,11 @@ def _take(values: Any, rows: np.ndarray) -> Any:
 
 
 def held_out_scores(
-    scoring: Any,
+    scoring: Scoring,
     models: list[LogisticRegression],
-    X: Any,
+    X: Matrix,
     y: np.ndarray,
-    rows: Any,
+    rows: np.ndarray,
     keywords: dict[str, Any],
 ) -> list[float]:
     scorer = _fold_scorer(scoring, models[0].classes_)

@@ -1,8 +1,7 @@
 """Values are checked in the same program that finds the score."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, platform_of
-from jaxlogit._src.metrics.arguments import lane_axes
+from jaxlogit._src.metrics.arguments import Probabilities, lane_axes
 from jaxlogit._src.numerics.arrays import along_rows, lengthened
 
 
@@ -44,7 +44,7 @@ def _without_padding(values: Array, weights: Array) -> Array:
     return jnp.where(along_rows(usable | (weights != 0), values), values, values[weights.argmax()])
 
 
-def _evaluate(how: Static, *arrays: Any) -> Scored:
+def _evaluate(how: Static, *arrays: PyTree) -> Scored:
     score_of, options = how.value
     arrays = jax.tree.map(lambda a: jnp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), arrays)
     if (weights := arrays[2]) is not None:
@@ -54,8 +54,10 @@ def _evaluate(how: Static, *arrays: Any) -> Scored:
     return jnp.where(passed, score, _failure(score)), checks
 
 
-def _over_lanes(how: Static, lanes: Static, true: Array, predicted: Any, *rest: Any) -> Scored:
-    def one(predicted: Any) -> Scored:
+def _over_lanes(
+    how: Static, lanes: Static, true: Array, predicted: Array | Probabilities, *rest: Array | None
+) -> Scored:
+    def one(predicted: Array | Probabilities) -> Scored:
         score, checks = _evaluate(how, true, predicted, *rest)
         if not lanes.value:
             return score, checks
@@ -83,7 +85,7 @@ def _raise_first(checks: list[Check], remedy: str) -> None:
             raise ValueError(where + check.message.format(row=row, value=value) + remedy)
 
 
-def checked(score_of: Callable[..., Scored], *arrays: Any, **options: Any) -> Array:
+def checked(score_of: Callable[..., Scored], *arrays: PyTree, **options: Hashable) -> Array:
     (true, predicted, weights, *rest), home = arrays, home_of(arrays)
     first = jax.tree.leaves(predicted)[0]
     lanes = lane_axes(true.shape, first.shape) or 0

@@ -1,7 +1,7 @@
 """The scores themselves, each with the checks that its values must pass."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +93,11 @@ def precision_area(scores: Array, positive: Array, negative: Array) -> Array:
 
 
 def ranking(
-    true: Array, scores: Array, weights: Array | None, average: str | None, area: Any
+    true: Array,
+    scores: Array,
+    weights: Array | None,
+    average: str | None,
+    area: Callable[[Array, Array, Array], Array],
 ) -> Scored:
     member, known = membership(true, scores)
     numbers = require(
