@@ -50,7 +50,7 @@ def accuracy_score(
 
     Args:
         y_true, y_pred: `(n,)` labels; or `(n, k)` multiple labels, where a row is right if all are.
-        sample_weight: One a row.
+        sample_weight: A weight for each row.
 
     >>> float(accuracy_score([0, 1, 2, 2], [0, 1, 2, 0]))
     0.75
@@ -69,8 +69,8 @@ def log_loss(
 
     Args:
         y_true: Class numbers.
-        y_proba: `(n,)`, of class 1, or `(n, k)`.
-        sample_weight: One a row.
+        y_proba: The probabilities of class 1, `(n,)`, or of each class, `(n, k)`.
+        sample_weight: A weight for each row.
 
     >>> round(float(log_loss([0, 1], [0.5, 0.5])), 4)
     0.6931
@@ -90,8 +90,8 @@ def brier_score_loss(
 
     Args:
         y_true: Class numbers.
-        y_proba: `(n,)`, of class 1, or `(n, k)`.
-        sample_weight: One a row.
+        y_proba: The probabilities of class 1, `(n,)`, or of each class, `(n, k)`.
+        sample_weight: A weight for each row.
 
     >>> float(brier_score_loss([0, 1], [0.5, 1.0]))
     0.125
@@ -114,8 +114,8 @@ def roc_auc_score(
         y_true: Class numbers, or `(n, k)` multiple labels.
         y_score: Probabilities or logits. If it is `(n, k)`, each class is scored against the rest.
         average: Over the classes: their plain mean, their mean by weight, or None to keep all `k`.
-        sample_weight: One a row.
-        multi_class: Only one against the rest.
+        sample_weight: A weight for each row.
+        multi_class: Only "ovr", one class against the rest, is supported.
 
     >>> float(roc_auc_score([0, 0, 1, 1], [0.1, 0.4, 0.4, 0.8]))
     0.875
@@ -165,8 +165,8 @@ def calibration_slope(
 
     Args:
         y_true: 0 or 1.
-        y_proba: `(n,)`, of class 1.
-        sample_weight: One a row.
+        y_proba: The probabilities of class 1, `(n,)`.
+        sample_weight: A weight for each row.
 
     >>> round(float(calibration_slope([0, 0, 1, 0, 1, 1], [0.2] * 3 + [0.8] * 3)), 3)
     0.5
@@ -197,7 +197,8 @@ def _recalibrated(
     if given.shape[lane_axes(true.shape, given.shape) :] != true.shape[:1]:
         raise ValueError(f"y_proba must be (n,), not {given.shape}. Score a class at a time.")
     (proba, eps), library = as_probabilities(given), library_of(given)
-    sound = checked(scores.brier, true, proba, weights) >= 0  # it has the same demands on its input
+    # The Brier score makes the same demands on its input, and is NaN where they are not met.
+    sound = checked(scores.brier, true, proba, weights) >= 0
     clipped = library.clip(proba.value, eps, 1 - eps)  # as in `log_loss`
 
     def regress(z: Array) -> Array:
@@ -230,7 +231,7 @@ def confusion_matrix(
         labels: By default the sorted values that occur. Rows with any other are left out. Its
             length sets the shape, so a transformation needs it: `labels=range(k)`. The limit is
             25,000 classes.
-        sample_weight: One a row.
+        sample_weight: A weight for each row.
 
     >>> confusion_matrix([0, 1, 1], [0, 0, 1]).tolist()
     [[1, 0], [1, 1]]
@@ -254,12 +255,12 @@ def confusion_matrix(
 
 
 def _occurring(labels: Values, weights: Values | None) -> np.ndarray:
-    """Without those of padding: NaN, or a label such as -100 in a row of no weight."""
-    # Rounded, so that probabilities reach their error without first sizing a huge matrix.
+    """The labels that occur, except padding: NaN, or one such as -100 in a row of no weight."""
+    # Rounding lets probabilities, passed by mistake, raise their error before they size a matrix.
     whole = np.round(np.asarray(labels) * 1)
     counts = True if weights is None or not is_readable(weights) else np.asarray(weights) != 0
     kept = np.isfinite(whole) & (counts | (whole >= 0))
-    # With none left, the check of the values names the cause.
+    # If no label is left, a placeholder lets the check of the values report the cause.
     return whole[kept] if kept.any() else np.zeros(1, whole.dtype)
 
 

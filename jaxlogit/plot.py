@@ -25,7 +25,7 @@ try:
 except ImportError as error:
     raise ImportError("jaxlogit.plot needs matplotlib: pip install matplotlib") from error
 
-if TYPE_CHECKING:  # it needs an extra of its own
+if TYPE_CHECKING:  # importing it needs formulaic and pandas
     from jaxlogit.formula import FormulaInference
 
 __all__ = [
@@ -43,7 +43,7 @@ _GRID_POINTS = 300
 _MARKERS = "o^sDvP*X<>"
 _NAMED_FEATURES = 10
 _MAX_BINS = 10**6
-"""Far more than a figure has pixels."""
+"""This is far more bins than a figure has pixels."""
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _NAMED = "named"
 """The `gid` of a line whose label holds the user's text."""
@@ -61,7 +61,7 @@ def decision_boundary(
     """The rows of `X`, which has two columns, over the region in which each class is predicted.
 
     Args:
-        params: Of one fit. If it had an offset, the regions are those at an offset of 0.
+        params: The parameters of one fit. If it had an offset, regions are drawn at an offset of 0.
         X, y: The rows to draw. A soft label is drawn as its likeliest class.
         feature_map: If `params` was fitted on other features, makes them from rows of two columns,
             as `lambda X: polynomial_features(X, 6)` does.
@@ -109,7 +109,7 @@ def decision_boundary(
     ax = _axes(ax)
     for c in range(k):
         color = colormaps["tab10"](c) if k <= 10 else colormaps["turbo"](c / (k - 1))
-        # Contours of a class's lead are smooth, where those of the predicted label would be stairs.
+        # A class's lead over the others has smooth contours. The predicted label's would be jagged.
         lead = z[..., c] - np.delete(z, c, axis=-1).max(axis=-1)
         if lead.max() > 0:
             ax.contourf(across, up, lead, [0, np.inf], colors=[color], alpha=0.15)
@@ -139,8 +139,8 @@ def convergence(
 
     Args:
         results: One `Result`, a batch of them, or a mapping from names to either.
-        minimum: The objective's. The gap to it is then drawn on a log scale, down to the dtype's
-            rounding.
+        minimum: The objective's least value. The gap to it is then drawn on a log scale, down to
+            the dtype's rounding.
         ax: Where to draw. The default is a new figure.
 
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
@@ -186,7 +186,7 @@ def roc_curve(
 
     Args:
         y_true, y_score, sample_weight: As in `metrics.roc_auc_score`.
-        label: For the legend.
+        label: The curve's name in the legend.
         ax: Where to draw. The default is a new figure.
 
     >>> ax = roc_curve([0, 0, 1, 1], [0.1, 0.6, 0.4, 0.9])
@@ -221,8 +221,8 @@ def calibration_curve(
 
     Args:
         y_true, y_proba, sample_weight: As in `metrics.brier_score_loss`.
-        n_bins: How many divide [0, 1].
-        label: For the legend.
+        n_bins: The number of bins that divide [0, 1].
+        label: The curve's name in the legend.
         ax: Where to draw. The default is a new figure.
 
     >>> ax = calibration_curve([0, 0, 1, 1], [0.1, 0.6, 0.4, 0.9], n_bins=2)
@@ -353,7 +353,7 @@ def odds_ratios(table: jl.Inference, *, ax: Axes | None = None) -> Axes:
     that has no estimate is named as such.
 
     Args:
-        table: Of one fit.
+        table: The table of one fit.
         ax: Where to draw. The default is a new figure.
 
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
@@ -450,7 +450,7 @@ def _named(label: str) -> dict[str, Any]:
 
 
 def _legend(ax: Axes, **options: Any) -> None:
-    """Of all that is on `ax`. Names stay text, even with a dollar sign or a leading underscore."""
+    """Draw a legend of all that is on `ax`. Names are shown literally, even with `$` or `_`."""
     named = [line for line in ax.lines if line.get_gid() == _NAMED]
     others = [handle for handle in ax.get_legend_handles_labels()[0] if handle not in named]
     if not (handles := [*others, *named]):

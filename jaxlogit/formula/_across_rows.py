@@ -1,6 +1,6 @@
 """Expressions that read more than their own row, as `x.rank()` does, are found by trial.
 
-On new rows they would mean something else.
+Such an expression would mean something else on new rows, so predictions must refuse it.
 """
 
 import warnings
@@ -13,15 +13,18 @@ from jaxlogit.formula import _frames, _syntax
 from jaxlogit.formula._evaluation import Evaluated, Evaluator, Scope
 
 _TRIAL_ROWS = 16
-"""Under 1% of the pilot's, so that even clipping at a percentile shows."""
+"""This is under 1% of the pilot sample, so that even clipping at a percentile is detected."""
 _AGREEMENT = 1e-6
-"""Of a column's spread: room for a term that is worked out in float32."""
+"""The tolerance, relative to a column's range. It allows for a term computed in float32."""
 
 
 def reads_other_rows(
     expression: str, columns: _frames.Columns, scope: Scope, trained: Evaluated
 ) -> bool:
-    """Whether it misses its `trained` values on the rows at either end of some variable."""
+    """Whether the expression departs from its `trained` values when given only a few rows.
+
+    The trials use the first and last rows, and those at either extreme of each variable.
+    """
     if expression.isidentifier() and _syntax.unaliased(expression) in columns:
         return False
     values = trained.values.iloc[pilot_rows(len(trained.values))]
@@ -36,7 +39,7 @@ def reads_other_rows(
         trial = {name: _frames.series(_frames.padded(c, rows)) for name, c in read.items()}
         trial = {name: column.astype(read[name].dtype) for name, column in trial.items()}
         try:
-            with warnings.catch_warnings(action="ignore"):  # these rows are not the user's
+            with warnings.catch_warnings(action="ignore"):  # the user did not ask for this trial
                 found = Evaluator(trial, pd.RangeIndex(count), scope)(expression).values
         except ValueError:
             return True

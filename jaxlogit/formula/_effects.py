@@ -12,10 +12,10 @@ from jaxlogit.formula._means import Means
 from jaxlogit.formula._study import Study
 
 _STEP = 1e-5
-"""Of a variable's size. In float64, a central difference then has about nine digits."""
+"""The step, relative to a variable's size. A float64 central difference then has nine digits."""
 
 Effect = tuple[np.ndarray, np.ndarray]
-"""For each mean, and its gradient in the coefficients."""
+"""The effect on each mean, and the gradient of that effect in the coefficients."""
 
 
 def by_variable(
@@ -23,7 +23,7 @@ def by_variable(
     means: Callable[[pd.DataFrame], Means],
     is_estimable: Callable[[np.ndarray], np.ndarray],
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """The rows' names, their effects and the gradients of those."""
+    """The names of the effects, their values, and their gradients in the coefficients."""
     frame, encoding, weights = study.frame, study.recipe.encoding, study.options.get("weights")
     shares = np.ones(len(frame)) if weights is None else np.asarray(weights, float)
     shares, found = shares / shares.sum(), {}
@@ -43,13 +43,15 @@ def by_variable(
 
     def slope(variable: str) -> Effect:
         values = frame[variable].to_numpy(float, na_value=np.nan)
-        has = ~np.isnan(values)  # where the formula fills it in, it has no slope to average
+        has = ~np.isnan(values)  # a missing value that the formula fills in has no slope
         spread, bounds = values[has].std(), (values[has].min(), values[has].max())
-        # Small beside the value itself too, for a logarithm; and within the range of a spline.
+        # The step is also small relative to the value itself, as a logarithm needs. It stays
+        # within the observed range, outside which a spline is undefined.
         size = np.clip(np.where(values == 0, np.inf, np.abs(values)), 1e-4 * spread, spread)
         ends = [np.clip(values + steps * _STEP * size, *bounds) for steps in (-1, 1, -10, 10)]
         step, stride = (np.where(has, ends[i + 1] - ends[i], np.inf) for i in (0, 2))
-        # Over ten times the step a slope stays the same, and a jump's quotient falls tenfold.
+        # A step ten times as long detects jumps: the difference quotient of a smooth term stays
+        # the same, while that of a jump falls tenfold.
         low, high, lower, higher = (at(variable, end) for end in ends)
         near = (high.design - low.design) / step[:, None]
         far = (higher.design - lower.design) / stride[:, None]
@@ -87,6 +89,6 @@ def by_variable(
 
 
 def _in_order(encoding: Encoding) -> list[str]:
-    """The variables, by the first factor that reads each."""
+    """The variables, in the order in which the formula first reads them."""
     read = (_syntax.variables([e], encoding.dtypes, {}) for e in encoding.expressions.values())
     return list(dict.fromkeys(name for names in read for name in names if name in encoding.dtypes))

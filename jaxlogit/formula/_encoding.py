@@ -20,26 +20,26 @@ from jaxlogit.formula._evaluation import Evaluated, Scope
 DesignMatrix: TypeAlias = np.ndarray | CategoricalMatrix
 
 MANY_LEVELS = 50
-"""From here a factor's 0/1 columns cost more than holding one index a row."""
+"""With this many levels, a factor's 0/1 columns cost more than holding one index a row."""
 
 
 @dataclass(frozen=True)
 class Encoding:
     factors: dict[str, tuple[str, ...]]
     expressions: dict[str, str]
-    """These two are those of `Terms`."""
+    """`factors` and `expressions` are as in `_syntax.Terms`."""
     terms: dict[str, list[str]]
-    """Each but the intercept, with its columns."""
+    """The names of each term's columns. The intercept is left out."""
     indexed: list[str]
     """The terms that are held as one index a row."""
     factor_levels: dict[str, list[Any]]
-    """Of each factor that is categorical."""
+    """The levels of each categorical factor."""
     tied_to_rows: list[str]
     """The factors whose value in a row depends on the other rows."""
     dtypes: dict[str, Any]
-    """Of each variable."""
+    """Each variable's dtype in the training rows."""
     levels: dict[str, list[Any]]
-    """Of each variable that has some. The first is the reference."""
+    """The levels of each categorical variable, with the reference level first."""
     scope: Scope
 
     @classmethod
@@ -47,7 +47,7 @@ class Encoding:
         cls, terms: _syntax.Terms, values: dict[str, Evaluated], rows: pd.Index,
         columns: _frames.Columns, scope: Scope, may_index: bool, max_columns: float,
     ) -> tuple["Encoding", DesignMatrix]:  # fmt: skip
-        """From each factor's `values` in the complete `rows`. Also returns their matrix."""
+        """Learn an encoding from the factors' `values` in `rows`, and build their design matrix."""
         factors, expressions = terms
         known = {f: _frames.levels_of(v.values) for f, v in values.items() if v.is_factor}
         for factor in values.keys() - known.keys():
@@ -89,7 +89,10 @@ class Encoding:
         return [column for columns in self.terms.values() for column in columns]
 
     def as_in_fit(self, name: str, column: pd.Series) -> pd.Series:
-        """The dtype decides what a term means: whether 3 is a level, or what the hour is."""
+        """Convert a column of new rows to its dtype in the fit.
+
+        The dtype decides what a term means: whether 3 is a level, or which time zone an hour is in.
+        """
         dtype = self.dtypes[name]
         if not len(column):
             return column.astype(object).astype(dtype)
@@ -124,7 +127,7 @@ class Encoding:
         )
 
     def matrix(self, values: dict[str, Evaluated], n_rows: int) -> DesignMatrix:
-        """From each factor's `values` in new rows. It has no column for the intercept."""
+        """The design matrix of new rows, without the intercept, from each factor's `values`."""
         values = _with_levels(values, self.factor_levels, self.expressions)
         dense = {term: own for term, own in self.factors.items() if term not in self.indexed}
         matrix, names, _ = _written_out(dense, values, n_rows)
@@ -203,7 +206,10 @@ def _written_out(
 def _indexed_terms(
     terms: _syntax.Terms, values: dict[str, Evaluated], levels: dict[str, list[Any]]
 ) -> list[str]:
-    """Main effects in no interaction, whose coding then changes no other term's."""
+    """The terms to hold as one index a row.
+
+    Only main effects that are in no interaction qualify, since their coding affects no other term.
+    """
     uses = Counter(factor for factors in terms.factors.values() for factor in factors)
     return [
         term

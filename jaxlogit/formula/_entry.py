@@ -21,7 +21,7 @@ from jaxlogit.formula._study import Study
 T = TypeVar("T")
 
 _CALLER = 4
-"""Frames up from `_study`: the entry point, and the two guards around it."""
+"""The stack depth of the user's code from `_study`, past the entry point and its two guards."""
 
 
 def _study(

@@ -26,21 +26,21 @@ _SEE_EVERY_ROW = {
     *("fillna", "nan_to_num", "combine_first", "fmax", "fmin"),
     *("ffill", "bfill", "interpolate", "lag", "shift", "diff", "pct_change", "rolling"),
 }
-"""These test for missing values, fill them in, or go by the neighbouring rows."""
+"""These functions need the incomplete rows: they test or fill them, or read neighbouring rows."""
 _OPERATIONS = ast.Call, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Subscript, ast.Attribute
 _SEQUENCES = np.ndarray, pd.Series, pd.Index, pd.api.extensions.ExtensionArray, list
 
 
 @dataclass(frozen=True)
 class Scope:
-    """What expressions read besides columns. The training rows fill in the last two."""
+    """What expressions read besides columns. Training fills in `statistics` and `states`."""
 
     context: dict[str, object] = field(repr=False)
     """The caller's constants and functions."""
     statistics: dict[str, object] = field(default_factory=dict)
-    """The value of each call that sums up columns, such as `x.mean()`."""
+    """The value of each call that summarizes columns, such as `x.mean()`."""
     states: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """Of each call of a stateful transform, such as `scale` or `bs`."""
+    """The state of each call of a stateful transform, such as `scale` or `bs`."""
 
     def copy(self) -> "Scope":
         return Scope(self.context, dict(self.statistics), dict(self.states))
@@ -48,7 +48,7 @@ class Scope:
 
 class Evaluated(NamedTuple):
     values: pd.Series | pd.DataFrame
-    """Of the rows in which none is missing, by their positions."""
+    """The values in the rows where none is missing, indexed by row position."""
     metadata: FactorValuesMetadata | None = None
     """How formulaic is to encode them, if one of its transforms has said."""
 
@@ -64,7 +64,7 @@ class Evaluated(NamedTuple):
 
 
 class Evaluator(ast.NodeTransformer):
-    """It replaces each operation that gives a column, innermost first, by a name for that."""
+    """Evaluates from the inside out, replacing each operation that gives a column by a name."""
 
     def __init__(
         self, columns: _frames.Columns, rows: pd.Index, scope: Scope, is_training: bool = False
@@ -113,14 +113,14 @@ class Evaluator(ast.NodeTransformer):
         return node
 
     def _simplified(self, node: ast.AST) -> ast.AST:
-        """With its operands evaluated."""
-        # In these a name may be a variable of their own, or a branch may not be taken.
+        """Replace the node's operands, in place, by names for their values."""
+        # Lambdas and comprehensions bind their own names, and a conditional may skip a branch.
         if isinstance(node, ast.Lambda | ast.IfExp) or "generators" in node._fields:
             return node
         if not isinstance(node, ast.Call):
             return self.generic_visit(node)
         source, function = ast.unparse(node), node.func
-        node.func = ast.Constant(None)  # a method is no operand
+        node.func = ast.Constant(None)  # hidden, so that a method is not evaluated as an operand
         self.generic_visit(node)
         self._simplified(function)  # in place
         node.func = function
@@ -151,7 +151,8 @@ class Evaluator(ast.NodeTransformer):
             case ast.BinOp(ast.Name(a), ast.BitAnd() | ast.BitOr(), ast.Name(b)) if all(
                 name in operands and operands[name].dtype == bool for name in (a, b)
             ):
-                # One operand may decide it, and this dtype knows when.
+                # One operand may decide the result although the other is missing. pandas' nullable
+                # booleans have that three-valued logic.
                 operands, rows = {n: c.astype("boolean") for n, c in operands.items()}, self._rows
             case ast.Call() if operands and _sees_every_row(node):
                 operands = {n: c[c.index.isin(self._rows)] for n, c in operands.items()}

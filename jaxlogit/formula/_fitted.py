@@ -44,7 +44,7 @@ class FormulaModel:
 
     @property
     def n_dropped(self) -> int:
-        """The rows that had a missing value."""
+        """The number of rows that were dropped for a missing value."""
         return self._recipe.n_dropped
 
     def _by_class(self) -> list[Any] | None:
@@ -163,7 +163,7 @@ class FormulaCrossValidation(FormulaFit):
 
 
 def delegated(model: FormulaModel, owner: str, name: str) -> Any:
-    # Private names stay its own, or unpickling would look for `owner` for ever.
+    # Private names are not delegated, or unpickling would recurse in search of `owner`.
     if name.startswith("_") or owner not in vars(model):
         raise AttributeError(f"{type(model).__name__} has no attribute {name!r}")
     return getattr(vars(model)[owner], name)

@@ -1,4 +1,4 @@
-"""Columns as users hold them, as plain pandas series.
+"""Conversion of users' columns to plain pandas series.
 
 Such a series leaves out its missing values, and its index holds the positions of the other rows.
 So integers stay exact and booleans stay booleans, whatever is missing.
@@ -56,7 +56,7 @@ def select(data: DataFrame, names: Iterable[str]) -> Columns:
 
 
 def series(values: object) -> pd.Series:
-    """Of any sequence with a value for each row."""
+    """Convert any sequence with a value for each row to a plain series."""
     polars = sys.modules.get("polars")
     if polars and isinstance(values, polars.Series):
         return plain(_from_polars(values))
@@ -69,7 +69,7 @@ def series(values: object) -> pd.Series:
 
 
 def _from_polars(column: Any) -> pd.Series:
-    """By way of NumPy, since the conversions of polars and narwhals need pyarrow."""
+    """Convert by way of NumPy, since the conversions of polars and narwhals need pyarrow."""
     polars, dtype = sys.modules["polars"], column.dtype
     rows, column = np.flatnonzero(column.is_not_null().to_numpy()), column.drop_nulls()
     if dtype == polars.Enum:
@@ -81,12 +81,12 @@ def _from_polars(column: Any) -> pd.Series:
 
 
 def plain(column: pd.Series) -> pd.Series:
-    """Without missing values, in a dtype that means the same however the column was stored."""
+    """Drop missing values, and convert to a dtype that does not depend on the column's storage."""
     column = column.dropna()
     if isinstance(column.dtype, pd.ArrowDtype):
         array, levels = sys.modules["pyarrow"].array(column), declared_levels(column)
         column = array.to_pandas(date_as_object=False).set_axis(column.index).dropna()
-        # Any other dictionary lists its values as they happened to come.
+        # An unordered Arrow dictionary lists its values as they first occur, which is no order.
         if isinstance(column.dtype, pd.CategoricalDtype):
             column = column.astype(object) if levels is None else column.cat.set_categories(levels)
     holds = pd.api.types.infer_dtype(column)
@@ -103,14 +103,14 @@ def plain(column: pd.Series) -> pd.Series:
 
 
 def padded(column: pd.Series, rows: pd.Index) -> pd.Series:
-    """Those rows, with NaN where one is missing."""
+    """The column at `rows`, with NaN for missing values. Large integers stay exact."""
     if is_past_float64(column) and not rows.isin(column.index).all():
         column = column.astype(object)
     return column.reindex(rows)
 
 
 def shared_rows(rows: pd.Index, columns: Iterable[pd.Series | pd.DataFrame]) -> pd.Index:
-    """Those of `rows` that every column has."""
+    """The subset of `rows` in which no column is missing."""
     for column in columns:
         if not rows.equals(column.index):
             rows = rows[rows.isin(column.index)]
@@ -130,15 +130,15 @@ def is_time(column: pd.Series) -> bool:
 
 
 def levels_of(column: pd.Series) -> list[Any]:
-    """Those that occur, in the order that the dtype declares, or else sorted."""
+    """The levels that occur, in the order that the dtype declares, or else sorted."""
     return column.astype("category").cat.remove_unused_categories().cat.categories.tolist()
 
 
 def coded(
     name: str, column: pd.Series, levels: Sequence[Hashable], ordered: bool = False
 ) -> pd.Series:
-    """As a categorical of exactly these levels."""
-    # To a dictionary, True and 1 and 1.0 are one level.
+    """The column as a categorical with exactly these levels. Any other value is an error."""
+    # Looking levels up in a dictionary makes True, 1 and 1.0 the same level.
     places, (rows, seen) = {level: i for i, level in enumerate(levels)}, column.factorize()
     codes = np.array([places.get(level, -1) for level in seen], int)[rows]
     if (new := codes < 0).any():

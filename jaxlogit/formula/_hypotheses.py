@@ -22,7 +22,7 @@ class WaldTest(NamedTuple):
     """What `FormulaInference.test` returns."""
 
     statistic: float
-    """It is chi-square under the hypothesis."""
+    """The Wald statistic, which is chi-square under the hypothesis."""
     df: int
     p: float
     estimate: np.ndarray
@@ -33,7 +33,7 @@ class WaldTest(NamedTuple):
 def constraints(
     hypothesis: str, table: jl.Inference, terms: dict[str, list[str]]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A matrix over the rows of the table, and the values of its products."""
+    """The hypothesis as `R` and `q` in `R @ coef = q`. `R` has a column for each row of `table`."""
     names = list(table.names)
     places = {"Intercept": 0} if names[:1] == ["intercept"] else {}
     places |= {name: index for index, name in enumerate(names)}
@@ -78,7 +78,7 @@ def wald_test(table: jl.Inference, matrix: np.ndarray, values: np.ndarray) -> Wa
         raise ValueError("A constraint has no coefficient with a standard error in it. Remove it.")
     variances, axes = np.linalg.eigh(covariance / se / se[:, None])
     along, counts = axes.T @ (estimate / se), variances > _REDUNDANT
-    # A redundant constraint must agree with the others, to a ten-thousandth of an error.
+    # A redundant constraint must agree with the others, to 1e-4 of a standard error.
     if (np.abs(along[~counts]) > 1e-4 * (1 + np.abs(along).max())).any():
         raise ValueError(
             "The constraints contradict each other, or are more than the clusters can test. Drop "

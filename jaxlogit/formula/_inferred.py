@@ -24,11 +24,11 @@ from jaxlogit.formula._means import Means, means_and_slopes
 from jaxlogit.formula._study import Recipe, Study
 
 _ROWS_AT_ONCE = 4096
-"""Each has a gradient for every class, which a large frame could not hold whole."""
+"""Each row has a gradient for every class, so those of a large frame would not fit in memory."""
 _POINTS = 100
-"""Enough for a smooth curve."""
+"""The number of rows in a profile, which is enough for a smooth curve."""
 _ESTIMABLE = 1e-6
-"""Of its terms: how nearly a row must repeat the combination that makes a column aliased."""
+"""A row is estimable if it obeys the design's linear dependencies to this relative tolerance."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -163,7 +163,7 @@ class FormulaInference(FormulaModel):
         )
 
     def _errors(self, gradients: np.ndarray) -> np.ndarray:
-        """Of quantities whose gradients lie along the last axis."""
+        """Delta-method standard errors of quantities whose gradients lie along the last axis."""
         covariance, separated = np.asarray(self.table.covariance), np.ravel(self.table.separated)
         left_out = np.ravel(self.table.aliased) | separated
         covariance = np.where(left_out | left_out[:, None], 0, covariance)
@@ -189,14 +189,14 @@ class FormulaInference(FormulaModel):
 
     @cached_property
     def _aliases(self) -> np.ndarray:
-        """As columns, the combinations of the design's that are zero in every row fitted."""
+        """A basis of the fitted design's null space, with a column for each aliased coefficient."""
         options, aliased = self._study.options, np.asarray(self.table.aliased)
         if not aliased.any():
             return np.zeros((0, 0))
         X, strata = np.asarray(self._study.X), options.get("strata")
         design = self._means(X, None, strata).design
         typical = np.abs(design if strata is None else X).max(axis=0)
-        if strata is not None:  # a stratum with one outcome says nothing
+        if strata is not None:  # a stratum with one outcome carries no information
             design = design[pd.Series(self._study.y).groupby(strata).transform("nunique") > 1]
         aliased = aliased.reshape(len(aliased), -1)[len(aliased) - design.shape[1] :, 0]
         size = np.maximum(np.linalg.norm(design[:, ~aliased], axis=0), 1e-300)
@@ -204,14 +204,15 @@ class FormulaInference(FormulaModel):
         combinations[~aliased] = (
             -np.linalg.lstsq(design[:, ~aliased] / size, design[:, aliased])[0] / size[:, None]
         )
-        # Against the columns' typical sizes, so that a row of zeros is not held to a rounding.
+        # The scale comes from the columns' typical sizes and not from each row's own, or rounding
+        # error alone would make a row of zeros look inestimable.
         return combinations / np.maximum(typical @ np.abs(combinations), 1e-300)
 
     def _is_estimable(self, design: np.ndarray, strata: np.ndarray | None = None) -> np.ndarray:
         if not self._aliases.size:
             return np.ones(len(design), bool)
         known = (np.abs(design @ self._aliases) <= _ESTIMABLE).all(axis=1)
-        if strata is not None:  # a row's chance depends on the others in its stratum
+        if strata is not None:  # a row's probability depends on the others in its stratum
             known = pd.Series(known).groupby(strata).transform("all").to_numpy()
         if not known.all():
             warn(

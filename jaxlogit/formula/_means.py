@@ -17,16 +17,16 @@ from jaxlogit.formula._encoding import DesignMatrix
 
 @dataclass(frozen=True)
 class Means:
-    """Of some rows. Each has one mean, or one for each class."""
+    """The fitted means of some rows: one for each row, or one for each row and class."""
 
     model: jl.Model
     design: np.ndarray
-    """With any column for the intercept."""
+    """The design matrix, including the intercept's column if there is one."""
     logits: np.ndarray
     values: np.ndarray
-    """`(rows, means)`."""
+    """The means, `(rows, means)`."""
     slopes: np.ndarray
-    """`(rows, means, logits)`."""
+    """The Jacobian of the means in the logits, `(rows, means, logits)`."""
 
     @classmethod
     def of(
@@ -47,6 +47,8 @@ class Means:
 
     @classmethod
     def _within(cls, model: jl.Model, X: np.ndarray, z: np.ndarray, strata: np.ndarray) -> "Means":
+        """The conditional logit's means, which are a softmax within each stratum."""
+
         def over_stratum(values: np.ndarray, how: str) -> np.ndarray:
             return pd.DataFrame(values).groupby(strata, sort=False).transform(how).to_numpy()
 
@@ -55,7 +57,7 @@ class Means:
         return cls(model, X - over_stratum(chance * X, "sum"), z, chance, chance[:, :, None])
 
     def gradient(self, rows: slice = slice(None), weights: np.ndarray | None = None) -> np.ndarray:
-        """`(rows, means, coefficients)`; or with `weights`, its weighted sum over the rows."""
+        """The Jacobian, `(rows, means, coefficients)`, or with `weights` its sum over the rows."""
         design, slopes = self.design[rows], self.slopes[rows]
         kept = "i" if weights is None else ""
         slopes = slopes if weights is None else weights[:, None, None] * slopes
@@ -68,7 +70,7 @@ class Means:
 
 
 def means_and_slopes(model: jl.Model, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    # Padded to one of a few lengths, so that few programs are compiled.
+    # The logits are padded to one of a few lengths, so that few programs are compiled.
     padded = np.resize(z, (plan.round_up(len(z), 1, 1024), *z.shape[1:]))
     with jax.enable_x64(True):
         values, slopes = map(np.asarray, run(_differentiated, model, padded, cache=SMALL))

@@ -17,7 +17,7 @@ class Outcome(NamedTuple):
     name: str
     model: jl.Model
     classes: list[Any] | None
-    """The level behind each class number. Of two, the second is the event."""
+    """The level that each class number stands for. Of two, the second is the event."""
 
     def intercepts(self) -> list[str]:
         if isinstance(self.model, jl.Ordinal):

@@ -25,7 +25,7 @@ _PARTS: dict[str, Any] = {
 
 @dataclass
 class _Import:
-    """A module cannot be pickled, but this comes back as one."""
+    """Stands in for a module, which cannot be pickled. Unpickling it imports the module."""
 
     name: str
 
@@ -60,7 +60,10 @@ def _from_specs(
     spec: ModelSpec, for_new_rows: ModelSpec, tied_to_rows: list[str], dtypes: dict[str, Any],
     levels: dict[str, list[Any]], indexed: dict[str, str], context: dict[str, object],
 ) -> Encoding:  # fmt: skip
-    """Version 0.2 kept formulaic's own specs, the second with constants for the statistics."""
+    """Rebuild an encoding from formulaic's specs, which version 0.2 pickled.
+
+    In `for_new_rows`, statistics such as `x.mean()` had been replaced by their training values.
+    """
     factors = {str(term): tuple(factor.expr for factor in term.factors) for term in spec.terms}
     expressions, scope = {}, Scope(context)
     for term, portable in zip(spec.terms, for_new_rows.terms, strict=True):
@@ -89,5 +92,5 @@ def _from_specs(
 
 
 def _formulaic_name(alias: re.Match[str]) -> str:
-    """It has underscores for symbols."""
+    """The name that formulaic gives a quoted column, with an underscore for each symbol."""
     return re.sub(r"\W|^(?=\d)", "_", _syntax.unaliased(alias[0]))

@@ -1,4 +1,4 @@
-"""Integers that would wrap, and numbers whose differences floats would lose."""
+"""Guards against integer overflow, and against differences that are lost to rounding."""
 
 import warnings
 from collections.abc import Callable
@@ -15,16 +15,19 @@ from jaxlogit.formula import _frames
 T = TypeVar("T")
 
 _HARMFUL = 1e-4
-"""Rounding error, as a share of the spread, from which a slope's fourth digit is in doubt."""
+"""A rounding error above this share of a column's spread puts a slope's fourth digit in doubt."""
 _AGREEMENT = 1e-9
-"""Of a result. It is far more than float64 rounds it by, and far less than a wrap changes it."""
+"""A relative tolerance far above float64's rounding, and far below the error of an overflow."""
 _REMEDY = "Subtract an origin, such as its least value."
 
 
 def computed(
     operation: Callable[[_frames.Columns], Any], operands: _frames.Columns, is_training: bool
 ) -> Any:
-    """With floats for integer operands only where those wrap. They may be bits or identifiers."""
+    """Apply `operation`, converting integer operands to floats only if they would overflow.
+
+    Otherwise they stay integers, since they may be bit masks or identifiers.
+    """
     integers = {name: column for name, column in operands.items() if column.dtype.kind in "iu"}
     if not integers:
         return operation(operands)
@@ -33,7 +36,7 @@ def computed(
         try:
             with warnings.catch_warnings(action="ignore"):
                 return operation(operands | {n: c.astype(dtype) for n, c in integers.items()})
-        except Exception:  # it needs integers of a fixed size
+        except Exception:  # the operation needs integers of a fixed size
             return None
 
     try:
@@ -67,7 +70,7 @@ def _agree(first: npt.ArrayLike, second: npt.ArrayLike) -> bool:
 
 
 def refuse_if_rounded(column: pd.Series) -> None:
-    """Integers are exact, so what varies in them is real however small it is."""
+    """Raise if float64 would blur these integers. They are exact, so any variation is real."""
     if _frames.is_past_float64(column):
         low, high = int(column.min()), int(column.max())
         if 0 < _HARMFUL * (high - low) < np.spacing(float(max(high, -low))):
@@ -88,21 +91,21 @@ def is_lost_in_float32(values: pd.Series | pd.DataFrame) -> bool:
 def in_float64(
     function: Callable[..., T], X: Features, y: np.ndarray, options: dict[str, Any]
 ) -> T:
-    """A fit with NumPy arrays, which keep their digits whatever JAX's mode."""
+    """Fit in float64, and return NumPy arrays, which keep their digits whatever JAX's mode."""
     with jax.enable_x64(True):
         found = function(X, y, **options)
     return jax.tree.map(np.asarray, found)
 
 
 def standard_errors(gradients: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """By the delta method, of quantities whose gradients lie along the last axis."""
+    """Delta-method standard errors of quantities whose gradients lie along the last axis."""
     found = np.einsum("...p,...p", gradients @ covariance, gradients)
     largest = (np.abs(gradients) @ np.sqrt(np.abs(np.diagonal(covariance)))) ** 2
-    # Past this the sum has cancelled so far that an error's third digit is in doubt.
+    # Beyond this, cancellation in the sum puts a standard error's third digit in doubt.
     if (np.finfo(float).eps * largest > 1e-2 * np.abs(found)).any():
         raise ValueError(
             "A column's mean is so large beside its spread that float64 cannot hold these "
             f"standard errors. {_REMEDY} `center(x)` in the formula does so too."
         )
-    # With two ways of clustering a variance may be negative.
+    # With two-way clustering a variance may be negative.
     return np.sqrt(np.where(found < 0, np.nan, found))

@@ -13,7 +13,7 @@ from formulaic.transforms import TRANSFORMS
 MAX_TERM_COLUMNS = 2**14
 """A term wider than this is an identifier taken for a factor, or was crossed with one."""
 MAX_CELLS = 2**31
-"""16 GiB of float64."""
+"""A design of this many cells takes 16 GiB in float64."""
 _REMEDY = "If a factor identifies rows, leave it out, or pass it as `strata=` or `clusters=`."
 
 
@@ -21,7 +21,10 @@ def check(
     terms: Mapping[str, tuple[str, ...]], levels: Mapping[str, int], widths: Mapping[str, int],
     n_rows: int, max_columns: float = math.inf,
 ) -> None:  # fmt: skip
-    """Of terms whose factors are categorical, with `levels`, or else numerical, with `widths`."""
+    """Raise if a term, or the whole design, would be too large.
+
+    `levels` counts each categorical factor's levels, and `widths` each numerical one's columns.
+    """
     sizes, blocks = {}, {}
     for term, factors in terms.items():
         categorical = [factor for factor in factors if levels.get(factor, 1) > 1]
@@ -48,7 +51,7 @@ def check(
 
 
 def _limited(name: str) -> Callable[..., Any]:
-    """A transform that is told how many columns to make."""
+    """Wrap a transform so that the number of columns asked of it is checked before it runs."""
     transform = TRANSFORMS[name]
     parameters = list(inspect.signature(transform).parameters)
 

@@ -1,7 +1,7 @@
 """A formula and a frame, as the arrays of a fit.
 
-As in R's `model.frame`, every term is evaluated first. Then the rows go in which one is missing,
-and then the levels that no row has.
+As in R's `model.frame`, every term is evaluated first. Then the rows with a missing term are
+dropped, and then the levels that no remaining row has.
 """
 
 import re
@@ -28,13 +28,13 @@ _ARRAYS = np.ndarray, pd.Series, pd.DataFrame
 
 @dataclass(frozen=True)
 class Recipe:
-    """What is needed of a study to predict new rows."""
+    """The part of a `Study` that is needed to predict new rows."""
 
     formula: str
     encoding: Encoding
     outcome: _outcome.Outcome
     sources: dict[str, str | None]
-    """Of the offset and the strata, if any: the expression, or None if new rows need their own."""
+    """The expressions for the fit's offset and strata. None means that new rows must pass one."""
     n_rows: int
     n_dropped: int
     n_weightless: int
@@ -49,7 +49,7 @@ class Recipe:
     def new_rows(
         self, data: DataFrame, offset: Numbers | None, strata: Labels | None
     ) -> tuple[np.ndarray, DesignMatrix | None, dict[str, np.ndarray]]:
-        """Which are complete, their matrix, and their offset and strata."""
+        """A mask of the complete rows, their design matrix if any, and their offset and strata."""
         offset = np.full(len(data), offset) if isinstance(offset, Real) else offset
         encoding, given = self.encoding, {"offset": offset, "strata": strata}
         given = {**self.sources, **{name: a for name, a in given.items() if a is not None}}
@@ -79,13 +79,15 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Study:
+    """The arrays and options of a fit, with the recipe that made them."""
+
     recipe: Recipe
     frame: pd.DataFrame
     """The variables of the terms and the offset, in the rows fitted."""
     X: DesignMatrix
     y: np.ndarray
     options: dict[str, Any]
-    """For the function that fits arrays."""
+    """The keywords for `jaxlogit.fit`, `infer` or `cross_validate`."""
     needs_float64: bool = False
 
     @classmethod
@@ -211,7 +213,7 @@ def _columns(
 
 
 def _column(name: str, source: str | Sized, data: DataFrame, evaluate: Evaluator) -> pd.Series:
-    """Of a column's name, an expression or an array."""
+    """Evaluate `source`, which is a column's name, an expression or an array."""
     if isinstance(source, str):
         values = evaluate(_syntax.as_python(source, list(data.columns))).values
         if values.ndim > 1:
@@ -225,7 +227,10 @@ def _column(name: str, source: str | Sized, data: DataFrame, evaluate: Evaluator
 def _rows_with_weight(
     data: DataFrame, given: dict[str, Any], columns: _frames.Columns, scope: Scope
 ) -> pd.Index:
-    """The others may hold anything, and set no level or scale. `given` gets evaluated weights."""
+    """The rows whose weight is not 0. The others may hold anything, and set no level or scale.
+
+    If the weights in `given` are an expression, it is replaced in place by its values.
+    """
     rows = pd.RangeIndex(len(data))
     if "weights" not in given:
         return rows
@@ -233,14 +238,14 @@ def _rows_with_weight(
     if isinstance(given["weights"], str):
         given["weights"] = weights.reindex(rows).to_numpy()
     is_zero = weights == 0
-    # If all are 0, the fit says so.
+    # If every weight is 0, the rows are kept, so that the fit raises its own error.
     return rows if is_zero.all() else rows.difference(weights.index[is_zero])
 
 
 def _needed(
     context: Mapping[str, object], expressions: list[str], data: DataFrame
 ) -> dict[str, object]:
-    """Only what the formula names, so that a model does not keep its caller's data alive."""
+    """The part of `context` that the formula names. The rest would keep the caller's data alive."""
     trees = [_syntax.tree(text) for text in expressions]
     values = {name for tree in trees for name in _syntax.names_in(tree)}
     values = {_syntax.unaliased(name).partition(".")[0] for name in values} - set(data.columns)

@@ -14,20 +14,20 @@ from formulaic.parser.types import Factor, Term
 from formulaic.transforms import TRANSFORMS
 
 _QUOTED = re.compile(r"""`([^`]*)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
-"""A name in backticks; or a string, in which backticks mean nothing."""
+"""Matches a name in backticks, or a string literal, so that backticks inside one are skipped."""
 _ALIAS = re.compile(r"_quoted_([0-9a-f]*)_")
 _DOT = re.compile(r"(?:^|[\s+(:*])\.(?:$|[\s+\-):*])")
 
 
 class Terms(NamedTuple):
     factors: dict[str, tuple[str, ...]]
-    """Of each term. As in formulaic, a factor is any operand of `:`. The intercept's is "1"."""
+    """Each term's factors, which as in formulaic are the operands of `:`. The intercept has "1"."""
     expressions: dict[str, str]
-    """The Python of each factor that is not a constant."""
+    """The Python source of each factor that is not a constant."""
 
 
 def alias(name: str) -> str:
-    """A Python name that stands for this column alone, as formulaic's own do not."""
+    """A Python name unique to this column. Those that formulaic makes can collide."""
     is_python = name.isidentifier() and not keyword.iskeyword(name)
     # Python would read the micro sign as the Greek letter.
     is_plain = is_python and unicodedata.is_normalized("NFKC", name)
@@ -39,14 +39,14 @@ def unaliased(text: str, quote: str = "") -> str:
 
 
 def as_python(text: str, columns: Collection[object] = ()) -> str:
-    """Of a column's name, or of an expression that has names in backticks."""
+    """Python source for a column's name, or for an expression that has names in backticks."""
     if text in columns:
         return alias(text)
     return _QUOTED.sub(lambda m: m[0] if m[1] is None else f" {alias(m[1])} ", text).strip()
 
 
 def sides(formula: object) -> tuple[str, str]:
-    """Unlike formulaic's own left side, the outcome is any expression, such as `visits > 0`."""
+    """Split at `~`. Unlike in formulaic, the outcome may be any expression, as `visits > 0`."""
     found = (
         re.fullmatch(r"\s*((?:`[^`]*`|[^`~])+?)\s*~(.*)", formula, re.S)
         if isinstance(formula, str)
@@ -59,13 +59,13 @@ def sides(formula: object) -> tuple[str, str]:
 
 
 def terms(right: str, unused: Collection[object]) -> Terms:
-    """`.` stands for the `unused` columns."""
+    """Parse the right side of a formula, in which `.` stands for the `unused` columns."""
     if _DOT.search(right) and (numbered := [c for c in unused if not isinstance(c, str)]):
         raise ValueError(
             f"`.` cannot stand for the column {numbered[0]!r}, whose name is no text. Use "
             "`data.rename(columns=str)`."
         )
-    # Each as the formula spells it, for `. - name`.
+    # Each name is spelled as in the formula, so that `. - name` removes it.
     rest = [alias(c) if f"`{c}`" in right or c.isdigit() else c for c in map(str, unused)]
     try:
         parsed = Formula.from_spec(f"{as_python(right)} ", context={
@@ -114,7 +114,7 @@ class _Checked(ast.NodeTransformer):
 
 
 def names_in(node: ast.AST) -> set[str]:
-    """Of the values that it reads from outside itself. A function that it calls is not one."""
+    """The free variables of an expression, without the names of the functions that it calls."""
     children = list(ast.iter_child_nodes(node))
     match node:
         case ast.Name(name):
@@ -139,14 +139,14 @@ def functions_in(node: ast.AST, methods: bool = True) -> set[str]:
 def variables(
     expressions: Iterable[str], columns: Collection[object], context: Mapping[str, object]
 ) -> list[str]:
-    """The columns that they read, and any name that is neither one of those nor in `context`."""
+    """The columns that the expressions read, and undefined names, which may be misspelt columns."""
     names = {unaliased(name) for text in expressions for name in names_in(tree(text))}
     outside = {*context, *TRANSFORMS, *vars(builtins)}
     return sorted(name for name in names if name in columns or name not in outside)
 
 
 def bare_variable(expression: str) -> str | None:
-    """The column, if the expression is only that, with or without `C`."""
+    """The name `x` if the expression is just `x` or `C(x, ...)`, and otherwise None."""
     match tree(expression):
         case ast.Name(name) | ast.Call(func=ast.Name("C"), args=[ast.Name(name), *_]):
             return unaliased(name)

@@ -21,7 +21,7 @@ from jaxlogit.sklearn import _parameters
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array | sparse.csr_matrix
 
-# Where the versions differ, code was written for the one that is installed.
+# Where scikit-learn's versions differ, the estimators follow the one that is installed.
 BEFORE_1_10 = __version__.startswith("1.9.")
 # From 1.10, metadata routing sends weights unasked to scikit-learn's own estimators.
 _MIXINS = () if BEFORE_1_10 else (metadata_routing.AutoRequestMixin,)
@@ -39,7 +39,7 @@ class LinearClassifier(*_MIXINS, ClassifierMixin, BaseEstimator):  # type: ignor
     def _training_data(
         self, X: Features, y: Labels, sample_weight: Numbers | None
     ) -> tuple[Matrix, np.ndarray, np.ndarray]:
-        """X, class numbers, and each row's weight with its class's included."""
+        """The validated X, the class numbers, and each row's weight times its class weight."""
         _parameters.check_shared(self)
         refuse_masked(X=X, y=y, sample_weight=sample_weight)
         matrix, labels = validate_data(
@@ -122,7 +122,7 @@ class LinearClassifier(*_MIXINS, ClassifierMixin, BaseEstimator):  # type: ignor
         return model
 
     def _fitted_penalty(self) -> tuple[float, float]:
-        """`alpha` and `l1_ratio`."""
+        """The `alpha` and `l1_ratio` at which `coef_` was fitted."""
         raise NotImplementedError
 
     def sparsify(self) -> Self:

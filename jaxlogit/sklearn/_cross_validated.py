@@ -103,7 +103,7 @@ class LogisticRegressionCV(LinearClassifier):
 
         problem, paths, scores = Problem(self, matrix, codes, weights), [], []
         for train, test in splitter.split(matrix, y, **for_splitter):
-            # As weights on the one X, folds of any size share its compiled passes.
+            # A fold is a set of weights on the whole X, so folds of any size share compiled code.
             times_drawn = np.bincount(np.arange(len(codes))[train], minlength=len(codes))
             for ratio in self.l1_ratios_:
                 paths.append(problem.solve(weights * times_drawn, self.alphas_, ratio))
@@ -156,7 +156,11 @@ class LogisticRegressionCV(LinearClassifier):
         return ratio, index
 
     def _use_legacy_shapes(self, has_ratios: bool) -> None:
-        """A value or a dictionary entry for each class, and the ratios after the grid, if given."""
+        """Reshape the attributes as in scikit-learn 1.9.
+
+        Each gets a value or a dictionary entry for each class. The axis of the L1 ratios follows
+        that of the grid, or is dropped if no ratios were given.
+        """
 
         def reordered(array: np.ndarray) -> np.ndarray:
             return array.swapaxes(1, 2) if has_ratios else array[:, 0]
@@ -185,7 +189,7 @@ class LogisticRegressionCV(LinearClassifier):
         return get_scorer(self._scoring)(self, X, y, **self._route("score", params)[1])
 
     def _check_routing(self, params: dict[str, object], method: str) -> None:
-        """In scikit-learn's words, which its users' code may match."""
+        """Refuse keywords if routing is off, in scikit-learn's words, which code may match."""
         if params and not sklearn.get_config()["enable_metadata_routing"]:
             raise ValueError(
                 f"Passing extra keyword arguments to {type(self).__name__}.{method} is only "

@@ -30,15 +30,15 @@ _SOLVERS = (
 _DEFAULT_TOL = 1e-4
 _DEFAULT_MAX_ITER = 100
 _DEFAULT_GRID_SIZE = 10
-"""These three are scikit-learn's."""
+"""These three defaults are scikit-learn's."""
 _AMPLE_ITERATIONS = 2000
 """The default of `jaxlogit.fit`."""
 _LEAST_GAP = 1e-14
-"""A smaller one is lost in the rounding of a float64 objective."""
+"""A smaller duality gap is lost in the rounding of a float64 objective."""
 
 
 def given(value: T, default: T) -> T:
-    """scikit-learn's own `get_params()` holds placeholder words for what the user left alone."""
+    """`value`, or `default` if it is one of scikit-learn's placeholders for an unset parameter."""
     return default if isinstance(value, str) and value in ("deprecated", "warn") else value
 
 
@@ -77,7 +77,7 @@ def _strengths(values: object, name: str, ndim: int) -> np.ndarray:
 
 
 def strength(C: float, alpha: float, penalty: str | None) -> float:
-    """`alpha`, from whichever of the two was set."""
+    """The penalty's strength as `alpha`, from whichever of `C` and `alpha` was set."""
     C = float(_inverse_strengths(given(C, 1.0), "C", 0))
     alpha = float(_strengths(alpha, "alpha", 0))
     if C != 1 and alpha != 1:
@@ -134,10 +134,10 @@ def iteration_limit(max_iter: int) -> int:
 
 
 def allowed_gap(tol: float, rows: int, dtype: type = np.float64) -> float | None:
-    """`fit`'s `tol`. None leaves its default, which goes further where the objective is tiny."""
+    """The `tol` to pass to `fit`. None keeps its default, which is tighter for a tiny objective."""
     if dtype != np.float64 or tol >= _DEFAULT_TOL:
         return None
     with jax.enable_x64(True):
         default = float(default_tol(np.float64(rows)))
-    # scikit-learn's `tol` bounds a gradient, and the gap goes as its square.
+    # scikit-learn's `tol` bounds a gradient, and the duality gap scales as its square.
     return max(default * (tol / _DEFAULT_TOL) ** 2, _LEAST_GAP)

@@ -16,13 +16,13 @@ from jaxlogit.sklearn import _parameters, _warnings
 from jaxlogit.sklearn._base import LinearClassifier, Matrix
 
 _SAMPLED_ROWS = 1024
-"""Enough to find a column's usual range."""
+"""This many rows are enough to find a column's usual range."""
 _ABSENT_LOGIT = np.log(1e-6)
-"""For a class with no rows: odds at which the loss is within the usual gap of its limit."""
+"""The logit of a class with no rows. It puts the loss within the usual tolerance of its limit."""
 
 
 class Solution(NamedTuple):
-    """NumPy arrays, after any grid axis. A binary model counts as one class."""
+    """A fit as NumPy arrays, with a leading axis if it is a path. A binary model has one class."""
 
     coef: np.ndarray
     """`(classes, features)`."""
@@ -95,7 +95,7 @@ class Problem:
         return Solution(coef, intercept, np.array(result.n_iter, np.int32))
 
     def _of_one_class(self, present: np.ndarray, grid: tuple[int, ...]) -> Solution:
-        """Under any penalty, the fit tends to no slopes and to certainty of that class."""
+        """With one class, a fit at any penalty tends to zero slopes and a probability of 1."""
         warn(
             f"A training fold has one class only, {self.classes[present].tolist()[0]!r}, so it "
             "predicts that class at every penalty. Choose a `cv` that trains on every class.",

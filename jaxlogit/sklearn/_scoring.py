@@ -31,12 +31,12 @@ _SHARED_PARAMETERS = (
 
 
 def _fold_scorer(scoring: Scoring, classes: np.ndarray) -> Callable[..., float]:
-    """As in scikit-learn, a metric is told the classes, since a fold may lack one.
+    """A scorer that, as in scikit-learn, tells its metric the classes, since a fold may lack one.
 
-    The later of two is then the positive one. What the user has set is kept.
+    The later of two classes is then the positive one. Keywords that the user has set are kept.
     """
     scorer = metrics.get_scorer(scoring)
-    # Only its text says which metric a scorer has, and which keywords were set.
+    # Only a scorer's `repr` says which metric it has, and which keywords were set.
     if not (made := re.match(r"make_scorer\((\w*)(.*)", repr(scorer), re.DOTALL)):
         return scorer
     given = dict(re.findall(r", (\w+)=(\w*)", made[2]))

@@ -1,1 +1,1 @@
-"""What `jaxlogit.metrics` is made of."""
+"""The implementation of `jaxlogit.metrics`."""

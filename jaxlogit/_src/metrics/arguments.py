@@ -1,6 +1,6 @@
-"""Conversion and shapes, on the host.
+"""Conversion of the metrics' arguments, and checks of their shapes, on the host.
 
-Arrays from there stay NumPy's until a kernel takes them, and so are concrete inside a `jit` too.
+Host arrays stay NumPy's until a kernel takes them, and so are concrete inside a `jit` too.
 """
 
 from typing import NamedTuple
@@ -32,7 +32,7 @@ def _is_too_wide(array: Values) -> bool:
 
 
 def _numbers(name: str, values: ArrayLike) -> Values:
-    """As in `fit`, a column counts as a vector."""
+    """Convert to an array of numbers. As in `fit`, a single column counts as a vector."""
     refuse_masked(**{name: values})
     array = numeric(values, name)
     if _is_too_wide(array) and is_readable(array):  # a JAX array can outlast `enable_x64`
@@ -49,7 +49,7 @@ def _floats(array: Values) -> Values:
 
 
 def as_probabilities(scores: Values) -> tuple[Probabilities, float]:
-    """With the epsilon of the precision that they came in."""
+    """The scores as probabilities, and the machine epsilon of the dtype that they came in."""
     value = _floats(scores)
     complement = 1 - value if _is_too_wide(value) else None
     return Probabilities(value, complement), float(np.finfo(value.dtype).eps)
@@ -60,8 +60,8 @@ def as_ranks(scores: Values) -> Values:
     if not _is_too_wide(scores) and scores.dtype.itemsize <= 8:
         return scores if scores.dtype.itemsize >= 4 else _floats(scores).astype(np.float32)
     ranks = np.unique(scores, return_inverse=True)[1].reshape(scores.shape)
-    # Float32 counts only to 2**24, but positive floats are in the order of their bits. These start
-    # at the least one that no device flushes to zero.
+    # Float32 holds integers only up to 2**24, but positive floats sort as their bit patterns do, so
+    # the ranks are used as bits. They start at the least normal float, which no device flushes.
     return np.where(np.isnan(scores), np.nan, (ranks + 2**23).astype(np.int32).view(np.float32))
 
 
@@ -90,7 +90,7 @@ def _check_rows(true: Values) -> None:
 
 
 def lane_axes(true: tuple[int, ...], predicted: tuple[int, ...]) -> int | None:
-    """How many leading axes of the predictions are lanes, if their shape has one meaning."""
+    """How many leading axes of the predictions are lanes, or None if the shapes are unclear."""
     if true in (predicted, predicted[:1]) and len(predicted) <= 2:
         return 0
     by_class = len(true) == 1 and predicted[-2:-1] == true

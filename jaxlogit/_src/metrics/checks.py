@@ -1,4 +1,4 @@
-"""Values are checked in the same program that finds the score."""
+"""Checks of the metrics' values, which run in the same program that computes the score."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ class Check:
     row: Array
     value: Array
     message: str = field(metadata={"static": True})
-    """A template for `row` and `value`, which are those of the first offender."""
+    """A template that is filled in with the `row` and `value` of the first entry that fails."""
 
 
 Scored = tuple[Array, list[Check]]
@@ -39,7 +39,7 @@ def require(holds: Array, values: Array, message: str) -> Check:
 
 
 def _without_padding(values: Array, weights: Array) -> Array:
-    """A row of no weight may hold NaN, or a label such as -100. It then copies the heaviest."""
+    """Replace NaN, or a label such as -100, in rows of no weight by the heaviest row's values."""
     usable = (jnp.isfinite(values) & (values >= 0)).reshape(len(values), -1).all(axis=1)
     return jnp.where(along_rows(usable | (weights != 0), values), values, values[weights.argmax()])
 
@@ -61,7 +61,7 @@ def _over_lanes(
         score, checks = _evaluate(how, true, predicted, *rest)
         if not lanes.value:
             return score, checks
-        # An invalid fit predicts NaN, or the class -1. That stays in its lane.
+        # An invalid fit predicts NaN, or the class -1. Only its own lane's score fails.
         values = jax.tree.leaves(predicted)[0]
         invalid = jnp.isnan(values).all() | ((values == -1).all() & (true != -1).all())
         checks = [replace(check, passed=check.passed | invalid) for check in checks]
@@ -96,7 +96,8 @@ def checked(score_of: Callable[..., Scored], *arrays: PyTree, **options: Hashabl
         and not isinstance(home, NamedSharding)
         and plan.is_padded(first.size, holder)
     ):
-        # Rows of no weight give a few shapes for all. Whole weights keep counts whole.
+        # Padding with rows of no weight leaves few shapes to compile. The default weights are
+        # integers, so that counts stay integers.
         rows = plan.round_up(len(true), 2, 1024)
         weights = lengthened(np.ones(len(true), np.int32) if weights is None else weights, rows, 0)
         true = lengthened(true, rows)

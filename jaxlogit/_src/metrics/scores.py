@@ -21,12 +21,12 @@ from jaxlogit._src.numerics.arrays import as_float, divide
 
 
 def _relative(weights: Array) -> Array:
-    """Weights whose sums neither overflow nor underflow."""
+    """The weights divided by the largest, so that their sums neither overflow nor underflow."""
     return as_float(weights) / lax.stop_gradient(weights.max())
 
 
 def _total(values: Array) -> Array:
-    """A sum in two stages. Fused with what makes `values`, one long sum drifts in float32."""
+    """A sum in two stages. One long sum, if XLA fuses it with its input, drifts in float32."""
     width = math.isqrt(len(values))
     return jnp.pad(values, (0, -len(values) % width)).reshape(-1, width).sum(axis=1).sum()
 
@@ -45,7 +45,7 @@ def accuracy(true: Array, predicted: Array, weights: Array | None) -> Scored:
 
 
 def _right_and_wrong(member: Array, proba: Probabilities) -> tuple[Array, Array]:
-    """The probability of what happened, and of the opposite. Each has its digits near 0."""
+    """The probabilities of the observed outcome and of its opposite, each accurate near 0."""
     yes, no = proba.value, 1 - proba.value if proba.complement is None else proba.complement
     return jnp.where(member, yes, no), jnp.where(member, no, yes)
 
@@ -104,7 +104,7 @@ def ranking(
         ~jnp.isnan(scores), scores, "y_score is NaN in row {row}. Drop that row, or refit."
     )
     share = jnp.ones((), jnp.result_type(scores, 1.0)) if weights is None else _relative(weights)
-    # From here on, one row a class.
+    # From here on, the arrays have one row for each class.
     member, columns = jnp.atleast_2d(member.T), jnp.atleast_2d(scores.T)
     positive, negative = jnp.where(member, share, 0), jnp.where(member, 0, share)
     totals = positive.sum(axis=1)
@@ -143,8 +143,8 @@ def confusion(true: Array, predicted: Array, weights: Array | None, classes: Arr
         counts = jnp.ones(len(cell), int) if weights is None else weights.astype(int)
         sums = jax.ops.segment_sum(counts, cell, (k + 1) ** 2)
         return sums.reshape(k + 1, -1)[:k, :k], checks
-    # A scatter adds one weight at a time, which in float32 loses 1% over a million rows. Short
-    # runs, as many as 64 MB holds, do not.
+    # A scatter adds one weight at a time, which in float32 loses 1% over a million rows. So the
+    # rows are summed in short runs, as many as 64 MB holds, and the runs are then added.
     runs = max(1, min(len(true) // 64, 2**24 // (k + 1) ** 2))
     cell += jnp.arange(len(true)) % runs * (k + 1) ** 2
     sums = jax.ops.segment_sum(weights, cell, runs * (k + 1) ** 2).reshape(runs, k + 1, -1)
