@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from formulaic import ModelSpec
 from formulaic.parser.types import Factor
 
 from jaxlogit.formula import _syntax
@@ -24,16 +25,16 @@ _PARTS: dict[str, Any] = {
 
 @dataclass
 class _Import:
-    """A module cannot be pickled, but this comes back as one."""
+    """Stands in for a module, which cannot be pickled. Unpickling it imports the module."""
 
     name: str
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return importlib.import_module, (self.name,)
 
 
 def flattened(fields: dict[str, Any]) -> dict[str, Any]:
-    def flat(name: str, value: Any) -> Any:
+    def flat(name: str, value: Any) -> object:
         if name in _PARTS:
             return flattened(value._asdict() if name == "outcome" else vars(value))
         if name == "context":
@@ -46,7 +47,7 @@ def flattened(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def restored(fields: dict[str, Any]) -> dict[str, Any]:
-    def whole(name: str, value: Any) -> Any:
+    def whole(name: str, value: object) -> object:
         if name not in _PARTS or isinstance(value, Outcome):
             return value
         own = value if isinstance(value, dict) else vars(value)  # version 0.2 stored the objects
@@ -56,10 +57,13 @@ def restored(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_specs(
-    spec: Any, for_new_rows: Any, tied_to_rows: list[str], dtypes: dict[str, Any],
-    levels: dict[str, list[Any]], indexed: dict[str, str], context: dict[str, Any],
+    spec: ModelSpec, for_new_rows: ModelSpec, tied_to_rows: list[str], dtypes: dict[str, Any],
+    levels: dict[str, list[Any]], indexed: dict[str, str], context: dict[str, object],
 ) -> Encoding:  # fmt: skip
-    """Version 0.2 kept formulaic's own specs, the second with constants for the statistics."""
+    """Rebuild an encoding from formulaic's specs, which version 0.2 pickled.
+
+    In `for_new_rows`, statistics such as `x.mean()` had been replaced by their training values.
+    """
     factors = {str(term): tuple(factor.expr for factor in term.factors) for term in spec.terms}
     expressions, scope = {}, Scope(context)
     for term, portable in zip(spec.terms, for_new_rows.terms, strict=True):
@@ -88,5 +92,5 @@ def _from_specs(
 
 
 def _formulaic_name(alias: re.Match[str]) -> str:
-    """It has underscores for symbols."""
+    """The name that formulaic gives a quoted column, with an underscore for each symbol."""
     return re.sub(r"\W|^(?=\d)", "_", _syntax.unaliased(alias[0]))

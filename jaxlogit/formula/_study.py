@@ -1,11 +1,11 @@
 """A formula and a frame, as the arrays of a fit.
 
-As in R's `model.frame`, every term is evaluated first. Then the rows go in which one is missing,
-and then the levels that no row has.
+As in R's `model.frame`, every term is evaluated first. Then the rows with a missing term are
+dropped, and then the levels that no remaining row has.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -14,24 +14,27 @@ import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
+from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.inputs import frames as host_frames
 from jaxlogit.formula import _frames, _outcome, _precision, _syntax
 from jaxlogit.formula._across_rows import reads_other_rows
-from jaxlogit.formula._encoding import Encoding
+from jaxlogit.formula._encoding import DesignMatrix, Encoding
 from jaxlogit.formula._evaluation import Evaluated, Evaluator, Scope
+from jaxlogit.formula._frames import DataFrame
 
 _BY_ROW = ("weights", "offset", "clusters", "strata", "groups", "folds")
+_ARRAYS = np.ndarray, pd.Series, pd.DataFrame
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """What is needed of a study to predict new rows."""
+    """The part of a `Study` that is needed to predict new rows."""
 
     formula: str
     encoding: Encoding
     outcome: _outcome.Outcome
     sources: dict[str, str | None]
-    """Of the offset and the strata, if any: the expression, or None if new rows need their own."""
+    """The expressions for the fit's offset and strata. None means that new rows must pass one."""
     n_rows: int
     n_dropped: int
     n_weightless: int
@@ -44,9 +47,9 @@ class Recipe:
         return self.formula, self.outcome.describe(), *dropped
 
     def new_rows(
-        self, data: Any, offset: Any, strata: Any
-    ) -> tuple[np.ndarray, Any, dict[str, np.ndarray]]:
-        """Which are complete, their matrix, and their offset and strata."""
+        self, data: DataFrame, offset: Numbers | None, strata: Labels | None
+    ) -> tuple[np.ndarray, DesignMatrix | None, dict[str, np.ndarray]]:
+        """A mask of the complete rows, their design matrix if any, and their offset and strata."""
         offset = np.full(len(data), offset) if isinstance(offset, Real) else offset
         encoding, given = self.encoding, {"offset": offset, "strata": strata}
         given = {**self.sources, **{name: a for name, a in given.items() if a is not None}}
@@ -68,25 +71,29 @@ class Recipe:
         found = _ModelFrame.of(data, encoding.expressions, given, evaluate)
         rows = found.complete_rows(every_row)
         values, by_row = found.at(rows)
-        X = _checked(encoding.matrix(values, len(rows)), data, rows) if len(rows) else None
+        X = None
+        if len(rows):
+            X = _checked(encoding.matrix(values, len(rows)), encoding.columns, data, rows)
         return every_row.isin(rows), X, {name: a.to_numpy() for name, a in by_row.items()}
 
 
 @dataclass(frozen=True)
 class Study:
+    """The arrays and options of a fit, with the recipe that made them."""
+
     recipe: Recipe
     frame: pd.DataFrame
     """The variables of the terms and the offset, in the rows fitted."""
-    X: Any
+    X: DesignMatrix
     y: np.ndarray
     options: dict[str, Any]
-    """For the function that fits arrays."""
+    """The keywords for `jaxlogit.fit`, `infer` or `cross_validate`."""
     needs_float64: bool = False
 
     @classmethod
     def of(
-        cls, formula: str, data: Any, event: Any, options: dict[str, Any],
-        context: Mapping[str, Any], may_index: bool, max_columns: float,
+        cls, formula: str, data: DataFrame, event: Hashable, options: dict[str, Any],
+        context: Mapping[str, object], may_index: bool, max_columns: float,
     ) -> "Study":  # fmt: skip
         if "fit_intercept" in options or "names" in options:
             raise TypeError("The formula names the columns, and drops the intercept by `- 1`.")
@@ -136,7 +143,8 @@ class Study:
             options["class_weight"] = outcome.class_factors(dict(options["class_weight"].items()))
         numbers = (value.values for value in values.values() if not value.is_factor)
         needs_float64 = any(map(_precision.is_lost_in_float32, numbers))
-        return cls(recipe, frame, _checked(X, data, rows), y, options, needs_float64)
+        X = _checked(X, encoding.columns, data, rows)
+        return cls(recipe, frame, X, y, options, needs_float64)
 
 
 class _ModelFrame(NamedTuple):
@@ -146,7 +154,11 @@ class _ModelFrame(NamedTuple):
 
     @classmethod
     def of(
-        cls, data: Any, expressions: dict[str, str], given: dict[str, Any], evaluate: Evaluator
+        cls,
+        data: DataFrame,
+        expressions: dict[str, str],
+        given: dict[str, Any],
+        evaluate: Evaluator,
     ) -> "_ModelFrame":
         host_frames.check_rows_aligned(data=data, **given)
         by_row = {name: _column(name, source, data, evaluate) for name, source in given.items()}
@@ -185,20 +197,23 @@ def _by_row(options: dict[str, Any]) -> dict[str, Any]:
     return given | dict(zip(["clusters", "second way"], ways, strict=False))
 
 
-def _expressions(given: dict[str, Any], names: list[Any]) -> dict[str, str]:
+def _expressions(given: Mapping[str, object], names: list[Hashable]) -> dict[str, str]:
     return {n: _syntax.as_python(text, names) for n, text in given.items() if isinstance(text, str)}
 
 
 def _columns(
-    data: Any, variables: list[str], given: dict[str, Any], context: Mapping[str, Any]
+    data: DataFrame,
+    variables: list[str],
+    given: Mapping[str, object],
+    context: Mapping[str, object],
 ) -> _frames.Columns:
     names = _frames.column_names(data)
     read = _syntax.variables(_expressions(given, names).values(), names, context)
     return _frames.select(data, [*variables, *read])
 
 
-def _column(name: str, source: Any, data: Any, evaluate: Evaluator) -> pd.Series:
-    """Of a column's name, an expression or an array."""
+def _column(name: str, source: str | Sized, data: DataFrame, evaluate: Evaluator) -> pd.Series:
+    """Evaluate `source`, which is a column's name, an expression or an array."""
     if isinstance(source, str):
         values = evaluate(_syntax.as_python(source, list(data.columns))).values
         if values.ndim > 1:
@@ -210,9 +225,12 @@ def _column(name: str, source: Any, data: Any, evaluate: Evaluator) -> pd.Series
 
 
 def _rows_with_weight(
-    data: Any, given: dict[str, Any], columns: _frames.Columns, scope: Scope
+    data: DataFrame, given: dict[str, Any], columns: _frames.Columns, scope: Scope
 ) -> pd.Index:
-    """The others may hold anything, and set no level or scale. `given` gets evaluated weights."""
+    """The rows whose weight is not 0. The others may hold anything, and set no level or scale.
+
+    If the weights in `given` are an expression, it is replaced in place by its values.
+    """
     rows = pd.RangeIndex(len(data))
     if "weights" not in given:
         return rows
@@ -220,12 +238,14 @@ def _rows_with_weight(
     if isinstance(given["weights"], str):
         given["weights"] = weights.reindex(rows).to_numpy()
     is_zero = weights == 0
-    # If all are 0, the fit says so.
+    # If every weight is 0, the rows are kept, so that the fit raises its own error.
     return rows if is_zero.all() else rows.difference(weights.index[is_zero])
 
 
-def _needed(context: Mapping[str, Any], expressions: list[str], data: Any) -> dict[str, Any]:
-    """Only what the formula names, so that a model does not keep its caller's data alive."""
+def _needed(
+    context: Mapping[str, object], expressions: list[str], data: DataFrame
+) -> dict[str, object]:
+    """The part of `context` that the formula names. The rest would keep the caller's data alive."""
     trees = [_syntax.tree(text) for text in expressions]
     values = {name for tree in trees for name in _syntax.names_in(tree)}
     values = {_syntax.unaliased(name).partition(".")[0] for name in values} - set(data.columns)
@@ -233,8 +253,7 @@ def _needed(context: Mapping[str, Any], expressions: list[str], data: Any) -> di
     needed = {name: context[name] for name in values | called if name in context}
     needed = {name: value for name, value in needed.items() if value is not TRANSFORMS.get(name)}
     for name, value in needed.items():
-        is_array = isinstance(value, np.ndarray | pd.Series | pd.DataFrame)
-        if is_array and value.shape[:1] == (len(data),):
+        if isinstance(value, _ARRAYS) and value.shape[:1] == (len(data),):
             raise ValueError(
                 f"The formula reads {name!r}, which has a value for each row but is no column of "
                 "`data`. Make it one, so that new rows can have their own."
@@ -242,12 +261,12 @@ def _needed(context: Mapping[str, Any], expressions: list[str], data: Any) -> di
     return needed
 
 
-def _checked(X: Any, data: Any, rows: pd.Index) -> Any:
+def _checked(X: DesignMatrix, names: list[str], data: DataFrame, rows: pd.Index) -> DesignMatrix:
     bad = ~np.isfinite(np.asarray(getattr(X, "dense", X)))
     if bad.any():
         row, column = np.argwhere(bad)[0]
         raise ValueError(
-            f"Column {X.columns[column]!r} is not finite in {bad[:, column].sum()} rows, the first "
+            f"Column {names[column]!r} is not finite in {bad[:, column].sum()} rows, the first "
             f"at index {getattr(data, 'index', range(len(data)))[rows[row]]}. Change the "
             "transformation, or drop those rows."
         )

@@ -1,8 +1,7 @@
-"""Values are checked in the same program that finds the score."""
+"""Checks of the metrics' values, which run in the same program that computes the score."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +10,11 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, platform_of
-from jaxlogit._src.metrics.arguments import lane_axes
+from jaxlogit._src.metrics.arguments import Probabilities, lane_axes
 from jaxlogit._src.numerics.arrays import along_rows, lengthened
 
 
@@ -25,7 +25,7 @@ class Check:
     row: Array
     value: Array
     message: str = field(metadata={"static": True})
-    """A template for `row` and `value`, which are those of the first offender."""
+    """A template that is filled in with the `row` and `value` of the first entry that fails."""
 
 
 Scored = tuple[Array, list[Check]]
@@ -39,12 +39,12 @@ def require(holds: Array, values: Array, message: str) -> Check:
 
 
 def _without_padding(values: Array, weights: Array) -> Array:
-    """A row of no weight may hold NaN, or a label such as -100. It then copies the heaviest."""
+    """Replace NaN, or a label such as -100, in rows of no weight by the heaviest row's values."""
     usable = (jnp.isfinite(values) & (values >= 0)).reshape(len(values), -1).all(axis=1)
     return jnp.where(along_rows(usable | (weights != 0), values), values, values[weights.argmax()])
 
 
-def _evaluate(how: Static, *arrays: Any) -> Scored:
+def _evaluate(how: Static, *arrays: PyTree) -> Scored:
     score_of, options = how.value
     arrays = jax.tree.map(lambda a: jnp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), arrays)
     if (weights := arrays[2]) is not None:
@@ -54,12 +54,14 @@ def _evaluate(how: Static, *arrays: Any) -> Scored:
     return jnp.where(passed, score, _failure(score)), checks
 
 
-def _over_lanes(how: Static, lanes: Static, true: Array, predicted: Any, *rest: Any) -> Scored:
-    def one(predicted: Any) -> Scored:
+def _over_lanes(
+    how: Static, lanes: Static, true: Array, predicted: Array | Probabilities, *rest: Array | None
+) -> Scored:
+    def one(predicted: Array | Probabilities) -> Scored:
         score, checks = _evaluate(how, true, predicted, *rest)
         if not lanes.value:
             return score, checks
-        # An invalid fit predicts NaN, or the class -1. That stays in its lane.
+        # An invalid fit predicts NaN, or the class -1. Only its own lane's score fails.
         values = jax.tree.leaves(predicted)[0]
         invalid = jnp.isnan(values).all() | ((values == -1).all() & (true != -1).all())
         checks = [replace(check, passed=check.passed | invalid) for check in checks]
@@ -83,7 +85,7 @@ def _raise_first(checks: list[Check], remedy: str) -> None:
             raise ValueError(where + check.message.format(row=row, value=value) + remedy)
 
 
-def checked(score_of: Callable[..., Scored], *arrays: Any, **options: Any) -> Array:
+def checked(score_of: Callable[..., Scored], *arrays: PyTree, **options: Hashable) -> Array:
     (true, predicted, weights, *rest), home = arrays, home_of(arrays)
     first = jax.tree.leaves(predicted)[0]
     lanes = lane_axes(true.shape, first.shape) or 0
@@ -94,7 +96,8 @@ def checked(score_of: Callable[..., Scored], *arrays: Any, **options: Any) -> Ar
         and not isinstance(home, NamedSharding)
         and plan.is_padded(first.size, holder)
     ):
-        # Rows of no weight give a few shapes for all. Whole weights keep counts whole.
+        # Padding with rows of no weight leaves few shapes to compile. The default weights are
+        # integers, so that counts stay integers.
         rows = plan.round_up(len(true), 2, 1024)
         weights = lengthened(np.ones(len(true), np.int32) if weights is None else weights, rows, 0)
         true = lengthened(true, rows)
