@@ -1,7 +1,7 @@
 """What models, penalties and solvers share: each is a pytree, whose numbers are its leaves."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, ClassVar, Self
 
 import jax
@@ -25,14 +25,14 @@ class Pytree:
             cls._calls_user_code = True
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
-    def _flatten(self) -> tuple[list[Any], "_Layout"]:
+    def _flatten(self) -> tuple[list[object], "_Layout"]:
         # Kept, because JAX rebuilds a pytree around leaves that need not be numbers.
         if (layout := self.__dict__.get("_layout")) is None:
             layout = self.__dict__["_layout"] = _Layout.of(self)
         return [getattr(self, name) for name in layout.traced], layout
 
     @classmethod
-    def _unflatten(cls, layout: "_Layout", leaves: Any) -> Self:
+    def _unflatten(cls, layout: "_Layout", leaves: Iterable[object]) -> Self:
         instance = object.__new__(cls)
         for name, value in [*zip(layout.traced, leaves, strict=True), *layout.static]:
             object.__setattr__(instance, name, value)
@@ -63,10 +63,10 @@ class Pytree:
 class _Layout:
     traced: tuple[str, ...]
     key: Hashable
-    static: tuple[tuple[str, Any], ...] = dataclasses.field(compare=False)
+    static: tuple[tuple[str, object], ...] = dataclasses.field(compare=False)
 
     @classmethod
-    def of(cls, instance: Any) -> "_Layout":
+    def of(cls, instance: Pytree) -> "_Layout":
         fields = getattr(instance, "__dataclass_fields__", {})
         values = Pytree.__getstate__(instance)
         traced = tuple(name for name in values if _is_traced(values[name], fields.get(name)))
@@ -74,7 +74,7 @@ class _Layout:
         return cls(traced, _frozen(static), static)
 
 
-def _is_traced(value: Any, field: Any) -> bool:
+def _is_traced(value: object, field: dataclasses.Field[object] | None) -> bool:
     if field is not None and "static" in field.metadata:
         return not field.metadata["static"]
     if type(value) is int and field is not None and field.type in (float, "float"):
@@ -85,12 +85,12 @@ def _is_traced(value: Any, field: Any) -> bool:
     )
 
 
-def _unlabelled(value: Any) -> Any:
+def _unlabelled(value: object) -> object:
     """A series or a frame, as its array."""
     return value.to_numpy() if hasattr(value, "to_numpy") else value
 
 
-def _is_real(leaf: Any) -> bool:
+def _is_real(leaf: object) -> bool:
     if isinstance(leaf, float | jax.core.Tracer):
         return True
     return isinstance(leaf, np.generic | np.ndarray | jax.Array) and jnp.issubdtype(
@@ -98,7 +98,7 @@ def _is_real(leaf: Any) -> bool:
     )
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: object) -> Hashable:
     if isinstance(value := _unlabelled(value), np.ndarray | jax.Array):
         return value.shape, str(value.dtype), np.asarray(value).tobytes()
     if isinstance(value, dict):

@@ -215,10 +215,10 @@ _STATUSES = {status.value: status for status in Status}
 class Path(Result):
     """What `path` returns: a `Result` that carries its grid."""
 
-    grid: Any = None
+    grid: Array | None = None
     """The strength of each fit, unless those were given feature by feature."""
-    l2: Any = None
-    l1: Any = None
+    l2: Array | None = None
+    l1: Array | None = None
     """Each fit's own penalties, with any ratio and factors, as `fit` takes them."""
 
     def _details(self) -> list[str]:
@@ -228,19 +228,21 @@ class Path(Result):
     def _columns(self) -> dict[str, Any]:
         """A penalty with a value for each feature is an array in each cell."""
         depth, count = np.ndim(self.status), np.size(self.status)
-        penalties = {"l1": np.zeros(np.shape(self.status)) if self.l1 is None else self.l1}
+        penalties: dict[str, Any] = {
+            "l1": np.zeros(np.shape(self.status)) if self.l1 is None else self.l1
+        }
         penalties |= {"l2": self.l2} | ({} if self.grid is None else {"grid": self.grid})
         each = {n: np.reshape(a, (count, *np.shape(a)[depth:])) for n, a in penalties.items()}
         return {name: list(np.asarray(a)) for name, a in each.items()} | super()._columns()
 
 
-def is_printable(tree: Any) -> bool:
+def is_printable(tree: object) -> bool:
     """Whether the leaves are numbers, and not tracers or whatever a `tree.map` left there."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: leaf is None)
     return isinstance(leaves[0], Array | np.ndarray | np.generic) and is_readable(tree)
 
 
-def _span(values: Any, spec: str) -> str:
+def _span(values: ArrayLike, spec: str) -> str:
     ends = (np.asarray(values).min(), np.asarray(values).max()) if np.size(values) else ()
     return " to ".join(dict.fromkeys(format(end.item(), spec) for end in ends))
 

@@ -23,6 +23,10 @@ class Preconditioner:
         """For the Hessian of the `open` parameters alone, where this kind can tell."""
         return self
 
+    def _diagonal(self, shape: tuple[int, ...]) -> Array:
+        """The diagonal of `M`. Only the kinds that serve a penalty with a prox need give it."""
+        raise NotImplementedError
+
 
 Builder = Callable[[Point], Preconditioner]
 

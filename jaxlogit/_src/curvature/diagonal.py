@@ -1,7 +1,6 @@
 """The Hessian's diagonal on centred columns: for any number of features."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,9 @@ class Diagonal(Preconditioner):
     levels: tuple[int, ...] = field(default=(), metadata={"static": True})
 
     @classmethod
-    def of(cls, objective: Objective, moments: tuple[Array, ...], terms: Any = 0.0) -> "Diagonal":
+    def of(
+        cls, objective: Objective, moments: tuple[Array, ...], terms: Array | float = 0.0
+    ) -> "Diagonal":
         """From `Design.moments` of the rows' curvatures, and the diagonal of any `terms`."""
         (total, first, second), design, mean, spread = moments, objective.design, None, moments[2]
         if design.intercept:
@@ -56,7 +57,7 @@ class Diagonal(Preconditioner):
             return self
         return replace(self, inverse=open * self.inverse, levels=())
 
-    def diagonal(self, shape: tuple[int, ...]) -> Array:
+    def _diagonal(self, shape: tuple[int, ...]) -> Array:
         return divide(1, self.inverse)
 
     def _centred(self, r: Array) -> Array:

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.factored import Factor
 from jaxlogit._src.execution import plan
@@ -68,7 +68,11 @@ def with_matrices(gram: Gram, matrices: list[Array]) -> Gram:
 
 @row_totals
 def _products(
-    model: Model, at_once: Static, matrix: Matrix, factors: Any, vectors: Array
+    model: Model,
+    at_once: Static[int],
+    matrix: Matrix,
+    factors: tuple[Array, PyTree],
+    vectors: Array,
 ) -> Totals:
     def product(vector: Array) -> Array:
         direction = vector.reshape(-1, *model.logit_shape)
@@ -130,7 +134,7 @@ class WholeHessian(Preconditioner):
     centre: Centring
     matrix: Array
 
-    def diagonal(self, shape: tuple[int, ...]) -> Array:
+    def _diagonal(self, shape: tuple[int, ...]) -> Array:
         return diagonal_of(self.matrix).reshape(shape)
 
     def within(self, open: Array | None) -> Factor:

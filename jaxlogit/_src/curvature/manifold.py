@@ -6,11 +6,12 @@ In the coordinates of `problem/proximal.py`, the move is `J @ u`, where
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.curvature.diagonal import Diagonal
 from jaxlogit._src.curvature.exact import WholeHessian
 from jaxlogit._src.matrices.whitening import least_damped
 from jaxlogit._src.numerics.arrays import cross, diagonal_matrix, divide, inner, matmul
@@ -20,10 +21,10 @@ from jaxlogit._src.problem.proximal import Proximal, ProximalPoint
 from jaxlogit._src.problem.terms import as_matrix, rough_diagonal
 
 
-def proximal_of(objective: Objective, preconditioner: Any) -> Proximal:
+def proximal_of(objective: Objective, preconditioner: Preconditioner) -> Proximal:
     """`preconditioner` is a `WholeHessian` or a `Diagonal`."""
     assert objective.prox_term is not None
-    curvature = preconditioner.diagonal(objective.shape)
+    curvature = preconditioner._diagonal(objective.shape)
     return Proximal.of(objective.prox_term, objective.penalty.l1, curvature)
 
 
@@ -53,7 +54,7 @@ class Manifold:
         response = self.hessian(root * along) + self.damping * root * along
         return self.tangent(root * response + u - along)
 
-    def preconditioner(self, stand_in: Any) -> Operator:
+    def preconditioner(self, stand_in: Preconditioner) -> Operator:
         root = self.root
         if isinstance(stand_in, WholeHessian):
             jacobian, flat = as_matrix(self.jacobian, root.shape), root.ravel()
@@ -64,9 +65,10 @@ class Manifold:
             return lambda r: self.centre(
                 matmul(factor, cross(factor, self.centre(r).ravel())).reshape(r.shape)
             )
+        assert isinstance(stand_in, Diagonal)
         squares = rough_diagonal(lambda u: self.jacobian(self.jacobian(u)), root.shape)
         bend = rough_diagonal(lambda u: self.jacobian(u - self.jacobian(u)), root.shape)
-        curvature = squares * (stand_in.diagonal(root.shape) + self.damping) + bend / root**2
+        curvature = squares * (stand_in._diagonal(root.shape) + self.damping) + bend / root**2
         scaling = replace(stand_in, inverse=divide(1, curvature), levels=())
         return lambda r: scaling.solve(r / root) / root
 
@@ -75,7 +77,7 @@ class Manifold:
         precondition: Operator,
         residual: Array,
         unfinished: Callable[[Progress], Array],
-        steps: Any,
+        steps: Array | int,
     ) -> tuple[Array, Progress]:
         """The move that cancels the `residual`: the gradient plus the subgradient."""
         rhs = -self.tangent(self.root * residual)
@@ -84,8 +86,8 @@ class Manifold:
 
 
 def remaining_gap(
-    objective: Objective, gradient: Array, prox_point: ProximalPoint, stand_in: Any
+    objective: Objective, gradient: Array, prox_point: ProximalPoint, stand_in: Preconditioner
 ) -> Array:
     """If the Hessian were its diagonal."""
     residual = objective.centre(gradient + prox_point.subgradient)
-    return inner(residual, divide(residual, stand_in.diagonal(objective.shape))) / 2
+    return inner(residual, divide(residual, stand_in._diagonal(objective.shape))) / 2

@@ -1,7 +1,5 @@
 """The Hessian's factor from a QR decomposition of the weighted design, never squaring it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -20,7 +18,7 @@ def _triangular_factor(matrix: Dense, weights: Array, p: Array | None) -> Array:
     k = 1 if p is None else p.shape[1]
     empty = jnp.zeros((matrix.shape[1] * k,) * 2)
 
-    def of_block(block: Array, weights: Array, p: Any) -> tuple[None, Array]:
+    def of_block(block: Array, weights: Array, p: Array | None) -> tuple[None, Array]:
         if p is None:
             return None, stack_triangular(empty, jnp.sqrt(weights)[:, None] * block)
 

@@ -8,13 +8,13 @@ none of this is traced unless a derivative is asked for.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.diagonal import diagonal
 from jaxlogit._src.curvature.exact import exact
@@ -32,6 +32,13 @@ from jaxlogit._src.results import Params, Result, Status
 from jaxlogit._src.stages.methods import factors_each_class, matrix_free, takes_whole_hessian
 from jaxlogit._src.stages.solving import Causes
 
+_Moving = dict[int, Array]
+"""The leaves of the problem that are being differentiated, by their index."""
+_Vary = Callable[[_Moving], Objective]
+"""Builds the objective at other values of those leaves."""
+_Along = tuple[tuple[_Moving], tuple[_Moving]]
+"""Their values and their tangents, as `jax.jvp` takes them."""
+
 _MAX_STEPS = 2000
 """Each is a pass, so a derivative can cost as much as the longest default fit, and no more."""
 
@@ -46,13 +53,15 @@ def with_derivatives(settings: Settings, result: Result, causes: Causes, inputs:
 
 
 @jax.custom_jvp
-def _optimum(found: tuple[Array, ...], usable: Array, problem: tuple[Settings, Inputs]) -> Any:
+def _optimum(
+    found: tuple[Array, ...], usable: Array, problem: tuple[Settings, Inputs]
+) -> tuple[Array, ...]:
     return found
 
 
 @partial(_optimum.defjvp, symbolic_zeros=True)
 @in_standard_modes
-def _optimum_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _optimum_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
     # Calling `_optimum` again is what makes this rule differentiable in its turn.
     found, (_, usable, problem) = _optimum(*primals), primals
     leaves, structure = jax.tree.flatten(problem)
@@ -60,11 +69,11 @@ def _optimum_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     moving = {i: leaves[i] for i, t in enumerate(changes) if not isinstance(t, SymbolicZero)}
     along, model = ((moving,), ({i: changes[i] for i in moving},)), problem[0].model
 
-    def vary(moving: dict[int, Array]) -> Objective:
+    def vary(moving: _Moving) -> Objective:
         varied = jax.tree.unflatten(structure, [moving.get(i, a) for i, a in enumerate(leaves)])
         return harmless(varied[1], usable.any()).objective(varied[0])
 
-    def one(coef: Array, intercept: Array, usable: Array, vary: Any) -> Any:
+    def one(coef: Array, intercept: Array, usable: Array, vary: _Vary) -> tuple[Array, ...]:
         # A failed fit gets harmless parameters, which for ordered cuts are not zeros.
         objective = vary(moving)
         theta = objective.from_tree(
@@ -73,7 +82,7 @@ def _optimum_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
         theta = jnp.where(usable, theta, lax.stop_gradient(objective.base_rate()))
         return jax.tree.map(lambda a: jnp.where(usable, a, 0), _tangents(theta, vary, along))
 
-    def one_class(coef: Array, intercept: Array, usable: Array, c: Array) -> Any:
+    def one_class(coef: Array, intercept: Array, usable: Array, c: Array) -> tuple[Array, ...]:
         return one(coef, intercept, usable, lambda moving: vary(moving).of_class(c))
 
     if not usable.ndim:
@@ -93,7 +102,7 @@ def harmless(inputs: Inputs, usable: Array) -> Inputs:
     return select(usable, rest, ones)._replace(X=X)
 
 
-def _tangents(theta: Array, vary: Callable[[Any], Objective], along: Any) -> tuple[Array, ...]:
+def _tangents(theta: Array, vary: _Vary, along: _Along) -> tuple[Array, ...]:
     """How the coefficients, the intercept and the loss change, as `vary`'s argument moves."""
     objective = vary(*along[0]).in_the_limit()
     find = _move_of_fixed_point if objective.prox_term else _move_of_root
@@ -103,22 +112,23 @@ def _tangents(theta: Array, vary: Callable[[Any], Objective], along: Any) -> tup
 
 
 def _move_of_fixed_point(
-    objective: Objective, point: Point, vary: Callable[[Any], Objective], along: Any
+    objective: Objective, point: Point, vary: _Vary, along: _Along
 ) -> tuple[Array, Array]:
     """Of a proximal gradient step, which leaves the optimum where it is."""
     fixed, at = lax.stop_gradient((objective, point))
     step, theta = proximal_of(fixed, diagonal(fixed)(at)).step, point.theta
 
-    def proximal(objective: Any) -> Proximal:
+    def proximal(objective: Objective) -> Proximal:
+        assert objective.prox_term is not None
         return Proximal(objective.prox_term, objective.penalty.l1, step)
 
-    def stepped(moving: Any) -> tuple[Array, Array]:
+    def stepped(moving: _Moving) -> tuple[Array, Array]:
         there, own = (moved := vary(moving)).evaluate(theta), proximal(moved)
         return own.apply(theta - own.lengths(theta) * there.gradient), there.value
 
     aimed = theta - proximal(objective).lengths(theta) * point.gradient
 
-    def solve(_: Any, rhs: Array) -> Array:
+    def solve(_: Operator, rhs: Array) -> Array:
         return call(
             _solve_along_kinks, objective, point, step, aimed, rhs, like=rhs, x64=objective.wide
         )
@@ -132,20 +142,23 @@ def _move_of_fixed_point(
 
 
 def _manifold(objective: Objective, point: Point, step: Array, aimed: Array) -> Manifold:
-    proximal = Proximal(objective.prox_term, objective.penalty.l1, step)  # type: ignore[arg-type]
+    assert objective.prox_term is not None
+    proximal = Proximal(objective.prox_term, objective.penalty.l1, step)
     hessian = objective.hessian(point, objective.curvature_of(objective.logits_at(point.theta)))
     return Manifold(proximal, aimed, hessian, partial(_restrict, objective, None))
 
 
-def _solve_along_kinks(lanes: Lanes, *arguments: Any) -> Array:
-    objective, point, step, aimed, rhs = widened(arguments)
+def _solve_along_kinks(
+    lanes: Lanes, objective: Objective, point: Point, step: Array, aimed: Array, rhs: Array
+) -> Array:
+    objective, point, step, aimed, rhs = widened((objective, point, step, aimed, rhs))
     system = _manifold(objective, point, step, aimed)
     precondition = system.preconditioner(_stand_in(lanes, objective, point))
     return _precisely(system.operator, rhs, precondition, objective.resolution)
 
 
 def _move_of_root(
-    objective: Objective, point: Point, vary: Callable[[Any], Objective], along: Any
+    objective: Objective, point: Point, vary: _Vary, along: _Along
 ) -> tuple[Array, Array]:
     """Of the gradient, over the parameters that no kink or bound holds."""
     theta, penalty, fixed = point.theta, objective.penalty, lax.stop_gradient(point.theta)
@@ -154,14 +167,14 @@ def _move_of_root(
     # Where the bounds meet, the one that the gradient presses on is the one that holds.
     on_lower &= ~on_upper | (point.gradient > 0)
 
-    def conditions(moving: Any) -> tuple[Array, Array, Array]:
+    def conditions(moving: _Moving) -> tuple[Array, Array, Array]:
         moved, held = vary(moving), jnp.zeros_like(theta)
         if penalty.lower is not None:
             low, high = jax.tree.map(jnp.subtract, moved.penalty.box(theta), penalty.box(theta))
             held = jnp.where(on_lower, low, jnp.where(on_upper, high, 0))
         there = moved.evaluate(theta + held)
         gradient = there.gradient
-        if penalty.l1 is not None:
+        if moved.penalty.l1 is not None:
             gradient += along_rows(moved.penalty.l1, theta) * jnp.sign(fixed)
         return gradient, there.value, held
 
@@ -188,7 +201,7 @@ def _hessian(objective: Objective, point: Point, free: Array | None) -> Operator
 def _solve_hessian(objective: Objective, point: Point, free: Array | None, rhs: Array) -> Array:
     """`H^-1 @ rhs` over the `free` parameters, differentiable in everything."""
 
-    def solve(_: Any, rhs: Array) -> Array:
+    def solve(_: Operator, rhs: Array) -> Array:
         return call(_iterate, objective, point, free, rhs, like=rhs, x64=objective.wide)
 
     hessian, rhs = _hessian(objective, point, free), _restrict(objective, free, rhs)
@@ -202,9 +215,11 @@ def _stand_in(lanes: Lanes, objective: Objective, point: Point) -> Preconditione
     return (by_class if by_blocks else matrix_free)(objective)(point)
 
 
-def _iterate(lanes: Lanes, *arguments: Any) -> Array:
+def _iterate(
+    lanes: Lanes, objective: Objective, point: Point, free: Array | None, rhs: Array
+) -> Array:
     """In float64, since float32 loses as many digits as the Hessian's condition number has."""
-    objective, point, free, rhs = widened(arguments)
+    objective, point, free, rhs = widened((objective, point, free, rhs))
     precondition = _restricted(
         objective, free, _stand_in(lanes, objective, point).within(free).solve
     )

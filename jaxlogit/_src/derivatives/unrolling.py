@@ -1,12 +1,13 @@
 """The derivative of the steps that a solver really took, by taking them again in a `scan`."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.derivatives.implicit import harmless
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
@@ -36,7 +37,7 @@ def with_unrolled_derivatives(
     by_class = splits_by_class(objective, controls.solver)
     recorder = recorder_of_class(settings) if by_class else Recorder(settings.history)
 
-    def replay(objective: Objective, init: Params | None, count: Array, state: Any) -> Any:
+    def replay(objective: Objective, init: Params | None, count: Array, state: PyTree) -> PyTree:
         theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
         solver = cast(Solver, controls.solver)
         end = take_steps(objective, solver, theta, settings.max_iter, recorder, state, count)

@@ -23,7 +23,7 @@ class Totals(NamedTuple):
 class Blocks(Protocol):
     """A pytree that gives the rows block by block. All blocks have one shape."""
 
-    def example(self) -> Any: ...
+    def example(self) -> object: ...
 
     def fold(self, add_block: Callable[[T, Any], T], start: T) -> T: ...
 
@@ -38,7 +38,7 @@ class Deferred:
 
     blocks: Blocks
     compute: Callable[..., Any] | None = field(default=None, metadata={"static": True})
-    args: tuple[Any, ...] = ()
+    args: tuple[object, ...] = ()
 
     def __getitem__(self, index: int) -> "Deferred":
         """One part of a tuple of values."""
@@ -53,9 +53,9 @@ def _is_deferred(node: object) -> bool:
     return isinstance(node, Deferred)
 
 
-def _at(tree: T, block: Any, known: dict[Deferred, Any]) -> T:
-    def value(node: Any) -> Any:
-        if not _is_deferred(node):
+def _at(tree: T, block: object, known: dict[Deferred, object]) -> T:
+    def value(node: object) -> object:
+        if not isinstance(node, Deferred):
             return node
         if node.compute is not None and node not in known:
             known[node] = node.compute(*_at(node.args, block, known))
@@ -64,7 +64,7 @@ def _at(tree: T, block: Any, known: dict[Deferred, Any]) -> T:
     return jax.tree.map(value, tree, is_leaf=_is_deferred)
 
 
-def _blocks_in(args: tuple[Any, ...]) -> Blocks | None:
+def _blocks_in(args: tuple[object, ...]) -> Blocks | None:
     return next((a.blocks for a in jax.tree.leaves(args, _is_deferred) if _is_deferred(a)), None)
 
 
@@ -72,7 +72,7 @@ def row_map(function: Callable[..., Any]) -> Callable[..., Any]:
     """For a function that returns a value for each row. Deferred rows stay deferred."""
 
     @wraps(function)
-    def run(*args: Any) -> Any:
+    def run(*args: object) -> Any:
         blocks = _blocks_in(args)
         return function(*args) if blocks is None else Deferred(blocks, function, args)
 
@@ -83,11 +83,11 @@ def row_totals(function: Callable[..., Totals]) -> Callable[..., Totals]:
     """For a function that returns `Totals` over the rows. On deferred rows, a call is a pass."""
 
     @wraps(function)
-    def run(*args: Any) -> Totals:
+    def run(*args: object) -> Totals:
         if (blocks := _blocks_in(args)) is None:
             return function(*args)
 
-        def add_block(before: Totals, block: Any) -> Totals:
+        def add_block(before: Totals, block: object) -> Totals:
             sums, maxima = function(*_at(args, block, {}))
             return Totals(
                 jax.tree.map(add, before.sums, sums),

@@ -1,7 +1,7 @@
 """Branches that stay branches under `vmap`, and values that are pooled over its lanes."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +86,8 @@ def _over_sharers(values: Array, token: Array) -> Array:
 
 
 @_over_sharers.def_vmap
-def _pool_if_shared(size: int, batched: list[bool], values: Array, token: Array) -> Any:
+def _pool_if_shared(
+    size: int, batched: list[bool], values: Array, token: Array
+) -> tuple[Array, bool]:
     pools = batched[0] and not batched[1]
     return _over_sharers(values.max(axis=0) if pools else values, token), all(batched)

@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Va
 from jax.extend.core.primitives import cond_p, scan_p, while_p
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Sharding
+from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.primitive import Body, Traced, call, call_p
@@ -35,7 +36,7 @@ _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 
 """JAX 0.10 still has XLA's older code generator for CPUs, which compiles in half the time."""
 
 
-def launch(function: Callable[..., T], args: tuple[Any, ...], home: Sharding | None) -> T:
+def launch(function: Callable[..., T], args: tuple[object, ...], home: Sharding | None) -> T:
     """`function(*args)`, for concrete arguments, on the device `home` or else the default one."""
     leaves, structure = jax.tree.flatten(args)
     # Each launch would copy a host array again. A small one is not worth a call of its own.
@@ -44,7 +45,7 @@ def launch(function: Callable[..., T], args: tuple[Any, ...], home: Sharding | N
     ]
     types = tuple(map(jax.typeof, leaves))
 
-    def trace() -> tuple[Stage, Any]:
+    def trace() -> tuple[Stage, PyTreeDef]:
         def flat(*leaves: Array) -> T:
             return traceable(function)(*jax.tree.unflatten(structure, leaves))
 
@@ -105,7 +106,7 @@ class _Program:
         for in_python, equations in groupby(jaxpr.eqns, _needs_python):
             stretch = list(equations)
             groups += [[each] for each in stretch] if in_python else [stretch]
-        self._stages: list[tuple[Stage, Sequence[Any], Sequence[Var], list[Var]]] = []
+        self._stages: list[tuple[Stage, Sequence[Var | Literal], Sequence[Var], list[Var]]] = []
         needed = _variables(jaxpr.outvars)
         for group in reversed(groups):
             made = dict.fromkeys(var for each in group for var in each.outvars)
@@ -124,7 +125,7 @@ class _Program:
     def __call__(self, values: Values, home: Sharding | None) -> Values:
         known = dict(zip(self._inputs, self._constants + values, strict=True))
 
-        def read(atom: Any) -> Any:
+        def read(atom: Any) -> Array | np.ndarray:
             return np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else known[atom]
 
         for stage, inputs, outputs, done in self._stages:
@@ -134,7 +135,7 @@ class _Program:
         return [*map(read, self._outputs)]
 
 
-def _without_copies(jaxpr: Jaxpr) -> tuple[list[Any], list[JaxprEqn]]:
+def _without_copies(jaxpr: Jaxpr) -> tuple[list[Var | Literal], list[JaxprEqn]]:
     """Its outputs and equations, less those that change nothing but would copy X."""
     same: dict[Var, Var | Literal] = {}
 
@@ -159,7 +160,9 @@ def _variables(atoms: Sequence[Var | Literal]) -> dict[Var, None]:
     return dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal))
 
 
-def _part(whole: Jaxpr, inputs: Any, outputs: Any, equations: list[JaxprEqn]) -> Jaxpr:
+def _part(
+    whole: Jaxpr, inputs: Any, outputs: Sequence[Var | Literal], equations: list[JaxprEqn]
+) -> Jaxpr:
     effects = frozenset().union(*(each.effects for each in equations))
     return Jaxpr((), inputs, outputs, equations, effects, whole.debug_info.with_unknown_names())
 
@@ -189,7 +192,7 @@ class _Stretch:
         return PLAIN.counted(self._jitted, *values)
 
 
-def _is_weak(a: Any) -> bool:
+def _is_weak(a: Array) -> bool:
     return jax.typeof(a).weak_type
 
 

@@ -6,14 +6,14 @@ arguments shed their axes, and its results get them all back. Users' functions s
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import starmap
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
-from jax import lax
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -23,25 +23,27 @@ T = TypeVar("T")
 class Untouched(NamedTuple):
     """Arguments that only a user's function reads. They keep their types, as for its `psum`."""
 
-    values: Any
+    values: tuple[object, ...]
 
 
 class _Program(threading.local):
-    shed: frozenset[Any] = frozenset()
+    shed: frozenset[Hashable] = frozenset()
     """Every value varies along these axes, whatever its type says."""
-    met: frozenset[Any] = frozenset()
+    met: frozenset[Hashable] = frozenset()
     """The axes along which the results of users' functions have varied."""
 
 
 _program = _Program()
 
 
-def as_on_one_device(function: Callable[..., T], args: Any, has_user_code: bool) -> T:
+def as_on_one_device(
+    function: Callable[..., T], args: tuple[object, ...], has_user_code: bool
+) -> T:
     """`function(*args)`."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return function(*args)
 
-    def shedding(axes: frozenset[Any]) -> tuple[T, frozenset[Any]]:
+    def shedding(axes: frozenset[Hashable]) -> tuple[T, frozenset[Hashable]]:
         with _tracing(axes):
             return _restore(function(*_shed(args, axes)), axes), _program.met
 
@@ -51,7 +53,7 @@ def as_on_one_device(function: Callable[..., T], args: Any, has_user_code: bool)
     return shedding(frozenset().union(*axes))[0]
 
 
-def call_user(function: Callable[..., T], *args: Any) -> T:
+def call_user(function: Callable[..., T], *args: object) -> T:
     """Every call of a user's function goes through here. `args` get their true types."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return function(*args)
@@ -65,7 +67,9 @@ def from_user(tree: T) -> T:
     return _shed(tree, _varying(tree))
 
 
-def with_constants_shed(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
+def with_constants_shed(
+    function: Callable[[Array], Array], example: Array
+) -> Callable[[Array], Array]:
     """For `custom_linear_solve`, which goes wrong if only some of what it reads has axes."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return function
@@ -75,7 +79,7 @@ def with_constants_shed(function: Callable[[Any], Any], example: Any) -> Callabl
 
 
 @contextmanager
-def _tracing(shed: frozenset[Any]) -> Iterator[None]:
+def _tracing(shed: frozenset[Hashable]) -> Iterator[None]:
     outer = _program.shed, _program.met
     _program.shed, _program.met = shed, frozenset()
     try:
@@ -84,27 +88,27 @@ def _tracing(shed: frozenset[Any]) -> Iterator[None]:
         _program.shed, _program.met = outer
 
 
-def _is_untouched(node: Any) -> bool:
+def _is_untouched(node: object) -> bool:
     return isinstance(node, Untouched)
 
 
-def _varying(tree: Any) -> frozenset[Any]:
+def _varying(tree: object) -> frozenset[Hashable]:
     arrays = filter(_is_array, jax.tree.leaves(tree, _is_untouched))
     return frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in arrays))
 
 
-def _is_array(leaf: Any) -> bool:
+def _is_array(leaf: object) -> bool:
     return hasattr(leaf, "dtype")
 
 
-def _each_array(change: Callable[[Any], Any], tree: T, axes: frozenset[Any]) -> T:
+def _each_array(change: Callable[[Array], Array], tree: T, axes: frozenset[Hashable]) -> T:
     if not axes:
         return tree
     return jax.tree.map(lambda a: change(a) if _is_array(a) else a, tree, is_leaf=_is_untouched)
 
 
-def _shed(tree: T, axes: frozenset[Any]) -> T:
-    def shed(a: Any) -> Any:
+def _shed(tree: T, axes: frozenset[Hashable]) -> T:
+    def shed(a: Array) -> Array:
         # The transpose of this cast adds up the devices' derivatives to a value that they share.
         a = lax.pcast(a, tuple(axes - _varying(a)), to="varying")
         return _retype.bind(a, varying=frozenset())
@@ -112,7 +116,7 @@ def _shed(tree: T, axes: frozenset[Any]) -> T:
     return _each_array(shed, tree, axes)
 
 
-def _restore(tree: T, axes: frozenset[Any]) -> T:
+def _restore(tree: T, axes: frozenset[Hashable]) -> T:
     return _each_array(partial(_retype.bind, varying=axes), tree, axes)
 
 

@@ -134,7 +134,9 @@ def _lower(context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body) -> 
         return lower(context.replace(dim_var_values=indices), *leaves)
 
 
-def _batch(leaves: list[Array], axes: tuple[int | None, ...], *, body: Body) -> Any:
+def _batch(
+    leaves: list[Array], axes: tuple[int | None, ...], *, body: Body
+) -> tuple[list[Array], list[int]]:
     size = next(a.shape[axis] for a, axis in zip(leaves, axes, strict=True) if axis is not None)
     found = call_p.bind(*leaves, body=replace(body, maps=(*body.maps, (size, tuple(axes)))))
     return found, [0] * len(found)

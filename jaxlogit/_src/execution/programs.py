@@ -5,7 +5,7 @@ Each holds memory maps for as long as it lives, and a process dies when it has L
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +18,10 @@ T = TypeVar("T")
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Static:
+class Static(Generic[T]):
     """An argument that picks the program, as a model does."""
 
-    value: Any
+    value: T
     _calls_user_code: bool = False
 
 
@@ -70,7 +70,7 @@ LARGE = Cache(16)
 """For whole fits, which hold up to about 1,000."""
 
 
-def once(function: Callable[..., T], *args: Any) -> T:
+def once(function: Callable[..., T], *args: object) -> T:
     """`function(*args)` as a program that is not kept, which suits one with user code in it."""
     leaves, structure = jax.tree.flatten(args)
     traced = traceable(function, has_user_code=True)
@@ -80,10 +80,10 @@ def once(function: Callable[..., T], *args: Any) -> T:
 def traceable(function: Callable[..., T], has_user_code: bool = False) -> Callable[..., T]:
     """With any Explicit axes left to the compiler, and any Manual ones hidden."""
 
-    def local(*args: Any) -> T:
+    def local(*args: object) -> T:
         return as_on_one_device(function, args, has_user_code)
 
-    def traced(*args: Any) -> T:
+    def traced(*args: object) -> T:
         args = jax.tree.map(jnp.asarray, args)  # under `disable_jit`, nothing else converts them
         for leaf in jax.tree.leaves(args):
             mesh = jax.typeof(leaf).sharding.mesh

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.typing import DTypeLike
 
 from jaxlogit._src.execution.boundary import refuse_if_forked
 from jaxlogit._src.execution.launches import launch
@@ -22,28 +23,28 @@ with jax.core.eval_context():
     _NO_TRACE = jax.extend.core.find_top_trace(())
 
 
-def is_concrete(*values: Any) -> bool:
+def is_concrete(*values: object) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
 def primals(tree: T) -> T:
     """Under an eager `grad` the arguments are tracers, but their values can still be read."""
 
-    def value(leaf: Any) -> Any:
+    def value(leaf: object) -> object:
         known = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else None
         return leaf if known is None else np.asarray(known) if isinstance(known, float) else known
 
     return jax.tree.map(value, tree)
 
 
-def is_readable(*values: Any) -> bool:
+def is_readable(*values: object) -> bool:
     """Concrete, and with no part that only another process holds."""
     return is_concrete(values) and all(
         leaf.is_fully_addressable or leaf.is_fully_replicated for leaf in _on_devices(values)
     )
 
 
-def is_plain(*values: Any) -> bool:
+def is_plain(*values: object) -> bool:
     """Whether a call with these arguments is under no transformation that matters."""
     if not is_concrete(values) or not all(a.is_fully_addressable for a in _on_devices(values)):
         return False
@@ -55,7 +56,7 @@ def _constant() -> jax.Array:
     return jnp.zeros(())
 
 
-def platform_of(X: Any) -> str:
+def platform_of(X: object) -> str:
     """Of the device that holds X. A host array will go to the default one, as will a trace."""
     if is_concrete(X) and (arrays := _on_devices(X)):
         return next(iter(arrays[0].devices())).platform
@@ -63,27 +64,27 @@ def platform_of(X: Any) -> str:
     return getattr(default, "platform", default)
 
 
-def home_of(tree: Any) -> Any:
+def home_of(tree: object) -> Sharding | None:
     """Where results belong: whole on the devices of the first array that is tied to any."""
     home = next((a.sharding for a in _on_devices(tree) if is_concrete(a) and a.committed), None)
     return NamedSharding(home.mesh, PartitionSpec()) if isinstance(home, NamedSharding) else home
 
 
-def with_auto_axes(mesh: Any) -> Any:
+def with_auto_axes(mesh: Mesh) -> Mesh:
     return mesh.update(axis_types=(AxisType.Auto,) * len(mesh.axis_names))
 
 
-def movable(tree: T, mesh: Any) -> T:
+def movable(tree: T, mesh: Mesh) -> T:
     """With a copy on each device of `mesh` of any array that is tied to devices of its own."""
 
-    def one(a: Any) -> Any:
+    def one(a: object) -> object:
         tied = isinstance(a, jax.Array) and is_concrete(a) and a.committed
         return jax.device_put(a, NamedSharding(mesh, PartitionSpec())) if tied else a
 
     return jax.tree.map(one, tree)
 
 
-def _on_devices(tree: Any) -> list[jax.Array]:
+def _on_devices(tree: object) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
 
 
@@ -103,7 +104,7 @@ def on_device(tree: T, home: Sharding | None) -> T:
     return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
 
 
-def aligned_zeros(shape: tuple[int, ...], dtype: Any = None) -> np.ndarray:
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> np.ndarray:
     """By default of floats: an array that a CPU device can take over without a copy."""
     size = math.prod(shape)
     # XLA asks for an address that is a multiple of 64 bytes.

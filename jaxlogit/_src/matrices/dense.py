@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import placeholder
 from jaxlogit._src.matrices.matrix import Cell, Matrix, Respond, join, split, square, unchanged
@@ -23,6 +24,11 @@ from jaxlogit._src.numerics.arrays import (
     matmul,
 )
 
+Kernel = Callable[..., tuple[PyTree, PyTree]]
+"""Maps a block of rows to a value for each of them, and to totals over them."""
+Merge = Callable[[Array, Array], Array]
+"""Combines the totals of two blocks."""
+
 _LEAST_BLOCK_ROWS, _LEAST_SWEEP_ROWS = 1024, 64
 """However wide X is, a block has rows enough to outweigh what is done once for each."""
 
@@ -32,12 +38,12 @@ _LEAST_BLOCK_ROWS, _LEAST_SWEEP_ROWS = 1024, 64
 class Dense(Matrix):
     """With no `scale`, X is the stored A. A `shift` of zero may be None."""
 
-    X: Any
+    X: Array
     platform: str = field(metadata={"static": True})
     shift: Array | None = None
     scale: Array | None = None
     intercept: bool = field(default=False, metadata={"static": True})
-    precision: Any = field(default=PRECISION, metadata={"static": True})
+    precision: lax.Precision = field(default=PRECISION, metadata={"static": True})
     """Of sweeps and Gram matrices."""
     limit: Array | None = None
     """For each feature. Only a row of no weight has a cell beyond it, which is read as 0."""
@@ -109,10 +115,10 @@ class Dense(Matrix):
         exact = self.precision == PRECISION
         return sum_rows(response, x) if exact else cross(response, x, self.precision)
 
-    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Any]:
+    def sweep(self, theta: Array, respond: Respond, *rows: PyTree) -> tuple[Array, PyTree]:
         coef, level = split(theta, self.scale, self.intercept)
 
-        def kernel(x: Array, *rows: Any) -> tuple[None, Any]:
+        def kernel(x: Array, *rows: PyTree) -> tuple[None, PyTree]:
             centred = self._centred(x)
             z = _product(centred, coef, self.precision) + level
             response, totals = respond(z, *rows)
@@ -169,31 +175,31 @@ class Dense(Matrix):
 
         return self.total(kernel, weights)
 
-    def total(self, kernel: Callable[..., Any], weights: Array, *rows: Any) -> Any:
+    def total(self, kernel: Callable[..., PyTree], weights: Array, *rows: PyTree) -> PyTree:
         """The sum over blocks of `kernel(block, weights, *rows)`."""
         return self.scan(lambda *args: (None, kernel(*args)), weights, *rows)[1]
 
-    def scan(self, kernel: Callable[..., tuple[Any, Any]], *rows: Any, **options: Any) -> Any:
+    def scan(self, kernel: Kernel, *rows: PyTree, merge: Merge = jnp.add) -> tuple[PyTree, PyTree]:
         """Run `kernel(block, weights, *rows) -> (per_row, totals)` over the blocks of A.
 
         The last block overlaps the one before it, and the repeated rows get zero weight. So
         `totals` must ignore rows of zero weight, and `per_row` must not depend on the weights.
         """
 
-        def on_rows(x: Array, *others: Any) -> tuple[Any, Any]:
+        def on_rows(x: Array, *others: PyTree) -> tuple[PyTree, PyTree]:
             return kernel(self.working(x), *others)
 
-        return self.scan_rows(on_rows, _LEAST_BLOCK_ROWS, *rows, in_runs=False, **options)
+        return self.scan_rows(on_rows, _LEAST_BLOCK_ROWS, *rows, merge=merge, in_runs=False)
 
     def scan_rows(
         self,
-        kernel: Callable[..., tuple[Any, Any]],
+        kernel: Kernel,
         least_rows: int,
         weights: Array | None,
-        *rows: Any,
-        merge: Callable[[Array, Array], Array] = jnp.add,
+        *rows: PyTree,
+        merge: Merge = jnp.add,
         in_runs: bool = True,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[PyTree, PyTree]:
         """As `scan`, over blocks of X itself. `in_runs` is for kernels that need little room."""
         n, count = len(self.X), self._block_count(least_rows)
         if count == 1:
@@ -201,13 +207,13 @@ class Dense(Matrix):
         runs = plan.runs_per_block(count, self.X.size, self.platform) if in_runs else 1
         count, kernel = -(-count // runs), kernel if runs == 1 else over_runs(kernel, runs, merge)
 
-        def visit(index: Array) -> tuple[Array, Any, Any]:
+        def visit(index: Array) -> tuple[Array, PyTree, PyTree]:
             start, *block = cut_block(
                 index, plan.block_rows(n, count, runs), self.X, weights, *rows
             )
             return start, *kernel(*block)
 
-        def accumulate(index: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
+        def accumulate(index: Array, carried: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
             start, per_row, totals = visit(index)
             return (
                 jax.tree.map(
@@ -243,12 +249,10 @@ class Dense(Matrix):
         return jnp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
-def over_runs(
-    kernel: Callable[..., tuple[Any, Any]], runs: int, merge: Any = jnp.add
-) -> Callable[..., Any]:
+def over_runs(kernel: Kernel, runs: int, merge: Any = jnp.add) -> Kernel:
     """`kernel` on equal runs of the rows at once, each with totals of its own."""
 
-    def on_all(x: Array, *rows: Any) -> tuple[Any, Any]:
+    def on_all(x: Array, *rows: PyTree) -> tuple[PyTree, PyTree]:
         cut = jax.tree.map(lambda a: a.reshape(runs, len(a) // runs, *a.shape[1:]), (x, *rows))
         per_row, totals = jax.vmap(kernel)(*cut)
         return (
@@ -259,7 +263,7 @@ def over_runs(
     return on_all
 
 
-def cut_block(index: Any, size: int, X: Array, weights: Array | None, *rows: Any) -> Any:
+def cut_block(index: Array | int, size: int, X: Array, weights: Array | None, *rows: PyTree) -> Any:
     """Where a block of this `size` starts, and its rows. Those that it repeats have no weight."""
     start = jnp.minimum(index * size, len(X) - size)
     if is_half(X):
@@ -274,7 +278,7 @@ def cut_block(index: Any, size: int, X: Array, weights: Array | None, *rows: Any
     return start, x, w, *others
 
 
-def _product(block: Array, coef: Array, precision: Any) -> Array:
+def _product(block: Array, coef: Array, precision: lax.Precision | None) -> Array:
     """`block @ coef`. With a vector on the left, a `vmap`'s lanes come out untransposed."""
     if coef.ndim == 2:
         return matmul(block, coef, precision=precision)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.matrices.columns import Columns
@@ -40,7 +41,7 @@ class Design:
         """Of X."""
         return self.n_rows, len(self.scale)
 
-    def per_column(self, per_feature: Any, first: ArrayLike = 0.0) -> Array:
+    def per_column(self, per_feature: ArrayLike, first: ArrayLike = 0.0) -> Array:
         """One value a feature or one for all, with `first` put before them for the intercept."""
         classes = np.shape(per_feature)[1:]
         per_feature = per_feature + jnp.zeros((len(self.scale), *classes))
@@ -61,7 +62,7 @@ class Design:
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         return _times(self.matrix, theta, Static(cell))
 
-    def sweep(self, theta: Array, respond: Partial, *rows: Any) -> tuple[Array, Any]:
+    def sweep(self, theta: Array, respond: Partial, *rows: PyTree) -> tuple[Array, PyTree]:
         """`Matrix.sweep`: one pass."""
         return _sweep(self.matrix, theta, respond, rows).sums
 
@@ -121,7 +122,7 @@ def _times(matrix: Matrix, theta: Array, cell: Static) -> Array:
 
 
 @row_totals
-def _sweep(matrix: Matrix, theta: Array, respond: Partial, rows: Any) -> Totals:
+def _sweep(matrix: Matrix, theta: Array, respond: Partial, rows: PyTree) -> Totals:
     return Totals(matrix.sweep(theta, respond, *rows))
 
 

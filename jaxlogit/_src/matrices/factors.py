@@ -1,5 +1,6 @@
 """Dense columns beside factors, whose 0/1 columns are held as one index a row."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
@@ -29,12 +30,12 @@ NO_LEVEL = -1
 class FactorTable:
     """X: the `dense` columns, and then a column for each level of each factor."""
 
-    dense: Any
-    codes: Any
+    dense: Array
+    codes: Array
     """`(rows, factors)`."""
     levels: tuple[int, ...]
     """How many each factor has."""
-    columns: tuple[Any, ...] | None = None
+    columns: tuple[Hashable, ...] | None = None
     index: Any = None
     """A frame's labels, as are `columns`. They are no part of the pytree."""
 

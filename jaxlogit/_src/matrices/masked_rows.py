@@ -8,14 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import largest_over_sharers
 from jaxlogit._src.execution.running import platform_of
-from jaxlogit._src.matrices.dense import Dense
+from jaxlogit._src.matrices.dense import Dense, Kernel
 from jaxlogit._src.matrices.factors import NO_LEVEL, FactorTable
 from jaxlogit._src.matrices.sharded import Sharded, shard_count
 from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.numerics.arrays import float_dtype
+
+Data = Array | SparseMatrix | FactorTable
+"""The forms in which traced code receives X."""
 
 _HARMLESS = 2.0**20
 """Times a column's usual size. Its square is far from overflowing, so the value can be kept."""
@@ -36,12 +40,12 @@ def cells_of(X: Any) -> Array:
     return X.values if isinstance(X, SparseMatrix) else getattr(X, "dense", X)
 
 
-def rows_in_use(X: Any, weights: Array) -> Array:
+def rows_in_use(X: Data, weights: Array) -> Array:
     """By any lane that shares X, so that cleaning it makes no copy for each."""
     return largest_over_sharers((weights != 0).reshape(len(weights), -1).any(axis=1), cells_of(X))
 
 
-def broken_rows(X: Any) -> Array:
+def broken_rows(X: Data) -> Array:
     """Those that hold NaN, infinity or a code out of range."""
     if isinstance(X, FactorTable):
         return broken_rows(X.dense) | ~_known_levels(X).all(axis=1)
@@ -61,7 +65,7 @@ def used_extremes(X: Array, used: Array) -> tuple[Array, Array]:
     return jnp.where(jnp.isfinite(below), below, 0), jnp.where(jnp.isfinite(high), high, 0)
 
 
-def _by_blocks(X: Array, function: Any, *rows: Array) -> Any:
+def _by_blocks(X: Array, function: Kernel, *rows: Array) -> tuple[PyTree, PyTree]:
     """Whole, XLA would store a mask and a copy of X."""
     matrix = (Sharded if shard_count(X) > 1 else Dense)(X, platform_of(X))
     return matrix.scan_rows(function, plan.PILOT_ROWS, None, *rows, merge=jnp.maximum)
@@ -71,11 +75,15 @@ def _known_levels(X: FactorTable) -> Array:
     return (jnp.asarray(X.codes) >= NO_LEVEL) & (jnp.asarray(X.codes) < np.array(X.levels))
 
 
-def with_masked_rows_cleared(X: Any, used: Array) -> Any:
+def with_masked_rows_cleared(X: Data, used: Array) -> Data:
     """A copy."""
     if isinstance(X, FactorTable):
         codes = jnp.where(_known_levels(X), X.codes, NO_LEVEL)
-        return FactorTable(with_masked_rows_cleared(X.dense, used), codes, X.levels)
+        return FactorTable(_cleared(X.dense, used), codes, X.levels)
     if isinstance(X, SparseMatrix):
-        return replace(X, values=with_masked_rows_cleared(X.values, used[X.rows]))
-    return jnp.where(is_kept(X, used[:, None]), X, 0)
+        return replace(X, values=_cleared(X.values, used[X.rows]))
+    return _cleared(X, used)
+
+
+def _cleared(cells: Array, used: Array) -> Array:
+    return jnp.where(is_kept(cells, used[:, None]), cells, 0)

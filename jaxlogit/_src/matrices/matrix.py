@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
 from jaxlogit._src.numerics.arrays import along_rows, matmul
 
 Cell = Callable[[Array], Array]
 """Applied to each entry of A. It leaves 0 and 1 as they are, and keeps products."""
-Respond = Callable[..., tuple[Array, Any]]
+Respond = Callable[..., tuple[Array, PyTree]]
 """From `(z, weights, *rows)` to a value for each row and totals, both linear in the weights."""
 
 
@@ -35,6 +36,11 @@ class Matrix:
     levels: tuple[int, ...] = ()
     """Its last columns belong to factors with so many levels."""
 
+    if TYPE_CHECKING:  # at run time, a subclass's field would take this property for its default
+
+        @property
+        def platform(self) -> str: ...
+
     @property
     def shape(self) -> tuple[int, int]:
         raise NotImplementedError
@@ -52,7 +58,7 @@ class Matrix:
         """`cell(A).T @ response`."""
         raise NotImplementedError
 
-    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Any]:
+    def sweep(self, theta: Array, respond: Respond, *rows: PyTree) -> tuple[Array, PyTree]:
         """`A.T @ r` and the totals of `r, totals = respond(A @ theta, *rows)`: one pass."""
         response, totals = respond(self.times(theta), *rows)
         return self.transpose_times(response), totals
@@ -71,7 +77,9 @@ class Matrix:
         """With zeros in the columns of A that are not `kept`."""
         return Masked(self, kept)
 
-    def each_column(self, function: Callable[[Array], Any], basis: Array | None = None) -> Any:
+    def each_column(
+        self, function: Callable[[Array], PyTree], basis: Array | None = None
+    ) -> PyTree:
         """`function` of each column of `A @ basis`, a few at a time, along a new first axis."""
         rows, width = self.shape
         vectors = jnp.eye(width) if basis is None else basis.T
@@ -90,7 +98,7 @@ class Matrix:
 class Masked(Matrix):
     """Any matrix by its whole products alone, without the columns that are not `kept`."""
 
-    inner: Any
+    inner: Matrix
     kept: Array | None = None
 
     @property
@@ -115,7 +123,7 @@ class Masked(Matrix):
         return self._mask(self.inner.transpose_times(response, cell))
 
 
-def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Any]:
+def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Array | int]:
     """The intercept is handled apart, because padding a block costs more than a pass."""
     coef = theta[int(intercept) :]
     return coef if scale is None else coef * along_rows(scale, coef), theta[0] if intercept else 0

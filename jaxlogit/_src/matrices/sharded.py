@@ -1,17 +1,18 @@
 """X with its rows spread over a mesh. Each device works on its own, and only totals travel."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
-from jaxlogit._src.matrices.dense import Dense, over_runs
+from jaxlogit._src.aliases import PyTree
+from jaxlogit._src.matrices.dense import Dense, Kernel, over_runs
 
 
-def shard_count(X: Any) -> int:
+def shard_count(X: Array | np.ndarray) -> int:
     """Into how many equal runs of rows X can be cut without moving any between devices.
 
     Under Auto axes a trace knows only the mesh, so this holds for any way of using it.
@@ -32,9 +33,9 @@ class Sharded(Dense):
         return True
 
     def scan_rows(
-        self, kernel: Callable[..., tuple[Any, Any]], least_rows: int, *rows: Any, **options: Any
-    ) -> tuple[Any, Any]:
-        def one_shard(X: jax.Array, *local: Any) -> tuple[Any, Any]:
+        self, kernel: Kernel, least_rows: int, *rows: PyTree, **options: Any
+    ) -> tuple[PyTree, PyTree]:
+        def one_shard(X: Array, *local: PyTree) -> tuple[PyTree, PyTree]:
             return Dense.scan_rows(replace(self, X=X), kernel, least_rows, *local, **options)
 
         merge = options.get("merge", jax.numpy.add)

@@ -21,10 +21,10 @@ _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indice
 class SparseMatrix:
     """Each row's entries, cut into segments and padded with zeros. No entry is repeated."""
 
-    values: Any
+    values: Array
     """`(segments, SEGMENT)`, as is `columns`."""
-    columns: Any
-    rows: Any
+    columns: Array
+    rows: Array
     """The row of each segment."""
     shape: tuple[int, int] = field(metadata={"static": True})
 
@@ -66,7 +66,7 @@ class SparseMatrix:
         return self._reduce("add", jnp.bool_, jnp.zeros(self.shape[1], jnp.int32), platform)
 
     def _reduce(self, how: str, cell: Cell, start: Array, platform: str) -> Array:
-        def visit(found: Array, block: tuple[Array, Array]) -> tuple[Array, None]:
+        def visit(found: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
             cells = cell(block[0]).astype(start.dtype)
             return getattr(found.at[block[1]], how)(cells, **_UNCHECKED), None
 

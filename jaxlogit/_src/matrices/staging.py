@@ -1,6 +1,6 @@
 """From X to a `Design`: coordinates in which float32 loses least, and the way A is held."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,7 @@ from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.matrices.factors import Factored, FactorTable
 from jaxlogit._src.matrices.masked_rows import (
+    Data,
     masking_limit,
     used_extremes,
     with_masked_rows_cleared,
@@ -58,7 +59,7 @@ def coordinates(low: Array, high: Array, shifted: Array | bool) -> tuple[Array, 
 
 
 def stage(
-    X: Any,
+    X: Data,
     layout: Layout,
     used: Array | None = None,
     live: Array | None = None,

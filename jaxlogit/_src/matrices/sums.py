@@ -5,8 +5,6 @@ large before it cancels, and a million rows leave a gradient wrong by 1e-4. A re
 tree instead. Narrow rows, and lanes that share `x`, get a matrix product, which adds in short runs.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -31,7 +29,7 @@ def _in_short_runs(response: Array, x: Array) -> Array:
 
 
 @_in_short_runs.def_vmap
-def _over_lanes(size: int, batched: list[bool], response: Array, x: Array) -> tuple[Any, bool]:
+def _over_lanes(size: int, batched: list[bool], response: Array, x: Array) -> tuple[Array, bool]:
     if not batched[1]:
         return jnp.einsum("l...n,...nd->l...d", response, x, precision=PRECISION), True
     return _in_short_runs(jnp.broadcast_to(response, x.shape[:-1]), x), True

@@ -6,7 +6,7 @@ dtype's precision. Where that happens, the Gram matrix is built again in the bas
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,7 +56,7 @@ def least_damping_for(size: int) -> Array:
     return real(4 * epsilon() * size**0.5)
 
 
-def inverse_factor(matrix: Array, damping: Any) -> tuple[Array, Array]:
+def inverse_factor(matrix: Array, damping: Array | float) -> tuple[Array, Array]:
     """`T` with `T @ T.T = inverse(matrix + damping * its diagonal)`, and the damping's weight.
 
     The weight nears 1 if the damping hides a direction, and is NaN if the factorization failed.
@@ -85,7 +85,7 @@ def least_damped(matrix: Array) -> tuple[Array, Array]:
     The search has no reverse mode.
     """
 
-    def attempt(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, damping, _ = state
         factor, hidden = inverse_factor(matrix, damping)
         again = jnp.isnan(hidden) & (damping < 1)

@@ -199,7 +199,7 @@ class Model(Pytree):
         """The intercept that a search starts from."""
         return jnp.zeros(self.intercept_shape)
 
-    def _loss_scale(self, summary: Array) -> Any:
+    def _loss_scale(self, summary: Array) -> Array | float:
         """What `tol` is a share of."""
         return 1.0
 
@@ -245,7 +245,7 @@ class Model(Pytree):
         """How far, up to `wanted`, the curvature keeps half its size. Sure if it has one peak."""
         here = self._curvature(z, y)
 
-        def widen(state: tuple[Array, Array], radius: Array) -> tuple[Any, None]:
+        def widen(state: tuple[Array, Array], radius: Array) -> tuple[tuple[Array, Array], None]:
             radius = jnp.minimum(radius, wanted)
             ends = jax.vmap(self._curvature, (0, None))(jnp.stack([z - radius, z + radius]), y)
             steady = state[1] & (ends.min(axis=0) >= here - jnp.abs(here) / 2)

@@ -68,7 +68,7 @@ class Strata:
         number = np.argsort(np.argsort(band, kind="stable")).astype(np.int32)
         return cls(number[codes], tables, tuple(swaps))  # type: ignore[arg-type]
 
-    def gather(self, values: Array, fill: Any) -> list[Array]:
+    def gather(self, values: Array, fill: float) -> list[Array]:
         shape = (1,) * (values.ndim - 1)
         return [jnp.where(t.reshape(t.shape + shape) < 0, fill, values[t]) for t in self.tables]
 
@@ -94,7 +94,7 @@ class Conditional(Model):
     Their `logits` only compare rows of one stratum, so `predict_proba` and `nll` need `strata=`.
     """
 
-    _strata: Any = field(default=None, metadata={"static": False})
+    _strata: Strata | None = field(default=None, metadata={"static": False})
 
     convex, _elementwise, _overflows, _starts_at_optimum = True, False, False, True
     _supports, title, _ratio = (
@@ -182,17 +182,17 @@ class Conditional(Model):
             scores = divide(self.strata.total(scores), rows[:, None])
         return scores, weights
 
-    def _curvature(self, z: Array, y: Array) -> Any:
+    def _curvature(self, z: Array, y: Array) -> tuple[Array, Array]:
         return z, y
 
-    def _held_curvature(self, z: Array, y: Array) -> Any:
+    def _held_curvature(self, z: Array, y: Array) -> tuple[Array, Array]:
         return -self._recession(y) * z, y
 
-    def _hessian_times(self, curvature: Any, dz: Array) -> Array:
+    def _hessian_times(self, curvature: tuple[Array, Array], dz: Array) -> Array:
         z, y = curvature
         return jax.jvp(lambda z: self.slope(z, y), (z,), (dz,))[1]
 
-    def _variance(self, curvature: Any) -> Array:
+    def _variance(self, curvature: tuple[Array, Array]) -> Array:
         wrong = jnp.abs(self.slope(*curvature))
         return jnp.maximum(wrong * (1 - wrong), 0)
 

@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +59,7 @@ class Linear(Model):
     def _start(self, summary: Array) -> Array:
         return summary[0]
 
-    def _loss_scale(self, summary: Array) -> Any:
+    def _loss_scale(self, summary: Array) -> Array:
         mean, variance = summary[0], summary[1]
         # A constant y has no scale but its size.
         return jnp.where(variance > 0, variance, jnp.where(mean == 0, 1, mean**2))

@@ -119,7 +119,7 @@ class Ordinal(Multiclass):
 
 
 @row_map
-def _doubled(model: Ordinal, rows: Rows) -> tuple[Array, Array, Any]:
+def _doubled(model: Ordinal, rows: Rows) -> tuple[Array, Array, Array | None]:
     """Each row is not above its own cut, and is above the one before. The end classes have one."""
     counts = jnp.stack([rows.y < model.k - 1, rows.y > 0], axis=1)
     above = jnp.tile(jnp.arange(2, dtype=rows.y.dtype), len(rows.y))
@@ -131,7 +131,7 @@ def _doubled(model: Ordinal, rows: Rows) -> tuple[Array, Array, Any]:
 class Spacing(Penalty):
     """Of the steps down from each cut's intercept to the next, by the class between's share."""
 
-    shares: Any = field(metadata={"static": False})
+    shares: Array = field(metadata={"static": False})
 
     convex = True
 
@@ -149,7 +149,7 @@ class Spacing(Penalty):
 class Cuts(Matrix):
     """Each row of A twice, and then a 0/1 column for each step that lies before the row's cut."""
 
-    inner: Any
+    inner: Matrix
     y: Array
     present: Array
     """The column of a class that has no rows is zero, so that its cuts stay together."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
+
+T = TypeVar("T")
 
 # Float32 products default to TF32 on NVIDIA GPUs and to bfloat16 on TPUs.
 PRECISION = lax.Precision.HIGHEST
@@ -96,25 +98,25 @@ def in_batches(function: Callable[[Array], Array], items: Array, at_once: int) -
     return lax.map(function, items, batch_size=size if size > 1 else None)
 
 
-def is_half(a: Any) -> bool:
+def is_half(a: Array | np.ndarray) -> bool:
     """Such an X stays as it is, and is widened a block of rows at a time."""
     return a.dtype in (np.float16, jnp.bfloat16)
 
 
-def native(value: Any) -> Any:
+def native(value: T) -> T:
     """JAX refuses a NumPy array of the other byte order, such as FITS and netCDF files give."""
     if isinstance(value, np.ndarray) and not value.dtype.isnative:
-        return value.astype(value.dtype.newbyteorder("="))
+        return cast(T, value.astype(value.dtype.newbyteorder("=")))
     return value
 
 
-def along_rows(vector: Any, like: Any) -> Array:
+def along_rows(vector: Array | np.ndarray, like: Array | np.ndarray) -> Array:
     """`vector` shaped to multiply the rows of `like`, which may have a class axis."""
     missing = like.ndim - vector.ndim
-    return vector.reshape(vector.shape + (1,) * missing) if missing else vector
+    return cast(Array, vector.reshape(vector.shape + (1,) * missing) if missing else vector)
 
 
-def divide(top: Any, bottom: Array) -> Array:
+def divide(top: ArrayLike, bottom: Array) -> Array:
     """`top / bottom`, and 0 where `bottom` is not positive."""
     positive = bottom > 0
     # Only a derivative would see the division by zero.
@@ -151,11 +153,13 @@ def diagonal_of(matrix: Array) -> Array:
     return jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), matrix, 0).sum(axis=-1)
 
 
-def define_jvp(function: Any, *by_argument: Callable[..., Array]) -> None:
+def define_jvp(function: jax.custom_jvp[Array], *by_argument: Callable[..., Array]) -> None:
     """Unlike `defjvps`, this does no work for an argument that stays constant."""
 
     @in_standard_modes
-    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def rule(
+        primals: tuple[Array, ...], tangents: tuple[Array | SymbolicZero, ...]
+    ) -> tuple[Array, Array]:
         parts = [
             part(*primals, tangent)
             for part, tangent in zip(by_argument, tangents, strict=True)

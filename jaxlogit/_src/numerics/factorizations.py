@@ -32,7 +32,7 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
 
     @custom_vmap
     @in_standard_modes
-    def mapped(matrices: Array) -> Any:
+    def mapped(matrices: Array) -> T:
         *lanes, rows, columns = matrices.shape
         whole = factorize
         for _ in lanes:
@@ -40,7 +40,7 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
         if not lanes or 0 in matrices.shape:
             return whole(matrices)
 
-        def looped(matrices: Array) -> Any:
+        def looped(matrices: Array) -> T:
             at_once = max(1, _WORK_AT_ONCE // (rows * columns**2))
             loop = partial(lax.map, factorize, batch_size=at_once)
             found = _shared_among_devices(loop, matrices.reshape(-1, rows, columns))
@@ -49,7 +49,7 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
         return lax.platform_dependent(matrices, cpu=looped, default=whole)
 
     @mapped.def_vmap
-    def over_lanes(size: int, batched: list[bool], matrices: Array) -> tuple[Any, Any]:
+    def over_lanes(size: int, batched: list[bool], matrices: Array) -> tuple[T, object]:
         found = mapped(matrices)
         return found, jax.tree.map(lambda _: batched[0], found)
 
@@ -80,7 +80,7 @@ def svd(matrix: Array) -> Any:
     return few_at_a_time(jnp.linalg.svd, jnp.nan_to_num(matrix))
 
 
-def thin_svd(matrix: Array) -> Any:
+def thin_svd(matrix: Array) -> tuple[Array, Array, Array]:
     """With no more left vectors than it has columns."""
     return few_at_a_time(partial(jnp.linalg.svd, full_matrices=False), jnp.nan_to_num(matrix))
 

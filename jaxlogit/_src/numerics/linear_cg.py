@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.numerics.arrays import divide, epsilon, inner, real
+from jaxlogit._src.numerics.arrays import divide, epsilon, inner, integer, real
 
 Operator = Callable[[Array], Array]
 
@@ -22,8 +21,8 @@ class Progress(NamedTuple):
     """The residual's squared length, as the preconditioner measures it."""
     decrease: Array
     """How far the quadratic has fallen: `solution @ rhs / 2`."""
-    steps: Any
-    goes_on: Any
+    steps: Array
+    goes_on: Array
     curvature: Array
     """Along `direction`."""
 
@@ -47,7 +46,7 @@ def conjugate_gradients(
     rhs: Array,
     precondition: Operator,
     unfinished: Callable[[Progress], Array],
-    max_steps: Any,
+    max_steps: Array | int,
     open: Array | None = None,
 ) -> Progress:
     """Solve `operator(x) = rhs` in the `open` rows: one step, then more while `unfinished` holds.
@@ -76,7 +75,7 @@ def conjugate_gradients(
         )
         return after._replace(goes_on=after.goes_on & unfinished(after))
 
-    nothing, zero, steps = jnp.zeros_like(rhs), real(0), np.int32(0)
+    nothing, zero, steps = jnp.zeros_like(rhs), real(0), integer(0)
     image = None if open is None else nothing
     start = Progress(nothing, image, rhs, nothing, zero, zero, steps, max_steps > steps, zero)
     return lax.while_loop(lambda progress: progress.goes_on, step, start)

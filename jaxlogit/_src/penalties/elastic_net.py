@@ -31,9 +31,9 @@ class ElasticNet:
     """
 
     l2: Array
-    l1: Any = None
-    lower: Any = None
-    upper: Any = None
+    l1: Array | None = None
+    lower: Array | None = None
+    upper: Array | None = None
     on_every_feature: bool = field(default=False, metadata={"static": True})
     """Known before any tracing, so that no test for separation need be compiled."""
     rounding: float = field(default=0.0, metadata={"static": True})
@@ -58,7 +58,7 @@ class ElasticNet:
         # Unlike `abs`, this has the subgradient 0 at 0.
         return self.ridge(coef) + inner(along_rows(self.l1, coef) * jnp.sign(coef), coef)
 
-    def prox(self, coef: Array, step: Any) -> Array:
+    def prox(self, coef: Array, step: Array | float) -> Array:
         """The minimizer of `step * value(x) + |x - coef|**2 / 2` within the bounds."""
         if self.l1 is not None:
             reach = step * along_rows(self.l1, coef)
@@ -86,7 +86,7 @@ class ElasticNet:
         return (self.l2 == 0) if self.l1 is None else (self.l2 == 0) & (self.l1 == 0)
 
     def box(self, like: Array) -> tuple[Array, Array]:
-        if self.lower is None:
+        if self.lower is None or self.upper is None:
             return jnp.full(like.shape, -np.inf), jnp.full(like.shape, np.inf)
         zeros = jnp.zeros(like.shape)
         return along_rows(self.lower, like) + zeros, along_rows(self.upper, like) + zeros

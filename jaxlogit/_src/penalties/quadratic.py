@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.limits import MAX_ENTRIES, check_size
@@ -63,7 +64,7 @@ class Quadratic(Penalty):
             )
 
 
-def _is_semi_definite(matrix: Any) -> bool:
+def _is_semi_definite(matrix: ArrayLike) -> bool:
     matrix = np.asarray(matrix, float)
     if not np.isfinite(matrix).all():
         return False

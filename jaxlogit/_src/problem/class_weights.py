@@ -1,14 +1,15 @@
 """Weights by class, from whichever rows a fit is given."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import along_rows, divide
 
 
-def weighted_by_class(model: Any, y: Array, weights: Any, factors: Any) -> tuple[Array, Array]:
+def weighted_by_class(
+    model: Model, y: Array, weights: Array | None, factors: Array | None
+) -> tuple[Array, Array]:
     """New labels and weights. Without `factors`, each class gets the same total.
 
     A soft label stands for rows of several classes, so it leans towards the heavier ones.

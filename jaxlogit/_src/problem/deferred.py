@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import jax
-from jax import lax
-from jax.typing import ArrayLike
+from jax import Array, lax
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.blocks import Deferred
@@ -36,7 +35,9 @@ class DeferredMatrix(Deferred):
     can_take_rows = False
 
 
-def derived_matrix(make: Callable[..., Matrix], args: tuple[Any, ...], shape: Any) -> Any:
+def derived_matrix(
+    make: Callable[..., Matrix], args: tuple[Any, ...], shape: tuple[int, int]
+) -> Any:
     """`make(*args)`, of which the first is a matrix. If that is deferred, so is this."""
     if not isinstance(args[0], DeferredMatrix):
         return make(*args)
@@ -52,7 +53,7 @@ class _RowBlocks:
     rows: Rows
     count: int = field(metadata={"static": True})
 
-    def _block(self, index: ArrayLike) -> tuple[Any, ...]:
+    def _block(self, index: Array | int) -> tuple[Any, ...]:
         matrix, size = self.matrix, plan.block_rows(self.matrix.shape[0], self.count)
         dense, codes = (
             (matrix.dense, matrix.codes) if isinstance(matrix, Factored) else (matrix, None)
@@ -87,5 +88,5 @@ def in_blocks_if_needed(objective: Objective, lanes: int = 1) -> Objective:
         entries=matrix.entries, platform=matrix.platform, has_blocks=matrix.has_blocks,
         levels=matrix.levels,
     )  # fmt: skip
-    rows = Rows(block[1], block[2], None if objective.rows.offset is None else block[3])
+    rows = Rows(block[1], block[2], None if objective.rows.offset is None else block[3])  # type: ignore[arg-type]
     return replace(objective, design=replace(objective.design, matrix=deferred), rows=rows)

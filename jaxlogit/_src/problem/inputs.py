@@ -1,5 +1,6 @@
 """The numbers that define one problem, in the user's own units."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import and_
@@ -9,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.matrices.masked_rows import (
     broken_rows,
@@ -22,6 +25,7 @@ from jaxlogit._src.matrices.staging import Layout, Ranges, stage, typical_differ
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, epsilon, is_half, real
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.penalties.elastic_net import ElasticNet
 from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
@@ -39,18 +43,18 @@ _KINK_ROUNDINGS = 32
 class Settings:
     """What picks the program, and the model. Every other argument of a fit is an array."""
 
-    model: Any
+    model: Model
     intercept: bool = field(metadata=_STATIC)
     platform: str = field(metadata=_STATIC)
     max_iter: int = field(default=0, metadata=_STATIC)
     standardize: bool = field(default=False, metadata=_STATIC)
     firth: bool = field(default=False, metadata=_STATIC)
-    history: Any = field(default=False, metadata=_STATIC)
+    history: bool | Callable[[PyTree], PyTree] = field(default=False, metadata=_STATIC)
     progress: bool = field(default=False, metadata=_STATIC)
     own_units: bool = field(default=False, metadata=_STATIC)
     """The solver acts on the user's own parameters."""
     penalizes_all: bool = field(default=False, metadata=_STATIC)
-    mesh: Any = field(default=None, metadata=_STATIC)
+    mesh: Mesh | None = field(default=None, metadata=_STATIC)
     """Over which a sweep spreads its lanes."""
     unrolled: bool = field(default=False, metadata=_STATIC)
     balanced: bool = field(default=False, metadata=_STATIC)
@@ -67,10 +71,10 @@ class Settings:
         return callable(self.history)
 
 
-def floats(tree: Any) -> Any:
+def floats(tree: PyTree) -> PyTree:
     """Every array in JAX's float dtype. A model's own are as they should be."""
 
-    def is_model(node: Any) -> bool:
+    def is_model(node: object) -> bool:
         return isinstance(node, Model)
 
     return jax.tree.map(lambda a: a if is_model(a) else as_float(a), tree, is_leaf=is_model)
@@ -82,18 +86,18 @@ class Inputs(NamedTuple):
     X: Any
     y: Any
     weights: Any
-    offset: Any
+    offset: Array | None
     l2: Any
-    l1: Any = None
-    lower: Any = None
-    upper: Any = None
-    penalty: Any = None
-    class_weight: Any = None
-    unpadded: Any = None
+    l1: Array | None = None
+    lower: Array | None = None
+    upper: Array | None = None
+    penalty: Penalty | None = None
+    class_weight: Array | None = None
+    unpadded: Array | None = None
     """If X has been padded, the counts of its own rows and columns."""
-    origin: Any = None
+    origin: Array | None = None
     """What was subtracted from the user's X before it was rounded to float32."""
-    intercept_l2: Any = None
+    intercept_l2: Array | None = None
 
     def staged(self, settings: Settings, ranges: Ranges = "pilot") -> "Inputs":
         """As floats, with X as a `Design`. With "whole" `ranges`, it has weights.
@@ -154,7 +158,7 @@ class Inputs(NamedTuple):
     def valid_penalties(self) -> Array:
         strengths = self.l2, self.l1, self.intercept_l2
         checks = [(a >= 0) & (a < np.inf) for a in strengths if a is not None]
-        if self.lower is not None:
+        if self.lower is not None and self.upper is not None:
             checks.append(
                 (self.lower <= self.upper) & (self.lower < np.inf) & (self.upper > -np.inf)
             )
@@ -196,7 +200,7 @@ class Inputs(NamedTuple):
         if variance is not None:
             unit = along_rows(scale, variance) * jnp.sqrt(jnp.where(variance > 0, variance, 1))
 
-        def working(given: Any, factor: Array, first: ArrayLike = 0.0) -> Any:
+        def working(given: Array | None, factor: Array, first: ArrayLike = 0.0) -> Any:
             if given is None:
                 return None
             return design.per_column(along_rows(given, factor) * along_rows(factor, given), first)
@@ -218,7 +222,9 @@ class Inputs(NamedTuple):
         return net, (Term.of(self.penalty, unit, int(design.intercept), shape),)
 
 
-def summarize_rows(model: Model, weights: Any, y: Any, offset: Any) -> tuple[Array, RowSummary]:
+def summarize_rows(
+    model: Model, weights: Array | None, y: Array, offset: Array | None
+) -> tuple[Array, RowSummary]:
     """Each row's share of the weight, and the totals. NumPy's arrays stay NumPy's."""
     valid = model.valid_labels(y).all()
     if weights is None:

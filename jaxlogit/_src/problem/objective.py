@@ -28,6 +28,8 @@ from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.logistic import Binary
 from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import (
+    FALSE,
+    TRUE,
     along_rows,
     as_float,
     class_mean,
@@ -92,7 +94,7 @@ class Objective:
     rows: Rows
     summary: RowSummary
     penalty: ElasticNet
-    model: Any
+    model: Model
     sums: Literal["hessian", "moments"] | None = field(
         default=None, kw_only=True, metadata={"static": True}
     )
@@ -102,13 +104,13 @@ class Objective:
 
     terms: tuple[Term, ...] = field(default=(), kw_only=True)
     """Further penalties, of which one at most has a prox."""
-    restated: Any = field(default=None, kw_only=True)
+    restated: Model | None = field(default=None, kw_only=True)
     """The user's model, if the solvers see another."""
-    movable: Any = field(default=None, kw_only=True)
+    movable: Array | None = field(default=None, kw_only=True)
     """Set by `in_the_limit`: the parameters that a step may change."""
     typical: Array | None = field(default=None, kw_only=True)
     """`typical_squares`, where those have been kept."""
-    n_rows: ArrayLike = field(default=1, kw_only=True)
+    n_rows: Array | int = field(default=1, kw_only=True)
     """Of the user's X, without any padding."""
     dtype: type[np.floating[Any]] = field(
         default_factory=float_dtype, kw_only=True, metadata={"static": True}
@@ -338,9 +340,10 @@ class Objective:
     def of_class(self, c: Array) -> "Objective":
         """One of the problems that a model with `per_class` consists of."""
 
-        def own(a: Any) -> Any:
-            return a if a is None else _class_column(self.model, a, c)
+        def own(a: Array) -> Array:
+            return _class_column(self.model, a, c)
 
+        assert self.model._per_class is not None
         (weights, y, offset), summary = self.rows, self.summary
         if summary.mean_offset is not None:
             summary = summary._replace(mean_offset=pick(summary.mean_offset, c))
@@ -348,24 +351,24 @@ class Objective:
             weights, summary = own(weights), summary._replace(weight=pick(summary.weight, c))
         return replace(
             self,
-            rows=Rows(weights, own(y), own(offset)),
+            rows=Rows(weights, own(y), None if offset is None else own(offset)),
             summary=summary._replace(labels=pick(summary.labels, c)),
             penalty=jax.tree.map(lambda a: pick(a.T, c) if a.ndim == 2 else a, self.penalty),
             model=self.model._per_class,
             sample=self.sample and self.sample.of_class(c),
         )
 
-    def has_empty_class(self) -> Any:
+    def has_empty_class(self) -> Array:
         """Whether an intercept has no finite optimum."""
         if not (self.can_separate and self.model._has_classes and self.design.intercept):
-            return np.False_
+            return FALSE
         return (self.summary.labels == 0).any() & (self.penalty.l2[0] == 0).all()
 
     @property
-    def present(self) -> Any:
+    def present(self) -> Array:
         """For each logit of a row, whether its intercept has a finite optimum."""
         if not (self.can_separate and self.model._has_classes and self.design.intercept):
-            return np.True_
+            return TRUE
         counts = (self.summary.labels > 0) | (self.penalty.l2[0] > 0).any()
         return counts if self.model._coupled else counts.sum(axis=-1) > 1
 
@@ -463,7 +466,7 @@ class Centring(NamedTuple):
 def widened(tree: T) -> T:
     """With every number in the dtype that is in force, except X, which each product widens."""
 
-    def widen(node: Any) -> Any:
+    def widen(node: Array | Dense | SparseMatrix) -> Array | Dense | SparseMatrix:
         if isinstance(node, Dense | SparseMatrix):
             return node
         return as_float(node) if jnp.issubdtype(jax.typeof(node).dtype, jnp.floating) else node
@@ -477,7 +480,7 @@ def _class_column(model: Model, a: Array, c: Array) -> Array:
 
 
 @row_totals
-def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Any]) -> Totals:
+def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Array | None]) -> Totals:
     def of_block(block: Array, weights: Array, own: Array) -> Array:
         def against(one_class: Array) -> Array:
             response = weights[:, None] * model._hessian_times(own, one_class)
@@ -492,7 +495,7 @@ def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Any]) -> Totals:
 
 
 @row_totals
-def _evaluate(model: Model, sums: Static, matrix: Dense, rows: Rows, theta: Array) -> Totals:
+def _evaluate(model: Model, sums: Static[str], matrix: Dense, rows: Rows, theta: Array) -> Totals:
     z = matrix.times(theta)
     slopes, value = slopes_and_loss(model, z, *rows)
     curvature = curvature_of_rows(model, row_logits(model, z, rows), rows, "_positive_curvature")

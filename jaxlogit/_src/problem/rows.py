@@ -1,11 +1,12 @@
 """What follows from each row's logits: its loss, slope and curvature. Nothing here reads X."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.blocks import row_map
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.models.base import Model
@@ -16,10 +17,10 @@ from jaxlogit._src.numerics.arrays import along_rows
 class Rows(NamedTuple):
     """What each row has beside its features."""
 
-    weights: Any
+    weights: Array
     """They sum to 1."""
-    y: Any
-    offset: Any
+    y: Array
+    offset: Array | None
 
 
 class RowSummary(NamedTuple):
@@ -66,16 +67,17 @@ def _tamed(model: Model, z: Array, weights: Array | None, y: Array) -> Array:
     return jnp.where(along_rows((weights > 0) | finite, z), z, 0)
 
 
-def weighted_losses(model: Any, z: Array, weights: Array, y: Array) -> Array:
+def weighted_losses(model: Model, z: Array, weights: Array, y: Array) -> Array:
     """Of each row. One-vs-all may have a weight for each class."""
     targets = model._weighted_targets(y, weights)
     if weights.ndim == 2:
+        assert model._per_class is not None
         return jnp.sum(weights * model._per_class.loss(z, targets), axis=-1)
     return weights * model.loss(z, targets)
 
 
 def slopes_and_loss(
-    model: Model, z: Array, weights: Array, y: Array, offset: Any
+    model: Model, z: Array, weights: Array, y: Array, offset: Array | None
 ) -> tuple[Array, Array]:
     def mean_loss(z: Array) -> Array:
         z = row_logits(model, z, Rows(weights, y, offset))
@@ -85,7 +87,7 @@ def slopes_and_loss(
     return slope, value
 
 
-def respond_to_move(model: Model, dz: Array, weights: Array, own: Any) -> tuple[Array, None]:
+def respond_to_move(model: Model, dz: Array, weights: Array, own: PyTree) -> tuple[Array, None]:
     """How the weighted slopes follow a move of the logits, from a `Curvature`'s `factors`."""
     return along_rows(weights, dz) * (dz if own is None else model._hessian_times(own, dz)), None
 
@@ -100,7 +102,7 @@ def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "_curvatur
 
 
 @row_map
-def _row_curvatures(model: Model, z: Array, weights: Array, y: Array, kind: Static) -> Any:
+def _row_curvatures(model: Model, z: Array, weights: Array, y: Array, kind: Static[str]) -> PyTree:
     own = getattr(model, kind.value)(z, model._targets(y))
     variance = along_rows(weights, z) * model._variance(own)
     if model._elementwise and z.ndim == 1:

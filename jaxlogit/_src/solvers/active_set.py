@@ -6,12 +6,13 @@ coefficients, and closes those that reach a side. That is where exact zeros come
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.numerics.arrays import divide, inner
@@ -45,7 +46,7 @@ class ActiveSet(Solver):
         return set()
 
     def step(
-        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
         objective = cast(Objective, problem)
         orthant = objective.penalty.orthant(point.theta, point.gradient)
@@ -62,7 +63,7 @@ def _minimize_model(
     size = inner(start.gradient, preconditioner.within(orthant.open).solve(start.gradient))
     enough = forcing(size)
 
-    def cycle(cycles: Trials) -> Trials:
+    def cycle(cycles: Trials[_Model]) -> Trials[_Model]:
         model = cycles.best
 
         def unfinished(progress: Progress) -> Array:
@@ -78,7 +79,7 @@ def _minimize_model(
         # rounding of either sign. Its size still gives a step that reaches a side.
         onward = divide(newton.remaining, -newton.curvature) * newton.direction
         newton = newton._replace(solution=newton.solution + onward)
-        after, count = _projected_search(hessian, model, orthant, newton), cycles.count + 1
+        after, count = _projected_search(hessian, model, orthant, newton), cycles.tries + 1
         closed_some = (after.open != model.open).any()
         return Trials(after, cycles.length, count, closed_some & (count < _MAX_CYCLES))
 
@@ -98,7 +99,7 @@ def _projected_search(
         stopped = room <= length
         return jnp.where(stopped, side, model.theta + length * direction), model.open & ~stopped
 
-    def trial(trials: Trials) -> Trials:
+    def trial(trials: Trials[_Model]) -> Trials[_Model]:
         theta, still_open = at(trials.length)
         move = theta - model.theta
         change, slope = hessian(move), inner(model.gradient, move)
@@ -107,7 +108,7 @@ def _projected_search(
         best = select(lower, _Model(theta, model.gradient + change, still_open), trials.best)
         # Any shorter, and the straight step to the first side does as well.
         goes_on = ~lower & (trials.length > jnp.maximum(3 * first_side, 0.01))
-        return Trials(best, trials.length / 3, trials.count, goes_on)
+        return Trials(best, trials.length / 3, trials.tries, goes_on)
 
     # Up to the first side the path is straight, and needs no product.
     theta, still_open = at(first_side)
@@ -119,9 +120,9 @@ def _backtrack(objective: Objective, point: Point, orthant: Orthant, target: Arr
     direction = target - point.theta
     first_slope = inner(point.gradient + orthant.slope, direction)
 
-    def trial(trials: Trials) -> Trials:
+    def trial(trials: Trials[Point]) -> Trials[Point]:
         between = jnp.clip(point.theta + trials.length * direction, orthant.lower, orthant.upper)
-        tried = objective.evaluate(select(trials.count == 0, target, between))
+        tried = objective.evaluate(select(trials.tries == 0, target, between))
         slope = inner(tried.gradient + orthant.slope, direction)
         falls = falls_enough(point, tried, trials.length * first_slope)
         accepted = tried.finite & (
@@ -129,8 +130,8 @@ def _backtrack(objective: Objective, point: Point, orthant: Orthant, target: Arr
         )
         # The secant's root, kept from shrinking too slowly or collapsing.
         shrink = jnp.clip(divide(-first_slope, slope - first_slope), 0.1, 0.5)
-        goes_on = ~accepted & (trials.count < _MAX_HALVINGS)
+        goes_on = ~accepted & (trials.tries < _MAX_HALVINGS)
         best = select(accepted, tried, trials.best)
-        return Trials(best, trials.length * shrink, trials.count + 1, goes_on)
+        return Trials(best, trials.length * shrink, trials.tries + 1, goes_on)
 
     return best_trial(trial, point, first_slope < 0)

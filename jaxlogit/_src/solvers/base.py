@@ -5,7 +5,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.numerics.linear_cg import Operator
 from jaxlogit._src.problem.objective import Point
@@ -33,20 +35,20 @@ class Problem(Protocol):
     def hessian(self, point: Point) -> Operator:
         """A function that multiplies by it. Where a model's loss curves down, it curves up."""
 
-    def params(self, theta: Array) -> Any:
+    def params(self, theta: Array) -> PyTree:
         """As the result will have them."""
 
-    def as_tree(self, theta: Array) -> Any: ...
+    def as_tree(self, theta: Array) -> PyTree: ...
 
-    def from_tree(self, tree: Any) -> Array: ...
+    def from_tree(self, tree: PyTree) -> Array: ...
 
 
 class Step(NamedTuple):
     """What `Solver.step` returns."""
 
     point: Point
-    state: Any
-    moved: Any = np.True_
+    state: PyTree
+    moved: Array | np.bool_ | bool = np.True_
     """False if the solver found no way forward."""
 
 
@@ -87,12 +89,12 @@ class Solver(Pytree):
         """For a fit that is given no `max_iter`."""
         return 5000
 
-    def init(self, problem: Problem, point: Point) -> Any:
+    def init(self, problem: Problem, point: Point) -> PyTree:
         """The first `state`: a pytree of arrays, which each step must keep in shape."""
         return ()
 
     def step(
-        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
         """One iteration. The new point must come from `problem.evaluate`."""
         raise NotImplementedError
@@ -106,7 +108,7 @@ class Solver(Pytree):
         return point.finite
 
 
-def first_state(solver: Solver, problem: Problem, point: Point, resumed: Any) -> Any:
+def first_state(solver: Solver, problem: Problem, point: Point, resumed: PyTree) -> PyTree:
     """The solver's own, or one that an earlier fit has left."""
     fresh = solver.init(problem, point)
     if resumed is None:
@@ -116,11 +118,11 @@ def first_state(solver: Solver, problem: Problem, point: Point, resumed: Any) ->
     return jax.tree.map(lambda a, like: a.astype(jax.typeof(like).dtype), resumed, fresh)
 
 
-def _outline(tree: Any) -> Any:
+def _outline(tree: PyTree) -> tuple[PyTreeDef, list[tuple[int, ...]]]:
     return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def check_step(solver: Solver, step: Any, point: Point, state: Any) -> None:
+def check_step(solver: Solver, step: object, point: Point, state: PyTree) -> None:
     """A loop would refuse the same, without saying whose mistake it is."""
     if not (isinstance(step, Step) and _outline(step.point) == _outline(point)):
         raise TypeError(f"`{solver.name}.step` must return `Step(problem.evaluate(theta), state)`.")

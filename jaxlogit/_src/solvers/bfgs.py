@@ -1,16 +1,14 @@
 """BFGS on a dense inverse Hessian (Nocedal and Wright, Numerical Optimization, algorithm 6.1)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import only_if
-from jaxlogit._src.numerics.arrays import divide, inner, matmul
+from jaxlogit._src.numerics.arrays import TRUE, divide, inner, matmul
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
@@ -27,9 +25,9 @@ class BFGS(Solver):
     def needs(self) -> set[Need]:
         return {"smooth", "few parameters"}
 
-    def init(self, problem: Problem, point: Point) -> tuple[Array, Any]:
+    def init(self, problem: Problem, point: Point) -> tuple[Array, Array]:
         size = point.theta.size
-        return jnp.zeros((size, size)), np.True_
+        return jnp.zeros((size, size)), TRUE
 
     def step(
         self,

@@ -7,7 +7,7 @@ needs them, so their counters are the same in all lanes, and their branches stay
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +15,33 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import any_lane, only_if, own_lane, select, traced_once
 from jaxlogit._src.execution.launches import between_launches
 from jaxlogit._src.numerics.arrays import FALSE, TRUE, divide, integer, real
-from jaxlogit._src.problem.objective import Point
+from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.results import Status
 from jaxlogit._src.solvers import history
-from jaxlogit._src.solvers.base import check_step, first_state
+from jaxlogit._src.solvers.base import Problem, Solver, check_step, first_state
 from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.stopping.criteria import Check, Criterion
 
+P = TypeVar("P", bound=Problem)
 Tick = Callable[[Array, Array], None] | None
 """Told of each iteration and its objective."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Search:
-    problem: Any
-    """A `Problem`."""
-    criterion: Criterion
-    solver: Any
-    """A `Solver`, or until the plan has picked one, None."""
+class Search(Generic[P]):
+    """What to minimize, by which solver, and when to stop."""
+
+    problem: P
+    criterion: Criterion[P]
+    solver: Solver | None
+    """None asks for the default. A stage must pick one before it calls `drive`."""
     max_iter: int = field(metadata={"static": True})
     recorder: Recorder = field(default_factory=Recorder)
     tick: Tick = field(default=None, metadata={"static": True})
@@ -49,7 +52,7 @@ class Search:
     most_steps: int | None = field(default=None, metadata={"static": True})
     """After which it stalls, because something else will do better."""
     leaves_saddles: bool = field(default=False, metadata={"static": True})
-    resumed: Any = None
+    resumed: PyTree = None
     """The solver's state at the end of an earlier search."""
 
 
@@ -58,18 +61,18 @@ class Outcome(NamedTuple):
     check: Check
     n_iter: Array
     status: Array
-    history: Any
+    history: PyTree
     preconditioner: Preconditioner | None = None
-    state: Any = None
+    state: PyTree = None
 
 
 class _Walk(NamedTuple):
     """What a step changes."""
 
     point: Point
-    state: Any
+    state: PyTree
     n_iter: Array
-    history: Any
+    history: PyTree
     least_value: Array
     least_estimate: Array
     idle: Array
@@ -88,13 +91,13 @@ class _Run(NamedTuple):
     """The turn at which the preconditioner is next built."""
 
 
-def _setback(search: Search) -> int:
+def _setback(search: Search[P]) -> int:
     """The patience that a failed step costs: it gets one more try, from a cleared memory."""
     return max(search.patience // 2, 1)
 
 
-def _step(search: Search, run: _Run) -> _Walk:
-    walk, problem, solver = run.walk, search.problem, search.solver
+def _step(search: Search[P], solver: Solver, run: _Run) -> _Walk:
+    walk, problem = run.walk, search.problem
     # Without a gradient, a lane that has stopped keeps no line search waiting.
     before = walk.point._replace(gradient=jnp.where(own_lane(run.stepping), walk.point.gradient, 0))
     step = solver.step(problem, before, walk.state, run.preconditioner)
@@ -117,22 +120,23 @@ def _step(search: Search, run: _Run) -> _Walk:
     )
 
 
-def _escape(problem: Any, check: Check, walk: _Walk) -> _Walk:
+def _escape(problem: Objective, check: Check, walk: _Walk) -> _Walk:
     beyond = problem.evaluate(problem.feasible(check.target))
     lower = walk._replace(point=beyond, idle=integer(0), least_estimate=real(np.inf))
     return select(beyond.finite & (beyond.value < walk.point.value), lower, walk)
 
 
 def drive(
-    search: Search,
+    search: Search[P],
     build: Builder,
     start: Point,
     valid: ArrayLike = True,
     n_iter: ArrayLike = 0,
-    records: Any = None,
+    records: PyTree = None,
 ) -> Outcome:
     """`n_iter` counts the iterations already spent on reaching `start`, and `records` has them."""
     problem, criterion, solver = search.problem, search.criterion, search.solver
+    assert solver is not None
     (build, unbuilt), n_iter = traced_once(build, start), jnp.asarray(n_iter, np.int32)
     zero, infinity, stops = integer(0), real(np.inf), criterion.tol != 0
 
@@ -160,7 +164,7 @@ def drive(
         looks_solved = (estimate < trigger) & (estimate <= goal) & stops
         stepping = run.stepping & ~looks_solved & ~ended(walk)
         run = _Run(walk, preconditioner, estimate, stepping, trigger, run.turns + 1, renewal)
-        walk = only_if(stepping, lambda: _step(search, run), walk)
+        walk = only_if(stepping, lambda: _step(search, solver, run), walk)
         if search.tick is not None:
             search.tick(walk.n_iter, walk.point.value)
         return run._replace(walk=walk)
@@ -178,9 +182,8 @@ def drive(
         check = only_if(due, checked, check)
         running &= ~(due & (check.finished | ended(walk)))
         if search.leaves_saddles:
-            walk = only_if(
-                check.saddle & due & running, lambda: _escape(problem, check, walk), walk
-            )
+            objective, stuck = cast(Objective, problem), check.saddle & due & running
+            walk = only_if(stuck, lambda: _escape(objective, check, walk), walk)
         # By the factor that the bound missed by; but a void bound must not put off the next check.
         miss = jnp.clip(jnp.nan_to_num(divide(criterion.goal(walk.point), check.bound)), 0.01, 1)
         trigger = jnp.where(due, run.estimate * miss / 2, run.trigger)

@@ -19,7 +19,7 @@ from jaxlogit._src.solvers.base import Problem
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Recorder:
-    history: bool | Literal["params"] | Callable[[Any], PyTree] = False
+    history: bool | Literal["params"] | Callable[[PyTree], PyTree] = False
     """True for the objective, or a function of the parameters."""
     dtype: type[np.floating[Any]] = field(default_factory=float_dtype)
     """The caller's, which such a function must see."""

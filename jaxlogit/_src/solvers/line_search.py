@@ -4,16 +4,27 @@ Near the optimum, values differ only by rounding, while slopes still have their 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.execution.control import select
-from jaxlogit._src.numerics.arrays import as_float, divide, epsilon, inner, real
+from jaxlogit._src.numerics.arrays import (
+    FALSE,
+    TRUE,
+    as_float,
+    divide,
+    epsilon,
+    inner,
+    integer,
+    real,
+)
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem
+
+T = TypeVar("T")
 
 _MAX_TRIALS = 40
 """A trial can move by a factor of ten, so these span the range of float32."""
@@ -26,8 +37,8 @@ class _Bracket(NamedTuple):
     short_slope: Array
     long: Array
     long_slope: Array
-    trials: Any
-    goes_on: Any
+    trials: Array
+    goes_on: Array
 
 
 def _packed(bracket: _Bracket) -> Array:
@@ -35,16 +46,16 @@ def _packed(bracket: _Bracket) -> Array:
     return jnp.stack([as_float(part) for part in bracket])
 
 
-class Trials(NamedTuple):
-    best: Any
+class Trials(NamedTuple, Generic[T]):
+    best: T
     length: Array
-    count: Any
-    goes_on: Any
+    tries: Array
+    goes_on: Array
 
 
-def best_trial(trial: Callable[[Trials], Trials], first: Any, wanted: Any = np.True_) -> Any:
+def best_trial(trial: Callable[[Trials[T]], Trials[T]], first: T, wanted: Array = TRUE) -> T:
     """From a length of 1, and for as long as `trial` goes on."""
-    start = Trials(first, real(1), np.int32(0), wanted)
+    start = Trials(first, real(1), integer(0), wanted)
     return lax.while_loop(lambda trials: trials.goes_on, trial, start).best
 
 
@@ -94,11 +105,11 @@ def line_search(
             lower |= slope <= 0
         lower &= jnp.isfinite(slope + tried.value)
         accepted = lower & (jnp.abs(slope) <= -flatness * first_slope)
-        done = b._replace(goes_on=np.False_)
+        done = b._replace(goes_on=FALSE)
         b = select(accepted, done, narrow(b, tried.value, slope, lower))
         return select(accepted | (lower & (slope < 0)), tried, best), _packed(b)
 
     zero = real(0)
-    start = _Bracket(real(1), zero, first_slope, real(np.inf), zero, np.int32(0), first_slope < 0)
+    start = _Bracket(real(1), zero, first_slope, real(np.inf), zero, integer(0), first_slope < 0)
     best = lax.while_loop(lambda state: state[1][-1] > 0, trial, (point, _packed(start)))[0]
     return best, (best.theta != point.theta).any()

@@ -1,8 +1,8 @@
 """Newton's method, in its two classical forms."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
@@ -19,7 +19,7 @@ class _SecondOrder(Solver):
         return 200
 
     def step(
-        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
         after, moved = line_search(problem, point, -preconditioner.solve(point.gradient))
         return Step(after, state, moved)

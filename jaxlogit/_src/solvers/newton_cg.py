@@ -1,10 +1,10 @@
 """Truncated Newton (Nocedal and Wright, Numerical Optimization, algorithm 7.1)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jax import Array
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.numerics.arrays import inner
@@ -29,7 +29,7 @@ class NewtonCG(Solver):
         return 200
 
     def step(
-        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
         steepest = -preconditioner.by_columns(point.gradient)
         size = -inner(steepest, point.gradient)

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree, Transformation
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.manual_axes import call_user, from_user
@@ -32,9 +33,9 @@ class Optax(Solver):
     batch's gradient. Such a fit runs exactly `max_iter` epochs.
     """
 
-    transformation: Any = field(metadata={"static": True})
+    transformation: Transformation = field(metadata={"static": True})
     batch_size: int | None = field(default=None, metadata={"static": True})
-    key: Any = field(default=None, metadata={"static": False})
+    key: Array | None = field(default=None, metadata={"static": False})
     per_example: bool = field(default=False, metadata={"static": True})
     has_learning_rate = _calls_user_code = True
 
@@ -56,14 +57,14 @@ class Optax(Solver):
     def _can_go_on(self, point: Point) -> Array:
         return jnp.isfinite(point.theta).all() if self.per_example else point.finite
 
-    def init(self, problem: Problem, point: Point) -> tuple[Any, Array]:
+    def init(self, problem: Problem, point: Point) -> tuple[PyTree, Array]:
         params = problem.as_tree(point.theta)
         slow = params if _looks_ahead(self.transformation, params) else None
         state = _call(self.transformation.init, _as_optax_holds(params, slow))
         return (state, slow), jnp.int32(0)
 
     def step(
-        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
         memory, epoch = state
         if self.batch_size is None:
@@ -74,10 +75,10 @@ class Optax(Solver):
             )
         return Step(problem.evaluate(theta), (memory, epoch + 1), jnp.ones((), bool))
 
-    def _update(self, problem: Problem, point: Point, memory: Any) -> tuple[Array, Any]:
+    def _update(self, problem: Problem, point: Point, memory: PyTree) -> tuple[Array, PyTree]:
         import optax  # Here, because importing it takes as long as compiling a fit.
 
-        def value_fn(params: Any) -> Array:
+        def value_fn(params: PyTree) -> Array:
             # One pass gives the value and its gradient, so no derivative goes through the pass.
             theta = problem.from_tree(from_user(params))
             at = problem.evaluate(lax.stop_gradient(theta))
@@ -99,8 +100,8 @@ class Optax(Solver):
         return problem.from_tree(params), (state, slow)
 
     def _epoch(
-        self, objective: Objective, theta: Array, state: Any, epoch: Array, batch_size: int
-    ) -> tuple[Array, Any]:
+        self, objective: Objective, theta: Array, state: PyTree, epoch: Array, batch_size: int
+    ) -> tuple[Array, PyTree]:
         n = objective.design.n_rows
         size = min(batch_size, n)
         key = jax.random.key(0) if self.key is None else self.key
@@ -111,7 +112,7 @@ class Optax(Solver):
         order = jnp.where(counts[order], order, -1)
         batches = jnp.pad(order, (0, -n % size), constant_values=-1).reshape(-1, size)
 
-        def visit(carried: tuple[Array, Any], rows: Array) -> tuple[tuple[Array, Any], None]:
+        def visit(carried: tuple[Array, PyTree], rows: Array) -> tuple[tuple[Array, PyTree], None]:
             used = rows >= 0
             batch = objective.take(
                 jnp.maximum(rows, 0), used * divide(counts.sum(), 1.0 * used.sum())
@@ -134,13 +135,13 @@ def _row_gradients(objective: Objective, theta: Array) -> Params:
     return jax.vmap(objective.as_tree)(jnp.where(along_rows(counts, gradients), gradients, 0))
 
 
-def _as_optax_holds(params: Any, slow: Any) -> Any:
+def _as_optax_holds(params: PyTree, slow: PyTree) -> PyTree:
     import optax
 
     return params if slow is None else optax.LookaheadParams(fast=params, slow=slow)
 
 
-def _looks_ahead(transformation: Any, params: Any) -> bool:
+def _looks_ahead(transformation: Transformation, params: PyTree) -> bool:
     """Whether `optax.lookahead` is in it, which only its state shows."""
     import optax
 
@@ -151,12 +152,12 @@ def _looks_ahead(transformation: Any, params: Any) -> bool:
     return False
 
 
-def _holds(state: Any, kind: type) -> bool:
+def _holds(state: PyTree, kind: type) -> bool:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return any(isinstance(node, kind) for node in nodes)
 
 
-def _call(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+def _call(function: Callable[..., PyTree], *args: object, **keywords: object) -> PyTree:
     try:
         # Not with their true types, which inside `shard_map` optax's line searches refuse.
         return call_user(lambda: function(*args, **keywords))

@@ -5,11 +5,13 @@ kinks that hold, and a Newton step moves along them.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array
 
+from jaxlogit._src.aliases import PyTree
+from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.manifold import Manifold, proximal_of, remaining_gap
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.numerics.arrays import divide, epsilon, inner, real
@@ -38,7 +40,9 @@ class ProximalNewton(Solver):
     def needs(self) -> set[Need]:
         return set()
 
-    def step(self, problem: Problem, point: Point, state: Any, preconditioner: Any) -> Step:
+    def step(
+        self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
+    ) -> Step:
         objective = cast(Objective, problem)
         after = _backtrack(objective, point, _minimize_model(objective, point, preconditioner))
         # Even in float64, thousands of steps so short would gain nothing.
@@ -46,7 +50,7 @@ class ProximalNewton(Solver):
         return Step(after, state, moved.any())
 
 
-def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
+def _minimize_model(objective: Objective, point: Point, stand_in: Preconditioner) -> Array:
     hessian, longest = objective.hessian(point), proximal_of(objective, stand_in)
 
     def gap_at(model: _Model) -> Array:
@@ -56,12 +60,12 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
     first_gap = gap_at(start)
     enough = forcing(first_gap)
     # With more coefficients in play than rows, the model is flat along some moves.
-    damping = jnp.minimum(jnp.sqrt(first_gap), 0.1) / 10 * stand_in.diagonal(objective.shape)
+    damping = jnp.minimum(jnp.sqrt(first_gap), 0.1) / 10 * stand_in._diagonal(objective.shape)
 
     def unfinished(progress: Progress) -> Array:
         return progress.remaining > enough
 
-    def cycle(trials: Trials) -> Trials:
+    def cycle(trials: Trials[tuple[_Model, Array]]) -> Trials[tuple[_Model, Array]]:
         last, last_gap = trials.best
         proximal, prox_point, gradient = _descend(hessian, longest, last)
         manifold = Manifold(proximal, prox_point.aimed, hessian, objective.centre, damping)
@@ -78,8 +82,8 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Any) -> Array:
         rise += longest.value(model.theta) - longest.value(last.theta)
         # Rounding can keep the gap from ever closing.
         gains = (gap < last_gap / 2) | (-rise > epsilon() * jnp.abs(point.value))
-        goes_on = unsolved & gains & (trials.count + 1 < _MAX_CYCLES)
-        return Trials((model, gap), trials.length, trials.count + 1, goes_on)
+        goes_on = unsolved & gains & (trials.tries + 1 < _MAX_CYCLES)
+        return Trials((model, gap), trials.length, trials.tries + 1, goes_on)
 
     return best_trial(cycle, (start, first_gap))[0].theta
 
@@ -89,16 +93,18 @@ def _descend(
 ) -> tuple[Proximal, ProximalPoint, Array]:
     """A proximal gradient step that is short enough to lower the model, and the gradient there."""
 
-    def trial(trials: Trials) -> Trials:
+    def trial(
+        trials: Trials[tuple[Array, ProximalPoint, Array]],
+    ) -> Trials[tuple[Array, ProximalPoint, Array]]:
         proximal = longest._replace(step=longest.step * trials.length)
         prox_point = proximal.point_from(*model)
         move = prox_point.theta - model.theta
         change = hessian(move)
         stiffness = divide(inner(move, change), inner(move, move / proximal.lengths(move)))
         # Up to a stiffness of 2, the model falls.
-        again = (stiffness > 1.5) & (trials.count < _MAX_CUTS)
+        again = (stiffness > 1.5) & (trials.tries < _MAX_CUTS)
         share = select(again, trials.length / stiffness, trials.length)
-        return Trials((share, prox_point, model.gradient + change), share, trials.count + 1, again)
+        return Trials((share, prox_point, model.gradient + change), share, trials.tries + 1, again)
 
     blank = ProximalPoint(*[model.theta] * 3)
     share, prox_point, gradient = best_trial(trial, (real(1), blank, model.gradient))
@@ -110,10 +116,10 @@ def _projected_search(
 ) -> _Model:
     before = proximal.value(prox_point.theta)
 
-    def trial(trials: Trials) -> Trials:
+    def trial(trials: Trials[tuple[_Model, Array]]) -> Trials[tuple[_Model, Array]]:
         # Each length is tried straight too: the prox distorts a block whose units differ widely.
-        part = move / real(3) ** (trials.count // 2)
-        retracts = trials.count % 2 == 0
+        part = move / real(3) ** (trials.tries // 2)
+        retracts = trials.tries % 2 == 0
         theta = select(retracts, proximal.retract(prox_point, part), prox_point.theta + part)
         step = theta - prox_point.theta
         change = hessian(step)
@@ -123,17 +129,17 @@ def _projected_search(
         # A whole Newton step gains half of this, and half of that spares the straight try.
         good = jnp.minimum(inner(gradient + prox_point.subgradient, part), 0) / 4
         enough = best[1] < good * retracts
-        return Trials(best, trials.length, trials.count + 1, ~enough & (trials.count < _MAX_CUTS))
+        return Trials(best, trials.length, trials.tries + 1, ~enough & (trials.tries < _MAX_CUTS))
 
     return best_trial(trial, (_Model(prox_point.theta, gradient), real(0)))[0]
 
 
 def _backtrack(objective: Objective, point: Point, target: Array) -> Point:
-    def trial(trials: Trials) -> Trials:
-        between = point.theta + (target - point.theta) / real(3) ** trials.count
-        tried = objective.evaluate(select(trials.count == 0, target, between))
+    def trial(trials: Trials[Point]) -> Trials[Point]:
+        between = point.theta + (target - point.theta) / real(3) ** trials.tries
+        tried = objective.evaluate(select(trials.tries == 0, target, between))
         accepted = tried.finite & falls_enough(point, tried, real(0))
-        goes_on = ~accepted & (trials.count < _MAX_CUTS)
-        return Trials(select(accepted, tried, point), trials.length, trials.count + 1, goes_on)
+        goes_on = ~accepted & (trials.tries < _MAX_CUTS)
+        return Trials(select(accepted, tried, point), trials.length, trials.tries + 1, goes_on)
 
     return best_trial(trial, point)

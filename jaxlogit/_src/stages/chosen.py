@@ -1,6 +1,7 @@
 """A solver that the user has chosen, under the same check as the default one."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.numerics.arrays import TRUE, real
 from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.results import Params, Status
+from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
 from jaxlogit._src.stages.default import with_hessian
 from jaxlogit._src.stages.fixed_steps import take_steps
@@ -58,9 +60,10 @@ def _check(
     return criterion.check(objective, point, preconditioner, real(0), wanted)
 
 
-def solve_by_chosen(search: Search, start: Solution, fixed_steps: bool) -> Solution:
+def solve_by_chosen(search: Search[Objective], start: Solution, fixed_steps: bool) -> Solution:
     """A user's code and a learning rate get the caller's dtype. The others take float64."""
     objective, solver = search.problem, search.solver
+    assert solver is not None
     if not (solver.has_learning_rate or solver._calls_user_code):
         stage = _descend if solver.hessian == "none" else with_hessian
         return call(stage, search, start, like=start, x64=objective.wide)
@@ -80,9 +83,10 @@ def solve_by_chosen(search: Search, start: Solution, fixed_steps: bool) -> Solut
     return Solution.of(outcome, objective.params(walk.point.theta))._replace(state=walk.state)
 
 
-def _descend(_: Lanes, search: Search, start: Solution) -> Solution:
-    search = search if search.solver._calls_user_code else widened(search)
+def _descend(_: Lanes, search: Search[Objective], start: Solution) -> Solution:
+    search = search if cast(Solver, search.solver)._calls_user_code else widened(search)
     objective, solver = search.problem, search.solver
+    assert solver is not None
     search = replace(
         search,
         criterion=_GapAsReturned(**vars(search.criterion)),

@@ -13,7 +13,7 @@ from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.problem.deferred import in_blocks_if_needed
-from jaxlogit._src.problem.objective import widened
+from jaxlogit._src.problem.objective import Objective, widened
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
 from jaxlogit._src.stages.methods import (
     builder_for,
@@ -26,10 +26,12 @@ from jaxlogit._src.stages.quasi_newton import has_cheap_check, optimum_of_sample
 from jaxlogit._src.stages.solution import Solution, rounded
 from jaxlogit._src.stages.working_set import picks_columns, solve_on_working_sets
 
-Stage = Callable[[Lanes, Search, Solution], Solution]
+Stage = Callable[[Lanes, Search[Objective], Solution], Solution]
 
 
-def solve_by_default(lanes: Lanes, search: Search, solution: Solution, is_cold: Static) -> Solution:
+def solve_by_default(
+    lanes: Lanes, search: Search[Objective], solution: Solution, is_cold: Static[bool]
+) -> Solution:
     objective = search.problem
     can_factor, has_begun = objective.can_factor_hessian(lanes.sharing > 1), False
     stages: list[Stage] = []
@@ -60,7 +62,9 @@ def solve_by_default(lanes: Lanes, search: Search, solution: Solution, is_cold: 
     return solution
 
 
-def _planned(lanes: Lanes, search: Search, has_hessian: bool) -> tuple[Search, Builder]:
+def _planned(
+    lanes: Lanes, search: Search[Objective], has_hessian: bool
+) -> tuple[Search[Objective], Builder]:
     objective, has_lanes = search.problem, lanes.sharing > 1
     most = plan.PROXIMAL_STEPS if objective.prox_term else None
     if has_hessian:
@@ -82,7 +86,9 @@ def _planned(lanes: Lanes, search: Search, has_hessian: bool) -> tuple[Search, B
     return planned, build
 
 
-def _descend(lanes: Lanes, search: Search, before: Solution, has_hessian: bool) -> Solution:
+def _descend(
+    lanes: Lanes, search: Search[Objective], before: Solution, has_hessian: bool
+) -> Solution:
     search = widened(search)
     objective = search.problem.with_typical_squares()
     search = replace(search, problem=in_blocks_if_needed(objective, lanes.sharing))
@@ -92,16 +98,16 @@ def _descend(lanes: Lanes, search: Search, before: Solution, has_hessian: bool) 
     return rounded(search, drive(search, build, start, valid, before.n_iter, before.history))
 
 
-def with_hessian(lanes: Lanes, search: Search, before: Solution) -> Solution:
+def with_hessian(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
     return _descend(lanes, search, before, has_hessian=True)
 
 
-def _without_hessian(lanes: Lanes, search: Search, before: Solution) -> Solution:
+def _without_hessian(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
     return _descend(lanes, search, before, has_hessian=False)
 
 
-def _on_working_sets(lanes: Lanes, search: Search, before: Solution) -> Solution:
-    def solve_part(part: Search, theta: Array, n_iter: Array) -> Outcome:
+def _on_working_sets(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
+    def solve_part(part: Search[Objective], theta: Array, n_iter: Array) -> Outcome:
         planned, build = _planned(lanes, part, has_hessian=False)
         return drive(planned, build, part.problem.evaluate(theta), n_iter=n_iter)
 

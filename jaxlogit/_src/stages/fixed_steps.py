@@ -1,12 +1,13 @@
 """A known number of steps with a learning rate: a plain `scan`, which JAX can differentiate."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.control import any_lane, select
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Solver, first_state
@@ -17,24 +18,26 @@ class Steps(NamedTuple):
     point: Point
     n_iter: Array
     """Fewer than were asked for, if the objective stopped being finite."""
-    history: Any
+    history: PyTree
     valid: Array
-    state: Any
+    state: PyTree
 
 
 def take_steps(
     objective: Objective, solver: Solver, theta: Array, most: int, recorder: Recorder,
-    resumed: Any, count: Array | None = None,
+    resumed: PyTree, count: Array | None = None,
 ) -> Steps:  # fmt: skip
     """`count` steps, or else the `most`. A derivative's memory does not grow with the rows."""
 
-    def recorded(point: Point, counts: Array) -> Any:
+    def recorded(point: Point, counts: Array) -> PyTree:
         entry = recorder.entry(objective, point.theta, point.value)
         return jax.tree.map(lambda a: jnp.where(counts, a, np.nan), entry)
 
     @jax.checkpoint
-    def visit(before: tuple[Point, Any, Array], index: Array) -> tuple[Any, Any]:
-        def advance() -> tuple[Point, Any, Array]:
+    def visit(
+        before: tuple[Point, PyTree, Array], index: Array
+    ) -> tuple[tuple[Point, PyTree, Array], PyTree]:
+        def advance() -> tuple[Point, PyTree, Array]:
             point, state, _ = solver.step(objective, *before[:2], None)  # type: ignore[arg-type]
             return select(solver._can_go_on(point) & wanted, (point, state, before[2] + 1), before)
 

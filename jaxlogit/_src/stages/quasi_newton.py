@@ -5,7 +5,7 @@ bound, so L-BFGS goes on until even that should pass.
 """
 
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,7 @@ class _Levels:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _LikelyBound(Criterion):
+class _LikelyBound(Criterion[_Levels]):
     """A guess at what the check will find."""
 
     gap: DualityGap
@@ -119,13 +119,15 @@ def optimum_of_sample(sample: Objective, theta: Array) -> Array:
     return drive(search, exact(sample), sample.evaluate(theta)).point.theta
 
 
-def has_cheap_check(search: Search) -> bool:
+def has_cheap_check(search: Search[Objective]) -> bool:
     objective = search.problem
     by_rows = objective.model._elementwise or objective.model._coupled
     return objective.is_plain and by_rows and not search.criterion.precise  # type: ignore[attr-defined]
 
 
-def quasi_newton(lanes: Lanes, search: Search, start: Solution, is_cold: bool) -> Solution:
+def quasi_newton(
+    lanes: Lanes, search: Search[Objective], start: Solution, is_cold: bool
+) -> Solution:
     """It is converged only if it `has_cheap_check`, and that passes."""
     objective, gap = search.problem, cast(DualityGap, search.criterion)
     n, size, matrix = objective.design.n_rows, objective.size, objective.design.matrix
@@ -156,8 +158,8 @@ def quasi_newton(lanes: Lanes, search: Search, start: Solution, is_cold: bool) -
         problem, tol = _Levels(whole, cheap, early), jnp.where(early, 1, gap.tol)
         criterion = _LikelyBound(tol, gap, early * early_goal, real(looseness), ridge)
         own = replace(
-            search, problem=problem, criterion=criterion, solver=PreconditionedLBFGS(),
-            first_round=3 if by_blocks else 12, patience=_PATIENCE,
+            cast(Search[Any], search), problem=problem, criterion=criterion,
+            solver=PreconditionedLBFGS(), first_round=3 if by_blocks else 12, patience=_PATIENCE,
             most_steps=plan.MATRIX_FREE_STEPS + size if can_factor else None,
         )  # fmt: skip
         point, valid = problem.evaluate(before.theta), objective.summary.valid
@@ -177,7 +179,9 @@ def quasi_newton(lanes: Lanes, search: Search, start: Solution, is_cold: bool) -
     return call(_check, search, near, sample if on_sample else None, like=near, x64=objective.wide)
 
 
-def _check(lanes: Lanes, search: Search, near: Solution, sample: Sample | None) -> Solution:
+def _check(
+    lanes: Lanes, search: Search[Objective], near: Solution, sample: Sample | None
+) -> Solution:
     objective, tol = widened((search.problem, search.criterion.tol))
     objective = objective.with_typical_squares()
     whole = in_blocks_if_needed(objective, lanes.sharing)

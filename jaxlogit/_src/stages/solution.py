@@ -1,12 +1,13 @@
 """What one stage of a fit hands to the next, and the rounding of its parameters."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.factored import Factor
 from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.numerics.arrays import divide, epsilon, float_dtype, inner, integer
@@ -33,14 +34,14 @@ class Solution(NamedTuple):
     gap: Array
     n_iter: Array
     status: Array
-    history: Any
+    history: PyTree
     separating: Array
     """The rows of `theta` along which the data separates."""
-    state: Any = None
+    state: PyTree = None
     """Of a solver with a learning rate."""
 
     @classmethod
-    def at_start(cls, search: Search, theta: Array) -> "Solution":
+    def at_start(cls, search: Search[Objective], theta: Array) -> "Solution":
         objective, unknown = search.problem, jnp.full((), np.inf, theta.dtype)
         params, entry = objective.params(theta), search.recorder.entry(objective, theta, unknown)
         records = history.blank(entry, search.max_iter + 1)
@@ -68,7 +69,7 @@ class _Rounding(NamedTuple):
     tries: Array
 
 
-def rounded(search: Search, outcome: Outcome) -> Solution:
+def rounded(search: Search[Objective], outcome: Outcome) -> Solution:
     """After the check's own Newton step. It is converged only if the rounded parameters are."""
     objective, tol = search.problem, search.criterion.tol
     point, check, n_iter, status, records, stand_in, _ = outcome

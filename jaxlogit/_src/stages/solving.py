@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
@@ -37,8 +38,8 @@ class Controls(NamedTuple):
 
     solver: Solver | None = None
     init: Params | None = None
-    tol: Any = None
-    state: Any = None
+    tol: ArrayLike | None = None
+    state: PyTree = None
     """The solver's, from an earlier fit."""
 
 
@@ -69,7 +70,9 @@ def solve(
         return _solve(settings, objective, controls, Recorder(settings.history), tick, precise)
     recorder = recorder_of_class(settings)
 
-    def solve_one(objective: Objective, init: Params | None, state: Any) -> tuple[Result, Causes]:
+    def solve_one(
+        objective: Objective, init: Params | None, state: PyTree
+    ) -> tuple[Result, Causes]:
         own = controls._replace(init=init, state=state)
         return _solve(settings, objective, own, recorder, tick, precise)
 
@@ -151,7 +154,7 @@ def _solve(
     return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
 
 
-def solver_state(objective: Objective, theta: Array, state: Any) -> dict[str, Any]:
+def solver_state(objective: Objective, theta: Array, state: PyTree) -> dict[str, PyTree]:
     """With what the centring of softmax takes out of the parameters, since a step may see that."""
     if not objective.model._coupled:
         return {"solver": state}
@@ -175,19 +178,20 @@ def nan_if_invalid(params: Params, status: Array) -> Params:
 
 
 def each_class(
-    function: Callable[..., Any], objective: Objective, params: Params | None, *own: Any
-) -> Any:
+    function: Callable[..., PyTree], objective: Objective, params: Params | None, *own: PyTree
+) -> PyTree:
     """`function(objective, params, *own)` for each problem of a `per_class` model.
 
     Each of `own` has a last axis over the classes, which what it returns gains too.
     """
+    assert objective.model._per_class is not None
     if params is not None:
         params = Params(params.coef.T, params.intercept, objective.model._per_class)
     if any(np.shape(a)[-1:] != objective.model.logit_shape for a in jax.tree.leaves(own)):
         raise ValueError(ANOTHER_STATE)
     axes = (0, 0, *[-1] * len(own))
     one = jax.vmap(lambda c, *rest: function(objective.of_class(c), *rest), axes, -1)
-    return one(jnp.arange(objective.model.n_classes), params, *own)
+    return one(jnp.arange(objective.model.logit_shape[0]), params, *own)
 
 
 def recorder_of_class(settings: Settings) -> Recorder:

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.tree_util import PyTreeDef
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.manual_axes import Untouched, call_user
 from jaxlogit._src.numerics.arrays import as_float, divide, epsilon, matmul
@@ -32,7 +33,7 @@ class Scaling(Preconditioner):
 class UserFunction:
     args: Untouched
     fun: Callable[..., Array] = field(metadata={"static": True})
-    structure: Any = field(metadata={"static": True})
+    structure: PyTreeDef = field(metadata={"static": True})
     shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
 
     _calls_user_code = True
@@ -40,10 +41,10 @@ class UserFunction:
     work = 2**24
     """Unknown. At this guess, a launch takes 32 steps."""
 
-    def from_tree(self, tree: Any) -> Array:
+    def from_tree(self, tree: PyTree) -> Array:
         return jnp.concatenate([as_float(leaf).ravel() for leaf in jax.tree.leaves(tree)])
 
-    def as_tree(self, theta: Array) -> Any:
+    def as_tree(self, theta: Array) -> PyTree:
         parts = jnp.split(theta, [*accumulate(map(math.prod, self.shapes[:-1]))])
         leaves = [part.reshape(shape) for part, shape in zip(parts, self.shapes, strict=True)]
         return jax.tree.unflatten(self.structure, leaves)

@@ -51,12 +51,16 @@ class _Round(NamedTuple):
 
 
 def solve_on_working_sets(
-    search: Search, before: Solution, solve: Callable[[Search, Array, Array], Outcome]
+    search: Search[Objective],
+    before: Solution,
+    solve: Callable[[Search[Objective], Array, Array], Outcome],
 ) -> Solution:
     """`solve(search, theta, n_iter)` continues from `n_iter` iterations."""
     narrow, wide = search.problem, widened(search)
     objective, penalty = wide.problem, wide.problem.penalty
     design, first = objective.design, int(objective.design.intercept)
+    l1 = penalty.l1
+    assert l1 is not None
     capacity = plan.working_set_size(*design.shape)
 
     def in_callers_dtype(function: Callable[..., T], *args: Array, like: T) -> T:
@@ -64,7 +68,7 @@ def solve_on_working_sets(
         return widened(call(function, narrow, *args, like=like, x64=narrow.dtype == np.float64))
 
     def needed(theta: Array) -> Array:
-        return by_row(theta != 0) | (penalty.l1 == 0)
+        return by_row(theta != 0) | (l1 == 0)
 
     def has_room(theta: Array) -> Array:
         return needed(theta).sum() < capacity - BAND // 4
@@ -72,7 +76,7 @@ def solve_on_working_sets(
     def choose(last: _Round) -> tuple[Array, Array]:
         """Columns in order of merit, with any intercept first, and how many of them to use."""
         kept = needed(last.solution.theta)
-        ratio = by_row(jnp.abs(last.gradient)) / penalty.l1
+        ratio = by_row(jnp.abs(last.gradient)) / l1
         ratio = jnp.where(last.violates, jnp.maximum(ratio, 1), jnp.where(ratio < 1, ratio, 0))
         # Doubling keeps a cold start from filling the set with columns that soon drop out.
         wanted = jnp.minimum((kept | (ratio > _NEAR)).sum(), 2 * kept.sum() + BAND // 2)

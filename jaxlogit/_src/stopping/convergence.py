@@ -4,7 +4,7 @@ A solver's own idea of its progress only says when to look. A Newton step then g
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +66,7 @@ class _Newton(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class DualityGap(Criterion):
+class DualityGap(Criterion[Objective]):
     aim: Array
     """For the Newton decrement, of which the bound is about twice."""
     share: Array
@@ -80,8 +80,8 @@ class DualityGap(Criterion):
         """If `relative`, a penalized fit goes on to a small share of a tiny objective."""
         tol = as_float(tol) * objective.model._loss_scale(objective.summary.labels)
         features = objective.unpenalized[int(objective.design.intercept) :]
-        applies = relative and objective.has_no_negative_part
-        applies &= ~features.any() & ~objective.has_empty_class()
+        asked = relative and objective.has_no_negative_part
+        applies = asked & (~features.any() & ~objective.has_empty_class())
         aim = tol / 2 * (1 if objective.smooth else _KINKED_AIM)
         return cls(tol, aim, jnp.where(applies, real(_RELATIVE_GAP), np.inf))
 
@@ -90,7 +90,7 @@ class DualityGap(Criterion):
             self.share < np.inf, jnp.minimum(self.aim, self.share * point.value), self.aim
         )
 
-    def estimate(self, objective: Objective, point: Point, preconditioner: Any) -> Array:
+    def estimate(self, objective: Objective, point: Point, preconditioner: Preconditioner) -> Array:
         if objective.prox_term is not None:
             prox_point = proximal_of(objective, preconditioner).point_from(
                 point.theta, point.gradient
@@ -187,11 +187,11 @@ def _newton_step(
 
 
 def _step_along_kinks(
-    objective: Objective, point: Point, logits: Array, curvature: Curvature, stand_in: Any,
-    tolerated: Array, goal: Array, wanted: Array,
+    objective: Objective, point: Point, logits: Array, curvature: Curvature,
+    preconditioner: Preconditioner, tolerated: Array, goal: Array, wanted: Array,
 ) -> _Newton:  # fmt: skip
     """For a penalty that is known by its prox, which gives a tangent under it."""
-    theta, proximal = point.theta, proximal_of(objective, stand_in)
+    theta, proximal = point.theta, proximal_of(objective, preconditioner)
     prox_point, hessian = (
         proximal.point_from(theta, point.gradient),
         objective.hessian(point, curvature),
@@ -203,14 +203,14 @@ def _step_along_kinks(
         # Six digits, since the penalty's own bend leaves more than that.
         return (progress.remaining > 1e-12 * progress.decrease) & ~_is_beyond(progress, goal)
 
-    precondition = manifold.preconditioner(stand_in)
+    precondition = manifold.preconditioner(preconditioner)
     move, found = manifold.newton(precondition, residual, unfinished, wanted * _MAX_STEPS)
     step = prox_point.theta - theta + move
     dual = duality.dual_point(objective, point, logits, curvature, step)
     tangent = proximal.point_from(theta + step, dual.gradient)
     return _Newton(
         theta,
-        found.decrease + remaining_gap(objective, point.gradient, prox_point, stand_in),
+        found.decrease + remaining_gap(objective, point.gradient, prox_point, preconditioner),
         dual,
         dual.gradient + tangent.subgradient,
         proximal.excess(theta, tangent),

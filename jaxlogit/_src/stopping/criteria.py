@@ -1,7 +1,7 @@
 """What the driver asks of a stopping criterion, and those that take an estimate on trust."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,9 @@ from jax import Array
 from jaxlogit._src.curvature.base import Preconditioner, likely_gap
 from jaxlogit._src.numerics.arrays import norm
 from jaxlogit._src.problem.objective import Point
+
+P_contra = TypeVar("P_contra", contravariant=True)
+"""The kind of problem to which a criterion applies."""
 
 
 class Check(NamedTuple):
@@ -44,7 +47,7 @@ class Check(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Criterion:
+class Criterion(Generic[P_contra]):
     """This one takes the preconditioner for the Hessian itself."""
 
     tol: Array
@@ -54,11 +57,11 @@ class Criterion:
         """For the `estimate`, below which the point is checked."""
         return self.tol
 
-    def estimate(self, problem: Any, point: Point, preconditioner: Preconditioner) -> Array:
+    def estimate(self, problem: P_contra, point: Point, preconditioner: Preconditioner) -> Array:
         return likely_gap(point.gradient, preconditioner)
 
     def check(
-        self, problem: Any, point: Point, preconditioner: Preconditioner, estimate: Array,
+        self, problem: P_contra, point: Point, preconditioner: Preconditioner, estimate: Array,
         wanted: Array,
     ) -> Check:  # fmt: skip
         """Only lanes that are `wanted` need a true answer."""
@@ -69,6 +72,6 @@ class Criterion:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class GradientNorm(Criterion):
-    def estimate(self, problem: Any, point: Point, preconditioner: Preconditioner) -> Array:
+class GradientNorm(Criterion[object]):
+    def estimate(self, problem: object, point: Point, preconditioner: Preconditioner) -> Array:
         return norm(point.gradient)

@@ -4,7 +4,7 @@ The slopes that the step predicts for the rows are a dual point. What they leave
 a product with X, and the penalties pay for it. So a poor step loosens the bound, but it holds.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.blocks import Totals, row_totals
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import (
@@ -53,7 +54,7 @@ def dual_point(
 
 
 def _limited_response(
-    model: Model, dz: Array, factor: Array, own: Any, z: Array, weights: Array, y: Array
+    model: Model, dz: Array, factor: Array, own: PyTree, z: Array, weights: Array, y: Array
 ) -> tuple[Array, tuple[Array, Array]]:
     dz = jnp.where(along_rows(weights > 0, dz), dz, 0)
     move = model._limit_move(z, model._targets(y), dz)

@@ -1,13 +1,10 @@
 """Where a loss may not be convex, a point without a gradient need not be a minimum."""
 
-from typing import Any
-
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.blocks import Totals, row_totals
-from jaxlogit._src.numerics.arrays import arbitrary, as_float, divide, inner
+from jaxlogit._src.numerics.arrays import TRUE, arbitrary, as_float, divide, inner
 from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Curvature
@@ -22,9 +19,9 @@ _FALL = 100
 """Times `tol`: enough to show in the objective, so that a solver can go on from there."""
 
 
-def may_curve_down(objective: Objective, curvature: Curvature) -> Any:
+def may_curve_down(objective: Objective, curvature: Curvature) -> Array:
     if objective.model.logit_shape or any(not term.penalty.convex for term in objective.terms):
-        return np.True_
+        return TRUE
     return _any_negative(curvature.total).maxima
 
 
