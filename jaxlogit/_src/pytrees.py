@@ -16,7 +16,7 @@ class Pytree:
     """
 
     _calls_user_code: Any = False
-    """Then it is traced anew at every call, since what its methods close over may have changed."""
+    """If true, it is traced anew at every call, since what its methods close over may change."""
     _is_built_in: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
@@ -26,7 +26,7 @@ class Pytree:
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
 
     def _flatten(self) -> tuple[list[object], "_Layout"]:
-        # Kept, because JAX rebuilds a pytree around leaves that need not be numbers.
+        # The layout is cached, because JAX rebuilds a pytree around leaves that are no numbers.
         if (layout := self.__dict__.get("_layout")) is None:
             layout = self.__dict__["_layout"] = _Layout.of(self)
         return [getattr(self, name) for name in layout.traced], layout
@@ -86,7 +86,7 @@ def _is_traced(value: object, field: dataclasses.Field[object] | None) -> bool:
 
 
 def _unlabelled(value: object) -> object:
-    """A series or a frame, as its array."""
+    """Convert a series or a frame to its array, and leave anything else alone."""
     return value.to_numpy() if hasattr(value, "to_numpy") else value
 
 

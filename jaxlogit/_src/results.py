@@ -96,7 +96,7 @@ def names_of(params: Params | None) -> Names:
 
 
 def _as_fields(names: Names) -> dict[str, Any]:
-    """Lists, since a frame takes a tuple for the name of one column."""
+    """The names become lists, since a frame takes a tuple for the name of one column."""
     features, classes = (a if a is None else list(a) for a in (names.features, names.classes))
     return {"feature_names": features, "classes": classes, "has_offset": names.has_offset}
 
@@ -106,7 +106,7 @@ def with_names(params: Params, names: Names) -> Params:
 
 
 def bare(params: Params) -> Params:
-    """Without the static fields, each value of which would compile a program of its own."""
+    """Drop the static fields, since each value of them would compile a program of its own."""
     return Params(params.coef, params.intercept, params.model)
 
 
@@ -147,7 +147,7 @@ class Result:
     history: Any = None
     """If asked for, `max_iter + 1` records from the start on, padded with NaN."""
     solver_state: Any = field(default=None, kw_only=True)
-    """Of a solver with a learning rate: a pytree, from which `init=result` goes on."""
+    """The state of a solver with a learning rate: a pytree, from which `init=result` resumes."""
 
     @property
     @in_standard_modes

@@ -20,7 +20,7 @@ class Preconditioner:
         return self.solve(r)
 
     def within(self, open: Array | None) -> "Preconditioner":
-        """For the Hessian of the `open` parameters alone, where this kind can tell."""
+        """The preconditioner restricted to the `open` parameters, if this kind can be."""
         return self
 
     def _diagonal(self, shape: tuple[int, ...]) -> Array:

@@ -12,7 +12,7 @@ from jaxlogit._src.numerics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.problem.objective import Centring, Objective, Point
 
 _SHARE_ROUNDING = 100
-"""In last digits: a factor's shares may be this far from adding up to 1."""
+"""A factor's shares may be this many epsilons from adding up to 1."""
 
 
 @jax.tree_util.register_dataclass
@@ -20,7 +20,7 @@ _SHARE_ROUNDING = 100
 class Diagonal(Preconditioner):
     centre: Centring
     mean: Array | None
-    """Of each feature, if there is an intercept; 0 for that itself."""
+    """Each feature's weighted mean, and 0 for the intercept; or None without an intercept."""
     inverse: Array
     """1 over the curvature, and 0 where there is none."""
     together: tuple[Array, ...] = ()
@@ -31,7 +31,7 @@ class Diagonal(Preconditioner):
     def of(
         cls, objective: Objective, moments: tuple[Array, ...], terms: Array | float = 0.0
     ) -> "Diagonal":
-        """From `Design.moments` of the rows' curvatures, and the diagonal of any `terms`."""
+        """Build it from `Design.moments` of the rows' curvatures, and any `terms`' diagonal."""
         (total, first, second), design, mean, spread = moments, objective.design, None, moments[2]
         if design.intercept:
             mean = along_rows(design.per_column(1.0), first) * first

@@ -38,7 +38,7 @@ _FLAT_COLUMNS, _WIDE_DAMPING = 2.5, 0.1
 
 
 def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gram:
-    """Of the data's Hessian, over `theta.ravel()`."""
+    """The Hessian of the loss over `theta.ravel()`, as a function of the basis."""
     design, size, model = objective.design, objective.size, objective.model
     if design.matrix.has_blocks and not (model.logit_shape or has_lanes):
         return partial(design.gram, curvature.total)
@@ -57,7 +57,7 @@ def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gr
 
 
 def with_matrices(gram: Gram, matrices: list[Array]) -> Gram:
-    """With further parts of the Hessian."""
+    """Add further parts of the Hessian to `gram`."""
 
     def total(basis: Array | None) -> Array:
         parts = (m if basis is None else cross(basis, matmul(m, basis)) for m in matrices)
@@ -86,7 +86,7 @@ def ridge_of(objective: Objective) -> Array:
 
 
 def pinned(matrix: Array, pins: Array | None, basis: Array | None = None) -> Array:
-    """With a curvature of `pins` for each row's part that is common to softmax's classes."""
+    """Add a curvature of `pins` along the move, in each row, that all softmax classes share."""
     if pins is None:
         return matrix
     vectors = jnp.eye(len(matrix)) if basis is None else basis
@@ -95,7 +95,7 @@ def pinned(matrix: Array, pins: Array | None, basis: Array | None = None) -> Arr
 
 
 def pins_for(model: Model, matrix: Array, kept: Array | None = None) -> Array | None:
-    """For the rows of which every class is `kept`. At the least curvature, all keep digits."""
+    """Pin each row whose classes are all `kept` at its least curvature, so that all keep digits."""
     if not model._coupled:
         return None
     shape = len(matrix) // model.logit_shape[0], *model.logit_shape
@@ -129,7 +129,7 @@ def _whitened(objective: Objective, gram: Gram) -> Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WholeHessian(Preconditioner):
-    """For kinks and bounds, where it is factored anew for each set of open parameters."""
+    """The Hessian itself, for kinks and bounds. It is factored anew for each active set."""
 
     centre: Centring
     matrix: Array

@@ -49,7 +49,7 @@ class ClassBlocks(Preconditioner):
 
 
 def by_class(objective: Objective) -> Builder:
-    """Of a dense X. The `objective` may be a sample of the one that is solved."""
+    """One factor a class, for a dense X. `objective` may be a sample of the one that is solved."""
 
     def build(point: Point) -> Preconditioner:
         blocks = objective.design.gram(objective.curvature_at(point).variance)

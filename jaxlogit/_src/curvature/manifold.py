@@ -22,7 +22,7 @@ from jaxlogit._src.problem.terms import as_matrix, rough_diagonal
 
 
 def proximal_of(objective: Objective, preconditioner: Preconditioner) -> Proximal:
-    """`preconditioner` is a `WholeHessian` or a `Diagonal`."""
+    """The objective's prox, with step sizes from a `WholeHessian` or a `Diagonal`."""
     assert objective.prox_term is not None
     curvature = preconditioner._diagonal(objective.shape)
     return Proximal.of(objective.prox_term, objective.penalty.l1, curvature)
@@ -35,7 +35,7 @@ class Manifold:
     hessian: Operator
     centre: Centring | Operator
     damping: Array | float = 0.0
-    """Added to the Hessian's diagonal."""
+    """What is added to the Hessian's diagonal."""
     jacobian: Operator = field(init=False)
 
     def __post_init__(self) -> None:
@@ -43,7 +43,7 @@ class Manifold:
 
     @property
     def root(self) -> Array:
-        """From steps to working units."""
+        """The roots of the step sizes, which turn the prox's coordinates into working units."""
         return jnp.sqrt(self.proximal.lengths(self.aimed)) + jnp.zeros(self.aimed.shape)
 
     def tangent(self, u: Array) -> Array:
@@ -88,6 +88,6 @@ class Manifold:
 def remaining_gap(
     objective: Objective, gradient: Array, prox_point: ProximalPoint, stand_in: Preconditioner
 ) -> Array:
-    """If the Hessian were its diagonal."""
+    """What a Newton step would gain, if the Hessian were its diagonal."""
     residual = objective.centre(gradient + prox_point.subgradient)
     return inner(residual, divide(residual, stand_in._diagonal(objective.shape))) / 2

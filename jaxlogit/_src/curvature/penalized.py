@@ -13,18 +13,18 @@ from jaxlogit._src.problem.objective import Objective
 
 
 class InverseHessian(NamedTuple):
-    """Over `theta.ravel()`, but for the moves that `Objective.centre` drops."""
+    """The inverse Hessian over `theta.ravel()`, without the moves that `Objective.centre` drops."""
 
     factor: Array
-    """It is `factor @ factor.T`."""
+    """The inverse is `factor @ factor.T`."""
     log_determinant: Array
-    """Of the Hessian itself. It is not finite if that is singular."""
+    """The log-determinant of the Hessian itself, which is not finite if that is singular."""
     centred: Array
     """The rows of `theta` whose common part is left out."""
 
 
 def inverse_hessian(objective: Objective, logits: Array, free: Array) -> InverseHessian:
-    """Over the parameters that are `free` to move."""
+    """Invert the Hessian over the parameters that are `free` to move."""
     size, shape, kept = objective.size, objective.shape, free.ravel()
     centred = by_row(objective.centre(jnp.ones(shape))) < 0.5
     fixed, at = lax.stop_gradient((objective, logits))

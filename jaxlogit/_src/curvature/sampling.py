@@ -17,7 +17,7 @@ from jaxlogit._src.problem.objective import Objective
 
 
 class Sample(NamedTuple):
-    """No row is in it twice, except at places that are unused."""
+    """A sample without replacement. Only its unused places may repeat a row."""
 
     rows: Array
     stands_for: Array

@@ -31,7 +31,7 @@ class SharedBasis(Preconditioner):
     inverse: Array
     """1 over the curvature along each of its vectors."""
     columns: Diagonal
-    """The lane's own, which covers what the basis hides: wild cells and masked rows."""
+    """The lane's own diagonal, which covers what the basis hides: wild cells and masked rows."""
 
     def solve(self, r: Array) -> Array:
         step = matmul(self.basis, self.inverse * cross(r, self.basis).T)

@@ -40,7 +40,7 @@ _Along = tuple[tuple[_Moving], tuple[_Moving]]
 """Their values and their tangents, as `jax.jvp` takes them."""
 
 _MAX_STEPS = 2000
-"""Each is a pass, so a derivative can cost as much as the longest default fit, and no more."""
+"""A step is a pass, so a derivative can cost as much as the longest default fit, and no more."""
 
 
 def with_derivatives(settings: Settings, result: Result, causes: Causes, inputs: Inputs) -> Result:
@@ -114,7 +114,7 @@ def _tangents(theta: Array, vary: _Vary, along: _Along) -> tuple[Array, ...]:
 def _move_of_fixed_point(
     objective: Objective, point: Point, vary: _Vary, along: _Along
 ) -> tuple[Array, Array]:
-    """Of a proximal gradient step, which leaves the optimum where it is."""
+    """Differentiate the optimum as the fixed point of a proximal gradient step."""
     fixed, at = lax.stop_gradient((objective, point))
     step, theta = proximal_of(fixed, diagonal(fixed)(at)).step, point.theta
 
@@ -160,7 +160,7 @@ def _solve_along_kinks(
 def _move_of_root(
     objective: Objective, point: Point, vary: _Vary, along: _Along
 ) -> tuple[Array, Array]:
-    """Of the gradient, over the parameters that no kink or bound holds."""
+    """Differentiate the optimum as a root of the gradient, where no kink or bound holds it."""
     theta, penalty, fixed = point.theta, objective.penalty, lax.stop_gradient(point.theta)
     lower, upper = lax.stop_gradient(penalty.box(theta))
     on_lower, on_upper = fixed <= lower, fixed >= upper
@@ -184,7 +184,7 @@ def _move_of_root(
 
 
 def _restrict(objective: Objective, free: Array | None, v: Array) -> Array:
-    """To the `free` parameters. A label that never occurs has none."""
+    """Project `v` onto the `free` parameters. A label that never occurs has none."""
     v = v if free is None else jnp.where(free, v, 0)
     return objective.centre(v) if objective.centre.applies else jnp.where(objective.present, v, 0)
 
@@ -218,7 +218,7 @@ def _stand_in(lanes: Lanes, objective: Objective, point: Point) -> Preconditione
 def _iterate(
     lanes: Lanes, objective: Objective, point: Point, free: Array | None, rhs: Array
 ) -> Array:
-    """In float64, since float32 loses as many digits as the Hessian's condition number has."""
+    """Solve in float64, since float32 loses as many digits as the condition number has."""
     objective, point, free, rhs = widened((objective, point, free, rhs))
     precondition = _restricted(
         objective, free, _stand_in(lanes, objective, point).within(free).solve
@@ -228,7 +228,7 @@ def _iterate(
 
 
 def _precisely(operator: Operator, rhs: Array, precondition: Operator, rounding: float) -> Array:
-    """Down to the `rounding` of `rhs`, below which aliased columns would leave no solution."""
+    """Solve down to the `rounding` of `rhs`, below which aliased columns leave no solution."""
     # Cotangents come in any size, and their squares must not underflow.
     size = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
 

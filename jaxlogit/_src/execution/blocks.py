@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Totals(NamedTuple):
-    """Two pytrees, by how two sets of rows combine."""
+    """Statistics of some rows, as two pytrees: blocks combine by adding or by taking maxima."""
 
     sums: Any = None
     maxima: Any = None
@@ -46,7 +46,7 @@ class Deferred:
 
 
 _PARTS = [itemgetter(index) for index in range(4)]
-"""Made once, because two that are alike are not equal, and would each compile anew."""
+"""The getters are shared, because two that are alike compare unequal and would compile twice."""
 
 
 def _is_deferred(node: object) -> bool:
@@ -69,7 +69,7 @@ def _blocks_in(args: tuple[object, ...]) -> Blocks | None:
 
 
 def row_map(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that returns a value for each row. Deferred rows stay deferred."""
+    """Let a function that returns a value for each row take deferred rows, and defer its result."""
 
     @wraps(function)
     def run(*args: object) -> Any:
@@ -80,7 +80,7 @@ def row_map(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def row_totals(function: Callable[..., Totals]) -> Callable[..., Totals]:
-    """For a function that returns `Totals` over the rows. On deferred rows, a call is a pass."""
+    """Let a function that returns `Totals` take deferred rows. Each such call is then a pass."""
 
     @wraps(function)
     def run(*args: object) -> Totals:

@@ -20,11 +20,15 @@ _MODES: list[tuple[Any, str]] = [
     (jax.transfer_guard_device_to_device, "allow"),
     (jax.transfer_guard_device_to_host, "allow"),
 ]
-"""The library means its broadcasts, its promotions and its transfers."""
+"""The library broadcasts, promotes and transfers on purpose, so stricter modes are lifted."""
 
 
 def in_standard_modes(function: Callable[P, T]) -> Callable[P, T]:
-    """For public functions, and for custom rules, which JAX may trace after those have returned."""
+    """Run `function` under JAX's standard modes, whatever the caller has set.
+
+    Public functions need this, and so do custom rules, which JAX may trace after those have
+    returned.
+    """
 
     @wraps(function)
     def call(*args: P.args, **keywords: P.kwargs) -> T:
@@ -40,12 +44,12 @@ def in_standard_modes(function: Callable[P, T]) -> Callable[P, T]:
 
 
 _FORKED_WITHOUT_EXEC = 0x40
-"""Among the flags that Linux keeps of a process."""
+"""The bit of Linux's process flags that marks a fork which has not called `exec`."""
 
 
 @cache
 def _has_lost_threads(process: int) -> bool:
-    """Whether it is a fork, and has a JAX that has started but has none of XLA's threads."""
+    """Whether the process is a fork in which JAX has started, but XLA's threads are missing."""
     folder = Path(f"/proc/{process}")
     if not folder.exists():
         return False

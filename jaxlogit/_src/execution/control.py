@@ -20,7 +20,7 @@ def select(condition: ArrayLike, if_true: T, if_false: T) -> T:
 
 @custom_vmap
 def any_lane(flag: Array) -> Array:
-    """The same in every lane. On such a flag, `lax.cond` runs one branch and copies no X."""
+    """Whether `flag` holds in any lane. On this, `lax.cond` runs one branch and copies no X."""
     return flag
 
 
@@ -31,7 +31,7 @@ def _any_over_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array
 
 @custom_vmap
 def own_lane(flag: Array) -> Array:
-    """`flag`, where it is known to hold in some lane. Without lanes, XLA drops a choice by it."""
+    """Return a `flag` that holds in some lane. With no lanes it is a constant, which XLA folds."""
     return jnp.ones((), bool)
 
 
@@ -66,7 +66,7 @@ def traced_once(function: Callable[[S], T], example: S) -> tuple[Callable[[S], T
 
 @custom_vmap
 def largest_over_lanes(values: Array) -> Array:
-    """Over all enclosing lanes. It may only affect speed, never an answer."""
+    """The maximum over all enclosing lanes. It may only affect speed, never an answer."""
     return values
 
 
@@ -76,7 +76,7 @@ def _pool(size: int, batched: list[bool], values: Array) -> tuple[Array, bool]:
 
 
 def largest_over_sharers(values: Array, X: Array) -> Array:
-    """Over the enclosing lanes that share this `X`."""
+    """The maximum over the enclosing lanes that share this `X`."""
     return _over_sharers(values, lax.stop_gradient(X[:1]))
 
 

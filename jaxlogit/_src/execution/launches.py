@@ -60,7 +60,7 @@ def launch(function: Callable[..., T], args: tuple[object, ...], home: Sharding 
 
 
 def between_launches(flag: Array) -> Array:
-    """`flag` itself. A plain call comes back to Python in each turn of a loop that tests it."""
+    """Return `flag`. A plain call comes back to Python in each turn of a loop that tests it."""
     return call(_unchanged, flag, like=flag)
 
 
@@ -136,7 +136,7 @@ class _Program:
 
 
 def _without_copies(jaxpr: Jaxpr) -> tuple[list[Var | Literal], list[JaxprEqn]]:
-    """Its outputs and equations, less those that change nothing but would copy X."""
+    """A jaxpr's outputs and equations, without those that change nothing but would copy X."""
     same: dict[Var, Var | Literal] = {}
 
     def original(atoms: Sequence[Var | Literal]) -> list[Var | Literal]:
@@ -156,7 +156,7 @@ def _without_copies(jaxpr: Jaxpr) -> tuple[list[Var | Literal], list[JaxprEqn]]:
 
 
 def _variables(atoms: Sequence[Var | Literal]) -> dict[Var, None]:
-    """As a set that keeps their order."""
+    """The variables among `atoms`, as an ordered set."""
     return dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal))
 
 

@@ -39,7 +39,7 @@ _program = _Program()
 def as_on_one_device(
     function: Callable[..., T], args: tuple[object, ...], has_user_code: bool
 ) -> T:
-    """`function(*args)`."""
+    """Call `function(*args)` with any manual mesh axes hidden from the types of its values."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return function(*args)
 
@@ -63,14 +63,14 @@ def call_user(function: Callable[..., T], *args: object) -> T:
 
 
 def from_user(tree: T) -> T:
-    """What a user's function hands to one of ours."""
+    """Take the mesh axes off the values that a user's function hands to one of ours."""
     return _shed(tree, _varying(tree))
 
 
 def with_constants_shed(
     function: Callable[[Array], Array], example: Array
 ) -> Callable[[Array], Array]:
-    """For `custom_linear_solve`, which goes wrong if only some of what it reads has axes."""
+    """Wrap `function` for `custom_linear_solve`, which fails if only some constants have axes."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return function
     traced = jax.make_jaxpr(function)(example)

@@ -6,13 +6,13 @@ from typing import SupportsInt
 from jax import lax
 
 PILOT_ROWS = 2048
-"""Enough to find a column's usual range."""
+"""A sample of this many rows is enough to find a column's usual range."""
 MAX_BLOCK_ROWS = 2**16
 """A matrix product over more rows loses too many digits of its sums."""
 _LEAST_PRODUCT_ROWS = 1024
-"""With fewer, adding a block's gradient to the total rivals the products that give it."""
+"""With fewer rows, adding a block's gradient to the total costs as much as computing it."""
 FEW_CLASSES = 8
-"""With more, writing out a sum over the classes costs more to compile than it saves."""
+"""With more classes, an unrolled sum over them costs more to compile than it saves."""
 _DEVICE_BLOCK_CELLS = 2**26
 """A quarter of a gigabyte, which takes an accelerator far longer to read than a kernel to start."""
 BAND = 64
@@ -20,7 +20,7 @@ BAND = 64
 
 
 def steps_per_launch(work: int) -> int:
-    """At `work` products each: a fraction of a second's worth, which Ctrl-C can wait for."""
+    """How many steps of `work` products take a fraction of a second, which Ctrl-C can wait for."""
     return min(max(2**29 // max(work, 1), 1), 1024)
 
 
@@ -37,7 +37,7 @@ def has_float64(platform: str) -> bool:
 
 
 def stores_working_matrix(cells: int) -> bool:
-    """One centred copy serves all passes. That pays while it stays in cache."""
+    """Whether to keep one centred copy of X for all passes, which pays while it stays in cache."""
     return cells <= 2**23
 
 
@@ -57,13 +57,13 @@ def fills_in(rows: int, width: int, entries: SupportsInt) -> bool:
 
 
 def round_up(size: int, steps: int, least: int = 1) -> int:
-    """To one of `steps` sizes between each two powers of two, and to a multiple of `least`."""
+    """Round up to one of `steps` sizes between two powers of two, and to a multiple of `least`."""
     step = max(2 ** max(size - 1, 1).bit_length() // (2 * steps), least)
     return max(-(-size // step), 1) * step
 
 
 def padded_shape(rows: int, width: int, logits: int) -> tuple[int, int]:
-    """Coarse while a pass costs next to nothing. `logits` counts classes and lanes."""
+    """The shape to pad X to, coarser while passes are cheap. `logits` counts classes and lanes."""
     if rows <= 8192 and width <= 64 and logits <= 4:
         return round_up(rows, 1, 1024), round_up(width, 4, 16)
     # Two sizes an octave waste up to half a pass, and eight up to an eighth.
@@ -96,12 +96,15 @@ def scatter_sizes(segments: int, width: int, platform: str) -> tuple[int, int]:
 
 
 def level_copies(rows: int, levels: int) -> int:
-    """Of a factor's totals: a power of two. Each gets 512 rows, as far as 4 places a row allow."""
+    """How many copies of a factor's totals a scatter adds into: a power of two.
+
+    Each copy gets 512 rows, as far as a budget of 4 places a row allows.
+    """
     return 2 ** (min(rows // 512, 4 * rows // levels) // 2).bit_length()
 
 
 def block_count(rows: int, width: int, platform: str, least_rows: int) -> int:
-    """A CPU's block fits its cache."""
+    """How many blocks a pass cuts the rows into. On a CPU, each block fits the cache."""
     cells = 2**21 if platform == "cpu" else _DEVICE_BLOCK_CELLS
     return -(-rows // min(max(cells // max(width, 1), least_rows), MAX_BLOCK_ROWS))
 
@@ -111,22 +114,22 @@ FOLD, NARROW = 4, 24
 
 
 def folds_rows(rows: int, width: int) -> bool:
-    """Few rows gain nothing, and too many lose digits."""
+    """Whether to sum rows `FOLD` at a time. Few rows gain nothing, and too many lose digits."""
     return 0 < width <= NARROW and rows % FOLD == 0 and 8192 < rows <= FOLD * MAX_BLOCK_ROWS
 
 
 def block_rows(rows: int, count: int, runs: int = 1) -> int:
-    """Of `count` blocks of equal `runs`. The last block overlaps the others."""
+    """The rows in each of `count` blocks of equal `runs`. The last block overlaps the others."""
     return min(-(-rows // (count * runs * FOLD)) * runs * FOLD, rows)
 
 
 def runs_per_block(count: int, cells: int, platform: str) -> int:
-    """An accelerator takes so many of `count` blocks at once, so that a pass is a few kernels."""
+    """How many of `count` blocks an accelerator takes at once, so that a pass is a few kernels."""
     return 1 if platform == "cpu" else -(-count // max(-(-cells // _DEVICE_BLOCK_CELLS), 2))
 
 
 def holds_logits(logits: int, wide: bool) -> bool:
-    """A fit has a dozen arrays of this size, which past 2**24 is about a gigabyte.
+    """Whether to store all logits. A fit has a dozen such arrays, a gigabyte in all at 2**24.
 
     In float64 it takes few passes, and each gains more from a block that stays in cache.
     """
@@ -134,14 +137,14 @@ def holds_logits(logits: int, wide: bool) -> bool:
 
 
 def logit_block_count(rows: int, width: int, logits: int, platform: str, wide: bool) -> int:
-    """Where the logits are not held. An accelerator's block has rows enough to keep it busy."""
+    """The number of blocks if logits are not stored. Each must keep an accelerator busy."""
     cells = (2**18 if wide else 2**21) if platform == "cpu" else _DEVICE_BLOCK_CELLS // 4
     most = rows if wide and platform != "cpu" else MAX_BLOCK_ROWS
     return -(-rows // min(max(cells // max(width, logits), _LEAST_PRODUCT_ROWS), most))
 
 
 def rough_precision(work: int, logits: int, platform: str) -> lax.Precision | None:
-    """For the steps far from the optimum: TF32 on a GPU, and three bfloat16 passes on a TPU.
+    """The precision of steps far from the optimum: TF32 on a GPU, three bfloat16 passes on a TPU.
 
     With under 32 logits a row, a pass waits for memory and not for arithmetic. With under 2**34
     products it takes a millisecond at most, and a second pass is not worth compiling.
@@ -153,7 +156,7 @@ def rough_precision(work: int, logits: int, platform: str) -> lax.Precision | No
 
 
 def stream_block_rows(rows: int, cells_per_row: int) -> int:
-    """About 8 MB: enough to hide a launch, and little beside the process itself."""
+    """The rows of about 8 MB, which hide the cost of a launch and add little to the process."""
     return min(2**21 // cells_per_row + 1, 2**15, round_up(rows, 1, 1024))
 
 
@@ -166,7 +169,7 @@ def stream_sums_hessian(entries: int) -> bool:
 
 
 def takes_newton_steps(rows: int, size: int, lanes: int = 1) -> bool:
-    """For a smooth problem: whether a Hessian in float64 costs less than the passes it saves.
+    """Whether a smooth problem's Hessian in float64 costs less than the passes that it saves.
 
     Lanes that share X share a preconditioner too, which repays its larger program at 2e8 products.
     """
@@ -175,7 +178,10 @@ def takes_newton_steps(rows: int, size: int, lanes: int = 1) -> bool:
 
 
 def hessian_beats_products(rows: int, size: int) -> bool:
-    """Under L1, bounds or a `Penalty`, where a step without the Hessian takes dozens of passes."""
+    """Whether to form the Hessian under L1, bounds or a `Penalty`.
+
+    Without it, each step on such a problem takes dozens of passes.
+    """
     return size <= 128 and rows * size**2 <= 3e8
 
 
@@ -185,7 +191,7 @@ def factors_each_class(rows: int, width: int, size: int) -> bool:
 
 
 def sample_rows(rows: int, width: int) -> int:
-    """That stand in for all, or 0 if they would be most of them."""
+    """The size of a sample that stands in for all rows, or 0 if it would be most of them."""
     # Forty rows a column get the Hessian's eigenvalues right to about a third.
     sample = round_up(max(2048, 40 * width, rows // 32), 8)
     return sample if 2 * sample < rows else 0
@@ -202,16 +208,19 @@ def checks_on_sample(rows: int, sample: int, size: int) -> bool:
 
 
 def checks_with_hessian(work: int, size: int) -> bool:
-    """For a solver that has none: whether forming one takes a tenth of a second at most."""
+    """Whether the check forms a Hessian that the solver lacks: if that takes 0.1 s at most."""
     return work * size <= 2**30
 
 
 MATRIX_FREE_STEPS = 60
-"""A wild cell's row saturates within 40. A fit that needs more is quicker with the Hessian."""
+"""The most steps without the Hessian, where it could be factored.
+
+A wild cell's row saturates within 40. A fit that needs more is quicker with the Hessian.
+"""
 PROXIMAL_STEPS = 200
-"""Each can take hundreds of passes, and a search that needs more is crawling."""
+"""A proximal Newton step can take hundreds of passes, and a search that needs more is crawling."""
 FEW_PRODUCTS = 128
-"""With the Hessian. Up to here they cost no more than a hard fit does."""
+"""Up to this many Hessian-vector products cost no more than a hard fit does."""
 
 
 def can_factor_hessian(work: int, size: int, by_gram: bool, has_lanes: bool) -> bool:
@@ -226,7 +235,7 @@ def can_factor_hessian(work: int, size: int, by_gram: bool, has_lanes: bool) -> 
 
 
 def products_at_once(rows: int, size: int, has_lanes: bool) -> int:
-    """With the Hessian, for `rows` logits. They share a pass, and take 16 MB a lane at most."""
+    """How many Hessian-vector products over `rows` logits share a pass, in 16 MB a lane at most."""
     return min(max((2**14 if has_lanes else 2**22) // rows, 1), size)
 
 
@@ -236,7 +245,7 @@ def shares_a_basis(rows: int, width: int) -> bool:
 
 
 def affords_eigenvectors(work: int, width: int) -> bool:
-    """Whether they cost no more than about ten passes, of `work` products each."""
+    """Whether an eigendecomposition costs no more than about ten passes of `work` products."""
     return width**3 <= 4 * work or width <= 256
 
 
@@ -247,6 +256,6 @@ def working_set_size(rows: int, features: int) -> int:
 
 
 def lanes_per_chunk(bytes_per_lane: int, platform: str) -> int:
-    """As many as half a gigabyte holds. More than 512 gain a CPU nothing."""
+    """How many lanes fit in half a gigabyte. More than 512 gain a CPU nothing."""
     lanes = max(2**29 // bytes_per_lane, 1)
     return min(lanes, 512) if platform == "cpu" else lanes

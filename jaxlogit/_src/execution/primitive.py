@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class Lanes(NamedTuple):
-    """Of all the `vmap`s around a call."""
+    """How many lanes the `vmap`s around a call have between them."""
 
     total: int = 1
     sharing: int = 1
@@ -46,7 +46,7 @@ class Body:
     x64: bool
     mesh: AbstractMesh
     maps: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
-    """Each one's size and `in_axes`, from the innermost."""
+    """The size and `in_axes` of each `vmap`, from the innermost."""
 
     def scope(self) -> ExitStack:
         stack = ExitStack()
@@ -95,7 +95,7 @@ def call(function: Callable[..., T], *args: object, like: T, x64: bool | None = 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A function with a user's code in it, of its constants."""
+    """A function with a user's code in it, already traced. Its constants are its arguments."""
 
     jaxpr: Jaxpr
 

@@ -26,10 +26,10 @@ class Static(Generic[T]):
 
 
 class Cache:
-    """Emptied whole when it is full, because `jit` cannot drop one shape of a function."""
+    """A bounded cache. It is emptied whole, because `jit` cannot drop one shape of a function."""
 
     _compilations = 0
-    """In this process. An eager `vmap` compiles for each count of lanes without tracing again."""
+    """The process's count, since an eager `vmap` compiles for each size without tracing again."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._held = capacity, 0
@@ -63,11 +63,11 @@ class Cache:
 jax.monitoring.register_event_duration_secs_listener(Cache.count)
 
 SMALL = Cache(300)
-"""For programs that hold up to about 40 maps each."""
+"""Small programs hold up to about 40 memory maps each."""
 PLAIN = Cache(400)
-"""For the launches of plain calls, which hold about 30 on average."""
+"""The launches of plain calls hold about 30 memory maps on average."""
 LARGE = Cache(16)
-"""For whole fits, which hold up to about 1,000."""
+"""Whole fits hold up to about 1,000 memory maps each."""
 
 
 def once(function: Callable[..., T], *args: object) -> T:
@@ -78,7 +78,7 @@ def once(function: Callable[..., T], *args: object) -> T:
 
 
 def traceable(function: Callable[..., T], has_user_code: bool = False) -> Callable[..., T]:
-    """With any Explicit axes left to the compiler, and any Manual ones hidden."""
+    """Wrap `function` to leave Explicit mesh axes to the compiler, and to hide Manual ones."""
 
     def local(*args: object) -> T:
         return as_on_one_device(function, args, has_user_code)

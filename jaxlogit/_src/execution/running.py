@@ -38,7 +38,7 @@ def primals(tree: T) -> T:
 
 
 def is_readable(*values: object) -> bool:
-    """Concrete, and with no part that only another process holds."""
+    """Whether the values are concrete, and have no part that only another process holds."""
     return is_concrete(values) and all(
         leaf.is_fully_addressable or leaf.is_fully_replicated for leaf in _on_devices(values)
     )
@@ -57,7 +57,7 @@ def _constant() -> jax.Array:
 
 
 def platform_of(X: object) -> str:
-    """Of the device that holds X. A host array will go to the default one, as will a trace."""
+    """The platform that holds X. A host array or a tracer will go to the default device."""
     if is_concrete(X) and (arrays := _on_devices(X)):
         return next(iter(arrays[0].devices())).platform
     default = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
@@ -75,7 +75,7 @@ def with_auto_axes(mesh: Mesh) -> Mesh:
 
 
 def movable(tree: T, mesh: Mesh) -> T:
-    """With a copy on each device of `mesh` of any array that is tied to devices of its own."""
+    """Replicate over `mesh` any array that is committed to devices of its own."""
 
     def one(a: object) -> object:
         tied = isinstance(a, jax.Array) and is_concrete(a) and a.committed
@@ -98,14 +98,14 @@ def run(function: Callable[..., T], *args: object, whole: bool = False, cache: C
 
 
 def on_device(tree: T, home: Sharding | None) -> T:
-    """With JAX's arrays for any that are NumPy's."""
+    """Put the arrays of `tree` on `home`; or without one, move NumPy's to the default device."""
     if home is not None:
         return jax.device_put(tree, home)
     return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> np.ndarray:
-    """By default of floats: an array that a CPU device can take over without a copy."""
+    """Zeros, by default floats, at an address that lets a CPU device take them without a copy."""
     size = math.prod(shape)
     # XLA asks for an address that is a multiple of 64 bytes.
     spare = np.zeros(size + 16, dtype or jax.dtypes.canonicalize_dtype(float))

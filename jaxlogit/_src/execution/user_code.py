@@ -14,11 +14,11 @@ _BEYOND_THE_TEXT = re.compile(r"callback|jax\.const")
 
 
 class ClosesOverTracer(TypeError):
-    """Such a function cannot be launched, so the call has to be traced whole."""
+    """A user's function closes over a tracer, so the call must be traced whole, not launched."""
 
 
 def holds_user_code(tree: object) -> bool:
-    """Whether any node says so, by its attribute `_calls_user_code`."""
+    """Whether any node of `tree` has a true `_calls_user_code`."""
 
     def says_so(node: object) -> bool:
         return getattr(node, "_calls_user_code", False)
@@ -27,7 +27,7 @@ def holds_user_code(tree: object) -> bool:
 
 
 def digest(lowered: Lowered) -> bytes | None:
-    """The same for two programs only if they compute the same; None if that cannot be told."""
+    """A hash that two programs share only if they compute the same; None if that cannot be told."""
     text = lowered.as_text()
     return None if _BEYOND_THE_TEXT.search(text) else hashlib.sha256(text.encode()).digest()
 

@@ -17,7 +17,7 @@ from jaxlogit._src.numerics.arrays import cross, matmul
 
 
 def _bands(size: int) -> list[slice]:
-    """Each is as long as all those before it."""
+    """Cut `size` columns into bands, each as long as all those before it."""
     ends = [0, *(BAND * 2**i for i in range(size.bit_length()) if BAND * 2**i < size), size]
     return [slice(start, stop) for start, stop in pairwise(ends)]
 
@@ -25,7 +25,7 @@ def _bands(size: int) -> list[slice]:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Columns(Matrix):
-    """As a list of `(columns, rows)` bands, of which those past `count` are never read.
+    """The columns are held in `(columns, rows)` bands, of which those past `count` are never read.
 
     So one compiled program costs in proportion to the columns in use, however few they are.
     """

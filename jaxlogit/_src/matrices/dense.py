@@ -36,7 +36,7 @@ _LEAST_BLOCK_ROWS, _LEAST_SWEEP_ROWS = 1024, 64
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dense(Matrix):
-    """With no `scale`, X is the stored A. A `shift` of zero may be None."""
+    """A dense working matrix. With no `scale`, X is A itself. A zero `shift` may be None."""
 
     X: Array
     platform: str = field(metadata={"static": True})
@@ -44,9 +44,9 @@ class Dense(Matrix):
     scale: Array | None = None
     intercept: bool = field(default=False, metadata={"static": True})
     precision: lax.Precision = field(default=PRECISION, metadata={"static": True})
-    """Of sweeps and Gram matrices."""
+    """The precision of the products in sweeps and Gram matrices."""
     limit: Array | None = None
-    """For each feature. Only a row of no weight has a cell beyond it, which is read as 0."""
+    """A bound on each feature's size. Only masked rows have larger cells, which are read as 0."""
     has_blocks = can_take_rows = True
 
     @property
@@ -78,7 +78,7 @@ class Dense(Matrix):
         return replace(self, scale=self.scale * kept[int(self.intercept) :])
 
     def columns(self, chosen: Array) -> Array:
-        """Of A, as rows."""
+        """The `chosen` columns of A, transposed."""
         features = jnp.maximum(chosen - self.intercept, 0)
         x, shift, scale, limit = jax.tree.map(
             lambda a: a.at[..., features].get(mode="promise_in_bounds"),
@@ -144,7 +144,7 @@ class Dense(Matrix):
         )
 
     def squared_lengths(self, units: Array) -> Array:
-        """Of the rows of `A * units`."""
+        """The squared norm of each row of `A * units`."""
         per_feature, level = split(units, self.scale, self.intercept)
 
         def kernel(x: Array, _: None) -> tuple[Array, None]:
@@ -200,7 +200,7 @@ class Dense(Matrix):
         merge: Merge = jnp.add,
         in_runs: bool = True,
     ) -> tuple[PyTree, PyTree]:
-        """As `scan`, over blocks of X itself. `in_runs` is for kernels that need little room."""
+        """Like `scan`, over blocks of X itself. `in_runs` suits kernels that need little room."""
         n, count = len(self.X), self._block_count(least_rows)
         if count == 1:
             return kernel(self.X, weights, *rows)
@@ -244,13 +244,13 @@ class Dense(Matrix):
         return self._centred(x) if self.scale is None else self._centred(x) * self.scale
 
     def working(self, x: Array) -> Array:
-        """These rows of X as rows of A."""
+        """Turn rows of X into rows of A."""
         x = self._features(x)
         return jnp.pad(x, ((0, 0), (1, 0)), constant_values=1) if self.intercept else x
 
 
 def over_runs(kernel: Kernel, runs: int, merge: Any = jnp.add) -> Kernel:
-    """`kernel` on equal runs of the rows at once, each with totals of its own."""
+    """Map `kernel` over equal runs of the rows at once, and merge the runs' totals."""
 
     def on_all(x: Array, *rows: PyTree) -> tuple[PyTree, PyTree]:
         cut = jax.tree.map(lambda a: a.reshape(runs, len(a) // runs, *a.shape[1:]), (x, *rows))

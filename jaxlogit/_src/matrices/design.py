@@ -30,7 +30,7 @@ class Design:
     intercept: bool = field(metadata={"static": True})
     n_rows: int = field(metadata={"static": True})
     removed: Array | None = None
-    """Of each feature, the typical size of any part that the model took out before staging."""
+    """For each feature, the typical size of any part that the model subtracted before staging."""
 
     @property
     def width(self) -> int:
@@ -38,7 +38,7 @@ class Design:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of X."""
+        """The shape of X, which has no column for the intercept."""
         return self.n_rows, len(self.scale)
 
     def per_column(self, per_feature: ArrayLike, first: ArrayLike = 0.0) -> Array:
@@ -71,7 +71,7 @@ class Design:
         return _moments(self.matrix, weights, Static(cell)).sums
 
     def typical_sizes(self, weights: Array) -> tuple[Array, Array]:
-        """Of each column's cells that are not zero, and roughly their weight.
+        """The typical size of each column's nonzero cells, and roughly their total weight.
 
         A low power finds that size even where most cells hold a code for "missing".
         """
@@ -80,11 +80,11 @@ class Design:
         return root**8, first * root
 
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
-        """`weights` may be one number for all rows, if a few of them may count twice."""
+        """The Gram matrix. A scalar weight serves all rows, but a few may then count twice."""
         return _gram(self.matrix, weights, basis).sums
 
     def column_variance(self, weights: Array) -> Array:
-        """Of X, under each column of weights that sums to 1; exactly 0 for a constant column."""
+        """The variances of X under each column of weights summing to 1; exactly 0 if constant."""
         variance = self.matrix.column_variance
         working = lax.map(variance, weights.T).T if weights.ndim == 2 else variance(weights)
         return working[int(self.intercept) :] / along_rows(self.scale**2, working)
@@ -94,7 +94,7 @@ class Design:
         return replace(self, matrix=matrix, n_rows=np.size(rows))
 
     def masked(self, kept: Array) -> "Design":
-        """With zeros in the columns that are not `kept`."""
+        """The same design with zeros in the columns that are not `kept`."""
         shift = self.shift * kept[int(self.intercept) :]
         return replace(self, matrix=self.matrix.masked(kept), shift=shift)
 

@@ -32,12 +32,12 @@ class FactorTable:
 
     dense: Array
     codes: Array
-    """`(rows, factors)`."""
+    """Each row's level in each factor, with the shape `(rows, factors)`."""
     levels: tuple[int, ...]
-    """How many each factor has."""
+    """The number of levels of each factor."""
     columns: tuple[Hashable, ...] | None = None
     index: Any = None
-    """A frame's labels, as are `columns`. They are no part of the pytree."""
+    """This and `columns` are a frame's labels. They are no part of the pytree."""
 
     ndim = 2
 
@@ -70,7 +70,7 @@ class Factored(Matrix):
     """The levels' columns are neither shifted nor scaled, and no `Cell` changes a 0 or a 1."""
 
     dense: Dense
-    """With any intercept."""
+    """The dense columns, which include any intercept."""
     codes: Array
     levels: tuple[int, ...] = field(default=(), metadata={"static": True})
 
@@ -115,7 +115,7 @@ class Factored(Matrix):
 
 
 def level_columns(width: int, levels: tuple[int, ...]) -> list[slice]:
-    """Of each factor, where they are the last of `width` columns."""
+    """The columns of each factor, where the factors take the last of `width` columns."""
     return [slice(*ends) for ends in pairwise(accumulate(levels, initial=width - sum(levels)))]
 
 
@@ -130,7 +130,11 @@ def _effects(codes: Array, levels: tuple[int, ...], coef: Array) -> Array:
 
 
 def _totals(response: Array, codes: Array, count: int) -> Array:
-    """By level. A scatter adds row after row, so the rows take turns among copies of the totals."""
+    """Sum `response` by level.
+
+    A scatter adds row after row and loses digits, so the rows take turns among copies of the
+    totals.
+    """
     copies, slots = plan.level_copies(len(codes), count), count + 1
     turn = jnp.arange(len(codes), dtype=jnp.int32) & (copies - 1)
     places = turn * slots + jnp.clip(codes.astype(jnp.int32) - NO_LEVEL, 0, count)

@@ -22,17 +22,17 @@ Data = Array | SparseMatrix | FactorTable
 """The forms in which traced code receives X."""
 
 _HARMLESS = 2.0**20
-"""Times a column's usual size. Its square is far from overflowing, so the value can be kept."""
+"""A cell up to this many times its column's size can be kept, since its square cannot overflow."""
 
 
 def masking_limit(reach: Array) -> Array:
-    """For columns whose rows of positive weight have this `reach`."""
+    """The size beyond which a cell is read as 0, if those of weighted rows are within `reach`."""
     largest = np.finfo(float_dtype()).max
     return jnp.minimum(_HARMLESS * jnp.where(reach > 0, reach, 1), largest)
 
 
 def is_kept(values: Array, used: Array) -> Array:
-    """Where no column's size is at hand. `used` must broadcast against `values`."""
+    """Which values can stay, if no column's size is known. `used` broadcasts against `values`."""
     return jnp.isfinite(values) & (used | (jnp.abs(values) <= _HARMLESS**2))
 
 
@@ -41,12 +41,12 @@ def cells_of(X: Any) -> Array:
 
 
 def rows_in_use(X: Data, weights: Array) -> Array:
-    """By any lane that shares X, so that cleaning it makes no copy for each."""
+    """The rows that any lane sharing X gives a weight, so that one cleaned X serves them all."""
     return largest_over_sharers((weights != 0).reshape(len(weights), -1).any(axis=1), cells_of(X))
 
 
 def broken_rows(X: Data) -> Array:
-    """Those that hold NaN, infinity or a code out of range."""
+    """The rows that hold NaN, infinity or a code out of range."""
     if isinstance(X, FactorTable):
         return broken_rows(X.dense) | ~_known_levels(X).all(axis=1)
     if isinstance(X, SparseMatrix):
@@ -66,7 +66,7 @@ def used_extremes(X: Array, used: Array) -> tuple[Array, Array]:
 
 
 def _by_blocks(X: Array, function: Kernel, *rows: Array) -> tuple[PyTree, PyTree]:
-    """Whole, XLA would store a mask and a copy of X."""
+    """Run `function` block by block, since on the whole X, XLA would store a mask and a copy."""
     matrix = (Sharded if shard_count(X) > 1 else Dense)(X, platform_of(X))
     return matrix.scan_rows(function, plan.PILOT_ROWS, None, *rows, merge=jnp.maximum)
 
@@ -76,7 +76,7 @@ def _known_levels(X: FactorTable) -> Array:
 
 
 def with_masked_rows_cleared(X: Data, used: Array) -> Data:
-    """A copy."""
+    """A copy of X, with zeros for cells that are not finite, or are huge and in an unused row."""
     if isinstance(X, FactorTable):
         codes = jnp.where(_known_levels(X), X.codes, NO_LEVEL)
         return FactorTable(_cleared(X.dense, used), codes, X.levels)

@@ -13,9 +13,9 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.numerics.arrays import along_rows, matmul
 
 Cell = Callable[[Array], Array]
-"""Applied to each entry of A. It leaves 0 and 1 as they are, and keeps products."""
+"""A function applied to each entry of A. It must fix 0 and 1, and be multiplicative."""
 Respond = Callable[..., tuple[Array, PyTree]]
-"""From `(z, weights, *rows)` to a value for each row and totals, both linear in the weights."""
+"""Maps `(z, weights, *rows)` to a value for each row and totals, both linear in the weights."""
 
 
 def unchanged(a: Array) -> Array:
@@ -23,7 +23,7 @@ def unchanged(a: Array) -> Array:
 
 
 def square(a: Array) -> Array:
-    """Kept finite, so that a no-data value in a row of zero weight counts for nothing."""
+    """The square, capped so that a no-data value in a row of zero weight counts for nothing."""
     return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
 
 
@@ -47,7 +47,7 @@ class Matrix:
 
     @property
     def entries(self) -> int:
-        """The numbers that a product reads."""
+        """How many numbers a product reads."""
         raise NotImplementedError
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
@@ -70,11 +70,11 @@ class Matrix:
         )
 
     def column_variance(self, weights: Array) -> Array:
-        """Of A, under weights that sum to 1; exactly 0 for a constant column."""
+        """The variance of each column of A, under weights that sum to 1; exactly 0 if constant."""
         raise NotImplementedError
 
     def masked(self, kept: Array) -> "Matrix":
-        """With zeros in the columns of A that are not `kept`."""
+        """The same matrix with zeros in the columns that are not `kept`."""
         return Masked(self, kept)
 
     def each_column(
@@ -96,7 +96,7 @@ class Matrix:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Masked(Matrix):
-    """Any matrix by its whole products alone, without the columns that are not `kept`."""
+    """Another matrix, used only through whole products, with zeros in the columns not `kept`."""
 
     inner: Matrix
     kept: Array | None = None
@@ -124,7 +124,7 @@ class Masked(Matrix):
 
 
 def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Array | int]:
-    """The intercept is handled apart, because padding a block costs more than a pass."""
+    """Split the intercept off `theta`, since padding a block costs more than a pass."""
     coef = theta[int(intercept) :]
     return coef if scale is None else coef * along_rows(scale, coef), theta[0] if intercept else 0
 

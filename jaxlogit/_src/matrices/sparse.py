@@ -12,7 +12,7 @@ from jaxlogit._src.matrices.matrix import Cell, Matrix, join, split, unchanged
 from jaxlogit._src.numerics.arrays import along_rows, as_float, epsilon
 
 SEGMENT = 8
-"""Enough entries to fill a vector register, and few enough that short rows waste little."""
+"""This many entries fill a vector register, and are so few that short rows waste little."""
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
@@ -22,7 +22,7 @@ class SparseMatrix:
     """Each row's entries, cut into segments and padded with zeros. No entry is repeated."""
 
     values: Array
-    """`(segments, SEGMENT)`, as is `columns`."""
+    """This and `columns` have the shape `(segments, SEGMENT)`."""
     columns: Array
     rows: Array
     """The row of each segment."""
@@ -58,11 +58,11 @@ class SparseMatrix:
         return lax.scan(add_run, zeros, runs)[0]
 
     def largest(self, cell: Cell, platform: str) -> Array:
-        """Of `cell(values)`, over each column."""
+        """The maximum of `cell(values)` in each column."""
         return self._reduce("max", cell, jnp.full(self.shape[1], -jnp.inf), platform)
 
     def counts(self, platform: str) -> Array:
-        """Of each column's entries that are not zero."""
+        """The number of nonzero entries in each column."""
         return self._reduce("add", jnp.bool_, jnp.zeros(self.shape[1], jnp.int32), platform)
 
     def _reduce(self, how: str, cell: Cell, start: Array, platform: str) -> Array:
@@ -75,7 +75,7 @@ class SparseMatrix:
         return lax.scan(visit, start, blocks)[0]
 
     def shifted(self, shift: Array) -> "SparseMatrix":
-        """For a `shift` that is zero in every column that has a zero."""
+        """Subtract a `shift`, which must be zero in every column that has a zero."""
         by_entry = shift.at[self.columns].get(**_UNCHECKED)
         return replace(self, values=self.values - jnp.where(self.values == 0, 0, by_entry))
 
@@ -83,7 +83,7 @@ class SparseMatrix:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sparse(Matrix):
-    """Any shift is already in the values. Only a column without zeros can have one."""
+    """A sparse working matrix. Only full columns have a shift, which the values include."""
 
     X: SparseMatrix
     platform: str = field(metadata={"static": True})

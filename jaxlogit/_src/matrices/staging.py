@@ -65,7 +65,10 @@ def stage(
     live: Array | None = None,
     origin: Array | None = None,
 ) -> Design:
-    """Rows that are not `used` may hold anything. If it is given, a NaN in X is taken for a number.
+    """Build the `Design` of X.
+
+    Rows that are not `used` may hold anything. If `used` is given, a NaN in X is taken for a
+    number.
 
     If a sparse X ends in empty rows of padding, `live` counts the others. An `origin` has been
     subtracted from a dense X already.
@@ -80,7 +83,7 @@ def stage(
 
 
 def typical_difference(before: Array, after: Array, used: Array | None) -> Array:
-    """In each column. A median, which a few rows of codes do not sway."""
+    """The median of `|before - after|` in each column, which a few rows of codes do not sway."""
     rows = pilot_rows(len(before))
     before, after = (as_float(pick(X, rows)) for X in lax.stop_gradient((before, after)))
     counts = jnp.isfinite(before) & (True if used is None else pick(used, rows)[:, None])

@@ -28,14 +28,14 @@ from jaxlogit._src.numerics.arrays import (
 from jaxlogit._src.numerics.factorizations import inverse_cholesky
 
 Gram = Callable[[Array | None], Array]
-"""From a basis, or None for the columns themselves, to the Gram matrix in it: one pass."""
+"""Maps a basis, or None for the columns themselves, to the Gram matrix in it, in one pass."""
 
 _MORE_DAMPING = 30
-"""After a failure. Four or five such tries span the digits of float32."""
+"""The damping grows by this after a failure. Four or five tries span the digits of float32."""
 _HARMLESS = 0.05
 """The damping's share of the weakest direction, up to which a factor is right to a few percent."""
 _MAX_ROUNDS = 8
-"""Each is a pass. Two or three resolve all that float32 can, and the rest allow for restarts."""
+"""A round is a pass. Two or three resolve all that float32 can, and the rest allow restarts."""
 ALIASED_EPSILONS = 3
 """A combination of columns that cancels to this many roundings counts as exactly zero."""
 FINEST_RESOLUTION = 1e-13
@@ -52,7 +52,7 @@ class _Whitening(NamedTuple):
 
 
 def least_damping_for(size: int) -> Array:
-    """Enough to outweigh the rounding in a matrix with a unit diagonal."""
+    """The damping that just outweighs the rounding in a matrix with a unit diagonal."""
     return real(4 * epsilon() * size**0.5)
 
 

@@ -18,7 +18,7 @@ from jaxlogit._src.numerics.arrays import along_rows, divide, library_of
 from jaxlogit._src.pytrees import Pytree
 
 LEAST_SHARE = 1e-15
-"""As a start, it puts a class that has no rows within any tolerance of its limit at once."""
+"""Starting at this share, a class with no rows is already within any tolerance of its limit."""
 
 _RADII = (2.0**-12, 2.0**-7, 2.0**-3, 0.5)
 """Moves of a logit over which a curvature is tested. The last suits the usual links."""
@@ -52,7 +52,7 @@ class Model(Pytree):
     """
 
     convex: ClassVar[bool] = False
-    """Whether that is known. If not, a fit also looks for a direction that curves down."""
+    """Whether the loss is known to be convex. If not, a fit also looks for negative curvature."""
     _quadratic: ClassVar[bool] = False
     """Whether the curvature is the same everywhere."""
     _logistic: ClassVar[bool] = False
@@ -60,20 +60,23 @@ class Model(Pytree):
     _overflows: ClassVar[bool] = True
     """Whether the loss can be infinite at logits of a billion."""
     _starts_at_optimum: ClassVar[bool] = False
-    """Whether `start` is exactly the best that uses no feature."""
+    """Whether `_start` is exactly the optimum of the model without features."""
     _elementwise: ClassVar[bool] = True
     """Whether each logit has a loss of its own."""
     _coupled: ClassVar[bool] = False
     """Whether a row's logits act together, and only through their differences."""
     _has_classes: ClassVar[bool] = False
-    """Such a model is a `Classifier`."""
+    """Whether the model is a `Classifier`."""
     _per_class: ClassVar["Model | None"] = None
     """If each class is a problem of its own, the model of one."""
     _supports: ClassVar[tuple[str, ...]] = ("inference", "rows", "rates")
-    """Also "firth". With "rows", each row is one term of the problem that solvers see; with
-    "rates", they may start from zeros and step as far as a learning rate says."""
+    """What the model can be used with, which may also include "firth".
+
+    With "rows", each row is one term of the problem that solvers see. With "rates", they may
+    start from zeros and step as far as a learning rate says.
+    """
     title: ClassVar[str] = ""
-    """Of its tables, if not its name."""
+    """The heading of the model's tables, if that is not its name."""
     _ratio: ClassVar[str | None] = None
     """What the exponential of a coefficient is."""
 
@@ -110,13 +113,13 @@ class Model(Pytree):
 
     @property
     def logit_shape(self) -> tuple[int, ...]:
-        """Of one row's logits and offset, and of one feature's coefficients."""
+        """The shape of one row's logits and offset, and of one feature's coefficients."""
         k = dict(self._flatten()[1].static).get("k")
         return (int(k),) if isinstance(k, int | np.integer) and not self._has_classes else ()
 
     @property
     def intercept_shape(self) -> tuple[int, ...]:
-        """That of `Params.intercept`, which differs from `logit_shape` only for ordered cuts."""
+        """The shape of `Params.intercept`, which is `logit_shape` except for ordered cuts."""
         return self.logit_shape
 
     def _n_parameters(self, features: int) -> int:
@@ -129,20 +132,20 @@ class Model(Pytree):
 
     @property
     def _has_probabilities(self) -> bool:
-        """A user's `mean` may be one."""
+        """Whether `mean` may be a probability, as that of any user's model may."""
         return self._has_classes or not self._is_built_in
 
     @property
     def _reported(self) -> "Model":
-        """As fitted parameters carry it."""
+        """The model in the form that fitted parameters carry."""
         return self if self._is_built_in else self._pinned(None)
 
     def _common_intercept(self, intercept: Array) -> Array:
-        """The part that is added to `X @ coef`."""
+        """The part of the intercept that is added to `X @ coef`."""
         return intercept
 
     def _completed(self, z: Array, intercept: Array) -> Array:
-        """The logits, from those with the `common_intercept` and the offset."""
+        """The full logits, from `z`, which already has the `_common_intercept` and the offset."""
         return z
 
     def _features(self, X: Any, used: Array | None) -> Any:
@@ -154,7 +157,7 @@ class Model(Pytree):
         return objective
 
     def _to_user(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
-        """From the parameters of that form. It is linear, as is its inverse `from_user`."""
+        """Map the restated problem's parameters to the user's. This and `_from_user` are linear."""
         return coef, intercept
 
     def _from_user(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
@@ -167,15 +170,15 @@ class Model(Pytree):
         return y
 
     def _exact_labels(self, y: Array, is_half: bool = False) -> Array:
-        """Without the harm that half precision has done to them."""
+        """The labels, corrected for any rounding to half precision."""
         return y
 
     def _weighted_targets(self, y: Array, weights: Array) -> Array:
-        """The same, where a row's loss depends on which others count."""
+        """Like `_targets`, for a model in which a row's loss depends on which other rows count."""
         return self._targets(y)
 
     def _class_targets(self, y: Array) -> Array:
-        """With a column for each class."""
+        """The labels with a column for each class."""
         return jnp.stack([1 - y, y], axis=-1)
 
     def describe_labels(self) -> str:
@@ -200,7 +203,7 @@ class Model(Pytree):
         return jnp.zeros(self.intercept_shape)
 
     def _loss_scale(self, summary: Array) -> Array | float:
-        """What `tol` is a share of."""
+        """The scale of the loss, by which `tol` is multiplied."""
         return 1.0
 
     # Derivatives in logit space.
@@ -210,7 +213,7 @@ class Model(Pytree):
         return jax.grad(lambda z: self.loss(z, y).sum())(z)
 
     def _curvature(self, z: Array, y: Array) -> Any:
-        """What `hessian_times` needs of each row, so that many products can share it."""
+        """What `_hessian_times` needs of each row, so that many products can share it."""
         return jax.jvp(lambda z: self.slope(z, y), (z,), (jnp.ones_like(z),))[1]
 
     def _hessian_times(self, curvature: Any, dz: Array) -> Array:
@@ -222,7 +225,7 @@ class Model(Pytree):
         return curvature
 
     def _positive_curvature(self, z: Array, y: Array) -> Any:
-        """Never negative. For an unknown loss, positive wherever there is a slope to follow."""
+        """A non-negative curvature, which for an unknown loss is positive where it slopes."""
         if self.convex:
             return self._curvature(z, y)
         return jnp.maximum(jnp.abs(self._curvature(z, y)), self._least_curvature(z, y))
@@ -242,7 +245,7 @@ class Model(Pytree):
         return jnp.clip(dz, -room, room)
 
     def _steady_radius(self, z: Array, y: Array, wanted: Array) -> Array:
-        """How far, up to `wanted`, the curvature keeps half its size. Sure if it has one peak."""
+        """How far, up to `wanted`, the curvature keeps half its size, if it has a single peak."""
         here = self._curvature(z, y)
 
         def widen(state: tuple[Array, Array], radius: Array) -> tuple[tuple[Array, Array], None]:
@@ -276,7 +279,7 @@ class Model(Pytree):
         return jnp.where(self._recession(y) == 0, 0, -jnp.log(jnp.abs(self.slope(z, y))))
 
     def _held_curvature(self, z: Array, y: Array) -> Any:
-        """A `curvature` for rows with a `certainty` of `-z`, which has only to be of that size."""
+        """A `_curvature` for rows with a `_certainty` of `-z`. Only its size has to be right."""
         return links.sigmoid(z) * links.sigmoid(-z)
 
     # Inference.
@@ -304,7 +307,7 @@ class Model(Pytree):
 
 
 class Classifier(Model):
-    """Its summary has the weighted share of each outcome along the last axis."""
+    """A model of classes. Its summary has each outcome's weighted share along the last axis."""
 
     _has_classes = True
 
@@ -345,7 +348,7 @@ class Classifier(Model):
 
 
 class Bernoulli(Classifier):
-    """A yes or no through some link, which gives `log_probabilities` and `log_complement`."""
+    """A binary outcome under some link, which gives `log_probabilities` and `_log_complement`."""
 
     convex = True
 

@@ -8,7 +8,7 @@ from jax import Array
 from jaxlogit._src.models.base import LEAST_SHARE, Bernoulli
 
 _SMALL_HAZARD = 0.1
-"""Below it, a series of five terms has float64's digits, and a curvature that does not cancel."""
+"""Below this hazard, five terms of a series have float64's digits, and their curvature too."""
 
 _CERTAIN, _STRAIGHT = 7.0, 40.0
 """At the first logit `1 - p` underflows. From the second the hazard grows along its tangent."""

@@ -22,10 +22,10 @@ from jaxlogit._src.numerics.arrays import divide
 from jaxlogit._src.problem.objective import Objective
 
 _NEVER = -1e30
-"""The logarithm of 0, but with finite differences."""
+"""Stands for the logarithm of 0, but keeps differences finite."""
 
 _MAX_TERMS = 2**26
-"""Rows times swaps. A gradient holds a few arrays of this size."""
+"""The limit on rows times swaps. A gradient holds a few arrays of this size."""
 
 _LEFT_OUT = -1
 """The label of a row of no weight, which is neither a case nor a control."""
@@ -40,17 +40,17 @@ class Strata:
     tables: list[Array]
     """Each has the rows of a stratum in a column. Strata are numbered in that order."""
     swaps: tuple[int, ...] = field(metadata={"static": True})
-    """For each table, the most that one of its strata allows."""
+    """For each table, the most swaps of cases for controls that one of its strata allows."""
 
     @classmethod
     def of(cls, codes: np.ndarray, cases: np.ndarray | None) -> "Strata":
-        """Without `cases`, as when the labels are traced, any number is allowed for."""
+        """Group the rows. Without `cases`, as when labels are traced, any number may occur."""
         sizes = np.bincount(codes)
         most = sizes // 2
         if cases is not None:
             most = np.minimum(most, np.bincount(codes, cases).astype(int))
             most = np.minimum(most, np.bincount(codes, ~cases).astype(int))
-        # Within a factor of four, so that there are few tables to compile.
+        # A table's strata differ in size up to fourfold, so that there are few to compile.
         band = np.ceil(np.log2(sizes / sizes.max()) / 2)
         rows, starts = np.argsort(codes, kind="stable"), np.cumsum(sizes) - sizes
         tables, swaps = [], []
@@ -136,7 +136,7 @@ class Conditional(Model):
         return strata.spread(list(each)) * divide(counts, strata.total(1.0 * counts))
 
     def log_probabilities(self, z: Array) -> Array:
-        """Of being the one row of its stratum that is chosen."""
+        """The log-probability of being the one row of its stratum that is chosen."""
         behind = z - lax.stop_gradient(self.strata.largest(z, jnp.ones(len(z), bool)))
         return behind - jnp.log(jnp.maximum(self.strata.total(jnp.exp(behind)), 1))
 
@@ -204,7 +204,7 @@ class Conditional(Model):
         return towards_label(y)
 
     def _margins(self, z: Array, y: Array) -> Array:
-        """Over the nearest row of the other label, or 0 if there is none."""
+        """Each row's margin over the nearest row of the other label, or 0 if there is none."""
         rival = jnp.where(y == 1, self.strata.largest(z, y == 0), self.strata.largest(-z, y == 1))
         return jnp.where((rival > _NEVER) & (y != _LEFT_OUT), self._recession(y) * z - rival, 0)
 
@@ -212,7 +212,7 @@ class Conditional(Model):
 
 
 def _log_add(a: Array, b: Array) -> Array:
-    """Unlike `logaddexp`, its second derivative keeps its digits."""
+    """`log(exp(a) + exp(b))`, whose second derivative keeps its digits, unlike `logaddexp`'s."""
     larger = jnp.where(a > b, a, b)
     return larger + jnp.log1p(jnp.exp(jnp.where(a > b, b, a) - larger))
 
@@ -235,7 +235,7 @@ def _log_choices(log_odds: Array, swaps: int) -> Array:
 
 
 def _within(strata: Strata, X: Array, used: Array | None) -> Array:
-    """Less the point of each stratum's range that is nearest zero, which makes no value larger.
+    """Subtract the point of each stratum's range that is nearest zero. No value grows by that.
 
     A column that is constant within strata becomes exactly zero.
     """

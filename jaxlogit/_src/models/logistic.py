@@ -14,7 +14,10 @@ from jaxlogit._src.models.base import Bernoulli, Classifier, Model, divergence
 from jaxlogit._src.numerics.arrays import library_of, weight_by_class
 
 _ROUNDING, _HALF_ROUNDING = 1e-4, 2.0**-6
-"""Of a row of soft labels: in float32 over a thousand classes, and two last digits of bfloat16."""
+"""How far the sum of a row of soft labels may be from 1.
+
+The first is float32's rounding over a thousand classes, the second two last digits of bfloat16.
+"""
 
 
 class _Logistic(Bernoulli):
@@ -70,7 +73,7 @@ class Linear(Model):
 
 @dataclass(frozen=True)
 class Multiclass(Classifier):
-    """Its labels are class numbers."""
+    """A model whose labels are class numbers."""
 
     k: int
 

@@ -129,7 +129,7 @@ def _doubled(model: Ordinal, rows: Rows) -> tuple[Array, Array, Array | None]:
 
 @dataclass(frozen=True)
 class Spacing(Penalty):
-    """Of the steps down from each cut's intercept to the next, by the class between's share."""
+    """Keeps the cuts apart: a log barrier on each gap, weighted by the share of its class."""
 
     shares: Array = field(metadata={"static": False})
 

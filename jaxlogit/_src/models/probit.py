@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxlogit._src.models.base import Bernoulli
 
 _TAIL = 3.0
-"""From here Laplace's continued fraction needs 12 terms in float32, and 36 in float64."""
+"""Beyond this logit, Laplace's continued fraction needs 12 terms in float32 and 36 in float64."""
 
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 
@@ -45,7 +45,7 @@ def _excess(z: Array) -> Array:
 
 
 def _log_pdf(z: Array) -> Array:
-    """Finite, so that the side which a label does not count stays zero."""
+    """The log-density, kept finite so that a side which the label gives no weight adds zero."""
     return -(jnp.minimum(jnp.abs(z), 1e18) ** 2) / 2 - _LOG_ROOT_TWO_PI
 
 
@@ -58,7 +58,7 @@ def _log_cdf(z: Array) -> Array:
 
 @jax.custom_jvp
 def _mills(z: Array) -> Array:
-    """`pdf / cdf`."""
+    """The inverse Mills ratio, `pdf / cdf`."""
     central = 2 * jnp.exp(_log_pdf(z)) / lax.erfc(-jnp.maximum(z, -_TAIL) / 2**0.5)
     return jnp.where(z < -_TAIL, _excess(z) - z, central)
 

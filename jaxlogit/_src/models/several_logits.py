@@ -14,19 +14,19 @@ from jaxlogit._src.models.logistic import Softmax
 from jaxlogit._src.numerics.arrays import along_rows, arbitrary, by_row, divide
 
 _SHIFT_ROUNDING = 1e-5
-"""Of a row's slopes, which float32 has to about a fifth of this at logits of 30."""
+"""A row's slopes sum to zero if within this share. Float32 loses a fifth of it at logits of 30."""
 _LONGEST_MOVE = 1 / 8
-"""Of a logit. It changes no probability by more than 30%, however small that is."""
+"""A logit that moves this far changes no probability by more than 30%, however small it is."""
 
 
 class _Hessians(NamedTuple):
-    """Each row's, held as the point at which to differentiate, so that none takes `k * k` cells."""
+    """The rows' Hessians, held as the point to differentiate at, so none takes `k * k` cells."""
 
     z: Array
     y: Array
     diagonal: Array
     added: Array
-    """To the diagonal, which includes it."""
+    """What has been added to the diagonal. `diagonal` includes it."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,7 +95,7 @@ class SeveralLogits(Model):
         return jax.jvp(lambda z: self.slope(z, y), (z,), (jnp.broadcast_to(dz, z.shape),))[1]
 
     def _diagonal_and_rest(self, z: Array, y: Array) -> tuple[Array, Array]:
-        """Of each row's Hessian: the diagonal, and the summed sizes of the entries beside it."""
+        """The diagonal of each row's Hessian, and the absolute sums of the off-diagonal entries."""
 
         def of_column(unit: Array) -> tuple[Array, Array]:
             column = self._response(z, y, unit)
@@ -108,7 +108,7 @@ class SeveralLogits(Model):
         return _Hessians(z, y, self._diagonal_and_rest(z, y)[0], jnp.zeros_like(z))
 
     def _positive_curvature(self, z: Array, y: Array) -> _Hessians:
-        """Made diagonally dominant, and so never negative. A cross-entropy's already is."""
+        """Make the Hessians diagonally dominant, so semi-definite, as a cross-entropy's are."""
         diagonal, rest = self._diagonal_and_rest(z, y)
         least = jnp.maximum(rest, self._least_curvature(z, y))
         added = jnp.maximum(least - diagonal, 0)

@@ -23,11 +23,11 @@ einsum = partial(jnp.einsum, precision=PRECISION)
 
 
 FALSE, TRUE = cast(Array, np.False_), cast(Array, np.True_)
-"""For a loop's state. Unlike JAX's own arrays, they belong to no trace and no device."""
+"""Constants for a loop's state. Unlike JAX's arrays, they belong to no trace and no device."""
 
 
 def integer(value: int) -> Array:
-    """The same, for a count or a status."""
+    """An integer constant for a loop's state, such as a count or a status."""
     return cast(Array, np.int32(value))
 
 
@@ -36,12 +36,12 @@ def float_dtype() -> type[np.floating[Any]]:
 
 
 def epsilon() -> float:
-    """Of the dtype that is in force, which inside the solver may be wider than the caller's."""
+    """The epsilon of the dtype in force, which in a solver may be wider than the caller's."""
     return float(np.finfo(float_dtype()).eps)
 
 
 def real(value: float) -> Array:
-    """A constant of that dtype. A Python float would make JAX trace a loop twice."""
+    """A constant of the dtype in force. A Python float would make JAX trace a loop twice."""
     return cast(Array, float_dtype()(value))
 
 
@@ -50,7 +50,7 @@ def as_float(a: ArrayLike) -> Array:
 
 
 def library_of(*arrays: object) -> ModuleType:
-    """NumPy for its own arrays, so that the host can work on them with nothing to compile."""
+    """NumPy if all the arrays are NumPy's, so that nothing is compiled for them; or else `jnp`."""
     return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
 
 
@@ -99,7 +99,7 @@ def in_batches(function: Callable[[Array], Array], items: Array, at_once: int) -
 
 
 def is_half(a: Array | np.ndarray) -> bool:
-    """Such an X stays as it is, and is widened a block of rows at a time."""
+    """Whether `a` has half precision. Such an X is widened only a block of rows at a time."""
     return a.dtype in (np.float16, jnp.bfloat16)
 
 
@@ -128,7 +128,7 @@ def norm(a: Array) -> Array:
 
 
 def power_of_two(size: Array) -> Array:
-    """The largest that `size` reaches, within float32's range."""
+    """The largest power of two that is at most `size`, within float32's range."""
     clipped = jnp.clip(size, 2.0**-100, 2.0**127).astype(np.float32)
     return (clipped.view(np.int32) & 0x7F800000).view(np.float32).astype(size.dtype)
 
@@ -149,7 +149,7 @@ def diagonal_matrix(vector: Array) -> Array:
 
 
 def diagonal_of(matrix: Array) -> Array:
-    """Without the gather of `jnp.diagonal`, which takes two kernels more."""
+    """The diagonal, without the gather of `jnp.diagonal`, which takes two kernels more."""
     return jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), matrix, 0).sum(axis=-1)
 
 
@@ -171,7 +171,7 @@ def define_jvp(function: jax.custom_jvp[Array], *by_argument: Callable[..., Arra
 
 
 def lengthened(a: Any, length: int, value: float | None = None, axis: int = 0) -> Any:
-    """Along `axis`, by `value` or else by repeats of its first entry."""
+    """Pad `a` to `length` along `axis`, with `value` or else with repeats of its first entry."""
     if a is None or np.ndim(a) <= axis:
         return a
     a = np.asarray(a).swapaxes(0, axis)

@@ -22,7 +22,7 @@ from jaxlogit._src.numerics.arrays import cross, matmul
 T = TypeVar("T")
 
 _WORK_AT_ONCE = 2**13
-"""In rows x columns x columns. JAX spreads a batch from 200,000 operations."""
+"""The size of a batch, in rows x columns x columns. JAX spreads one from 200,000 operations."""
 _INVERTED_BY_PRODUCTS = range(32, 129)
 """At these sizes a BLAS wakes its threads, which can take a hundred times as long as the solve."""
 
@@ -81,7 +81,7 @@ def svd(matrix: Array) -> Any:
 
 
 def thin_svd(matrix: Array) -> tuple[Array, Array, Array]:
-    """With no more left vectors than it has columns."""
+    """The reduced SVD, which has no more left vectors than the matrix has columns."""
     return few_at_a_time(partial(jnp.linalg.svd, full_matrices=False), jnp.nan_to_num(matrix))
 
 

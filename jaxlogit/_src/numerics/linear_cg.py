@@ -24,7 +24,7 @@ class Progress(NamedTuple):
     steps: Array
     goes_on: Array
     curvature: Array
-    """Along `direction`."""
+    """The operator's curvature along `direction`."""
 
 
 def forcing(size: Array, loosest: float = 1e-2) -> Array:
@@ -37,7 +37,7 @@ def forcing(size: Array, loosest: float = 1e-2) -> Array:
 
 
 def least_residual() -> float:
-    """Squared, and as a share of the first: the products' rounding allows no less."""
+    """The least squared residual that the products' rounding allows, as a share of the first."""
     return (10 * epsilon()) ** 2
 
 

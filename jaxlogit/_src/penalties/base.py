@@ -27,7 +27,7 @@ class Penalty(Pytree):
     """
 
     convex: ClassVar[bool] = False
-    """Whether that is known. If not, a fit also looks for a direction that curves down."""
+    """Whether it is known to be convex. If not, a fit also looks for negative curvature."""
     quadratic: ClassVar[bool] = False
     """Whether its Hessian is the same everywhere, so that it can leave a direction free."""
     follows_l1: ClassVar[bool] = False
@@ -50,7 +50,7 @@ class Penalty(Pytree):
         return None
 
     def check(self, features: int) -> None:
-        """Raise if it cannot be used on so many features, or on the host, for what it holds."""
+        """Raise if it does not suit this many features, or if its concrete fields are invalid."""
 
     def valid(self) -> Any:
         """Whether its traced fields can be used."""

@@ -35,7 +35,7 @@ class ElasticNet:
     lower: Array | None = None
     upper: Array | None = None
     on_every_feature: bool = field(default=False, metadata={"static": True})
-    """Known before any tracing, so that no test for separation need be compiled."""
+    """Whether all features are known to be penalized, which spares compiling a separation test."""
     rounding: float = field(default=0.0, metadata={"static": True})
     """A gradient that is past `l1` by only this share must not turn a zero into a tiny number."""
 
@@ -44,7 +44,7 @@ class ElasticNet:
         return self.l1 is None and self.lower is None
 
     def extended(self, count: int) -> "ElasticNet":
-        """With so many more rows, which it leaves alone."""
+        """The same penalty with `count` more rows, which are free."""
         absent = {"l2": 0.0, "l1": 0.0, "lower": -np.inf, "upper": np.inf}
         given = {name: a for name in absent if (a := getattr(self, name)) is not None}
         longer: dict[str, Any] = {
@@ -70,7 +70,7 @@ class ElasticNet:
         return inner(self.hessian_times(coef), coef) / 2
 
     def hessian_times(self, direction: Array) -> Array:
-        """Of the smooth part, of which it is the gradient too."""
+        """The ridge's Hessian times `direction`, which is also the ridge's gradient there."""
         return along_rows(self.l2, direction) * direction
 
     @property
@@ -100,7 +100,7 @@ class ElasticNet:
         return inside & ((coef != 0) | along_rows(self.l1 == 0, coef))
 
     def subgradient(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
-        """The objective's shortest, and by how much `gradient` may change while that stays 0."""
+        """The minimum-norm subgradient, and how far `gradient` may change while that stays 0."""
         lower, upper = self.box(coef)
         l1 = 0 if self.l1 is None else along_rows(self.l1, coef)
         least = jnp.where(coef <= lower, -np.inf, jnp.where(coef > 0, l1, -l1)) + gradient
@@ -108,7 +108,7 @@ class ElasticNet:
         return jnp.clip(0, least, most), jnp.minimum(-least, most)
 
     def orthant(self, coef: Array, gradient: Array) -> Orthant:
-        """`gradient` is that of the smooth part of the objective."""
+        """The orthant that a descent from `coef` enters, given the smooth part's `gradient`."""
         lower, upper = self.box(coef)
         slope = jnp.zeros(coef.shape)
         if self.l1 is not None:

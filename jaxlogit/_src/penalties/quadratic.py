@@ -15,7 +15,7 @@ from jaxlogit._src.numerics.arrays import matmul
 from jaxlogit._src.penalties.base import Penalty
 
 _ROUNDING = 1e-5
-"""Of a matrix with a unit diagonal that was made in float32, as a share of its largest row sum."""
+"""The rounding in a float32 matrix with a unit diagonal, as a share of its largest row sum."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -22,11 +22,11 @@ T = TypeVar("T")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class DeferredMatrix(Deferred):
-    """What the plan knows of it. A pass gets each block's `Matrix`, which has this `shape`."""
+    """A matrix that exists a block at a time. Each block is a `Matrix` of this `shape`."""
 
     shape: tuple[int, int] = field(kw_only=True, metadata={"static": True})
     entries: int = field(kw_only=True, metadata={"static": True})
-    """That a pass reads."""
+    """How many numbers a whole pass reads."""
     platform: str = field(kw_only=True, metadata={"static": True})
     has_blocks: bool = field(default=False, kw_only=True, metadata={"static": True})
 
@@ -47,7 +47,7 @@ def derived_matrix(
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _RowBlocks:
-    """Each is a matrix, and then the fields of its `Rows`."""
+    """Blocks of rows in memory. Each is a tuple of a matrix and the fields of its `Rows`."""
 
     matrix: Dense | Factored
     rows: Rows
@@ -70,7 +70,7 @@ class _RowBlocks:
 
 
 def in_blocks_if_needed(objective: Objective, lanes: int = 1) -> Objective:
-    """For a problem whose logits, one for each row, class and lane, would take too much room."""
+    """Defer the rows if the logits, one for each row, class and lane, would take too much room."""
     matrix, logits = objective.design.matrix, lanes * objective.size // objective.design.width
     dense = matrix.dense if isinstance(matrix, Factored) else matrix
     # An active set's many products with the Hessian would each have to find the logits again.

@@ -35,13 +35,13 @@ from jaxlogit._src.problem.terms import Term
 
 _STATIC = {"static": True}
 _KINK_ROUNDINGS = 32
-"""Of a gradient such as `l1_max` finds, in the caller's dtype."""
+"""How many roundings of the caller's dtype a gradient, such as `l1_max` finds, may be off by."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Settings:
-    """What picks the program, and the model. Every other argument of a fit is an array."""
+    """The model, and the static settings that pick the program. All other arguments are arrays."""
 
     model: Model
     intercept: bool = field(metadata=_STATIC)
@@ -52,19 +52,19 @@ class Settings:
     history: bool | Callable[[PyTree], PyTree] = field(default=False, metadata=_STATIC)
     progress: bool = field(default=False, metadata=_STATIC)
     own_units: bool = field(default=False, metadata=_STATIC)
-    """The solver acts on the user's own parameters."""
+    """Whether the solver acts on the user's own parameters, with no shift or scale."""
     penalizes_all: bool = field(default=False, metadata=_STATIC)
     mesh: Mesh | None = field(default=None, metadata=_STATIC)
-    """Over which a sweep spreads its lanes."""
+    """The mesh over which a sweep spreads its lanes."""
     unrolled: bool = field(default=False, metadata=_STATIC)
     balanced: bool = field(default=False, metadata=_STATIC)
-    """Each class gets the same weight."""
+    """Whether each class gets the same total weight."""
     wide: bool = field(default=True, metadata=_STATIC)
-    """The solver can use float64."""
+    """Whether the solver can use float64."""
     fixed_steps: bool = field(default=False, metadata=_STATIC)
-    """`tol` is known to be 0."""
+    """Whether `tol` is known to be 0."""
     sound_rows: bool = field(default=False, metadata=_STATIC)
-    """Every row is known to count, or to be padding that holds only valid numbers."""
+    """Whether every row is known to count, or to be padding that holds only valid numbers."""
 
     @property
     def _calls_user_code(self) -> bool:
@@ -72,7 +72,7 @@ class Settings:
 
 
 def floats(tree: PyTree) -> PyTree:
-    """Every array in JAX's float dtype. A model's own are as they should be."""
+    """Convert every array to JAX's float dtype, except a model's own."""
 
     def is_model(node: object) -> bool:
         return isinstance(node, Model)
@@ -81,7 +81,7 @@ def floats(tree: PyTree) -> PyTree:
 
 
 class Inputs(NamedTuple):
-    """A pytree, in which None stands for an argument that was not given."""
+    """The arrays that define a problem, as a pytree. None stands for an argument not given."""
 
     X: Any
     y: Any
@@ -100,7 +100,7 @@ class Inputs(NamedTuple):
     intercept_l2: Array | None = None
 
     def staged(self, settings: Settings, ranges: Ranges = "pilot") -> "Inputs":
-        """As floats, with X as a `Design`. With "whole" `ranges`, it has weights.
+        """Convert to floats, with X as a `Design`. With "whole" `ranges`, weights are filled in.
 
         Coordinates ignore weights, so that lanes can share them.
         """
@@ -121,7 +121,7 @@ class Inputs(NamedTuple):
         return Inputs(design, y, weights, sound.offset, *floats(self[4:]))
 
     def with_sound_rows(self, model: Model, known: bool = False) -> tuple["Inputs", Array | None]:
-        """With floats for each row, and stand-ins for bad labels and offsets.
+        """Convert labels, weights and offsets to floats, with stand-ins for bad ones.
 
         A row that has a weight, and anything bad in it, gets a weight of NaN. Also returns the rows
         that X must be right in, or None for all, as when all are `known` to count.
@@ -151,7 +151,7 @@ class Inputs(NamedTuple):
         return self._replace(y=y, weights=weights, offset=offset), used
 
     def cleaned(self, model: Model, known: bool = False) -> "Inputs":
-        """`with_sound_rows`, and a clean copy of X, for what does not stage it."""
+        """`with_sound_rows` and a clean copy of X, for callers that do not stage X."""
         sound, used = self.with_sound_rows(model, known)
         return sound if used is None else sound._replace(X=with_masked_rows_cleared(self.X, used))
 
@@ -167,13 +167,13 @@ class Inputs(NamedTuple):
         return reduce(and_, [check.all() for check in checks])
 
     def summarized(self, model: Model) -> tuple[Rows, RowSummary]:
-        """A NaN in X is not seen here. It shows in the first pass."""
+        """The rows and their summary. A NaN in X is not seen here, but shows in the first pass."""
         shares, summary = summarize_rows(model, self.weights, self.y, self.offset)
         rows = Rows(shares, self.y, self.offset)
         return rows, summary._replace(valid=summary.valid & self.valid_penalties())
 
     def objective(self, settings: Settings) -> Objective:
-        """Of staged inputs, in the design's coordinates."""
+        """The objective of staged inputs, in the design's coordinates."""
         model, inputs = settings.model, self
         if settings.balanced or self.class_weight is not None:
             y, weights = weighted_by_class(model, self.y, self.weights, self.class_weight)
@@ -194,7 +194,7 @@ class Inputs(NamedTuple):
     def penalties(
         self, settings: Settings, variance: Array | None
     ) -> tuple[ElasticNet, tuple[Term, ...]]:
-        """With the columns' `variance`, as if each that is not constant had a variance of 1."""
+        """The penalties in working units. Given the `variance`, the columns are standardized."""
         design, scale = self.X, self.X.scale
         unit = scale
         if variance is not None:

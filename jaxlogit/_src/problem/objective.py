@@ -64,9 +64,9 @@ class Point(NamedTuple):
     theta: Array
     value: Array
     gradient: Array
-    """Of the smooth part: it leaves out L1."""
+    """The gradient of the smooth part, which leaves out L1."""
     sums: "CurvatureSums | None" = None
-    """If the objective asks for them."""
+    """The sums of curvature, if `Objective.sums` asks for them."""
 
     @property
     def finite(self) -> Array:
@@ -80,11 +80,11 @@ class CurvatureSums(NamedTuple):
     """What a pass can add up beside the gradient, so that no later one has to."""
 
     variance: Array
-    """Class by class."""
+    """The sum of the rows' weighted variances, for each class."""
     hessian: Array | None
-    """As `Objective.data_hessian` gives it."""
+    """The data's Hessian, as `Objective.data_hessian` gives it."""
     moments: tuple[Array, Array] | None
-    """If there is no `hessian`, as `Matrix.moments` gives them."""
+    """If there is no `hessian`, the `Matrix.moments` of the rows' variances."""
 
 
 @jax.tree_util.register_dataclass
@@ -100,7 +100,7 @@ class Objective:
     )
     """Where a pass costs much more than its products, what else each evaluation adds up."""
     sample: "Objective | None" = field(default=None, kw_only=True)
-    """Of a stream: the same objective on some of its rows, in memory."""
+    """For a stream, the same objective on a sample of its rows, which is held in memory."""
 
     terms: tuple[Term, ...] = field(default=(), kw_only=True)
     """Further penalties, of which one at most has a prox."""
@@ -109,13 +109,13 @@ class Objective:
     movable: Array | None = field(default=None, kw_only=True)
     """Set by `in_the_limit`: the parameters that a step may change."""
     typical: Array | None = field(default=None, kw_only=True)
-    """`typical_squares`, where those have been kept."""
+    """The result of `typical_squares`, if it has been cached."""
     n_rows: Array | int = field(default=1, kw_only=True)
-    """Of the user's X, without any padding."""
+    """The number of rows in the user's X, without any padding."""
     dtype: type[np.floating[Any]] = field(
         default_factory=float_dtype, kw_only=True, metadata={"static": True}
     )
-    """The caller's, which the parameters are returned in."""
+    """The caller's dtype, in which the parameters are returned."""
     wide: bool = field(default=True, kw_only=True, metadata={"static": True})
     """Whether it can be evaluated in float64."""
     has_prior = False
@@ -123,7 +123,7 @@ class Objective:
 
     @property
     def convex(self) -> bool:
-        """Whether that is known."""
+        """Whether the objective is known to be convex."""
         convex = self.model.convex and all(term.penalty.convex for term in self.terms)
         return convex and not self.has_prior
 
@@ -145,7 +145,7 @@ class Objective:
 
     @property
     def is_plain(self) -> bool:
-        """Convex, and with no more than an elastic net: what the quickest methods are for."""
+        """Whether it is convex with at most an elastic net, as the quickest methods need."""
         return self.convex and not self.terms
 
     @property
@@ -162,7 +162,7 @@ class Objective:
         return self.penalty.unpenalized & ~self.held_by(self.terms)
 
     def held_by(self, terms: Sequence[Term]) -> Array:
-        """The rows of `theta` that any of these keeps from growing for ever."""
+        """The rows of `theta` that any of these `terms` keeps bounded."""
         held = jnp.zeros(self.design.width, bool)
         for rows in (term.held for term in terms if term.held is not None):
             held = held | jnp.concatenate([rows, jnp.zeros(len(held) - len(rows), bool)])
@@ -182,7 +182,7 @@ class Objective:
 
     @property
     def work(self) -> int:
-        """The products in a pass."""
+        """The number of multiplications in a pass."""
         return self.design.matrix.entries * self.size // self.design.width
 
     @property
@@ -225,7 +225,7 @@ class Objective:
         return Point(theta, value + added, gradient + slope, sums)
 
     def penalties_at(self, theta: Array) -> tuple[Array, Array]:
-        """Their value, and the gradient of those that are smooth."""
+        """The value of all penalties, and the gradient of those that are smooth."""
         value, gradient = self.penalty.value(theta), self.penalty.hessian_times(theta)
         for term in self.terms:
             more, slope = term.value_and_gradient(theta)
@@ -245,7 +245,7 @@ class Objective:
         return row_logits(self.model, self.design.times(theta), self.rows)
 
     def curvature_at(self, point: Point) -> Curvature:
-        """For a step: never negative, even where the loss curves down."""
+        """The rows' curvature for a step: never negative, even where the loss is not convex."""
         kind = "_curvature" if self.model.convex else "_positive_curvature"
         return curvature_of_rows(self.model, self.logits_at(point.theta), self.rows, kind)
 
@@ -253,7 +253,7 @@ class Objective:
         return curvature_of_rows(self.model, logits, self.rows)
 
     def data_hessian_times(self, curvature: Curvature, direction: Array) -> Array:
-        """Without the penalty's part."""
+        """The Hessian of the loss alone, without any penalty, times `direction`."""
         return self.design.sweep(
             direction, Partial(respond_to_move, self.model), *curvature.factors
         )[0]
@@ -272,7 +272,7 @@ class Objective:
         return lambda direction: data(direction) + self.prior_hessian_times(point, direction)
 
     def prior_hessian_times(self, point: Point, direction: Array) -> Array:
-        """All of the Hessian but the data's part."""
+        """The Hessian of everything but the loss, times `direction`."""
         parts = (term.hessian_times(point.theta, direction) for term in self.smooth_terms)
         return sum(parts, self.penalty.hessian_times(direction))
 
@@ -296,11 +296,11 @@ class Objective:
         return variance, moments[0].reshape(self.shape), moments[1].reshape(self.shape)
 
     def data_hessian(self, curvature: Curvature) -> Array:
-        """Of a dense X, over `theta.ravel()`."""
+        """The Hessian of the loss over `theta.ravel()`. X must be dense."""
         return _hessian(self.model, self.design.matrix, curvature.factors).sums
 
     def residual(self, point: Point) -> tuple[Array, Array | None]:
-        """The gradient that is zero at the optimum, and under L1 or bounds, what is open."""
+        """The gradient that vanishes at the optimum, and under L1 or bounds, the free set."""
         if self.penalty.smooth:
             return self.centre(point.gradient), None
         orthant = self.penalty.orthant(point.theta, point.gradient)
@@ -324,7 +324,7 @@ class Objective:
         return replace(self, movable=self.present | ~self.unpenalized[:, None])
 
     def settled(self, theta: Array) -> Array:
-        """With the parameters that cannot move where they would end."""
+        """Put the parameters that cannot move at the values where they would end."""
         if self.movable is None:
             return theta
         base = self.base_rate()
@@ -338,7 +338,7 @@ class Objective:
         return replace(self, design=self.design.take(rows), rows=taken)
 
     def of_class(self, c: Array) -> "Objective":
-        """One of the problems that a model with `per_class` consists of."""
+        """The binary problem of class `c`, for a model that has `_per_class`."""
 
         def own(a: Array) -> Array:
             return _class_column(self.model, a, c)
@@ -405,12 +405,12 @@ class Objective:
         return self._reported(coef, intercept)
 
     def rounded(self, a: Array) -> Array:
-        """As the caller's dtype holds it. XLA would drop a pair of conversions."""
+        """Round `a` to the caller's precision. XLA would drop a pair of conversions."""
         limits = jnp.finfo(self.dtype)
         return lax.reduce_precision(a, limits.nexp, limits.nmant)
 
     def rounded_params(self, centred: Array, follows: ArrayLike = True) -> Params:
-        """Of `centred_where_free(theta)`, at values that the caller's dtype holds.
+        """The user's parameters from `centred_where_free(theta)`, rounded to the caller's dtype.
 
         If it `follows`, the intercept takes up what rounding does at the columns' shift.
         """
@@ -431,7 +431,7 @@ class Objective:
         return Params(*self.source._to_user(coef, intercept), self.source._reported)
 
     def as_tree(self, theta: Array) -> Params:
-        """With no other leaves, which an optimizer would take for parameters."""
+        """`theta` as `Params`, without a model's own leaves, which an optimizer would update."""
         params = self._reported(*self.design.to_user(theta))
         return replace(params, model=Binary()) if jax.tree.leaves(params.model) else params
 
@@ -444,9 +444,9 @@ class Centring(NamedTuple):
 
     model: Model
     rows: Array | None
-    """If not all, the rows of `theta` in which that part is free."""
+    """The rows of `theta` in which the common part is free, or None for all."""
     movable: Array | None = None
-    """If not all, the entries that take part. The others become 0."""
+    """The entries that take part, or None for all. The others become 0."""
 
     @property
     def applies(self) -> bool:
@@ -464,7 +464,7 @@ class Centring(NamedTuple):
 
 
 def widened(tree: T) -> T:
-    """With every number in the dtype that is in force, except X, which each product widens."""
+    """Convert every float to the dtype in force, except X, which each product widens."""
 
     def widen(node: Array | Dense | SparseMatrix) -> Array | Dense | SparseMatrix:
         if isinstance(node, Dense | SparseMatrix):

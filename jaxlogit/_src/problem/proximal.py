@@ -17,23 +17,23 @@ from jaxlogit._src.problem.terms import Linear, Term
 
 
 class ProximalPoint(NamedTuple):
-    """Of a step down the gradient, and then through the prox."""
+    """A proximal gradient step, which goes to `aimed` and then through the prox to `theta`."""
 
     aimed: Array
     theta: Array
     subgradient: Array
-    """Of the penalty, at `theta`."""
+    """A subgradient of the penalty at `theta`."""
 
 
 class Proximal(NamedTuple):
     term: Term
     l1: Array | None
     step: Array
-    """For each row of `theta`, in the penalty's own units."""
+    """The step size for each row of `theta`, in the penalty's own units."""
 
     @classmethod
     def of(cls, term: Term, l1: Array | None, curvature: Array) -> "Proximal":
-        """With the longest steps that the Hessian's diagonal allows."""
+        """The prox with the longest steps that the Hessian's diagonal, `curvature`, allows."""
         largest = _block_maxima(term, by_row(curvature) / _units(term, len(curvature)) ** 2)
         return cls(term, l1, lax.stop_gradient(1 / jnp.where(largest > 1e-30, largest, 1)))
 
@@ -82,7 +82,7 @@ class Proximal(NamedTuple):
         return jnp.where(jnp.isnan(after), prox_point.theta, after)
 
     def excess(self, theta: Array, prox_point: ProximalPoint) -> Array:
-        """At least how far the penalty at `theta` lies above its tangent at `prox_point`."""
+        """A bound on how far the penalty at `theta` lies above its tangent at `prox_point`."""
         _, there, subgradient = prox_point
         base = self.value(there)
         rounding = 2 * epsilon() * (jnp.abs(base) + jnp.sum(jnp.abs(subgradient * there)))

@@ -18,7 +18,7 @@ class Rows(NamedTuple):
     """What each row has beside its features."""
 
     weights: Array
-    """They sum to 1."""
+    """Each row's share of the total weight. They sum to 1."""
     y: Array
     offset: Array | None
 
@@ -28,9 +28,9 @@ class RowSummary(NamedTuple):
 
     valid: Array
     weight: Array
-    """The total, before the weights were scaled."""
+    """The total weight, before the weights were scaled to sum to 1."""
     labels: Array
-    """The model's summary."""
+    """The labels' summary, from `Model._summarize`."""
     mean_offset: Array | None
 
 
@@ -38,11 +38,11 @@ class Curvature(NamedTuple):
     """The rows' weighted Hessians in logit space."""
 
     variance: Array
-    """Their diagonals."""
+    """The diagonal of each row's Hessian."""
     total: Array
-    """Their traces."""
+    """The trace of each row's Hessian."""
     factors: tuple[Array, Array | None]
-    """A weight and, unless the model is `elementwise`, its own `curvature`."""
+    """A weight for each row and, unless the model is `_elementwise`, its own `_curvature`."""
 
 
 _add = row_map(jnp.add)
@@ -53,7 +53,7 @@ def add_offset(z: Array, offset: Array | None) -> Array:
 
 
 def row_logits(model: Model, product: Array, rows: Rows) -> Array:
-    """With the offset. A row of no weight gets 0 where its loss would overflow."""
+    """The logits with the offset added. A row of no weight gets 0 where its loss would overflow."""
     z = add_offset(product, rows.offset)
     return _tamed(model, z, rows.weights, rows.y) if model._overflows else z
 
@@ -68,7 +68,7 @@ def _tamed(model: Model, z: Array, weights: Array | None, y: Array) -> Array:
 
 
 def weighted_losses(model: Model, z: Array, weights: Array, y: Array) -> Array:
-    """Of each row. One-vs-all may have a weight for each class."""
+    """Each row's loss times its weight. One-vs-all may have a weight for each class."""
     targets = model._weighted_targets(y, weights)
     if weights.ndim == 2:
         assert model._per_class is not None
@@ -93,7 +93,7 @@ def respond_to_move(model: Model, dz: Array, weights: Array, own: PyTree) -> tup
 
 
 def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "_curvature") -> Curvature:
-    """`kind` names the model's method."""
+    """The rows' weighted Hessians at the logits `z`, by the model's method named `kind`."""
     found = _row_curvatures(model, z, rows.weights, rows.y, Static(kind))
     if model._elementwise and not model.logit_shape:
         return Curvature(found, found, (found, None))

@@ -16,7 +16,7 @@ from jaxlogit._src.numerics.factorizations import eigh
 from jaxlogit._src.penalties.base import Penalty
 
 _PROBES = 32
-"""They give a diagonal exactly if no entry lies this far from it."""
+"""This many probes give a diagonal exactly if the matrix's bandwidth is less."""
 
 Linear = Callable[[Array], Array]
 
@@ -26,11 +26,11 @@ Linear = Callable[[Array], Array]
 class Term:
     penalty: Penalty
     unit: Array
-    """From the rows of `theta` that it sees, to its `coef`."""
+    """The factors that turn the penalty's rows of `theta` into its `coef`."""
     start: int = field(metadata={"static": True})
-    """The first of those rows."""
+    """The first row of `theta` that the penalty sees."""
     held: Array | None = None
-    """The rows of `theta` that it keeps from growing for ever, or None if it keeps none."""
+    """The rows of `theta` that the penalty keeps bounded, or None if there are none."""
 
     @classmethod
     def of(cls, penalty: Penalty, unit: Array, start: int, shape: tuple[int, ...]) -> "Term":
@@ -48,7 +48,7 @@ class Term:
         return theta[self.rows] * along_rows(self.unit, theta)
 
     def value_and_gradient(self, theta: Array) -> tuple[Array, Array]:
-        """The gradient is zero if it has a prox."""
+        """The value and the gradient, which is taken to be zero for a penalty with a prox."""
         if self.penalty.smooth:
             return jax.value_and_grad(self)(theta)
         return self(theta), jnp.zeros_like(theta)
@@ -57,7 +57,7 @@ class Term:
         return jax.jvp(jax.grad(self), (theta,), (direction,))[1]
 
     def diagonal(self, theta: Array) -> Array:
-        """About the size of the Hessian's."""
+        """A rough estimate of the absolute values on the Hessian's diagonal."""
         return rough_diagonal(partial(self.hessian_times, theta), theta.shape)
 
     def matrix(self, theta: Array) -> Array:
@@ -72,13 +72,13 @@ class Term:
 
 
 def as_matrix(operator: Linear, shape: tuple[int, ...]) -> Array:
-    """Of a symmetric operator."""
+    """The matrix of a symmetric operator."""
     size = math.prod(shape)
     return jax.vmap(operator)(jnp.eye(size).reshape(size, *shape)).reshape(size, size)
 
 
 def rough_diagonal(operator: Linear, shape: tuple[int, ...]) -> Array:
-    """Of an operator, from a few products."""
+    """Estimate the absolute values on an operator's diagonal from a few products."""
     size = math.prod(shape)
     signs = np.sign(arbitrary((size,)))
 
@@ -90,7 +90,7 @@ def rough_diagonal(operator: Linear, shape: tuple[int, ...]) -> Array:
 
 
 def _touched(term: Term, shape: tuple[int, ...]) -> Array:
-    """By what it does at a few points, near and far and on both sides of zero."""
+    """The rows that a penalty acts on, judged at points near and far on both sides of zero."""
     term = lax.stop_gradient(term)
 
     def moves(size: Array) -> Array:

@@ -26,7 +26,7 @@ _MAX_CYCLES = 10
 _MAX_INNER_STEPS = 100
 """At these two limits a step is rough, not wrong: the next goes on from it."""
 _MAX_HALVINGS = 40
-"""Each at least halves a step, and 2**-40 of one gains nothing."""
+"""Each backtracking trial at least halves a step, and 2**-40 of one gains nothing."""
 
 
 class _Model(NamedTuple):

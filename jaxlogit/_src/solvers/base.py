@@ -33,10 +33,10 @@ class Problem(Protocol):
         """The objective and its gradient: one pass over the data."""
 
     def hessian(self, point: Point) -> Operator:
-        """A function that multiplies by it. Where a model's loss curves down, it curves up."""
+        """A function that multiplies by the Hessian, with the loss's curvature made positive."""
 
     def params(self, theta: Array) -> PyTree:
-        """As the result will have them."""
+        """The parameters in the form in which the result will have them."""
 
     def as_tree(self, theta: Array) -> PyTree: ...
 
@@ -76,17 +76,17 @@ class Solver(Pytree):
 
     @property
     def name(self) -> str:
-        """As errors call it."""
+        """The solver's name in error messages."""
         return type(self).__name__
 
     @property
     def needs(self) -> set[Need]:
-        """Of a problem. One that lacks any is refused."""
+        """What the solver requires of a problem. One that lacks any of these is refused."""
         return {"smooth"}
 
     @property
     def default_max_iter(self) -> int:
-        """For a fit that is given no `max_iter`."""
+        """The limit on iterations in a fit that is given no `max_iter`."""
         return 5000
 
     def init(self, problem: Problem, point: Point) -> PyTree:
@@ -104,12 +104,12 @@ class Solver(Pytree):
         return np.True_
 
     def _can_go_on(self, point: Point) -> Array:
-        """If not, the search is invalid at its start, or later has diverged."""
+        """Whether `point` is usable. If not, the start is invalid or the search has diverged."""
         return point.finite
 
 
 def first_state(solver: Solver, problem: Problem, point: Point, resumed: PyTree) -> PyTree:
-    """The solver's own, or one that an earlier fit has left."""
+    """The state to start from: a fresh one, or the one that an earlier fit has left."""
     fresh = solver.init(problem, point)
     if resumed is None:
         return fresh
@@ -123,7 +123,7 @@ def _outline(tree: PyTree) -> tuple[PyTreeDef, list[tuple[int, ...]]]:
 
 
 def check_step(solver: Solver, step: object, point: Point, state: PyTree) -> None:
-    """A loop would refuse the same, without saying whose mistake it is."""
+    """Refuse a malformed step. JAX's loop would too, but without saying whose mistake it is."""
     if not (isinstance(step, Step) and _outline(step.point) == _outline(point)):
         raise TypeError(f"`{solver.name}.step` must return `Step(problem.evaluate(theta), state)`.")
     if _outline(step.state) != _outline(state):

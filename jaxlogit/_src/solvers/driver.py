@@ -30,7 +30,7 @@ from jaxlogit._src.stopping.criteria import Check, Criterion
 
 P = TypeVar("P", bound=Problem)
 Tick = Callable[[Array, Array], None] | None
-"""Told of each iteration and its objective."""
+"""A callback that gets the number of each iteration and its objective."""
 
 
 @jax.tree_util.register_dataclass
@@ -50,7 +50,7 @@ class Search(Generic[P]):
     patience: int = field(default=30, metadata={"static": True})
     """Steps that improve neither the objective nor its estimated gap, before a descent stalls."""
     most_steps: int | None = field(default=None, metadata={"static": True})
-    """After which it stalls, because something else will do better."""
+    """The steps after which the search stalls, because another stage will do better."""
     leaves_saddles: bool = field(default=False, metadata={"static": True})
     resumed: PyTree = None
     """The solver's state at the end of an earlier search."""
@@ -134,7 +134,7 @@ def drive(
     n_iter: ArrayLike = 0,
     records: PyTree = None,
 ) -> Outcome:
-    """`n_iter` counts the iterations already spent on reaching `start`, and `records` has them."""
+    """Run the search. `n_iter` counts the steps that led to `start`, and `records` has them."""
     problem, criterion, solver = search.problem, search.criterion, search.solver
     assert solver is not None
     (build, unbuilt), n_iter = traced_once(build, start), jnp.asarray(n_iter, np.int32)
@@ -184,7 +184,8 @@ def drive(
         if search.leaves_saddles:
             objective, stuck = cast(Objective, problem), check.saddle & due & running
             walk = only_if(stuck, lambda: _escape(objective, check, walk), walk)
-        # By the factor that the bound missed by; but a void bound must not put off the next check.
+        # Lower the trigger by the factor that the bound missed by, within limits, so that a void
+        # bound does not put off the next check.
         miss = jnp.clip(jnp.nan_to_num(divide(criterion.goal(walk.point), check.bound)), 0.01, 1)
         trigger = jnp.where(due, run.estimate * miss / 2, run.trigger)
         run = run._replace(

@@ -22,7 +22,7 @@ class Recorder:
     history: bool | Literal["params"] | Callable[[PyTree], PyTree] = False
     """True for the objective, or a function of the parameters."""
     dtype: type[np.floating[Any]] = field(default_factory=float_dtype)
-    """The caller's, which such a function must see."""
+    """The caller's dtype, which such a function must see."""
 
     @property
     def _calls_user_code(self) -> bool:
@@ -34,7 +34,7 @@ class Recorder:
         return self.apply(jax.tree.map(lambda a: a.astype(self.dtype), problem.params(theta)))
 
     def apply(self, params: PyTree) -> PyTree:
-        """As floats, which can be padded with NaN."""
+        """Apply any user's function. Its results become floats, which can be padded with NaN."""
         if not callable(self.history):
             return params
         with jax.enable_x64(self.dtype == np.float64):

@@ -28,12 +28,12 @@ class _Memory(NamedTuple):
 
     steps: Array
     changes: Array
-    """Of the gradient."""
+    """The change in the gradient over each step."""
     inverse: Array
-    """Of the upper triangle of `steps @ changes.T`."""
+    """The inverse of the upper triangle of `steps @ changes.T`."""
 
     def with_pair(self, step: Array, change: Array, keeps: Array) -> "_Memory":
-        """A pair that does not curve up leaves an empty place. Unless it `keeps`, all are empty."""
+        """Add a pair, or a blank if its curvature is not positive. Unless `keeps`, clear all."""
         step, change = (a.ravel().astype(self.steps.dtype) for a in (step, change))
         steps = jnp.concatenate([self.steps[1:], step[None]])
         products, older = matmul(steps, change), self.inverse[1:, 1:]

@@ -32,7 +32,7 @@ _MAX_TRIALS = 40
 
 class _Bracket(NamedTuple):
     length: Array
-    """The next to try."""
+    """The step length to try next."""
     short: Array
     short_slope: Array
     long: Array
@@ -42,7 +42,7 @@ class _Bracket(NamedTuple):
 
 
 def _packed(bracket: _Bracket) -> Array:
-    """XLA compiles a kernel for each array that a loop carries."""
+    """Pack the bracket into one array, since XLA compiles a kernel for each that a loop carries."""
     return jnp.stack([as_float(part) for part in bracket])
 
 
@@ -54,7 +54,7 @@ class Trials(NamedTuple, Generic[T]):
 
 
 def best_trial(trial: Callable[[Trials[T]], Trials[T]], first: T, wanted: Array = TRUE) -> T:
-    """From a length of 1, and for as long as `trial` goes on."""
+    """Repeat `trial` from a length of 1 for as long as it goes on, and return the best it found."""
     start = Trials(first, real(1), integer(0), wanted)
     return lax.while_loop(lambda trials: trials.goes_on, trial, start).best
 

@@ -14,7 +14,7 @@ from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 
 _MAX_INNER_STEPS = 250
-"""Each is a pass. Beyond these, a fresh Hessian is worth more than a finer step."""
+"""An inner step is a pass. Beyond these, a fresh Hessian is worth more than a finer solve."""
 
 
 @dataclass(frozen=True)

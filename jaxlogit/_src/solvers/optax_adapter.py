@@ -124,7 +124,7 @@ class Optax(Solver):
 
 
 def _row_gradients(objective: Objective, theta: Array) -> Params:
-    """Of each row's loss plus the penalties. A row of no weight has none."""
+    """The gradient of each row's loss plus the penalties. It is zero for a row of no weight."""
     matrix, rows = objective.design.matrix, objective.rows
     A, counts = matrix.working(matrix.X), rows.weights > 0
     slopes = slopes_and_loss(objective.model, matmul(A, theta), *rows)[0]

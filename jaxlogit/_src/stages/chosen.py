@@ -29,7 +29,7 @@ from jaxlogit._src.stopping.criteria import Check
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _GapAsReturned(DualityGap):
-    """Of the rounded parameters, in float64, whatever dtype the solver steps in."""
+    """The gap of the rounded parameters, found in float64 whatever dtype the solver steps in."""
 
     def check(
         self, objective: Objective, point: Point, preconditioner: Preconditioner | None,

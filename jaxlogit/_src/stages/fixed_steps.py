@@ -17,7 +17,7 @@ from jaxlogit._src.solvers.history import Recorder
 class Steps(NamedTuple):
     point: Point
     n_iter: Array
-    """Fewer than were asked for, if the objective stopped being finite."""
+    """The steps taken: fewer than were asked for if the objective stopped being finite."""
     history: PyTree
     valid: Array
     state: PyTree
@@ -27,7 +27,7 @@ def take_steps(
     objective: Objective, solver: Solver, theta: Array, most: int, recorder: Recorder,
     resumed: PyTree, count: Array | None = None,
 ) -> Steps:  # fmt: skip
-    """`count` steps, or else the `most`. A derivative's memory does not grow with the rows."""
+    """Take `count` steps, or else the `most`. A derivative's memory does not grow with the rows."""
 
     def recorded(point: Point, counts: Array) -> PyTree:
         entry = recorder.entry(objective, point.theta, point.value)

@@ -18,7 +18,7 @@ from jaxlogit._src.solvers.proximal_newton import ProximalNewton
 
 
 def takes_whole_hessian(objective: Objective, lanes: Lanes) -> bool:
-    """Whether that pays from the first step on."""
+    """Whether factoring the whole Hessian pays from the first step on."""
     rows, size = objective.design.n_rows, objective.size
     if objective.has_prior or objective.sums == "hessian":
         return True
@@ -47,7 +47,7 @@ def default_solver(objective: Objective, has_hessian: bool) -> Solver:
 
 
 def summing_hessian(objective: Objective) -> Objective:
-    """For an active set, whose hundreds of products with the Hessian need not each be a pass."""
+    """Have each pass sum the Hessian, so an active set's many products need not each be a pass."""
     applies = objective.is_plain and not objective.smooth and objective.design.matrix.has_blocks
     return replace(objective, sums="hessian") if applies else objective
 
@@ -70,6 +70,6 @@ def factors_each_class(objective: Objective, lanes: Lanes) -> bool:
 
 
 def builder_for(objective: Objective, solver: Solver) -> Builder:
-    """What a solver that the user has chosen asks for."""
+    """The preconditioner that a solver of the user's choice asks for."""
     kinds = {"cholesky": exact, "qr": orthogonal, "diagonal": diagonal, "none": matrix_free}
     return kinds[solver.hessian](objective)

@@ -53,13 +53,16 @@ _BEYOND_A_WEAK_RIDGE = 1e5
 _EXTRA_DIGIT = 100
 """No Newton step follows, and a strong ridge would pass a fit too coarse for a derivative."""
 _HARMLESS_DAMPING = 1e-4
-"""Of the weakest direction. With more, the sample may be separated, or have aliased columns."""
+"""The damping's largest share of the weakest direction.
+
+With more, the sample may be separated, or have aliased columns.
+"""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Levels:
-    """One problem for the solver, which is `early` a cheaper stand-in for the `whole`."""
+    """The `whole` objective, for which a `cheap` one stands in while the search is `early`."""
 
     whole: Objective
     cheap: Objective | None
@@ -85,9 +88,9 @@ class _LikelyBound(Criterion[_Levels]):
     gap: DualityGap
     early_goal: Array
     looseness: Array
-    """Of that bound, as a multiple of the true gap."""
+    """The check's bound, as a multiple of the true gap."""
     ridge: Array | None
-    """If the check counts on it."""
+    """The L2 strengths, if the check's bound relies on them."""
 
     def goal(self, point: Point) -> Array:
         return jnp.where(self.early_goal > 0, self.early_goal, self.gap.goal(point))
@@ -109,7 +112,7 @@ def with_prior(sample: Objective, l2: ArrayLike) -> Objective:
 
 
 def _sampling_error(sample: Objective) -> Array:
-    """Roughly, in the objective. To come much closer to a sample's optimum would be wasted."""
+    """Roughly, what sampling adds to the objective. A closer fit to the sample would be wasted."""
     scale = sample.model._loss_scale(sample.summary.labels)
     return as_float(scale * sample.size / (16 * sample.design.n_rows))
 
@@ -128,7 +131,7 @@ def has_cheap_check(search: Search[Objective]) -> bool:
 def quasi_newton(
     lanes: Lanes, search: Search[Objective], start: Solution, is_cold: bool
 ) -> Solution:
-    """It is converged only if it `has_cheap_check`, and that passes."""
+    """Run L-BFGS. The result is converged only if the search `has_cheap_check`, and that passes."""
     objective, gap = search.problem, cast(DualityGap, search.criterion)
     n, size, matrix = objective.design.n_rows, objective.size, objective.design.matrix
     count = plan.sample_rows(n, objective.design.width) if matrix.can_take_rows else 0
@@ -223,7 +226,7 @@ def _check(
 def _step_of_intercepts(
     objective: Objective, point: Point, curvature: Curvature
 ) -> tuple[Array, Array]:
-    """Newton's, with the coefficients held; and whether each intercept has a curvature."""
+    """The Newton step of the intercepts alone, and whether each of them has a curvature."""
     step = jnp.zeros_like(point.theta)
     if not objective.design.intercept:
         return step, TRUE

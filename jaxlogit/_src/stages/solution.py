@@ -18,16 +18,16 @@ from jaxlogit._src.solvers.driver import Outcome, Search
 from jaxlogit._src.stopping.duality import subgradient
 
 _MAX_TRIES = 20
-"""Each is a pass, which only a fit that would otherwise stall makes."""
+"""Each try at rounding is a pass, which only a fit that would otherwise stall makes."""
 _SHRINKAGE = 2.0**-22
-"""Two to four steps of float32."""
+"""Each later try shrinks the parameters by this share: two to four steps of float32."""
 
 
 class Solution(NamedTuple):
-    """In the caller's dtype."""
+    """What a stage has found, in the caller's dtype."""
 
     theta: Array
-    """It has digits that the user's intercept may lack."""
+    """The working parameters, which have digits that the user's intercept may lack."""
     coef: Array
     intercept: Array
     loss: Array
@@ -38,7 +38,7 @@ class Solution(NamedTuple):
     separating: Array
     """The rows of `theta` along which the data separates."""
     state: PyTree = None
-    """Of a solver with a learning rate."""
+    """The state of a solver with a learning rate."""
 
     @classmethod
     def at_start(cls, search: Search[Objective], theta: Array) -> "Solution":
@@ -70,7 +70,7 @@ class _Rounding(NamedTuple):
 
 
 def rounded(search: Search[Objective], outcome: Outcome) -> Solution:
-    """After the check's own Newton step. It is converged only if the rounded parameters are."""
+    """Take the check's Newton step and round it. It converges only if the rounded parameters do."""
     objective, tol = search.problem, search.criterion.tol
     point, check, n_iter, status, records, stand_in, _ = outcome
     converged = status == Status.CONVERGED.value
@@ -130,7 +130,7 @@ def _nearest_plane(objective: Objective, inverse: Factor, theta: Array) -> Array
 
 
 def _rise(objective: Objective, start: Point, end: Point) -> Array:
-    """At least what the objective gains on the way."""
+    """An upper bound on how much the objective rises from `start` to `end`."""
     by_values = end.value - start.value + 4 * epsilon() * jnp.abs(start.value)
     if float_dtype() == np.float64 or not objective.convex or objective.prox_term:
         return by_values

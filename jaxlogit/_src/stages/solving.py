@@ -30,7 +30,7 @@ from jaxlogit._src.stages.solution import Solution
 from jaxlogit._src.stopping.convergence import DualityGap, default_tol
 
 _PRECISE_AIMS = {np.float32: 1e-10, np.float64: 1e-17}
-"""From these, the last Newton step leaves only the dtype's rounding."""
+"""From these decrements, the last Newton step leaves only the dtype's rounding."""
 
 
 class Controls(NamedTuple):
@@ -40,21 +40,21 @@ class Controls(NamedTuple):
     init: Params | None = None
     tol: ArrayLike | None = None
     state: PyTree = None
-    """The solver's, from an earlier fit."""
+    """The solver's state from an earlier fit."""
 
 
 class Causes(NamedTuple):
     """What a warning needs, to say why a fit failed; and what a derivative needs."""
 
     rose: Array
-    """The objective ended above where it began."""
+    """Whether the objective ended above where it began."""
     separating: Array
     """For each feature, whether the data separates along it."""
     status: Array
     n_iter: Array
-    """As the result's, but for each class if those are problems of their own."""
+    """This and `status` are the result's, but by class if the classes are separate problems."""
     at_limit: Array
-    """The same. Some class has no rows, and all else has an optimum."""
+    """Whether some class has no rows while all else has an optimum. It too may be by class."""
     theta: Array
 
 
@@ -155,7 +155,7 @@ def _solve(
 
 
 def solver_state(objective: Objective, theta: Array, state: PyTree) -> dict[str, PyTree]:
-    """With what the centring of softmax takes out of the parameters, since a step may see that."""
+    """The state to resume from, with what centring took out of softmax, which a step may see."""
     if not objective.model._coupled:
         return {"solver": state}
     own, centred = objective.as_tree(theta), objective.params(theta)
@@ -166,7 +166,7 @@ def solver_state(objective: Objective, theta: Array, state: PyTree) -> dict[str,
 
 
 def splits_by_class(objective: Objective, solver: Solver | None) -> bool:
-    """Classes that each had a copy of a private optimizer would share its noise."""
+    """Whether to solve each class alone. Copies of a private optimizer would share its noise."""
     alone = objective.model._per_class is not None and not objective.terms
     return alone and not getattr(solver, "per_example", False)
 
@@ -180,7 +180,7 @@ def nan_if_invalid(params: Params, status: Array) -> Params:
 def each_class(
     function: Callable[..., PyTree], objective: Objective, params: Params | None, *own: PyTree
 ) -> PyTree:
-    """`function(objective, params, *own)` for each problem of a `per_class` model.
+    """Map `function(objective, params, *own)` over the problems of a `_per_class` model.
 
     Each of `own` has a last axis over the classes, which what it returns gains too.
     """
@@ -200,7 +200,7 @@ def recorder_of_class(settings: Settings) -> Recorder:
 
 
 def history_of_classes(settings: Settings, records: PyTree, n_iter: Array) -> PyTree:
-    """From each class's own. One that finishes early keeps its last entry to the end."""
+    """Merge the classes' histories. A class that finishes early keeps its last entry to the end."""
     if records is None:
         return None
     steps, recorder = jnp.arange(settings.max_iter + 1), Recorder(settings.history)

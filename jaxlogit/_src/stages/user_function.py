@@ -39,7 +39,7 @@ class UserFunction:
     _calls_user_code = True
     convex = False
     work = 2**24
-    """Unknown. At this guess, a launch takes 32 steps."""
+    """The cost of a user's function is unknown. At this guess, a launch takes 32 steps."""
 
     def from_tree(self, tree: PyTree) -> Array:
         return jnp.concatenate([as_float(leaf).ravel() for leaf in jax.tree.leaves(tree)])
@@ -62,7 +62,7 @@ class UserFunction:
         return lambda direction: _hessian_times(self, point.theta, direction)
 
     def has_second_derivative(self, theta: Array) -> bool:
-        """Whether JAX can take it. It cannot, for one, of a gradient from a callback."""
+        """Whether JAX can differentiate it twice. It cannot if the gradient is from a callback."""
         try:
             jax.eval_shape(lambda: _exact_hessian(self, theta)(theta))
         except (TypeError, ValueError, NotImplementedError):
@@ -101,7 +101,7 @@ def _hessian(function: UserFunction, theta: Array) -> Array:
 
 
 def _exact_hessian(function: UserFunction, theta: Array) -> Operator:
-    """In reverse mode, which is the only one that a `custom_vjp` has."""
+    """Hessian-vector products in reverse mode, which is the only one that a `custom_vjp` has."""
     pull_back = jax.vjp(jax.grad(function), theta)[1]
     return lambda direction: pull_back(direction)[0]
 

@@ -25,7 +25,7 @@ from jaxlogit._src.stages.solution import Solution, rounded
 T = TypeVar("T")
 
 _MAX_ROUNDS = 30
-"""The set can double in each. After these, the whole problem is solved instead."""
+"""The working set can double in each round. After these, the whole problem is solved instead."""
 _NEAR = 0.9
 """A column whose gradient is this close to its penalty is likely to enter during the solve."""
 _SUM_ROUNDINGS = 16
@@ -42,10 +42,10 @@ def picks_columns(objective: Objective) -> bool:
 
 class _Round(NamedTuple):
     solution: Solution
-    """Over all the columns. It is converged only if it is the optimum of the whole problem."""
+    """The solution over all columns. It is converged only if it solves the whole problem."""
     gradient: Array
     violates: Array
-    """The columns that are free to move, or may be."""
+    """The columns that violate the KKT conditions, or may within rounding."""
     goes_on: Array
     rounds: Array
 

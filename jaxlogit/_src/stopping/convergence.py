@@ -36,7 +36,7 @@ from jaxlogit._src.stopping.saddles import may_curve_down, way_down
 from jaxlogit._src.stopping.separation import separating_rows
 
 _MAX_STEPS = 500
-"""Of conjugate gradients. A step that is cut short only loosens the bound."""
+"""The limit on conjugate gradient steps. A solve that is cut short only loosens the bound."""
 _RELATIVE_GAP = 1e-5
 """Where J is tiny, this share of it keeps gradients through the fit accurate."""
 _KINKED_AIM = 0.01
@@ -55,9 +55,9 @@ class _Newton(NamedTuple):
     decrement: Array
     dual: DualPoint
     left: Array
-    """Of the subgradient, at the dual point."""
+    """The subgradient that remains at the dual point."""
     excess: Array | float
-    """Of a penalty over its tangent."""
+    """How far a penalty with a prox lies above its tangent."""
     hessian: Operator
     """With `precondition` and `expand`, the step's own system, in which a saddle is looked for."""
     precondition: Operator
@@ -68,12 +68,12 @@ class _Newton(NamedTuple):
 @dataclass(frozen=True)
 class DualityGap(Criterion[Objective]):
     aim: Array
-    """For the Newton decrement, of which the bound is about twice."""
+    """The goal for the Newton decrement, of which the bound is about twice."""
     share: Array
-    """Of the objective. Where that is below `aim`, it is the goal."""
+    """A share of the objective, which becomes the goal where it is below `aim`."""
     has_lanes: bool = field(default=False, metadata={"static": True})
     precise: bool = field(default=False, metadata={"static": True})
-    """The fit must end with a Newton step, for the digits that it adds."""
+    """Whether the fit must end with a Newton step, for the digits that it adds."""
 
     @classmethod
     def of(cls, objective: Objective, tol: ArrayLike, relative: bool) -> "DualityGap":
@@ -190,7 +190,7 @@ def _step_along_kinks(
     objective: Objective, point: Point, logits: Array, curvature: Curvature,
     preconditioner: Preconditioner, tolerated: Array, goal: Array, wanted: Array,
 ) -> _Newton:  # fmt: skip
-    """For a penalty that is known by its prox, which gives a tangent under it."""
+    """The Newton step for a penalty that is known by its prox, which gives a tangent under it."""
     theta, proximal = point.theta, proximal_of(objective, preconditioner)
     prox_point, hessian = (
         proximal.point_from(theta, point.gradient),

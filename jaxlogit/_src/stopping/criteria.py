@@ -20,12 +20,12 @@ class Check(NamedTuple):
     """What a convergence check finds at a point."""
 
     bound: Array
-    """On the gap to the optimum. It may be infinite."""
+    """An upper bound on the gap to the optimum. It may be infinite."""
     estimate: Array
-    """Of that gap."""
+    """An estimate of the gap, which may be too low."""
     solved: Array
     finished: Array
-    """More steps would gain nothing that is wanted."""
+    """Whether more steps would gain nothing that is wanted."""
     separated: Array
     separating: Array
     """The rows of `theta` along which the data separates."""
@@ -40,7 +40,7 @@ class Check(NamedTuple):
 
     @property
     def gap(self) -> Array:
-        """As a `Result` reports it."""
+        """The gap that a `Result` reports: the bound if solved, and otherwise the estimate."""
         gap = jnp.where(self.solved, self.bound, self.estimate)
         return jnp.where(jnp.isnan(gap), np.inf, gap)
 
@@ -48,13 +48,13 @@ class Check(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Criterion(Generic[P_contra]):
-    """This one takes the preconditioner for the Hessian itself."""
+    """When to stop. This base class estimates the gap as if the preconditioner were the Hessian."""
 
     tol: Array
     """With 0, a search runs until its iterations are spent."""
 
     def goal(self, point: Point) -> Array:
-        """For the `estimate`, below which the point is checked."""
+        """The value of the `estimate` below which the point is checked."""
         return self.tol
 
     def estimate(self, problem: P_contra, point: Point, preconditioner: Preconditioner) -> Array:
@@ -64,7 +64,7 @@ class Criterion(Generic[P_contra]):
         self, problem: P_contra, point: Point, preconditioner: Preconditioner, estimate: Array,
         wanted: Array,
     ) -> Check:  # fmt: skip
-        """Only lanes that are `wanted` need a true answer."""
+        """Decide whether `point` is solved. Only lanes that are `wanted` need a true answer."""
         solved = estimate <= self.goal(point)
         blank = Check.blank(point.theta)
         return blank._replace(bound=estimate, estimate=estimate, solved=solved, finished=solved)

@@ -28,14 +28,14 @@ from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import Curvature, Rows, respond_to_move
 
 _LEAST_TOLERATED = 1e-14
-"""Of the largest gradient that a column can have: some dozens of float64's roundings."""
+"""The least tolerance, as a share of a column's largest gradient: dozens of float64 roundings."""
 
 
 class DualPoint(NamedTuple):
     gradient: Array
-    """Of the smooth part, with the dual point's slopes in place of the rows' own."""
+    """The gradient of the smooth part, with the dual point's slopes in place of the rows' own."""
     distance: Array
-    """Squared: the rows' chi-squared divergences, and the step's length under the penalties."""
+    """The rows' chi-squared divergences, plus the step's squared length under the penalties."""
     outran: Array
     """Whether the step goes further than the curvature of some row lasts."""
 
@@ -43,7 +43,10 @@ class DualPoint(NamedTuple):
 def dual_point(
     objective: Objective, point: Point, logits: Array, curvature: Curvature, step: Array
 ) -> DualPoint:
-    """Only the rows of this `objective` move, which may be some of those that gave `point`."""
+    """The dual point that `step` predicts.
+
+    Only the rows of this `objective` move, which may be some of those that gave `point`.
+    """
     respond = Partial(_limited_response, objective.model)
     rows = *curvature.factors, logits, *objective.rows[:2]
     change, (distance, cut) = objective.design.sweep(step, respond, *rows)
@@ -79,7 +82,7 @@ def tolerated_gradient(objective: Objective, point: Point) -> Array:
 def bound(
     objective: Objective, point: Point, distance: ArrayLike, left: Array, tolerated: Array
 ) -> Array:
-    """On the gap, from a dual point's `distance` and the subgradient that it has `left`."""
+    """Bound the gap, from a dual point's `distance` and the subgradient that it has `left`."""
     penalty, left = objective.penalty, jnp.abs(objective.centre(left))
     left = jnp.where(left <= tolerated, 0, left)
     by_ridge = jnp.where(left == 0, 0, left**2 / (2 * along_rows(penalty.l2, left)))
@@ -95,7 +98,7 @@ def bound(
 
 
 def subgradient(objective: Objective, point: Point, gradient: Array) -> Array:
-    """The shortest at `point`, if the smooth part had this `gradient`."""
+    """The minimum-norm subgradient at `point`, if the smooth part had this `gradient`."""
     if objective.penalty.smooth:
         return gradient
     return objective.penalty.subgradient(point.theta, gradient)[0]
@@ -104,9 +107,10 @@ def subgradient(objective: Objective, point: Point, gradient: Array) -> Array:
 def rounding_allowance(
     objective: Objective, point: Point, logits: Array, inverse: Array | None
 ) -> Array | float:
-    """What float32 may hide, where nothing wider is at hand. `inverse` is the Hessian's diagonal.
+    """The gap that float32 may hide, where no wider dtype is at hand.
 
-    Without it the ridge stands in, and a column that has none is taken to be far from collinear.
+    `inverse` is the diagonal of the inverse Hessian. Without it the ridge stands in, and a column
+    that has none is taken to be far from collinear.
     """
     if float_dtype() == np.float64:
         return 0.0

@@ -13,10 +13,10 @@ _MAX_STEPS = 100
 """Extreme eigenvalues are the first that conjugate gradients meet."""
 
 _ROUNDING = 1e-3
-"""Of the preconditioner's curvature. Less than this, downwards, may be a flat direction."""
+"""Negative curvature below this share of the preconditioner's may be a flat direction."""
 
 _FALL = 100
-"""Times `tol`: enough to show in the objective, so that a solver can go on from there."""
+"""A step off a saddle aims to gain this many times `tol`, enough to show in the objective."""
 
 
 def may_curve_down(objective: Objective, curvature: Curvature) -> Array:

@@ -24,11 +24,11 @@ from jaxlogit._src.problem.rows import Rows, curvature_of_rows
 
 SATURATED_MARGIN = 4.6  # odds of 100 to 1
 _ROUNDS = 6
-"""Each holds the rows that the last has harmed. This caps the passes on other data."""
+"""Each round holds the rows that the last has harmed. The limit caps passes on other data."""
 _LEAST_LIFT = 1.0
 """A projection that leaves no row this many logits of gain has left nothing but rounding."""
 _LEAST_GAIN = 1e-3
-"""In logits. A row that was held has far less, and a saturated row that is free has far more."""
+"""A row that was held gains far fewer logits than this, and a free saturated row far more."""
 
 
 class _Search(NamedTuple):
