@@ -96,7 +96,7 @@ def names_of(params: Params | None) -> Names:
 
 
 def _as_fields(names: Names) -> dict[str, Any]:
-    """Lists, since a frame takes a tuple for the name of one column."""
+    """The names become lists, since a frame takes a tuple for the name of one column."""
     features, classes = (a if a is None else list(a) for a in (names.features, names.classes))
     return {"feature_names": features, "classes": classes, "has_offset": names.has_offset}
 
@@ -106,7 +106,7 @@ def with_names(params: Params, names: Names) -> Params:
 
 
 def bare(params: Params) -> Params:
-    """Without the static fields, each value of which would compile a program of its own."""
+    """Drop the static fields, since each value of them would compile a program of its own."""
     return Params(params.coef, params.intercept, params.model)
 
 
@@ -147,7 +147,7 @@ class Result:
     history: Any = None
     """If asked for, `max_iter + 1` records from the start on, padded with NaN."""
     solver_state: Any = field(default=None, kw_only=True)
-    """Of a solver with a learning rate: a pytree, from which `init=result` goes on."""
+    """The state of a solver with a learning rate: a pytree, from which `init=result` resumes."""
 
     @property
     @in_standard_modes
@@ -215,10 +215,10 @@ _STATUSES = {status.value: status for status in Status}
 class Path(Result):
     """What `path` returns: a `Result` that carries its grid."""
 
-    grid: Any = None
+    grid: Array | None = None
     """The strength of each fit, unless those were given feature by feature."""
-    l2: Any = None
-    l1: Any = None
+    l2: Array | None = None
+    l1: Array | None = None
     """Each fit's own penalties, with any ratio and factors, as `fit` takes them."""
 
     def _details(self) -> list[str]:
@@ -228,19 +228,21 @@ class Path(Result):
     def _columns(self) -> dict[str, Any]:
         """A penalty with a value for each feature is an array in each cell."""
         depth, count = np.ndim(self.status), np.size(self.status)
-        penalties = {"l1": np.zeros(np.shape(self.status)) if self.l1 is None else self.l1}
+        penalties: dict[str, Any] = {
+            "l1": np.zeros(np.shape(self.status)) if self.l1 is None else self.l1
+        }
         penalties |= {"l2": self.l2} | ({} if self.grid is None else {"grid": self.grid})
         each = {n: np.reshape(a, (count, *np.shape(a)[depth:])) for n, a in penalties.items()}
         return {name: list(np.asarray(a)) for name, a in each.items()} | super()._columns()
 
 
-def is_printable(tree: Any) -> bool:
+def is_printable(tree: object) -> bool:
     """Whether the leaves are numbers, and not tracers or whatever a `tree.map` left there."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: leaf is None)
     return isinstance(leaves[0], Array | np.ndarray | np.generic) and is_readable(tree)
 
 
-def _span(values: Any, spec: str) -> str:
+def _span(values: ArrayLike, spec: str) -> str:
     ends = (np.asarray(values).min(), np.asarray(values).max()) if np.size(values) else ()
     return " to ".join(dict.fromkeys(format(end.item(), spec) for end in ends))
 

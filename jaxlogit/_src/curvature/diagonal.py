@@ -1,7 +1,6 @@
 """The Hessian's diagonal on centred columns: for any number of features."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jaxlogit._src.numerics.arrays import along_rows, divide, epsilon
 from jaxlogit._src.problem.objective import Centring, Objective, Point
 
 _SHARE_ROUNDING = 100
-"""In last digits: a factor's shares may be this far from adding up to 1."""
+"""A factor's shares may be this many epsilons from adding up to 1."""
 
 
 @jax.tree_util.register_dataclass
@@ -21,7 +20,7 @@ _SHARE_ROUNDING = 100
 class Diagonal(Preconditioner):
     centre: Centring
     mean: Array | None
-    """Of each feature, if there is an intercept; 0 for that itself."""
+    """Each feature's weighted mean, and 0 for the intercept; or None without an intercept."""
     inverse: Array
     """1 over the curvature, and 0 where there is none."""
     together: tuple[Array, ...] = ()
@@ -29,8 +28,10 @@ class Diagonal(Preconditioner):
     levels: tuple[int, ...] = field(default=(), metadata={"static": True})
 
     @classmethod
-    def of(cls, objective: Objective, moments: tuple[Array, ...], terms: Any = 0.0) -> "Diagonal":
-        """From `Design.moments` of the rows' curvatures, and the diagonal of any `terms`."""
+    def of(
+        cls, objective: Objective, moments: tuple[Array, ...], terms: Array | float = 0.0
+    ) -> "Diagonal":
+        """Build it from `Design.moments` of the rows' curvatures, and any `terms`' diagonal."""
         (total, first, second), design, mean, spread = moments, objective.design, None, moments[2]
         if design.intercept:
             mean = along_rows(design.per_column(1.0), first) * first
@@ -56,7 +57,7 @@ class Diagonal(Preconditioner):
             return self
         return replace(self, inverse=open * self.inverse, levels=())
 
-    def diagonal(self, shape: tuple[int, ...]) -> Array:
+    def _diagonal(self, shape: tuple[int, ...]) -> Array:
         return divide(1, self.inverse)
 
     def _centred(self, r: Array) -> Array:

@@ -5,7 +5,7 @@ Each holds memory maps for as long as it lives, and a process dies when it has L
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +18,18 @@ T = TypeVar("T")
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Static:
+class Static(Generic[T]):
     """An argument that picks the program, as a model does."""
 
-    value: Any
+    value: T
     _calls_user_code: bool = False
 
 
 class Cache:
-    """Emptied whole when it is full, because `jit` cannot drop one shape of a function."""
+    """A bounded cache. It is emptied whole, because `jit` cannot drop one shape of a function."""
 
     _compilations = 0
-    """In this process. An eager `vmap` compiles for each count of lanes without tracing again."""
+    """The process's count, since an eager `vmap` compiles for each size without tracing again."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity, self._held = capacity, 0
@@ -63,14 +63,14 @@ class Cache:
 jax.monitoring.register_event_duration_secs_listener(Cache.count)
 
 SMALL = Cache(300)
-"""For programs that hold up to about 40 maps each."""
+"""Small programs hold up to about 40 memory maps each."""
 PLAIN = Cache(400)
-"""For the launches of plain calls, which hold about 30 on average."""
+"""The launches of plain calls hold about 30 memory maps on average."""
 LARGE = Cache(16)
-"""For whole fits, which hold up to about 1,000."""
+"""Whole fits hold up to about 1,000 memory maps each."""
 
 
-def once(function: Callable[..., T], *args: Any) -> T:
+def once(function: Callable[..., T], *args: object) -> T:
     """`function(*args)` as a program that is not kept, which suits one with user code in it."""
     leaves, structure = jax.tree.flatten(args)
     traced = traceable(function, has_user_code=True)
@@ -78,12 +78,12 @@ def once(function: Callable[..., T], *args: Any) -> T:
 
 
 def traceable(function: Callable[..., T], has_user_code: bool = False) -> Callable[..., T]:
-    """With any Explicit axes left to the compiler, and any Manual ones hidden."""
+    """Wrap `function` to leave Explicit mesh axes to the compiler, and to hide Manual ones."""
 
-    def local(*args: Any) -> T:
+    def local(*args: object) -> T:
         return as_on_one_device(function, args, has_user_code)
 
-    def traced(*args: Any) -> T:
+    def traced(*args: object) -> T:
         args = jax.tree.map(jnp.asarray, args)  # under `disable_jit`, nothing else converts them
         for leaf in jax.tree.leaves(args):
             mesh = jax.typeof(leaf).sharding.mesh

@@ -1,5 +1,6 @@
 """Dense columns beside factors, whose 0/1 columns are held as one index a row."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
@@ -29,14 +30,14 @@ NO_LEVEL = -1
 class FactorTable:
     """X: the `dense` columns, and then a column for each level of each factor."""
 
-    dense: Any
-    codes: Any
-    """`(rows, factors)`."""
+    dense: Array
+    codes: Array
+    """Each row's level in each factor, with the shape `(rows, factors)`."""
     levels: tuple[int, ...]
-    """How many each factor has."""
-    columns: tuple[Any, ...] | None = None
+    """The number of levels of each factor."""
+    columns: tuple[Hashable, ...] | None = None
     index: Any = None
-    """A frame's labels, as are `columns`. They are no part of the pytree."""
+    """This and `columns` are a frame's labels. They are no part of the pytree."""
 
     ndim = 2
 
@@ -69,7 +70,7 @@ class Factored(Matrix):
     """The levels' columns are neither shifted nor scaled, and no `Cell` changes a 0 or a 1."""
 
     dense: Dense
-    """With any intercept."""
+    """The dense columns, which include any intercept."""
     codes: Array
     levels: tuple[int, ...] = field(default=(), metadata={"static": True})
 
@@ -114,7 +115,7 @@ class Factored(Matrix):
 
 
 def level_columns(width: int, levels: tuple[int, ...]) -> list[slice]:
-    """Of each factor, where they are the last of `width` columns."""
+    """The columns of each factor, where the factors take the last of `width` columns."""
     return [slice(*ends) for ends in pairwise(accumulate(levels, initial=width - sum(levels)))]
 
 
@@ -129,7 +130,11 @@ def _effects(codes: Array, levels: tuple[int, ...], coef: Array) -> Array:
 
 
 def _totals(response: Array, codes: Array, count: int) -> Array:
-    """By level. A scatter adds row after row, so the rows take turns among copies of the totals."""
+    """Sum `response` by level.
+
+    A scatter adds row after row and loses digits, so the rows take turns among copies of the
+    totals.
+    """
     copies, slots = plan.level_copies(len(codes), count), count + 1
     turn = jnp.arange(len(codes), dtype=jnp.int32) & (copies - 1)
     places = turn * slots + jnp.clip(codes.astype(jnp.int32) - NO_LEVEL, 0, count)

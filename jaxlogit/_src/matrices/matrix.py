@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
 from jaxlogit._src.numerics.arrays import along_rows, matmul
 
 Cell = Callable[[Array], Array]
-"""Applied to each entry of A. It leaves 0 and 1 as they are, and keeps products."""
-Respond = Callable[..., tuple[Array, Any]]
-"""From `(z, weights, *rows)` to a value for each row and totals, both linear in the weights."""
+"""A function applied to each entry of A. It must fix 0 and 1, and be multiplicative."""
+Respond = Callable[..., tuple[Array, PyTree]]
+"""Maps `(z, weights, *rows)` to a value for each row and totals, both linear in the weights."""
 
 
 def unchanged(a: Array) -> Array:
@@ -22,7 +23,7 @@ def unchanged(a: Array) -> Array:
 
 
 def square(a: Array) -> Array:
-    """Kept finite, so that a no-data value in a row of zero weight counts for nothing."""
+    """The square, capped so that a no-data value in a row of zero weight counts for nothing."""
     return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
 
 
@@ -35,13 +36,18 @@ class Matrix:
     levels: tuple[int, ...] = ()
     """Its last columns belong to factors with so many levels."""
 
+    if TYPE_CHECKING:  # at run time, a subclass's field would take this property for its default
+
+        @property
+        def platform(self) -> str: ...
+
     @property
     def shape(self) -> tuple[int, int]:
         raise NotImplementedError
 
     @property
     def entries(self) -> int:
-        """The numbers that a product reads."""
+        """How many numbers a product reads."""
         raise NotImplementedError
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
@@ -52,7 +58,7 @@ class Matrix:
         """`cell(A).T @ response`."""
         raise NotImplementedError
 
-    def sweep(self, theta: Array, respond: Respond, *rows: Any) -> tuple[Array, Any]:
+    def sweep(self, theta: Array, respond: Respond, *rows: PyTree) -> tuple[Array, PyTree]:
         """`A.T @ r` and the totals of `r, totals = respond(A @ theta, *rows)`: one pass."""
         response, totals = respond(self.times(theta), *rows)
         return self.transpose_times(response), totals
@@ -64,14 +70,16 @@ class Matrix:
         )
 
     def column_variance(self, weights: Array) -> Array:
-        """Of A, under weights that sum to 1; exactly 0 for a constant column."""
+        """The variance of each column of A, under weights that sum to 1; exactly 0 if constant."""
         raise NotImplementedError
 
     def masked(self, kept: Array) -> "Matrix":
-        """With zeros in the columns of A that are not `kept`."""
+        """The same matrix with zeros in the columns that are not `kept`."""
         return Masked(self, kept)
 
-    def each_column(self, function: Callable[[Array], Any], basis: Array | None = None) -> Any:
+    def each_column(
+        self, function: Callable[[Array], PyTree], basis: Array | None = None
+    ) -> PyTree:
         """`function` of each column of `A @ basis`, a few at a time, along a new first axis."""
         rows, width = self.shape
         vectors = jnp.eye(width) if basis is None else basis.T
@@ -88,9 +96,9 @@ class Matrix:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Masked(Matrix):
-    """Any matrix by its whole products alone, without the columns that are not `kept`."""
+    """Another matrix, used only through whole products, with zeros in the columns not `kept`."""
 
-    inner: Any
+    inner: Matrix
     kept: Array | None = None
 
     @property
@@ -115,8 +123,8 @@ class Masked(Matrix):
         return self._mask(self.inner.transpose_times(response, cell))
 
 
-def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Any]:
-    """The intercept is handled apart, because padding a block costs more than a pass."""
+def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Array | int]:
+    """Split the intercept off `theta`, since padding a block costs more than a pass."""
     coef = theta[int(intercept) :]
     return coef if scale is None else coef * along_rows(scale, coef), theta[0] if intercept else 0
 

@@ -1,6 +1,6 @@
 """From X to a `Design`: coordinates in which float32 loses least, and the way A is held."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +12,7 @@ from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.matrices.factors import Factored, FactorTable
 from jaxlogit._src.matrices.masked_rows import (
+    Data,
     masking_limit,
     used_extremes,
     with_masked_rows_cleared,
@@ -58,13 +59,16 @@ def coordinates(low: Array, high: Array, shifted: Array | bool) -> tuple[Array, 
 
 
 def stage(
-    X: Any,
+    X: Data,
     layout: Layout,
     used: Array | None = None,
     live: Array | None = None,
     origin: Array | None = None,
 ) -> Design:
-    """Rows that are not `used` may hold anything. If it is given, a NaN in X is taken for a number.
+    """Build the `Design` of X.
+
+    Rows that are not `used` may hold anything. If `used` is given, a NaN in X is taken for a
+    number.
 
     If a sparse X ends in empty rows of padding, `live` counts the others. An `origin` has been
     subtracted from a dense X already.
@@ -79,7 +83,7 @@ def stage(
 
 
 def typical_difference(before: Array, after: Array, used: Array | None) -> Array:
-    """In each column. A median, which a few rows of codes do not sway."""
+    """The median of `|before - after|` in each column, which a few rows of codes do not sway."""
     rows = pilot_rows(len(before))
     before, after = (as_float(pick(X, rows)) for X in lax.stop_gradient((before, after)))
     counts = jnp.isfinite(before) & (True if used is None else pick(used, rows)[:, None])

@@ -6,7 +6,7 @@ dtype's precision. Where that happens, the Gram matrix is built again in the bas
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,14 +28,14 @@ from jaxlogit._src.numerics.arrays import (
 from jaxlogit._src.numerics.factorizations import inverse_cholesky
 
 Gram = Callable[[Array | None], Array]
-"""From a basis, or None for the columns themselves, to the Gram matrix in it: one pass."""
+"""Maps a basis, or None for the columns themselves, to the Gram matrix in it, in one pass."""
 
 _MORE_DAMPING = 30
-"""After a failure. Four or five such tries span the digits of float32."""
+"""The damping grows by this after a failure. Four or five tries span the digits of float32."""
 _HARMLESS = 0.05
 """The damping's share of the weakest direction, up to which a factor is right to a few percent."""
 _MAX_ROUNDS = 8
-"""Each is a pass. Two or three resolve all that float32 can, and the rest allow for restarts."""
+"""A round is a pass. Two or three resolve all that float32 can, and the rest allow restarts."""
 ALIASED_EPSILONS = 3
 """A combination of columns that cancels to this many roundings counts as exactly zero."""
 FINEST_RESOLUTION = 1e-13
@@ -52,11 +52,11 @@ class _Whitening(NamedTuple):
 
 
 def least_damping_for(size: int) -> Array:
-    """Enough to outweigh the rounding in a matrix with a unit diagonal."""
+    """The damping that just outweighs the rounding in a matrix with a unit diagonal."""
     return real(4 * epsilon() * size**0.5)
 
 
-def inverse_factor(matrix: Array, damping: Any) -> tuple[Array, Array]:
+def inverse_factor(matrix: Array, damping: Array | float) -> tuple[Array, Array]:
     """`T` with `T @ T.T = inverse(matrix + damping * its diagonal)`, and the damping's weight.
 
     The weight nears 1 if the damping hides a direction, and is NaN if the factorization failed.
@@ -85,7 +85,7 @@ def least_damped(matrix: Array) -> tuple[Array, Array]:
     The search has no reverse mode.
     """
 
-    def attempt(state: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, damping, _ = state
         factor, hidden = inverse_factor(matrix, damping)
         again = jnp.isnan(hidden) & (damping < 1)

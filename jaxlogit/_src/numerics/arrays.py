@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
 
+T = TypeVar("T")
+
 # Float32 products default to TF32 on NVIDIA GPUs and to bfloat16 on TPUs.
 PRECISION = lax.Precision.HIGHEST
 matmul = partial(jnp.matmul, precision=PRECISION)
@@ -21,11 +23,11 @@ einsum = partial(jnp.einsum, precision=PRECISION)
 
 
 FALSE, TRUE = cast(Array, np.False_), cast(Array, np.True_)
-"""For a loop's state. Unlike JAX's own arrays, they belong to no trace and no device."""
+"""Constants for a loop's state. Unlike JAX's arrays, they belong to no trace and no device."""
 
 
 def integer(value: int) -> Array:
-    """The same, for a count or a status."""
+    """An integer constant for a loop's state, such as a count or a status."""
     return cast(Array, np.int32(value))
 
 
@@ -34,12 +36,12 @@ def float_dtype() -> type[np.floating[Any]]:
 
 
 def epsilon() -> float:
-    """Of the dtype that is in force, which inside the solver may be wider than the caller's."""
+    """The epsilon of the dtype in force, which in a solver may be wider than the caller's."""
     return float(np.finfo(float_dtype()).eps)
 
 
 def real(value: float) -> Array:
-    """A constant of that dtype. A Python float would make JAX trace a loop twice."""
+    """A constant of the dtype in force. A Python float would make JAX trace a loop twice."""
     return cast(Array, float_dtype()(value))
 
 
@@ -48,7 +50,7 @@ def as_float(a: ArrayLike) -> Array:
 
 
 def library_of(*arrays: object) -> ModuleType:
-    """NumPy for its own arrays, so that the host can work on them with nothing to compile."""
+    """NumPy if all the arrays are NumPy's, so that nothing is compiled for them; or else `jnp`."""
     return np if all(isinstance(a, np.ndarray | np.generic) for a in arrays) else jnp
 
 
@@ -96,25 +98,25 @@ def in_batches(function: Callable[[Array], Array], items: Array, at_once: int) -
     return lax.map(function, items, batch_size=size if size > 1 else None)
 
 
-def is_half(a: Any) -> bool:
-    """Such an X stays as it is, and is widened a block of rows at a time."""
+def is_half(a: Array | np.ndarray) -> bool:
+    """Whether `a` has half precision. Such an X is widened only a block of rows at a time."""
     return a.dtype in (np.float16, jnp.bfloat16)
 
 
-def native(value: Any) -> Any:
+def native(value: T) -> T:
     """JAX refuses a NumPy array of the other byte order, such as FITS and netCDF files give."""
     if isinstance(value, np.ndarray) and not value.dtype.isnative:
-        return value.astype(value.dtype.newbyteorder("="))
+        return cast(T, value.astype(value.dtype.newbyteorder("=")))
     return value
 
 
-def along_rows(vector: Any, like: Any) -> Array:
+def along_rows(vector: Array | np.ndarray, like: Array | np.ndarray) -> Array:
     """`vector` shaped to multiply the rows of `like`, which may have a class axis."""
     missing = like.ndim - vector.ndim
-    return vector.reshape(vector.shape + (1,) * missing) if missing else vector
+    return cast(Array, vector.reshape(vector.shape + (1,) * missing) if missing else vector)
 
 
-def divide(top: Any, bottom: Array) -> Array:
+def divide(top: ArrayLike, bottom: Array) -> Array:
     """`top / bottom`, and 0 where `bottom` is not positive."""
     positive = bottom > 0
     # Only a derivative would see the division by zero.
@@ -126,7 +128,7 @@ def norm(a: Array) -> Array:
 
 
 def power_of_two(size: Array) -> Array:
-    """The largest that `size` reaches, within float32's range."""
+    """The largest power of two that is at most `size`, within float32's range."""
     clipped = jnp.clip(size, 2.0**-100, 2.0**127).astype(np.float32)
     return (clipped.view(np.int32) & 0x7F800000).view(np.float32).astype(size.dtype)
 
@@ -147,15 +149,17 @@ def diagonal_matrix(vector: Array) -> Array:
 
 
 def diagonal_of(matrix: Array) -> Array:
-    """Without the gather of `jnp.diagonal`, which takes two kernels more."""
+    """The diagonal, without the gather of `jnp.diagonal`, which takes two kernels more."""
     return jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), matrix, 0).sum(axis=-1)
 
 
-def define_jvp(function: Any, *by_argument: Callable[..., Array]) -> None:
+def define_jvp(function: jax.custom_jvp[Array], *by_argument: Callable[..., Array]) -> None:
     """Unlike `defjvps`, this does no work for an argument that stays constant."""
 
     @in_standard_modes
-    def rule(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    def rule(
+        primals: tuple[Array, ...], tangents: tuple[Array | SymbolicZero, ...]
+    ) -> tuple[Array, Array]:
         parts = [
             part(*primals, tangent)
             for part, tangent in zip(by_argument, tangents, strict=True)
@@ -167,7 +171,7 @@ def define_jvp(function: Any, *by_argument: Callable[..., Array]) -> None:
 
 
 def lengthened(a: Any, length: int, value: float | None = None, axis: int = 0) -> Any:
-    """Along `axis`, by `value` or else by repeats of its first entry."""
+    """Pad `a` to `length` along `axis`, with `value` or else with repeats of its first entry."""
     if a is None or np.ndim(a) <= axis:
         return a
     a = np.asarray(a).swapaxes(0, axis)

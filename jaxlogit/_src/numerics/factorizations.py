@@ -22,7 +22,7 @@ from jaxlogit._src.numerics.arrays import cross, matmul
 T = TypeVar("T")
 
 _WORK_AT_ONCE = 2**13
-"""In rows x columns x columns. JAX spreads a batch from 200,000 operations."""
+"""The size of a batch, in rows x columns x columns. JAX spreads one from 200,000 operations."""
 _INVERTED_BY_PRODUCTS = range(32, 129)
 """At these sizes a BLAS wakes its threads, which can take a hundred times as long as the solve."""
 
@@ -32,7 +32,7 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
 
     @custom_vmap
     @in_standard_modes
-    def mapped(matrices: Array) -> Any:
+    def mapped(matrices: Array) -> T:
         *lanes, rows, columns = matrices.shape
         whole = factorize
         for _ in lanes:
@@ -40,7 +40,7 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
         if not lanes or 0 in matrices.shape:
             return whole(matrices)
 
-        def looped(matrices: Array) -> Any:
+        def looped(matrices: Array) -> T:
             at_once = max(1, _WORK_AT_ONCE // (rows * columns**2))
             loop = partial(lax.map, factorize, batch_size=at_once)
             found = _shared_among_devices(loop, matrices.reshape(-1, rows, columns))
@@ -49,7 +49,7 @@ def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
         return lax.platform_dependent(matrices, cpu=looped, default=whole)
 
     @mapped.def_vmap
-    def over_lanes(size: int, batched: list[bool], matrices: Array) -> tuple[Any, Any]:
+    def over_lanes(size: int, batched: list[bool], matrices: Array) -> tuple[T, object]:
         found = mapped(matrices)
         return found, jax.tree.map(lambda _: batched[0], found)
 
@@ -80,8 +80,8 @@ def svd(matrix: Array) -> Any:
     return few_at_a_time(jnp.linalg.svd, jnp.nan_to_num(matrix))
 
 
-def thin_svd(matrix: Array) -> Any:
-    """With no more left vectors than it has columns."""
+def thin_svd(matrix: Array) -> tuple[Array, Array, Array]:
+    """The reduced SVD, which has no more left vectors than the matrix has columns."""
     return few_at_a_time(partial(jnp.linalg.svd, full_matrices=False), jnp.nan_to_num(matrix))
 
 

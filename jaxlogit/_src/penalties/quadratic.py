@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.limits import MAX_ENTRIES, check_size
@@ -14,7 +15,7 @@ from jaxlogit._src.numerics.arrays import matmul
 from jaxlogit._src.penalties.base import Penalty
 
 _ROUNDING = 1e-5
-"""Of a matrix with a unit diagonal that was made in float32, as a share of its largest row sum."""
+"""The rounding in a float32 matrix with a unit diagonal, as a share of its largest row sum."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +64,7 @@ class Quadratic(Penalty):
             )
 
 
-def _is_semi_definite(matrix: Any) -> bool:
+def _is_semi_definite(matrix: ArrayLike) -> bool:
     matrix = np.asarray(matrix, float)
     if not np.isfinite(matrix).all():
         return False

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import jax
-from jax import lax
-from jax.typing import ArrayLike
+from jax import Array, lax
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.blocks import Deferred
@@ -23,11 +22,11 @@ T = TypeVar("T")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class DeferredMatrix(Deferred):
-    """What the plan knows of it. A pass gets each block's `Matrix`, which has this `shape`."""
+    """A matrix that exists a block at a time. Each block is a `Matrix` of this `shape`."""
 
     shape: tuple[int, int] = field(kw_only=True, metadata={"static": True})
     entries: int = field(kw_only=True, metadata={"static": True})
-    """That a pass reads."""
+    """How many numbers a whole pass reads."""
     platform: str = field(kw_only=True, metadata={"static": True})
     has_blocks: bool = field(default=False, kw_only=True, metadata={"static": True})
 
@@ -36,7 +35,9 @@ class DeferredMatrix(Deferred):
     can_take_rows = False
 
 
-def derived_matrix(make: Callable[..., Matrix], args: tuple[Any, ...], shape: Any) -> Any:
+def derived_matrix(
+    make: Callable[..., Matrix], args: tuple[Any, ...], shape: tuple[int, int]
+) -> Any:
     """`make(*args)`, of which the first is a matrix. If that is deferred, so is this."""
     if not isinstance(args[0], DeferredMatrix):
         return make(*args)
@@ -46,13 +47,13 @@ def derived_matrix(make: Callable[..., Matrix], args: tuple[Any, ...], shape: An
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _RowBlocks:
-    """Each is a matrix, and then the fields of its `Rows`."""
+    """Blocks of rows in memory. Each is a tuple of a matrix and the fields of its `Rows`."""
 
     matrix: Dense | Factored
     rows: Rows
     count: int = field(metadata={"static": True})
 
-    def _block(self, index: ArrayLike) -> tuple[Any, ...]:
+    def _block(self, index: Array | int) -> tuple[Any, ...]:
         matrix, size = self.matrix, plan.block_rows(self.matrix.shape[0], self.count)
         dense, codes = (
             (matrix.dense, matrix.codes) if isinstance(matrix, Factored) else (matrix, None)
@@ -69,7 +70,7 @@ class _RowBlocks:
 
 
 def in_blocks_if_needed(objective: Objective, lanes: int = 1) -> Objective:
-    """For a problem whose logits, one for each row, class and lane, would take too much room."""
+    """Defer the rows if the logits, one for each row, class and lane, would take too much room."""
     matrix, logits = objective.design.matrix, lanes * objective.size // objective.design.width
     dense = matrix.dense if isinstance(matrix, Factored) else matrix
     # An active set's many products with the Hessian would each have to find the logits again.
@@ -87,5 +88,5 @@ def in_blocks_if_needed(objective: Objective, lanes: int = 1) -> Objective:
         entries=matrix.entries, platform=matrix.platform, has_blocks=matrix.has_blocks,
         levels=matrix.levels,
     )  # fmt: skip
-    rows = Rows(block[1], block[2], None if objective.rows.offset is None else block[3])
+    rows = Rows(block[1], block[2], None if objective.rows.offset is None else block[3])  # type: ignore[arg-type]
     return replace(objective, design=replace(objective.design, matrix=deferred), rows=rows)

@@ -1,5 +1,6 @@
 """The numbers that define one problem, in the user's own units."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import and_
@@ -9,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.matrices.masked_rows import (
     broken_rows,
@@ -22,6 +25,7 @@ from jaxlogit._src.matrices.staging import Layout, Ranges, stage, typical_differ
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, epsilon, is_half, real
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.penalties.elastic_net import ElasticNet
 from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
@@ -31,72 +35,72 @@ from jaxlogit._src.problem.terms import Term
 
 _STATIC = {"static": True}
 _KINK_ROUNDINGS = 32
-"""Of a gradient such as `l1_max` finds, in the caller's dtype."""
+"""How many roundings of the caller's dtype a gradient, such as `l1_max` finds, may be off by."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Settings:
-    """What picks the program, and the model. Every other argument of a fit is an array."""
+    """The model, and the static settings that pick the program. All other arguments are arrays."""
 
-    model: Any
+    model: Model
     intercept: bool = field(metadata=_STATIC)
     platform: str = field(metadata=_STATIC)
     max_iter: int = field(default=0, metadata=_STATIC)
     standardize: bool = field(default=False, metadata=_STATIC)
     firth: bool = field(default=False, metadata=_STATIC)
-    history: Any = field(default=False, metadata=_STATIC)
+    history: bool | Callable[[PyTree], PyTree] = field(default=False, metadata=_STATIC)
     progress: bool = field(default=False, metadata=_STATIC)
     own_units: bool = field(default=False, metadata=_STATIC)
-    """The solver acts on the user's own parameters."""
+    """Whether the solver acts on the user's own parameters, with no shift or scale."""
     penalizes_all: bool = field(default=False, metadata=_STATIC)
-    mesh: Any = field(default=None, metadata=_STATIC)
-    """Over which a sweep spreads its lanes."""
+    mesh: Mesh | None = field(default=None, metadata=_STATIC)
+    """The mesh over which a sweep spreads its lanes."""
     unrolled: bool = field(default=False, metadata=_STATIC)
     balanced: bool = field(default=False, metadata=_STATIC)
-    """Each class gets the same weight."""
+    """Whether each class gets the same total weight."""
     wide: bool = field(default=True, metadata=_STATIC)
-    """The solver can use float64."""
+    """Whether the solver can use float64."""
     fixed_steps: bool = field(default=False, metadata=_STATIC)
-    """`tol` is known to be 0."""
+    """Whether `tol` is known to be 0."""
     sound_rows: bool = field(default=False, metadata=_STATIC)
-    """Every row is known to count, or to be padding that holds only valid numbers."""
+    """Whether every row is known to count, or to be padding that holds only valid numbers."""
 
     @property
     def _calls_user_code(self) -> bool:
         return callable(self.history)
 
 
-def floats(tree: Any) -> Any:
-    """Every array in JAX's float dtype. A model's own are as they should be."""
+def floats(tree: PyTree) -> PyTree:
+    """Convert every array to JAX's float dtype, except a model's own."""
 
-    def is_model(node: Any) -> bool:
+    def is_model(node: object) -> bool:
         return isinstance(node, Model)
 
     return jax.tree.map(lambda a: a if is_model(a) else as_float(a), tree, is_leaf=is_model)
 
 
 class Inputs(NamedTuple):
-    """A pytree, in which None stands for an argument that was not given."""
+    """The arrays that define a problem, as a pytree. None stands for an argument not given."""
 
     X: Any
     y: Any
     weights: Any
-    offset: Any
+    offset: Array | None
     l2: Any
-    l1: Any = None
-    lower: Any = None
-    upper: Any = None
-    penalty: Any = None
-    class_weight: Any = None
-    unpadded: Any = None
+    l1: Array | None = None
+    lower: Array | None = None
+    upper: Array | None = None
+    penalty: Penalty | None = None
+    class_weight: Array | None = None
+    unpadded: Array | None = None
     """If X has been padded, the counts of its own rows and columns."""
-    origin: Any = None
+    origin: Array | None = None
     """What was subtracted from the user's X before it was rounded to float32."""
-    intercept_l2: Any = None
+    intercept_l2: Array | None = None
 
     def staged(self, settings: Settings, ranges: Ranges = "pilot") -> "Inputs":
-        """As floats, with X as a `Design`. With "whole" `ranges`, it has weights.
+        """Convert to floats, with X as a `Design`. With "whole" `ranges`, weights are filled in.
 
         Coordinates ignore weights, so that lanes can share them.
         """
@@ -117,7 +121,7 @@ class Inputs(NamedTuple):
         return Inputs(design, y, weights, sound.offset, *floats(self[4:]))
 
     def with_sound_rows(self, model: Model, known: bool = False) -> tuple["Inputs", Array | None]:
-        """With floats for each row, and stand-ins for bad labels and offsets.
+        """Convert labels, weights and offsets to floats, with stand-ins for bad ones.
 
         A row that has a weight, and anything bad in it, gets a weight of NaN. Also returns the rows
         that X must be right in, or None for all, as when all are `known` to count.
@@ -147,14 +151,14 @@ class Inputs(NamedTuple):
         return self._replace(y=y, weights=weights, offset=offset), used
 
     def cleaned(self, model: Model, known: bool = False) -> "Inputs":
-        """`with_sound_rows`, and a clean copy of X, for what does not stage it."""
+        """`with_sound_rows` and a clean copy of X, for callers that do not stage X."""
         sound, used = self.with_sound_rows(model, known)
         return sound if used is None else sound._replace(X=with_masked_rows_cleared(self.X, used))
 
     def valid_penalties(self) -> Array:
         strengths = self.l2, self.l1, self.intercept_l2
         checks = [(a >= 0) & (a < np.inf) for a in strengths if a is not None]
-        if self.lower is not None:
+        if self.lower is not None and self.upper is not None:
             checks.append(
                 (self.lower <= self.upper) & (self.lower < np.inf) & (self.upper > -np.inf)
             )
@@ -163,13 +167,13 @@ class Inputs(NamedTuple):
         return reduce(and_, [check.all() for check in checks])
 
     def summarized(self, model: Model) -> tuple[Rows, RowSummary]:
-        """A NaN in X is not seen here. It shows in the first pass."""
+        """The rows and their summary. A NaN in X is not seen here, but shows in the first pass."""
         shares, summary = summarize_rows(model, self.weights, self.y, self.offset)
         rows = Rows(shares, self.y, self.offset)
         return rows, summary._replace(valid=summary.valid & self.valid_penalties())
 
     def objective(self, settings: Settings) -> Objective:
-        """Of staged inputs, in the design's coordinates."""
+        """The objective of staged inputs, in the design's coordinates."""
         model, inputs = settings.model, self
         if settings.balanced or self.class_weight is not None:
             y, weights = weighted_by_class(model, self.y, self.weights, self.class_weight)
@@ -190,13 +194,13 @@ class Inputs(NamedTuple):
     def penalties(
         self, settings: Settings, variance: Array | None
     ) -> tuple[ElasticNet, tuple[Term, ...]]:
-        """With the columns' `variance`, as if each that is not constant had a variance of 1."""
+        """The penalties in working units. Given the `variance`, the columns are standardized."""
         design, scale = self.X, self.X.scale
         unit = scale
         if variance is not None:
             unit = along_rows(scale, variance) * jnp.sqrt(jnp.where(variance > 0, variance, 1))
 
-        def working(given: Any, factor: Array, first: ArrayLike = 0.0) -> Any:
+        def working(given: Array | None, factor: Array, first: ArrayLike = 0.0) -> Any:
             if given is None:
                 return None
             return design.per_column(along_rows(given, factor) * along_rows(factor, given), first)
@@ -218,7 +222,9 @@ class Inputs(NamedTuple):
         return net, (Term.of(self.penalty, unit, int(design.intercept), shape),)
 
 
-def summarize_rows(model: Model, weights: Any, y: Any, offset: Any) -> tuple[Array, RowSummary]:
+def summarize_rows(
+    model: Model, weights: Array | None, y: Array, offset: Array | None
+) -> tuple[Array, RowSummary]:
     """Each row's share of the weight, and the totals. NumPy's arrays stay NumPy's."""
     valid = model.valid_labels(y).all()
     if weights is None:

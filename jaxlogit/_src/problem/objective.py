@@ -28,6 +28,8 @@ from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.logistic import Binary
 from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import (
+    FALSE,
+    TRUE,
     along_rows,
     as_float,
     class_mean,
@@ -62,9 +64,9 @@ class Point(NamedTuple):
     theta: Array
     value: Array
     gradient: Array
-    """Of the smooth part: it leaves out L1."""
+    """The gradient of the smooth part, which leaves out L1."""
     sums: "CurvatureSums | None" = None
-    """If the objective asks for them."""
+    """The sums of curvature, if `Objective.sums` asks for them."""
 
     @property
     def finite(self) -> Array:
@@ -78,11 +80,11 @@ class CurvatureSums(NamedTuple):
     """What a pass can add up beside the gradient, so that no later one has to."""
 
     variance: Array
-    """Class by class."""
+    """The sum of the rows' weighted variances, for each class."""
     hessian: Array | None
-    """As `Objective.data_hessian` gives it."""
+    """The data's Hessian, as `Objective.data_hessian` gives it."""
     moments: tuple[Array, Array] | None
-    """If there is no `hessian`, as `Matrix.moments` gives them."""
+    """If there is no `hessian`, the `Matrix.moments` of the rows' variances."""
 
 
 @jax.tree_util.register_dataclass
@@ -92,28 +94,28 @@ class Objective:
     rows: Rows
     summary: RowSummary
     penalty: ElasticNet
-    model: Any
+    model: Model
     sums: Literal["hessian", "moments"] | None = field(
         default=None, kw_only=True, metadata={"static": True}
     )
     """Where a pass costs much more than its products, what else each evaluation adds up."""
     sample: "Objective | None" = field(default=None, kw_only=True)
-    """Of a stream: the same objective on some of its rows, in memory."""
+    """For a stream, the same objective on a sample of its rows, which is held in memory."""
 
     terms: tuple[Term, ...] = field(default=(), kw_only=True)
     """Further penalties, of which one at most has a prox."""
-    restated: Any = field(default=None, kw_only=True)
+    restated: Model | None = field(default=None, kw_only=True)
     """The user's model, if the solvers see another."""
-    movable: Any = field(default=None, kw_only=True)
+    movable: Array | None = field(default=None, kw_only=True)
     """Set by `in_the_limit`: the parameters that a step may change."""
     typical: Array | None = field(default=None, kw_only=True)
-    """`typical_squares`, where those have been kept."""
-    n_rows: ArrayLike = field(default=1, kw_only=True)
-    """Of the user's X, without any padding."""
+    """The result of `typical_squares`, if it has been cached."""
+    n_rows: Array | int = field(default=1, kw_only=True)
+    """The number of rows in the user's X, without any padding."""
     dtype: type[np.floating[Any]] = field(
         default_factory=float_dtype, kw_only=True, metadata={"static": True}
     )
-    """The caller's, which the parameters are returned in."""
+    """The caller's dtype, in which the parameters are returned."""
     wide: bool = field(default=True, kw_only=True, metadata={"static": True})
     """Whether it can be evaluated in float64."""
     has_prior = False
@@ -121,7 +123,7 @@ class Objective:
 
     @property
     def convex(self) -> bool:
-        """Whether that is known."""
+        """Whether the objective is known to be convex."""
         convex = self.model.convex and all(term.penalty.convex for term in self.terms)
         return convex and not self.has_prior
 
@@ -143,7 +145,7 @@ class Objective:
 
     @property
     def is_plain(self) -> bool:
-        """Convex, and with no more than an elastic net: what the quickest methods are for."""
+        """Whether it is convex with at most an elastic net, as the quickest methods need."""
         return self.convex and not self.terms
 
     @property
@@ -160,7 +162,7 @@ class Objective:
         return self.penalty.unpenalized & ~self.held_by(self.terms)
 
     def held_by(self, terms: Sequence[Term]) -> Array:
-        """The rows of `theta` that any of these keeps from growing for ever."""
+        """The rows of `theta` that any of these `terms` keeps bounded."""
         held = jnp.zeros(self.design.width, bool)
         for rows in (term.held for term in terms if term.held is not None):
             held = held | jnp.concatenate([rows, jnp.zeros(len(held) - len(rows), bool)])
@@ -180,7 +182,7 @@ class Objective:
 
     @property
     def work(self) -> int:
-        """The products in a pass."""
+        """The number of multiplications in a pass."""
         return self.design.matrix.entries * self.size // self.design.width
 
     @property
@@ -223,7 +225,7 @@ class Objective:
         return Point(theta, value + added, gradient + slope, sums)
 
     def penalties_at(self, theta: Array) -> tuple[Array, Array]:
-        """Their value, and the gradient of those that are smooth."""
+        """The value of all penalties, and the gradient of those that are smooth."""
         value, gradient = self.penalty.value(theta), self.penalty.hessian_times(theta)
         for term in self.terms:
             more, slope = term.value_and_gradient(theta)
@@ -243,7 +245,7 @@ class Objective:
         return row_logits(self.model, self.design.times(theta), self.rows)
 
     def curvature_at(self, point: Point) -> Curvature:
-        """For a step: never negative, even where the loss curves down."""
+        """The rows' curvature for a step: never negative, even where the loss is not convex."""
         kind = "_curvature" if self.model.convex else "_positive_curvature"
         return curvature_of_rows(self.model, self.logits_at(point.theta), self.rows, kind)
 
@@ -251,7 +253,7 @@ class Objective:
         return curvature_of_rows(self.model, logits, self.rows)
 
     def data_hessian_times(self, curvature: Curvature, direction: Array) -> Array:
-        """Without the penalty's part."""
+        """The Hessian of the loss alone, without any penalty, times `direction`."""
         return self.design.sweep(
             direction, Partial(respond_to_move, self.model), *curvature.factors
         )[0]
@@ -270,7 +272,7 @@ class Objective:
         return lambda direction: data(direction) + self.prior_hessian_times(point, direction)
 
     def prior_hessian_times(self, point: Point, direction: Array) -> Array:
-        """All of the Hessian but the data's part."""
+        """The Hessian of everything but the loss, times `direction`."""
         parts = (term.hessian_times(point.theta, direction) for term in self.smooth_terms)
         return sum(parts, self.penalty.hessian_times(direction))
 
@@ -294,11 +296,11 @@ class Objective:
         return variance, moments[0].reshape(self.shape), moments[1].reshape(self.shape)
 
     def data_hessian(self, curvature: Curvature) -> Array:
-        """Of a dense X, over `theta.ravel()`."""
+        """The Hessian of the loss over `theta.ravel()`. X must be dense."""
         return _hessian(self.model, self.design.matrix, curvature.factors).sums
 
     def residual(self, point: Point) -> tuple[Array, Array | None]:
-        """The gradient that is zero at the optimum, and under L1 or bounds, what is open."""
+        """The gradient that vanishes at the optimum, and under L1 or bounds, the free set."""
         if self.penalty.smooth:
             return self.centre(point.gradient), None
         orthant = self.penalty.orthant(point.theta, point.gradient)
@@ -322,7 +324,7 @@ class Objective:
         return replace(self, movable=self.present | ~self.unpenalized[:, None])
 
     def settled(self, theta: Array) -> Array:
-        """With the parameters that cannot move where they would end."""
+        """Put the parameters that cannot move at the values where they would end."""
         if self.movable is None:
             return theta
         base = self.base_rate()
@@ -336,11 +338,12 @@ class Objective:
         return replace(self, design=self.design.take(rows), rows=taken)
 
     def of_class(self, c: Array) -> "Objective":
-        """One of the problems that a model with `per_class` consists of."""
+        """The binary problem of class `c`, for a model that has `_per_class`."""
 
-        def own(a: Any) -> Any:
-            return a if a is None else _class_column(self.model, a, c)
+        def own(a: Array) -> Array:
+            return _class_column(self.model, a, c)
 
+        assert self.model._per_class is not None
         (weights, y, offset), summary = self.rows, self.summary
         if summary.mean_offset is not None:
             summary = summary._replace(mean_offset=pick(summary.mean_offset, c))
@@ -348,24 +351,24 @@ class Objective:
             weights, summary = own(weights), summary._replace(weight=pick(summary.weight, c))
         return replace(
             self,
-            rows=Rows(weights, own(y), own(offset)),
+            rows=Rows(weights, own(y), None if offset is None else own(offset)),
             summary=summary._replace(labels=pick(summary.labels, c)),
             penalty=jax.tree.map(lambda a: pick(a.T, c) if a.ndim == 2 else a, self.penalty),
             model=self.model._per_class,
             sample=self.sample and self.sample.of_class(c),
         )
 
-    def has_empty_class(self) -> Any:
+    def has_empty_class(self) -> Array:
         """Whether an intercept has no finite optimum."""
         if not (self.can_separate and self.model._has_classes and self.design.intercept):
-            return np.False_
+            return FALSE
         return (self.summary.labels == 0).any() & (self.penalty.l2[0] == 0).all()
 
     @property
-    def present(self) -> Any:
+    def present(self) -> Array:
         """For each logit of a row, whether its intercept has a finite optimum."""
         if not (self.can_separate and self.model._has_classes and self.design.intercept):
-            return np.True_
+            return TRUE
         counts = (self.summary.labels > 0) | (self.penalty.l2[0] > 0).any()
         return counts if self.model._coupled else counts.sum(axis=-1) > 1
 
@@ -402,12 +405,12 @@ class Objective:
         return self._reported(coef, intercept)
 
     def rounded(self, a: Array) -> Array:
-        """As the caller's dtype holds it. XLA would drop a pair of conversions."""
+        """Round `a` to the caller's precision. XLA would drop a pair of conversions."""
         limits = jnp.finfo(self.dtype)
         return lax.reduce_precision(a, limits.nexp, limits.nmant)
 
     def rounded_params(self, centred: Array, follows: ArrayLike = True) -> Params:
-        """Of `centred_where_free(theta)`, at values that the caller's dtype holds.
+        """The user's parameters from `centred_where_free(theta)`, rounded to the caller's dtype.
 
         If it `follows`, the intercept takes up what rounding does at the columns' shift.
         """
@@ -428,7 +431,7 @@ class Objective:
         return Params(*self.source._to_user(coef, intercept), self.source._reported)
 
     def as_tree(self, theta: Array) -> Params:
-        """With no other leaves, which an optimizer would take for parameters."""
+        """`theta` as `Params`, without a model's own leaves, which an optimizer would update."""
         params = self._reported(*self.design.to_user(theta))
         return replace(params, model=Binary()) if jax.tree.leaves(params.model) else params
 
@@ -441,9 +444,9 @@ class Centring(NamedTuple):
 
     model: Model
     rows: Array | None
-    """If not all, the rows of `theta` in which that part is free."""
+    """The rows of `theta` in which the common part is free, or None for all."""
     movable: Array | None = None
-    """If not all, the entries that take part. The others become 0."""
+    """The entries that take part, or None for all. The others become 0."""
 
     @property
     def applies(self) -> bool:
@@ -461,9 +464,9 @@ class Centring(NamedTuple):
 
 
 def widened(tree: T) -> T:
-    """With every number in the dtype that is in force, except X, which each product widens."""
+    """Convert every float to the dtype in force, except X, which each product widens."""
 
-    def widen(node: Any) -> Any:
+    def widen(node: Array | Dense | SparseMatrix) -> Array | Dense | SparseMatrix:
         if isinstance(node, Dense | SparseMatrix):
             return node
         return as_float(node) if jnp.issubdtype(jax.typeof(node).dtype, jnp.floating) else node
@@ -477,7 +480,7 @@ def _class_column(model: Model, a: Array, c: Array) -> Array:
 
 
 @row_totals
-def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Any]) -> Totals:
+def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Array | None]) -> Totals:
     def of_block(block: Array, weights: Array, own: Array) -> Array:
         def against(one_class: Array) -> Array:
             response = weights[:, None] * model._hessian_times(own, one_class)
@@ -492,7 +495,7 @@ def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Any]) -> Totals:
 
 
 @row_totals
-def _evaluate(model: Model, sums: Static, matrix: Dense, rows: Rows, theta: Array) -> Totals:
+def _evaluate(model: Model, sums: Static[str], matrix: Dense, rows: Rows, theta: Array) -> Totals:
     z = matrix.times(theta)
     slopes, value = slopes_and_loss(model, z, *rows)
     curvature = curvature_of_rows(model, row_logits(model, z, rows), rows, "_positive_curvature")

@@ -1,11 +1,12 @@
 """What follows from each row's logits: its loss, slope and curvature. Nothing here reads X."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.blocks import row_map
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.models.base import Model
@@ -16,10 +17,10 @@ from jaxlogit._src.numerics.arrays import along_rows
 class Rows(NamedTuple):
     """What each row has beside its features."""
 
-    weights: Any
-    """They sum to 1."""
-    y: Any
-    offset: Any
+    weights: Array
+    """Each row's share of the total weight. They sum to 1."""
+    y: Array
+    offset: Array | None
 
 
 class RowSummary(NamedTuple):
@@ -27,9 +28,9 @@ class RowSummary(NamedTuple):
 
     valid: Array
     weight: Array
-    """The total, before the weights were scaled."""
+    """The total weight, before the weights were scaled to sum to 1."""
     labels: Array
-    """The model's summary."""
+    """The labels' summary, from `Model._summarize`."""
     mean_offset: Array | None
 
 
@@ -37,11 +38,11 @@ class Curvature(NamedTuple):
     """The rows' weighted Hessians in logit space."""
 
     variance: Array
-    """Their diagonals."""
+    """The diagonal of each row's Hessian."""
     total: Array
-    """Their traces."""
+    """The trace of each row's Hessian."""
     factors: tuple[Array, Array | None]
-    """A weight and, unless the model is `elementwise`, its own `curvature`."""
+    """A weight for each row and, unless the model is `_elementwise`, its own `_curvature`."""
 
 
 _add = row_map(jnp.add)
@@ -52,7 +53,7 @@ def add_offset(z: Array, offset: Array | None) -> Array:
 
 
 def row_logits(model: Model, product: Array, rows: Rows) -> Array:
-    """With the offset. A row of no weight gets 0 where its loss would overflow."""
+    """The logits with the offset added. A row of no weight gets 0 where its loss would overflow."""
     z = add_offset(product, rows.offset)
     return _tamed(model, z, rows.weights, rows.y) if model._overflows else z
 
@@ -66,16 +67,17 @@ def _tamed(model: Model, z: Array, weights: Array | None, y: Array) -> Array:
     return jnp.where(along_rows((weights > 0) | finite, z), z, 0)
 
 
-def weighted_losses(model: Any, z: Array, weights: Array, y: Array) -> Array:
-    """Of each row. One-vs-all may have a weight for each class."""
+def weighted_losses(model: Model, z: Array, weights: Array, y: Array) -> Array:
+    """Each row's loss times its weight. One-vs-all may have a weight for each class."""
     targets = model._weighted_targets(y, weights)
     if weights.ndim == 2:
+        assert model._per_class is not None
         return jnp.sum(weights * model._per_class.loss(z, targets), axis=-1)
     return weights * model.loss(z, targets)
 
 
 def slopes_and_loss(
-    model: Model, z: Array, weights: Array, y: Array, offset: Any
+    model: Model, z: Array, weights: Array, y: Array, offset: Array | None
 ) -> tuple[Array, Array]:
     def mean_loss(z: Array) -> Array:
         z = row_logits(model, z, Rows(weights, y, offset))
@@ -85,13 +87,13 @@ def slopes_and_loss(
     return slope, value
 
 
-def respond_to_move(model: Model, dz: Array, weights: Array, own: Any) -> tuple[Array, None]:
+def respond_to_move(model: Model, dz: Array, weights: Array, own: PyTree) -> tuple[Array, None]:
     """How the weighted slopes follow a move of the logits, from a `Curvature`'s `factors`."""
     return along_rows(weights, dz) * (dz if own is None else model._hessian_times(own, dz)), None
 
 
 def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "_curvature") -> Curvature:
-    """`kind` names the model's method."""
+    """The rows' weighted Hessians at the logits `z`, by the model's method named `kind`."""
     found = _row_curvatures(model, z, rows.weights, rows.y, Static(kind))
     if model._elementwise and not model.logit_shape:
         return Curvature(found, found, (found, None))
@@ -100,7 +102,7 @@ def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "_curvatur
 
 
 @row_map
-def _row_curvatures(model: Model, z: Array, weights: Array, y: Array, kind: Static) -> Any:
+def _row_curvatures(model: Model, z: Array, weights: Array, y: Array, kind: Static[str]) -> PyTree:
     own = getattr(model, kind.value)(z, model._targets(y))
     variance = along_rows(weights, z) * model._variance(own)
     if model._elementwise and z.ndim == 1:

@@ -5,7 +5,9 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.numerics.linear_cg import Operator
 from jaxlogit._src.problem.objective import Point
@@ -31,22 +33,22 @@ class Problem(Protocol):
         """The objective and its gradient: one pass over the data."""
 
     def hessian(self, point: Point) -> Operator:
-        """A function that multiplies by it. Where a model's loss curves down, it curves up."""
+        """A function that multiplies by the Hessian, with the loss's curvature made positive."""
 
-    def params(self, theta: Array) -> Any:
-        """As the result will have them."""
+    def params(self, theta: Array) -> PyTree:
+        """The parameters in the form in which the result will have them."""
 
-    def as_tree(self, theta: Array) -> Any: ...
+    def as_tree(self, theta: Array) -> PyTree: ...
 
-    def from_tree(self, tree: Any) -> Array: ...
+    def from_tree(self, tree: PyTree) -> Array: ...
 
 
 class Step(NamedTuple):
     """What `Solver.step` returns."""
 
     point: Point
-    state: Any
-    moved: Any = np.True_
+    state: PyTree
+    moved: Array | np.bool_ | bool = np.True_
     """False if the solver found no way forward."""
 
 
@@ -74,25 +76,25 @@ class Solver(Pytree):
 
     @property
     def name(self) -> str:
-        """As errors call it."""
+        """The solver's name in error messages."""
         return type(self).__name__
 
     @property
     def needs(self) -> set[Need]:
-        """Of a problem. One that lacks any is refused."""
+        """What the solver requires of a problem. One that lacks any of these is refused."""
         return {"smooth"}
 
     @property
     def default_max_iter(self) -> int:
-        """For a fit that is given no `max_iter`."""
+        """The limit on iterations in a fit that is given no `max_iter`."""
         return 5000
 
-    def init(self, problem: Problem, point: Point) -> Any:
+    def init(self, problem: Problem, point: Point) -> PyTree:
         """The first `state`: a pytree of arrays, which each step must keep in shape."""
         return ()
 
     def step(
-        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
         """One iteration. The new point must come from `problem.evaluate`."""
         raise NotImplementedError
@@ -102,12 +104,12 @@ class Solver(Pytree):
         return np.True_
 
     def _can_go_on(self, point: Point) -> Array:
-        """If not, the search is invalid at its start, or later has diverged."""
+        """Whether `point` is usable. If not, the start is invalid or the search has diverged."""
         return point.finite
 
 
-def first_state(solver: Solver, problem: Problem, point: Point, resumed: Any) -> Any:
-    """The solver's own, or one that an earlier fit has left."""
+def first_state(solver: Solver, problem: Problem, point: Point, resumed: PyTree) -> PyTree:
+    """The state to start from: a fresh one, or the one that an earlier fit has left."""
     fresh = solver.init(problem, point)
     if resumed is None:
         return fresh
@@ -116,12 +118,12 @@ def first_state(solver: Solver, problem: Problem, point: Point, resumed: Any) ->
     return jax.tree.map(lambda a, like: a.astype(jax.typeof(like).dtype), resumed, fresh)
 
 
-def _outline(tree: Any) -> Any:
+def _outline(tree: PyTree) -> tuple[PyTreeDef, list[tuple[int, ...]]]:
     return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
 
-def check_step(solver: Solver, step: Any, point: Point, state: Any) -> None:
-    """A loop would refuse the same, without saying whose mistake it is."""
+def check_step(solver: Solver, step: object, point: Point, state: PyTree) -> None:
+    """Refuse a malformed step. JAX's loop would too, but without saying whose mistake it is."""
     if not (isinstance(step, Step) and _outline(step.point) == _outline(point)):
         raise TypeError(f"`{solver.name}.step` must return `Step(problem.evaluate(theta), state)`.")
     if _outline(step.state) != _outline(state):

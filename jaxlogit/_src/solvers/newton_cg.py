@@ -1,10 +1,10 @@
 """Truncated Newton (Nocedal and Wright, Numerical Optimization, algorithm 7.1)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jax import Array
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.numerics.arrays import inner
@@ -14,7 +14,7 @@ from jaxlogit._src.solvers.base import Problem, Solver, Step
 from jaxlogit._src.solvers.line_search import line_search
 
 _MAX_INNER_STEPS = 250
-"""Each is a pass. Beyond these, a fresh Hessian is worth more than a finer step."""
+"""An inner step is a pass. Beyond these, a fresh Hessian is worth more than a finer solve."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class NewtonCG(Solver):
         return 200
 
     def step(
-        self, problem: Problem, point: Point, state: Any, preconditioner: Preconditioner
+        self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
         steepest = -preconditioner.by_columns(point.gradient)
         size = -inner(steepest, point.gradient)

@@ -5,7 +5,7 @@ bound, so L-BFGS goes on until even that should pass.
 """
 
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -53,13 +53,16 @@ _BEYOND_A_WEAK_RIDGE = 1e5
 _EXTRA_DIGIT = 100
 """No Newton step follows, and a strong ridge would pass a fit too coarse for a derivative."""
 _HARMLESS_DAMPING = 1e-4
-"""Of the weakest direction. With more, the sample may be separated, or have aliased columns."""
+"""The damping's largest share of the weakest direction.
+
+With more, the sample may be separated, or have aliased columns.
+"""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Levels:
-    """One problem for the solver, which is `early` a cheaper stand-in for the `whole`."""
+    """The `whole` objective, for which a `cheap` one stands in while the search is `early`."""
 
     whole: Objective
     cheap: Objective | None
@@ -79,15 +82,15 @@ class _Levels:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _LikelyBound(Criterion):
+class _LikelyBound(Criterion[_Levels]):
     """A guess at what the check will find."""
 
     gap: DualityGap
     early_goal: Array
     looseness: Array
-    """Of that bound, as a multiple of the true gap."""
+    """The check's bound, as a multiple of the true gap."""
     ridge: Array | None
-    """If the check counts on it."""
+    """The L2 strengths, if the check's bound relies on them."""
 
     def goal(self, point: Point) -> Array:
         return jnp.where(self.early_goal > 0, self.early_goal, self.gap.goal(point))
@@ -109,7 +112,7 @@ def with_prior(sample: Objective, l2: ArrayLike) -> Objective:
 
 
 def _sampling_error(sample: Objective) -> Array:
-    """Roughly, in the objective. To come much closer to a sample's optimum would be wasted."""
+    """Roughly, what sampling adds to the objective. A closer fit to the sample would be wasted."""
     scale = sample.model._loss_scale(sample.summary.labels)
     return as_float(scale * sample.size / (16 * sample.design.n_rows))
 
@@ -119,14 +122,16 @@ def optimum_of_sample(sample: Objective, theta: Array) -> Array:
     return drive(search, exact(sample), sample.evaluate(theta)).point.theta
 
 
-def has_cheap_check(search: Search) -> bool:
+def has_cheap_check(search: Search[Objective]) -> bool:
     objective = search.problem
     by_rows = objective.model._elementwise or objective.model._coupled
     return objective.is_plain and by_rows and not search.criterion.precise  # type: ignore[attr-defined]
 
 
-def quasi_newton(lanes: Lanes, search: Search, start: Solution, is_cold: bool) -> Solution:
-    """It is converged only if it `has_cheap_check`, and that passes."""
+def quasi_newton(
+    lanes: Lanes, search: Search[Objective], start: Solution, is_cold: bool
+) -> Solution:
+    """Run L-BFGS. The result is converged only if the search `has_cheap_check`, and that passes."""
     objective, gap = search.problem, cast(DualityGap, search.criterion)
     n, size, matrix = objective.design.n_rows, objective.size, objective.design.matrix
     count = plan.sample_rows(n, objective.design.width) if matrix.can_take_rows else 0
@@ -156,8 +161,8 @@ def quasi_newton(lanes: Lanes, search: Search, start: Solution, is_cold: bool) -
         problem, tol = _Levels(whole, cheap, early), jnp.where(early, 1, gap.tol)
         criterion = _LikelyBound(tol, gap, early * early_goal, real(looseness), ridge)
         own = replace(
-            search, problem=problem, criterion=criterion, solver=PreconditionedLBFGS(),
-            first_round=3 if by_blocks else 12, patience=_PATIENCE,
+            cast(Search[Any], search), problem=problem, criterion=criterion,
+            solver=PreconditionedLBFGS(), first_round=3 if by_blocks else 12, patience=_PATIENCE,
             most_steps=plan.MATRIX_FREE_STEPS + size if can_factor else None,
         )  # fmt: skip
         point, valid = problem.evaluate(before.theta), objective.summary.valid
@@ -177,7 +182,9 @@ def quasi_newton(lanes: Lanes, search: Search, start: Solution, is_cold: bool) -
     return call(_check, search, near, sample if on_sample else None, like=near, x64=objective.wide)
 
 
-def _check(lanes: Lanes, search: Search, near: Solution, sample: Sample | None) -> Solution:
+def _check(
+    lanes: Lanes, search: Search[Objective], near: Solution, sample: Sample | None
+) -> Solution:
     objective, tol = widened((search.problem, search.criterion.tol))
     objective = objective.with_typical_squares()
     whole = in_blocks_if_needed(objective, lanes.sharing)
@@ -219,7 +226,7 @@ def _check(lanes: Lanes, search: Search, near: Solution, sample: Sample | None) 
 def _step_of_intercepts(
     objective: Objective, point: Point, curvature: Curvature
 ) -> tuple[Array, Array]:
-    """Newton's, with the coefficients held; and whether each intercept has a curvature."""
+    """The Newton step of the intercepts alone, and whether each of them has a curvature."""
     step = jnp.zeros_like(point.theta)
     if not objective.design.intercept:
         return step, TRUE

@@ -1,12 +1,13 @@
 """What one stage of a fit hands to the next, and the rounding of its parameters."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.factored import Factor
 from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.numerics.arrays import divide, epsilon, float_dtype, inner, integer
@@ -17,30 +18,30 @@ from jaxlogit._src.solvers.driver import Outcome, Search
 from jaxlogit._src.stopping.duality import subgradient
 
 _MAX_TRIES = 20
-"""Each is a pass, which only a fit that would otherwise stall makes."""
+"""Each try at rounding is a pass, which only a fit that would otherwise stall makes."""
 _SHRINKAGE = 2.0**-22
-"""Two to four steps of float32."""
+"""Each later try shrinks the parameters by this share: two to four steps of float32."""
 
 
 class Solution(NamedTuple):
-    """In the caller's dtype."""
+    """What a stage has found, in the caller's dtype."""
 
     theta: Array
-    """It has digits that the user's intercept may lack."""
+    """The working parameters, which have digits that the user's intercept may lack."""
     coef: Array
     intercept: Array
     loss: Array
     gap: Array
     n_iter: Array
     status: Array
-    history: Any
+    history: PyTree
     separating: Array
     """The rows of `theta` along which the data separates."""
-    state: Any = None
-    """Of a solver with a learning rate."""
+    state: PyTree = None
+    """The state of a solver with a learning rate."""
 
     @classmethod
-    def at_start(cls, search: Search, theta: Array) -> "Solution":
+    def at_start(cls, search: Search[Objective], theta: Array) -> "Solution":
         objective, unknown = search.problem, jnp.full((), np.inf, theta.dtype)
         params, entry = objective.params(theta), search.recorder.entry(objective, theta, unknown)
         records = history.blank(entry, search.max_iter + 1)
@@ -68,8 +69,8 @@ class _Rounding(NamedTuple):
     tries: Array
 
 
-def rounded(search: Search, outcome: Outcome) -> Solution:
-    """After the check's own Newton step. It is converged only if the rounded parameters are."""
+def rounded(search: Search[Objective], outcome: Outcome) -> Solution:
+    """Take the check's Newton step and round it. It converges only if the rounded parameters do."""
     objective, tol = search.problem, search.criterion.tol
     point, check, n_iter, status, records, stand_in, _ = outcome
     converged = status == Status.CONVERGED.value
@@ -129,7 +130,7 @@ def _nearest_plane(objective: Objective, inverse: Factor, theta: Array) -> Array
 
 
 def _rise(objective: Objective, start: Point, end: Point) -> Array:
-    """At least what the objective gains on the way."""
+    """An upper bound on how much the objective rises from `start` to `end`."""
     by_values = end.value - start.value + 4 * epsilon() * jnp.abs(start.value)
     if float_dtype() == np.float64 or not objective.convex or objective.prox_term:
         return by_values

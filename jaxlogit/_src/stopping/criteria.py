@@ -1,7 +1,7 @@
 """What the driver asks of a stopping criterion, and those that take an estimate on trust."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,20 @@ from jaxlogit._src.curvature.base import Preconditioner, likely_gap
 from jaxlogit._src.numerics.arrays import norm
 from jaxlogit._src.problem.objective import Point
 
+P_contra = TypeVar("P_contra", contravariant=True)
+"""The kind of problem to which a criterion applies."""
+
 
 class Check(NamedTuple):
     """What a convergence check finds at a point."""
 
     bound: Array
-    """On the gap to the optimum. It may be infinite."""
+    """An upper bound on the gap to the optimum. It may be infinite."""
     estimate: Array
-    """Of that gap."""
+    """An estimate of the gap, which may be too low."""
     solved: Array
     finished: Array
-    """More steps would gain nothing that is wanted."""
+    """Whether more steps would gain nothing that is wanted."""
     separated: Array
     separating: Array
     """The rows of `theta` along which the data separates."""
@@ -37,31 +40,31 @@ class Check(NamedTuple):
 
     @property
     def gap(self) -> Array:
-        """As a `Result` reports it."""
+        """The gap that a `Result` reports: the bound if solved, and otherwise the estimate."""
         gap = jnp.where(self.solved, self.bound, self.estimate)
         return jnp.where(jnp.isnan(gap), np.inf, gap)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Criterion:
-    """This one takes the preconditioner for the Hessian itself."""
+class Criterion(Generic[P_contra]):
+    """When to stop. This base class estimates the gap as if the preconditioner were the Hessian."""
 
     tol: Array
     """With 0, a search runs until its iterations are spent."""
 
     def goal(self, point: Point) -> Array:
-        """For the `estimate`, below which the point is checked."""
+        """The value of the `estimate` below which the point is checked."""
         return self.tol
 
-    def estimate(self, problem: Any, point: Point, preconditioner: Preconditioner) -> Array:
+    def estimate(self, problem: P_contra, point: Point, preconditioner: Preconditioner) -> Array:
         return likely_gap(point.gradient, preconditioner)
 
     def check(
-        self, problem: Any, point: Point, preconditioner: Preconditioner, estimate: Array,
+        self, problem: P_contra, point: Point, preconditioner: Preconditioner, estimate: Array,
         wanted: Array,
     ) -> Check:  # fmt: skip
-        """Only lanes that are `wanted` need a true answer."""
+        """Decide whether `point` is solved. Only lanes that are `wanted` need a true answer."""
         solved = estimate <= self.goal(point)
         blank = Check.blank(point.theta)
         return blank._replace(bound=estimate, estimate=estimate, solved=solved, finished=solved)
@@ -69,6 +72,6 @@ class Criterion:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class GradientNorm(Criterion):
-    def estimate(self, problem: Any, point: Point, preconditioner: Preconditioner) -> Array:
+class GradientNorm(Criterion[object]):
+    def estimate(self, problem: object, point: Point, preconditioner: Preconditioner) -> Array:
         return norm(point.gradient)

@@ -1,13 +1,10 @@
 """Where a loss may not be convex, a point without a gradient need not be a minimum."""
 
-from typing import Any
-
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.blocks import Totals, row_totals
-from jaxlogit._src.numerics.arrays import arbitrary, as_float, divide, inner
+from jaxlogit._src.numerics.arrays import TRUE, arbitrary, as_float, divide, inner
 from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Curvature
@@ -16,15 +13,15 @@ _MAX_STEPS = 100
 """Extreme eigenvalues are the first that conjugate gradients meet."""
 
 _ROUNDING = 1e-3
-"""Of the preconditioner's curvature. Less than this, downwards, may be a flat direction."""
+"""Negative curvature below this share of the preconditioner's may be a flat direction."""
 
 _FALL = 100
-"""Times `tol`: enough to show in the objective, so that a solver can go on from there."""
+"""A step off a saddle aims to gain this many times `tol`, enough to show in the objective."""
 
 
-def may_curve_down(objective: Objective, curvature: Curvature) -> Any:
+def may_curve_down(objective: Objective, curvature: Curvature) -> Array:
     if objective.model.logit_shape or any(not term.penalty.convex for term in objective.terms):
-        return np.True_
+        return TRUE
     return _any_negative(curvature.total).maxima
 
 
