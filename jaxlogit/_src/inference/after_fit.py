@@ -1,7 +1,7 @@
 """Covariance, marginal effects and diagnostics at parameters that the user has fitted."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src import fitting
-from jaxlogit._src.aliases import ErrorKind, Features, Numbers, WeightKind
+from jaxlogit._src.aliases import ErrorKind, Features, Numbers, PyTree, WeightKind
 from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_concrete, primals
@@ -26,6 +26,8 @@ from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.reports import diagnosis, reporting
 from jaxlogit._src.results import Params, bare
 from jaxlogit._src.stages.solving import Controls
+
+T = TypeVar("T")
 
 
 class Diagnostics(NamedTuple):
@@ -156,8 +158,9 @@ class _Fit(NamedTuple):
 
     @classmethod
     def checked(
-        cls, params: Any, X: Any, y: Any, weights: Any, offset: Any, intercept: bool, firth: bool,
-        names: Any = None, strata: Any = None,
+        cls, params: Params, X: Features, y: Numbers, weights: Numbers | None,
+        offset: Numbers | None, intercept: bool, firth: bool, names: Sequence[str] | None = None,
+        strata: RowLabels | None = None,
     ) -> "_Fit":  # fmt: skip
         params, batch = conversion.parameters(params)
         if batch:
@@ -179,7 +182,7 @@ class _Fit(NamedTuple):
                 )
         return cls(settings, inputs, params, arguments.feature_names(names, X, d))
 
-    def run(self, finish: Callable[..., Any], *more: Any) -> Any:
+    def run(self, finish: Callable[..., T], *more: Errors | Array) -> T:
         settings, inputs = self.settings, self.inputs
         controls = Controls(init=bare(self.params))
         answer, valid, separated, counts = fitting.run_unpadded(
@@ -205,7 +208,7 @@ class _Fit(NamedTuple):
 
 def _answer(
     settings: Settings, inputs: Inputs, controls: Controls, finish: Static, *more: Any
-) -> tuple[Any, Array, Array, Any]:
+) -> tuple[PyTree, Array, Array, tuple[Array | None, Array]]:
     """With whether it is valid, which columns separate, and the clusters and parameters.
 
     Any `more` starts with the `Errors`.

@@ -1,10 +1,9 @@
 """Columns that are combinations of earlier ones, and so have no coefficient of their own."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
@@ -13,7 +12,7 @@ from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.matrices.whitening import FINEST_RESOLUTION, whiten
 from jaxlogit._src.models.base import Model
-from jaxlogit._src.numerics.arrays import along_rows, cross, divide, epsilon, matmul
+from jaxlogit._src.numerics.arrays import TRUE, along_rows, cross, divide, epsilon, matmul
 from jaxlogit._src.problem.inputs import Inputs
 
 _WILD = 100
@@ -23,7 +22,7 @@ _WILD = 100
 class _Elimination(NamedTuple):
     basis: Array
     kept: Array
-    goes_on: Any
+    goes_on: Array
 
 
 def compare_columns(model: Model, inputs: Inputs) -> tuple[Design, Array, Array]:
@@ -71,7 +70,7 @@ def _column_basis(_: Lanes, design: Design, visible: Design, shares: Array) -> A
         dropped = (earliest & state.kept)[int(design.intercept) :].any()
         return _Elimination(basis, state.kept & ~earliest, dropped)
 
-    start = _Elimination(jnp.eye(design.width), jnp.ones(design.width, bool), np.True_)
+    start = _Elimination(jnp.eye(design.width), jnp.ones(design.width, bool), TRUE)
     return lax.while_loop(lambda state: state.goes_on, drop_one, start).basis
 
 

@@ -1,6 +1,7 @@
 """The host's checks of the arguments that only inference takes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.aliases import ErrorKind
+from jaxlogit._src.aliases import ErrorKind, Features, Labels, Numbers, Table, WeightKind
 from jaxlogit._src.execution.running import is_concrete, is_readable, primals
 from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.inputs import conversion, frames, naming
@@ -27,7 +28,7 @@ _MAX_SCORES = 2**29
 """Two gigabytes in float32."""
 
 
-def check_problem(model: Any, X: Any) -> None:
+def check_problem(model: Model, X: Table) -> None:
     if "inference" not in model._supports or (model.logit_shape and not model._coupled):
         remedy = "Use Softmax(k), or Binary() on `y == c` for each class c."
         raise ValueError(
@@ -39,7 +40,7 @@ def check_problem(model: Any, X: Any) -> None:
         _check_cells(X, "Inference with `strata` holds a number")
 
 
-def check_size(model: Model, X: Any) -> None:
+def check_size(model: Model, X: Table) -> None:
     size = X.shape[1] * (math.prod(model.logit_shape) - model._coupled)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
@@ -48,7 +49,7 @@ def check_size(model: Model, X: Any) -> None:
         )
 
 
-def _check_cells(X: Any, what: str) -> None:
+def _check_cells(X: Table, what: str) -> None:
     cells = X.shape[0] * X.shape[1]
     if not isinstance(X, np.ndarray | jax.Array) and cells > _MAX_SCORES:
         raise ValueError(
@@ -57,12 +58,18 @@ def _check_cells(X: Any, what: str) -> None:
         )
 
 
-def require_rows(model: Any, what: str, remedy: str) -> None:
+def require_rows(model: Model, what: str, remedy: str) -> None:
     if "rows" not in model._supports:
         raise ValueError(f"{what} is not available for {model}. {remedy}")
 
 
-def errors(model: Any, inputs: Inputs, kind: Any, clusters: Any, weight_kind: Any) -> Errors:
+def errors(
+    model: Model,
+    inputs: Inputs,
+    kind: ErrorKind,
+    clusters: Labels | tuple[Labels, Labels] | None,
+    weight_kind: WeightKind | None,
+) -> Errors:
     if not isinstance(kind, str) or kind not in KINDS:
         raise ValueError(
             f"`kind` must be one of {KINDS}, not {kind!r}. For cluster-robust errors, pass "
@@ -79,7 +86,7 @@ def errors(model: Any, inputs: Inputs, kind: Any, clusters: Any, weight_kind: An
     if kind == "HC3":
         raise ValueError("`kind='HC3'` does not combine with `clusters`. Use 'HC1' or 'HC0'.")
     ways = [_cluster_codes(way, inputs) for way in _ways(clusters, len(inputs.y))]
-    library: Any = np if is_concrete(ways) else jnp
+    library = np if is_concrete(ways) else jnp
     if len(ways) == 2:
         size = {} if library is np else {"size": len(inputs.y)}
         pairs = library.unique(library.stack(ways, 1), return_inverse=True, axis=0, **size)[1]
@@ -102,14 +109,14 @@ def _ways(clusters: Any, n: int) -> list[Any]:
     return list((np.asarray(clusters) if isinstance(clusters, list) else clusters).T)
 
 
-def _check_nested(strata: Any, clusters: np.ndarray) -> None:
+def _check_nested(strata: Array | np.ndarray, clusters: np.ndarray) -> None:
     if np.unique(np.stack([strata, clusters]), axis=1).shape[1] > strata.max() + 1:
         raise ValueError(
             "`clusters` cuts through a stratum. Give all of a stratum's rows one label."
         )
 
 
-def is_profile(intervals: Any, errors: Errors) -> bool:
+def is_profile(intervals: str, errors: Errors) -> bool:
     if intervals not in ("wald", "profile"):
         raise ValueError(f"`intervals` must be 'wald' or 'profile', not {intervals!r}.")
     if intervals == "profile" and errors.kind != "model":
@@ -165,7 +172,7 @@ def _cluster_codes(clusters: Any, inputs: Inputs) -> Any:
     return codes
 
 
-def warn_of_few_clusters(n_clusters: Any, n_params: Any) -> None:
+def warn_of_few_clusters(n_clusters: Array | None, n_params: Array) -> None:
     """The clusters' scores sum to zero, so they span one direction fewer than their number."""
     if (
         n_clusters is not None
@@ -203,7 +210,7 @@ def warn_of_gaps(table: dict[str, Any], errors: Errors) -> None:
         warn("A profile of the likelihood could not be followed, and is NaN.", ConvergenceWarning)
 
 
-def feature_names(names: Any, X: Any, d: int) -> list[str] | None:
+def feature_names(names: Sequence[str] | None, X: Features, d: int) -> list[str] | None:
     if names is None:
         return conversion.column_names(X)
     listed = [names] if isinstance(names, str) else [str(name) for name in names]
@@ -221,7 +228,7 @@ def terms(names: list[str] | None, d: int, intercept: bool, cuts: int = 0) -> tu
     return first + tuple(names or (f"x{index}" for index in range(d)))
 
 
-def level(value: Any) -> Any:
+def level(value: Numbers) -> Array:
     scalar = conversion.floating(value, "level")
     if scalar.ndim or (is_concrete(scalar) and not 0 < np.asarray(scalar) < 1):
         raise ValueError(f"`level` must be one number between 0 and 1, such as 0.95, not {value}.")

@@ -1,11 +1,9 @@
 """The information at the optimum, or at parameters that the user brings."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.derivatives.implicit import with_derivatives
@@ -13,7 +11,7 @@ from jaxlogit._src.execution.control import select
 from jaxlogit._src.inference import aliasing, information
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.limit import Limit, find_limit
-from jaxlogit._src.numerics.arrays import TRUE, along_rows, as_float
+from jaxlogit._src.numerics.arrays import FALSE, TRUE, along_rows, as_float
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.results import Params, Result, Status
@@ -79,7 +77,7 @@ def at_params(settings: Settings, inputs: Inputs, params: Params) -> tuple[Infor
     objective = without_columns(inputs, aliased).objective(replace(settings, firth=False))
     theta, aliased = jnp.concatenate([own, theta[design.width :]]), _extended(objective, aliased)
     fixed, fixed_theta = lax.stop_gradient((objective, theta))
-    separated: Any = np.False_
+    separated = FALSE
     if not settings.firth:
         separated = separating_rows(fixed, fixed_theta, 0 * fixed_theta, TRUE).any()
         separated |= fixed.has_empty_class()

@@ -12,13 +12,14 @@ from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.sandwich import Errors, count_parameters
 from jaxlogit._src.inference.tables import Parts
+from jaxlogit._src.models.base import Model
 from jaxlogit._src.null_model import null_theta
 from jaxlogit._src.numerics.arrays import divide, float_dtype
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective, widened
 
 
-def row_deviances(model: Any, y: Array, logits: Array) -> Array:
+def row_deviances(model: Model, y: Array, logits: Array) -> Array:
     """Twice each row's loss above that of the saturated model, which predicts `y` itself."""
     deviances = model._deviances(logits, model._targets(y))
     return jnp.maximum(deviances, 0) if model.convex else deviances
@@ -85,7 +86,7 @@ def _mean_deviance_and_loss(objective: Objective, theta: Array) -> tuple[Array, 
     return deviance + 2 * rest, loss + rest
 
 
-def _log_orderings(model: Any, inputs: Inputs) -> Array:
+def _log_orderings(model: Model, inputs: Inputs) -> Array:
     """The binomial or multinomial coefficients of the rows that are groups of whole counts."""
     y, weights = inputs.y, inputs.weights
     counts = weights[:, None] * model._class_targets(y)

@@ -54,19 +54,13 @@ class Fitted(NamedTuple):
     rows: Rows
     logits: Array
     factor: Array
-    theta: Any = None
+    theta: Array | None = None
 
     @classmethod
-    def of(cls, objective: Objective, logits: Array, factor: Array, theta: Any = None) -> "Fitted":
-        design = objective.design
-        return cls(
-            objective.model,
-            design.matrix,
-            objective.rows,
-            logits,
-            factor,
-            theta,
-        )
+    def of(
+        cls, objective: Objective, logits: Array, factor: Array, theta: Array | None = None
+    ) -> "Fitted":
+        return cls(objective.model, objective.design.matrix, objective.rows, logits, factor, theta)
 
     @property
     def targets(self) -> Array:
@@ -175,7 +169,7 @@ def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gra
         if not model._coupled:
             return whole, size
 
-        def against_first(basis: Any) -> Array:
+        def against_first(basis: Array | None) -> Array:
             # Class 0 has no parameters, and columns of zeros keep the basis square.
             by_class = (jnp.eye(size) if basis is None else basis).reshape(design.width, -1, size)
             padded = jnp.pad(by_class, ((0, 0), (1, 0), (0, design.width)))
@@ -183,7 +177,7 @@ def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gra
 
         return against_first, size
 
-    def in_basis(basis: Any) -> Array:
+    def in_basis(basis: Array | None) -> Array:
         fitted = Fitted.of(objective, logits, jnp.eye(size) if basis is None else basis)
         return _expected_square_score(fitted)
 

@@ -1,8 +1,8 @@
 """The Gaussian posterior at a fit (MacKay, Neural Computation 4, 1992)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src import fitting, prediction
-from jaxlogit._src.aliases import Features, Numbers
+from jaxlogit._src.aliases import Features, Numbers, Table
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
@@ -98,11 +98,11 @@ def _as_params(vectors: Array, like: Params) -> Params:
     )
 
 
-def _predictive(params: Params, root: Array, X: Any, z: Array, key: Array | None) -> Array:
+def _predictive(params: Params, root: Array, X: Table, z: Array, key: Array | None) -> Array:
     def logits_along(vectors: Array) -> Array:
         return prediction.batched_logits(_as_params(vectors, params), X)
 
-    def total(term: Any, items: Array) -> Array:
+    def total(term: Callable[[Array], Array], items: Array) -> Array:
         # A derivative keeps no item's logits.
         add = jax.checkpoint(lambda before, item: (before + term(item), None))
         return lax.scan(add, jnp.zeros_like(jax.eval_shape(term, items[0])), items)[0]

@@ -7,7 +7,7 @@ and errors that an ordinary fit approaches as it runs for ever.
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +18,7 @@ from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.aliasing import unused
 from jaxlogit._src.inference.information import Fitted, InverseInformation
+from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import along_rows, as_float, real
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import add_offset
@@ -38,7 +39,7 @@ class Limit(NamedTuple):
     factor: Array
     """A rough factor of the inverse information."""
     flat: Array
-    stretch: Any = 0.0
+    stretch: Array | float = 0.0
     """Added to the parameters, it does the same to the terms that keep cuts apart."""
 
     def objective(self, plain: Objective) -> Objective:
@@ -76,12 +77,12 @@ def _suspects(fitted: Fitted) -> Array:
     )
 
 
-def _moved(model: Any, y: Array, dz: Array, least: Array) -> Array:
+def _moved(model: Model, y: Array, dz: Array, least: Array) -> Array:
     y = model._targets(y)
     return jnp.maximum(jnp.abs(model._margins(dz, y)), jnp.abs(model._margins(-dz, y))) > least
 
 
-def _push(model: Any, y: Array, ruled_out: Array) -> Array:
+def _push(model: Model, y: Array, ruled_out: Array) -> Array:
     return _RULED_OUT * ruled_out.astype(float) * (-1 if model._coupled else model._recession(y))
 
 
@@ -100,7 +101,7 @@ def _rule_out(
     )
     inverse = InverseInformation(factor)
 
-    def project(v: Array, _: Any) -> tuple[Array, None]:
+    def project(v: Array, _: object) -> tuple[Array, None]:
         return v - inverse.solve(hessian(v)), None
 
     def flatten(direction: Array) -> tuple[Array, Array]:

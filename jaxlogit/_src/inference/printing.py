@@ -4,9 +4,12 @@ import html
 import itertools
 import math
 import unicodedata
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from jaxlogit._src.results import Status
 
@@ -22,7 +25,7 @@ class Labels(NamedTuple):
     title: str
     errors: str
     terms: tuple[str, ...]
-    classes: tuple[Any, ...]
+    classes: tuple[Hashable, ...]
     """Empty for a binary model."""
     maximum_likelihood: bool = True
     ratio: str | None = "odds_ratio"
@@ -45,7 +48,7 @@ def _log_p(z: np.ndarray) -> np.ndarray:
     return math.log(2) + log_ndtr(-np.abs(z))
 
 
-def wald_columns(*arrays: Any) -> dict[str, np.ndarray]:
+def wald_columns(*arrays: ArrayLike) -> dict[str, np.ndarray]:
     coef, se, z, lower, upper = (np.asarray(array, np.float64) for array in arrays)
     return {"coef": coef, "se": se, "z": z, "p": np.exp(_log_p(z)), "lower": lower, "upper": upper}
 
@@ -61,7 +64,7 @@ def frame(labels: Labels, lanes: tuple[int, ...], columns: dict[str, np.ndarray]
         import pandas as pd
     except ImportError:
         raise ImportError("`to_frame` needs pandas: run `pip install pandas`.") from None
-    axes: dict[str, Any] = {
+    axes: dict[str, Sequence[Hashable]] = {
         "lane" if len(lanes) == 1 else f"lane_{axis}": range(size)
         for axis, size in enumerate(lanes)
     }
@@ -88,8 +91,8 @@ def _p_value(z: float) -> str:
 def page(
     labels: Labels,
     columns: dict[str, np.ndarray],
-    level: Any,
-    flags: dict[str, Any],
+    level: Array,
+    flags: Mapping[str, Array | np.ndarray],
     footer: list[str],
 ) -> Page:
     flags = {name: np.asarray(flag) for name, flag in flags.items() if np.any(flag)}

@@ -13,7 +13,7 @@ from jaxlogit._src.curvature.exact import exact
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference.coefficients import to_user
-from jaxlogit._src.numerics.arrays import as_float, divide, inner, real
+from jaxlogit._src.numerics.arrays import FALSE, TRUE, as_float, divide, inner, integer, real
 from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.solvers.driver import Search, drive
 from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
@@ -52,7 +52,7 @@ class _Held(NamedTuple):
     slope: Array
     """Of the profile."""
     direction: Array
-    found: Any
+    found: Array
 
 
 class _Trial(NamedTuple):
@@ -60,9 +60,9 @@ class _Trial(NamedTuple):
     distance: Array
     inside: Array
     outside: Array
-    count: Any
-    goes_on: Any
-    settled: Any
+    trials: Array
+    goes_on: Array
+    settled: Array
 
 
 @dataclass(frozen=True)
@@ -180,12 +180,12 @@ def _search(lanes: Lanes, *arguments: Any) -> tuple[Array, Array, Array, Array]:
             endless, np.inf, jnp.where(sound, newton, jnp.where(settled, distance, bisected))
         )
         settled = (settled | endless | (side == 0)) & (held.found | endless)
-        goes_on = ~settled & (side != 0) & (before.count < _MAX_TRIALS)
-        return _Trial(held, onward, inside, outside, before.count + 1, goes_on, settled)
+        goes_on = ~settled & (side != 0) & (before.trials < _MAX_TRIALS)
+        return _Trial(held, onward, inside, outside, before.trials + 1, goes_on, settled)
 
-    zero, held = real(0), _Held(theta, best.value, real(0), direction, np.True_)
+    zero, held = real(0), _Held(theta, best.value, real(0), direction, TRUE)
     first = jnp.where(has_error, target * se, logit) + zero
-    start = _Trial(held, first, zero, real(np.inf), np.int32(0), ~aliased & best.finite, np.False_)
+    start = _Trial(held, first, zero, real(np.inf), integer(0), ~aliased & best.finite, FALSE)
     held, distance, *_, settled = lax.while_loop(lambda state: state.goes_on, trial, start)
     found = jnp.where(side == 0, jnp.sign(estimate) * root(held.value), estimate + side * distance)
     return held.theta, found, held.slope, settled

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import cross, divide, epsilon, matmul, norm
 from jaxlogit._src.numerics.factorizations import solve_small, stack_triangular
 from jaxlogit._src.problem.inputs import Inputs
@@ -64,7 +65,7 @@ class _Started(NamedTuple):
     digest: Array
 
 
-def sketch_of(model: Any, inputs: Inputs, design: Design) -> Sketch:
+def sketch_of(model: Model, inputs: Inputs, design: Design) -> Sketch:
     design = lax.stop_gradient(design)
     draws, offset, outcomes, shares, digest = _start(model, inputs)
     columns, squares, by_class = _of_columns(design.matrix, draws)
@@ -134,7 +135,7 @@ def _bucketed(values: Array, draws: Draws) -> Array:
     return jax.ops.segment_sum(scaled, draws.buckets, _MOST_BUCKETS)
 
 
-def _start(model: Any, inputs: Inputs) -> _Started:
+def _start(model: Model, inputs: Inputs) -> _Started:
     y, weights, offset = lax.stop_gradient((inputs.y, inputs.weights, inputs.offset))
     weights, targets = jnp.ones(len(y)) if weights is None else weights, model._class_targets(y)
     offset = jnp.zeros(len(y)) if offset is None else offset

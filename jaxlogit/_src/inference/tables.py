@@ -1,5 +1,6 @@
 """What inference returns: pytrees of estimates with their Wald tests."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
@@ -61,7 +63,7 @@ class Estimates:
         return printing.frame(self._labels, self.level.shape, self._columns())
 
     @in_standard_modes
-    def __getitem__(self, lane: Any) -> Self:
+    def __getitem__(self, lane: ArrayLike | slice | Sequence[int]) -> Self:
         if self.level.ndim == 0:
             raise TypeError("This table is one fit and has no lanes: use its attributes.")
         # A range raises past its end, where JAX would clamp and a loop would never stop.
@@ -87,7 +89,7 @@ class Estimates:
         flags = {"aliased": self.aliased, "separated": self.separated}
         return printing.page(self._labels, self._columns(), self.level, flags, self._footer())
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> dict[str, np.ndarray]:
         return printing.wald_columns(self.coef, self.se, self.z, self.lower, self.upper)
 
     def _footer(self) -> list[str]:
@@ -164,7 +166,7 @@ class Inference(Estimates):
             )
         return SMALL.call(jnp.exp, self.coef)
 
-    def _columns(self) -> dict[str, Any]:
+    def _columns(self) -> dict[str, np.ndarray]:
         return printing.with_ratios(super()._columns(), self._labels.ratio)
 
     def _footer(self) -> list[str]:

@@ -39,8 +39,10 @@ class Blocks:
         def rows(shape: tuple[int, ...] | None) -> Array | None:
             return None if shape is None else jnp.zeros((self.length, *shape), self.dtype)
 
-        X: Any = rows((self.columns,)) if self.segments is None else None
-        if self.segments is not None:
+        X: Array | SparseMatrix | None
+        if self.segments is None:
+            X = rows((self.columns,))
+        else:
             values = jnp.zeros((self.segments, SEGMENT), self.dtype)
             columns = values.astype(np.int32)
             X = SparseMatrix(values, columns, columns[:, 0], (self.length, self.columns))

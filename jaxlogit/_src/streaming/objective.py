@@ -36,10 +36,10 @@ class Stream(NamedTuple):
     """What a program is given of a stream: arrays whose shapes do not depend on its length."""
 
     blocks: Blocks
-    n_rows: Any
+    n_rows: Array | np.floating
     summary: RowSummary
-    ranges: Any
-    variance: Any
+    ranges: Array | np.ndarray
+    variance: Array | None
     sample: Chunk
     """As one block."""
 
@@ -78,7 +78,7 @@ class Stream(NamedTuple):
         shift, scale = coordinates(self.ranges[0], self.ranges[1], settings.intercept)
         layout = shift, scale, Static((settings.platform, settings.intercept))
 
-        def over(matrix: Any, rows: Rows, n: int, **more: Any) -> Objective:
+        def over(matrix: Matrix | DeferredMatrix, rows: Rows, n: int, **more: Any) -> Objective:
             design = Design(matrix, shift, scale, settings.intercept, n)
             net, terms = given._replace(X=design).penalties(settings, self.variance)
             more |= {"terms": terms, "n_rows": self.n_rows, "wide": settings.wide}
@@ -116,7 +116,7 @@ def _sums_hessian(settings: Settings, given: Inputs, d: int, sparse: bool) -> bo
     return fits and not sparse and given.penalty is None and "rows" in model._supports
 
 
-def _matrix(X: Any, shift: Array, scale: Array, layout: Static) -> Matrix:
+def _matrix(X: Array | SparseMatrix, shift: Array, scale: Array, layout: Static) -> Matrix:
     platform, intercept = layout.value
     if isinstance(X, SparseMatrix):
         return Sparse(X.shifted(shift.astype(X.values.dtype)), platform, scale, intercept)

@@ -1,7 +1,7 @@
 """The user's chunks, checked, and held to the same rows on every pass."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from jaxlogit._src.numerics.arrays import float_dtype, is_half
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Names
+
+if TYPE_CHECKING:
+    from tqdm.auto import tqdm
 
 _AFRESH = (
     "`chunks` must be a function that reads the same rows afresh on each call, such as a "
@@ -26,7 +29,7 @@ class Chunk(NamedTuple):
     weights: Any
     offset: Any
 
-    def take(self, rows: Any) -> "Chunk":
+    def take(self, rows: slice | list[int] | np.ndarray) -> "Chunk":
         return Chunk(*(None if array is None else array[rows] for array in self))
 
     def rounded(self) -> "Chunk":
@@ -46,12 +49,14 @@ def stack(parts: Sequence[Any]) -> Any:
 class Source:
     """Each iteration is one pass, over the rows of positive weight."""
 
-    def __init__(self, chunks: Callable[[], Iterable[Any]], model: Model, bar: Any) -> None:
+    def __init__(
+        self, chunks: Callable[[], Iterable[object]], model: Model, bar: "tqdm | None"
+    ) -> None:
         if not callable(chunks):
             raise TypeError(f"{_AFRESH} It is a {type(chunks).__name__}.")
         self._chunks, self._model, self._bar = chunks, model, bar
         self._passes = self._digest = 0
-        self._layout: dict[str, Any] | None = None
+        self._layout: dict[str, object] | None = None
         self._factors: np.ndarray = np.zeros(0, np.uint64)
         self.n_rows = 0
         self.labels = Names()
@@ -102,7 +107,7 @@ class Source:
     def _changed(self, what: str) -> ValueError:
         return ValueError(f"Pass {self._passes} differs from the first: it has {what}. {_AFRESH}")
 
-    def _convert(self, item: Any) -> tuple[Chunk, Chunk] | None:
+    def _convert(self, item: object) -> tuple[Chunk, Chunk] | None:
         if not isinstance(item, tuple | list) or len(item) not in (2, 3, 4):
             raise TypeError(
                 "A chunk must be a tuple `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`."

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from jaxlogit._src.inputs.sparse_input import is_sparse
 from jaxlogit._src.models.base import Model
@@ -66,7 +67,7 @@ def _dense_row(row: Any) -> np.ndarray:
     return row.toarray().ravel() if is_sparse(row) else row
 
 
-def _mean_and_variance(X: Any, shares: Any) -> np.ndarray:
+def _mean_and_variance(X: Any, shares: Array) -> np.ndarray:
     """Spreads about each chunk's own mean, so that a large mean cancels no digits."""
     mean = X.T @ shares
     if is_sparse(X):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxlogit._src.execution.running import with_auto_axes
 from jaxlogit._src.fitting import fit_once
 from jaxlogit._src.models.base import n_cuts
 from jaxlogit._src.numerics.arrays import arbitrary, divide, float_dtype, pick
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.reports.progress import ProgressBar
 from jaxlogit._src.results import Params, Result, Status
@@ -45,7 +46,7 @@ def one_fit(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     return replace(result, solver_state=None)
 
 
-def over_mesh(settings: Settings, mesh: Any) -> Settings:
+def over_mesh(settings: Settings, mesh: Mesh | None) -> Settings:
     if mesh is None:
         return settings
     if not isinstance(mesh, Mesh):
@@ -107,7 +108,7 @@ def strength(settings: Settings, inputs: Inputs) -> Array:
     return lax.stop_gradient(sum(sizes[1:], sizes[0]))
 
 
-def _sizes(penalties: Any, shape: tuple[int, ...]) -> Array:
+def _sizes(penalties: Penalty, shape: tuple[int, ...]) -> Array:
     coef = jnp.asarray(arbitrary(shape))
     values = jax.vmap(lambda penalty: penalty.value(coef))(penalties)
     return jnp.where(jnp.isfinite(values), values, 0) / coef.size
@@ -131,7 +132,9 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
     onward = jnp.clip(jnp.nan_to_num(divide(strides[1:], strides[:-1])), 0, 1)
     bar = ProgressBar(len(order), "fit") if settings.progress else None
 
-    def visit(latest: tuple[Params, Params], position: Array) -> tuple[Any, Result]:
+    def visit(
+        latest: tuple[Params, Params], position: Array
+    ) -> tuple[tuple[Params, Params], Result]:
         if bar:
             bar.show(position)
         start = _extrapolated(*latest, onward[position])

@@ -31,7 +31,7 @@ from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import failed, report_lanes
 from jaxlogit._src.sweeps.folds import assign_folds
 from jaxlogit._src.sweeps.grids import carried_grid, prepare_grid
-from jaxlogit._src.sweeps.scoring import as_metric, over_folds
+from jaxlogit._src.sweeps.scoring import Score, as_metric, over_folds
 
 
 @jax.tree_util.register_dataclass
@@ -160,7 +160,7 @@ def cross_validate(
     return naming.attach(found, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
 
-def _report_undefined_scores(found: CrossValidation, metric: Any) -> None:
+def _report_undefined_scores(found: CrossValidation, metric: str | Score) -> None:
     scores, status = primals(found.scores), found.fits.status
     if not is_concrete(scores, status):
         return
@@ -214,12 +214,12 @@ def _cross_validate(
         lost = (result.status == Status.DIVERGED.value) | (result.status > Status.SEPARATED.value)
         return jnp.where(lost, np.nan, value), held_out.sum()
 
-    def one_lane(lane: Array) -> tuple[Result, Any]:
+    def one_lane(lane: Array) -> tuple[Result, tuple[Array, Array]]:
         index, fold = lane // n_folds, lane % n_folds
         result = batches.one_fit(settings, batches.at_penalty(training(fold), index), controls)
         return result, score(result, fold)
 
-    def one_fold(fold: Array) -> tuple[Result, Any]:
+    def one_fold(fold: Array) -> tuple[Result, tuple[Array, Array]]:
         results = batches.warm_started(replace(settings, progress=False), training(fold), controls)
         return results, lax.map(lambda result: score(result, fold), results)
 

@@ -1,10 +1,10 @@
 """What a sweep says of the fits in it that failed."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import Features
 from jaxlogit._src.execution.running import is_readable, primals
 from jaxlogit._src.inputs import conversion, rounding
 from jaxlogit._src.inputs.warn import warn
@@ -22,7 +22,7 @@ _REMEDIES = {
 }
 
 
-def failed(status: Any, tol: Any) -> Array:
+def failed(status: Array | np.ndarray, tol: ArrayLike | None) -> Array | np.ndarray:
     """With `tol=0`, running out of iterations is what was asked for."""
     counted = False if tol is None else tol == 0
     return status > counted * Status.MAX_ITER.value
@@ -33,7 +33,7 @@ def report_lanes(
     inputs: Inputs,
     controls: Controls,
     fits: Result,
-    X: Any,
+    X: Features,
     what: str = "fits",
 ) -> None:
     """Raise on bad input, and warn once of all the fits that failed."""

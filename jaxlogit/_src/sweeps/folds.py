@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_concrete, is_readable, run
 from jaxlogit._src.inputs import conversion, options
@@ -18,7 +19,7 @@ from jaxlogit._src.problem.inputs import Inputs, floats
 
 
 def assign_folds(
-    model: Model, inputs: Inputs, folds: Any, groups: Any, key: Any
+    model: Model, inputs: Inputs, folds: Any, groups: Labels | None, key: Array | None
 ) -> tuple[Any, int]:
     """A fold number for each row, and the number of folds."""
     n = len(inputs.y)
@@ -53,7 +54,7 @@ def _check_count(model: Model, inputs: Inputs, folds: int) -> None:
     check_lanes(folds * size, model._n_parameters(inputs.X.shape[1]), remedy)
 
 
-def _given(folds: Any, n: int) -> tuple[np.ndarray, int]:
+def _given(folds: Numbers, n: int) -> tuple[np.ndarray, int]:
     if not is_concrete(folds):
         raise TypeError(
             "`folds` sets the shape of the result, so it cannot be traced. Close over a NumPy "
@@ -79,7 +80,7 @@ def _shuffled(key: Array, n: Static) -> Array:
     return jax.random.permutation(key, n.value)
 
 
-def _stratified(count: int, inputs: Inputs, order: Any) -> Any:
+def _stratified(count: int, inputs: Inputs, order: Array | np.ndarray) -> Array | np.ndarray:
     """Deal the rows out in order of their label, so that every fold gets its share of each."""
     given = inputs.y, inputs.weights, order
     xp = np if is_readable(given) else jnp
@@ -91,7 +92,7 @@ def _stratified(count: int, inputs: Inputs, order: Any) -> Any:
     return (xp.argsort(rows) % count).astype(np.int32)
 
 
-def _grouped(static: Static, model: Any, inputs: Inputs, groups: Array, order: Array) -> Array:
+def _grouped(static: Static, model: Model, inputs: Inputs, groups: Array, order: Array) -> Array:
     """Largest first, each group joins the fold that has least of its classes."""
     (shares, y, _), count, n_groups = floats(inputs).summarized(model)[0], static.value, len(order)
     shares = shares.reshape(len(y), -1)

@@ -1,5 +1,6 @@
 """The penalties of a sweep: as the user gives them, or chosen from the data."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import length_hint
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src import fitting
-from jaxlogit._src.aliases import Bounds, ClassWeight, Features, Labels, Numbers
+from jaxlogit._src.aliases import Bounds, ClassWeight, Features, Grid, Labels, Numbers
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, is_readable, primals
 from jaxlogit._src.inputs import conversion, frames, naming, options
@@ -45,13 +46,13 @@ class Sweep(NamedTuple):
     inputs: Inputs
     """Its penalties have a leading axis, over the grid."""
     controls: Controls
-    grid: Any
+    grid: Array | np.ndarray | None
     """A number for each fit, if one argument alone sets their strengths."""
 
 
 def prepare_grid(
-    X: Any, y: Any, l2: Any, l1: Any, penalty: Any, l1_ratio: Any, factor: Any, count: Any,
-    keywords: dict[str, Any],
+    X: Features, y: Numbers, l2: Grid, l1: Grid | None, penalty: Penalty | Sequence[Penalty] | None,
+    l1_ratio: Numbers | None, penalty_factor: Numbers | None, count: int, keywords: dict[str, Any],
 ) -> Sweep:  # fmt: skip
     given = {"l2": 0.0 if l2 is None else l2} | ({} if l1 is None else {"l1": l1})
     listed = penalty.strength if isinstance(penalty, GroupLasso) else penalty
@@ -59,13 +60,15 @@ def prepare_grid(
         check_size(length_hint(value), MAX_GRID, f"values of `{name}`", _SHORTER_GRID)
     by_groups = isinstance(penalty, GroupLasso) and _is_auto(penalty.strength, "strength")
     wanted = [name for name, value in given.items() if _is_auto(value, name)]
-    penalties = _each(replace(penalty, strength=1.0) if by_groups else penalty)
+    penalties = _each(
+        replace(penalty, strength=1.0) if by_groups and isinstance(penalty, GroupLasso) else penalty
+    )
     settings, inputs, controls = fitting.prepare(
         X, y, l1=None if l1 is None else 0.0, penalty=penalties[0], **keywords
     )
     shape, model = (inputs.X.shape[1], *settings.model.logit_shape), settings.model
     given = {name: _by_labels(X, value, name, shape[0]) for name, value in given.items()}
-    grids = {
+    grids: dict[str, Any] = {
         name: _as_grid(1.0 if name in wanted else value, name, shape[: 1 + bool(model._per_class)])
         for name, value in given.items()
     }
@@ -74,7 +77,7 @@ def prepare_grid(
     if penalty is not None:
         grids["penalty"] = _stacked(inputs.penalty, penalties, shape)
     sizes = {name: len(grid) for name, grid in grids.items() if name != "penalty"}
-    sizes["penalty"], factor = len(penalties), _factors(X, factor, shape[0])
+    sizes["penalty"], factor = len(penalties), _factors(X, penalty_factor, shape[0])
     longest = max(sizes, key=sizes.__getitem__)
     for name, size in sizes.items():
         if size not in (1, sizes[longest]):
@@ -124,26 +127,26 @@ def prepare_grid(
     return Sweep(settings, inputs._replace(**grids), controls, grid)
 
 
-def carried_grid(grid: Any, inputs: Inputs, beside: Array) -> dict[str, Any]:
+def carried_grid(grid: Array | np.ndarray | None, inputs: Inputs, beside: Array) -> dict[str, Any]:
     """As fields of a result."""
     fields = {"grid": grid, "l2": inputs.l2, "l1": inputs.l1}
     return jax.device_put(fields, home_of(beside) if is_plain(beside, fields) else None)
 
 
-def _is_auto(value: Any, name: str) -> bool:
+def _is_auto(value: object, name: str) -> bool:
     if isinstance(value, str) and value != "auto":
         raise ValueError(f"`{name}` must be numbers or 'auto', not {value!r}.")
     return isinstance(value, str)
 
 
-def _each(penalty: Any) -> list[Any]:
+def _each(penalty: object) -> list[Any]:
     several = penalty.grid() if isinstance(penalty, Penalty) else penalty
     if isinstance(several, list | tuple) and not several:
         raise ValueError("`penalty` is an empty grid. Give at least one value.")
     return list(several) if isinstance(several, list | tuple) else [penalty]
 
 
-def _by_labels(X: Any, value: Any, name: str, d: int) -> Any:
+def _by_labels(X: Features, value: Any, name: str, d: int) -> Any:
     """A series that is indexed by the columns of `X` is one fit, with a penalty on each feature."""
     index, features = frames.row_index(value), conversion.column_names(X)
     if index is None or (features and conversion.column_names(value) == features):
@@ -163,7 +166,7 @@ def _by_labels(X: Any, value: Any, name: str, d: int) -> Any:
     return value
 
 
-def _as_grid(value: Any, name: str, shape: tuple[int, ...]) -> Any:
+def _as_grid(value: Grid, name: str, shape: tuple[int, ...]) -> Array:
     grid = conversion.floating(value, name)
     if grid.shape[1:] not in ((), shape[:1], shape) or grid.size == 0:
         raise ValueError(
@@ -173,7 +176,7 @@ def _as_grid(value: Any, name: str, shape: tuple[int, ...]) -> Any:
     return grid if grid.ndim else grid[None]
 
 
-def _stacked(first: Any, penalties: list[Any], shape: tuple[int, ...]) -> Any:
+def _stacked(first: Penalty, penalties: list[Penalty], shape: tuple[int, ...]) -> Penalty:
     for penalty in penalties:
         if isinstance(penalty, Penalty):
             penalty.check(shape[0])
@@ -187,26 +190,26 @@ def _stacked(first: Any, penalties: list[Any], shape: tuple[int, ...]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(first), stacked)
 
 
-def _strengths(grids: dict[str, Any], sizes: dict[str, int]) -> Any:
+def _strengths(grids: dict[str, Any], sizes: dict[str, int]) -> Array | np.ndarray | None:
     """For the axis of a plot: what varies along the grid, if that is one number a fit."""
     varying = [name for name in ("penalty", "l1", "l2") if sizes.get(name, 1) > 1] or ["l1", "l2"]
     leaves = jax.tree.leaves(next(grids[name] for name in varying if name in grids))
     return leaves[0] if len(leaves) == 1 and leaves[0].ndim == 1 else None
 
 
-def _ratio(l1_ratio: Any) -> Any:
+def _ratio(l1_ratio: Numbers | None) -> Array:
     ratio = options.amount(0.5 if l1_ratio is None else l1_ratio, "l1_ratio")
     if is_concrete(ratio) and not 0 < ratio <= 1:
         raise ValueError(f"`l1_ratio` is {ratio}. Use a share above 0, or `l2='auto'` alone.")
     return ratio
 
 
-def _factors(X: Any, factor: Any, d: int) -> Any:
-    if factor is None:
+def _factors(X: Features, given: Numbers | None, d: int) -> Array | None:
+    if given is None:
         return None
-    factor = naming.by_label(factor, features := frames.column_labels(X))
-    naming.check_per_feature("X", features, penalty_factor=factor)
-    factor = conversion.per_feature(factor, "penalty_factor", d) + np.zeros(d, np.float32)
+    given = naming.by_label(given, features := frames.column_labels(X))
+    naming.check_per_feature("X", features, penalty_factor=given)
+    factor = conversion.per_feature(given, "penalty_factor", d) + np.zeros(d, np.float32)
     if is_readable(factor) and not (np.isfinite(factor).all() and np.min(factor) >= 0):
         raise ValueError(
             "`penalty_factor` must be finite, and zero or more. Drop excluded columns."
@@ -214,7 +217,7 @@ def _factors(X: Any, factor: Any, d: int) -> Any:
     return factor
 
 
-def _by_feature(grid: Any, factor: Any) -> Any:
+def _by_feature(grid: Array, factor: Array) -> Array:
     grid = grid[:, None] if grid.ndim == 1 else grid
     return grid * along_rows(factor[None], grid)
 
@@ -264,7 +267,7 @@ def l1_max(
 
 
 def _check_top(
-    settings: Settings, inputs: Inputs, X: Any, top: Any, must_be_positive: bool = False
+    settings: Settings, inputs: Inputs, X: Features, top: Array, must_be_positive: bool = False
 ) -> None:
     settings, inputs, top = primals((settings, inputs, top))
     if not is_readable(top, inputs) or 0 < float(top) < np.inf:
@@ -321,7 +324,7 @@ def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
 def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: Static) -> Array:
     (kind, size), (n, d) = how.value, inputs.X.shape
     settings, inputs = lax.stop_gradient((replace(settings, own_units=False), inputs))
-    span: Any = _SPAN_IF_TALL if n > d else _SPAN_IF_WIDE
+    span: float | Array = _SPAN_IF_TALL if n > d else _SPAN_IF_WIDE
     if kind == "l1":
         top = _l1_max(settings, inputs, controls)
     elif kind == "groups":

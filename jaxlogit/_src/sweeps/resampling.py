@@ -64,7 +64,7 @@ def _is_no_count(weights: Array | np.ndarray) -> Array:
     return (abs(whole - weights) > 1e-3 + 1e-6 * whole) & (weights > 0)
 
 
-def _units(clusters: Any, n: int) -> tuple[Any, int]:
+def _units(clusters: Labels | None, n: int) -> tuple[Array | np.ndarray | None, int]:
     units, n_units = (None, n) if clusters is None else group_numbers(clusters, "clusters", n)
     if clusters is not None and n_units < 2:
         raise ValueError(
@@ -181,7 +181,12 @@ def bootstrap(
 
 
 def _bootstrap(
-    settings: Settings, inputs: Inputs, controls: Controls, key: Array, units: Any, sizes: Static
+    settings: Settings,
+    inputs: Inputs,
+    controls: Controls,
+    key: Array,
+    units: Array | None,
+    sizes: Static,
 ) -> Result:
     n_resamples, n_units, repeats = sizes.value
     most = batches.lanes_per_chunk(settings, inputs, controls)

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxlogit import metrics
@@ -14,9 +15,12 @@ from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import divide, library_of
 from jaxlogit._src.problem.rows import weighted_losses
 
+Score: TypeAlias = Callable[[Array, Array, Array], Array]
+"""A function of the labels, the logits and the weights."""
+
 
 class Metric(NamedTuple):
-    score: Callable[[Array, Array, Array], Array]
+    score: Score
     sign: int
     """1 if lower is better, and -1 if higher is."""
 
@@ -43,14 +47,14 @@ def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
     return _mean(jnp.take_along_axis(y, likeliest, axis=1)[:, 0], weights)
 
 
-def _brier(model: Any, y: Array, z: Array, weights: Array) -> Array:
+def _brier(model: Model, y: Array, z: Array, weights: Array) -> Array:
     p, y = jnp.exp(model.log_probabilities(z)), _targets(model, y)
     # The second term makes a fractional label equal the rows that it stands for.
     return _mean(((p - y) ** 2 + y * (1 - y)).reshape(len(y), -1).sum(axis=1), weights)
 
 
 def _ranking(
-    score_of: Callable[..., Array], model: Any, y: Array, z: Array, weights: Array
+    score_of: Callable[..., Array], model: Model, y: Array, z: Array, weights: Array
 ) -> Array:
     def one_class(y: Array, score: Array) -> Array:
         labels = jnp.repeat(jnp.arange(2), len(y))
@@ -80,9 +84,10 @@ _NAMED: dict[str, tuple[Callable[..., Array], int]] = {
 }
 
 
-def as_metric(metric: Any, model: Model, by_class: bool = False) -> Metric:
+def as_metric(metric: str | Score, model: Model, by_class: bool = False) -> Metric:
     """With `by_class`, the weights differ by class."""
-    if str(getattr(metric, "__module__", "")).startswith(("jaxlogit.metrics", "sklearn.metrics")):
+    module = str(getattr(metric, "__module__", ""))
+    if callable(metric) and module.startswith(("jaxlogit.metrics", "sklearn.metrics")):
         raise TypeError(
             f"A `metric` function takes (y, logits, weights), which `{metric.__name__}` does not. "
             f"Pass its name instead: one of {list(_NAMED)}."
@@ -101,7 +106,7 @@ def as_metric(metric: Any, model: Model, by_class: bool = False) -> Metric:
     return Metric(partial(function, model), sign)
 
 
-def over_folds(scores: Any, weights: Any) -> tuple[Array, Array]:
+def over_folds(scores: Array | np.ndarray, weights: Array | np.ndarray) -> tuple[Array, Array]:
     """For `(grid, folds)` scores, the weighted mean and its standard error, as in cv.glmnet.
 
     A fold of no weight is left out, whatever its score. One fold alone has an error of zero.
