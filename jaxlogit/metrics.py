@@ -245,7 +245,13 @@ def confusion_matrix(
                 "Under jit or vmap, or over several processes, the number of classes cannot be "
                 "read from the data. Pass labels=range(k)."
             )
-        labels = np.union1d(_occurring(true, weights), _occurring(predicted, weights))
+        lanes = np.asarray(predicted)
+        if lanes.ndim > 1:  # The lane of an invalid fit predicts -1, which is no class.
+            lanes = lanes[(lanes != -1).any(axis=-1)]
+        labels = np.union1d(
+            _occurring(true, weights),
+            _occurring(lanes, weights) if lanes.size else np.zeros(0, int),
+        )
     remedy = "Check that these are classes and not IDs, or list those that matter in `labels`."
     check_size(length_hint(labels), MAX_CONFUSION_CLASSES, "classes for a confusion matrix", remedy)
     classes = as_labels("labels", labels)

@@ -488,6 +488,10 @@ def _by_class(
 ) -> list[tuple[str, np.ndarray, np.ndarray, np.ndarray]]:
     """For each curve, its name and each row's score, membership and weight."""
     true, scores = _rows(y_true), _rows(y_score)
+    if scores.ndim > 2 or len(scores) != len(true):
+        raise ValueError(
+            f"The predictions have lanes, in the shape {scores.shape}. Draw one at a time."
+        )
     weights = np.ones(len(true)) if sample_weight is None else _rows(sample_weight)
     # A row of no weight may hold NaN.
     true, scores, weights = (a[weights > 0] for a in (true, scores, weights))

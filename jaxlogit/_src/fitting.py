@@ -4,9 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
 import numpy as np
+from jax import Array
 
 from jaxlogit._src.aliases import (
     Bounds,
@@ -169,7 +170,8 @@ def prepare(
     if isinstance(model, Conditional):
         check_informative(model, inputs.y)
     factors = options.class_factors(given.class_weight, model, frames.column_labels(y))
-    inputs = inputs._replace(class_weight=factors, origin=origin, intercept_l2=intercept_l2)
+    inputs = inputs._replace(class_weight=factors, intercept_l2=intercept_l2)
+    inputs = inputs._replace(origin=cast(Array | None, origin))
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
     classes = model.logit_shape if not model._per_class or given.penalty else ()
@@ -308,7 +310,7 @@ def report(
         reporting.warn_of_separation(
             settings.model, inputs, causes.separating, settings.intercept, names
         )
-    elif controls.tol is None or controls.tol > 0 or status == Status.DIVERGED:
+    elif controls.tol is None or controls.tol != 0 or status == Status.DIVERGED:
         measure, cause = "the gap to the optimum", ""
         if status == Status.STALLED:
             if inputs.origin is not None and controls.tol is None:

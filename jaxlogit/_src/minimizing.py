@@ -96,6 +96,7 @@ def _unwrapped(leaf: object) -> object:
 def _minimize(search: Search, init: PyTree) -> tuple[Result, Array]:
     given, search = search.problem, lax.stop_gradient(search)
     problem, search = search.problem, replace(search, criterion=floats(search.criterion))
+    assert search.solver is not None
     build = problem.newton_scaling if search.solver.hessian == "cholesky" else lambda _: Scaling()
     start = problem.evaluate(lax.stop_gradient(problem.from_tree(init)))
     point, check, n_iter, status, records, _, state = drive(search, build, start)

@@ -109,6 +109,9 @@ def _predictions(
     params: Params, z: Array, inputs: Inputs, link: Static, extra: PyTree
 ) -> tuple[Array, Array]:
     def finish(model: Model, z: Array) -> tuple[Array, Array]:
+        if z.shape == model.logit_shape != ():  # A user's `mean` is promised an axis of rows.
+            answer, finite = finish(model, z[None])
+            return answer[0], finite
         return link.value(model, z, *floats(extra)), jnp.isfinite(z).all()
 
     answer, finite = each_model(

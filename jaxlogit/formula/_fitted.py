@@ -99,6 +99,7 @@ class FormulaFit(FormulaModel):
     def _coefficients(self, fits: dict[str, jl.Params]) -> pd.DataFrame:
         model, columns = self._recipe.outcome.model, self._recipe.encoding.columns
         first, classes = self._recipe.outcome.intercepts(), self.classes
+        classes = classes or list(range(sum(model.logit_shape)))
         values = np.column_stack(
             [np.asarray(params.to_vector(), float) for params in fits.values()]
         )

@@ -48,8 +48,10 @@ def encode(
     name: str, column: pd.Series, model: jl.Model | None, event: Hashable
 ) -> tuple[Outcome, np.ndarray]:
     given, model = model, check_model(model)
-    is_factor, k = _frames.is_factor(column), getattr(model, "k", 2)
-    if not model._has_probabilities or not (model._has_classes or is_factor or event is not None):
+    is_factor, k = _frames.is_factor(column), getattr(model, "k", 2) if model.intercept_shape else 2
+    # Integers are classes to a user's model with several logits too, as they are in `fit`.
+    is_class = model._has_classes or (model.logit_shape and column.dtype.kind in "biu")
+    if not model._has_probabilities or not (is_class or is_factor or event is not None):
         if is_factor or event is not None:
             raise TypeError(
                 f"{model} takes an outcome of numbers, with no `event`. Convert {name!r}."

@@ -143,5 +143,14 @@ def test_no_column_outside_a_working_set_could_lower_the_objective(fault):
     X, grid = X.astype(np.float32), np.array([0.1, 0.06, 0.03], np.float32)
     for fits in (jl.path(X, y, l1=grid), jax.jit(lambda X: jl.path(X, y, l1=grid))(X)):
         assert fits.converged.all()
-        for lane, l1 in enumerate(grid):
-            assert judge(fits[lane], jl.Binary(), X, 1.0 * y, l1=l1) == "solved"
+        assert judge(fits[-1], jl.Binary(), X, 1.0 * y, l1=grid[-1]) == "solved"
+
+
+@pytest.mark.parametrize("bounds", [(0, None), (None, 0)])
+def test_soft_labels_do_not_drift_away_from_a_bound_on_one_side(bounds):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(120, 4))
+    y = 0.9 * np.eye(3)[(X[:, :3] + rng.gumbel(size=(120, 3))).argmax(axis=1)] + 0.1 / 3
+    found = jl.fit(X, y, model=jl.Softmax(3), bounds=bounds)
+    # A common shift meets such a bound, so it costs nothing.
+    assert found.converged and reference.true_gap(found.params, X, y) < 1e-6

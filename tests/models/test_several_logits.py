@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 import scipy.optimize
 from problems import K, simulate
@@ -23,11 +24,11 @@ class Smoothed(jl.Model):
     smoothing: float
 
     def loss(self, z, y):
-        targets = optax.smooth_labels(jax.nn.one_hot(y, self.k), self.smoothing)
+        targets = optax.smooth_labels(jax.nn.one_hot(y.astype(int), self.k), self.smoothing)
         return optax.softmax_cross_entropy(z, targets)
 
     def mean(self, z):
-        return jax.nn.softmax(z)
+        return jax.nn.softmax(z, axis=1)
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,28 @@ def test_separation_is_found_only_where_the_loss_falls_for_ever():
     assert jl.fit(X, y, model=Smoothed(K, 0.1)).converged
 
 
+def test_an_absent_class_is_named_and_leaves_the_derivative_of_the_limit():
+    def slope(model):
+        return jax.jit(
+            jax.grad(lambda l2: (jl.fit(X, Y % 2, model=model, l2=l2).params.coef ** 2).sum())
+        )
+
+    np.testing.assert_allclose(slope(Smoothed(K, 0.0))(0.1), slope(jl.Softmax(K))(0.1), rtol=1e-2)
+    with pytest.warns(jl.SeparationWarning, match="intercept_l2"):
+        jl.fit(X, Y % 2, model=Smoothed(K, 0.0), l2=0.1)
+
+
+def test_a_formula_and_a_single_row():
+    frame = pd.DataFrame(X, columns=list("abcde")).assign(y=Y + 1)
+    found = jl.formula.fit("y ~ a + b + c + d + e", frame, model=Smoothed(K, 0.0), l2=0.01)
+    expected = jl.formula.fit("y ~ a + b + c + d + e", frame, model=jl.Softmax(K), l2=0.01)
+    pd.testing.assert_frame_equal(found.to_frame(), expected.to_frame(), atol=1e-4)
+    params = found.result.params
+    np.testing.assert_allclose(
+        jl.predict_proba(params, X[0]), jl.predict_proba(params, X)[0], rtol=1e-5
+    )
+
+
 def test_a_field_k_that_holds_a_float_is_no_count_of_logits():
     @dataclass(frozen=True)
     class Huber(jl.Model):
@@ -174,8 +197,11 @@ def test_mistakes_are_named():
 
     with pytest.raises(TypeError, match=r"`Unsummed.loss` must return one value for each row"):
         jl.fit(X, Y, model=Unsummed(K, 0.1))
-    with pytest.raises(ValueError, match=r"`y` is 3 at row .* class numbers 0 to k - 1"):
-        jl.fit(X, Y + 1, model=Smoothed(K, 0.1))
+    for labels in (Y + 1, Y + 1.0):
+        with pytest.raises(ValueError, match=r"`y` is 3 at row .* class numbers 0 to k - 1"):
+            jl.fit(X, labels, model=Smoothed(K, 0.1))
+    with pytest.raises(ValueError, match="is for classes"):
+        jl.cross_validate(X, X[:, 0], model=MeanAndSpread(), metric="accuracy")
     with pytest.raises(ValueError, match="at least 2"):
         jl.fit(X, Y, model=Smoothed(1, 0.1))
     with pytest.raises(ValueError, match="Inference does not support"):

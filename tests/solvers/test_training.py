@@ -128,6 +128,8 @@ def test_nothing_else_may_steer_a_private_fit():
             jl.fit(X, Y, solver=solver, **{name: value})
     with pytest.raises(ValueError, match="Give the grid's values"):
         jl.path(X, Y, l2="auto", solver=solver)
+    with pytest.raises(ValueError, match="a fold number for each row"):
+        jl.cross_validate(X, Y, l2=[0.1], solver=solver)
     with pytest.raises(TypeError, match="per_example=True"):
         jl.fit(X, Y, solver=jl.Optax(optax.lbfgs(), per_example=True))
     with pytest.raises(TypeError, match="per_example=True"):

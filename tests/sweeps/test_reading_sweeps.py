@@ -61,8 +61,13 @@ def test_an_invalid_lane_scores_nan_and_spoils_no_other():
         (jl.metrics.calibration_slope, p),
     ]:
         np.testing.assert_allclose(score(Y, given), [score(Y, given[0]), np.nan], rtol=1e-4)
-    counts = jl.metrics.confusion_matrix(Y, called, labels=range(2))
+    counts = jl.metrics.confusion_matrix(Y, called)
     np.testing.assert_array_equal(counts[0], sklearn.metrics.confusion_matrix(Y, called[0]))
+
+
+def test_a_curve_takes_one_lane():
+    with pytest.raises(ValueError, match="one at a time"):
+        jl.plot.roc_curve(Y, np.full((3, len(Y)), 0.5))
 
 
 def test_shapes_with_two_meanings_and_bad_lanes_are_named():

@@ -112,7 +112,7 @@ def _labels(settings: Settings, errors: Errors, names: list[str] | None, d: int)
         "Firth's logistic regression" if settings.firth else title,
         errors.describe(),
         arguments.terms(names, d, settings.intercept, n_cuts(model)),
-        tuple(range(1, model.k)) if model._coupled else (),
+        tuple(range(1, *model.logit_shape)) if model._coupled else (),
         not (settings.firth or errors.sampling or errors.clusters is not None),
         model._ratio,
     )

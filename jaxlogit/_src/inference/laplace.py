@@ -79,6 +79,8 @@ class Laplace:
         z = prediction.logits(self.params, X, offset=offset)
         matrix = frames.drop_labels(conversion.matrix(X, features=len(params.coef)))
         key = options.random_key(key) if model.logit_shape else None
+        if matrix.ndim == 1:
+            return run(_predictive, params, root, matrix[None], z[None], key, cache=SMALL)[0]
         return run(_predictive, params, root, matrix, z, key, cache=SMALL)
 
     def _one_root(self) -> Array:

@@ -101,7 +101,7 @@ class _Profile:
         )
         starts = lax.map(moved, tuple(map(jnp.stack, lines)))
         start = objective.evaluate(starts.theta[starts.value.argmin()])
-        criterion = Criterion(_GOAL / self.count)
+        criterion: Criterion[Objective] = Criterion(_GOAL / self.count)
         search = Search(objective, criterion, PreconditionedLBFGS(), _MAX_STEPS, patience=6)
         outcome = drive(search, self.holding, start)
         end = outcome.point

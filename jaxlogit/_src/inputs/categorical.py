@@ -5,7 +5,7 @@ import operator
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from itertools import groupby
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, cast
 
 import jax
 import numpy as np
@@ -51,7 +51,7 @@ class CategoricalMatrix(FactorTable):
                 f"`dense` must be (rows, columns), with the {rows} rows of `codes`, but its "
                 f"shape is {cells.shape}. Use `dense.reshape(-1, 1)` for one column."
             )
-        super().__init__(cells, indices, levels, None, frames.row_index(dense))
+        super().__init__(cast(jax.Array, cells), indices, levels, None, frames.row_index(dense))
 
     @classmethod
     def from_frame(

@@ -8,6 +8,7 @@ from jaxlogit._src.inputs import conversion
 from jaxlogit._src.matrices.sharded import shard_count
 from jaxlogit._src.models.base import Model, n_cuts
 from jaxlogit._src.numerics.arrays import real
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.optax_adapter import Optax
@@ -24,7 +25,7 @@ def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None)
     if n_cuts(model) and inputs.intercept_l2 is not None:
         raise ValueError(f"`intercept_l2` does not apply to the cuts of {model}. Leave it at 0.")
     if penalty is not None:
-        _check_penalty(settings, inputs)
+        _check_penalty(settings, inputs, penalty)
     if getattr(solver, "per_example", False):
         _check_classes_alike(settings, inputs, "`per_example=True`")
     if solver is not None:
@@ -46,8 +47,8 @@ def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None)
         )
 
 
-def _check_penalty(settings: Settings, inputs: Inputs) -> None:
-    penalty, name = inputs.penalty, type(inputs.penalty).__name__
+def _check_penalty(settings: Settings, inputs: Inputs, penalty: Penalty) -> None:
+    name = type(penalty).__name__
     if settings.firth:
         raise ValueError("`firth=True` does not combine with `penalty`. Use it alone or with `l2`.")
     adds_l1 = inputs.l1 is not None and not penalty.follows_l1

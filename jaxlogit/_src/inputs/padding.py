@@ -5,7 +5,7 @@ The rows that are added have no weight, and the columns are zero.
 
 import math
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -88,7 +88,7 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> I
         lower=side(inputs.lower, -np.inf),
         upper=side(inputs.upper, np.inf),
         origin=lengthened(inputs.origin, columns, 0),
-        unpadded=np.array([n, d], float_dtype()),
+        unpadded=cast(jax.Array, np.array([n, d], float_dtype())),
     )
 
 

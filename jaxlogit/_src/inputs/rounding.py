@@ -101,7 +101,7 @@ def check_dense(
     return origin if origin.any() else None
 
 
-def refuse_centred(origin: np.ndarray, names: list[str] | None) -> NoReturn:
+def refuse_centred(origin: AnyArray, names: list[str] | None) -> NoReturn:
     """Raise for a fit that solved the centred problem, but whose intercept float32 cannot hold."""
     index = int(np.abs(origin).argmax())
     raise ValueError(

@@ -89,7 +89,7 @@ def from_csr(X: "csr_array", capacity: int | None = None) -> SparseMatrix:
     with np.errstate(over="ignore"):
         values[:used][real], columns[:used][real] = X.data[: X.nnz], X.indices[: X.nnz]
     rows[:used] = np.repeat(np.arange(len(counts)), counts)
-    return SparseMatrix(values, columns, rows, X.shape)
+    return SparseMatrix(values, columns, rows, X.shape)  # type: ignore[arg-type]
 
 
 def _from_traced(X: "BCOO") -> SparseMatrix:

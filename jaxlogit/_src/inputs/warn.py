@@ -1,13 +1,14 @@
 """Warnings that point at the user's own line."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parents[2])
+_PACKAGE = os.path.join(Path(__file__).parents[2], "")
 _SUBSTITUTES: ContextVar[Mapping[type[Warning], type[Warning]]] = ContextVar("substitutes")
 
 

@@ -99,11 +99,11 @@ def lane_axes(true: tuple[int, ...], predicted: tuple[int, ...]) -> int | None:
     return len(predicted) - len(true) - by_class
 
 
-def _refusal(true: Values, name: str, predicted: Values) -> ValueError:
+def _refusal(true: Values, name: str, predicted: Values, hint: str = "") -> ValueError:
     return ValueError(
         f"y_true has shape {true.shape} but {name} has {predicted.shape}. Pass a prediction for "
         "each row, as jaxlogit gives them, after any axes of lanes. If a count of lanes or classes "
-        "equals that of the rows, map over the lanes with jax.vmap."
+        "equals that of the rows, map over the lanes with jax.vmap." + hint
     )
 
 
@@ -127,7 +127,7 @@ def paired_labels(
     _check_rows(true)
     lanes = lane_axes(true.shape, predicted.shape)
     if lanes is None or predicted.shape[lanes:] != true.shape:
-        raise _refusal(true, "y_pred", predicted)
+        raise _refusal(true, "y_pred", predicted, " Of probabilities, take `.argmax(axis=-1)`.")
     return true, predicted, _weights(sample_weight, len(true))
 
 

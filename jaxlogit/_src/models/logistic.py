@@ -144,6 +144,14 @@ class Softmax(Multiclass, _Logistic):
     def log_probabilities(self, z: Array) -> Array:
         return links.log_softmax(z)
 
+    def _targets(self, y: Array) -> Array:
+        if y.ndim == 1 or isinstance(y, np.ndarray):
+            return super()._targets(y)
+        # Where a row's sum is off by float32's rounding, float64 would find a slope along the
+        # flat direction in which all logits move alike, and follow it for ever.
+        total = lax.stop_gradient(y.sum(axis=1, keepdims=True))
+        return y / jnp.where(abs(total - 1) <= _ROUNDING, total, 1)
+
     def mean(self, z: Array) -> Array:
         return links.softmax(z)
 

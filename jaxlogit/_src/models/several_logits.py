@@ -70,14 +70,21 @@ class SeveralLogits(Model):
         finite = ~by_row(~(abs(y) < np.inf))
         if type(self.own).valid_labels is not Model.valid_labels:
             return finite & self.own.valid_labels(self._given(y))
-        return Softmax(*self.logit_shape).valid_labels(y) if self.whole_labels else finite
+        if y.ndim == 2:
+            return finite
+        in_range = Softmax(*self.logit_shape).valid_labels(y)
+        if self.whole_labels:
+            return in_range
+        # Class numbers that were read as floats show by a loss of the logits' differences.
+        are_classes = (~finite | (y == y.round())).all() & self._summarize(y, 1.0 * in_range)
+        return jnp.where(are_classes, in_range, finite)
 
     def describe_labels(self) -> str:
         if type(self.own).valid_labels is not Model.valid_labels:
             return super().describe_labels()
         return (
-            "integers as the class numbers 0 to k - 1. Number the labels with "
-            "`jaxlogit.encode_labels`, or for other integers override `valid_labels`."
+            "whole numbers as the class numbers 0 to k - 1. Number the labels with "
+            "`jaxlogit.encode_labels`, or for other numbers override `valid_labels`."
         )
 
     def _summarize(self, y: Array, shares: Array) -> Array:

@@ -99,7 +99,7 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
         if not np.isfinite(offset).all():
             found = _first("offset", offset, ~np.isfinite(offset), "row")
             raise ValueError(f"{found}. Use finite offsets, or drop those rows.")
-    if inputs.lower is not None:
+    if inputs.lower is not None and inputs.upper is not None:
         bounds = inputs.lower, inputs.upper
         lower, upper = np.broadcast_arrays(*(np.atleast_1d(a).T for a in bounds))
         bad = ~((lower <= upper) & (lower < np.inf) & (upper > -np.inf))
@@ -150,5 +150,6 @@ def empty_classes(model: Model, inputs: Inputs) -> str:
     which = "Each of the classes" if len(empty) > 1 else "Class"
     return bool(len(empty)) * (
         f"{which} {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
-        "optimum; it is given a probability near 0. Add rows of it, or lower k."
+        "optimum; it is given a probability near 0. Add rows of it, lower k, or set "
+        "`intercept_l2`."
     )

@@ -80,6 +80,8 @@ def warn_of_separation(
     columns = [describe_column(int(index), names) for index in found]
     listed = ", ".join(columns[:10]) + f" and {len(columns) - 10} more" * (len(columns) > 10)
     remedy = "Add a penalty with `l2`" + ", or pass `firth=True`" * ("firth" in model._supports)
+    if not columns:
+        remedy = "A class may have no rows. Add a penalty with `intercept_l2`"
     warn(
         f"The data is separated along {listed or 'the intercept'}, so no finite optimum exists. "
         f"The parameters predict well, but their sizes mean nothing. {remedy}.",

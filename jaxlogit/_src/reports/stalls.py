@@ -99,7 +99,9 @@ def _possible_kinks(model: Model, penalty: Penalty | None) -> str:
     """Suggest a kink in a user's loss or penalty, since a fit cannot tell one from rounding."""
     causes = []
     if not model._is_built_in:
-        causes += [f"If `{type(model).__name__}.loss` has a kink, as a hinge does, round it off."]
+        causes += [
+            f"If `{type(model._reported).__name__}.loss` has a kink, as a hinge does, round it off."
+        ]
     if penalty is not None and penalty.smooth and not penalty._is_built_in:
         causes += [f"If `{type(penalty).__name__}.value` has a kink, give the penalty a `prox`."]
     return " ".join(causes)

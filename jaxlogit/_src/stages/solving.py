@@ -17,6 +17,7 @@ from jaxlogit._src.execution.control import only_if, placeholder
 from jaxlogit._src.execution.primitive import call
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.models.logistic import Softmax
+from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import along_rows
 from jaxlogit._src.problem.inputs import Settings, floats
 from jaxlogit._src.problem.objective import Objective
@@ -147,9 +148,10 @@ def _solve(
         params, loss, gap, found.n_iter, found.status, found.history, solver_state=state
     )
     separating = found.separating[int(objective.design.intercept) :][: len(found.coef)]
-    at_limit = (
-        (found.status == Status.SEPARATED.value) & ~separating.any() & objective.has_empty_class()
-    )
+    lacks_class = objective.has_empty_class()
+    if isinstance(objective.model, SeveralLogits):
+        lacks_class = found.separating[0]
+    at_limit = (found.status == Status.SEPARATED.value) & ~separating.any() & lacks_class
     rose = loss > objective.evaluate(theta).value if settings.own_units else jnp.zeros((), bool)
     return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
 

@@ -102,7 +102,7 @@ def has_kinks(inputs: Inputs) -> bool:
 def strength(settings: Settings, inputs: Inputs) -> Array:
     """One number for each value of the grid, which orders them from weak to strong."""
     sizes = [p.reshape(len(p), -1).mean(axis=1) for p in (inputs.l2, inputs.l1) if p is not None]
-    if jax.tree.leaves(inputs.penalty):
+    if inputs.penalty is not None and jax.tree.leaves(inputs.penalty):
         shape = (inputs.X.shape[1], *settings.model.logit_shape)
         sizes.append(_sizes(inputs.penalty, shape))
     return lax.stop_gradient(sum(sizes[1:], sizes[0]))

@@ -74,7 +74,7 @@ def prepare_grid(
     }
     naming.check_grids(X, **given)
     naming.check_penalties(X, penalty)
-    if penalty is not None:
+    if inputs.penalty is not None:
         grids["penalty"] = _stacked(inputs.penalty, penalties, shape)
     sizes = {name: len(grid) for name, grid in grids.items() if name != "penalty"}
     sizes["penalty"], factor = len(penalties), _factors(X, penalty_factor, shape[0])
@@ -296,7 +296,8 @@ def _at_top(
     if free is None:
         theta, found = null_theta(settings, inputs, objective), objective.summary.valid
     else:
-        lower, upper = (-np.inf, np.inf) if inputs.lower is None else (inputs.lower, inputs.upper)
+        lower = -np.inf if inputs.lower is None else inputs.lower
+        upper = np.inf if inputs.upper is None else inputs.upper
         held = inputs._replace(
             l1=None, lower=jnp.where(free, lower, 0), upper=jnp.where(free, upper, 0), penalty=None
         )
@@ -312,9 +313,11 @@ def _features(objective: Objective, inputs: Inputs, a: Array) -> Array:
 
 
 def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
+    assert inputs.l1 is not None
     free = by_row(floats(inputs.l1)) == 0 if np.ndim(inputs.l1) else None
     objective, point, found = _at_top(settings, inputs, free)
     (lower, upper), l1 = objective.penalty.box(point.theta), objective.penalty.l1
+    assert l1 is not None
     descent = jnp.maximum(point.gradient * (lower < 0), -point.gradient * (upper > 0))
     descent = jnp.where((lower > 0) | (upper < 0), np.inf, descent)
     needed = _features(objective, inputs, divide(descent, along_rows(l1, descent)))
@@ -328,6 +331,7 @@ def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: St
     if kind == "l1":
         top = _l1_max(settings, inputs, controls)
     elif kind == "groups":
+        assert isinstance(inputs.penalty, GroupLasso)
         objective, point, found = _at_top(settings, inputs, None)
         slope = objective.penalty.subgradient(point.theta, point.gradient)[0]
         slope = _features(objective, inputs, slope) / along_rows(objective.terms[0].unit, slope)

@@ -12,6 +12,7 @@ from jax import Array
 from jaxlogit import metrics
 from jaxlogit._src.execution.manual_axes import call_user
 from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import divide, library_of
 from jaxlogit._src.problem.rows import weighted_losses
 
@@ -100,9 +101,15 @@ def as_metric(metric: str | Score, model: Model, by_class: bool = False) -> Metr
             f"which lower is better, not {metric!r}."
         )
     function, sign = _NAMED[metric]
-    if (by_class or not model._has_probabilities) and function is not _nll:
+    has_classes = model._has_probabilities
+    if isinstance(model, SeveralLogits):  # whose `y` may be reals, or several labels a row
+        has_classes = model.whole_labels or model.own._has_classes
+    if (by_class or not has_classes) and function is not _nll:
         what = "weights by class" if by_class else model
-        raise ValueError(f"`metric={metric!r}` is for classes. For {what}, leave it at 'nll'.")
+        raise ValueError(
+            f"`metric={metric!r}` is for classes. For {what}, leave it at 'nll', or "
+            "pass a function."
+        )
     return Metric(partial(function, model), sign)
 
 
