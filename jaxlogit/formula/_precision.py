@@ -45,11 +45,13 @@ def computed(
         if (value := attempt(float)) is None:
             raise
     if _holds(value, "biuf") and _holds(rounded := attempt(float), "biuf"):
-        # Python's own integers show which of the two is wrong, unless they would be enormous.
-        is_right = _agree(value, rounded) or (
-            not np.isinf(rounded).any() and _agree(value, attempt(object))
-        )
-        value = value if is_right else rounded
+        if not _agree(value, rounded):
+            # Python's own integers are exact, and are tried unless they would be enormous.
+            exact = None if np.isinf(rounded).any() else attempt(object)
+            if np.shape(exact) != np.shape(value) or exact is None:
+                value = rounded
+            elif not _agree(value, exact):
+                value = exact.astype(float)
     if is_training and (isinstance(value, dict) or _holds(value, "f")):
         for column in integers.values():
             refuse_if_rounded(column)

@@ -233,6 +233,7 @@ def test_integers_wrap_nowhere_and_stay_integers_elsewhere():
         ("log_square(sales)", 2 * np.log(sales)),
         ("I(sales**2 / 1e19)", sales.astype(float) ** 2 / 1e19),
         ("I(sales**-1 * 1e9)", 1e9 / sales),
+        ("I((sales * sales) % 7)", sales.map(lambda v: v * v % 7)),
         ("I(count - 50)", DATA.age - 50),
         ("I(sales & 256 > 0)", sales & 256 > 0),
         ("I(sales.map(lambda v: str(v).endswith('0' * 9)))", DATA.age % 10 == 0),

@@ -49,7 +49,7 @@ class SeveralLogits(Model):
         return self.own._reported
 
     def _given(self, y: Array) -> Array:
-        return y.astype(int) if self.whole_labels else y
+        return jnp.asarray(y).astype(int) if self.whole_labels else y
 
     def loss(self, z: Array, y: Array) -> Array:
         return self.own.loss(z, self.own._targets(self._given(y)))

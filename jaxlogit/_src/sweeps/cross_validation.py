@@ -135,7 +135,7 @@ def cross_validate(
     settings = batches.over_mesh(settings, mesh)
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
     as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)  # refuses before any work
-    if getattr(controls.solver, "per_example", False) and not np.ndim(folds):
+    if getattr(controls.solver, "per_example", False) and isinstance(folds, int | np.integer):
         raise ValueError(
             "Folds are stratified by `y`, which must not steer a fit with `per_example=True`. Pass "
             "a fold number for each row."
