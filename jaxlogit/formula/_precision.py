@@ -44,14 +44,14 @@ def computed(
     except (ValueError, OverflowError):  # a negative power, or a constant of over 64 bits
         if (value := attempt(float)) is None:
             raise
-    if _holds(value, "biuf") and _holds(rounded := attempt(float), "biuf"):
-        if not _agree(value, rounded):
-            # Python's own integers are exact, and are tried unless they would be enormous.
-            exact = None if np.isinf(rounded).any() else attempt(object)
-            if np.shape(exact) != np.shape(value) or exact is None:
-                value = rounded
-            elif not _agree(value, exact):
-                value = exact.astype(float)
+    rounded = attempt(float) if _holds(value, "biuf") else None
+    if _holds(rounded, "biuf") and not _agree(value, rounded):
+        # Python's own integers are exact, and are tried unless they would be enormous.
+        exact = None if np.isinf(rounded).any() else attempt(object)
+        if exact is None or np.shape(exact) != np.shape(value):
+            value = rounded
+        elif not _agree(value, exact):
+            value = exact.astype(float)
     if is_training and (isinstance(value, dict) or _holds(value, "f")):
         for column in integers.values():
             refuse_if_rounded(column)

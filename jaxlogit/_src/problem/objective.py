@@ -58,24 +58,6 @@ from jaxlogit._src.results import Params
 T = TypeVar("T")
 
 
-class Point(NamedTuple):
-    """Parameters, and what one pass over the data tells of them."""
-
-    theta: Array
-    value: Array
-    gradient: Array
-    """The gradient of the smooth part, which leaves out L1."""
-    sums: "CurvatureSums | None" = None
-    """The sums of curvature, if `Objective.sums` asks for them."""
-
-    @property
-    def finite(self) -> Array:
-        return (
-            jnp.isfinite(self.value)
-            & (jnp.isfinite(self.gradient) & jnp.isfinite(self.theta)).all()
-        )
-
-
 class CurvatureSums(NamedTuple):
     """What a pass can add up beside the gradient, so that no later one has to."""
 
@@ -85,6 +67,24 @@ class CurvatureSums(NamedTuple):
     """The data's Hessian, as `Objective.data_hessian` gives it."""
     moments: tuple[Array, Array] | None
     """If there is no `hessian`, the `Matrix.moments` of the rows' variances."""
+
+
+class Point(NamedTuple):
+    """Parameters, and what one pass over the data tells of them."""
+
+    theta: Array
+    value: Array
+    gradient: Array
+    """The gradient of the smooth part, which leaves out L1."""
+    sums: CurvatureSums | None = None
+    """The sums of curvature, if `Objective.sums` asks for them."""
+
+    @property
+    def finite(self) -> Array:
+        return (
+            jnp.isfinite(self.value)
+            & (jnp.isfinite(self.gradient) & jnp.isfinite(self.theta)).all()
+        )
 
 
 @jax.tree_util.register_dataclass

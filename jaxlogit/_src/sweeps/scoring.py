@@ -90,7 +90,7 @@ def as_metric(metric: str | Score, model: Model, by_class: bool = False) -> Metr
     module = str(getattr(metric, "__module__", ""))
     if callable(metric) and module.startswith(("jaxlogit.metrics", "sklearn.metrics")):
         raise TypeError(
-            f"A `metric` function takes (y, logits, weights), which `{metric.__name__}` does not. "
+            f"A `metric` function takes (y, logits, weights), which `{getattr(metric, '__name__', metric)}` does not. "
             f"Pass its name instead: one of {list(_NAMED)}."
         )
     if callable(metric):
