@@ -134,7 +134,7 @@ def diagnostics(
     """Each row's `leverage`, and its `pearson` and `deviance` residuals, as R's `glm` has them.
 
     For `Binary`, with `v = p * (1 - p)`, the leverage is `w * v * x @ covariance @ x`, and
-    Pearson's residual is `(y - p) * sqrt(w / v)`. The other's squares sum to the deviance.
+    Pearson's residual is `(y - p) * sqrt(w / v)`. The squares of `deviance` sum to the deviance.
 
     Args:
         params: The optimum for `X` and `y` without a penalty, as in `covariance`.
@@ -151,6 +151,8 @@ def diagnostics(
 
 
 class _Fit(NamedTuple):
+    """The user's parameters with their data, checked and ready for inference."""
+
     settings: Settings
     inputs: Inputs
     params: Params
@@ -183,6 +185,7 @@ class _Fit(NamedTuple):
         return cls(settings, inputs, params, arguments.feature_names(names, X, d))
 
     def run(self, finish: Callable[..., T], *more: Errors | Array) -> T:
+        """Return `finish(information, inputs, *more)`. Raise or warn if the fit is unsuitable."""
         settings, inputs = self.settings, self.inputs
         controls = Controls(init=bare(self.params))
         answer, valid, separated, counts = fitting.run_unpadded(
@@ -209,9 +212,10 @@ class _Fit(NamedTuple):
 def _answer(
     settings: Settings, inputs: Inputs, controls: Controls, finish: Static, *more: Any
 ) -> tuple[PyTree, Array, Array, tuple[Array | None, Array]]:
-    """With whether it is valid, which columns separate, and the clusters and parameters.
+    """The traced part of `_Fit.run`. If `more` is not empty, it starts with the `Errors`.
 
-    Any `more` starts with the `Errors`.
+    Returns the answer, whether it is valid, which columns separate the data, and the numbers of
+    clusters and of parameters.
     """
     inputs = inputs.staged(settings)
     info, optimal = estimation.at_params(settings, inputs, floats(controls.init))
@@ -238,13 +242,14 @@ def _effects(info: Information, inputs: Inputs, errors: Errors, level: Array) ->
     found = delta_method(
         values, jacobian, info.aliased[first:], info, errors, errors.copies(inputs)
     )
-    # If every row is separated, every slope vanishes, and with it the sign that it means nothing.
+    # If every row is separated, every slope and its Jacobian vanish, so the test for separated
+    # effects finds nothing. A factor of zeros marks that case.
     separated = (found.separated | ~info.factor.any()) & ~found.aliased
     return wald(found.values, found.covariance, as_float(level), found.aliased, separated)
 
 
 def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> tuple[Array, Array]:
-    """In each column of the design, and their Jacobian in the flat parameters."""
+    """The average slope of the mean in each column of the design, and those slopes' Jacobian."""
     model = fitted.model
 
     def slopes(move: Array) -> Array:
@@ -256,7 +261,7 @@ def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> tuple[Array, Arr
         curvature = model._curvature(z, fitted.targets)
 
         def mean_response(dz: Array) -> Array:
-            # The loss's slope is `p - y`, so its Hessian is how `p` follows the logits.
+            # The loss's gradient is `p - y`, so its Hessian is the Jacobian of `p` in the logits.
             return matmul(fitted.rows.weights, model._hessian_times(curvature, dz))
 
         return matmul(coef, lax.map(mean_response, jnp.eye(coef.shape[1])))

@@ -15,8 +15,11 @@ from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import TRUE, along_rows, cross, divide, epsilon, matmul
 from jaxlogit._src.problem.inputs import Inputs
 
-_WILD = 100
-"""Times a typical row's size. A row within that leaves the others five digits in float32."""
+_OUTLYING = 100
+"""A row is an outlier if it is more than this many times a typical row's size.
+
+A row within that limit leaves the other rows five digits in float32.
+"""
 
 
 class _Elimination(NamedTuple):
@@ -26,15 +29,19 @@ class _Elimination(NamedTuple):
 
 
 def compare_columns(model: Model, inputs: Inputs) -> tuple[Design, Array, Array]:
-    """What the model sees of the staged design, the rows' shares, and a basis under those."""
+    """Find the aliased columns of a staged design.
+
+    Returns the part of the design that the loss depends on, the rows' weights that were used, and a
+    basis that is orthonormal under those weights and has a zero column for each aliased one.
+    """
     given = lax.stop_gradient(inputs.summarized(model)[0].weights)
     even = _even_shares(inputs.X, given)
     visible = model._visible(inputs.X, inputs.y, even)
     blank = jnp.zeros((inputs.X.width,) * 2)
     find = partial(call, _column_basis, inputs.X, visible, like=blank)
     basis = find(even)
-    # Beside a zero that was computed as 1e-17, every ordinary cell looks wild. A true combination
-    # of columns is one under any shares, so those that keep more columns are right.
+    # Beside a zero that was computed as 1e-17, every ordinary cell looks like an outlier. A true
+    # linear dependence holds under any weights, so the weights that keep more columns are right.
     other = only_if(
         (unused(basis) & (visible.moments(given)[2] > 0)).any(), partial(find, given), basis
     )
@@ -43,13 +50,14 @@ def compare_columns(model: Model, inputs: Inputs) -> tuple[Design, Array, Array]
 
 
 def _even_shares(design: Design, shares: Array) -> Array:
-    """Less for a row with wild cells, beside which two columns could pass for the same."""
+    """Downweight the outlying rows, which could make two different columns look collinear."""
     design, shares = lax.stop_gradient((design, shares))
-    # As the user holds the column. What a shift leaves of its least value is only rounding.
+    # Sizes are those of the unshifted column, because what a shift leaves of the column's least
+    # value is only rounding.
     typical = design.typical_sizes(shares)[0]
     typical += design.per_column(jnp.abs(design.shift * design.scale))
     size = design.times(divide(1, typical), jnp.abs) / design.width
-    return shares / jnp.maximum(size / _WILD, 1) ** 2
+    return shares / jnp.maximum(size / _OUTLYING, 1) ** 2
 
 
 def _column_basis(_: Lanes, design: Design, visible: Design, shares: Array) -> Array:
@@ -65,7 +73,8 @@ def _column_basis(_: Lanes, design: Design, visible: Design, shares: Array) -> A
     def drop_one(state: _Elimination) -> _Elimination:
         basis = whiten(partial(visible.masked(state.kept).gram, shares), jnp.zeros(design.width))
         only_rounding = matmul(sizes, basis**2) > limit
-        # Later columns were made orthogonal to the first one's noise, so are tested afresh.
+        # Only the first such column is dropped. The later ones were made orthogonal to its rounding
+        # noise, so they are tested again.
         earliest = only_rounding & (jnp.cumsum(only_rounding) == 1)
         dropped = (earliest & state.kept)[int(design.intercept) :].any()
         return _Elimination(basis, state.kept & ~earliest, dropped)
@@ -80,7 +89,7 @@ def unused(basis: Array) -> Array:
 
 
 def reassign(theta: Array, design: Design, shares: Array, basis: Array) -> Array:
-    """Parameters with the same logits, in which earlier columns do the aliased ones' work."""
+    """Parameters with the same logits, with the aliased columns' effects moved to earlier ones."""
     moved = theta * along_rows(unused(basis), theta)
     overlap = design.sweep(moved, Partial(_weighted), shares)[0]
     return theta - moved + matmul(basis, cross(basis, overlap))

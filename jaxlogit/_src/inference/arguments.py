@@ -1,4 +1,4 @@
-"""The host's checks of the arguments that only inference takes."""
+"""Checks of the arguments that only inference takes, and its warnings."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from jaxlogit._src.sweeps.resampling import checked_weight_kind
 KINDS = get_args(ErrorKind)
 
 _MAX_SCORES = 2**29
-"""Two gigabytes in float32."""
+"""The most scores, one for each row and column, that are formed: two gigabytes in float32."""
 
 
 def check_problem(model: Model, X: Table) -> None:
@@ -70,6 +70,7 @@ def errors(
     clusters: Labels | tuple[Labels, Labels] | None,
     weight_kind: WeightKind | None,
 ) -> Errors:
+    """Check the options for standard errors, and number the clusters."""
     if not isinstance(kind, str) or kind not in KINDS:
         raise ValueError(
             f"`kind` must be one of {KINDS}, not {kind!r}. For cluster-robust errors, pass "
@@ -98,7 +99,7 @@ def errors(
 
 
 def _ways(clusters: Any, n: int) -> list[Any]:
-    """Two are a pair of vectors, or two columns."""
+    """Split `clusters` into one or two vectors. Two may come as a pair or as two columns."""
     if isinstance(clusters, tuple | list) and len(clusters) == 2 and np.shape(clusters[0]) == (n,):
         frames.check_rows_aligned(**{f"clusters[{i}]": way for i, way in enumerate(clusters)})
         return list(clusters)
@@ -128,7 +129,10 @@ def is_profile(intervals: str, errors: Errors) -> bool:
 
 
 def _is_ambiguous(inputs: Inputs) -> Array | None:
-    """Whether a row may be a group of trials, or else repeats of its fraction. None if untraced."""
+    """Check whether weights on a fractional `y` could mean either trials or repeats of the row.
+
+    Concrete data raises if they could, and gives None if not. Traced data gives a flag.
+    """
     y, weights = primals((inputs.y, inputs.weights))
     if known := is_readable(y, weights):
         y, weights = np.asarray(y), np.asarray(weights)
@@ -188,7 +192,7 @@ def warn_of_few_clusters(n_clusters: Array | None, n_params: Array) -> None:
 
 
 def warn_of_gaps(table: dict[str, Any], errors: Errors) -> None:
-    """Of values that are NaN for another reason than the table's own marks."""
+    """Warn of any NaN in the table that neither aliasing nor separation explains."""
     if (
         not is_readable(table["se"], table["lower"])
         or int(table["result"].status) > Status.CONVERGED
@@ -224,6 +228,7 @@ def feature_names(names: Sequence[str] | None, X: Features, d: int) -> list[str]
 
 
 def terms(names: list[str] | None, d: int, intercept: bool, cuts: int = 0) -> tuple[str, ...]:
+    """The names of the table's rows: the intercept or the ordinal cuts, then the features."""
     first = tuple(f"cut {j}|{j + 1}" for j in range(cuts)) or ("intercept",) * intercept
     return first + tuple(names or (f"x{index}" for index in range(d)))
 

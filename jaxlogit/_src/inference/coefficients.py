@@ -26,14 +26,17 @@ class Coefficients(NamedTuple):
 def delta_method(
     values: Array, jacobian: Array, aliased: Array, info: Information, errors: Errors, copies: Array
 ) -> Coefficients:
-    """For `values` with a row for each entry of `aliased`, and a row of `jacobian` each."""
+    """The covariance of functions of the parameters, and which of them are not identified.
+
+    `values` has a row for each entry of `aliased`, and `jacobian` has a row for each value.
+    """
     aliased = jnp.broadcast_to(along_rows(aliased, values), values.shape)
     separated = info.undetermined(jacobian).reshape(values.shape) & ~aliased
     return Coefficients(values, covariance_of(jacobian, info, errors, copies), aliased, separated)
 
 
 def to_user(objective: Objective) -> tuple[Array, int]:
-    """The matrix from the design's columns to the table's rows, and how many are intercepts."""
+    """The linear map from working parameters to the table's rows, and how many are intercepts."""
     coef, intercept = objective.source._to_user(
         *objective.design.to_user(jnp.eye(objective.design.width))
     )
@@ -42,7 +45,7 @@ def to_user(objective: Objective) -> tuple[Array, int]:
 
 
 def coefficients(info: Information, errors: Errors, copies: Array) -> Coefficients:
-    """In the user's units, with any intercepts first."""
+    """The coefficients and their covariance in the user's units, with any intercepts first."""
     design, (rows, intercepts) = info.objective.design, to_user(info.objective)
     jacobian = jnp.kron(rows, jnp.eye(len(info.factor) // design.width))
     values, first = matmul(rows, against_class_0(info.theta)), int(design.intercept)

@@ -20,17 +20,23 @@ from jaxlogit._src.stopping.optimality import is_optimum
 from jaxlogit._src.stopping.separation import separating_rows
 
 _MAX_POLISHING_STEPS = 50
-"""A backstop: from a solved point Newton's method takes two, or on separated data a few dozen."""
+"""This is only a backstop: from a solved point Newton's method takes two steps.
+
+On separated data it takes a few dozen.
+"""
 
 
 def without_columns(inputs: Inputs, aliased: Array) -> Inputs:
-    """They become zeros, with a ridge that keeps the Hessian regular."""
+    """Zero the `aliased` columns, and give them a ridge so that the Hessian stays invertible."""
     design = inputs.X
     return inputs._replace(X=design.masked(~aliased), l2=as_float(aliased[int(design.intercept) :]))
 
 
 def fixed_if_invalid(inputs: Inputs, result: Result) -> Inputs:
-    """An invalid lane must pass no NaN to the gradient of what lanes share. X would be copied."""
+    """Stop the gradients of an invalid lane, whose NaN would reach the inputs that lanes share.
+
+    X is left out, because selecting on it would copy it for each lane.
+    """
     rest, valid = inputs._replace(X=None), result.status != Status.INVALID_INPUT.value
     return select(valid, rest, lax.stop_gradient(rest))._replace(X=inputs.X)
 
@@ -38,7 +44,7 @@ def fixed_if_invalid(inputs: Inputs, result: Result) -> Inputs:
 def at_optimum(
     settings: Settings, inputs: Inputs, controls: Controls
 ) -> tuple[Information, Result, Causes]:
-    """Fit without the aliased columns, and go on to the dtype's precision."""
+    """Fit without the aliased columns, to the dtype's precision, and find the information there."""
     plain = replace(settings, firth=False)
     *_, basis = aliasing.compare_columns(settings.model, inputs)
     aliased = aliasing.unused(basis)
@@ -60,7 +66,8 @@ def at_optimum(
     limit = find_limit(minimized, theta, minimized.logits_at(theta), aliased, separated)
     result = with_derivatives(settings, result, causes, inputs)
 
-    # The working parameters have digits that the user's intercept may lack.
+    # The value stays that of the working parameters, which have digits that the user's intercept
+    # may lack. Only the derivative comes from the result.
     objective = fixed_if_invalid(inputs, result).objective(plain)
     tracked = objective.from_tree(result.params)
     theta = theta + (tracked - lax.stop_gradient(tracked))
@@ -68,7 +75,10 @@ def at_optimum(
 
 
 def at_params(settings: Settings, inputs: Inputs, params: Params) -> tuple[Information, Array]:
-    """With whether they are the optimum, or for separated data that of the limit."""
+    """The information at `params`, and whether they are the optimum.
+
+    For separated data, they are tested against the limiting problem of `limit.py`.
+    """
     visible, shares, basis = aliasing.compare_columns(settings.model, inputs)
     design, aliased = inputs.X, aliasing.unused(basis)
     minimized = inputs.objective(settings)
@@ -88,7 +98,10 @@ def at_params(settings: Settings, inputs: Inputs, params: Params) -> tuple[Infor
 
 
 def _extended(objective: Objective, aliased: Array) -> Array:
-    """A restated problem may have more columns, of which it has emptied any that it cannot use."""
+    """Extend `aliased` to any columns that the model adds, such as those of ordinal cuts.
+
+    The model has zeroed those that it cannot use, and they count as aliased.
+    """
     if len(aliased) == objective.design.width:
         return aliased
     sizes = objective.design.moments(objective.rows.weights)[2]

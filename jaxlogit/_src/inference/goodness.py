@@ -28,7 +28,10 @@ def row_deviances(model: Model, y: Array, logits: Array) -> Array:
 def measures(
     settings: Settings, inputs: Inputs, errors: Errors, info: Information
 ) -> dict[str, Parts]:
-    """Of the quality of a fit, with float64's digits: those of many rows differ only there."""
+    """The measures of fit, computed in float64.
+
+    With many rows, the deviances of two models may differ only beyond float32's digits.
+    """
     settings = replace(settings, firth=False)
     null = lax.stop_gradient(null_theta(settings, inputs, inputs.objective(settings)))
     offset, n_params = info.objective.rows.offset, count_parameters(info)
@@ -36,7 +39,7 @@ def measures(
     narrow = _measures(*arguments)
     like = {name: (value, value) for name, value in narrow.items()}
     wide = call(_in_parts, arguments, Static(float_dtype()), like=like, x64=settings.wide)
-    # The primitive has no derivative, so that comes from the caller's dtype.
+    # The float64 call has no derivative, so the values in the caller's dtype supply it.
     return {
         name: (value + (narrow[name] - lax.stop_gradient(narrow[name])), remainder)
         for name, (value, remainder) in wide.items()
@@ -57,15 +60,16 @@ def _measures(
     inputs: Inputs, settings: Settings, errors: Errors, theta: Array, offset: Array | None,
     null: Array, n_params: Array,
 ) -> dict[str, Array]:  # fmt: skip
-    """`offset` is that of the limit, if the data is separated."""
-    # Built anew, since the rounding of the rows' shares would be multiplied by their count.
+    """The measures in the current dtype. For separated data, `offset` is the limiting problem's."""
+    # The objective is built again in this dtype, since any rounding in the rows' normalized weights
+    # would be multiplied by the number of rows.
     objective, count = inputs.objective(settings), errors.copies(inputs).sum()
     limit = replace(objective, rows=objective.rows._replace(offset=offset))
     deviance, loss = _mean_deviance_and_loss(limit, theta)
     null_deviance, null_loss = _mean_deviance_and_loss(objective, null)
     has_groups = inputs.weights is not None and settings.model._has_classes
     orderings = _log_orderings(settings.model, inputs) if has_groups else 0
-    # Sampling weights make the objective no likelihood.
+    # With sampling weights, the objective is not a likelihood.
     log_likelihood = jnp.full_like(loss, np.nan) if errors.sampling else orderings - count * loss
     return {
         "deviance": count * deviance,
@@ -81,16 +85,16 @@ def _mean_deviance_and_loss(objective: Objective, theta: Array) -> tuple[Array, 
     model, (weights, y, _), logits = objective.model, objective.rows, objective.logits_at(theta)
     deviance = jnp.sum(weights * row_deviances(model, y, logits))
     loss = jnp.sum(weights * model.loss(logits, model._targets(y)))
-    # With no penalty, any further term is a part of the likelihood.
+    # There is no penalty here, so any further term is a part of the likelihood.
     rest = sum(term.value_and_gradient(theta)[0] for term in objective.terms)
     return deviance + 2 * rest, loss + rest
 
 
 def _log_orderings(model: Model, inputs: Inputs) -> Array:
-    """The binomial or multinomial coefficients of the rows that are groups of whole counts."""
+    """The sum of the log binomial or multinomial coefficients of rows that are groups of trials."""
     y, weights = inputs.y, inputs.weights
     counts = weights[:, None] * model._class_targets(y)
-    # Room for a share that was typed to a few digits, or rounded to float32.
+    # The tolerance allows for a share that was typed to a few digits, or rounded to float32.
     whole = jnp.all(jnp.abs(counts - jnp.round(counts)) <= 1e-3 + 1e-6 * weights[:, None], axis=1)
     grouped = whole & (counts.max(axis=1) < weights)
     orderings = lax.lgamma(weights + 1) - lax.lgamma(counts + 1).sum(axis=1)

@@ -74,7 +74,7 @@ def infer(
             groups of trials. None is `"frequency"`, but robust errors of a fractional `y` with
             weights other than 0 and 1 need the one or the other.
         names: One for each column of `X`. The default is a data frame's own.
-        level: Of the confidence intervals.
+        level: The confidence level of the intervals.
 
     >>> table = infer([[0.0], [1.0]], [0.2, 0.5], weights=[50, 40], names=["exposed"])
     >>> round(float(table.odds_ratio[1]), 3), round(float(table.se[1]), 3)
@@ -121,6 +121,7 @@ def _labels(settings: Settings, errors: Errors, names: list[str] | None, d: int)
 def _run(
     settings: Settings, inputs: Inputs, controls: Controls, errors: Errors, *more: object
 ) -> tuple[dict[str, Any], Causes]:
+    """Run `_infer`, on padded inputs if the call is padded, and cut the padding from the table."""
     settings, given, controls = fitting.for_launch(settings, inputs, controls, errors, *more)
     if given.unpadded is None:
         return fitting.run(_infer, settings, given, controls, errors, *more)

@@ -23,7 +23,7 @@ from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
 
 _ROWS_AT_ONCE = 256
-"""Each row takes a matrix of classes by parameters, which a whole block could not hold."""
+"""Each row needs a matrix of classes by parameters, too much memory for a whole block at once."""
 
 
 class Information(NamedTuple):
@@ -35,9 +35,9 @@ class Information(NamedTuple):
     factor: Array
     """`factor @ factor.T` inverts the Hessian of the mean loss."""
     aliased: Array
-    """For each column of the design."""
+    """Whether each column of the design is aliased."""
     flat: Array
-    """Rows that are directions, in general position, along which the loss has no curvature."""
+    """Each row is a generic direction in the Hessian's null space, along which the loss is flat."""
 
     def undetermined(self, jacobian: Array) -> Array:
         """Which of some quantities, given by their gradients, change along a flat direction."""
@@ -47,7 +47,7 @@ class Information(NamedTuple):
 
 
 class Fitted(NamedTuple):
-    """The same, as the passes over the rows take it."""
+    """The parts of an `Information` that a pass over the rows needs."""
 
     model: Model
     matrix: Any
@@ -67,7 +67,7 @@ class Fitted(NamedTuple):
         return self.model._targets(self.rows.y)
 
     def scores(self, slopes: Array) -> Array:
-        """Each row's gradient along the columns of the factor, from its slope's `free_classes`."""
+        """Each row's score in the basis of the factor, given the `free_classes` of its `slopes`."""
         if not self.matrix.has_blocks:
             return lax.map(lambda c: (slopes * self.moves(c)).sum(axis=1), self.factor.T).T
         return self.matrix.scan(lambda a, _, s: (_scores(a, s, self.factor), None), None, slopes)[0]
@@ -98,7 +98,7 @@ class Fitted(NamedTuple):
         return jax.vmap(lambda dz: free_classes(response(dz)), out_axes=2)(moves)
 
     def moves(self, column: Array) -> Array:
-        """Of the logits of the free classes, along one column of the factor."""
+        """How the logits of the free classes change along one `column` of the factor."""
         shape = (self.matrix.shape[1], *self.logits.shape[1:])
         return free_classes(self.matrix.times(unflatten(column, shape)))
 
@@ -114,6 +114,8 @@ class Fitted(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class InverseInformation(Preconditioner):
+    """Multiplies a gradient by the inverse information, `factor @ factor.T`."""
+
     factor: Array
 
     def solve(self, r: Array) -> Array:
@@ -135,7 +137,7 @@ def against_class_0(theta: Array) -> Array:
 
 
 def unflatten(vector: Array, shape: tuple[int, ...]) -> Array:
-    """A flat vector in the `shape` of `theta`."""
+    """Reshape a flat vector to the `shape` of `theta`, with zeros for softmax's class 0."""
     return vector if len(shape) == 1 else jnp.pad(vector.reshape(shape[0], -1), ((0, 0), (1, 0)))
 
 
@@ -144,7 +146,10 @@ def _scores(block: Array, slopes: Array, basis: Array) -> Array:
 
 
 def _expected_square_score(fitted: Fitted) -> Array:
-    """The softmax information in a basis. Unlike the Hessian's two terms, it cancels nothing."""
+    """The softmax information in the factor's basis, as the expected outer product of the scores.
+
+    The usual form, `diag(p) - outer(p, p)`, is a difference that loses digits. This one is a sum.
+    """
     model, basis = fitted.model, fitted.factor
 
     def of_block(block: Array, weights: Array, z: Array) -> Array:
@@ -160,7 +165,10 @@ def _expected_square_score(fitted: Fitted) -> Array:
 
 
 def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gram, int]:
-    """As a function of a basis, and its size. Only further terms look at `theta`."""
+    """A function from a basis to the information in that basis, and the number of parameters.
+
+    `theta` is needed only for the objective's further terms.
+    """
     design, model = objective.design, objective.model
     size = objective.size - model._coupled * design.width
     if not (model._coupled and design.matrix.has_blocks):
@@ -185,13 +193,16 @@ def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gra
 
 
 def rough_factor(objective: Objective, theta: Array, logits: Array) -> Array:
-    """Right to a few percent, with a zero column for each parameter that adds no curvature."""
+    """A factor of the inverse information that is accurate to a few percent.
+
+    It has a zero column for each parameter that adds no curvature.
+    """
     information, size = _information(objective, theta, logits)
     return whiten(information, jnp.zeros(size))
 
 
 def refined_factor(objective: Objective, theta: Array, logits: Array, rough: Array) -> Array:
-    """Right to the dtype's precision, and differentiable."""
+    """Refine a `rough` factor to the dtype's precision. The result is differentiable."""
     nearly_identity = _information(objective, theta, logits)[0](rough) + diagonal_matrix(
         unused(rough)
     )

@@ -28,11 +28,14 @@ from jaxlogit._src.stopping.optimality import is_optimum
 from jaxlogit._src.stopping.separation import separating_rows
 
 _NODES = np.linspace(-8, 8, 257)
-"""In standard deviations. Up to a spread of 30 logits, their sum has float32's digits."""
+"""Quadrature nodes, in standard deviations.
+
+They give float32's accuracy as long as a logit's standard deviation is at most 30.
+"""
 _DRAWS = 1024
-"""Each with its mirror image, which leaves a standard error of 0.016 at most."""
+"""Each draw is paired with its antithetic one, which leaves a standard error of 0.016 at most."""
 _AT_ONCE = 16
-"""So many moves of the parameters share a pass over X."""
+"""This many perturbations of the parameters share one pass over X."""
 
 
 @jax.tree_util.register_dataclass
@@ -43,11 +46,11 @@ class Laplace:
     params: Params
     """The posterior's mode."""
     covariance: Array
-    """Over `params.to_vector().ravel()`."""
+    """The posterior covariance of `params.to_vector().ravel()`."""
     log_evidence: Array
     """`log p(y)`, with the parameters integrated out."""
     _root: Array
-    """Its columns are independent moves of one standard deviation."""
+    """A square root of the covariance, which is `_root @ _root.T`."""
 
     @in_standard_modes
     def sample(self, key: Array, n: int) -> Params:
@@ -99,11 +102,13 @@ def _as_params(vectors: Array, like: Params) -> Params:
 
 
 def _predictive(params: Params, root: Array, X: Table, z: Array, key: Array | None) -> Array:
+    """The posterior mean of the probabilities: by quadrature, or with a `key` by Monte Carlo."""
+
     def logits_along(vectors: Array) -> Array:
         return prediction.batched_logits(_as_params(vectors, params), X)
 
     def total(term: Callable[[Array], Array], items: Array) -> Array:
-        # A derivative keeps no item's logits.
+        # The checkpoint keeps reverse-mode differentiation from storing every item's logits.
         add = jax.checkpoint(lambda before, item: (before + term(item), None))
         return lax.scan(add, jnp.zeros_like(jax.eval_shape(term, items[0])), items)[0]
 
@@ -114,7 +119,7 @@ def _predictive(params: Params, root: Array, X: Table, z: Array, key: Array | No
             lambda moves: jnp.square(logits_along(moves)).sum(axis=0),
             moves.reshape(-1, _AT_ONCE, len(root)),
         )
-        # The root has no derivative at zero.
+        # The variance is kept positive, because the square root has no derivative at zero.
         spread = jnp.sqrt(jnp.maximum(variance, jnp.finfo(z.dtype).tiny))
         density = np.exp(-(_NODES**2) / 2)
         nodes = jnp.asarray(np.column_stack([_NODES, density / density.sum()]), z.dtype)
@@ -195,7 +200,7 @@ _IMPROPER = (
 def _laplace(
     settings: Settings, inputs: Inputs, controls: Controls
 ) -> tuple[tuple[Array, Array, Array], Array, Array]:
-    """The fields of a `Laplace` after `params`, and whether it is the optimum and is proper."""
+    """The fields of a `Laplace` after `params`; whether those are optimal; and if it is proper."""
     objective, params = inputs.staged(settings).objective(settings), floats(controls.init)
     design, shape, weight = objective.design, objective.shape, objective.summary.weight
     theta, k = objective.from_tree(params), objective.size // objective.design.width
@@ -208,7 +213,8 @@ def _laplace(
     proper = jnp.isfinite(log_determinant) & ~objective.has_empty_class()
     proper &= ~separating_rows(fixed, at, 0 * at, TRUE).any()
 
-    # Where softmax's common part has a prior, the posterior keeps it, and the evidence ignores it.
+    # The softmax loss ignores a shift common to all classes. Where such a shift has a prior, it
+    # keeps that prior in the posterior and adds nothing to the evidence.
     l2, scale = objective.penalty.l2, design.per_column(design.scale, 1.0)
     penalized, count = l2 > 0, k - centred
     # A flat prior counts as a Gaussian whose peak has the density 1 in the user's units.
@@ -221,12 +227,16 @@ def _laplace(
 
 
 def _log_normalizer(objective: Objective) -> float:
-    """What a row's loss lacks of its negative log-likelihood."""
+    """The constant that turns a row's loss into its negative log-likelihood."""
     return math.log(2 * math.pi) / 2 if objective.model._quadratic else 0.0
 
 
 def _users_root(objective: Objective, factor: Array, common_l2: Array) -> Array:
-    """Over `to_vector`, with a move of the common part in each row that has a `common_l2`."""
+    """A square root of the inverse Hessian in the user's units, ordered as `Params.to_vector`.
+
+    Under softmax it gains a column for the shift common to all classes, in each row of the
+    parameters where `common_l2` gives that shift a prior.
+    """
     design, shape = objective.design, objective.shape
     moves = factor.T.reshape(-1, *shape)
     if objective.model._coupled:

@@ -46,7 +46,7 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
 
     Args:
         reduced: The table of the smaller model, or what `formula.infer` returns.
-        full: That of the larger. The degrees of freedom are `full.n_params - reduced.n_params`.
+        full: The larger model's. The degrees of freedom are `full.n_params - reduced.n_params`.
 
     >>> X, y = np.array([[0.0, 1], [1, 0], [2, 0], [3, 1], [1, 1], [2, 1]]), [0, 1, 0, 1, 1, 0]
     >>> int(likelihood_ratio_test(infer(X[:, :1], y), infer(X, y)).df)
@@ -76,7 +76,7 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
 
 
 class _Figures(NamedTuple):
-    """What the test needs of a table. Their shapes are the same for any number of columns."""
+    """What the test needs of a table. No shape depends on the columns, so it compiles only once."""
 
     deviance: Parts
     n_obs: Array
@@ -91,12 +91,15 @@ class _Figures(NamedTuple):
 def _test(
     reduced: _Figures, full: _Figures, same_outcomes: Array, nested: Array
 ) -> tuple[LikelihoodRatio, Array]:
+    """The test, and a flag for each of the `_FLAWS` that would make it invalid."""
+
     def unsolved(table: _Figures) -> Array:
         return (table.status != Status.CONVERGED.value) & (table.status != Status.SEPARATED.value)
 
     (larger, larger_rest), (smaller, smaller_rest) = reduced.deviance, full.deviance
     fall, df = (larger - smaller) + (larger_rest - smaller_rest), full.n_params - reduced.n_params
-    rounding = 100 * epsilon()  # of two long sums, each at a rounded optimum
+    # This allows for the rounding of two long sums, each taken at a rounded optimum.
+    rounding = 100 * epsilon()
     flaws = jnp.stack(
         [
             unsolved(reduced) | unsolved(full),

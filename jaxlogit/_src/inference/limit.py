@@ -26,21 +26,26 @@ from jaxlogit._src.stopping.separation import SATURATED_MARGIN
 
 _CERTAIN_MARGIN = 14.0  # odds of a million to 1
 _LOOSE_VARIANCE = 10.0
-"""Of a logit. With an error of 3, a margin that looks saturated may be anywhere."""
+"""A logit whose variance is above this is poorly determined.
+
+With a standard error of 3, a margin that looks saturated may be anywhere.
+"""
 _RULED_OUT = 1e4
 """A margin at which a probability underflows, even in float64."""
-_DIRECTIONS = 2  # one could miss a parameter by a chance cancellation
-_PROJECTIONS = 12  # each gains more than a digit, since the factor is right to a few percent
+_DIRECTIONS = 2
+"""A single flat direction could miss a parameter by a chance cancellation."""
+_PROJECTIONS = 12
+"""Each projection onto the null space gains over a digit: the factor is right to a few percent."""
 
 
 class Limit(NamedTuple):
     push: Array | None
-    """Added to the logits, it gives the classes that are ruled out a probability of zero."""
+    """An offset to the logits that gives the classes that are ruled out a probability of zero."""
     factor: Array
     """A rough factor of the inverse information."""
     flat: Array
     stretch: Array | float = 0.0
-    """Added to the parameters, it does the same to the terms that keep cuts apart."""
+    """A shift of the parameters that takes the gaps between separated ordinal cuts to infinity."""
 
     def objective(self, plain: Objective) -> Objective:
         if self.push is None:
@@ -52,7 +57,7 @@ class Limit(NamedTuple):
 def find_limit(
     objective: Objective, theta: Array, logits: Array, aliased: Array, separated: Array
 ) -> Limit:
-    """For data that is not `separated`, nothing is ruled out."""
+    """The limiting problem. For data that is not `separated`, it is the ordinary one."""
     objective, theta, logits = lax.stop_gradient((objective, theta, logits))
     factor = information.rough_factor(objective, theta, logits)
     ordinary = Limit(None, factor, jnp.zeros((_DIRECTIONS, len(factor))), jnp.zeros(theta.shape))
@@ -67,7 +72,8 @@ def find_limit(
 
 
 def _suspects(fitted: Fitted) -> Array:
-    # With rare events most margins are wide, but only those of separated rows are also loose.
+    """The rows, or under softmax their classes, whose margins are wide enough to be separated."""
+    # With rare events most margins are wide, but only separated rows also have a large variance.
     variance = jnp.trace(fitted.row_matrices()[0], axis1=1, axis2=2) / jnp.sum(
         fitted.rows.weights > 0
     )
@@ -78,6 +84,7 @@ def _suspects(fitted: Fitted) -> Array:
 
 
 def _moved(model: Model, y: Array, dz: Array, least: Array) -> Array:
+    """Whether a change `dz` in the logits moves each margin by more than `least`."""
     y = model._targets(y)
     return jnp.maximum(jnp.abs(model._margins(dz, y)), jnp.abs(model._margins(-dz, y))) > least
 
@@ -89,6 +96,7 @@ def _push(model: Model, y: Array, ruled_out: Array) -> Array:
 def _rule_out(
     _: Lanes, objective: Objective, theta: Array, logits: Array, factor: Array, has_column: Array
 ) -> Limit:
+    """Find the Hessian's null space without the suspects, and rule out those that it moves."""
     model, y = objective.model, objective.rows.y
     suspects, stretch = _suspects(Fitted.of(objective, logits, factor)), jnp.zeros(theta.shape)
     for term in objective.terms:
@@ -113,7 +121,7 @@ def _rule_out(
 
     arbitrary = np.random.default_rng(0).uniform(1, 2, (_DIRECTIONS, len(factor)))
     flat, moves = lax.map(flatten, as_float(arbitrary))
-    # A suspect that no flat direction moves is an ordinary row, and keeps its say.
+    # A suspect that no flat direction moves is an ordinary row, and stays in the likelihood.
     push = _push(model, y, jnp.asarray(suspects) & moves.any(axis=0))
     factor = information.refined_factor(objective, theta, add_offset(logits, push), factor)
     return Limit(push, factor, flat, stretch)

@@ -26,10 +26,10 @@ class Labels(NamedTuple):
     errors: str
     terms: tuple[str, ...]
     classes: tuple[Hashable, ...]
-    """Empty for a binary model."""
+    """The classes that have a column of estimates. A binary model has none."""
     maximum_likelihood: bool = True
     ratio: str | None = "odds_ratio"
-    """What the exponential of a coefficient is, if anything."""
+    """The name of a coefficient's exponential, or None if that has no meaning."""
     profile: bool = False
     notes: tuple[str, ...] = ()
 
@@ -81,7 +81,7 @@ def status_note(status: int) -> list[str]:
 
 
 def _p_value(z: float) -> str:
-    """From its logarithm, which does not underflow."""
+    """Format the p-value of `z` from its logarithm, which does not underflow."""
     log10 = float(_log_p(np.asarray(z))) / math.log(10)
     if not -math.inf < log10 < -300:
         return f"{10**log10:.3g}"
@@ -110,7 +110,7 @@ def page(
         if mark and np.isnan(z):
             return [mark]
         special = {"z": f"{z:.2f}", "p": _p_value(z)}
-        if mark:  # a profile still has its ends
+        if mark:  # A profile gives an interval even where there is no estimate.
             special |= {"coef": mark, "se": "", str(labels.ratio): ""}
         return [
             special.get(name, f"{column[place]:.{5 if name in ('coef', 'se') else 4}g}")
@@ -131,11 +131,12 @@ def page(
 
 
 def _one_line(text: str) -> str:
-    """A name must not break the table, nor command the terminal."""
+    """Escape unprintable characters, so a name cannot break the table or control a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def _width(text: str) -> int:
+    """The number of terminal cells that `text` takes up."""
     return sum(
         0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF")
         for c in text

@@ -20,26 +20,30 @@ from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
 from jaxlogit._src.stopping.criteria import Criterion
 
 _GOAL, _USABLE = 1e-7, 1e-3
-"""What a held fit may leave of the log-likelihood: the aim, and what moves no printed end."""
+"""The log-likelihood that a constrained fit may fall short by.
+
+The first is the aim. The second is still accepted, since it changes no printed end of an interval.
+"""
 
 _ROOT_ERROR = 1e-4
-"""In standard errors. One more Newton step then leaves its square."""
+"""The tolerance for an interval's end, in standard errors. One more Newton step squares it."""
 
 _MAX_STEPS, _MAX_TRIALS = 200, 30
 
 _ENDLESS = 1e3
-"""A likelihood that has not fallen after a move of this many logits is taken never to."""
+"""If the likelihood has not fallen enough after a move of this many logits, the end is infinite."""
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Holding(Preconditioner):
-    """Its steps leave `contrast @ theta` as it is."""
+    """A preconditioner whose steps are projected so that `contrast @ theta` stays fixed."""
 
     free: Preconditioner
     contrast: Array
     direction: Array
-    """The cheapest that moves that by 1."""
+    """The direction that raises `contrast @ theta` by 1 at the least cost in the quadratic model.
+    """
 
     def solve(self, r: Array) -> Array:
         step = self.free.solve(r - self.contrast * inner(self.direction, r))
@@ -47,15 +51,19 @@ class _Holding(Preconditioner):
 
 
 class _Held(NamedTuple):
+    """The best fit with the coefficient held at one value."""
+
     theta: Array
     value: Array
     slope: Array
-    """Of the profile."""
+    """The derivative of the profile in the held coefficient."""
     direction: Array
     found: Array
 
 
 class _Trial(NamedTuple):
+    """The state of the search for an interval's end, which lies between `inside` and `outside`."""
+
     held: _Held
     distance: Array
     inside: Array
@@ -67,13 +75,18 @@ class _Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class _Profile:
+    """The profile of the objective in one coefficient, which is `contrast @ theta`."""
+
     objective: Objective
     count: Array
     contrast: Array
 
     @property
     def plain(self) -> Array:
-        """A direction that moves the coefficient by 1: the intercept's if it can, as for a cut."""
+        """A direction that raises the coefficient by 1, by the intercept alone if that can do it.
+
+        For an ordinal cut, this moves all the cuts together.
+        """
         first = (jnp.arange(len(self.contrast)) == 0).reshape(-1, *[1] * (self.contrast.ndim - 1))
         moved = select((first * self.contrast).any(), first * self.contrast, self.contrast)
         return divide(moved, inner(moved, moved))
@@ -87,6 +100,7 @@ class _Profile:
         )
 
     def at(self, value: Array, near: _Held) -> _Held:
+        """Minimize with the coefficient held at `value`, starting from a fit that is `near`."""
         objective = self.objective
 
         def moved(line: tuple[Array, Array]) -> Point:
@@ -138,9 +152,11 @@ def _follow(
     """The interval's end on this `side`; or for a `side` of 0, the signed root at zero."""
     like = theta, count, count, jnp.zeros((), bool)
     arguments = given, theta, count, quantile, contrast, se, aliased, side
-    # A difference of two mean losses, times the rows, soon uses up float32's digits.
+    # The search runs in float64: the statistic is a difference of two mean losses times the number
+    # of rows, which soon uses up float32's digits.
     held, found, slope, settled = call(_search, *arguments, like=like, x64=given.wide)
-    # At both optima only the direct effect of the inputs counts, which gives the derivative.
+    # Both points are optima, so by the envelope theorem the statistic's derivative needs only the
+    # direct effect of the inputs.
     statistic = 2 * count * (given.evaluate(held).value - given.evaluate(theta).value)
     rate = jnp.where(side == 0, 2 * found, -2 * lax.stop_gradient(count) * slope)
     excess = statistic - jnp.where(side == 0, 0, quantile**2)
@@ -150,7 +166,11 @@ def _follow(
 
 
 def _search(lanes: Lanes, *arguments: Any) -> tuple[Array, Array, Array, Array]:
-    """The held fit's parameters, what `_follow` returns, the profile's slope, and if it settled."""
+    """Find an interval's end by Newton's method on the signed root, safeguarded by bisection.
+
+    Returns the constrained fit's parameters, the value for `_follow`, the profile's slope there,
+    and whether the search converged.
+    """
     objective, theta, count, target, contrast, se, aliased, side = widened(arguments)
     along, best = _Profile(objective, count, contrast), objective.evaluate(theta)
     estimate, logit = inner(contrast, theta), jnp.abs(contrast).max()

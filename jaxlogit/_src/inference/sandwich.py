@@ -19,11 +19,14 @@ class Errors:
     """Which standard errors are wanted."""
 
     clusters: Array | None
-    """A row of numbers from 0 for each way of clustering; after two, a third for their pairs."""
+    """Cluster numbers from 0, in one row for each way of clustering.
+
+    Two-way clustering has a third row, which numbers the intersections.
+    """
     kind: str = field(metadata={"static": True})
     sampling: bool = field(metadata={"static": True})
     ambiguous: Array | None = None
-    """If traced, whether they depend on a `weight_kind` that was not given."""
+    """For traced data, whether the errors depend on a `weight_kind` that was not given."""
 
     def copies(self, inputs: Inputs) -> Array:
         """How many observations each row stands for."""
@@ -43,6 +46,7 @@ class Errors:
 
 
 def _count(clusters: Array, copies: Array) -> Array:
+    """The number of clusters that have positive weight."""
     return (
         jax.ops.segment_sum(copies[: len(clusters)], jnp.asarray(clusters), len(clusters)) > 0
     ).sum()
@@ -53,7 +57,7 @@ def count_parameters(info: Information) -> Array:
 
 
 def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Array) -> Array:
-    """Of the quantities whose gradients are the rows of `jacobian`: the delta method."""
+    """The delta method's covariance of quantities whose gradients are the rows of `jacobian`."""
     objective, root, count = info.objective, matmul(jacobian, info.factor), copies.sum()
     if errors.kind == "model":
         return matmul(root, root.T) / count
@@ -80,7 +84,7 @@ def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Ar
 
 
 def _meat(fitted: Fitted, source: Model, kind: str, clusters: Array | None, copies: Array) -> Array:
-    """The mean score's covariance where the Hessian is the identity."""
+    """The sandwich's meat: the mean score's covariance, in a basis that whitens the Hessian."""
     slopes = free_classes(fitted.model.slope(fitted.logits, fitted.targets))
     copies = jnp.where(copies > 0, copies, 1)
     if kind == "HC3":
@@ -101,6 +105,6 @@ def _left_out(slopes: Array, fitted: Fitted, share_of_copy: Array) -> Array:
     covariances, hessians = fitted.row_matrices()
     rest = jnp.eye(slopes.shape[1]) - share_of_copy[:, None, None] * matmul(hessians, covariances)
     if slopes.shape[1] == 1:
-        # A leverage of 1, to within its rounding, leaves no fit without the row.
+        # If a row's leverage is 1 to within rounding, the fit without it is not determined.
         return slopes / jnp.where(rest[:, 0] > 100 * epsilon(), rest[:, 0], jnp.nan)
     return jax.vmap(solve_small)(rest, slopes)

@@ -1,4 +1,4 @@
-"""What a table keeps of its data, so that two tables can be told to be nested without it.
+"""What a table keeps of its data, so that nesting can be checked without the data.
 
 Each row is multiplied by a fixed random number and added to one of a few buckets, both chosen by
 its position. That is linear, so a combination of columns stays that combination. Where the rows of
@@ -20,34 +20,47 @@ from jaxlogit._src.numerics.factorizations import solve_small, stack_triangular
 from jaxlogit._src.problem.inputs import Inputs
 
 _FEWEST_BUCKETS, _MOST_BUCKETS = 32, 512
-"""Powers of two. Every lane keeps the most, and as many columns as buckets can make up anything."""
+"""Both are powers of two, so that a sketch can be folded into fewer buckets.
+
+Each lane stores `_MOST_BUCKETS` numbers, so it cannot be large. With as many columns as buckets,
+any vector is in their span and the test tells nothing.
+"""
 _TOLERANCE = 1e-4
-"""Of a column's range. It passes digits lost in a text file, which barely move a deviance."""
+"""The tolerance, as a share of a column's range.
+
+It allows for digits lost in a text file, which barely move a deviance.
+"""
 _ROUNDINGS = 8
-"""Of X, of its shift and of the sums."""
+"""How many rounding errors are allowed for: those of X, of its shift and of the sums."""
 
 
 class Sketch(NamedTuple):
-    """No shape depends on the number of rows. Columns are scaled to a mean square of 1."""
+    """A random projection of a table's data, in shapes that do not depend on the number of rows.
+
+    The columns are scaled to a mean square of 1.
+    """
 
     columns: Array
-    """In at least twice as many buckets, up to the most. An aliased column is zero."""
+    """Each column's sketch, which is zero for an aliased column.
+
+    There are at least twice as many buckets as columns, up to `_MOST_BUCKETS`.
+    """
     mixture: Array
-    """A random combination of the columns, plus the offset, in the most buckets."""
+    """The sketch of a random combination of the columns plus the offset, in `_MOST_BUCKETS`."""
     offset: Array
-    """In the buckets of `columns`."""
+    """The offset's sketch, in as many buckets as `columns`."""
     outcomes: Array
-    """Each class's labels under the weights, in the fewest buckets."""
+    """The sketch of each class's weighted labels, in `_FEWEST_BUCKETS`."""
     coarseness: Array
-    """How much larger each column was before its shift, and so its rounding."""
+    """How many times larger each column was before its shift. Its rounding error grows alike."""
     digest: Array
-    """Of the labels, weights and offsets, whatever their order."""
+    """A hash of the labels, weights and offsets that does not depend on the order of the rows."""
     moments: Array
     """Each column's mean, standard deviation and covariance with each class, in its own units."""
 
 
 class Draws(NamedTuple):
-    """A value for each row."""
+    """Each row's share of the weight, its labels, and its random bucket and factor."""
 
     shares: Array
     targets: Array
@@ -56,7 +69,7 @@ class Draws(NamedTuple):
 
 
 class _Started(NamedTuple):
-    """The part that does not read X."""
+    """The part of a sketch that does not depend on X."""
 
     draws: Draws
     offset: Array
@@ -74,7 +87,7 @@ def sketch_of(model: Model, inputs: Inputs, design: Design) -> Sketch:
     unit, mean = divide(1.0, jnp.sqrt(squares)), by_class.sum(axis=1)
     columns = columns * unit[None]
     covariances = by_class - mean[:, None] * shares[None]
-    # What is left of a constant column's variance is rounding, which a root would magnify.
+    # A constant column's computed variance is only rounding, which the square root would magnify.
     deviation = jnp.sqrt(jnp.where(squares - mean**2 > _TOLERANCE * squares, squares - mean**2, 0))
     buckets = _buckets_for(design.width)
     return Sketch(
@@ -93,7 +106,7 @@ def _buckets_for(width: int) -> int:
 
 
 def unpadded(sketch: Sketch, width: int) -> Sketch:
-    """Of the first columns, where the others are zero."""
+    """The sketch of the first `width` columns, given that the others are padding of zeros."""
     sketch, buckets = jax.device_get(sketch), _buckets_for(width)
     return sketch._replace(
         columns=_folded(sketch.columns[:, :width], buckets),
@@ -113,14 +126,17 @@ def _mixed(columns: Array) -> Array:
 
 
 def _scrambled(bits: Array) -> Array:
-    """Shifts and odd multipliers, after which each bit depends on all."""
+    """An integer hash of shifts and odd multipliers, after which each bit depends on all others."""
     for multiplier in (0x9E3779B1, 0x85EBCA6B):
         bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
     return bits ^ (bits >> 15)
 
 
 def _digest(weights: Array, values: Array) -> Array:
-    """A whole weight counts as that many rows. Integer sums are exact in any order."""
+    """Hash the rows and sum the hashes as integers, which is exact in any order.
+
+    A whole weight counts as that many repeats of its row.
+    """
     whole = (weights == jnp.round(weights)) & (weights < 2.0**31)
     values = jnp.column_stack([values, jnp.where(whole, 0, weights)]).astype(jnp.float32)
     bits = jnp.where(values == 0, 0, lax.bitcast_convert_type(values, jnp.uint32))
@@ -183,12 +199,13 @@ def compare(reduced: Sketch, full: Sketch) -> tuple[Array, Array]:
 
 
 def _spans(full: Sketch, reduced: Sketch) -> Array:
-    """Whether the columns of `full` make up those of `reduced`, and the offsets' difference."""
+    """Whether the columns of `full` span those of `reduced`, and the difference of the offsets."""
     buckets, width = full.columns.shape
     if width >= buckets:
         return jnp.asarray(True)
     target = _folded(reduced.mixture, buckets) - full.offset
-    # Least squares, in which a ridge of one rounding keeps an aliased column's share at zero.
+    # This is least squares by QR. A ridge of one rounding error keeps an aliased column's
+    # coefficient at zero.
     ridge = epsilon() * jnp.eye(width, width + 1)
     upper = stack_triangular(ridge, jnp.column_stack([full.columns, target]))
     shares = solve_small(upper[:-1, :-1], upper[:-1, -1])

@@ -19,7 +19,7 @@ from jaxlogit._src.inference.sketch import Sketch
 from jaxlogit._src.results import Result, is_printable
 
 Parts: TypeAlias = tuple[Array, Array]
-"""A float64 number as JAX's float32 can carry it: rounded, and the remainder."""
+"""A float64 number as two of JAX's floats: its rounded value, and the remainder."""
 _TUPLES: dict[str, type] = {"_labels": Labels, "_sketch": Sketch}
 
 
@@ -36,7 +36,7 @@ class Estimates:
     se: Array
     z: Array
     p: Array
-    """Two-sided."""
+    """The two-sided p-value."""
     lower: Array
     upper: Array
     level: Array
@@ -47,7 +47,7 @@ class Estimates:
     _labels: Labels = field(metadata={"static": True})
 
     def __getstate__(self) -> dict[str, Any]:
-        """With plain tuples, so that a pickle names no private class."""
+        """Store named tuples as plain ones, so that a pickle names no private class."""
         return {name: tuple(a) if name in _TUPLES else a for name, a in vars(self).items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -66,7 +66,8 @@ class Estimates:
     def __getitem__(self, lane: ArrayLike | slice | Sequence[int]) -> Self:
         if self.level.ndim == 0:
             raise TypeError("This table is one fit and has no lanes: use its attributes.")
-        # A range raises past its end, where JAX would clamp and a loop would never stop.
+        # Indexing a range raises past its end. JAX would clamp the index, and a `for` loop over the
+        # table would never stop.
         lanes = range(len(self.level))[lane] if isinstance(lane, int) else lane
         return jax.tree.map(lambda leaf: leaf[lanes], self)
 
@@ -102,20 +103,21 @@ class Inference(Estimates):
     """What `infer` returns: the coefficients' `Estimates`, and the quality of the fit."""
 
     covariance: Array
-    """Of `coef.ravel()`."""
+    """The covariance matrix of `coef.ravel()`."""
     n_obs: Array
     """The sum of frequency weights; otherwise the number of rows that count."""
     n_params: Array
-    """Without the aliased ones."""
+    """The number of parameters, not counting aliased ones."""
     result: Result
     n_clusters: Array | None
-    """Those of positive weight. With no more than `n_params`, `covariance` is singular."""
+    """The number of clusters of positive weight. If at most `n_params`, `covariance` is singular.
+    """
     _sketch: Sketch
     _measures: dict[str, Parts]
 
     @property
     def deviance(self) -> Array | np.ndarray:
-        """Against the saturated model, which for grouped data has a parameter for each row.
+        """The deviance from the saturated model, which has a parameter for each row or group.
 
         Unless it is traced, it is NumPy's float64, so that differences keep their digits. So are
         the other measures of fit.
@@ -124,7 +126,7 @@ class Inference(Estimates):
 
     @property
     def null_deviance(self) -> Array | np.ndarray:
-        """Of the model with only the intercept and the offset."""
+        """The deviance of the model with only the intercept and the offset."""
         return self._measure("null_deviance")
 
     @property
@@ -186,7 +188,7 @@ class Inference(Estimates):
 
 
 def quantile(level: Array) -> Array:
-    """Of the normal distribution, for a two-sided interval."""
+    """The normal quantile for a two-sided interval of this `level`."""
     return 2**0.5 * lax.erf_inv(jnp.where((level > 0) & (level < 1), level, jnp.nan))
 
 

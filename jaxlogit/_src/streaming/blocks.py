@@ -1,4 +1,4 @@
-"""One pass: chunks of any length become blocks of one shape, which the program asks for in turn."""
+"""One pass over a stream: chunks of any length are cut and joined into blocks of one shape."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,15 +24,18 @@ T = TypeVar("T")
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Blocks:
-    """Their shapes, which is all that a program knows of a stream. So streams can share one."""
+    """The shapes of a stream's blocks.
+
+    A compiled program knows nothing else of a stream, so streams with equal shapes share it.
+    """
 
     length: int
     columns: int
     segments: int | None
-    """The room for entries, if X is sparse."""
+    """If X is sparse, how many segments of `SEGMENT` stored entries a block can hold."""
     y: tuple[int, ...]
     offset: tuple[int, ...] | None
-    """The shapes of one row's."""
+    """`y` and `offset` are the shapes of one row's label and offset."""
     dtype: type[np.floating[Any]]
 
     def example(self) -> Chunk:
@@ -49,6 +52,8 @@ class Blocks:
         return Chunk(X, rows(self.y), rows(()), rows(self.offset))
 
     def fold(self, add_block: Callable[[T, Any], T], start: T) -> T:
+        """Reduce one pass with `add_block`, in a loop that asks Python for each block in turn."""
+
         def has_more(state: tuple[Array, T]) -> Array:
             return from_python(_advance, state[0], TRUE)
 
@@ -59,7 +64,7 @@ class Blocks:
         return lax.while_loop(has_more, read, (integer(0), start))[1]
 
     def of(self, chunks: Iterable[Chunk], weight: float) -> Iterator[Chunk]:
-        """Their weights are shares of the whole. Places to spare get rows that have none."""
+        """Cut `chunks` into blocks, and divide their weights by the stream's total `weight`."""
         parts: list[Chunk] = []
         rows, room = self.length, self.segments
         for chunk in chunks:
@@ -75,12 +80,14 @@ class Blocks:
                     break
                 yield self.joined([*parts, chunk.take(slice(start, stop))])
                 parts, start, rows, room = [], stop, self.length, self.segments
-            # A copy, since the user's reader may fill the same memory with its next chunk.
+            # These rows are copied, since the user's reader may reuse the memory for its next
+            # chunk.
             parts.append(chunk.take(np.arange(start, stop)))
             rows -= stop - start
         yield self.joined(parts)
 
     def joined(self, parts: list[Chunk]) -> Chunk:
+        """One block from `parts`, padded with rows that have no weight and a valid label."""
         X, y, weights, offset = map(self._stacked, zip(*parts, strict=True))
         y[weights == 0] = y[0]
         return Chunk(X, y, weights, offset)
@@ -108,7 +115,7 @@ _reader: ContextVar[_Reader] = ContextVar("reader")
 
 @contextmanager
 def reading(new_pass: Callable[[], Iterator[Chunk]]) -> Iterator[None]:
-    """Within this, a program's `Blocks` are those of `new_pass`."""
+    """A context in which a program's `Blocks` are read from `new_pass()`, called once a pass."""
     token = _reader.set(_Reader(new_pass, float_dtype() == np.float64))
     try:
         yield

@@ -83,7 +83,7 @@ def fit_stream(
                 "returns an iterator that has been used up, make a new one on each call."
             )
 
-        # A wrong argument is refused on one row, before a pass that may take hours.
+        # The arguments are checked on one row, so that an error need not wait hours for a pass.
         row = first[0].take([0])
         settings, inputs, controls = prepare(
             frames.labelled(row.X, source.labels.features),
@@ -111,7 +111,7 @@ def fit_stream(
             rounding.check_dense(sample.X, source.names)
         rounding.check_rows(model, sample.y, sample.offset)
         found = found._replace(sample=sample.rounded())
-        # A row for each class, with its weight, is all that a message needs of the labels.
+        # Errors and warnings need only each class's total weight, so one row stands for a class.
         shares = model._class_shares(found.summary.labels) if model._has_classes else np.ones(1)  # type: ignore[attr-defined]
         by_class = Inputs(found.ranges, np.arange(len(shares)), shares, None, 0.0)
         if settings.intercept:

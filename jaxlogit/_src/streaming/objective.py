@@ -1,4 +1,4 @@
-"""The objective of a stream. Reading is what costs, so each evaluation sums the curvature too."""
+"""The objective of a stream. Passes are costly, so each evaluation also sums the curvature."""
 
 import math
 from dataclasses import replace
@@ -29,11 +29,12 @@ from jaxlogit._src.streaming.source import Chunk
 from jaxlogit._src.streaming.statistics import Statistics
 
 _PRIOR_LOGIT_SPREAD = 2.0
-"""Of the effect of a column's typical non-zero value."""
+"""The prior's standard deviation, in logits, for the effect of a column's typical non-zero value.
+"""
 
 
 class Stream(NamedTuple):
-    """What a program is given of a stream: arrays whose shapes do not depend on its length."""
+    """A stream as a compiled program sees it: arrays whose shapes do not depend on its length."""
 
     blocks: Blocks
     n_rows: Array | np.floating
@@ -41,7 +42,7 @@ class Stream(NamedTuple):
     ranges: Array | np.ndarray
     variance: Array | None
     sample: Chunk
-    """As one block."""
+    """The first pass's sample of rows, padded to form one block."""
 
     @classmethod
     def of(cls, settings: Settings, given: Inputs, statistics: Statistics, n_rows: int) -> "Stream":
@@ -72,7 +73,7 @@ class Stream(NamedTuple):
         return jax.tree.map(lambda a: a.astype(float_dtype()) if a.dtype.kind == "f" else a, found)
 
     def objective(self, settings: Settings, given: Inputs) -> Objective:
-        """`given` has the penalties."""
+        """The objective over the stream's rows, with the penalties that `given` holds."""
         blocks, model, sparse = self.blocks, settings.model, self.blocks.segments is not None
         # A sparse column with a zero in it has no shift, since its range holds 0.
         shift, scale = coordinates(self.ranges[0], self.ranges[1], settings.intercept)
@@ -111,6 +112,7 @@ class Stream(NamedTuple):
 
 
 def _sums_hessian(settings: Settings, given: Inputs, d: int, sparse: bool) -> bool:
+    """Whether each pass sums the whole Hessian, which needs a dense X with few parameters."""
     model, k = settings.model, math.prod(settings.model.logit_shape)
     fits = plan.stream_sums_hessian((d + settings.intercept) ** 2 * k ** (1 + model._coupled))
     return fits and not sparse and given.penalty is None and "rows" in model._supports

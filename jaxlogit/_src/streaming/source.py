@@ -1,4 +1,4 @@
-"""The user's chunks, checked, and held to the same rows on every pass."""
+"""Reading the user's chunks, checking them, and making sure that every pass has the same rows."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -38,7 +38,7 @@ class Chunk(NamedTuple):
 
 
 def stack(parts: Sequence[Any]) -> Any:
-    """One field of several chunks."""
+    """Concatenate one field of several chunks, which may be dense, sparse or None."""
     if is_sparse(parts[0]):
         import scipy.sparse
 
@@ -47,7 +47,7 @@ def stack(parts: Sequence[Any]) -> Any:
 
 
 class Source:
-    """Each iteration is one pass, over the rows of positive weight."""
+    """The user's stream. Iterating over it makes one pass, over the rows of positive weight."""
 
     def __init__(
         self, chunks: Callable[[], Iterable[object]], model: Model, bar: "tqdm | None"
@@ -69,7 +69,7 @@ class Source:
         return (chunk for chunk, _ in self.with_originals())
 
     def with_originals(self) -> Iterator[tuple[Chunk, Chunk]]:
-        """Each chunk, and the same before it was rounded to JAX's dtype."""
+        """One pass that yields each chunk twice: rounded to JAX's dtype, and as it was given."""
         self._passes += 1
         first, n_rows, digest = self._passes == 1, 0, 0
         if self._bar is not None:
@@ -179,7 +179,8 @@ def _digest(chunk: Chunk, factors: np.ndarray) -> int:
         cells = array.data if is_sparse(array) else array.reshape(len(rows), -1)
         own = factors.take(array.indices) if is_sparse(array) else factors[: cells.shape[1]]
         bits = cells.view(f"u{cells.itemsize}")
-        # A product keeps too little of a float64's upper half, so that is summed again.
+        # A product modulo 2**64 keeps too little of a float64's upper half, so that half is also
+        # hashed on its own.
         for words in [bits] if cells.itemsize == 4 else [bits, bits >> 32]:
             if is_sparse(array):
                 rows += np.diff(np.pad((words * own).cumsum(), (1, 0))[array.indptr])

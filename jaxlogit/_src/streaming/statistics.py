@@ -15,7 +15,7 @@ from jaxlogit._src.streaming.source import Chunk, stack
 
 _MAX_SAMPLE_ROWS = 2**15
 _MAX_SAMPLE_CELLS = 2**22
-"""Ample for a preconditioner, in 16 MB whatever the stream's length."""
+"""These limits leave ample rows for a preconditioner, in 16 MB whatever the stream's length."""
 
 
 class Statistics(NamedTuple):
@@ -23,9 +23,9 @@ class Statistics(NamedTuple):
     ranges: np.ndarray
     """Two rows: each column's least and greatest value."""
     variance: Any
-    """Of the columns, if it was asked for."""
+    """Each column's variance, or None if it was not asked for."""
     sample: Chunk
-    """Drawn evenly from all rows, as they were given."""
+    """A uniform sample of the rows, not yet rounded to JAX's dtype."""
     longest: int
     """The most entries that a sparse row has."""
 
@@ -68,7 +68,10 @@ def _dense_row(row: Any) -> np.ndarray:
 
 
 def _mean_and_variance(X: Any, shares: Array) -> np.ndarray:
-    """Spreads about each chunk's own mean, so that a large mean cancels no digits."""
+    """The columns' weighted moments in one chunk.
+
+    A dense chunk is centred on its own mean first, so that a large mean cancels no digits.
+    """
     mean = X.T @ shares
     if is_sparse(X):
         return np.stack([mean, np.maximum(X.astype(float).power(2).T @ shares - mean**2, 0)])
@@ -76,7 +79,7 @@ def _mean_and_variance(X: Any, shares: Array) -> np.ndarray:
 
 
 class _Reservoir:
-    """Keeps the rows that draw the lowest random keys, so sorted chunks do not bias it."""
+    """A reservoir sample: the rows with the lowest random keys, so their order cannot bias it."""
 
     def __init__(self) -> None:
         self._random = np.random.default_rng(0)

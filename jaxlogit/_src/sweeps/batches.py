@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> int:
-    """By a count of the arrays that a lane holds."""
+    """How many fits can run side by side in memory, from a count of the numbers each holds."""
     (n, d), k = inputs.X.shape, math.prod(settings.model.logit_shape)
     numbers = 24 * n * k + 100 * d * k
     if settings.firth or (
@@ -42,11 +42,13 @@ def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> i
 
 
 def one_fit(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
+    """One fit of a sweep, with no progress bar of its own and without the solver's state."""
     result = fit_once(replace(settings, progress=False), inputs, controls)[0]
     return replace(result, solver_state=None)
 
 
 def over_mesh(settings: Settings, mesh: Mesh | None) -> Settings:
+    """The settings for spreading the fits over the devices of `mesh`, if one is given."""
     if mesh is None:
         return settings
     if not isinstance(mesh, Mesh):
@@ -58,7 +60,7 @@ def over_mesh(settings: Settings, mesh: Mesh | None) -> Settings:
 
 
 def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, most: int) -> T:
-    """`lane(i)` for each `i` below `count`, as a `vmap` over at most `most` lanes a device."""
+    """Stack `lane(i)` for each `i` below `count`, by `vmap`s of at most `most` lanes a device."""
     mesh = settings.mesh
     devices = 1 if mesh is None else mesh.size
     chunks = -(-count // (most * devices))
@@ -89,13 +91,17 @@ def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, mos
 
 
 def at_penalty(inputs: Inputs, index: Array) -> Inputs:
-    """One problem, from inputs whose penalties have a leading grid axis."""
+    """The problem at one `index` of the grid, from inputs whose penalties have a grid axis."""
     grids = {"l2": inputs.l2, "l1": inputs.l1, "penalty": inputs.penalty}
     return inputs._replace(**jax.tree.map(lambda grid: pick(grid, index), grids))
 
 
 def has_kinks(inputs: Inputs) -> bool:
-    """Then each fit has its own coefficients in play, and gains most from a warm start."""
+    """Whether a penalty is not smooth.
+
+    Each fit then has its own active set, and gains more from a warm start than from sharing passes
+    over X.
+    """
     return inputs.l1 is not None or not (inputs.penalty is None or inputs.penalty.smooth)
 
 
@@ -109,13 +115,14 @@ def strength(settings: Settings, inputs: Inputs) -> Array:
 
 
 def _sizes(penalties: Penalty, shape: tuple[int, ...]) -> Array:
+    """Each penalty's mean value per coefficient at one arbitrary point, or 0 if not finite."""
     coef = jnp.asarray(arbitrary(shape))
     values = jax.vmap(lambda penalty: penalty.value(coef))(penalties)
     return jnp.where(jnp.isfinite(values), values, 0) / coef.size
 
 
 def null_params(settings: Settings, inputs: Inputs) -> Params:
-    """The best parameters that use no feature, if there is no offset."""
+    """The parameters of the intercept-only model, which are optimal if there is no offset."""
     objective = lax.stop_gradient(inputs).objective(
         replace(settings, standardize=False, firth=False)
     )
@@ -123,12 +130,13 @@ def null_params(settings: Settings, inputs: Inputs) -> Params:
 
 
 def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
-    """The grid from strong to weak, each fit starting where the last two point to."""
+    """Fit the grid from strong to weak, starting each fit on the line through the last two."""
     strengths = strength(settings, inputs)
     order = jnp.argsort(-strengths, stable=True)
     levels = jnp.log(strengths[order])
     strides = jnp.concatenate([jnp.zeros(2), levels[:-1] - levels[1:]])
-    # As a share of the last move, which is not trusted for more than its own length.
+    # The step onward is a share of the last move, in proportion to the gaps in log strength. It is
+    # at most 1, because the path is not trusted to stay straight for longer.
     onward = jnp.clip(jnp.nan_to_num(divide(strides[1:], strides[:-1])), 0, 1)
     bar = ProgressBar(len(order), "fit") if settings.progress else None
 
@@ -152,9 +160,9 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
 
 
 def _extrapolated(last: Params, before: Params, share: Array) -> Params:
-    """A coefficient that would change its sign stops at zero."""
+    """Continue the move from `before` to `last`. A coefficient that would cross 0 stops there."""
     coef = last.coef + share * (last.coef - before.coef)
     intercept = last.intercept + share * (last.intercept - before.intercept)
     if n_cuts(last.model):
-        intercept = last.intercept  # cuts could cross
+        intercept = last.intercept  # Extrapolated ordinal cuts could cross.
     return replace(last, coef=jnp.where(coef * last.coef > 0, coef, 0), intercept=intercept)

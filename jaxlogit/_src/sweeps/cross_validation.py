@@ -46,7 +46,7 @@ class CrossValidation:
     best: Array
     """The index into the grid of the best mean score, under `fold_weights`."""
     best_1se: Array
-    """That of the strongest penalty within one standard error of the best."""
+    """The index of the strongest penalty whose score is within one standard error of the best."""
     logits: Array
     """At `best`, each row's logits from the fit that held it out; NaN if none did."""
     result: Result
@@ -61,7 +61,7 @@ class CrossValidation:
     """The strength of each penalty, unless those were given feature by feature."""
     l2: Array | None
     l1: Array | None
-    """With a first axis over the grid: `l1[best]` is as `fit` takes it."""
+    """`l2` and `l1` have a first axis over the grid, so `l1[best]` can be passed to `fit`."""
 
     @in_standard_modes
     def __repr__(self) -> str:
@@ -134,7 +134,8 @@ def cross_validate(
     )
     settings = batches.over_mesh(settings, mesh)
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
-    as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)  # refuses before any work
+    # An unsuitable metric raises here, before anything is fitted.
+    as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)
     if groups is None and isinstance(folds, int | np.integer):
         groups = options.get("strata")
     numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)
@@ -177,6 +178,7 @@ def _report_undefined_scores(found: CrossValidation, metric: str | Score) -> Non
 
 
 def _labels(model: Model, y: Array) -> Array:
+    """The labels as a metric receives them: class numbers are turned back into integers."""
     is_whole = model.whole_labels if isinstance(model, SeveralLogits) else model.intercept_shape
     return y.astype(int) if y.ndim == 1 and is_whole else y
 
@@ -186,7 +188,7 @@ def _without_nan(a: Array) -> Array:
 
 
 def _logits(model: Model, inputs: Inputs, params: Params) -> Array:
-    # The NaN of an invalid lane would reach the other lanes' gradients.
+    # NaN parameters are zeroed, or an invalid lane would spoil the other lanes' gradients.
     design, params = inputs.X, jax.tree.map(_without_nan, params)
     product = design.times(
         design.to_working(params.coef, model._common_intercept(params.intercept))
@@ -227,7 +229,7 @@ def _cross_validate(
         flat = batches.side_by_side(settings, one_lane, size * n_folds, most)
         fits, (scores, held) = jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), flat)
     else:
-        # Folds that each pick their own columns have no pass to share.
+        # Folds that each have their own working set of columns cannot share a pass over X.
         first = batches.at_penalty(inputs, jnp.asarray(0)).objective(settings)
         most = 1 if picks_columns(first) else most
         by_fold = batches.side_by_side(settings, one_fold, n_folds, most)
@@ -240,7 +242,7 @@ def _cross_validate(
 
     def refit(index: Array) -> Result:
         result = batches.one_fit(settings, batches.at_penalty(inputs, index), controls)
-        # With nothing sound to choose from, the refit must not look like a success.
+        # If no penalty was eligible, the refit must not look like a success.
         status = jnp.where(
             sound, result.status, jnp.maximum(result.status, fits.status[index].max())
         )
@@ -252,18 +254,22 @@ def _cross_validate(
     chosen = jax.tree.map(lambda leaf: leaf[best], fits.params)
     logits = _out_of_fold(settings.model, chosen, inputs, folds)
     found = scores, fits, best, best_1se, logits, result, folds, weights, result_1se
-    # The grid is added on the host, which has it without padding.
+    # The caller adds the grid, because the penalties here may have been padded.
     return CrossValidation(*found, grid=None, l2=None, l1=None)
 
 
 def _choose(
     losses: Array, held_out: Array, unusable: Array, strength: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """`best`, `best_1se`, `fold_weights`, and whether any penalty was fit to be chosen."""
-    telling = ~unusable.all(axis=0) & (held_out > 0)
-    eligible = ~(unusable & telling[None]).any(axis=1) & telling.any()
+    """Return `best`, `best_1se`, `fold_weights`, and whether any penalty was eligible.
+
+    A fold counts unless it holds out no weight or is unusable at every penalty. A penalty is
+    eligible if it is usable in every fold that counts.
+    """
+    counted = ~unusable.all(axis=0) & (held_out > 0)
+    eligible = ~(unusable & counted[None]).any(axis=1) & counted.any()
     sound = eligible.any()
-    weights = jnp.where(jnp.where(sound, telling, ~jnp.isnan(losses).all(axis=0)), held_out, 0)
+    weights = jnp.where(jnp.where(sound, counted, ~jnp.isnan(losses).all(axis=0)), held_out, 0)
     mean, error = over_folds(losses, weights)
     mean = jnp.where((eligible | ~sound) & ~jnp.isnan(mean), mean, np.inf)
     best = mean.argmin()
@@ -272,6 +278,8 @@ def _choose(
 
 
 def _out_of_fold(model: Model, params: Params, inputs: Inputs, folds: Array) -> Array:
+    """Each row's logits under the `params` of the fold that held it out, or NaN if none did."""
+
     def add_fold(logits: Array, item: tuple[Array, Params]) -> tuple[Array, None]:
         own = (folds == item[0]) & ~jnp.isnan(item[1].intercept).any()
         return jnp.where(along_rows(own, logits), _logits(model, inputs, item[1]), logits), None

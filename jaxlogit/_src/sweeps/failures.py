@@ -1,4 +1,4 @@
-"""What a sweep says of the fits in it that failed."""
+"""The errors and warnings for the fits of a sweep that failed."""
 
 import numpy as np
 from jax import Array
@@ -23,7 +23,7 @@ _REMEDIES = {
 
 
 def failed(status: Array | np.ndarray, tol: ArrayLike | None) -> Array | np.ndarray:
-    """With `tol=0`, running out of iterations is what was asked for."""
+    """Which fits failed. With `tol=0`, reaching `max_iter` was asked for and is no failure."""
     counted = False if tol is None else tol == 0
     return status > counted * Status.MAX_ITER.value
 

@@ -55,6 +55,7 @@ def _check_count(model: Model, inputs: Inputs, folds: int) -> None:
 
 
 def _given(folds: Numbers, n: int) -> tuple[np.ndarray, int]:
+    """Check the user's own fold numbers, and return them with the number of folds."""
     if not is_concrete(folds):
         raise TypeError(
             "`folds` sets the shape of the result, so it cannot be traced. Close over a NumPy "
@@ -93,7 +94,11 @@ def _stratified(count: int, inputs: Inputs, order: Array | np.ndarray) -> Array 
 
 
 def _grouped(static: Static, model: Model, inputs: Inputs, groups: Array, order: Array) -> Array:
-    """Largest first, each group joins the fold that has least of its classes."""
+    """Assign whole groups to folds greedily, so that the classes stay balanced.
+
+    The groups are taken from largest to smallest, and each joins the fold that so far has the least
+    of its classes.
+    """
     (shares, y, _), count, n_groups = floats(inputs).summarized(model)[0], static.value, len(order)
     shares = shares.reshape(len(y), -1)
     y = model._class_targets(y) if model._has_classes else jnp.ones((len(y), 1))

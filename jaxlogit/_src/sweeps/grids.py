@@ -28,10 +28,17 @@ from jaxlogit._src.results import Status
 from jaxlogit._src.stages.solving import Controls
 
 _SPAN_IF_TALL, _SPAN_IF_WIDE = 1e-4, 1e-2
-"""As in glmnet. With more columns than rows, a weaker lasso only comes nearer to interpolating."""
+"""The ratio of an automatic grid's weakest penalty to its strongest, as in glmnet.
+
+With more columns than rows, a weaker lasso only comes nearer to interpolating the data.
+"""
 
 _STRONGEST_RIDGE, _WEAKEST_RIDGE = 10, 1e-3
-"""Times the curvature's trace, which leaves a tenth of any effect; and times that over the rows."""
+"""The ends of an automatic ridge grid.
+
+The strongest is this multiple of the Hessian's trace, which leaves at most about a tenth of any
+effect. The weakest is this multiple of a typical trace divided by the number of rows.
+"""
 
 _SHORTER_GRID = "Use a shorter grid, or sweep it in parts."
 
@@ -42,6 +49,8 @@ FACTOR_IS_IDLE = (
 
 
 class Sweep(NamedTuple):
+    """The checked arguments of a grid of fits."""
+
     settings: Settings
     inputs: Inputs
     """Its penalties have a leading axis, over the grid."""
@@ -54,6 +63,7 @@ def prepare_grid(
     X: Features, y: Numbers, l2: Grid, l1: Grid | None, penalty: Penalty | Sequence[Penalty] | None,
     l1_ratio: Numbers | None, penalty_factor: Numbers | None, count: int, keywords: dict[str, Any],
 ) -> Sweep:  # fmt: skip
+    """Check a sweep's arguments, replace "auto" by values, and give all grids one length."""
     given = {"l2": 0.0 if l2 is None else l2} | ({} if l1 is None else {"l1": l1})
     listed = penalty.strength if isinstance(penalty, GroupLasso) else penalty
     for name, value in (given | {"penalty": listed}).items():
@@ -128,7 +138,7 @@ def prepare_grid(
 
 
 def carried_grid(grid: Array | np.ndarray | None, inputs: Inputs, beside: Array) -> dict[str, Any]:
-    """As fields of a result."""
+    """The `grid`, `l2` and `l1` fields of a result, on the same device as `beside`."""
     fields = {"grid": grid, "l2": inputs.l2, "l1": inputs.l1}
     return jax.device_put(fields, home_of(beside) if is_plain(beside, fields) else None)
 
@@ -140,6 +150,7 @@ def _is_auto(value: object, name: str) -> bool:
 
 
 def _each(penalty: object) -> list[Any]:
+    """The penalty of each fit as a list, whether one was given, several, or a grid in one."""
     several = penalty.grid() if isinstance(penalty, Penalty) else penalty
     if isinstance(several, list | tuple) and not several:
         raise ValueError("`penalty` is an empty grid. Give at least one value.")
@@ -147,13 +158,13 @@ def _each(penalty: object) -> list[Any]:
 
 
 def _by_labels(X: Features, value: Any, name: str, d: int) -> Any:
-    """A series that is indexed by the columns of `X` is one fit, with a penalty on each feature."""
+    """Read a series indexed by the columns of `X` as one fit, with a penalty for each feature."""
     index, features = frames.row_index(value), conversion.column_names(X)
     if index is None or (features and conversion.column_names(value) == features):
         return value
     labels = [str(label) for label in index]
     matches = sorted(labels) == sorted(set(features or ()))
-    # The index 0, 1, 2 is also what a series has by default, so it tells nothing.
+    # The index 0, 1, 2, ... is also a series's default, so it need not name the columns.
     if matches and value.ndim == 1 and (d == 1 or not frames.are_positions(tuple(index))):
         return naming.by_label(value, frames.column_labels(X)).to_numpy()[None]
     names = {label for label in index if isinstance(label, str)}
@@ -177,6 +188,7 @@ def _as_grid(value: Grid, name: str, shape: tuple[int, ...]) -> Array:
 
 
 def _stacked(first: Penalty, penalties: list[Penalty], shape: tuple[int, ...]) -> Penalty:
+    """The penalties as one pytree like `first`, whose arrays have a leading grid axis."""
     for penalty in penalties:
         if isinstance(penalty, Penalty):
             penalty.check(shape[0])
@@ -191,7 +203,7 @@ def _stacked(first: Penalty, penalties: list[Penalty], shape: tuple[int, ...]) -
 
 
 def _strengths(grids: dict[str, Any], sizes: dict[str, int]) -> Array | np.ndarray | None:
-    """For the axis of a plot: what varies along the grid, if that is one number a fit."""
+    """The values that vary along the grid, for a plot's axis; None unless each is one number."""
     varying = [name for name in ("penalty", "l1", "l2") if sizes.get(name, 1) > 1] or ["l1", "l2"]
     leaves = jax.tree.leaves(next(grids[name] for name in varying if name in grids))
     return leaves[0] if len(leaves) == 1 and leaves[0].ndim == 1 else None
@@ -269,6 +281,7 @@ def l1_max(
 def _check_top(
     settings: Settings, inputs: Inputs, X: Features, top: Array, must_be_positive: bool = False
 ) -> None:
+    """Raise an error that names the cause if `top`, the strongest penalty, cannot be used."""
     settings, inputs, top = primals((settings, inputs, top))
     if not is_readable(top, inputs) or 0 < float(top) < np.inf:
         return
@@ -290,7 +303,10 @@ def _check_top(
 def _at_top(
     settings: Settings, inputs: Inputs, free: Array | None
 ) -> tuple[Objective, Point, Array]:
-    """The optimum of the intercept and the `free` features, and whether it was found."""
+    """Fit only the intercept and the `free` features, as at the strongest penalty of a path.
+
+    Returns the objective, its value and gradient there, and whether that optimum was found.
+    """
     inputs = inputs.staged(settings)
     objective = inputs.objective(settings)
     if free is None:
@@ -308,10 +324,12 @@ def _at_top(
 
 
 def _features(objective: Objective, inputs: Inputs, a: Array) -> Array:
+    """The rows of `a` that belong to the columns of X, without those of intercepts."""
     return a[int(objective.design.intercept) :][: inputs.X.shape[1]]
 
 
 def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
+    """The smallest `l1` at which the KKT conditions hold with all penalized coefficients zero."""
     free = by_row(floats(inputs.l1)) == 0 if np.ndim(inputs.l1) else None
     objective, point, found = _at_top(settings, inputs, free)
     (lower, upper), l1 = objective.penalty.box(point.theta), objective.penalty.l1
@@ -322,6 +340,7 @@ def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
 
 
 def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: Static) -> Array:
+    """The values of an "auto" grid, evenly spaced in the logarithm from strong to weak."""
     (kind, size), (n, d) = how.value, inputs.X.shape
     settings, inputs = lax.stop_gradient((replace(settings, own_units=False), inputs))
     span: float | Array = _SPAN_IF_TALL if n > d else _SPAN_IF_WIDE
@@ -331,7 +350,7 @@ def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: St
         objective, point, found = _at_top(settings, inputs, None)
         slope = objective.penalty.subgradient(point.theta, point.gradient)[0]
         slope = _features(objective, inputs, slope) / along_rows(objective.terms[0].unit, slope)
-        # Just enough that rounding lets no group in.
+        # The factor is just large enough that rounding lets no group become active.
         top = jnp.where(found, 1.0001 * inputs.penalty.relative_norms(slope).max(), np.nan)
     else:
         objective, point, found = _at_top(replace(settings, firth=False), inputs, None)
@@ -340,7 +359,8 @@ def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: St
         each = _features(
             objective, inputs, by_row(divide(spread, along_rows(objective.penalty.l2, spread)))
         )
-        # Where there are rows enough, the columns in small units have effects to be found too.
+        # With many rows, even the columns in small units have effects that can be estimated. The
+        # median then keeps the largest columns from setting the weak end.
         middle = jnp.nanmedian(jnp.where(each > 0, each, np.nan))
         typical = middle if n > 10 * d else each.mean()
         top = jnp.where(found, _STRONGEST_RIDGE * each.sum(), np.nan)

@@ -24,7 +24,7 @@ from jaxlogit._src.stages.solving import Controls, each_class
 from jaxlogit._src.stopping.optimality import is_optimum
 
 _ROWS_AT_ONCE = 256
-"""Each row takes a matrix of classes by parameters, which a whole block could not hold."""
+"""Each row needs a matrix of classes by parameters, too much memory for a whole block at once."""
 
 
 def loo_logits(
@@ -98,11 +98,11 @@ def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> tuple
 
 
 def _one_step(objective: Objective, params: Params) -> tuple[Array, Array]:
-    """The logits, and whether `params` is the optimum."""
+    """The approximate leave-one-out logits, and whether `params` is the optimum."""
     design, penalty, theta = objective.design, objective.penalty, objective.from_tree(params)
     logits = objective.logits_at(theta)
     factor = inverse_hessian(objective, logits, penalty.interior(theta)).factor
-    # J is a mean, so a row that leaves takes its share of the penalty with it.
+    # The objective is a mean over rows, so removing a row removes its share of the penalty too.
     slope = penalty.hessian_times(theta)
     if penalty.l1 is not None:
         slope = slope + (penalty.l1 * jnp.sign(theta).T).T
@@ -114,7 +114,11 @@ def _one_step(objective: Objective, params: Params) -> tuple[Array, Array]:
 def _left_out(
     model: Model, matrix: Dense, rows: Rows, logits: Array, factor: Array, relaxation: Array
 ) -> Array:
-    """`factor @ factor.T` is the inverse Hessian, and `relaxation` is a move along its columns."""
+    """Each row's logits after one Newton step without that row, by the Woodbury identity.
+
+    `factor @ factor.T` is the inverse Hessian. `relaxation` is `factor.T` times the penalty's
+    gradient, and gives the move that comes from weakening the penalty.
+    """
     k = len(factor) // matrix.shape[1]
 
     def of_row(row: Array) -> tuple[Array, Array]:

@@ -67,7 +67,7 @@ def path(
 def _path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     inputs = inputs.staged(settings)
     most = batches.lanes_per_chunk(settings, inputs, controls)
-    # Fits that are too large to share a pass can at least start from one another.
+    # Fits that are too large to run side by side can at least warm-start one another.
     alone = most == 1 and settings.mesh is None and controls.solver is None and not settings.history
     if batches.has_kinks(inputs) or alone:
         return batches.warm_started(settings, inputs, controls)

@@ -57,14 +57,15 @@ def _check_weights(weights: Array, weight_kind: WeightKind | None, repeats: bool
 
 
 def _is_no_count(weights: Array | np.ndarray) -> Array:
-    """Of the positive weights. A row with one for each class must have the same for all."""
+    """Which positive weights are not whole counts. A row's weights by class must also be equal."""
     xp = library_of(weights)
     whole = along_rows(xp.maximum(xp.round(by_row(weights)), 1), weights)
-    # Room for a count that was computed as a share times a total.
+    # The tolerance allows for a count that was computed as a share times a total.
     return (abs(whole - weights) > 1e-3 + 1e-6 * whole) & (weights > 0)
 
 
 def _units(clusters: Labels | None, n: int) -> tuple[Array | np.ndarray | None, int]:
+    """Each row's cluster number, or None if rows are drawn singly; and how many units there are."""
     units, n_units = (None, n) if clusters is None else group_numbers(clusters, "clusters", n)
     if clusters is not None and n_units < 2:
         raise ValueError(
@@ -84,8 +85,12 @@ def _draw(key: Array, resample: Array, units: Array | None, n_units: int) -> Arr
 
 
 def _draw_repeats(_: Lanes, key: Array, counts: Array) -> Array:
-    """How often each is drawn from among all its repeats, at a cost that ignores their number."""
-    # JAX draws one category at a time, so first come blocks, and then all of those side by side.
+    """Resample rows that stand for `counts` repeats each, and return how often each is drawn.
+
+    This is one multinomial draw, so its cost does not grow with the counts.
+    """
+    # JAX draws a multinomial one category at a time. To shorten that loop, the total is first split
+    # among blocks of rows, and then all blocks are drawn side by side.
     side, (first, second) = math.isqrt(len(counts) - 1) + 1, jax.random.split(key)
     blocks = jnp.pad(as_float(counts), (0, side**2 - len(counts))).reshape(side, side)
     totals = blocks.sum(axis=1)
@@ -97,7 +102,7 @@ def _draw_repeats(_: Lanes, key: Array, counts: Array) -> Array:
 def _repeats_drawn(
     key: Array, weights: Array, strata: Array | None, n_units: int, x64: bool
 ) -> Array:
-    """The weights of a resample of the rows, or of the `strata`, that `weights` count."""
+    """The weights of one resample, where `weights` count repeats of the rows or of the `strata`."""
     valid = (jnp.isfinite(weights) & (weights >= 0) & ~_is_no_count(weights)).all()
     counts = jnp.where(valid, jnp.round(by_row(weights)), 0)
     if strata is not None:
@@ -192,7 +197,7 @@ def _bootstrap(
     most = batches.lanes_per_chunk(settings, inputs, controls)
     inputs = inputs.staged(settings, "whole")
     if controls.init is None and controls.solver is None and not settings.history:
-        # Every resample's optimum is near that of the data itself.
+        # Every resample's optimum is near that of the original data, so all start from there.
         whole = lax.stop_gradient(batches.one_fit(settings, inputs, controls))
         start = select(whole.converged, whole.params, batches.null_params(settings, inputs))
         controls = controls._replace(init=jax.tree.map(jnp.nan_to_num, start))

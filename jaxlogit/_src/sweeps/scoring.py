@@ -49,13 +49,19 @@ def _accuracy(model: Any, y: Array, z: Array, weights: Array) -> Array:
 
 def _brier(model: Model, y: Array, z: Array, weights: Array) -> Array:
     p, y = jnp.exp(model.log_probabilities(z)), _targets(model, y)
-    # The second term makes a fractional label equal the rows that it stands for.
+    # The second term gives a fractional label the score of the 0 and 1 rows that it stands for.
     return _mean(((p - y) ** 2 + y * (1 - y)).reshape(len(y), -1).sum(axis=1), weights)
 
 
 def _ranking(
     score_of: Callable[..., Array], model: Model, y: Array, z: Array, weights: Array
 ) -> Array:
+    """A ranking metric, averaged over the classes, each against the rest.
+
+    Each row enters once as a 0 and once as a 1, with its weight split between the two, so that
+    labels may be fractions.
+    """
+
     def one_class(y: Array, score: Array) -> Array:
         labels = jnp.repeat(jnp.arange(2), len(y))
         split = jnp.concatenate([weights * (1 - y), weights * y])
@@ -85,7 +91,7 @@ _NAMED: dict[str, tuple[Callable[..., Array], int]] = {
 
 
 def as_metric(metric: str | Score, model: Model, by_class: bool = False) -> Metric:
-    """With `by_class`, the weights differ by class."""
+    """Look up a metric's name, or wrap a function. `by_class` says that weights differ by class."""
     module = str(getattr(metric, "__module__", ""))
     if callable(metric) and module.startswith(("jaxlogit.metrics", "sklearn.metrics")):
         raise TypeError(
