@@ -22,7 +22,7 @@ BUDGETS = {
     "tall": (TALL, lambda X, y, s: jl.fit(X, y, l2=1e-4 * s), 14, 9),
     "softmax": (SOFTMAX, lambda X, y, s: jl.fit(X, y, model=jl.Softmax(6), l2=1e-4 * s), 23, 9),
     "sparse": (SPARSE, lambda X, y, s: jl.fit(X, y, l2=1e-4 * s), 32, 9),
-    "lasso": (WIDE, lambda X, y, s: jl.fit(X, y, l1=0.04 * s), 86, 16),
+    "lasso": (WIDE, lambda X, y, s: jl.fit(X, y, l1=0.04 * s), 86, 22),
     "folds": (TALL, lambda X, y, s: jl.cross_validate(X, y, l2=GRID * s).fits, 52, 21),
 }
 

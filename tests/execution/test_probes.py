@@ -149,6 +149,7 @@ def test_an_accelerator_gets_rough_products_first_and_exact_ones_last(
     text = exported.mlir_module()
     assert "1280000x1000x" not in text and "1280000x768xf32" not in text
     products = [line for line in text.splitlines() if "dot_general %" in line]
-    precision = "[HIGH, HIGH]" if platform == "tpu" else "[DEFAULT, DEFAULT]"
-    rough = sum(precision in line for line in products)
-    assert 0 < rough == sum("[HIGHEST, HIGHEST]" not in line for line in products) < len(products)
+    rough = [line for line in products if "[HIGHEST, HIGHEST]" not in line]
+    assert 0 < len(rough) < len(products)
+    # A GPU's default is TF32, and a TPU's is a single pass in bfloat16, which is too rough.
+    assert all(("[HIGH, HIGH]" in line) == (platform == "tpu") for line in rough)

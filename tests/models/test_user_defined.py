@@ -350,7 +350,7 @@ def piece(base, **methods):
             "`Mine.loss` must return one value for each row",
         ),
         ({"model": piece(jl.Linear, mean=lambda _, z: np.exp(z))}, "`Mine.mean` failed"),
-        ({"model": type("Mine", (jl.Softmax,), {"loss": jl.Linear.loss})(2)}, "several logits"),
+        ({"model": type("Mine", (jl.OneVsAll,), {"loss": jl.Linear.loss})(2)}, "cannot take one"),
         ({"model": Focal}, "instance"),
         ({"penalty": piece(jl.Penalty)}, "Mine has no `value`"),
         (

@@ -41,7 +41,7 @@ class SharedBasis(Preconditioner):
         return self.columns.solve(r)
 
 
-def shared(objective: Objective) -> Builder:
+def shared(objective: Objective, lanes: int) -> Builder:
     design, l2 = objective.design, objective.penalty.l2
     usable = jnp.isfinite(l2) & (l2 >= 0)
     most = largest_over_lanes(jnp.where(usable, l2, 0))
@@ -52,7 +52,7 @@ def shared(objective: Objective) -> Builder:
     def diagonalized() -> Array:
         return matmul(whitened, eigh(cross(whitened, most[:, None] * whitened))[1])
 
-    if plan.affords_eigenvectors(objective.work, design.width):
+    if plan.affords_eigenvectors(lanes * objective.work, design.width):
         basis = diagonalized()
     else:  # Where all have one penalty, whitening alone comes near.
         basis = only_if((least < most).any(), diagonalized, whitened)

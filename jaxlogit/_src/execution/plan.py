@@ -168,12 +168,13 @@ def stream_sums_hessian(entries: int) -> bool:
 # How a problem is solved.
 
 
-def takes_newton_steps(rows: int, size: int, lanes: int = 1) -> bool:
+def takes_newton_steps(rows: int, size: int, lanes: int = 1, x64: bool = True) -> bool:
     """Whether a smooth problem's Hessian in float64 costs less than the passes that it saves.
 
     Lanes that share X share a preconditioner too, which repays its larger program at 2e8 products.
+    Without x64, L-BFGS passes in float32, and from 8,192 rows that is a third quicker.
     """
-    is_small = rows <= 8192 and size <= min(512, max(rows, 64))
+    is_small = (x64 or rows <= 8192) and size <= min(512, max(rows, 64))
     return is_small and rows * size**2 <= min(5e6, 2e8 / lanes)
 
 

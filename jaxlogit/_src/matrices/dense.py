@@ -150,7 +150,7 @@ class Dense(Matrix):
         def kernel(x: Array, _: None) -> tuple[Array, None]:
             # A CPU's product is three times as quick as its sum along rows.
             squares = jnp.square(self._centred(x) * per_feature)
-            return _product(squares, jnp.ones_like(per_feature), None) + level**2, None
+            return _product(squares, jnp.ones_like(per_feature), self.precision) + level**2, None
 
         return self.scan_rows(kernel, _LEAST_SWEEP_ROWS, None)[0]
 

@@ -75,8 +75,10 @@ def _planned(
     solver = search.solver or default_solver(objective, has_hessian)
     if search.solver is not None:
         build = builder_for(objective, solver)
+    elif has_hessian:
+        build = exact(objective, lanes.total > 1)
     else:
-        build = exact(objective, lanes.total > 1) if has_hessian else matrix_free(objective)
+        build = matrix_free(objective, lanes.sharing)
     planned = replace(
         search, problem=objective, solver=solver, most_steps=most,
         criterion=replace(search.criterion, has_lanes=has_lanes),  # type: ignore[call-arg]

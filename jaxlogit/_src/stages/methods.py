@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from jaxlogit._src.curvature.base import Builder
 from jaxlogit._src.curvature.diagonal import diagonal
 from jaxlogit._src.curvature.exact import exact
@@ -31,7 +33,7 @@ def takes_whole_hessian(objective: Objective, lanes: Lanes) -> bool:
     if objective.sums == "moments":
         return False
     if objective.smooth:
-        return plan.takes_newton_steps(rows, size, lanes.sharing)
+        return plan.takes_newton_steps(rows, size, lanes.sharing, objective.dtype == np.float64)
     # With more coefficients in play than a quarter of the rows, the factor is often singular.
     return 4 * size <= rows and plan.hessian_beats_products(lanes.sharing * rows, size)
 
@@ -52,11 +54,11 @@ def summing_hessian(objective: Objective) -> Objective:
     return replace(objective, sums="hessian") if applies else objective
 
 
-def matrix_free(objective: Objective) -> Builder:
+def matrix_free(objective: Objective, lanes: int = 1) -> Builder:
     design = objective.design
     has_basis = design.matrix.has_blocks and plan.shares_a_basis(design.n_rows, design.width)
     return (
-        shared(objective)
+        shared(objective, lanes)
         if has_basis and objective.smooth and not objective.terms
         else diagonal(objective)
     )

@@ -153,7 +153,7 @@ def quasi_newton(
         elif is_cold and sample is not None and plan.starts_from_sample(n, count, size):
             # A rare dummy may separate the sample. A prior worth less than a row keeps it in range.
             cheap, early_goal = with_prior(part, 0.1 / n), _sampling_error(part)
-    build = by_class(part) if by_blocks else matrix_free(whole)
+    build = by_class(part) if by_blocks else matrix_free(whole, lanes.sharing)
     looseness = 4 * n / count if on_sample else _BEYOND_A_WEAK_RIDGE if checks else 4
     ridge = objective.penalty.l2 if checks and not on_sample else None
 
