@@ -191,7 +191,7 @@ ROWS = {
 
 
 SHORT_ROWS = [
-    *("flights", "adult", "letter", "mnist5k-softmax", "narrow", "narrow-softmax", "text"),
+    *("flights", "adult", "letter", "mnist5k-softmax", "narrow-tall", "text"),
     *("study-bootstrap", "study-jit-vmap", "leukemia-path"),
 ]
 """One of each kind of work, less those on which a peer takes minutes to tune."""
