@@ -152,12 +152,13 @@ def prepare(
     model = user_defined.checked_model(conversion.check_model(given.model), y)
     intercept = bool(given.fit_intercept) and given.strata is None
     numbers = {name: getattr(given, name) for name in ("weights", "offset", "l2", "l1", "bounds")}
-    init, state = resuming.start_of(given.init, options.as_solver(given.solver, 0))
+    solver = options.as_solver(given.solver, 0)  # Its size limit is checked once X is known.
+    init, state = resuming.start_of(given.init, solver)
     init = None if init is None else conversion.parameters(init, "init")[0]
     naming.check_columns(at or init, X, "params" if at else "init")
     naming.check_penalties(X, given.penalty, at or init)
     naming.require_offset(at, given.offset)
-    own_units = getattr(options.as_solver(given.solver, 0), "has_learning_rate", False)
+    own_units = solver is not None and solver.has_learning_rate
     intercept_l2 = options.intercept_penalty(given.intercept_l2) if intercept else None
     centres = intercept and not own_units and intercept_l2 is None
     matrix, origin = conversion.centred_matrix(X, None, given.weights, centres)

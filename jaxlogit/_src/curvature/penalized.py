@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.curvature.exact import data_gram, least_curvatures, pinned, ridge_of
-from jaxlogit._src.matrices.whitening import inverse_factor, whiten
-from jaxlogit._src.numerics.arrays import by_row, cross, diagonal_matrix, diagonal_of, matmul
+from jaxlogit._src.matrices.whitening import refined, whiten
+from jaxlogit._src.numerics.arrays import by_row, cross, diagonal_matrix, diagonal_of
 from jaxlogit._src.problem.objective import Objective
 
 
@@ -45,9 +45,7 @@ def inverse_hessian(objective: Objective, logits: Array, free: Array) -> Inverse
         jnp.zeros(size),
         pinned(first, pins),
     )
-    nearly_identity = pinned(hessian(objective, logits, rough), pins, rough)
-    nearly_identity += diagonal_matrix(~rough.any(axis=0))
-    factor = matmul(rough, inverse_factor(nearly_identity, 0)[0])
+    factor = refined(rough, pinned(hessian(objective, logits, rough), pins, rough))
     # The factor is triangular, and each pinned direction is an eigenvector.
     log_determinant = -2 * jnp.log(jnp.abs(diagonal_of(factor))).sum()
     if pins is not None:

@@ -15,10 +15,9 @@ from jax import Array, lax
 
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.exact import data_gram, with_matrices
-from jaxlogit._src.inference.aliasing import unused
-from jaxlogit._src.matrices.whitening import Gram, inverse_factor, whiten
+from jaxlogit._src.matrices.whitening import Gram, refined, whiten
 from jaxlogit._src.models.base import Model
-from jaxlogit._src.numerics.arrays import cross, diagonal_matrix, epsilon, matmul
+from jaxlogit._src.numerics.arrays import cross, epsilon, matmul
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
 
@@ -203,7 +202,4 @@ def rough_factor(objective: Objective, theta: Array, logits: Array) -> Array:
 
 def refined_factor(objective: Objective, theta: Array, logits: Array, rough: Array) -> Array:
     """Refine a `rough` factor to the dtype's precision. The result is differentiable."""
-    nearly_identity = _information(objective, theta, logits)[0](rough) + diagonal_matrix(
-        unused(rough)
-    )
-    return matmul(rough, inverse_factor(nearly_identity, 0)[0])
+    return refined(rough, _information(objective, theta, logits)[0](rough))

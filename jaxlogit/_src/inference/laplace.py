@@ -18,7 +18,7 @@ from jaxlogit._src.execution.running import is_concrete, primals, run
 from jaxlogit._src.inference import arguments
 from jaxlogit._src.inputs import conversion, frames, options
 from jaxlogit._src.limits import check_lanes
-from jaxlogit._src.numerics.arrays import TRUE, diagonal_matrix, divide, matmul
+from jaxlogit._src.numerics.arrays import TRUE, diagonal_matrix, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.reports import diagnosis
@@ -223,7 +223,7 @@ def _laplace(
     precision = jnp.where(penalized, l2, 2 * math.pi / weight * scale**2)
     log_evidence = (jnp.sum(count * jnp.log(precision)) - log_determinant) / 2
     log_evidence -= weight * (objective.evaluate(theta).value + _log_normalizer(objective))
-    root = _users_root(objective, factor, jnp.where(centred & penalized, l2, 0)) / jnp.sqrt(weight)
+    root = _users_root(objective, factor, centred) / jnp.sqrt(weight)
     found = matmul(root, root.T), log_evidence, root
     return jax.tree.map(lambda a: jnp.where(optimal & proper, a, np.nan), found), optimal, proper
 
@@ -233,24 +233,23 @@ def _log_normalizer(objective: Objective) -> float:
     return math.log(2 * math.pi) / 2 if objective.model._quadratic else 0.0
 
 
-def _users_root(objective: Objective, factor: Array, common_l2: Array) -> Array:
+def _users_root(objective: Objective, factor: Array, centred: Array) -> Array:
     """A square root of the inverse Hessian in the user's units, ordered as `Params.to_vector`.
 
     Under softmax it gains a column for the shift common to all classes, in each row of the
-    parameters where `common_l2` gives that shift a prior.
+    parameters that has a prior. `centred` marks the rows whose shift `factor` leaves out.
     """
     design, shape = objective.design, objective.shape
     moves = factor.T.reshape(-1, *shape)
     if objective.model._coupled:
-        spread = divide(1, jnp.sqrt(jnp.where(common_l2 > 0, common_l2, 1)) * (common_l2 > 0))
+        l2 = objective.penalty.l2
+        spread = jnp.where(l2 > 0, lax.rsqrt(jnp.where(l2 > 0, l2, 1)), 0)
         common = diagonal_matrix(spread / math.sqrt(shape[1]))
         moves = jnp.concatenate([moves, jnp.broadcast_to(common[..., None], (len(common), *shape))])
 
     def in_users_units(move: Array) -> Array:
         coef, intercept = design.to_user(move)
-        if objective.centre.applies:
-            is_flat = objective.unpenalized[0] & (objective.centre(jnp.ones(shape))[0, 0] < 0.5)
-            intercept -= is_flat * intercept.mean()
+        intercept -= (centred[0] & objective.unpenalized[0]) * intercept.mean()
         return jnp.concatenate([intercept[None], coef]).ravel()
 
     return jax.vmap(in_users_units, out_axes=1)(moves)

@@ -143,3 +143,12 @@ def whiten(
 
     start = _Whitening(identity, jnp.ones(len(ridge), bool), least_damping, FALSE, integer(0))
     return lax.while_loop(lambda basis: ~basis.resolved, refine, start).vectors
+
+
+def refined(rough: Array, nearly_identity: Array) -> Array:
+    """Refine a result of `whiten` to the dtype's precision, from the Gram matrix in that basis.
+
+    Unlike `whiten`, this is differentiable. A zero column of `rough` stays zero.
+    """
+    regular = nearly_identity + diagonal_matrix(~rough.any(axis=0))
+    return matmul(rough, inverse_factor(regular, 0)[0])
