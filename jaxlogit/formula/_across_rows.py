@@ -32,9 +32,8 @@ def reads_other_rows(
     read = {n: columns[n] for n in _syntax.variables([expression], columns, scope.context)}
     orders = [values.index]
     for column in (_frames.padded(column, values.index) for column in read.values()):
-        orders += [
-            (column.astype(str) if _frames.is_factor(column) else column).sort_values().index
-        ]
+        sortable = column.astype(str) if _frames.is_factor(column) else column
+        orders.append(sortable.sort_values().index)
     for rows in (end for order in orders for end in (order[:count], order[-count:]) if count):
         trial = {name: _frames.series(_frames.padded(c, rows)) for name, c in read.items()}
         trial = {name: column.astype(read[name].dtype) for name, column in trial.items()}

@@ -67,12 +67,9 @@ def by_variable(
         if variable in encoding.levels:
             reference, *others = encoding.levels[variable]
             low = at(variable, pd.Series(reference, frame.index))
+            is_flag = column.dtype == bool or (reference, others) == (0, [1])
             for level in others:
-                name = (
-                    variable
-                    if column.dtype == bool or (reference, others) == (0, [1])
-                    else f"{variable}[T.{level}]"
-                )
+                name = variable if is_flag else f"{variable}[T.{level}]"
                 found[name] = change(low, at(variable, pd.Series(level, frame.index)))
         elif _frames.is_time(column):
             found[variable] = unknown(f"The effect of {variable!r} is NaN. {_frames.TIME_REMEDY}")

@@ -50,8 +50,9 @@ class Encoding:
         """Learn an encoding from the factors' `values` in `rows`, and build their design matrix."""
         factors, expressions = terms
         known = {f: _frames.levels_of(v.values) for f, v in values.items() if v.is_factor}
-        for factor in values.keys() - known.keys():
-            _check_numbers(factor, values[factor].values)
+        for factor, value in values.items():
+            if not value.is_factor and value.values.ndim == 1:
+                _check_numbers(factor, value.values)
         tied = [f for f, v in values.items() if reads_other_rows(expressions[f], columns, scope, v)]
         values = _with_levels(values, known, expressions)
         indexed = _indexed_terms(terms, values, known) if may_index else []
@@ -99,11 +100,9 @@ class Encoding:
         if isinstance(dtype, pd.CategoricalDtype):
             # A new category has no place in the order, and no code.
             is_closed = dtype.ordered or any(".codes" in e for e in self.expressions.values())
-            levels = [
-                *dtype.categories,
-                *self.levels[name],
-                *([] if is_closed else column.unique()),
-            ]
+            levels = [*dtype.categories, *self.levels[name]]
+            if not is_closed:
+                levels.extend(column.unique())
             return _frames.coded(name, column, list(dict.fromkeys(levels)), dtype.ordered)
         if isinstance(column.dtype, pd.CategoricalDtype):
             column = _frames.plain(column.astype(object))
@@ -147,14 +146,13 @@ class Encoding:
         return CategoricalMatrix._of(made.dense, made.codes, made.levels, tuple(self.columns))
 
 
-def _check_numbers(factor: str, values: pd.Series | pd.DataFrame) -> None:
-    if values.ndim == 1:
-        if _frames.is_time(values):
-            kind = "dates or times" if values.dtype == object else values.dtype
-            raise TypeError(f"{factor!r} is {kind}. {_frames.TIME_REMEDY}")
-        if values.dtype.kind not in "biuf":
-            raise TypeError(f"{factor!r} is {values.dtype}. Make it real numbers, or use `C`.")
-        _precision.refuse_if_rounded(values.rename(factor))
+def _check_numbers(factor: str, values: pd.Series) -> None:
+    if _frames.is_time(values):
+        kind = "dates or times" if values.dtype == object else values.dtype
+        raise TypeError(f"{factor!r} is {kind}. {_frames.TIME_REMEDY}")
+    if values.dtype.kind not in "biuf":
+        raise TypeError(f"{factor!r} is {values.dtype}. Make it real numbers, or use `C`.")
+    _precision.refuse_if_rounded(values.rename(factor))
 
 
 def _with_levels(

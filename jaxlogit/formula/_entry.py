@@ -6,11 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
-from formulaic.utils.context import capture_context
 
 import jaxlogit as jl
 from jaxlogit._src.aliases import Grid, Numbers
-from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.sweeps.grids import FACTOR_IS_IDLE
 from jaxlogit.formula._fitted import FormulaCrossValidation, FormulaFit
 from jaxlogit.formula._frames import DataFrame
@@ -19,17 +17,6 @@ from jaxlogit.formula._precision import in_float64
 from jaxlogit.formula._study import Study
 
 T = TypeVar("T")
-
-_CALLER = 4
-"""The stack depth of the user's code from `_study`, past the entry point and its two guards."""
-
-
-def _study(
-    formula: str, data: DataFrame, event: Hashable, options: dict[str, Any], may_index: bool,
-    max_columns: float = np.inf,
-) -> Study:  # fmt: skip
-    context = capture_context(_CALLER) or {}
-    return Study.of(formula, data, event, options, context, may_index, max_columns)
 
 
 def _run(function: Callable[..., T], study: Study, options: dict[str, Any]) -> T:
@@ -56,14 +43,13 @@ def infer(
     >>> model.to_frame().loc["smokes", "odds_ratio"].round(3).item()
     4.0
     """
-    study = _study(formula, data, event, options, False, max_columns=MAX_DENSE_PARAMETERS)
+    study = Study.of(formula, data, event, options, for_inference=True)
     # A covariance in the columns' own units would lose float32's digits to a column of years.
     table, outcome = in_float64(jl.infer, study.X, study.y, study.options), study.recipe.outcome
     labels = table._labels._replace(notes=study.recipe.notes())
     if labels.classes:
-        labels = labels._replace(
-            title="Softmax regression", classes=tuple((outcome.classes or [])[1:])
-        )
+        classes = tuple(outcome.classes or ())
+        labels = labels._replace(title="Softmax regression", classes=classes[1:])
     if isinstance(outcome.model, jl.Ordinal):
         cuts = outcome.intercepts()
         labels = labels._replace(terms=(*cuts, *labels.terms[len(cuts) :]))
@@ -90,7 +76,7 @@ def fit(
     >>> fit("ill ~ dose", data, l2=0.1).predict(data)["mean"].round(2).tolist()
     [0.28, 0.42, 0.58, 0.72]
     """
-    study = _study(formula, data, event, options, _may_index(options))
+    study = Study.of(formula, data, event, options)
     return FormulaFit(study.recipe, _run(jl.fit, study, _penalized(study, group_lasso)))
 
 
@@ -114,14 +100,9 @@ def cross_validate(
     >>> (model.to_frame()["best_1se"] != 0).tolist()[1:]
     [True, False]
     """
-    study = _study(formula, data, event, options, _may_index(options))
+    study = Study.of(formula, data, event, options)
     found = _run(jl.cross_validate, study, _penalized(study, group_lasso, grid=True))
     return FormulaCrossValidation(study.recipe, found.result, found)
-
-
-def _may_index(options: dict[str, Any]) -> bool:
-    needs = getattr(options.get("solver"), "needs", ())
-    return not options.get("firth") and "dense X" not in needs
 
 
 def _penalized(study: Study, group_lasso: Grid | None, grid: bool = False) -> dict[str, Any]:

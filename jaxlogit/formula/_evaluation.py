@@ -6,7 +6,6 @@ missing in the others, as in R.
 
 import ast
 import builtins
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -59,9 +58,6 @@ class Evaluated(NamedTuple):
         values = self.values
         return values.ndim == 1 and _frames.is_factor(values) and not _frames.is_time(values)
 
-    def at(self, rows: pd.Index) -> "Evaluated":
-        return self._replace(values=self.values.reindex(rows))
-
 
 class Evaluator(ast.NodeTransformer):
     """Evaluates from the inside out, replacing each operation that gives a column by a name."""
@@ -70,8 +66,7 @@ class Evaluator(ast.NodeTransformer):
         self, columns: _frames.Columns, rows: pd.Index, scope: Scope, is_training: bool = False
     ) -> None:
         """Only `rows` have values. Any other row up to the last of them counts as missing."""
-        self._rows, self._is_training = rows, is_training
-        self._every_row = pd.RangeIndex(rows[-1] + 1 if len(rows) else 0)
+        self.rows, self.is_training = rows, is_training
         self._scope = scope if is_training else scope.copy()
         self._given = {_syntax.alias(name): column for name, column in columns.items()}
 
@@ -144,37 +139,34 @@ class Evaluator(ast.NodeTransformer):
     def _run(self, node: ast.AST) -> tuple[pd.Index, Any]:
         """The rows that the operation sees, and its value."""
         operands = self._operands(node)
-        rows = _frames.shared_rows(self._rows, operands.values())
+        rows = _frames.shared_rows(self.rows, operands.values())
         match node:
             case ast.Call(func=ast.Attribute(attr="where" | "mask"), args=[condition, *_]):
-                rows = _frames.shared_rows(self._rows, self._operands(condition).values())
+                rows = _frames.shared_rows(self.rows, self._operands(condition).values())
             case ast.BinOp(ast.Name(a), ast.BitAnd() | ast.BitOr(), ast.Name(b)) if all(
                 name in operands and operands[name].dtype == bool for name in (a, b)
             ):
                 # One operand may decide the result although the other is missing. pandas' nullable
                 # booleans have that three-valued logic.
-                operands, rows = {n: c.astype("boolean") for n, c in operands.items()}, self._rows
+                operands, rows = {n: c.astype("boolean") for n, c in operands.items()}, self.rows
             case ast.Call() if operands and _sees_every_row(node):
-                operands = {n: c[c.index.isin(self._rows)] for n, c in operands.items()}
-                rows = self._every_row
+                operands = {n: c[c.index.isin(self.rows)] for n, c in operands.items()}
+                rows = pd.RangeIndex(self.rows[-1] + 1 if len(self.rows) else 0)
         operands = {n: _frames.padded(c, rows).reset_index(drop=True) for n, c in operands.items()}
         try:
-            return rows, _precision.computed(self._function(node), operands, self._is_training)
+            return rows, _precision.computed(partial(self._apply, node), operands, self.is_training)
         except Exception:
             if len(rows):
                 raise
             return rows, pd.Series([], dtype=float)  # many functions refuse to work on no rows
 
-    def _function(self, node: ast.AST) -> Callable[[_frames.Columns], Any]:
-        def run(operands: _frames.Columns) -> Any:
-            arrays = {
-                name: np.array(operands[name])
-                for name in self._arrays & operands.keys()
-                if operands[name].dtype != "boolean"
-            }
-            return eval(ast.unparse(node), self._names | operands | arrays)
-
-        return run
+    def _apply(self, node: ast.AST, operands: _frames.Columns) -> Any:
+        arrays = {
+            name: np.array(operands[name])
+            for name in self._arrays & operands.keys()
+            if operands[name].dtype != "boolean"
+        }
+        return eval(ast.unparse(node), self._names | operands | arrays)
 
     def _evaluated(self, rows: pd.Index, value: object) -> Evaluated:
         metadata = getattr(value, "__formulaic_metadata__", None)
@@ -188,16 +180,15 @@ class Evaluator(ast.NodeTransformer):
             values = _frames.plain(pd.Series(value, pd.RangeIndex(len(rows))).set_axis(rows))
         else:
             raise ValueError("It does not give one value for each row.")
-        return Evaluated(values.reindex(_frames.shared_rows(self._rows, [values])), metadata)
+        return Evaluated(values.reindex(_frames.shared_rows(self.rows, [values])), metadata)
 
 
 def _sees_every_row(call: ast.Call) -> bool:
     match call.func, call.args:
+        case ast.Attribute(attr="replace"), _:
+            return True
         # With a function of the user's inside, `transform` could hide a missing value.
-        case (ast.Attribute(attr="replace"), _) | (
-            ast.Attribute(attr="transform"),
-            [ast.Constant()],
-        ):
+        case ast.Attribute(attr="transform"), [ast.Constant()]:
             return True
     return not _SEE_EVERY_ROW.isdisjoint(_syntax.functions_in(call))
 

@@ -51,13 +51,13 @@ class FormulaModel:
         return self.classes if self._recipe.outcome.model.intercept_shape else None
 
     def _predictions(
-        self, data: DataFrame, complete: np.ndarray, columns: dict[str, Any]
+        self, data: DataFrame, complete: np.ndarray, kinds: list[str], found: list[np.ndarray]
     ) -> pd.DataFrame:
         classes = self._by_class()
-        names = pd.MultiIndex.from_product([columns, classes]) if classes else list(columns)
+        names = pd.MultiIndex.from_product([kinds, classes]) if classes else kinds
         values = np.full((len(complete), len(names)), np.nan)
-        if complete.any():
-            values[complete] = np.column_stack(list(columns.values()))
+        if found:
+            values[complete] = np.column_stack(found)
         return pd.DataFrame(values, getattr(data, "index", None), names)
 
 
@@ -89,8 +89,8 @@ class FormulaFit(FormulaModel):
         if "offset" in by_row and not params.model._quadratic:
             by_row["offset"] = np.maximum(by_row["offset"], _NO_EXPOSURE)
         with jax.enable_x64(params.coef.dtype == np.float64):
-            mean = None if X is None else np.asarray(predict(params, X, **by_row))
-        return self._predictions(data, complete, {"mean": mean})
+            found = [] if X is None else [np.asarray(predict(params, X, **by_row))]
+        return self._predictions(data, complete, ["mean"], found)
 
     def to_frame(self) -> pd.DataFrame:
         """The coefficients, after any intercept."""
@@ -100,9 +100,7 @@ class FormulaFit(FormulaModel):
         model, columns = self._recipe.outcome.model, self._recipe.encoding.columns
         first, classes = self._recipe.outcome.intercepts(), self.classes
         classes = classes or list(range(sum(model.logit_shape)))
-        values = np.column_stack(
-            [np.asarray(params.to_vector(), float) for params in fits.values()]
-        )
+        values = np.column_stack([params.to_vector() for params in fits.values()]).astype(float)
         names = pd.MultiIndex.from_product([fits, classes]) if model.logit_shape else list(fits)
         frame = pd.DataFrame(values, pd.Index([*first, *columns], name="term"), names)
         has_intercept = self._recipe.encoding.has_intercept and "strata" not in self._recipe.sources
@@ -114,16 +112,13 @@ class FormulaFit(FormulaModel):
     def _page(self) -> printing.Page:
         frame = self.to_frame()
         shown = (frame if len(frame) <= _PRINTED_ROWS else frame[frame.any(axis=1)])[:_PRINTED_ROWS]
-        heading = [
-            "",
-            *(" ".join(map(str, c)) if isinstance(c, tuple) else c for c in frame.columns),
-        ]
+        heading = [" ".join(map(str, c)) if isinstance(c, tuple) else c for c in frame.columns]
         rows = [[str(term), *(f"{value:.5g}" for value in row)] for term, row in shown.iterrows()]
         title, *notes = self._recipe.notes()
         notes += [line.strip() for line in self._summary().splitlines()]
         if len(shown) < len(frame):
             notes.append(f"{len(frame) - len(shown):,} more rows are in `to_frame()`")
-        return printing.Page(title, [[heading, *rows]], notes)
+        return printing.Page(title, [[["", *heading], *rows]], notes)
 
     def __repr__(self) -> str:
         return printing.as_text(self._page())
@@ -139,9 +134,8 @@ class FormulaCrossValidation(FormulaFit):
     cv: jl.CrossValidation
 
     def __getattr__(self, name: str) -> Any:
-        return delegated(
-            self, "cv" if name in jl.CrossValidation.__dataclass_fields__ else "result", name
-        )
+        owner = "cv" if name in jl.CrossValidation.__dataclass_fields__ else "result"
+        return delegated(self, owner, name)
 
     def predict(
         self, data: DataFrame, *, offset: Numbers | None = None, strata: Labels | None = None,

@@ -18,7 +18,6 @@ from jaxlogit._src.inputs.frames import declared_levels
 
 TIME_REMEDY = "A time has no unit: make a column of numbers, as by `.dt.year` or `.dt.days`."
 EXACT_IN_FLOAT64 = 2**53
-_TIMES = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
 
 Columns = dict[str, pd.Series]
 
@@ -126,7 +125,7 @@ def is_factor(column: pd.Series) -> bool:
 
 
 def is_time(column: pd.Series) -> bool:
-    return pd.api.types.infer_dtype(column) in _TIMES
+    return pd.api.types.infer_dtype(column).startswith(("date", "time", "period"))
 
 
 def levels_of(column: pd.Series) -> list[Any]:

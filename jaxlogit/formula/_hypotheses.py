@@ -1,8 +1,7 @@
 """Tests of several coefficients at once."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -48,9 +47,7 @@ def constraints(
         hypothesis,
     )
     try:
-        found = LinearConstraints.from_spec(
-            text, variable_names=[f"_{i}" for i in range(len(names))]
-        )
+        found = LinearConstraints.from_spec(text, [f"_{i}" for i in range(len(names))])
     except (FormulaicError, KeyError, RuntimeError, ValueError) as error:
         raise ValueError(
             f"The hypothesis {hypothesis!r} must be linear equations, with commas between them, in "
@@ -88,9 +85,7 @@ def wald_test(table: jl.Inference, matrix: np.ndarray, values: np.ndarray) -> Wa
     return WaldTest(statistic, df, float(chdtrc(df, statistic)), estimate, se)
 
 
-def drop_each(
-    study: Study, table: jl.Inference, refit: Callable[[np.ndarray], jl.Inference]
-) -> pd.DataFrame:
+def drop_each(study: Study, table: jl.Inference) -> pd.DataFrame:
     if study.options.get("firth"):
         raise ValueError(
             "Firth's penalty changes with the columns, so refits cannot be compared. For each "
@@ -98,37 +93,32 @@ def drop_each(
         )
     encoding = study.recipe.encoding
     factors = {term: set(encoding.factors[term]) for term in encoding.terms}
-    columns, names = np.array(encoding.columns, object), np.array(table.names, object)
-    rows = {"<none>": [np.nan, table.deviance, table.aic, np.nan, np.nan]}
-    for term, own in encoding.terms.items():
-        if any(factors[term] < other for other in factors.values()):
-            continue
-        if table._labels.errors != "model-based":
-            tested = np.pad(np.isin(columns, own), (len(names) - len(columns), 0))
-            tested &= ~np.reshape(table.aliased, (len(names), -1))[:, 0]
-            test = (
-                wald_test(table, np.eye(len(names))[tested], np.zeros(tested.sum()))
-                if tested.any()
-                else None
-            )
-            rows[term] = (
-                [test.df, np.nan, np.nan, test.statistic, test.p] if test else [0, *[np.nan] * 4]
-            )
-            continue
-        kept = ~np.isin(columns, own)
+    columns = np.array(encoding.columns, object)
+    options = {k: v for k, v in study.options.items() if k not in ("intervals", "init")}
+
+    def by_wald(dropped: np.ndarray) -> dict[str, Any]:
+        n_terms = len(table.names)
+        tested = np.pad(dropped, (n_terms - len(dropped), 0))
+        tested &= ~np.reshape(table.aliased, (n_terms, -1))[:, 0]
+        if not tested.any():
+            return {"df": 0}
+        return wald_test(table, np.eye(n_terms)[tested], np.zeros(tested.sum()))._asdict()
+
+    def by_refit(dropped: np.ndarray) -> dict[str, Any]:
         deviance, df = table.null_deviance, table.n_params
-        if len(own) < len(names):
-            reduced = refit(kept)
+        if dropped.sum() < len(table.names):
+            X, names = np.asarray(study.X)[:, ~dropped], columns[~dropped].tolist()
+            reduced = _precision.in_float64(jl.infer, X, study.y, options | {"names": names})
             deviance, df = reduced.deviance, table.n_params - reduced.n_params
         fall = max(float(deviance - table.deviance), 0)
-        rows[term] = [
-            df,
-            deviance,
-            table.aic + fall - 2 * df,
-            fall,
-            chdtrc(df, fall) if df else np.nan,
-        ]
-    values, index = np.array(list(rows.values()), float), pd.Index(rows, name="term")
-    return pd.DataFrame(values, index, ["df", "deviance", "aic", "statistic", "p"]).astype(
-        {"df": "Int64"}
-    )
+        aic, p = table.aic + fall - 2 * df, chdtrc(df, fall) if df else np.nan
+        return {"df": df, "deviance": deviance, "aic": aic, "statistic": fall, "p": p}
+
+    test = by_refit if table._labels.errors == "model-based" else by_wald
+    rows = {"<none>": {"deviance": table.deviance, "aic": table.aic}}
+    for term, own in encoding.terms.items():
+        if not any(factors[term] < other for other in factors.values()):
+            rows[term] = test(np.isin(columns, own))
+    heading = ["df", "deviance", "aic", "statistic", "p"]
+    frame = pd.DataFrame(list(rows.values()), pd.Index(rows, name="term"), heading, float)
+    return frame.astype({"df": "Int64"})

@@ -60,14 +60,12 @@ class FormulaInference(FormulaModel):
         coefficient.
         """
         complete, X, by_row = self._recipe.new_rows(data, offset, strata)
-        columns: dict[str, Any] = dict.fromkeys(["mean", "lower", "upper"])
+        found = []
         if X is not None:
-            means = self._means(X, by_row.get("offset"), by_row.get("strata"))
-            known = self._is_estimable(means.design, by_row.get("strata"))
-            known = np.where(known, 1, np.nan)[:, None]
-            found = (known * a for a in (means.values, *self._interval(means)))
-            columns = dict(zip(columns, found, strict=True))
-        return self._predictions(data, complete, columns)
+            means = self._means(X, **by_row)
+            known = self._is_estimable(means.design, by_row.get("strata"))[:, None]
+            found = [np.where(known, a, np.nan) for a in (means.values, *self._interval(means))]
+        return self._predictions(data, complete, ["mean", "lower", "upper"], found)
 
     def profile_rows(self, variable: str, at: Mapping[str, Any] | None = None) -> pd.DataFrame:
         """Rows to `predict`, in which `variable` runs over its range or its levels.
@@ -83,11 +81,10 @@ class FormulaInference(FormulaModel):
             is_discrete = Evaluated(column).is_factor or column.isin([0, 1]).all()
             return encoding.levels.get(name) or (_frames.levels_of(column) if is_discrete else None)
 
-        if _frames.is_time(frame[variable]) and not levels(variable):
+        varied = frame[variable]
+        if _frames.is_time(varied) and not levels(variable):
             raise TypeError(f"No rows can be laid out along {variable!r}. {_frames.TIME_REMEDY}")
-        along = levels(variable) or np.linspace(
-            frame[variable].min(), frame[variable].max(), _POINTS
-        )
+        along = levels(variable) or np.linspace(varied.min(), varied.max(), _POINTS)
         typical = {
             name: column.mode().iloc[0]
             if levels(name) or column.dtype == object
@@ -114,18 +111,16 @@ class FormulaInference(FormulaModel):
         def means(frame: pd.DataFrame) -> Means:
             complete, X, by_row = recipe.new_rows(frame, offset, None)
             if X is None or not complete.all():  # the change has left a term's domain
-                return self._means(np.full(np.shape(self._study.X), np.nan), None)
-            return self._means(X, by_row.get("offset"))
+                return self._means(np.full(np.shape(self._study.X), np.nan))
+            return self._means(X, **by_row)
 
         names, effects, gradients = _effects.by_variable(self._study, means, self._is_estimable)
-        se, reach = self._errors(gradients), self._quantile
+        se = self._errors(gradients)
         with np.errstate(all="ignore"):
-            columns = printing.wald_columns(
-                effects, se, effects / se, effects - reach * se, effects + reach * se
-            )
-        return printing.frame(
-            printing.Labels("", "", tuple(names), tuple(self._by_class() or ())), (), columns
-        )
+            z, reach = effects / se, self._quantile * se
+            columns = printing.wald_columns(effects, se, z, effects - reach, effects + reach)
+        labels = printing.Labels("", "", tuple(names), tuple(self._by_class() or ()))
+        return printing.frame(labels, (), columns)
 
     def test(self, hypothesis: str) -> WaldTest:
         """A Wald test of linear constraints, such as `"a = 0, a:b = 0"` or `"a - 2 * b = 1"`.
@@ -133,34 +128,25 @@ class FormulaInference(FormulaModel):
         A constraint names rows of the table. A term's name alone tests all its columns. Under
         softmax, each constraint holds for every class.
         """
-        return _hypotheses.wald_test(
-            self.table, *_hypotheses.constraints(hypothesis, self.table, self.terms)
-        )
+        matrix, values = _hypotheses.constraints(hypothesis, self.table, self.terms)
+        return _hypotheses.wald_test(self.table, matrix, values)
 
     def drop1(self) -> pd.DataFrame:
         """Tests each term that no interaction contains, as R's `drop1`.
 
         The test is the likelihood ratio of a refit on the same rows; with robust errors, Wald's.
         """
-        study = self._study
-
-        def refit(kept: np.ndarray) -> jl.Inference:
-            options = {k: v for k, v in study.options.items() if k not in ("intervals", "init")}
-            options["names"] = np.array(study.recipe.encoding.columns, object)[kept].tolist()
-            return _precision.in_float64(jl.infer, np.asarray(study.X)[:, kept], study.y, options)
-
-        return _hypotheses.drop_each(study, self.table, refit)
+        return _hypotheses.drop_each(self._study, self.table)
 
     @property
     def _quantile(self) -> float:
         return NormalDist().inv_cdf((1 + float(self.table.level)) / 2)
 
     def _means(
-        self, X: DesignMatrix, offset: ArrayLike | None, strata: np.ndarray | None = None
+        self, X: DesignMatrix, offset: ArrayLike | None = None, strata: np.ndarray | None = None
     ) -> Means:
-        return Means.of(
-            self.table.result.params, self._recipe.encoding.has_intercept, X, offset, strata
-        )
+        has_intercept = self._recipe.encoding.has_intercept
+        return Means.of(self.table.result.params, has_intercept, X, offset, strata)
 
     def _errors(self, gradients: np.ndarray) -> np.ndarray:
         """Delta-method standard errors of quantities whose gradients lie along the last axis."""
@@ -173,15 +159,10 @@ class FormulaInference(FormulaModel):
     def _interval(self, means: Means) -> tuple[np.ndarray, np.ndarray]:
         if means.logits.ndim == 1 and not isinstance(means.model, jl.Conditional):
             reach = self._quantile * self._errors(means.design)
-            ends = [
-                means_and_slopes(means.model, means.logits + sign * reach)[0] for sign in (-1, 1)
-            ]
+            ends = [means_and_slopes(means.model, means.logits + r)[0] for r in (-reach, reach)]
             return np.minimum(*ends), np.maximum(*ends)
-        blocks = (
-            slice(start, start + _ROWS_AT_ONCE)
-            for start in range(0, len(means.values), _ROWS_AT_ONCE)
-        )
         p = means.values
+        blocks = (slice(i, i + _ROWS_AT_ONCE) for i in range(0, len(p), _ROWS_AT_ONCE))
         se = np.concatenate([self._errors(means.gradient(rows)) for rows in blocks])
         with np.errstate(all="ignore"):
             factor = np.exp(self._quantile * np.where(se == 0, 0, se / (p * (1 - p))))
@@ -194,7 +175,7 @@ class FormulaInference(FormulaModel):
         if not aliased.any():
             return np.zeros((0, 0))
         X, strata = np.asarray(self._study.X), options.get("strata")
-        design = self._means(X, None, strata).design
+        design = self._means(X, strata=strata).design
         typical = np.abs(design if strata is None else X).max(axis=0)
         if strata is not None:  # a stratum with one outcome carries no information
             design = design[pd.Series(self._study.y).groupby(strata).transform("nunique") > 1]

@@ -51,11 +51,10 @@ def encode(
     is_factor, k = _frames.is_factor(column), getattr(model, "k", 2) if model.intercept_shape else 2
     # Integers are classes to a user's model with several logits too, as they are in `fit`.
     is_class = model._has_classes or (model.logit_shape and column.dtype.kind in "biu")
-    if not model._has_probabilities or not (is_class or is_factor or event is not None):
-        if is_factor or event is not None:
-            raise TypeError(
-                f"{model} takes an outcome of numbers, with no `event`. Convert {name!r}."
-            )
+    needs_levels = is_factor or event is not None
+    if needs_levels and not model._has_probabilities:
+        raise TypeError(f"{model} takes an outcome of numbers, with no `event`. Convert {name!r}.")
+    if not (model._has_probabilities and (is_class or needs_levels)):
         return Outcome(name, model, None), column.to_numpy(float)
     levels = [False, True] if column.dtype == bool else _frames.levels_of(column)
     if not is_factor and column.dtype != bool:

@@ -8,14 +8,16 @@ import re
 from collections.abc import Hashable, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
+from formulaic.utils.context import capture_context
 
 from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.inputs import frames as host_frames
+from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit.formula import _frames, _outcome, _precision, _syntax
 from jaxlogit.formula._across_rows import reads_other_rows
 from jaxlogit.formula._encoding import DesignMatrix, Encoding
@@ -24,6 +26,8 @@ from jaxlogit.formula._frames import DataFrame
 
 _BY_ROW = ("weights", "offset", "clusters", "strata", "groups", "folds")
 _ARRAYS = np.ndarray, pd.Series, pd.DataFrame
+_CALLER = 4
+"""The stack depth of the user's code from `Study.of`, past the entry point and its two guards."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +68,13 @@ class Recipe:
                 "applied to new or changed ones. Make it a column of `data`, or use `center`, "
                 "`scale`, `bs` or fixed cut points."
             )
-        columns = _columns(data, encoding.variables, given, encoding.scope.context)
+        names = _frames.column_names(data)
+        read = _syntax.variables(_expressions(given, names).values(), names, encoding.scope.context)
+        columns = _frames.select(data, [*encoding.variables, *read])
         columns |= {name: encoding.as_in_fit(name, columns[name]) for name in encoding.variables}
         every_row = pd.RangeIndex(len(data))
         evaluate = Evaluator(columns, every_row, encoding.scope)
-        found = _ModelFrame.of(data, encoding.expressions, given, evaluate)
-        rows = found.complete_rows(every_row)
-        values, by_row = found.at(rows)
+        rows, values, by_row = _model_frame(data, encoding.expressions, given, evaluate)
         X = None
         if len(rows):
             X = _checked(encoding.matrix(values, len(rows)), encoding.columns, data, rows)
@@ -93,8 +97,9 @@ class Study:
     @classmethod
     def of(
         cls, formula: str, data: DataFrame, event: Hashable, options: dict[str, Any],
-        context: Mapping[str, object], may_index: bool, max_columns: float,
+        for_inference: bool = False,
     ) -> "Study":  # fmt: skip
+        context = capture_context(_CALLER) or {}
         if "fit_intercept" in options or "names" in options:
             raise TypeError("The formula names the columns, and drops the intercept by `- 1`.")
         names, (left, right) = _frames.column_names(data), _syntax.sides(formula)
@@ -108,18 +113,15 @@ class Study:
         terms = _syntax.terms(right, [name for name in names if name not in taken])
         variables = _syntax.variables(terms.expressions.values(), names, context)
         scope = Scope(_needed(context, [*terms.expressions.values(), *texts.values()], data))
-        columns = _columns(data, variables, given, scope.context)
+        columns = _frames.select(data, [*variables, *taken])
 
         weighed = _rows_with_weight(data, given, columns, scope)
         evaluate = Evaluator(columns, weighed, scope, is_training=True)
-        found = _ModelFrame.of(data, terms.expressions, given, evaluate)
-        if not len(rows := found.complete_rows(weighed)):
-            worst, count = found.emptiest()
-            raise ValueError(
-                f"None of the {len(data)} rows of `data` has every value. {worst!r} has {count}."
-            )
-        values, by_row = found.at(rows)
+        rows, values, by_row = _model_frame(data, terms.expressions, given, evaluate)
         outcome, y = _outcome.encode(left, by_row.pop("outcome"), options.get("model"), event)
+        needs_dense = "dense X" in getattr(options.get("solver"), "needs", ())
+        may_index = not (for_inference or needs_dense or options.get("firth"))
+        max_columns = MAX_DENSE_PARAMETERS if for_inference else np.inf
         encoding, X = Encoding.of(terms, values, rows, columns, scope, may_index, max_columns)
 
         sources: dict[str, str | None] = {
@@ -147,36 +149,22 @@ class Study:
         return cls(recipe, frame, X, y, options, needs_float64)
 
 
-class _ModelFrame(NamedTuple):
-    factors: dict[str, Evaluated]
-    by_row: _frames.Columns
-    """The outcome, the weights and the like."""
-
-    @classmethod
-    def of(
-        cls,
-        data: DataFrame,
-        expressions: dict[str, str],
-        given: dict[str, Any],
-        evaluate: Evaluator,
-    ) -> "_ModelFrame":
-        host_frames.check_rows_aligned(data=data, **given)
-        by_row = {name: _column(name, source, data, evaluate) for name, source in given.items()}
-        return cls({factor: evaluate(text) for factor, text in expressions.items()}, by_row)
-
-    def complete_rows(self, rows: pd.Index) -> pd.Index:
-        factors = (factor.values for factor in self.factors.values())
-        return _frames.shared_rows(rows, [*factors, *self.by_row.values()])
-
-    def at(self, rows: pd.Index) -> "_ModelFrame":
-        return _ModelFrame(
-            {name: factor.at(rows) for name, factor in self.factors.items()},
-            {name: column.reindex(rows) for name, column in self.by_row.items()},
+def _model_frame(
+    data: DataFrame, expressions: dict[str, str], given: dict[str, Any], evaluate: Evaluator
+) -> tuple[pd.Index, dict[str, Evaluated], _frames.Columns]:
+    """The complete rows; and in them the factors, and the outcome, the weights and the like."""
+    host_frames.check_rows_aligned(data=data, **given)
+    by_row = {name: _column(name, source, data, evaluate) for name, source in given.items()}
+    factors = {factor: evaluate(text) for factor, text in expressions.items()}
+    named = [*by_row.items(), *((name, factor.values) for name, factor in factors.items())]
+    rows = _frames.shared_rows(evaluate.rows, (column for _, column in named))
+    if evaluate.is_training and rows.empty:
+        name, emptiest = min(named, key=lambda pair: len(pair[1]))
+        raise ValueError(
+            f"None of the {len(data)} rows of `data` has every value. {name!r} has {len(emptiest)}."
         )
-
-    def emptiest(self) -> tuple[str, int]:
-        columns = self.by_row | {name: factor.values for name, factor in self.factors.items()}
-        return min(((name, len(c)) for name, c in columns.items()), key=lambda pair: pair[1])
+    factors = {name: f._replace(values=f.values.reindex(rows)) for name, f in factors.items()}
+    return rows, factors, {name: column.reindex(rows) for name, column in by_row.items()}
 
 
 def _by_row(options: dict[str, Any]) -> dict[str, Any]:
@@ -199,17 +187,6 @@ def _by_row(options: dict[str, Any]) -> dict[str, Any]:
 
 def _expressions(given: Mapping[str, object], names: list[Hashable]) -> dict[str, str]:
     return {n: _syntax.as_python(text, names) for n, text in given.items() if isinstance(text, str)}
-
-
-def _columns(
-    data: DataFrame,
-    variables: list[str],
-    given: Mapping[str, object],
-    context: Mapping[str, object],
-) -> _frames.Columns:
-    names = _frames.column_names(data)
-    read = _syntax.variables(_expressions(given, names).values(), names, context)
-    return _frames.select(data, [*variables, *read])
 
 
 def _column(name: str, source: str | Sized, data: DataFrame, evaluate: Evaluator) -> pd.Series:

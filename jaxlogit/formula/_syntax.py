@@ -47,11 +47,8 @@ def as_python(text: str, columns: Collection[object] = ()) -> str:
 
 def sides(formula: object) -> tuple[str, str]:
     """Split at `~`. Unlike in formulaic, the outcome may be any expression, as `visits > 0`."""
-    found = (
-        re.fullmatch(r"\s*((?:`[^`]*`|[^`~])+?)\s*~(.*)", formula, re.S)
-        if isinstance(formula, str)
-        else None
-    )
+    pattern = r"\s*((?:`[^`]*`|[^`~])+?)\s*~(.*)"
+    found = re.fullmatch(pattern, formula, re.S) if isinstance(formula, str) else None
     if not found or not found[1].strip():
         raise ValueError(f"`formula` must be text such as 'outcome ~ a + b', not {formula!r:.80}.")
     plain = re.fullmatch(r"`([^`]*)`|C\((\w+)\)|\{(.*)\}", found[1])
