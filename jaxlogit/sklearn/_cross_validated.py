@@ -1,6 +1,6 @@
 """The estimator that chooses its penalty by cross-validation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,8 +14,13 @@ from jaxlogit._src.inputs.labels import refuse_masked
 from jaxlogit.sklearn import _parameters
 from jaxlogit.sklearn._base import BEFORE_1_10, LinearClassifier, row_weights
 from jaxlogit.sklearn._parameters import ClassWeight, Folds, Scoring, Seed
-from jaxlogit.sklearn._problem import Problem
-from jaxlogit.sklearn._scoring import fold_models, held_out_scores
+from jaxlogit.sklearn._problem import Problem, Solution
+from jaxlogit.sklearn._scoring import at_rows, fold_scorer
+from jaxlogit.sklearn._single import LogisticRegression
+
+_SHARED_PARAMETERS = (
+    "fit_intercept", "class_weight", "solver", "tol", "max_iter", "standardize", "bounds",
+)  # fmt: skip
 
 
 class LogisticRegressionCV(LinearClassifier):
@@ -102,13 +107,16 @@ class LogisticRegressionCV(LinearClassifier):
         splitter = check_cv(default if self.cv is None else self.cv, y, classifier=True)
 
         problem, paths, scores = Problem(self, matrix, codes, weights), [], []
+        scorer = fold_scorer(self._scoring, self.classes_)
         for train, test in splitter.split(matrix, y, **for_splitter):
             # A fold is a set of weights on the whole X, so folds of any size share compiled code.
             times_drawn = np.bincount(np.arange(len(codes))[train], minlength=len(codes))
+            held_out = matrix[test], y[test]
+            keywords = {name: at_rows(value, test, len(y)) for name, value in for_scorer.items()}
             for ratio in self.l1_ratios_:
                 paths.append(problem.solve(weights * times_drawn, self.alphas_, ratio))
-                models = fold_models(self, paths[-1], ratio)
-                scores.append(held_out_scores(self._scoring, models, matrix, y, test, for_scorer))
+                models = self._fitted_along(paths[-1], ratio)
+                scores.append([scorer(model, *held_out, **keywords) for model in models])
         if not paths:
             raise ValueError("`cv` gave no folds. If it is a generator, pass `list(cv)`.")
 
@@ -137,6 +145,15 @@ class LogisticRegressionCV(LinearClassifier):
         if BEFORE_1_10 if legacy is None else legacy:
             self._use_legacy_shapes(has_ratios=ratios is not None)
         return self
+
+    def _fitted_along(self, path: Solution, l1_ratio: float) -> Iterator[LogisticRegression]:
+        """A fitted estimator for each penalty in the grid."""
+        shared = {name: getattr(self, name) for name in _SHARED_PARAMETERS}
+        for C, coef, intercept, n_iter in zip(self.Cs_, *path, strict=True):
+            model = LogisticRegression(C=float(C), l1_ratio=float(l1_ratio), **shared)
+            model.classes_, model.n_features_in_ = self.classes_, self.n_features_in_
+            model.coef_, model.intercept_, model.n_iter_ = coef, intercept, n_iter.reshape(1)
+            yield model
 
     def _fitted_penalty(self) -> tuple[float, float]:
         return float(np.ravel(self.alpha_)[0]), float(np.ravel(self.l1_ratio_)[0])

@@ -83,9 +83,8 @@ class Problem:
                 init=None if start is None else self._as_params(start),
                 **self.options,
             )
-        coef, intercept = (
-            np.array(a, float) for a in (result.params.coef, result.params.intercept)
-        )
+        coef = np.array(result.params.coef, float)
+        intercept = np.array(result.params.intercept, float)
         if self.binary:
             coef, intercept = coef[..., None], intercept[..., None]
         coef = coef.swapaxes(-1, -2)

@@ -4,7 +4,7 @@ import copy
 import inspect
 import re
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import sklearn
@@ -13,24 +13,10 @@ from sklearn import metrics
 
 from jaxlogit.sklearn._base import Matrix
 from jaxlogit.sklearn._parameters import Scoring
-from jaxlogit.sklearn._problem import Solution
 from jaxlogit.sklearn._single import LogisticRegression
 
-if TYPE_CHECKING:  # it imports this module
-    from jaxlogit.sklearn._cross_validated import LogisticRegressionCV
 
-_SHARED_PARAMETERS = (
-    "fit_intercept",
-    "class_weight",
-    "solver",
-    "tol",
-    "max_iter",
-    "standardize",
-    "bounds",
-)
-
-
-def _fold_scorer(scoring: Scoring, classes: np.ndarray) -> Callable[..., float]:
+def fold_scorer(scoring: Scoring, classes: np.ndarray) -> Callable[..., float]:
     """A scorer that, as in scikit-learn, tells its metric the classes, since a fold may lack one.
 
     The later of two classes is then the positive one. Keywords that the user has set are kept.
@@ -64,37 +50,10 @@ def _fold_scorer(scoring: Scoring, classes: np.ndarray) -> Callable[..., float]:
     return score
 
 
-def fold_models(
-    search: "LogisticRegressionCV", path: Solution, l1_ratio: float
-) -> list[LogisticRegression]:
-    """A fitted estimator for each penalty in the grid of `search`."""
-    shared, models = {name: getattr(search, name) for name in _SHARED_PARAMETERS}, []
-    for C, coef, intercept, n_iter in zip(search.Cs_, *path, strict=True):
-        model = LogisticRegression(C=float(C), l1_ratio=float(l1_ratio), **shared)
-        model.classes_, model.n_features_in_ = search.classes_, search.n_features_in_
-        model.coef_, model.intercept_, model.n_iter_ = coef, intercept, n_iter.reshape(1)
-        models.append(model)
-    return models
-
-
-def _take(values: Any, rows: np.ndarray) -> Any:
-    if hasattr(values, "iloc"):
-        return values.iloc[rows]
-    return (values.tocsr() if sparse.issparse(values) else np.asarray(values))[rows]
-
-
-def held_out_scores(
-    scoring: Scoring,
-    models: list[LogisticRegression],
-    X: Matrix,
-    y: np.ndarray,
-    rows: np.ndarray,
-    keywords: dict[str, Any],
-) -> list[float]:
-    scorer = _fold_scorer(scoring, models[0].classes_)
-    keywords = {
-        name: _take(value, rows) if np.shape(value)[:1] == y.shape else value
-        for name, value in keywords.items()
-    }
-    X, y = X[rows], y[rows]
-    return [scorer(model, X, y, **keywords) for model in models]
+def at_rows(value: Any, rows: np.ndarray, n: int) -> Any:
+    """A scorer's keyword in these `rows`, if it has a value for each of the `n`."""
+    if np.shape(value)[:1] != (n,):
+        return value
+    if hasattr(value, "iloc"):
+        return value.iloc[rows]
+    return (value.tocsr() if sparse.issparse(value) else np.asarray(value))[rows]

@@ -67,8 +67,7 @@ class LogisticRegression(LinearClassifier):
 
     def fit(self, X: Features, y: Labels, sample_weight: Numbers | None = None) -> Self:
         """Fit to a dense or sparse `X` and labels of any kind."""
-        alpha = _parameters.strength(self.C, self.alpha, self.penalty)
-        l1_ratio = float(_parameters.l1_shares(self.l1_ratio, "l1_ratio", self.penalty, 0))
+        alpha, l1_ratio = self._fitted_penalty()
         matrix, codes, weights = self._training_data(X, y, sample_weight)
         found = Problem(self, matrix, codes, weights).solve(weights, alpha, l1_ratio, self._start())
         self.coef_ = found.coef.astype(matrix.dtype, order="C")
@@ -77,8 +76,8 @@ class LogisticRegression(LinearClassifier):
         return self
 
     def _fitted_penalty(self) -> tuple[float, float]:
-        l1_ratio = _parameters.l1_shares(self.l1_ratio, "l1_ratio", self.penalty, 0)
-        return _parameters.strength(self.C, self.alpha, self.penalty), float(l1_ratio)
+        alpha = _parameters.strength(self.C, self.alpha, self.penalty)
+        return alpha, float(_parameters.l1_shares(self.l1_ratio, "l1_ratio", self.penalty, 0))
 
     def _start(self) -> Solution | None:
         k = len(self.classes_)
