@@ -24,9 +24,8 @@ from jaxlogit._src.metrics.arguments import (
     as_labels,
     as_probabilities,
     as_ranks,
-    labels_and_scores,
     lane_axes,
-    paired_labels,
+    paired,
 )
 from jaxlogit._src.metrics.checks import checked
 from jaxlogit._src.numerics.arrays import library_of
@@ -55,7 +54,7 @@ def accuracy_score(
     >>> float(accuracy_score([0, 1, 2, 2], [0, 1, 2, 0]))
     0.75
     """
-    return checked(scores.accuracy, *paired_labels(y_true, y_pred, sample_weight))
+    return checked(scores.accuracy, *paired(y_true, "y_pred", y_pred, sample_weight))
 
 
 def log_loss(
@@ -75,7 +74,7 @@ def log_loss(
     >>> round(float(log_loss([0, 1], [0.5, 0.5])), 4)
     0.6931
     """
-    true, given, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
+    true, given, weights = paired(y_true, "y_proba", y_proba, sample_weight)
     proba, eps = as_probabilities(given)
     return checked(scores.log_loss, true, proba, weights, eps=eps)
 
@@ -96,7 +95,7 @@ def brier_score_loss(
     >>> float(brier_score_loss([0, 1], [0.5, 1.0]))
     0.125
     """
-    true, given, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
+    true, given, weights = paired(y_true, "y_proba", y_proba, sample_weight)
     return checked(scores.brier, true, as_probabilities(given)[0], weights)
 
 
@@ -152,7 +151,7 @@ def _ranking(
 ) -> Array:
     if average not in ("macro", "weighted", None):
         raise ValueError(f'average must be "macro", "weighted" or None, not {average!r}.')
-    true, given, weights = labels_and_scores(y_true, "y_score", y_score, sample_weight)
+    true, given, weights = paired(y_true, "y_score", y_score, sample_weight)
     return checked(scores.ranking, true, as_ranks(given), weights, average=average, area=area)
 
 
@@ -193,7 +192,7 @@ def calibration_intercept(
 def _recalibrated(
     y_true: ArrayLike, y_proba: ArrayLike, sample_weight: ArrayLike | None, slope: bool
 ) -> Array:
-    true, given, weights = labels_and_scores(y_true, "y_proba", y_proba, sample_weight)
+    true, given, weights = paired(y_true, "y_proba", y_proba, sample_weight)
     if given.shape[lane_axes(true.shape, given.shape) :] != true.shape[:1]:
         raise ValueError(f"y_proba must be (n,), not {given.shape}. Score a class at a time.")
     (proba, eps), library = as_probabilities(given), library_of(given)
@@ -236,7 +235,7 @@ def confusion_matrix(
     >>> confusion_matrix([0, 1, 1], [0, 0, 1]).tolist()
     [[1, 0], [1, 1]]
     """
-    true, predicted, weights = paired_labels(y_true, y_pred, sample_weight)
+    true, predicted, weights = paired(y_true, "y_pred", y_pred, sample_weight)
     if true.ndim != 1:
         raise ValueError(f"y_true must have shape (n,), not {true.shape}. Use .argmax(axis=1).")
     if labels is None:

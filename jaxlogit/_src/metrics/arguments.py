@@ -81,14 +81,6 @@ def as_labels(name: str, values: ArrayLike) -> Values:
     return array
 
 
-def _check_rows(true: Values) -> None:
-    if true.ndim not in (1, 2) or true.size == 0:
-        raise ValueError(
-            f"y_true must have shape (n,) or (n, k) and not be empty, but has shape {true.shape}. "
-            "To score a batch of labels, use jax.vmap."
-        )
-
-
 def lane_axes(true: tuple[int, ...], predicted: tuple[int, ...]) -> int | None:
     """How many leading axes of the predictions are lanes, or None if the shapes are unclear."""
     if true in (predicted, predicted[:1]) and len(predicted) <= 2:
@@ -99,45 +91,30 @@ def lane_axes(true: tuple[int, ...], predicted: tuple[int, ...]) -> int | None:
     return len(predicted) - len(true) - by_class
 
 
-def _refusal(true: Values, name: str, predicted: Values, hint: str = "") -> ValueError:
-    return ValueError(
-        f"y_true has shape {true.shape} but {name} has {predicted.shape}. Pass a prediction for "
-        "each row, as jaxlogit gives them, after any axes of lanes. If a count of lanes or classes "
-        "equals that of the rows, map over the lanes with jax.vmap." + hint
-    )
-
-
-def _weights(sample_weight: ArrayLike | None, rows: int) -> Values | None:
-    if sample_weight is None:
-        return None
-    weights = _floats(_numbers("sample_weight", sample_weight))
-    if weights.shape != (rows,):
+def paired(
+    y_true: ArrayLike, name: str, predictions: ArrayLike, sample_weight: ArrayLike | None
+) -> tuple[Values, Values, Values | None]:
+    """A metric's arguments as arrays. Predictions named `y_pred` are labels, and others scores."""
+    check_rows_aligned(y_true=y_true, **{name: predictions}, sample_weight=sample_weight)
+    check_per_class(None, y_true=y_true, **{name: predictions})
+    true, are_labels = as_labels("y_true", y_true), name == "y_pred"
+    predicted = (as_labels if are_labels else _numbers)(name, predictions)
+    if true.ndim not in (1, 2) or true.size == 0:
         raise ValueError(
-            f"sample_weight has shape {weights.shape}. Pass one weight a row: shape {(rows,)}."
+            f"y_true must have shape (n,) or (n, k) and not be empty, but has shape {true.shape}. "
+            "To score a batch of labels, use jax.vmap."
         )
-    return weights
-
-
-def paired_labels(
-    y_true: ArrayLike, y_pred: ArrayLike, sample_weight: ArrayLike | None
-) -> tuple[Values, Values, Values | None]:
-    check_rows_aligned(y_true=y_true, y_pred=y_pred, sample_weight=sample_weight)
-    check_per_class(y_true=y_true, y_pred=y_pred)
-    true, predicted = as_labels("y_true", y_true), as_labels("y_pred", y_pred)
-    _check_rows(true)
     lanes = lane_axes(true.shape, predicted.shape)
-    if lanes is None or predicted.shape[lanes:] != true.shape:
-        raise _refusal(true, "y_pred", predicted, " Of probabilities, take `.argmax(axis=-1)`.")
-    return true, predicted, _weights(sample_weight, len(true))
-
-
-def labels_and_scores(
-    y_true: ArrayLike, name: str, y_score: ArrayLike, sample_weight: ArrayLike | None
-) -> tuple[Values, Values, Values | None]:
-    check_rows_aligned(y_true=y_true, sample_weight=sample_weight, **{name: y_score})
-    check_per_class(None, y_true=y_true, **{name: y_score})
-    true, scores = as_labels("y_true", y_true), _numbers(name, y_score)
-    _check_rows(true)
-    if lane_axes(true.shape, scores.shape) is None:
-        raise _refusal(true, name, scores)
-    return true, scores, _weights(sample_weight, len(true))
+    if lanes is None or (are_labels and predicted.shape[lanes:] != true.shape):
+        hint = " Of probabilities, take `.argmax(axis=-1)`." if are_labels else ""
+        raise ValueError(
+            f"y_true has shape {true.shape} but {name} has {predicted.shape}. Pass a prediction "
+            "for each row, as jaxlogit gives them, after any axes of lanes. If a count of lanes or "
+            f"classes equals that of the rows, map over the lanes with jax.vmap.{hint}"
+        )
+    weights = None if sample_weight is None else _floats(_numbers("sample_weight", sample_weight))
+    if weights is not None and weights.shape != (len(true),):
+        raise ValueError(
+            f"sample_weight has shape {weights.shape}. Pass one weight a row: shape {(len(true),)}."
+        )
+    return true, predicted, weights

@@ -45,35 +45,28 @@ def _without_padding(values: Array, weights: Array) -> Array:
 
 
 def _evaluate(how: Static, *arrays: PyTree) -> Scored:
-    score_of, options = how.value
+    score_of, options, lanes = how.value
     arrays = jax.tree.map(lambda a: jnp.asarray(a, jax.dtypes.canonicalize_dtype(a.dtype)), arrays)
-    if (weights := arrays[2]) is not None:
-        arrays = (*jax.tree.map(lambda a: _without_padding(a, weights), arrays[:2]), *arrays[2:])
-    score, checks = score_of(*arrays, **dict(options))
-    passed = jnp.stack([check.passed for check in checks]).all() if checks else True
-    return jnp.where(passed, score, _failure(score)), checks
+    true, predicted, weights, *rest = arrays
 
+    def one_lane(predicted: Array | Probabilities) -> Scored:
+        pair = true, predicted
+        if weights is not None:
+            pair = jax.tree.map(lambda a: _without_padding(a, weights), pair)
+        score, checks = score_of(*pair, weights, *rest, **dict(options))
+        passed = jnp.array([check.passed for check in checks]).all()
+        if lanes:
+            # An invalid fit predicts NaN, or the class -1. Only its own lane's score fails.
+            values = jax.tree.leaves(predicted)[0]
+            invalid = jnp.isnan(values).all() | ((values == -1).all() & (true != -1).all())
+            passed &= ~invalid
+            checks = [replace(check, passed=check.passed | invalid) for check in checks]
+        failure = jnp.nan if jnp.issubdtype(score.dtype, jnp.floating) else -1
+        return jnp.where(passed, score, failure), checks
 
-def _over_lanes(
-    how: Static, lanes: Static, true: Array, predicted: Array | Probabilities, *rest: Array | None
-) -> Scored:
-    def one(predicted: Array | Probabilities) -> Scored:
-        score, checks = _evaluate(how, true, predicted, *rest)
-        if not lanes.value:
-            return score, checks
-        # An invalid fit predicts NaN, or the class -1. Only its own lane's score fails.
-        values = jax.tree.leaves(predicted)[0]
-        invalid = jnp.isnan(values).all() | ((values == -1).all() & (true != -1).all())
-        checks = [replace(check, passed=check.passed | invalid) for check in checks]
-        return jnp.where(invalid, _failure(score), score), checks
-
-    for _ in range(lanes.value):
-        one = jax.vmap(one)
-    return one(predicted)
-
-
-def _failure(score: Array) -> float:
-    return jnp.nan if jnp.issubdtype(score.dtype, jnp.floating) else -1
+    for _ in range(lanes):
+        one_lane = jax.vmap(one_lane)
+    return one_lane(predicted)
 
 
 def _raise_first(checks: list[Check], remedy: str) -> None:
@@ -102,8 +95,8 @@ def checked(score_of: Callable[..., Scored], *arrays: PyTree, **options: Hashabl
         weights = lengthened(np.ones(len(true), np.int32) if weights is None else weights, rows, 0)
         true = lengthened(true, rows)
         predicted = jax.tree.map(lambda a: lengthened(a, rows, axis=lanes), predicted)
-    how = Static((score_of, tuple(options.items())))
-    score, checks = SMALL.call(_over_lanes, how, Static(lanes), true, predicted, weights, *rest)
+    how = Static((score_of, tuple(options.items()), lanes))
+    score, checks = SMALL.call(_evaluate, how, true, predicted, weights, *rest)
     score = score if home is None or not is_concrete(score) else jax.device_put(score, home)
     _raise_first(checks, " For as many lanes as rows, use jax.vmap." * is_square)
     return score
