@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 import jaxlogit as jl
 from jaxlogit import metrics
-from jaxlogit._src.aliases import Features
+from jaxlogit._src.aliases import Features, Numbers
 from jaxlogit._src.inputs import naming
 from jaxlogit._src.inputs.labels import refuse_masked
 from jaxlogit._src.limits import check_size
@@ -26,7 +26,7 @@ except ImportError as error:
     raise ImportError("jaxlogit.plot needs matplotlib: pip install matplotlib") from error
 
 if TYPE_CHECKING:  # importing it needs formulaic and pandas
-    from jaxlogit.formula import FormulaInference
+    import jaxlogit.formula
 
 __all__ = [
     "calibration_curve",
@@ -52,8 +52,8 @@ _GUIDE: dict[str, Any] = {"color": "0.6", "linestyle": "--", "linewidth": 1, "zo
 
 def decision_boundary(
     params: jl.Params,
-    X: ArrayLike,
-    y: ArrayLike,
+    X: Numbers,
+    y: Numbers,
     *,
     feature_map: Callable[[np.ndarray], Features] | None = None,
     ax: Axes | None = None,
@@ -396,7 +396,7 @@ def odds_ratios(table: jl.Inference, *, ax: Axes | None = None) -> Axes:
 
 
 def predicted_probability(
-    model: "FormulaInference",
+    model: "jl.formula.FormulaInference",
     variable: str,
     *,
     at: Mapping[str, Hashable] | None = None,
@@ -419,29 +419,24 @@ def predicted_probability(
     found, along = model.predict(rows), rows[variable].tolist()
     is_curve = rows[variable].dtype.kind == "f" and len(along) > 2
     places = along if is_curve else np.arange(len(along))
-    ax, lines = _axes(ax), []
-    mean, low, high = (
-        found[name].to_numpy().reshape(len(along), -1) for name in ("mean", "lower", "upper")
-    )
-    for c in range(mean.shape[1]):
-        lines += ax.plot(places, mean[:, c], "-" if is_curve else "o")
-        color = lines[-1].get_color()
+    curves = [np.atleast_2d(found[name].to_numpy().T) for name in ("mean", "lower", "upper")]
+    is_single = len(curves[0]) == 1
+    ax, labels = _axes(ax), [""] if is_single else model.classes or []
+    for label, mean, low, high in zip(labels, *curves, strict=True):
+        (line,) = ax.plot(places, mean, "-" if is_curve else "o", **_named(str(label)))
         if is_curve:
-            ax.fill_between(places, low[:, c], high[:, c], color=color, alpha=0.2, lw=0)
+            ax.fill_between(places, low, high, color=line.get_color(), alpha=0.2, lw=0)
         else:
-            ax.vlines(places, low[:, c], high[:, c], color=color)
+            ax.vlines(places, low, high, color=line.get_color())
     if not is_curve:
         ax.set_xticks(places, list(map(str, along)), **_AS_TEXT)
-    if len(lines) > 1:
-        for line, label in zip(lines, model.classes or [], strict=True):
-            line.set(**_named(str(label)))
+    if not is_single:
         _legend(ax, fontsize="small")
     ax.set_xlabel(variable, **_AS_TEXT)
-    of_event = f" of {model.classes[1]}" if model.classes and len(lines) == 1 else ""
+    of_event = f" of {model.classes[1]}" if model.classes and is_single else ""
     has_classes = model.result.params.model._has_classes
-    ax.set_ylabel(
-        f"predicted probability{of_event}" if has_classes else "predicted mean", **_AS_TEXT
-    )
+    quantity = f"probability{of_event}" if has_classes else "mean"
+    ax.set_ylabel(f"predicted {quantity}", **_AS_TEXT)
     return ax
 
 
@@ -466,7 +461,7 @@ def _carried_grid(found: object) -> ArrayLike:
     return grid
 
 
-def _rows(values: ArrayLike) -> np.ndarray:
+def _rows(values: Numbers) -> np.ndarray:
     array = np.asarray(values, float)
     return array[:, 0] if array.shape[1:] == (1,) else array
 
