@@ -100,7 +100,8 @@ class FormulaFit(FormulaModel):
         model, columns = self._recipe.outcome.model, self._recipe.encoding.columns
         first, classes = self._recipe.outcome.intercepts(), self.classes
         classes = classes or list(range(sum(model.logit_shape)))
-        values = np.column_stack([params.to_vector() for params in fits.values()]).astype(float)
+        with jax.enable_x64(self.result.params.coef.dtype == np.float64):
+            values = np.column_stack([params.to_vector() for params in fits.values()]).astype(float)
         names = pd.MultiIndex.from_product([fits, classes]) if model.logit_shape else list(fits)
         frame = pd.DataFrame(values, pd.Index([*first, *columns], name="term"), names)
         has_intercept = self._recipe.encoding.has_intercept and "strata" not in self._recipe.sources
