@@ -96,19 +96,26 @@ def drop_each(study: Study, table: jl.Inference) -> pd.DataFrame:
     columns = np.array(encoding.columns, object)
     options = {k: v for k, v in study.options.items() if k not in ("intervals", "init")}
 
+    def refit(chosen: np.ndarray) -> jl.Inference:
+        X, names = np.asarray(study.X)[:, chosen], columns[chosen].tolist()
+        return _precision.in_float64(jl.infer, X, study.y, options | {"names": names})
+
     def by_wald(dropped: np.ndarray) -> dict[str, Any]:
-        n_terms = len(table.names)
+        full, n_terms = table, len(table.names)
+        if np.any(table.aliased):
+            # With its columns last, a term keeps only what the other terms cannot stand in for.
+            order = np.argsort(dropped, kind="stable")
+            full, dropped = refit(order), dropped[order]
         tested = np.pad(dropped, (n_terms - len(dropped), 0))
-        tested &= ~np.reshape(table.aliased, (n_terms, -1))[:, 0]
+        tested &= ~np.reshape(full.aliased, (n_terms, -1))[:, 0]
         if not tested.any():
             return {"df": 0}
-        return wald_test(table, np.eye(n_terms)[tested], np.zeros(tested.sum()))._asdict()
+        return wald_test(full, np.eye(n_terms)[tested], np.zeros(tested.sum()))._asdict()
 
     def by_refit(dropped: np.ndarray) -> dict[str, Any]:
         deviance, df = table.null_deviance, table.n_params
         if dropped.sum() < len(table.names):
-            X, names = np.asarray(study.X)[:, ~dropped], columns[~dropped].tolist()
-            reduced = _precision.in_float64(jl.infer, X, study.y, options | {"names": names})
+            reduced = refit(~dropped)
             deviance, df = reduced.deviance, table.n_params - reduced.n_params
         fall = max(float(deviance - table.deviance), 0)
         aic, p = table.aic + fall - 2 * df, chdtrc(df, fall) if df else np.nan

@@ -432,6 +432,18 @@ def test_each_term_outside_interactions_is_dropped_in_turn():
     assert robust.drop1().loc["faith", "p"] == robust.test("faith").p
 
 
+def test_a_robust_test_of_a_term_counts_only_what_no_other_term_replaces():
+    data = DATA.assign(devout=DATA.religious > 2, lowest=DATA.religious == 1)
+    nested = formula.infer("affair ~ devout + faith", data, clusters="wave").drop1()
+    assert nested["df"].tolist()[1:] == [0, 2] and np.isnan(nested.loc["devout", "p"])
+    found = formula.infer("affair ~ faith + lowest", data, clusters="wave").drop1().loc["faith"]
+    other = smf.logit("affair ~ faith", data).fit(
+        disp=0, cov_type="cluster", cov_kwds={"groups": data.wave}
+    )
+    expected = other.wald_test("faith[T.low] = 0, faith[T.mid] = 0", scalar=True)
+    assert_allclose([found["df"], found["statistic"]], [2, expected.statistic], rtol=1e-4)
+
+
 def test_the_other_models_work():
     same_table(
         formula.infer("children ~ age + faith", DATA, model=jl.Poisson()),

@@ -14,6 +14,7 @@ import pyarrow
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
+from scipy.special import expit
 from statsmodels.discrete.conditional_models import ConditionalLogit
 
 import jaxlogit as jl
@@ -265,7 +266,9 @@ def test_timestamps_give_the_right_answer_or_are_refused(spread):
     ):
         model = pickle.loads(pickle.dumps(model))
         assert_allclose(model.predict(data)["mean"], other.predict(), atol=1e-3)
-        assert_allclose(model.to_frame().iloc[1, 0], table.coef[1], rtol=1e-2)
+        intercept, slope = model.to_frame().iloc[:, 0]
+        assert_allclose(slope, table.coef[1], rtol=1e-2)
+        assert_allclose(expit(intercept + slope * data.stamp), other.predict(), atol=1e-3)
     near = formula.infer("y ~ center(stamp)", data)
     assert_allclose(near.predict(data)["mean"], other.predict(), rtol=1e-5)
     if spread > 1000:

@@ -64,7 +64,8 @@ def test_every_argument_is_described_and_typed(name):
     described = re.findall(r"\w+", " ".join(re.findall(r"(?m)^    (\S[\w, ]*):", section)))
     parameters = inspect.signature(FUNCTIONS[name]).parameters
     assert sorted(described) == sorted(parameters)
-    untyped = {name for name, given in parameters.items() if given.annotation is typing.Any}
+    hints = typing.get_type_hints(FUNCTIONS[name])
+    untyped = {name for name in parameters if hints[name] is typing.Any}
     assert untyped <= {"init", "options"}  # any pytree, and the keywords of another function
 
 

@@ -36,6 +36,7 @@ class Probit(Bernoulli):
         return super()._start(summary) / 1.8  # the logistic distribution's standard deviation
 
 
+@jax.jit  # so that its dozens of terms are traced once for each shape
 def _excess(z: Array) -> Array:
     """`pdf / cdf + z` at `-|z|`, if that is in the tail, where the sum would cancel."""
     distance, fraction = jnp.maximum(jnp.abs(z), _TAIL), jnp.zeros_like(z)
