@@ -25,7 +25,6 @@ from jaxlogit._src.execution.running import (
     home_of,
     is_concrete,
     is_plain,
-    is_readable,
     on_device,
     platform_of,
     primals,
@@ -37,7 +36,6 @@ from jaxlogit._src.inputs import (
     naming,
     options,
     padding,
-    resuming,
     rounding,
     user_defined,
 )
@@ -151,39 +149,44 @@ def prepare(
     given = SimpleNamespace(**defaults | keywords)
     model = user_defined.checked_model(conversion.check_model(given.model), y)
     intercept = bool(given.fit_intercept) and given.strata is None
-    numbers = {name: getattr(given, name) for name in ("weights", "offset", "l2", "l1", "bounds")}
-    solver = options.as_solver(given.solver, 0)  # Its size limit is checked once X is known.
-    init, state = resuming.start_of(given.init, solver)
+    solver = options.as_solver(given.solver)
+    init, state = options.start_of(given.init, solver)
     init = None if init is None else conversion.parameters(init, "init")[0]
     naming.check_columns(at or init, X, "params" if at else "init")
     naming.check_penalties(X, given.penalty, at or init)
     naming.require_offset(at, given.offset)
+
     own_units = solver is not None and solver.has_learning_rate
     intercept_l2 = options.intercept_penalty(given.intercept_l2) if intercept else None
     centres = intercept and not own_units and intercept_l2 is None
     matrix, origin = conversion.centred_matrix(X, None, given.weights, centres)
     n, d = matrix.shape
+    shape = (d, *model.logit_shape)
     check_size(model._n_parameters(d), MAX_ENTRIES, "parameters", "Use fewer columns or classes.")
-    penalty = user_defined.checked_penalty(given.penalty, (d, *model.logit_shape))
-    inputs = conversion.gather(model, matrix, y, penalty=penalty, params=at or init, **numbers)
-    frames.check_rows_aligned(X=X, y=y, strata=given.strata)
+    penalty = user_defined.checked_penalty(given.penalty, shape)
+    names = "weights", "offset", "strata", "l2", "l1", "bounds"
+    arrays = {name: getattr(given, name) for name in names}
+    inputs = conversion.gather(model, X, matrix, y, penalty=penalty, params=at or init, **arrays)
     model = stratified(model, given.strata, n, inputs.y, inputs.weights)
     if isinstance(model, Conditional):
         check_informative(model, inputs.y)
-    factors = options.class_factors(given.class_weight, model, frames.column_labels(y))
-    inputs = inputs._replace(class_weight=factors, intercept_l2=intercept_l2)
-    inputs = inputs._replace(origin=cast(Array | None, origin))
+    inputs = inputs._replace(
+        class_weight=options.class_factors(given.class_weight, model, frames.column_labels(y)),
+        intercept_l2=intercept_l2,
+        origin=cast(Array | None, origin),
+    )
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
+
     classes = model.logit_shape if not model._per_class or given.penalty else ()
+    options.check_solver_size(solver, (d + intercept) * math.prod(classes))
     tol = None if given.tol is None else options.amount(given.tol, "tol")
-    solver = options.as_solver(given.solver, (d + intercept) * math.prod(classes))
     if getattr(solver, "per_example", False):
         tol = check_per_example(given.standardize, given.class_weight, tol)
     if given.progress:
         require_tqdm()
     platform = platform_of(inputs)
-    widens = user_defined.take_float64(model, penalty, (d, *model.logit_shape), inputs.y.shape)
+    widens = user_defined.take_float64(model, penalty, shape, inputs.y.shape)
     settings = Settings(
         model,
         intercept,
@@ -197,10 +200,7 @@ def prepare(
         unrolled=options.is_unrolled(given.derivative, solver),
         balanced=isinstance(given.class_weight, str),
         wide=float_dtype() == np.float64 or (plan.has_float64(platform) and widens),
-        fixed_steps=solver is not None
-        and tol is not None
-        and is_readable(tol)
-        and bool(np.asarray(tol) == 0),
+        fixed_steps=solver is not None and options.is_known_zero(tol),
     )
     check_combination(settings, inputs, solver)
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
@@ -251,17 +251,13 @@ def for_launch(
     `more` holds the other arguments of the function that will run. `fits` and `grid_axes` are as in
     `padding.padded`.
     """
-    strengths = [a for a in (inputs.l2, inputs.l1) if a is not None and is_readable(a)]
-    weights = inputs.weights
-    settings = replace(
-        settings,
-        sound_rows=weights is None
-        or (is_readable(weights) and bool((np.asarray(weights) > 0).all())),
-    )
+    sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
+    settings = replace(settings, sound_rows=sound_rows)
     if settings.mesh is not None or not is_plain(settings, inputs, controls, more):
         # With every coefficient penalized, the test for separation need not be compiled. A plain
         # call has no use for this flag, since it compiles only the branches that it reaches.
-        penalizes_all = any((np.asarray(a) > 0).all() for a in strengths)
+        strengths = [a for a in (inputs.l2, inputs.l1) if a is not None]
+        penalizes_all = any(map(options.is_known_positive, strengths))
         return replace(settings, penalizes_all=penalizes_all), inputs, controls
     inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
     sees_sizes = settings._calls_user_code or holds_user_code((controls.solver, more))

@@ -38,10 +38,9 @@ def normal_equation(
     >>> [round(value, 4) for value in params.to_vector().tolist()]
     [1.0, 2.0]
     """
-    inputs = conversion.gather(
-        Linear(), conversion.matrix(X, weights=weights), y, weights=weights, l2=l2
-    )
-    conversion.require_dense(inputs.X, "`normal_equation`", "Use `fit` with `model=Linear()`.")
+    matrix = conversion.matrix(X, weights=weights)
+    inputs = conversion.gather(Linear(), X, matrix, y, weights=weights, l2=l2)
+    conversion.require_dense(matrix, "`normal_equation`", "Use `fit` with `model=Linear()`.")
     params, valid = SMALL.call(_checked_solution, inputs)
     if is_concrete(valid, inputs) and not valid:
         if is_readable(inputs):

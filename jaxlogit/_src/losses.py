@@ -12,7 +12,7 @@ from jax import Array
 from jaxlogit._src.aliases import Features, Labels, Numbers
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.inputs import conversion, frames, naming, options, user_defined, widening
+from jaxlogit._src.inputs import conversion, naming, options, user_defined, widening
 from jaxlogit._src.inputs.strata import stratified
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.penalties.base import Penalty
@@ -51,31 +51,27 @@ def _losses(
     return None, each.sum(axis=-1) + penalties(params.coef, params.intercept)
 
 
-def _evaluate(
-    reduce: bool, given: Params, X: Features, y: Numbers, strata: Labels | None, **others: Any
-) -> Array:
+def _evaluate(reduce: bool, given: Params, X: Features, y: Numbers, **others: Any) -> Array:
     params, batch = conversion.parameters(given)
+    shape = params.coef.shape[len(batch) :]
     naming.check_columns(params, X)
     naming.require_offset(params, others["offset"])
     naming.check_penalties(X, others.get("penalty"), params)
-    matrix = conversion.matrix(X, features=params.coef.shape[len(batch)], weights=others["weights"])
-    if widening.needs_float64((given, X), params, matrix, others["weights"], y, strata, others):
-        return widening.in_float64(partial(_evaluate, reduce, given, X, y, strata, **others))
-    shape = params.coef.shape[len(batch) :]
+    matrix = conversion.matrix(X, features=shape[0], weights=others["weights"])
+    if widening.needs_float64((given, X), params, matrix, others["weights"], y, others):
+        return widening.in_float64(partial(_evaluate, reduce, given, X, y, **others))
     others["penalty"] = user_defined.checked_penalty(others.get("penalty"), shape)
     model = user_defined.with_several_logits(params.model, [y] if matrix.ndim == 1 else y)
     if matrix.ndim == 1:
         matrix, y = matrix[None], conversion.floating(y, "y")[None]
-        others |= {
-            name: conversion.floating(others[name], name)[None]
-            for name in ("weights", "offset")
-            if others[name] is not None and (name == "weights" or np.ndim(others[name]))
-        }
+        if others["weights"] is not None:
+            others["weights"] = conversion.floating(others["weights"], "weights")[None]
+        if np.ndim(others["offset"]):
+            others["offset"] = conversion.floating(others["offset"], "offset")[None]
     intercept_l2 = options.intercept_penalty(others.pop("intercept_l2", 0.0))
-    inputs = conversion.gather(params.model, matrix, y, params=params, **others)
+    inputs = conversion.gather(params.model, X, matrix, y, params=params, **others)
     inputs = inputs._replace(intercept_l2=intercept_l2)
-    frames.check_rows_aligned(X=X, y=y, strata=strata)
-    model = stratified(model, strata, matrix.shape[0], inputs.y, inputs.weights)
+    model = stratified(model, others["strata"], matrix.shape[0], inputs.y, inputs.weights)
     params = replace(params, model=model)
     rows, total = from_logits(_losses, params, inputs, Static(reduce))
     value = total if reduce else rows
@@ -106,7 +102,7 @@ def nll(
     >>> round(float(nll(Params.from_vector([0.0, 0.0]), [[1.0], [2.0]], [0, 1])), 4)
     0.6931
     """
-    return _evaluate(bool(reduce), params, X, y, strata, weights=weights, offset=offset)
+    return _evaluate(bool(reduce), params, X, y, weights=weights, offset=offset, strata=strata)
 
 
 def loss(
@@ -132,4 +128,4 @@ def loss(
     1.6931
     """
     penalties = {"l2": l2, "l1": l1, "intercept_l2": intercept_l2, "penalty": penalty}
-    return _evaluate(True, params, X, y, strata, weights=weights, offset=offset, **penalties)
+    return _evaluate(True, params, X, y, weights=weights, offset=offset, strata=strata, **penalties)

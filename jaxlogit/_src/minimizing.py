@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxlogit._src.aliases import Numbers, PyTree, Transformation
 from jaxlogit._src.execution.manual_axes import Untouched, with_constants_shed
 from jaxlogit._src.execution.running import is_concrete, run
-from jaxlogit._src.inputs import conversion, options, resuming
-from jaxlogit._src.numerics.arrays import native
+from jaxlogit._src.inputs import conversion, options
+from jaxlogit._src.numerics.arrays import float_dtype, native
 from jaxlogit._src.numerics.linear_cg import conjugate_gradients, least_residual
 from jaxlogit._src.problem.inputs import floats
 from jaxlogit._src.reports import reporting
@@ -54,12 +54,12 @@ def minimize(
     """
     if not isinstance(args, tuple):
         raise TypeError("`args` must be a tuple: for one argument, write `args=(value,)`.")
-    init, state = resuming.start_of(init, options.as_solver(solver, 0))
+    solver = options.as_solver(solver) or LBFGS()
+    init, state = options.start_of(init, solver)
     init = jax.tree.map(lambda leaf: conversion.floating(leaf, "init"), init)
     args = jax.tree.map(_unwrapped, args)
     leaves, structure = jax.tree.flatten(init)
-    size = sum(leaf.size for leaf in leaves)
-    solver = options.as_solver(solver, size) or LBFGS()
+    options.check_solver_size(solver, sum(leaf.size for leaf in leaves))
     if "rows" in solver.needs:
         raise ValueError(
             "IRLS and minibatches need the rows of a data set, which `minimize` does not see. "
@@ -67,7 +67,7 @@ def minimize(
         )
     if tol is None:
         # These are well above the rounding error of a gradient whose terms are near 1.
-        tol = 1e-5 if conversion.float_dtype() == np.float32 else 1e-8
+        tol = 1e-5 if float_dtype() == np.float32 else 1e-8
     tol, history = options.amount(tol, "tol"), options.history_option(history)
     max_iter = options.iteration_limit(max_iter, solver)
     problem = UserFunction(Untouched(args), fun, structure, tuple(leaf.shape for leaf in leaves))

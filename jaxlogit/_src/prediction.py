@@ -16,12 +16,11 @@ from jaxlogit._src.execution.running import (
     home_of,
     is_concrete,
     is_plain,
-    is_readable,
     on_device,
     platform_of,
     run,
 )
-from jaxlogit._src.inputs import conversion, frames, naming, padding, widening
+from jaxlogit._src.inputs import conversion, frames, naming, options, padding, widening
 from jaxlogit._src.inputs.strata import stratified
 from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.factors import FactorTable
@@ -83,19 +82,16 @@ def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *mor
     `finish` returns a pair: a value for each row, or None, and a summary of all rows. A plain call
     pads a small table, so that tables of similar size share a compiled program.
     """
-    (n, *_), weights, home = inputs.X.shape, inputs.weights, home_of((params, inputs))
-    sound = weights is None or (is_readable(weights) and bool((np.asarray(weights) > 0).all()))
-    params, single = bare(params), not _batch(params.model, params.intercept)
-    pads = single and is_plain(params, inputs, more) and padding.can_pad(params.model, inputs)
-    if pads:
-        inputs = padding.padded(params.model, inputs)
-        params = padding.padded_params(params, inputs)
-    rows, total = run(_from_logits, Static((finish, sound)), params, inputs, *more, cache=SMALL)
-    return (
-        on_device((rows if rows is None else padding.first(rows, n), total), home)
-        if pads
-        else (rows, total)
-    )
+    sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
+    params, how = bare(params), Static((finish, sound_rows))
+    is_single = not _batch(params.model, params.intercept)
+    if not (is_single and is_plain(params, inputs, more) and padding.can_pad(params.model, inputs)):
+        return run(_from_logits, how, params, inputs, *more, cache=SMALL)
+    padded = padding.padded(params.model, inputs)
+    padded_params = padding.padded_params(params, padded)
+    rows, total = run(_from_logits, how, padded_params, padded, *more, cache=SMALL)
+    rows = None if rows is None else padding.first(rows, inputs.X.shape[0])
+    return on_device((rows, total), home_of((params, inputs)))
 
 
 def _from_logits(how: Static, params: Params, inputs: Inputs, *more: object) -> Any:
@@ -133,7 +129,7 @@ def _apply(
     naming.require_offset(params, offset)
     naming.check_per_class(names_of(params).classes, offset=offset)
     frames.check_rows_aligned(X=X, offset=offset, strata=strata)
-    matrix = frames.drop_labels(conversion.matrix(X, features=params.coef.shape[len(batch)]))
+    matrix = conversion.matrix(X, features=params.coef.shape[len(batch)])
     if widening.needs_float64((given, X), params, matrix, None, offset, strata, extra):
         return widening.in_float64(partial(_apply, finish, given, X, offset, strata, *extra))
     n, classes = matrix.shape[0], params.model.logit_shape

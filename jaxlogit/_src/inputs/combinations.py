@@ -1,10 +1,8 @@
 """Refusing arguments that are valid alone but not supported together."""
 
-import numpy as np
 from jax import Array
 
-from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.inputs import conversion
+from jaxlogit._src.inputs import conversion, options
 from jaxlogit._src.matrices.sharded import shard_count
 from jaxlogit._src.models.base import Model, n_cuts
 from jaxlogit._src.numerics.arrays import real
@@ -95,7 +93,7 @@ def check_per_example(standardize: bool, class_weight: object, tol: Array | None
     The rows may affect such a fit only through that transformation, or any privacy that it provides
     would be lost.
     """
-    stops_early = tol is not None and not (is_readable(tol) and np.asarray(tol) == 0)
+    stops_early = tol is not None and not options.is_known_zero(tol)
     for given, name, remedy in [
         (stops_early, "`tol` that is traced or above 0", "It runs exactly `max_iter` epochs."),
         (standardize, "`standardize`", "Scale the columns by figures that are public."),

@@ -104,7 +104,7 @@ def centred_matrix(
         with np.errstate(over="ignore"):
             rounded = np.empty(given.shape, np.float32)
             given = np.subtract(np.asarray(given), origin, out=rounded, dtype=np.float64)
-    return frames.keep_labels(given if is_half(given) else floating(given, "X"), X), origin
+    return given if is_half(given) else floating(given, "X"), origin
 
 
 def _if_dropping(given: object) -> AnyArray | None:
@@ -180,9 +180,9 @@ def exact_per_row(
     if array.ndim and len(array) != n:
         raise ValueError(f"`{name}` has {len(array)} rows, but `X` has {n}: give one for each row.")
     if array.ndim == 0 or array.shape[1:] not in shapes:
-        wanted = " or ".join(str((n, *shape)) for shape in shapes)
+        wanted = " or ".join(str((n, *shape)) for shape in dict.fromkeys(shapes))
         hint = " For several classes, pass `model=Softmax(k)` or `OneVsAll(k)`." * (
-            name == "y" and shapes == ((),) and array.ndim == 2
+            name == "y" and not any(shapes) and array.ndim == 2
         )
         raise ValueError(f"`{name}` must have shape {wanted}, not {array.shape}.{hint}")
     return array
@@ -218,66 +218,53 @@ def with_arrays(instance: T) -> T:
 
 def gather(
     model: Model,
-    X: CheckedMatrix,
+    X: object,
+    matrix: CheckedMatrix,
     y: object,
     *,
     weights: object = None,
     offset: object = None,
-    l2: object = 0.0,
+    strata: object = None,
+    l2: object = None,
     l1: object = None,
     bounds: object = None,
     penalty: Penalty | None = None,
     params: Params | None = None,
 ) -> Inputs:
-    """Check and collect the arrays of one problem. `X` must have been converted by `matrix`.
+    """Check and collect the arrays of one problem. `matrix` is the converted form of `X`.
 
-    The labels of frames and series are checked against the names in `params`.
+    The labels of frames and series are checked against each other, and the names in `params`.
     """
-    (n, d), classes, dropping = X.shape, model.logit_shape, _if_dropping(weights)
+    (n, d), classes, dropping = matrix.shape, model.logit_shape, _if_dropping(weights)
     own, may_miss = classes if model._per_class else (), dropping is not None
     if n == 0:
         raise ValueError("`X` has no rows: there is nothing to fit or score.")
-    frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
-    names = names_of(params)
-    naming.check_per_class(names.classes, y=y, offset=offset, weights=weights)
-    columns = frames.column_labels(X)
-    features = columns or names.features
-    l2, l1 = (naming.by_label(penalty, features) for penalty in (l2, l1))
-    by_feature = {"l2": l2, "l1": l1}
-    lower = upper = None
-    if bounds is not None:
-        scipy_style = isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds)
-        if not isinstance(bounds, tuple | list) or len(bounds) != 2 or scipy_style:
-            raise TypeError(
-                "`bounds` must be one pair `(lower, upper)`, not a pair for each feature. Each "
-                "side is None, a scalar or one value a feature."
-            )
-        bounds = [naming.by_label(side, features) for side in bounds]
-        by_feature |= {"bounds[0]": bounds[0], "bounds[1]": bounds[1]}
-        lower = per_feature(-np.inf if bounds[0] is None else bounds[0], "bounds[0]", d, own)
-        upper = per_feature(np.inf if bounds[1] is None else bounds[1], "bounds[1]", d, own)
-    by_feature = {name: _by_feature(value) for name, value in by_feature.items()}
-    naming.check_per_feature("X" if columns else "params", features, **by_feature)
-    y = exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=may_miss)
+    frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset, strata=strata)
+    naming.check_per_class(names_of(params).classes, y=y, offset=offset, weights=weights)
+    lower, upper = (None, None) if bounds is None else _sides(bounds)
+    by_feature = {"l2": 0.0 if l2 is None else l2, "l1": l1, "bounds[0]": lower, "bounds[1]": upper}
+    l2, l1, lower, upper = (
+        None if value is None else per_feature(value, name, d, own)
+        for name, value in naming.in_order_of_features(X, params, by_feature).items()
+    )
+    y = exact_per_row(y, "y", n, (), classes, may_miss=may_miss)
     if offset is not None:
         offset = exact_offset(offset, n, classes, may_miss)
     rounding.check_rows(model, _counted(y, dropping), _counted(offset, dropping))
-    return Inputs(
-        frames.drop_labels(X),
-        floating(y, "y"),
-        None if weights is None else per_row(weights, "weights", n, *dict.fromkeys([(), own])),
-        None if offset is None else floating(offset, "offset"),
-        per_feature(0.0 if l2 is None else l2, "l2", d, own),
-        None if l1 is None else per_feature(l1, "l1", d, own),
-        lower,
-        upper,
-        penalty,
-    )
+    weights = None if weights is None else per_row(weights, "weights", n, (), own)
+    offset = None if offset is None else floating(offset, "offset")
+    return Inputs(matrix, floating(y, "y"), weights, offset, l2, l1, lower, upper, penalty)
 
 
-def _by_feature(value: Any) -> Any:
-    """Reduce a features-by-classes frame to a series, whose index then names the features."""
-    return value.iloc[:, 0] if hasattr(value, "iloc") and value.ndim == 2 else value
+def _sides(bounds: object) -> tuple[object, object]:
+    scipy_style = isinstance(bounds, list) and all(isinstance(side, tuple) for side in bounds)
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2 or scipy_style:
+        raise TypeError(
+            "`bounds` must be one pair `(lower, upper)`, not a pair for each feature. Each "
+            "side is None, a scalar or one value a feature."
+        )
+    lower, upper = bounds
+    return -np.inf if lower is None else lower, np.inf if upper is None else upper
 
 
 def parameters(params: object, name: str = "params") -> tuple[Params, tuple[int, ...]]:

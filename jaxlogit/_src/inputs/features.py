@@ -1,7 +1,6 @@
 """Feature maps, which give a linear model a curved boundary."""
 
 import math
-import operator
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.inputs.conversion import matrix, numeric
-from jaxlogit._src.inputs.frames import drop_labels
+from jaxlogit._src.inputs.options import count
 from jaxlogit._src.limits import MAX_ENTRIES
 
 # The program holds an index for each column and a step for each degree, however few the rows.
@@ -32,29 +31,23 @@ def polynomial_features(X: ArrayLike, degree: int) -> Array:
     >>> polynomial_features([[2, 3]], 2).tolist()
     [[2.0, 3.0, 4.0, 6.0, 9.0]]
     """
-    try:
-        degree = operator.index(degree)
-    except TypeError:
-        raise TypeError(
-            f"degree must be a Python integer, not {degree!r}. It sets the output's shape, so "
-            "under jit make it a static argument."
-        ) from None
-    if not 1 <= degree <= _MAX_DEGREE:
-        raise ValueError(f"degree must be at least 1 and at most {_MAX_DEGREE}, not {degree}.")
+    degree = count(degree, "degree", 1)
+    if degree > _MAX_DEGREE:
+        raise ValueError(f"`degree` must be at most {_MAX_DEGREE}, not {degree}.")
     if hasattr(X, "todense"):
         raise TypeError("The features are dense, so X must be too. Pass X.todense().")
     shape = numeric(X, "X").shape
     if len(shape) == 2:
         _check_size(shape[0], shape[1], degree)
-    return SMALL.call(_monomials, drop_labels(matrix(X)), Static(degree))
+    return SMALL.call(_monomials, matrix(X), Static(degree))
 
 
 def _check_size(rows: int, features: int, degree: int) -> None:
     columns = math.comb(features + degree, degree) - 1
     if columns > _MAX_COLUMNS or rows * columns > MAX_ENTRIES:
-        count = f"{columns:,}" if columns < 10**24 else f"about 10^{math.log10(columns):.0f}"
+        shown = f"{columns:,}" if columns < 10**24 else f"about 10^{math.log10(columns):.0f}"
         raise ValueError(
-            f"degree={degree} on X of shape {(rows, features)} makes {count} columns. The limits "
+            f"degree={degree} on X of shape {(rows, features)} makes {shown} columns. The limits "
             f"are {_MAX_COLUMNS:,} columns and {MAX_ENTRIES:,} entries. "
             "Lower the degree, or expand fewer columns or rows at a time."
         )

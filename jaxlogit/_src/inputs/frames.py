@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeGuard
 
 import numpy as np
 
-from jaxlogit._src.aliases import AnyArray, Frame
+from jaxlogit._src.aliases import Frame
 from jaxlogit._src.matrices.factors import FactorTable
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class _FrameWithColumns(Frame, Protocol):
 
 
 class LabelledMatrix(np.ndarray):
-    """A converted X that remembers its frame's labels, for checks and messages further on."""
+    """An array that stands for a frame, and has its labels for checks and messages."""
 
     index: "pd.Index | None" = None
     columns: Iterable[Hashable] = ()
@@ -55,13 +55,6 @@ def labelled(
     return view
 
 
-def keep_labels(matrix: AnyArray, given: object) -> AnyArray:
-    """Attach the labels of `given` to `matrix`, if `given` is a frame or has a frame's labels."""
-    if isinstance(given, LabelledMatrix) or _is_frame(given):
-        return labelled(matrix, given.columns, row_index(given))
-    return matrix
-
-
 def drop_labels(matrix: object) -> Any:
     return np.asarray(matrix) if isinstance(matrix, LabelledMatrix) else matrix
 
@@ -75,12 +68,15 @@ def _is_pandas(value: object) -> TypeGuard["pd.DataFrame | pd.Series"]:
     return _is(value, "pandas", "DataFrame", "Series")
 
 
-def unwrap(value: object, name: str, may_miss: bool = False) -> Any:
+def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
     """Convert a frame or series to an array of its columns' common dtype; pass others through."""
     if _is_pandas(value):
         array = _from_pandas(value, name)
-    elif _is(value, "polars", "DataFrame", "Series"):
-        array = _from_polars(value, name)
+    elif _is(value, "polars", "Series"):
+        array = _polars_column(value, name)
+    elif _is(value, "polars", "DataFrame"):
+        columns = [_polars_column(column, name) for column in value.get_columns()]
+        array = np.stack(columns).T if columns else np.zeros(value.shape)
     elif _is(value, "polars", "LazyFrame"):
         raise TypeError(f"`{name}` is a LazyFrame. Pass `{name}.collect()`.")
     else:
@@ -91,51 +87,44 @@ def unwrap(value: object, name: str, may_miss: bool = False) -> Any:
 
 
 def _from_pandas(value: "pd.DataFrame | pd.Series", name: str) -> np.ndarray:
-    frame = value.to_frame() if value.ndim == 1 else value
-    dtypes = frame.dtypes.tolist()
+    dtypes = [value.dtype] if value.ndim == 1 else value.dtypes.tolist()
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
         # Left to itself, pandas makes objects of booleans that sit beside numbers.
         return value.to_numpy(np.result_type(bool, *set(dtypes)))
-    columns = [_pandas_column(value, name, i, frame.iloc[:, i]) for i in range(len(dtypes))]
-    return columns[0] if value.ndim == 1 else np.stack(columns).T
+    if value.ndim == 1:
+        return _pandas_column(value, name)
+    return np.stack([_pandas_column(column, name) for _, column in value.items()]).T
 
 
-def _pandas_column(value: object, name: str, position: int, column: "pd.Series") -> np.ndarray:
+def _pandas_column(column: "pd.Series", name: str) -> np.ndarray:
     dtype = column.dtype
     if dtype.kind in "biuf":
         plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
         if not column.hasnans:
             return column.to_numpy(plain)
     elif dtype.name.startswith(("category", "dictionary")):
-        _refuse_type(value, name, position, "categorical", dtype)
+        _refuse_type(column, name, "categorical")
     else:
         holds = sys.modules["pandas"].api.types.infer_dtype(column.dropna().astype(object))
         if dtype.kind in "mM" or holds in _TIME_OBJECTS:
-            _refuse_type(value, name, position, "a date or time", dtype)
+            _refuse_type(column, name, "a date or time")
         # A series that is one row of a frame may mix booleans and numbers, which is allowed.
         if holds not in _NUMBER_OBJECTS and not all(isinstance(c, Real | np.bool_) for c in column):
             is_text = any(isinstance(cell, str) for cell in column)
-            _refuse_type(value, name, position, "text" if is_text else "not real numbers", dtype)
+            _refuse_type(column, name, "text" if is_text else "not real numbers")
     return column.astype(object).where(column.notna(), np.nan).to_numpy(np.float64)
 
 
-def _from_polars(value: Any, name: str) -> np.ndarray:
-    polars, is_series = sys.modules["polars"], len(value.shape) == 1
-    columns = []
-    for position, column in enumerate([value] if is_series else value.get_columns()):
-        dtype = column.dtype
-        if dtype.is_temporal():
-            _refuse_type(value, name, position, "a date or time", dtype)
-        if dtype in (polars.Categorical, polars.Enum):
-            _refuse_type(value, name, position, "categorical", dtype)
-        if not (dtype.is_numeric() or dtype in (polars.Boolean, polars.Null)):
-            what = "text" if dtype == polars.String else "not real numbers"
-            _refuse_type(value, name, position, what, dtype)
-        beyond_numpy = dtype.is_decimal() or str(dtype).endswith("Int128") or column.has_nulls()
-        columns.append((column.cast(polars.Float64) if beyond_numpy else column).to_numpy())
-    if is_series:
-        return columns[0]
-    return np.stack(columns).T if columns else np.zeros(value.shape)
+def _polars_column(column: Any, name: str) -> np.ndarray:
+    polars, dtype = sys.modules["polars"], column.dtype
+    if dtype.is_temporal():
+        _refuse_type(column, name, "a date or time")
+    if dtype in (polars.Categorical, polars.Enum):
+        _refuse_type(column, name, "categorical")
+    if not (dtype.is_numeric() or dtype in (polars.Boolean, polars.Null)):
+        _refuse_type(column, name, "text" if dtype == polars.String else "not real numbers")
+    beyond_numpy = dtype.is_decimal() or str(dtype).endswith("Int128") or column.has_nulls()
+    return (column.cast(polars.Float64) if beyond_numpy else column).to_numpy()
 
 
 class Factor(NamedTuple):
@@ -220,27 +209,26 @@ def factor(column: Any) -> Factor:
     return Factor(codes, column.dtype.categories.to_list())
 
 
-def _subject(value: Any, name: str, position: int) -> str:
-    if len(value.shape) == 2:
-        return f"`{name}`, column {str(value.columns[position])!r},"
-    return f"`{name}`" if value.name in (None, "") else f"`{name}`, column {str(value.name)!r},"
+def _subject(name: str, column: Hashable) -> str:
+    return f"`{name}`" if column in (None, "") else f"`{name}`, column {str(column)!r},"
 
 
-def _refuse_type(value: object, name: str, position: int, what: str, dtype: object) -> NoReturn:
+def _refuse_type(column: Any, name: str, what: str) -> NoReturn:
     remedy = _REMEDIES.get(what) if name == "X" else None
     remedy = LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
     raise TypeError(
-        f"{_subject(value, name, position)} is {what} (dtype {dtype}). "
+        f"{_subject(name, column.name)} is {what} (dtype {column.dtype}). "
         f"{remedy or 'Convert it to real numbers first.'}"
     )
 
 
-def _refuse_missing(value: object, name: str, missing: np.ndarray) -> NoReturn:
+def _refuse_missing(value: Any, name: str, missing: np.ndarray) -> NoReturn:
     row, position = map(int, np.unravel_index(missing.argmax(), missing.shape))
+    column = value.columns[position] if _is_frame(value) else value.name
     index = row_index(value)
     label = "" if index is None or str(index[row]) == str(row) else f" (index {index[row]})"
     raise ValueError(
-        f"{_subject(value, name, position)} is missing (NaN or null) at row {row}{label}; "
+        f"{_subject(name, column)} is missing (NaN or null) at row {row}{label}; "
         f"{missing.any(axis=1).sum()} of {len(missing)} rows have a missing value. Drop those "
         "rows (`dropna`, `drop_nulls`), or fill in the values (`fillna`, `fill_null`)."
     )
@@ -270,9 +258,9 @@ def check_rows_aligned(**arguments: object) -> None:
 def column_labels(value: object) -> Labels | None:
     if isinstance(value, FactorTable):
         return value.columns
-    if not (isinstance(value, LabelledMatrix) or _is_frame(value)):
-        return None
-    return _as_labels(value.columns)
+    if isinstance(value, LabelledMatrix) or _is_frame(value):
+        return _as_labels(value.columns)
+    return None
 
 
 def axis_labels(value: object) -> tuple[Labels | None, ...]:

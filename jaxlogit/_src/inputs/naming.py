@@ -85,6 +85,19 @@ def by_label(value: Any, features: Labels | None) -> Any:
     return value.iloc[[place[label] for label in wanted]]
 
 
+def in_order_of_features(X: object, params: Params | None, given: dict[str, Any]) -> dict[str, Any]:
+    """Reorder these per-feature values to match `X`, or else `params`; or refuse their labels."""
+    columns = frames.column_labels(X)
+    features = columns or names_of(params).features
+    ordered = {name: by_label(value, features) for name, value in given.items()}
+    for_one_class = {  # A frame has a row for each feature, and a column for each class.
+        name: value.iloc[:, 0] if hasattr(value, "iloc") and value.ndim == 2 else value
+        for name, value in ordered.items()
+    }
+    check_per_feature("X" if columns else "params", features, **for_one_class)
+    return ordered
+
+
 def check_columns(params: Params | None, X: object, name: str = "params") -> None:
     """Refuse an `X`, a table or a single row, whose column names are not those of `params`."""
     fitted, given = names_of(params).features, frames.last_axis_labels(X)

@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from jaxlogit._src.aliases import PyTree, Transformation
-from jaxlogit._src.execution.running import is_concrete
+from jaxlogit._src.execution.running import is_concrete, is_readable
 from jaxlogit._src.inputs.conversion import floating, with_arrays
 from jaxlogit._src.inputs.frames import Labels, row_index
 from jaxlogit._src.inputs.naming import GivenNames
 from jaxlogit._src.inputs.user_defined import require
-from jaxlogit._src.results import Names
+from jaxlogit._src.results import Names, Result
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.gradient_descent import GradientDescent
 from jaxlogit._src.solvers.optax_adapter import Optax
@@ -31,7 +31,8 @@ def count(value: Any, name: str, least: int) -> int:
         number = operator.index(value)
     except TypeError:
         raise TypeError(
-            f"`{name}` must be a Python integer, because it shapes the program, not {value!r}."
+            f"`{name}` must be a Python integer, not {value!r}. It shapes the program, so under "
+            "`jit` make it a static argument."
         ) from None
     if number < least:
         raise ValueError(f"`{name}` must be at least {least}, not {number}.")
@@ -48,22 +49,37 @@ def amount(value: object, name: str) -> Any:
     return scalar
 
 
+def is_known_zero(scalar: object) -> bool:
+    return is_readable(scalar) and bool(np.asarray(scalar) == 0)
+
+
+def is_known_positive(values: object) -> bool:
+    return is_readable(values) and bool((np.asarray(values) > 0).all())
+
+
 def intercept_penalty(value: object) -> Any:
     """The strength `intercept_l2`, or None if it is known to be 0.
 
     Only an unpenalized intercept can absorb a shift of the columns, so callers need to know.
     """
     strength = amount(value, "intercept_l2")
-    return None if is_concrete(strength) and np.asarray(strength) == 0 else strength
+    return None if is_known_zero(strength) else strength
 
 
 def _is_transformation(value: object) -> TypeGuard[Transformation]:
     return hasattr(value, "init") and hasattr(value, "update")
 
 
-def as_solver(solver: object, n_parameters: int) -> Solver | None:
+def as_solver(solver: object) -> Solver | None:
+    if solver is None:
+        return None
     if _is_transformation(solver):
         return Optax(solver)
+    if not isinstance(solver, Solver):
+        raise TypeError(
+            "`solver` must be None, an instance such as `jaxlogit.Newton()` or "
+            f"`jaxlogit.LBFGS()`, or an optax transformation, not {solver!r}."
+        )
     if isinstance(solver, Optax):
         if not _is_transformation(solver.transformation):
             raise TypeError("`Optax` takes an optax transformation, such as `optax.adam(1e-2)`.")
@@ -71,27 +87,34 @@ def as_solver(solver: object, n_parameters: int) -> Solver | None:
             count(solver.batch_size, "batch_size", 1)
         if solver.key is not None:
             random_key(solver.key)
-    elif isinstance(solver, GradientDescent) and not callable(solver.learning_rate):
+        return solver
+    if isinstance(solver, GradientDescent) and not callable(solver.learning_rate):
         return replace(solver, learning_rate=amount(solver.learning_rate, "learning_rate"))
-    elif solver is not None and not isinstance(solver, Solver):
-        raise TypeError(
-            "`solver` must be None, an instance such as `jaxlogit.Newton()` or "
-            f"`jaxlogit.LBFGS()`, or an optax transformation, not {solver!r}."
-        )
-    elif solver is not None:
-        require(solver, Solver, "step")
-        solver = solver if solver._is_built_in else with_arrays(solver)
-    if (
-        solver is not None
-        and "few parameters" in solver.needs
-        and n_parameters > MAX_DENSE_PARAMETERS
-    ):
+    require(solver, Solver, "step")
+    return solver if solver._is_built_in else with_arrays(solver)
+
+
+def check_solver_size(solver: Solver | None, n_parameters: int) -> None:
+    holds_hessian = solver is not None and "few parameters" in solver.needs
+    if holds_hessian and n_parameters > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"{type(solver).__name__} holds a dense Hessian, and is limited to "
             f"{MAX_DENSE_PARAMETERS:,} parameters; this problem has {n_parameters:,}. "
             "Use `solver=None`, `LBFGS()` or `NewtonCG()`."
         )
-    return solver
+
+
+def start_of(init: PyTree, solver: Solver | None) -> tuple[PyTree, PyTree]:
+    """Split `init` into the solver's last parameters, and its state if `solver` can resume one."""
+    if not isinstance(init, Result):
+        return init, None
+    params, state = init.params, init.solver_state
+    if state is None or solver is None or not solver.has_learning_rate:
+        return params, None
+    if (common := state.get("common")) is not None:
+        coef, intercept = params.coef + common.coef, params.intercept + common.intercept
+        params = replace(params, coef=coef, intercept=intercept)
+    return params, state["solver"]
 
 
 def iteration_limit(max_iter: object, solver: Solver | None) -> int:

@@ -61,28 +61,24 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> I
         X[:n, :d] = np.asarray(inputs.X)
         X[n:] = X[0]  # repeating a real row leaves the columns' ranges unchanged
     rows, columns = X.shape
-    y, offset = (
-        a
-        if a is None
-        else lengthened(np.asarray(a, a.dtype if is_half(a) else float_dtype()), rows)
-        for a in (inputs.y, inputs.offset)
-    )
-    weights = np.ones(n) if inputs.weights is None and y is not None else inputs.weights
+    weights = np.ones(n) if inputs.weights is None and inputs.y is not None else inputs.weights
+    if weights is not None:
+        weights = lengthened(np.asarray(weights, float_dtype()), rows, 0)
+
+    def by_row(a: AnyArray | None) -> Any:
+        return lengthened(a if a is None or is_half(a) else np.asarray(a, float_dtype()), rows)
 
     def side(bound: AnyArray | None, limit: float) -> Any:
         if bound is None:
             return None
-        return lengthened(
-            np.broadcast_to(bound, (d, *np.shape(bound)[1:])).astype(float_dtype()), columns, limit
-        )
+        by_feature = np.broadcast_to(bound, (d, *np.shape(bound)[1:]))
+        return lengthened(by_feature.astype(float_dtype()), columns, limit)
 
     return inputs._replace(
         X=X,
-        y=y,
-        weights=weights
-        if weights is None
-        else lengthened(np.asarray(weights, float_dtype()), rows, 0),
-        offset=offset,
+        y=by_row(inputs.y),
+        weights=weights,
+        offset=by_row(inputs.offset),
         l2=lengthened(inputs.l2, columns, axis=grid_axes),
         l1=lengthened(inputs.l1, columns, axis=grid_axes),
         lower=side(inputs.lower, -np.inf),

@@ -41,19 +41,16 @@ def shard_rows(
     >>> bool(fit(X, y, weights=weights).converged)
     True
     """
-    given: dict[str, Any] = {
-        "y": y,
-        **{f"others[{i}]": a for i, a in enumerate(others)},
-        "weights": weights,
-    }
+    others_by_name = {f"others[{i}]": other for i, other in enumerate(others)}
+    given: dict[str, Any] = {"y": y, **others_by_name, "weights": weights}
     refuse_masked(X=X, **given)
+    frames.check_rows_aligned(X=X, **given)
     X = conversion.matrix(X, weights=weights)
     if not isinstance(X, np.ndarray | Array):
         raise TypeError("A categorical or sparse `X` cannot be sharded. Fit it on one device.")
     n = len(X)
     if n == 0:
         raise ValueError("`X` has no rows. Give every process at least one.")
-    frames.check_rows_aligned(X=X, **given)
     naming.check_per_class(**given)
     given["weights"] = np.ones(n) if weights is None else weights
     exact = {}

@@ -42,12 +42,8 @@ def is_rounded(given: AnyArray | None) -> TypeGuard[AnyArray]:
     return _can_inspect(given) and given.dtype.itemsize > (2 if given.dtype.kind in "iu" else 4)
 
 
-def _read(given: AnyArray) -> np.ndarray:
-    return given if isinstance(given, np.ndarray) else jax.device_get(given)
-
-
 def _sample(given: AnyArray) -> np.ndarray:
-    return _read(given)[pilot_rows(len(given))].astype(np.float64, copy=False)
+    return np.asarray(given)[pilot_rows(len(given))].astype(np.float64, copy=False)
 
 
 def _error(values: np.ndarray) -> np.ndarray:
@@ -85,7 +81,7 @@ def check_dense(
     """
     if not is_rounded(given):
         return None
-    given = _read(given)
+    given = np.asarray(given)
     sample, origin = _sample(given), np.zeros(given.shape[1], np.float32)
     with np.errstate(all="ignore"):
         step = np.abs(sample[0]) * EPSILON

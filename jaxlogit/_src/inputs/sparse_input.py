@@ -12,14 +12,12 @@ from jaxlogit._src.execution.plan import segment_capacity
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.inputs import rounding
+from jaxlogit._src.limits import MAX_ENTRIES, check_size
 from jaxlogit._src.matrices.sparse import SEGMENT, SparseMatrix
 
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
     from scipy.sparse import csr_array
-
-MAX_ENTRIES = 2**31 - 1
-"""The most entries that 32-bit indices can address."""
 
 
 def is_sparse(X: object) -> bool:
@@ -75,11 +73,8 @@ def from_csr(X: "csr_array", capacity: int | None = None) -> SparseMatrix:
     counts = -(-lengths // SEGMENT)
     ends = np.cumsum(counts)
     used, capacity = counts.sum(), capacity or segment_capacity(int(counts.sum()), 8)
-    if capacity * SEGMENT > MAX_ENTRIES:
-        raise ValueError(
-            f"`X` needs {capacity * SEGMENT:,} stored entries, and the limit is {MAX_ENTRIES:,}. "
-            "Fit a sample of its rows, or drop rare columns."
-        )
+    remedy = "Fit a sample of its rows, or drop rare columns."
+    check_size(capacity * SEGMENT, MAX_ENTRIES - 1, "stored entries in `X`", remedy)
     # Only the last segment of a row can be partly empty.
     real, partial = np.ones((used, SEGMENT), bool), np.flatnonzero(lengths % SEGMENT)
     real[ends[partial] - 1] = np.arange(SEGMENT) < lengths[partial, None] % SEGMENT

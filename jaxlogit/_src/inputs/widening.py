@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.running import is_plain, is_readable
-from jaxlogit._src.inputs import conversion, frames, user_defined
+from jaxlogit._src.inputs import conversion, user_defined
 from jaxlogit._src.inputs.conversion import CheckedMatrix
 from jaxlogit._src.inputs.rounding import ENABLE_X64, EPSILON, FEWEST_VALUES, HARMFUL, REFUSED
 from jaxlogit._src.matrices.sparse import SparseMatrix
@@ -32,7 +32,6 @@ def needs_float64(
     """
     if float_dtype() == np.float64:
         return False
-    X = frames.drop_labels(X)
     term = _largest_term(params, X) if is_readable(params) else None
     if term is not None and EPSILON * term <= HARMFUL:
         return False

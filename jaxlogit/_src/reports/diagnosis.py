@@ -16,6 +16,10 @@ from jaxlogit._src.problem.inputs import Inputs
 _ENCODE = "`codes, classes = jaxlogit.encode_labels(y)`"
 
 
+def _weights(inputs: Inputs) -> np.ndarray:
+    return np.ones(len(inputs.y)) if inputs.weights is None else np.asarray(inputs.weights, float)
+
+
 def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
     if values.ndim == 0:
         return f"`{name}` is {values:g}"
@@ -79,9 +83,7 @@ def _check_labels(model: Model, y: Any, counts: np.ndarray) -> None:
 
 def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -> None:
     """Raise for the first value that cannot be fitted or scored."""
-    counts = (
-        np.ones(len(inputs.y), bool) if inputs.weights is None else np.asarray(inputs.weights) != 0
-    )
+    counts = _weights(inputs) != 0
     check_finite_matrix(inputs.X, names, by_row(counts))
     _check_labels(model, np.asarray(inputs.y, float), counts)
     for name, unit in [("weights", "row"), ("l2", "index"), ("l1", "index")]:
@@ -113,8 +115,7 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
 
 def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
     """Numbers proportional to the total weight of each class. `Binary` has classes 0 and 1."""
-    y = np.asarray(inputs.y, float)
-    weights = np.ones(len(y)) if inputs.weights is None else np.asarray(inputs.weights, float)
+    y, weights = np.asarray(inputs.y, float), _weights(inputs)
     y = np.where(along_rows(weights if y.ndim == 2 else by_row(weights), y) > 0, y, 0)
     return model._class_shares(model._summarize(y, weights))
 
@@ -134,8 +135,7 @@ def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
     X, y = inputs.X, np.asarray(inputs.y, float)
     if not (isinstance(X, FactorTable) and model._has_classes and y.ndim == 1):
         return np.zeros(0, int)
-    counts = np.ones(len(y)) if inputs.weights is None else by_row(np.asarray(inputs.weights))
-    rows, factors = np.nonzero((np.asarray(X.codes) >= 0) & (counts[:, None] > 0))
+    rows, factors = np.nonzero((np.asarray(X.codes) >= 0) & (by_row(_weights(inputs))[:, None] > 0))
     starts = np.cumsum([X.dense.shape[1], *X.levels])
     columns = starts[factors] + np.asarray(X.codes)[rows, factors]
     low, high = np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)

@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs.frames import describe_column
+from jaxlogit._src.inputs.rounding import ENABLE_X64
 from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.problem.inputs import Inputs
@@ -17,7 +18,7 @@ _LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`.
 
 def stall_remedy(cause: str, dtype: np.dtype) -> str:
     """Advice for a stalled fit, which starts with the `cause` if one was found."""
-    x64 = " or enable x64 with `jax.config.update('jax_enable_x64', True)`" * (dtype == np.float32)
+    x64 = f" or {ENABLE_X64}" * (dtype == np.float32)
     return f"{cause} Or raise `tol`{x64}." if cause else f"Raise `tol`{x64}."
 
 

@@ -25,7 +25,7 @@ class Sample(Protocol):
     """Some rows of a data set, as `Inputs` or a chunk of a stream holds them."""
 
     @property
-    def X(self) -> object: ...
+    def X(self) -> Any: ...
 
     @property
     def weights(self) -> AnyArray | None: ...
@@ -44,24 +44,22 @@ def explain(
     columns as `inputs.X`.
     """
     rows, ranges = (inputs, None) if sample is None else (sample, inputs.X)
-    in_data = _cause_in_data(rows.X, rows.weights, coef, names, ranges)
+    in_data = _cause_in_data(rows, coef, names, ranges)
     return in_data or _possible_kinks(model, inputs.penalty)
 
 
 def _cause_in_data(
-    X: Any,
-    weights: AnyArray | None,
-    coef: AnyArray,
-    names: list[str] | None,
-    ranges: np.ndarray | None,
+    sample: Sample, coef: AnyArray, names: list[str] | None, ranges: np.ndarray | None
 ) -> str:
     """Look for the cause in X. If the columns' `ranges` are given, X is a sample of the rows."""
+    X, weights = sample.X, sample.weights
     if isinstance(X, FactorTable):
-        X, coef = X.dense, coef[: X.dense.shape[1]]
+        coef, X = coef[: X.dense.shape[1]], X.dense
     if not is_readable(X, weights, coef) or 0 in X.shape:
         return ""
     X = _in_scipy(X) if isinstance(X, SparseMatrix) else X if is_sparse(X) else np.asarray(X)
-    sizes = np.abs(np.asarray(coef, float)).reshape(X.shape[1], -1).max(axis=1)
+    coef = np.asarray(coef, float).reshape(X.shape[1], -1)
+    sizes = np.abs(coef).max(axis=1)
     ends = [_dense(a).ravel() for a in (X.min(axis=0), X.max(axis=0))] if ranges is None else ranges
     reach = np.abs(np.asarray(ends, float)).max(axis=0)
     suspects = np.union1d(*(np.argsort(-a)[:_SUSPECTS] for a in (reach * sizes, reach)))
@@ -69,7 +67,7 @@ def _cause_in_data(
     columns = _dense(X[:, suspects])[rows].astype(float)
     described = [describe_column(int(index), names) for index in suspects]
 
-    terms = columns @ np.asarray(coef, float).reshape(X.shape[1], -1)[suspects]
+    terms = columns @ coef[suspects]
     causes, tame = [], np.ones(len(columns), bool)
     for index, values, name in zip(suspects, columns.T, described, strict=True):
         centre, spread = _centre_and_spread(values)
@@ -99,9 +97,8 @@ def _possible_kinks(model: Model, penalty: Penalty | None) -> str:
     """Suggest a kink in a user's loss or penalty, since a fit cannot tell one from rounding."""
     causes = []
     if not model._is_built_in:
-        causes += [
-            f"If `{type(model._reported).__name__}.loss` has a kink, as a hinge does, round it off."
-        ]
+        name = type(model._reported).__name__
+        causes += [f"If `{name}.loss` has a kink, as a hinge does, round it off."]
     if penalty is not None and penalty.smooth and not penalty._is_built_in:
         causes += [f"If `{type(penalty).__name__}.value` has a kink, give the penalty a `prox`."]
     return " ".join(causes)
