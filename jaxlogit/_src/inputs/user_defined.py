@@ -130,6 +130,8 @@ def take_float64(
         if isinstance(model, SeveralLogits) or not (model._is_built_in or model.intercept_shape):
             z, y = (jnp.zeros((_ROWS, *own[1:])) for own in (shape, y_shape))
             found += [model.loss(z, y), model.slope(z, y)]
+        elif model.logit_shape and not model._is_built_in:  # as fitted parameters carry it
+            found += [model.mean(jnp.zeros((_ROWS, *model.logit_shape)))]
         if penalty is not None and not penalty._is_built_in:
             step = jnp.ones(() if penalty.blocks() is None else shape[:1] + (1,) * (len(shape) - 1))
             slope = jax.grad(penalty.value)(coef) if penalty.smooth else penalty.prox(coef, step)

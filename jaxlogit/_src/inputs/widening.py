@@ -35,7 +35,7 @@ def needs_float64(
     term = _largest_term(params, X) if is_readable(params) else None
     if term is not None and EPSILON * term <= HARMFUL:
         return False
-    if is_plain(params, X, weights, others) and user_defined.take_float64(params.model, None, ()):
+    if is_plain(params, X, weights, others) and _takes_float64(params):
         return True
     has_digits = getattr(given[0].coef, "dtype", None) == np.float64
     if term and has_digits and EPSILON * term > REFUSED and not params.model._quadratic:
@@ -53,6 +53,16 @@ def in_float64(compute: Callable[[], Array]) -> Array:
     with jax.enable_x64(True):
         answer = compute()
         return answer.astype(np.float32 if answer.dtype.kind == "f" else np.int32)
+
+
+def _takes_float64(params: Params) -> bool:
+    """Whether the model can run in float64. Of fields that differ by lane, the first is tried."""
+    if (model := params.model)._is_built_in:
+        return True
+    batch = params.coef.shape[: -1 - len(model.logit_shape)]
+    first = (0,) * len(batch)
+    lane = jax.tree.map(lambda a: a[first] if a.shape[: len(batch)] == batch else a, model)
+    return user_defined.take_float64(lane, None, ())
 
 
 def _largest_term(params: Params, X: CheckedMatrix) -> float:
