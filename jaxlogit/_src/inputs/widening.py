@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.running import is_plain, is_readable
-from jaxlogit._src.inputs import conversion, frames, user_defined
+from jaxlogit._src.inputs import conversion, user_defined
 from jaxlogit._src.inputs.conversion import CheckedMatrix
 from jaxlogit._src.inputs.rounding import ENABLE_X64, EPSILON, FEWEST_VALUES, HARMFUL, REFUSED
 from jaxlogit._src.matrices.sparse import SparseMatrix
@@ -32,11 +32,10 @@ def needs_float64(
     """
     if float_dtype() == np.float64:
         return False
-    X = frames.drop_labels(X)
     term = _largest_term(params, X) if is_readable(params) else None
     if term is not None and EPSILON * term <= HARMFUL:
         return False
-    if is_plain(params, X, weights, others) and user_defined.take_float64(params.model, None, ()):
+    if is_plain(params, X, weights, others) and _takes_float64(params):
         return True
     has_digits = getattr(given[0].coef, "dtype", None) == np.float64
     if term and has_digits and EPSILON * term > REFUSED and not params.model._quadratic:
@@ -54,6 +53,16 @@ def in_float64(compute: Callable[[], Array]) -> Array:
     with jax.enable_x64(True):
         answer = compute()
         return answer.astype(np.float32 if answer.dtype.kind == "f" else np.int32)
+
+
+def _takes_float64(params: Params) -> bool:
+    """Whether the model can run in float64. Of fields that differ by lane, the first is tried."""
+    if (model := params.model)._is_built_in:
+        return True
+    batch = params.coef.shape[: -1 - len(model.logit_shape)]
+    first = (0,) * len(batch)
+    lane = jax.tree.map(lambda a: a[first] if a.shape[: len(batch)] == batch else a, model)
+    return user_defined.take_float64(lane, None, ())
 
 
 def _largest_term(params: Params, X: CheckedMatrix) -> float:
