@@ -58,10 +58,19 @@ def _evaluate(reduce: bool, given: Params, X: Features, y: Numbers, **others: An
     naming.require_offset(params, others["offset"])
     naming.check_penalties(X, others.get("penalty"), params)
     matrix = conversion.matrix(X, features=shape[0], weights=others["weights"])
-    if widening.needs_float64((given, X), params, matrix, others["weights"], y, others):
+    penalty = user_defined.checked_penalty(others.get("penalty"), shape)
+    labels = [y] if matrix.ndim == 1 else y
+
+    def takes_float64(model: Model) -> bool:
+        y_shape = shape if np.shape(labels)[1:] == shape[1:] else ()
+        model = user_defined.with_several_logits(model, labels)
+        return user_defined.take_float64(model, penalty, shape, y_shape)
+
+    if widening.needs_float64(
+        takes_float64, (given, X), params, matrix, others["weights"], y, others
+    ):
         return widening.in_float64(partial(_evaluate, reduce, given, X, y, **others))
-    others["penalty"] = user_defined.checked_penalty(others.get("penalty"), shape)
-    model = user_defined.with_several_logits(params.model, [y] if matrix.ndim == 1 else y)
+    others["penalty"], model = penalty, user_defined.with_several_logits(params.model, labels)
     if matrix.ndim == 1:
         matrix, y = matrix[None], conversion.floating(y, "y")[None]
         if others["weights"] is not None:

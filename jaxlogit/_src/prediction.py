@@ -22,6 +22,7 @@ from jaxlogit._src.execution.running import (
 )
 from jaxlogit._src.inputs import conversion, frames, naming, options, padding, widening
 from jaxlogit._src.inputs.strata import stratified
+from jaxlogit._src.inputs.user_defined import mean_takes_float64
 from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sharded import shard_count
@@ -130,7 +131,9 @@ def _apply(
     naming.check_per_class(names_of(params).classes, offset=offset)
     frames.check_rows_aligned(X=X, offset=offset, strata=strata)
     matrix = conversion.matrix(X, features=params.coef.shape[len(batch)])
-    if widening.needs_float64((given, X), params, matrix, None, offset, strata, extra):
+    if widening.needs_float64(
+        mean_takes_float64, (given, X), params, matrix, None, offset, strata, extra
+    ):
         return widening.in_float64(partial(_apply, finish, given, X, offset, strata, *extra))
     n, classes = matrix.shape[0], params.model.logit_shape
     shift = None

@@ -186,6 +186,9 @@ def test_series_are_checked_against_each_other_and_the_remedy_works():
     frame, y = pd.DataFrame(COLUMNS)[::-1], pd.Series(Y)
     with pytest.raises(ValueError, match="`y` and `weights` differ"):
         jl.fit(X, y, weights=frame["age"])
+    for call in (jl.fit, lambda *data, **rest: jl.nll(PARAMS, *data, **rest)):
+        with pytest.raises(ValueError, match="`offset` and `strata` differ"):
+            call(X, Y, offset=frame["dose"], strata=pd.Series(np.arange(ROWS) // 4))
     with pytest.raises(ValueError, match="79 rows"):
         jl.fit(frame, y[1:])
     assert reference.true_gap(jl.fit(frame, y.loc[frame.index]).params, X, Y) <= 1e-6

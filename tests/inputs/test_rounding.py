@@ -1,5 +1,7 @@
 """What float32 cannot hold is centred, used in float64 or refused, in any argument."""
 
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -165,3 +167,44 @@ def test_a_stalled_lane_of_centred_columns_is_only_warned_of():
 def test_after_fit_functions_centre_as_the_fit_did():
     found, wanted = (jl.loo_logits(jl.fit(A, Y, l2=0.1).params, A, Y, l2=0.1) for A in (FAR, X))
     np.testing.assert_allclose(found, wanted, atol=5e-3)
+
+
+def in_float32(a):
+    return jax.lax.mul(a, jnp.ones(a.shape, np.float32))
+
+
+@dataclass(frozen=True)
+class Squares(jl.Model):
+    """Its method named `narrow` refuses float64."""
+
+    scale: float
+    narrow: str = ""
+    k: int | None = None
+
+    def loss(self, z, y):
+        z = in_float32(z) if self.narrow == "loss" else z
+        return self.scale * ((z.sum(axis=1) if self.k else z) - y) ** 2
+
+    def mean(self, z):
+        return in_float32(z) if self.narrow == "mean" else z
+
+
+class NarrowRidge(jl.Penalty):
+    def value(self, coef):
+        return jnp.sum(in_float32(coef) ** 2)
+
+
+@pytest.mark.parametrize("narrow", ["", "loss", "mean"])
+@pytest.mark.parametrize("k", [None, 2])
+def test_large_terms_do_not_send_float64_to_code_that_refuses_it(narrow, k):
+    coef = np.full((1, k) if k else 1, 1 / (k or 1), np.float32)
+    params = jl.Params(coef, 0 * coef[0], Squares(1.0, narrow, k))
+    assert jl.predict_proba(params, [[2000.0]]).sum() == 2000
+    assert jl.nll(params, [[2000.0]], [1998.5]) == 2.25
+    assert jl.loss(params, [[2000.0]], [2000.5], penalty=NarrowRidge()) == 0.25 + (coef**2).sum()
+
+
+def test_large_terms_beside_a_field_that_differs_by_lane():
+    lanes = jl.Params(np.ones((2, 1)), np.zeros(2), Squares(np.array([1.0, 2.0])))
+    assert jl.predict(lanes, [[2000.0]]).tolist() == [[2000], [2000]]
+    assert jl.nll(lanes, [[2000.0]], [1999]).tolist() == [1, 2]

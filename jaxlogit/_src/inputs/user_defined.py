@@ -5,6 +5,7 @@ fault.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
@@ -119,35 +120,43 @@ def checked_penalty(penalty: object, shape: tuple[int, ...]) -> Penalty | None:
 def take_float64(
     model: Model, penalty: Penalty | None, shape: tuple[int, ...], y_shape: tuple[int, ...] = ()
 ) -> bool:
-    """Whether the model and the penalty can be evaluated in float64.
+    """Whether the model's loss and the penalty can be evaluated in float64."""
 
-    Some users' code cannot, such as a callback or a convolution with weights in float32.
-    """
-
-    def of_floats(model: Model, penalty: Penalty | None) -> list[jax.Array]:
-        model, penalty = jax.tree.map(as_float, (model, penalty))
+    def evaluate(model: Model, penalty: Penalty | None) -> list[jax.Array]:
         coef, found = jnp.zeros(shape), []
         if isinstance(model, SeveralLogits) or not (model._is_built_in or model.intercept_shape):
             z, y = (jnp.zeros((_ROWS, *own[1:])) for own in (shape, y_shape))
             found += [model.loss(z, y), model.slope(z, y)]
-        elif model.logit_shape and not model._is_built_in:  # as fitted parameters carry it
-            found += [model.mean(jnp.zeros((_ROWS, *model.logit_shape)))]
         if penalty is not None and not penalty._is_built_in:
             step = jnp.ones(() if penalty.blocks() is None else shape[:1] + (1,) * (len(shape) - 1))
             slope = jax.grad(penalty.value)(coef) if penalty.smooth else penalty.prox(coef, step)
             found += [slope, as_float(penalty.value(coef))]
         return found
 
-    if model._is_built_in and (penalty is None or penalty._is_built_in):
+    return _runs_in_float64(evaluate, model, penalty)
+
+
+def mean_takes_float64(model: Model) -> bool:
+    shape = _ROWS, *model.intercept_shape
+    return _runs_in_float64(lambda model: [model.mean(jnp.zeros(shape))], model)
+
+
+def _runs_in_float64(function: Callable[..., list[jax.Array]], *instances: Pytree | None) -> bool:
+    """Some users' code does not, such as a callback or a convolution with weights in float32."""
+    if all(instance is None or instance._is_built_in for instance in instances):
         return True
+
+    def of_floats(*instances: Pytree | None) -> list[jax.Array]:
+        return function(*jax.tree.map(as_float, instances))
+
     # JAX keeps one copy of a NumPy array for both precisions, so code that closes over one must
     # stay in one precision. Such an array is the same object in two traces, unlike one that the
     # code makes as it runs.
-    one, other = (jax.make_jaxpr(traceable(of_floats))(model, penalty).consts for _ in range(2))
+    one, other = (jax.make_jaxpr(traceable(of_floats))(*instances).consts for _ in range(2))
     if any(a is b and not isinstance(a, jax.Array) for a, b in zip(one, other, strict=False)):
         return False
     with suppress(Exception), jax.enable_x64(True):
-        found = jax.eval_shape(traceable(of_floats), model, penalty)
+        found = jax.eval_shape(traceable(of_floats), *instances)
         return all(a.dtype == np.float64 for a in found)
     return False
 

@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.running import is_plain, is_readable
-from jaxlogit._src.inputs import conversion, user_defined
+from jaxlogit._src.inputs import conversion
 from jaxlogit._src.inputs.conversion import CheckedMatrix
 from jaxlogit._src.inputs.rounding import ENABLE_X64, EPSILON, FEWEST_VALUES, HARMFUL, REFUSED
 from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.matrices.staging import pilot_rows
+from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit._src.results import Params
 
@@ -23,8 +24,9 @@ _SAMPLED_CELLS = 2**17
 
 
 def needs_float64(
-    given: tuple[Params, object], params: Params, X: CheckedMatrix, weights: object, *others: object
-) -> bool:
+    takes_float64: Callable[[Model], bool], given: tuple[Params, object], params: Params,
+    X: CheckedMatrix, weights: object, *others: object,
+) -> bool:  # fmt: skip
     """Whether the call should be repeated in float64.
 
     `given` holds the user's parameters and X, and `params` and `X` are their converted forms. If
@@ -35,7 +37,7 @@ def needs_float64(
     term = _largest_term(params, X) if is_readable(params) else None
     if term is not None and EPSILON * term <= HARMFUL:
         return False
-    if is_plain(params, X, weights, others) and _takes_float64(params):
+    if is_plain(params, X, weights, others) and takes_float64(_first_lane(params)):
         return True
     has_digits = getattr(given[0].coef, "dtype", None) == np.float64
     if term and has_digits and EPSILON * term > REFUSED and not params.model._quadratic:
@@ -55,14 +57,11 @@ def in_float64(compute: Callable[[], Array]) -> Array:
         return answer.astype(np.float32 if answer.dtype.kind == "f" else np.int32)
 
 
-def _takes_float64(params: Params) -> bool:
-    """Whether the model can run in float64. Of fields that differ by lane, the first is tried."""
-    if (model := params.model)._is_built_in:
-        return True
-    batch = params.coef.shape[: -1 - len(model.logit_shape)]
+def _first_lane(params: Params) -> Model:
+    """The model, with the first lane's value of any field that differs by lane."""
+    batch = params.coef.shape[: -1 - len(params.model.logit_shape)]
     first = (0,) * len(batch)
-    lane = jax.tree.map(lambda a: a[first] if a.shape[: len(batch)] == batch else a, model)
-    return user_defined.take_float64(lane, None, ())
+    return jax.tree.map(lambda a: a[first] if a.shape[: len(batch)] == batch else a, params.model)
 
 
 def _largest_term(params: Params, X: CheckedMatrix) -> float:
