@@ -1,7 +1,7 @@
 """Covariance, marginal effects and diagnostics at parameters that the user has fitted."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +14,18 @@ from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.inference import arguments, estimation, goodness, information
-from jaxlogit._src.inference.coefficients import coefficients, delta_method
-from jaxlogit._src.inference.information import Fitted, Information
+from jaxlogit._src.inference.coefficients import Quantities, coefficients
+from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.printing import Labels
-from jaxlogit._src.inference.sandwich import Errors, count_parameters
+from jaxlogit._src.inference.sandwich import Errors, covariance_of
 from jaxlogit._src.inference.tables import Estimates, wald
-from jaxlogit._src.inputs import conversion
 from jaxlogit._src.inputs.frames import check_rows_aligned
 from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.reports import diagnosis, reporting
-from jaxlogit._src.results import Params, bare
+from jaxlogit._src.results import Params
 from jaxlogit._src.stages.solving import Controls
+from jaxlogit._src.sweeps.finished_fit import prepare_at, single_fit
 
 T = TypeVar("T")
 
@@ -73,11 +73,7 @@ def covariance(
     >>> round(float(covariance(params, X, y, weights=trials)[1, 1]), 3)
     0.225
     """
-    fit = _Fit.checked(params, X, y, weights, offset, fit_intercept, firth, strata=strata)
-    check_rows_aligned(X=X, y=y, clusters=clusters)
-    return fit.run(
-        _covariance, arguments.errors(fit.settings.model, fit.inputs, kind, clusters, weight_kind)
-    )
+    return _Fit(**locals()).run(_covariance)
 
 
 def marginal_effects(
@@ -109,16 +105,14 @@ def marginal_effects(
     >>> round(float(marginal_effects(fit(X, y).params, X, y).coef[0]), 2)
     0.18
     """
-    fit = _Fit.checked(params, X, y, weights, offset, fit_intercept, firth, names)
-    check_rows_aligned(X=X, y=y, clusters=clusters)
+    fit = _Fit(**locals())
     arguments.require_rows(
         params.model, "`marginal_effects`", "Use `jaxlogit.formula`, or `predict_proba`."
     )
-    errors = arguments.errors(fit.settings.model, fit.inputs, kind, clusters, weight_kind)
     terms = arguments.terms(fit.names, fit.inputs.X.shape[1], intercept=False)
     classes = tuple(range(getattr(params.model, "k", 0)))
-    labels = Labels("Average marginal effects", errors.describe(), terms, classes)
-    return Estimates(**fit.run(_effects, errors, arguments.level(level)), _labels=labels)
+    labels = Labels("Average marginal effects", fit.errors.describe(), terms, classes)
+    return Estimates(**fit.run(_effects, fit.level), _labels=labels)
 
 
 def diagnostics(
@@ -145,51 +139,42 @@ def diagnostics(
     2.0
     """
     arguments.require_rows(
-        conversion.parameters(params)[0].model, "`diagnostics`", "Use `nll` with `reduce=False`."
+        single_fit(params).model, "`diagnostics`", "Use `nll` with `reduce=False`."
     )
-    return _Fit.checked(params, X, y, weights, offset, fit_intercept, firth).run(_diagnostics)
+    return _Fit(**locals()).run(_diagnostics)
 
 
-class _Fit(NamedTuple):
+class _Fit:
     """The user's parameters with their data, checked and ready for inference."""
 
-    settings: Settings
-    inputs: Inputs
-    params: Params
-    names: list[str] | None
-
-    @classmethod
-    def checked(
-        cls, params: Params, X: Features, y: Numbers, weights: Numbers | None,
-        offset: Numbers | None, intercept: bool, firth: bool, names: Sequence[str] | None = None,
-        strata: RowLabels | None = None,
-    ) -> "_Fit":  # fmt: skip
-        params, batch = conversion.parameters(params)
-        if batch:
-            raise ValueError(f"`params` has lanes {batch}. Select one, or use `jax.vmap`.")
-        d = len(params.coef)
-        settings, inputs, _ = fitting.prepare(
-            X, y, model=params.model, weights=weights, offset=offset, fit_intercept=intercept,
-            firth=firth, strata=strata, at=params,
-        )  # fmt: skip
-        arguments.check_problem(params.model, inputs.X)
-        conversion.matrix(inputs.X, features=d)
+    def __init__(
+        self, params: Params, X: Features, y: Numbers, kind: ErrorKind = "model",
+        clusters: RowLabels | None = None, weight_kind: WeightKind | None = None,
+        names: Sequence[str] | None = None, level: Numbers = 0.95, **of_the_fit: object,
+    ) -> None:  # fmt: skip
+        params = single_fit(params)
+        self.settings, self.inputs, self.controls = prepare_at(params, X, y, **of_the_fit)
+        arguments.check_problem(params.model, self.inputs.X)
         if is_concrete(params):
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
                 raise ValueError("`params` holds NaN or infinity. Pass `result.params` of a fit.")
-            if not intercept and np.any(params.intercept):
+            if not of_the_fit["fit_intercept"] and np.any(params.intercept):
                 raise ValueError(
                     "`params.intercept` is not zero, but `fit_intercept` is false. Pass the "
                     "`fit_intercept` of the fit."
                 )
-        return cls(settings, inputs, params, arguments.feature_names(names, X, d))
+        check_rows_aligned(X=X, y=y, clusters=clusters)
+        self.errors = arguments.errors(
+            self.settings.model, self.inputs, kind, clusters, weight_kind
+        )
+        self.names = arguments.feature_names(names, X, len(params.coef))
+        self.level = arguments.level(level)
 
-    def run(self, finish: Callable[..., T], *more: Errors | Array) -> T:
-        """Return `finish(information, inputs, *more)`. Raise or warn if the fit is unsuitable."""
+    def run(self, finish: Callable[..., T], *more: Array) -> T:
+        """Return `finish(info, inputs, errors, *more)`. Raise or warn if the fit is unsuitable."""
         settings, inputs = self.settings, self.inputs
-        controls = Controls(init=bare(self.params))
         answer, valid, separated, counts = fitting.run_unpadded(
-            _answer, settings, inputs, controls, Static(finish), *more
+            _answer, settings, inputs, self.controls, self.errors, Static(finish), *more
         )
         if is_concrete(valid, separated):
             if not valid:
@@ -210,9 +195,14 @@ class _Fit(NamedTuple):
 
 
 def _answer(
-    settings: Settings, inputs: Inputs, controls: Controls, finish: Static, *more: Any
+    settings: Settings,
+    inputs: Inputs,
+    controls: Controls,
+    errors: Errors,
+    finish: Static,
+    *more: Array,
 ) -> tuple[PyTree, Array, Array, tuple[Array | None, Array]]:
-    """The traced part of `_Fit.run`. If `more` is not empty, it starts with the `Errors`.
+    """The traced part of `_Fit.run`.
 
     Returns the answer, whether it is valid, which columns separate the data, and the numbers of
     clusters and of parameters.
@@ -220,66 +210,58 @@ def _answer(
     inputs = inputs.staged(settings)
     info, optimal = estimation.at_params(settings, inputs, floats(controls.init))
     valid = info.objective.summary.valid & jnp.isfinite(info.logits).all() & optimal
-    separated = coefficients(info, Errors(None, "model", False), jnp.ones(1)).separated
     answer = jax.tree.map(
         lambda a: a & valid if a.dtype == bool else jnp.where(valid, a, np.nan),
-        finish.value(info, inputs, *more),
+        finish.value(info, inputs, errors, *more),
     )
-    n_clusters = more[0].count_clusters(more[0].copies(inputs)) if more else None
-    return answer, valid, by_row(separated), (n_clusters, count_parameters(info))
+    counts = errors.count_clusters(errors.copies(inputs)), info.n_params
+    return answer, valid, by_row(coefficients(info).separated), counts
 
 
 def _covariance(info: Information, inputs: Inputs, errors: Errors) -> Array:
-    return coefficients(info, errors, errors.copies(inputs)).masked_covariance()
+    found = coefficients(info)
+    return found.masked(covariance_of(found.jacobian, info, errors, errors.copies(inputs)))
 
 
 def _effects(info: Information, inputs: Inputs, errors: Errors, level: Array) -> dict[str, Array]:
-    design, fitted = info.objective.design, Fitted.of(info.objective, info.logits, info.factor)
-    scale, first = design.per_column(design.scale), int(design.intercept)
-    values, jacobian = _mean_slopes(fitted, info.theta, scale)
-    values = values[first:]
-    jacobian = jacobian[len(jacobian) - values.size :]
-    found = delta_method(
-        values, jacobian, info.aliased[first:], info, errors, errors.copies(inputs)
-    )
+    found = _mean_slopes(info)
+    covariance = covariance_of(found.jacobian, info, errors, errors.copies(inputs))
     # If every row is separated, every slope and its Jacobian vanish, so the test for separated
     # effects finds nothing. A factor of zeros marks that case.
     separated = (found.separated | ~info.factor.any()) & ~found.aliased
-    return wald(found.values, found.covariance, as_float(level), found.aliased, separated)
+    return wald(found.values, covariance, as_float(level), found.aliased, separated)
 
 
-def _mean_slopes(fitted: Fitted, theta: Array, scale: Array) -> tuple[Array, Array]:
-    """The average slope of the mean in each column of the design, and those slopes' Jacobian."""
-    model = fitted.model
+def _mean_slopes(info: Information) -> Quantities:
+    """The average slope of the mean in each feature."""
+    model, design = info.objective.model, info.objective.design
 
     def slopes(move: Array) -> Array:
-        move = information.unflatten(move, theta.shape)
-        z = fitted.logits + fitted.matrix.times(move)
-        coef = (theta + move) * along_rows(scale, theta)
+        move = information.unflatten(move, info.theta.shape)
+        z, coef = info.logits + info.matrix.times(move), design.to_user(info.theta + move)[0]
+
+        def mean_response(dz: Array | float) -> Array:
+            return matmul(
+                info.rows.weights, jax.jvp(model.mean, (z,), (jnp.zeros_like(z) + dz,))[1]
+            )
+
         if coef.ndim == 1:
-            return coef * matmul(fitted.rows.weights, jax.jvp(model.mean, (z,), (1 + 0 * z,))[1])
-        curvature = model._curvature(z, fitted.targets)
-
-        def mean_response(dz: Array) -> Array:
-            # The loss's gradient is `p - y`, so its Hessian is the Jacobian of `p` in the logits.
-            return matmul(fitted.rows.weights, model._hessian_times(curvature, dz))
-
+            return coef * mean_response(1.0)
         return matmul(coef, lax.map(mean_response, jnp.eye(coef.shape[1])))
 
-    moves = jnp.eye(len(fitted.factor))
+    moves = jnp.eye(len(info.factor))
     here = jnp.zeros(len(moves))
     jacobian = lax.map(lambda move: jax.jvp(slopes, (here,), (move,))[1].ravel(), moves).T
-    return (slopes(here), jacobian)
+    return Quantities.of(info, slopes(here), jacobian, info.aliased[int(design.intercept) :])
 
 
-def _diagnostics(info: Information, inputs: Inputs) -> Diagnostics:
-    fitted, weights = Fitted.of(info.objective, info.logits, info.factor), inputs.weights
-    model, logits, (covariances, hessians) = fitted.model, fitted.logits, fitted.row_matrices()
-    leverage = fitted.rows.weights * jnp.sum(covariances * hessians, axis=(1, 2))
-    root_weights = jnp.ones_like(leverage) if weights is None else jnp.sqrt(weights)
-    residuals, variance = model._pearson(logits, fitted.targets)
+def _diagnostics(info: Information, inputs: Inputs, _: Errors) -> Diagnostics:
+    model, logits, (covariances, hessians) = info.objective.model, info.logits, info.row_matrices()
+    leverage = info.rows.weights * jnp.sum(covariances * hessians, axis=(1, 2))
+    root_weights = jnp.ones_like(leverage) if inputs.weights is None else jnp.sqrt(inputs.weights)
+    residuals, variance = model._pearson(logits, info.targets)
     weighted = along_rows(root_weights, residuals) * residuals
     pearson = weighted / jnp.where(weighted == 0, 1, jnp.sqrt(variance))
-    deviance = root_weights * jnp.sqrt(goodness.row_deviances(model, fitted.rows.y, logits))
+    deviance = root_weights * jnp.sqrt(goodness.row_deviances(model, info.rows.y, logits))
     signs = jnp.sign(residuals) if logits.ndim == 1 else 1
     return Diagnostics(leverage, pearson, signs * deviance)

@@ -13,7 +13,7 @@ from jaxlogit._src.aliases import ErrorKind, Features, Labels, Numbers, Table, W
 from jaxlogit._src.execution.running import is_concrete, is_readable, primals
 from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.inputs import conversion, frames, naming
-from jaxlogit._src.inputs.labels import encode_labels
+from jaxlogit._src.inputs.labels import group_numbers
 from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.models.base import Model
@@ -162,11 +162,8 @@ def _cluster_codes(clusters: Any, inputs: Inputs) -> Any:
                 f"Under a transformation `clusters` must hold integers, not {clusters.dtype}. "
                 "Number them first with `codes, _ = jaxlogit.encode_labels(clusters)`."
             )
-        return jnp.unique(clusters.ravel(), return_inverse=True, size=n)[1]
-    try:
-        codes = encode_labels(clusters, sort=True)[0]
-    except (TypeError, ValueError) as error:
-        raise type(error)(str(error).replace("`y`", "`clusters`")) from None
+        return group_numbers(clusters.ravel(), "clusters", n)[0]
+    codes = group_numbers(clusters, "clusters", n)[0]
     weighted = inputs.weights is not None and is_concrete(inputs.weights)
     if len(np.unique(codes[np.asarray(inputs.weights) > 0] if weighted else codes)) == 1:
         raise ValueError(
@@ -178,11 +175,9 @@ def _cluster_codes(clusters: Any, inputs: Inputs) -> Any:
 
 def warn_of_few_clusters(n_clusters: Array | None, n_params: Array) -> None:
     """The clusters' scores sum to zero, so they span one direction fewer than their number."""
-    if (
-        n_clusters is not None
-        and is_concrete(n_clusters, n_params)
-        and int(n_clusters) <= int(n_params)
-    ):
+    if n_clusters is None or not is_concrete(n_clusters, n_params):
+        return
+    if int(n_clusters) <= int(n_params):
         warn(
             f"There are only {n_clusters} clusters for {n_params} parameters, so the covariance "
             "is singular and the standard errors may be far too small. Cluster by a finer label, "
@@ -193,24 +188,18 @@ def warn_of_few_clusters(n_clusters: Array | None, n_params: Array) -> None:
 
 def warn_of_gaps(table: dict[str, Any], errors: Errors) -> None:
     """Warn of any NaN in the table that neither aliasing nor separation explains."""
-    if (
-        not is_readable(table["se"], table["lower"])
-        or int(table["result"].status) > Status.CONVERGED
-    ):
+    status, se = table["result"].status, table["se"]
+    if not is_readable(se, table["lower"]) or int(status) > Status.CONVERGED:
         return
     unexplained = ~np.asarray(table["aliased"]) & ~np.asarray(table["separated"])
-    if (
-        errors.clusters is not None
-        and len(errors.clusters) > 1
-        and np.isnan(table["se"])[unexplained].any()
-    ):
+    if errors.two_way and np.isnan(se)[unexplained].any():
         warn(
             "A two-way clustered variance is negative, so its standard error is NaN. That happens "
             "with few clusters: use the way that has fewer, alone.",
             UserWarning,
         )
     ends = np.isnan(table["lower"]) | np.isnan(table["upper"]) | np.isnan(table["p"])
-    if errors.kind == "model" and ends[unexplained & np.isfinite(table["se"])].any():
+    if errors.kind == "model" and ends[unexplained & np.isfinite(se)].any():
         warn("A profile of the likelihood could not be followed, and is NaN.", ConvergenceWarning)
 
 

@@ -6,33 +6,30 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.inference.information import Information, against_class_0
-from jaxlogit._src.inference.sandwich import Errors, covariance_of
+from jaxlogit._src.inference.information import Information
 from jaxlogit._src.numerics.arrays import along_rows, matmul
 from jaxlogit._src.problem.objective import Objective
 
 
-class Coefficients(NamedTuple):
+class Quantities(NamedTuple):
+    """Functions of the parameters, and which of them the data does not identify."""
+
     values: Array
-    covariance: Array
+    jacobian: Array
+    """It has a row for each of the `values`, raveled."""
     aliased: Array
     separated: Array
 
-    def masked_covariance(self) -> Array:
+    @classmethod
+    def of(cls, info: Information, values: Array, jacobian: Array, aliased: Array) -> "Quantities":
+        """`aliased` has an entry for each row of `values`."""
+        aliased = jnp.broadcast_to(along_rows(aliased, values), values.shape)
+        separated = info.undetermined(jacobian).reshape(values.shape) & ~aliased
+        return cls(values, jacobian, aliased, separated)
+
+    def masked(self, covariance: Array) -> Array:
         missing = (self.aliased | self.separated).ravel()
-        return jnp.where(missing[:, None] | missing, np.nan, self.covariance)
-
-
-def delta_method(
-    values: Array, jacobian: Array, aliased: Array, info: Information, errors: Errors, copies: Array
-) -> Coefficients:
-    """The covariance of functions of the parameters, and which of them are not identified.
-
-    `values` has a row for each entry of `aliased`, and `jacobian` has a row for each value.
-    """
-    aliased = jnp.broadcast_to(along_rows(aliased, values), values.shape)
-    separated = info.undetermined(jacobian).reshape(values.shape) & ~aliased
-    return Coefficients(values, covariance_of(jacobian, info, errors, copies), aliased, separated)
+        return jnp.where(missing[:, None] | missing, np.nan, covariance)
 
 
 def to_user(objective: Objective) -> tuple[Array, int]:
@@ -44,12 +41,11 @@ def to_user(objective: Objective) -> tuple[Array, int]:
     return rows, len(rows) - len(coef)
 
 
-def coefficients(info: Information, errors: Errors, copies: Array) -> Coefficients:
-    """The coefficients and their covariance in the user's units, with any intercepts first."""
+def coefficients(info: Information) -> Quantities:
+    """The coefficients in the user's units, against class 0 and with any intercepts first."""
     design, (rows, intercepts) = info.objective.design, to_user(info.objective)
+    theta = info.theta if info.theta.ndim == 1 else info.theta[:, 1:] - info.theta[:, :1]
     jacobian = jnp.kron(rows, jnp.eye(len(info.factor) // design.width))
-    values, first = matmul(rows, against_class_0(info.theta)), int(design.intercept)
-    aliased = [jnp.repeat(info.aliased[:first], intercepts), info.aliased[first:]]
-    return delta_method(
-        values, jacobian, jnp.concatenate(aliased)[: len(rows)], info, errors, copies
-    )
+    first = int(design.intercept)
+    aliased = jnp.concatenate([jnp.repeat(info.aliased[:first], intercepts), info.aliased[first:]])
+    return Quantities.of(info, matmul(rows, theta), jacobian, aliased[: len(rows)])

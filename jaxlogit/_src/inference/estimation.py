@@ -10,14 +10,13 @@ from jaxlogit._src.derivatives.implicit import with_derivatives
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.inference import aliasing, information
 from jaxlogit._src.inference.information import Information
-from jaxlogit._src.inference.limit import Limit, find_limit
-from jaxlogit._src.numerics.arrays import FALSE, TRUE, along_rows, as_float
+from jaxlogit._src.inference.limit import Limit, find_limit, is_separated
+from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.results import Params, Result, Status
 from jaxlogit._src.stages.solving import Causes, Controls, solve
 from jaxlogit._src.stopping.optimality import is_optimum
-from jaxlogit._src.stopping.separation import separating_rows
 
 _MAX_POLISHING_STEPS = 50
 """This is only a backstop: from a solved point Newton's method takes two steps.
@@ -63,7 +62,7 @@ def at_optimum(
         causes = causes._replace(theta=jnp.where(near, more.theta, causes.theta))
     theta, separated = causes.theta, result.status == Status.SEPARATED.value
     aliased = _extended(minimized, aliased)
-    limit = find_limit(minimized, theta, minimized.logits_at(theta), aliased, separated)
+    limit = find_limit(minimized, theta, aliased, separated)
     result = with_derivatives(settings, result, causes, inputs)
 
     # The value stays that of the working parameters, which have digits that the user's intercept
@@ -86,12 +85,8 @@ def at_params(settings: Settings, inputs: Inputs, params: Params) -> tuple[Infor
     own = aliasing.reassign(theta[: design.width], visible, shares, basis)
     objective = without_columns(inputs, aliased).objective(replace(settings, firth=False))
     theta, aliased = jnp.concatenate([own, theta[design.width :]]), _extended(objective, aliased)
-    fixed, fixed_theta = lax.stop_gradient((objective, theta))
-    separated = FALSE
-    if not settings.firth:
-        separated = separating_rows(fixed, fixed_theta, 0 * fixed_theta, TRUE).any()
-        separated |= fixed.has_empty_class()
-    limit = find_limit(fixed, fixed_theta, fixed.logits_at(fixed_theta), aliased, separated)
+    separated = FALSE if settings.firth else is_separated(objective, theta)
+    limit = find_limit(objective, theta, aliased, separated)
     info = _information(objective, theta, limit, aliased)
     factor = jax.vmap(lambda column: information.unflatten(column, theta.shape).ravel(), 1, 1)
     return info, is_optimum(limit.objective(minimized), params, factor(info.factor))

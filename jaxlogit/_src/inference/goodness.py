@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.inference.information import Information
-from jaxlogit._src.inference.sandwich import Errors, count_parameters
+from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.inference.tables import Parts
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.null_model import null_theta
@@ -34,8 +34,7 @@ def measures(
     """
     settings = replace(settings, firth=False)
     null = lax.stop_gradient(null_theta(settings, inputs, inputs.objective(settings)))
-    offset, n_params = info.objective.rows.offset, count_parameters(info)
-    arguments = inputs, settings, errors, info.theta, offset, null, n_params
+    arguments = inputs, settings, errors, info.theta, info.rows.offset, null, info.n_params
     narrow = _measures(*arguments)
     like = {name: (value, value) for name, value in narrow.items()}
     wide = call(_in_parts, arguments, Static(float_dtype()), like=like, x64=settings.wide)

@@ -19,7 +19,7 @@ from jaxlogit._src.inference import arguments, estimation, goodness, sketch
 from jaxlogit._src.inference.coefficients import coefficients
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.profile import profile
-from jaxlogit._src.inference.sandwich import Errors, count_parameters
+from jaxlogit._src.inference.sandwich import Errors, covariance_of
 from jaxlogit._src.inference.tables import Inference, quantile, wald
 from jaxlogit._src.inputs import naming, padding
 from jaxlogit._src.inputs.frames import check_rows_aligned
@@ -97,25 +97,22 @@ def infer(
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
     arrays, causes = _run(settings, inputs, controls, errors, level, Static(profiles))
-    labels = _labels(settings, errors, names, d)._replace(profile=profiles)
     fitting.report(settings, inputs, controls, arrays["result"], causes, names)
     arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, offset, init, names))
     arguments.warn_of_few_clusters(arrays["n_clusters"], arrays["n_params"])
     arguments.warn_of_gaps(arrays, errors)
-    return Inference(**arrays, _labels=labels)
-
-
-def _labels(settings: Settings, errors: Errors, names: list[str] | None, d: int) -> Labels:
     model = settings.model
     title = model.title or f"Regression by {type(model).__name__}"
-    return Labels(
+    labels = Labels(
         "Firth's logistic regression" if settings.firth else title,
         errors.describe(),
         arguments.terms(names, d, settings.intercept, n_cuts(model)),
         tuple(range(1, *model.logit_shape)) if model._coupled else (),
         not (settings.firth or errors.sampling or errors.clusters is not None),
         model._ratio,
+        profiles,
     )
+    return Inference(**arrays, _labels=labels)
 
 
 def _run(
@@ -148,30 +145,27 @@ def _infer(
     inputs = given.staged(settings)
     info, result, causes = estimation.at_optimum(settings, inputs, controls)
     inputs = estimation.fixed_if_invalid(inputs, result)
-    copies = errors.copies(inputs)
-    n_params = count_parameters(info)
-    dropped = info.aliased[: inputs.X.width]
-    found = coefficients(info, errors, copies)
-    count, kept = copies.sum(), estimation.without_columns(inputs, dropped)
-    figures = {
-        "covariance": found.masked_covariance(),
-        "_measures": goodness.measures(settings, kept, errors, info),
-    }
+    kept = estimation.without_columns(inputs, info.aliased[: inputs.X.width])
+    found, copies = coefficients(info), errors.copies(inputs)
+    count, level = copies.sum(), as_float(level)
+    covariance = covariance_of(found.jacobian, info, errors, copies)
     valid = result.status != Status.INVALID_INPUT.value
-    values, covariance, aliased, separated = found
-    values, covariance, figures = jax.tree.map(
-        lambda a: jnp.where(valid, a, np.nan), (values, covariance, figures)
+    values, covariance, measures = jax.tree.map(
+        lambda a: jnp.where(valid, a, np.nan),
+        (found.values, covariance, goodness.measures(settings, kept, errors, info)),
     )
-    table = wald(values, covariance, as_float(level), aliased & valid, separated & valid)
+    table = wald(values, covariance, level, found.aliased & valid, found.separated & valid)
     if profiles.value:
-        minimized, unusable = kept.objective(settings), aliased | ~valid
-        table |= profile(
-            minimized, info.theta, table["se"], unusable, count, quantile(as_float(level))
-        )
-    counts = {"n_obs": count, "n_params": n_params, "result": result}
-    counts |= {
+        minimized, unusable = kept.objective(settings), found.aliased | ~valid
+        table |= profile(minimized, info.theta, table["se"], unusable, count, quantile(level))
+    rest = {
+        "covariance": found.masked(covariance),
+        "n_obs": count,
+        "n_params": info.n_params,
+        "result": result,
         "n_clusters": errors.count_clusters(copies),
         "_sketch": sketch.sketch_of(settings.model, inputs, kept.X),
+        "_measures": measures,
     }
-    causes = causes._replace(separating=by_row(separated)[len(separated) - inputs.X.shape[1] :])
-    return table | figures | counts, causes
+    separating = by_row(found.separated)[len(values) - inputs.X.shape[1] :]
+    return table | rest, causes._replace(separating=separating)

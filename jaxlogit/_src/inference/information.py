@@ -5,24 +5,18 @@ softmax class but class 0. The information is never formed in those coordinates,
 would lose twice the digits that the columns' correlation costs.
 """
 
-from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.exact import data_gram, with_matrices
 from jaxlogit._src.matrices.whitening import Gram, refined, whiten
-from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import cross, epsilon, matmul
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
-
-_ROWS_AT_ONCE = 256
-"""Each row needs a matrix of classes by parameters, too much memory for a whole block at once."""
+from jaxlogit._src.sweeps.finished_fit import logit_covariances, logit_moves
 
 
 class Information(NamedTuple):
@@ -38,87 +32,43 @@ class Information(NamedTuple):
     flat: Array
     """Each row is a generic direction in the Hessian's null space, along which the loss is flat."""
 
+    @property
+    def rows(self) -> Rows:
+        return self.objective.rows
+
+    @property
+    def matrix(self) -> Any:
+        return self.objective.design.matrix
+
+    @property
+    def targets(self) -> Array:
+        return self.objective.model._targets(self.rows.y)
+
+    @property
+    def n_params(self) -> Array:
+        return (~self.aliased).sum() * (len(self.factor) // len(self.aliased))
+
     def undetermined(self, jacobian: Array) -> Array:
         """Which of some quantities, given by their gradients, change along a flat direction."""
         change = jnp.abs(matmul(jacobian, self.flat.T))
         rounding = resolution() * jnp.abs(self.flat).max(axis=1)
         return (change > jnp.abs(jacobian).sum(axis=1, keepdims=True) * rounding).any(axis=1)
 
-
-class Fitted(NamedTuple):
-    """The parts of an `Information` that a pass over the rows needs."""
-
-    model: Model
-    matrix: Any
-    rows: Rows
-    logits: Array
-    factor: Array
-    theta: Array | None = None
-
-    @classmethod
-    def of(
-        cls, objective: Objective, logits: Array, factor: Array, theta: Array | None = None
-    ) -> "Fitted":
-        return cls(objective.model, objective.design.matrix, objective.rows, logits, factor, theta)
-
-    @property
-    def targets(self) -> Array:
-        return self.model._targets(self.rows.y)
-
     def scores(self, slopes: Array) -> Array:
         """Each row's score in the basis of the factor, given the `free_classes` of its `slopes`."""
-        if not self.matrix.has_blocks:
-            return lax.map(lambda c: (slopes * self.moves(c)).sum(axis=1), self.factor.T).T
-        return self.matrix.scan(lambda a, _, s: (_scores(a, s, self.factor), None), None, slopes)[0]
+        matrix, factor = self.matrix, self.factor
+        if not matrix.has_blocks:
+            return lax.map(lambda c: (slopes * logit_moves(matrix, c)).sum(axis=1), factor.T).T
+        return matrix.scan(lambda a, _, s: (_scores(a, s, factor), None), None, slopes)[0]
 
     def row_matrices(self) -> tuple[Array, Array]:
         """For each row, over the free classes: its logits' covariance, and its loss's Hessian."""
-        logits, factor = self.logits, self.factor
-        if not self.matrix.has_blocks:
-            return self._row_matrices_by_products()
-
-        def covariance(row: Array) -> Array:
-            root = matmul(row, factor.reshape(len(row), -1)).reshape(-1, len(factor))
-            return matmul(root, root.T)
-
-        def of_block(block: Array, _: None) -> tuple[Array, None]:
-            if logits.ndim == 1:
-                return jnp.sum(matmul(block, factor) ** 2, axis=1)[:, None, None], None
-            return lax.map(covariance, block, batch_size=_ROWS_AT_ONCE), None
-
-        return self.matrix.scan(of_block, None)[0], self._row_hessians()
-
-    def _row_hessians(self) -> Array:
-        curvature = self.model._curvature(self.logits, self.targets)
+        model, covariances = self.objective.model, logit_covariances(self.matrix, self.factor)
+        curvature = model._curvature(self.logits, self.targets)
         if self.logits.ndim == 1:
-            return self.model._variance(curvature)[:, None, None]
-        response = partial(self.model._hessian_times, curvature)
-        moves = jnp.eye(self.logits.shape[1])[1:]
-        return jax.vmap(lambda dz: free_classes(response(dz)), out_axes=2)(moves)
-
-    def moves(self, column: Array) -> Array:
-        """How the logits of the free classes change along one `column` of the factor."""
-        shape = (self.matrix.shape[1], *self.logits.shape[1:])
-        return free_classes(self.matrix.times(unflatten(column, shape)))
-
-    def _row_matrices_by_products(self) -> tuple[Array, Array]:
-        def add(total: Array, column: Array) -> tuple[Array, None]:
-            moves = self.moves(column)
-            return total + moves[:, :, None] * moves[:, None], None
-
-        hessians = self._row_hessians()
-        return lax.scan(add, jnp.zeros_like(hessians), self.factor.T)[0], hessians
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class InverseInformation(Preconditioner):
-    """Multiplies a gradient by the inverse information, `factor @ factor.T`."""
-
-    factor: Array
-
-    def solve(self, r: Array) -> Array:
-        return unflatten(matmul(self.factor, cross(self.factor, free_classes(r).ravel())), r.shape)
+            return covariances, model._variance(curvature)[:, None, None]
+        column = jax.vmap(lambda dz: free_classes(model._hessian_times(curvature, dz)), out_axes=2)
+        return covariances, column(jnp.eye(self.logits.shape[1])[1:])
 
 
 def resolution() -> float:
@@ -131,10 +81,6 @@ def free_classes(per_class: Array) -> Array:
     return per_class[:, None] if per_class.ndim == 1 else per_class[:, 1:]
 
 
-def against_class_0(theta: Array) -> Array:
-    return theta if theta.ndim == 1 else theta[:, 1:] - theta[:, :1]
-
-
 def unflatten(vector: Array, shape: tuple[int, ...]) -> Array:
     """Reshape a flat vector to the `shape` of `theta`, with zeros for softmax's class 0."""
     return vector if len(shape) == 1 else jnp.pad(vector.reshape(shape[0], -1), ((0, 0), (1, 0)))
@@ -144,12 +90,12 @@ def _scores(block: Array, slopes: Array, basis: Array) -> Array:
     return matmul((block[:, :, None] * slopes[:, None, :]).reshape(len(block), -1), basis)
 
 
-def _expected_square_score(fitted: Fitted) -> Array:
-    """The softmax information in the factor's basis, as the expected outer product of the scores.
+def _expected_square_score(objective: Objective, logits: Array, basis: Array) -> Array:
+    """The softmax information in a `basis`, as the expected outer product of the scores.
 
     The usual form, `diag(p) - outer(p, p)`, is a difference that loses digits. This one is a sum.
     """
-    model, basis = fitted.model, fitted.factor
+    model = objective.model
 
     def of_block(block: Array, weights: Array, z: Array) -> Array:
         def add_label(total: Array, label: tuple[Array, Array]) -> tuple[Array, None]:
@@ -160,7 +106,7 @@ def _expected_square_score(fitted: Fitted) -> Array:
         labels = jnp.eye(z.shape[1], dtype=z.dtype), model._curvature(z, z).T
         return lax.scan(add_label, jnp.zeros_like(basis), labels)[0]
 
-    return fitted.matrix.total(of_block, fitted.rows.weights, fitted.logits)
+    return objective.design.matrix.total(of_block, objective.rows.weights, logits)
 
 
 def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gram, int]:
@@ -168,27 +114,22 @@ def _information(objective: Objective, theta: Array, logits: Array) -> tuple[Gra
 
     `theta` is needed only for the objective's further terms.
     """
-    design, model = objective.design, objective.model
-    size = objective.size - model._coupled * design.width
-    if not (model._coupled and design.matrix.has_blocks):
-        whole = data_gram(objective, objective.curvature_of(logits), False)
-        whole = with_matrices(whole, [term.matrix(theta) for term in objective.terms])
-        if not model._coupled:
-            return whole, size
+    width = objective.design.width
+    whole = data_gram(objective, objective.curvature_of(logits), False)
+    whole = with_matrices(whole, [term.matrix(theta) for term in objective.terms])
+    if not objective.model._coupled:
+        return whole, objective.size
+    size = objective.size - width
 
-        def against_first(basis: Array | None) -> Array:
-            # Class 0 has no parameters, and columns of zeros keep the basis square.
-            by_class = (jnp.eye(size) if basis is None else basis).reshape(design.width, -1, size)
-            padded = jnp.pad(by_class, ((0, 0), (1, 0), (0, design.width)))
-            return whole(padded.reshape(objective.size, -1))[:size, :size]
+    def of_free_classes(basis: Array | None) -> Array:
+        basis = jnp.eye(size) if basis is None else basis
+        if objective.design.matrix.has_blocks:
+            return _expected_square_score(objective, logits, basis)
+        # Class 0 has no parameters, and columns of zeros keep the basis square.
+        padded = jnp.pad(basis.reshape(width, -1, size), ((0, 0), (1, 0), (0, width)))
+        return whole(padded.reshape(objective.size, -1))[:size, :size]
 
-        return against_first, size
-
-    def in_basis(basis: Array | None) -> Array:
-        fitted = Fitted.of(objective, logits, jnp.eye(size) if basis is None else basis)
-        return _expected_square_score(fitted)
-
-    return in_basis, size
+    return of_free_classes, size
 
 
 def rough_factor(objective: Objective, theta: Array, logits: Array) -> Array:

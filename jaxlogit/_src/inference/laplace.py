@@ -16,16 +16,17 @@ from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_concrete, primals, run
 from jaxlogit._src.inference import arguments
+from jaxlogit._src.inference.limit import is_separated
 from jaxlogit._src.inputs import conversion, frames, options
 from jaxlogit._src.limits import check_lanes
-from jaxlogit._src.numerics.arrays import TRUE, diagonal_matrix, matmul
+from jaxlogit._src.numerics.arrays import diagonal_matrix, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params, bare
 from jaxlogit._src.stages.solving import Controls
 from jaxlogit._src.stopping.optimality import is_optimum
-from jaxlogit._src.stopping.separation import separating_rows
+from jaxlogit._src.sweeps.finished_fit import prepare_at, single_fit
 
 _NODES = np.linspace(-8, 8, 257)
 """Quadrature nodes, in standard deviations.
@@ -164,21 +165,14 @@ def laplace(
     >>> round(float(posterior.predict_proba([[3.0]])[0]), 2)
     0.66
     """
-    params, batch = conversion.parameters(params)
-    if batch:
-        raise ValueError(f"`params` has lanes {batch}. Select one, or use `jax.vmap`.")
+    params = single_fit(params)
     if params.model._per_class or "rows" not in params.model._supports:
         raise ValueError(
             f"`laplace` does not support {params.model}. Use `Softmax` or `Binary`, or "
             "`jaxlogit.bootstrap`."
         )
-    settings, inputs, controls = fitting.prepare(
-        X, y, model=params.model, weights=weights, offset=offset, l2=l2, intercept_l2=intercept_l2,
-        fit_intercept=fit_intercept, at=params,
-    )  # fmt: skip
-    conversion.matrix(inputs.X, features=len(params.coef))
+    settings, inputs, controls = prepare_at(**locals())
     arguments.check_size(params.model, inputs.X)
-    controls = controls._replace(init=bare(params))
     found, optimal, proper = fitting.run_unpadded(_laplace, settings, inputs, controls)
     if is_concrete(optimal, proper) and not (optimal and proper):
         diagnosis.check_values(settings.model, primals(inputs), conversion.column_names(X))
@@ -209,11 +203,9 @@ def _laplace(
     factor, log_determinant, centred = inverse_hessian(
         objective, objective.logits_at(theta), jnp.ones(shape, bool)
     )
-    fixed, at = lax.stop_gradient((objective, theta))
     optimal = objective.summary.valid & is_optimum(objective, params, factor)
     optimal &= settings.intercept or (params.intercept == 0).all()
-    proper = jnp.isfinite(log_determinant) & ~objective.has_empty_class()
-    proper &= ~separating_rows(fixed, at, 0 * at, TRUE).any()
+    proper = jnp.isfinite(log_determinant) & ~is_separated(objective, theta)
 
     # The softmax loss ignores a shift common to all classes. Where such a shift has a prior, it
     # keeps that prior in the posterior and adds nothing to the evidence.
@@ -222,15 +214,12 @@ def _laplace(
     # A flat prior counts as a Gaussian whose peak has the density 1 in the user's units.
     precision = jnp.where(penalized, l2, 2 * math.pi / weight * scale**2)
     log_evidence = (jnp.sum(count * jnp.log(precision)) - log_determinant) / 2
-    log_evidence -= weight * (objective.evaluate(theta).value + _log_normalizer(objective))
+    # A squared error lacks the constant of its negative log-likelihood.
+    normalizer = math.log(2 * math.pi) / 2 if objective.model._quadratic else 0.0
+    log_evidence -= weight * (objective.evaluate(theta).value + normalizer)
     root = _users_root(objective, factor, centred) / jnp.sqrt(weight)
     found = matmul(root, root.T), log_evidence, root
     return jax.tree.map(lambda a: jnp.where(optimal & proper, a, np.nan), found), optimal, proper
-
-
-def _log_normalizer(objective: Objective) -> float:
-    """The constant that turns a row's loss into its negative log-likelihood."""
-    return math.log(2 * math.pi) / 2 if objective.model._quadratic else 0.0
 
 
 def _users_root(objective: Objective, factor: Array, centred: Array) -> Array:

@@ -17,12 +17,12 @@ from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.aliasing import unused
-from jaxlogit._src.inference.information import Fitted, InverseInformation
 from jaxlogit._src.models.base import Model
-from jaxlogit._src.numerics.arrays import along_rows, as_float, real
+from jaxlogit._src.numerics.arrays import TRUE, along_rows, as_float, cross, matmul, real
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import add_offset
-from jaxlogit._src.stopping.separation import SATURATED_MARGIN
+from jaxlogit._src.stopping.separation import SATURATED_MARGIN, separating_rows
+from jaxlogit._src.sweeps.finished_fit import logit_covariances
 
 _CERTAIN_MARGIN = 14.0  # odds of a million to 1
 _LOOSE_VARIANCE = 10.0
@@ -54,11 +54,16 @@ class Limit(NamedTuple):
         return replace(plain, rows=plain.rows._replace(offset=offset))
 
 
-def find_limit(
-    objective: Objective, theta: Array, logits: Array, aliased: Array, separated: Array
-) -> Limit:
+def is_separated(objective: Objective, theta: Array) -> Array:
+    """Whether the objective has no finite optimum, judged from a `theta` that a fit ended at."""
+    objective, theta = lax.stop_gradient((objective, theta))
+    return separating_rows(objective, theta, 0 * theta, TRUE).any() | objective.has_empty_class()
+
+
+def find_limit(objective: Objective, theta: Array, aliased: Array, separated: Array) -> Limit:
     """The limiting problem. For data that is not `separated`, it is the ordinary one."""
-    objective, theta, logits = lax.stop_gradient((objective, theta, logits))
+    objective, theta = lax.stop_gradient((objective, theta))
+    logits = objective.logits_at(theta)
     factor = information.rough_factor(objective, theta, logits)
     ordinary = Limit(None, factor, jnp.zeros((_DIRECTIONS, len(factor))), jnp.zeros(theta.shape))
     if not objective.can_separate:
@@ -71,16 +76,14 @@ def find_limit(
     return only_if(wanted, rule_out, ordinary)
 
 
-def _suspects(fitted: Fitted) -> Array:
+def _suspects(objective: Objective, logits: Array, factor: Array) -> Array:
     """The rows, or under softmax their classes, whose margins are wide enough to be separated."""
+    model, rows = objective.model, objective.rows
     # With rare events most margins are wide, but only separated rows also have a large variance.
-    variance = jnp.trace(fitted.row_matrices()[0], axis1=1, axis2=2) / jnp.sum(
-        fitted.rows.weights > 0
-    )
+    covariances = logit_covariances(objective.design.matrix, factor)
+    variance = jnp.trace(covariances, axis1=1, axis2=2) / jnp.sum(rows.weights > 0)
     needed = jnp.where(variance > _LOOSE_VARIANCE, SATURATED_MARGIN, _CERTAIN_MARGIN)
-    return fitted.model._certainty(fitted.logits, fitted.targets) > along_rows(
-        needed, fitted.logits
-    )
+    return model._certainty(logits, model._targets(rows.y)) > along_rows(needed, logits)
 
 
 def _moved(model: Model, y: Array, dz: Array, least: Array) -> Array:
@@ -98,7 +101,7 @@ def _rule_out(
 ) -> Limit:
     """Find the Hessian's null space without the suspects, and rule out those that it moves."""
     model, y = objective.model, objective.rows.y
-    suspects, stretch = _suspects(Fitted.of(objective, logits, factor)), jnp.zeros(theta.shape)
+    suspects, stretch = _suspects(objective, logits, factor), jnp.zeros(theta.shape)
     for term in objective.terms:
         wide = (jnp.arange(len(theta)) >= term.start) & (theta < -2 * SATURATED_MARGIN)
         stretch = stretch - _RULED_OUT * wide
@@ -107,21 +110,21 @@ def _rule_out(
     hessian = objective.hessian(
         Point(theta, real(0), theta), objective.curvature_of(without_suspects)
     )
-    inverse = InverseInformation(factor)
 
     def project(v: Array, _: object) -> tuple[Array, None]:
-        return v - inverse.solve(hessian(v)), None
+        curved = matmul(factor, cross(factor, information.free_classes(hessian(v)).ravel()))
+        return v - information.unflatten(curved, v.shape), None
 
     def flatten(direction: Array) -> tuple[Array, Array]:
         start = information.unflatten(direction * (unused(factor) & has_column), objective.shape)
         v = lax.scan(project, start, np.arange(_PROJECTIONS))[0]
         least = information.resolution() * jnp.abs(v).max()
-        moves = _moved(model, objective.rows.y, objective.design.times(v), least)
+        moves = _moved(model, y, objective.design.times(v), least)
         return information.free_classes(v).ravel(), moves
 
     arbitrary = np.random.default_rng(0).uniform(1, 2, (_DIRECTIONS, len(factor)))
     flat, moves = lax.map(flatten, as_float(arbitrary))
     # A suspect that no flat direction moves is an ordinary row, and stays in the likelihood.
-    push = _push(model, y, jnp.asarray(suspects) & moves.any(axis=0))
+    push = _push(model, y, suspects & moves.any(axis=0))
     factor = information.refined_factor(objective, theta, add_offset(logits, push), factor)
     return Limit(push, factor, flat, stretch)

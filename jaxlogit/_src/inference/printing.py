@@ -11,8 +11,6 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.results import Status
-
 _NOTES = {
     "aliased": "aliased: a combination of earlier columns, so left out of the fit",
     "separated": "separated: no finite estimate exists",
@@ -53,12 +51,6 @@ def wald_columns(*arrays: ArrayLike) -> dict[str, np.ndarray]:
     return {"coef": coef, "se": se, "z": z, "p": np.exp(_log_p(z)), "lower": lower, "upper": upper}
 
 
-def with_ratios(columns: dict[str, np.ndarray], ratio: str | None) -> dict[str, np.ndarray]:
-    sources = {ratio: "coef", f"{ratio}_lower": "lower", f"{ratio}_upper": "upper"} if ratio else {}
-    with np.errstate(over="ignore"):
-        return columns | {name: np.exp(columns[source]) for name, source in sources.items()}
-
-
 def frame(labels: Labels, lanes: tuple[int, ...], columns: dict[str, np.ndarray]) -> Any:
     try:
         import pandas as pd
@@ -72,12 +64,6 @@ def frame(labels: Labels, lanes: tuple[int, ...], columns: dict[str, np.ndarray]
     index = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
     flat = {name: column.ravel() for name, column in columns.items()}
     return pd.DataFrame(flat, index if len(axes) > 1 else index.get_level_values(0))
-
-
-def status_note(status: int) -> list[str]:
-    if status in (Status.CONVERGED, Status.SEPARATED):
-        return []
-    return [f"The fit ended as {Status(status).name}: do not rely on this table."]
 
 
 def _p_value(z: float) -> str:

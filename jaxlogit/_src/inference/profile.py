@@ -87,8 +87,8 @@ class _Profile:
 
         For an ordinal cut, this moves all the cuts together.
         """
-        first = (jnp.arange(len(self.contrast)) == 0).reshape(-1, *[1] * (self.contrast.ndim - 1))
-        moved = select((first * self.contrast).any(), first * self.contrast, self.contrast)
+        by_intercept = self.contrast.at[1:].set(0)
+        moved = select(by_intercept.any(), by_intercept, self.contrast)
         return divide(moved, inner(moved, moved))
 
     def holding(self, point: Point) -> _Holding:

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.inference.information import Fitted, Information, free_classes
-from jaxlogit._src.models.base import Model
+from jaxlogit._src.inference.information import Information, free_classes
 from jaxlogit._src.numerics.arrays import cross, epsilon, matmul
 from jaxlogit._src.numerics.factorizations import solve_small
 from jaxlogit._src.problem.inputs import Inputs
@@ -28,6 +27,10 @@ class Errors:
     ambiguous: Array | None = None
     """For traced data, whether the errors depend on a `weight_kind` that was not given."""
 
+    @property
+    def two_way(self) -> bool:
+        return self.clusters is not None and len(self.clusters) > 1
+
     def copies(self, inputs: Inputs) -> Array:
         """How many observations each row stands for."""
         if inputs.weights is None:
@@ -41,39 +44,29 @@ class Errors:
 
     def describe(self) -> str:
         if self.clusters is not None:
-            return f"{'two-way ' * (len(self.clusters) > 1)}cluster-robust ({self.kind})"
+            return f"{'two-way ' * self.two_way}cluster-robust ({self.kind})"
         return "model-based" if self.kind == "model" else f"robust ({self.kind})"
 
 
 def _count(clusters: Array, copies: Array) -> Array:
     """The number of clusters that have positive weight."""
-    return (
-        jax.ops.segment_sum(copies[: len(clusters)], jnp.asarray(clusters), len(clusters)) > 0
-    ).sum()
-
-
-def count_parameters(info: Information) -> Array:
-    return (~info.aliased).sum() * (len(info.factor) // len(info.aliased))
+    return (jax.ops.segment_sum(copies, clusters, len(clusters)) > 0).sum()
 
 
 def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Array) -> Array:
     """The delta method's covariance of quantities whose gradients are the rows of `jacobian`."""
-    objective, root, count = info.objective, matmul(jacobian, info.factor), copies.sum()
+    root, count = matmul(jacobian, info.factor), copies.sum()
     if errors.kind == "model":
         return matmul(root, root.T) / count
-    fitted = Fitted.of(objective, info.logits, info.factor, info.theta)
 
     def meat(clusters: Array | None) -> Array:
-        scale = count
+        found, scale = _meat(info, errors.kind, clusters, copies), count
         if clusters is not None:
             groups = _count(clusters, copies).astype(count.dtype)
-            clusters = jnp.pad(jnp.asarray(clusters), (0, len(copies) - len(clusters)))
-            scale = groups / (groups - 1) * (count - 1)
-        found = _meat(fitted, objective.source, errors.kind, clusters, copies)
-        if clusters is not None:
             # The total of a single cluster is the gradient, which is zero whatever the data.
             found = found * jnp.where(groups > 1, 1, jnp.nan)
-        return found * scale / (count - count_parameters(info)) if errors.kind == "HC1" else found
+            scale = groups / (groups - 1) * (count - 1)
+        return found * scale / (count - info.n_params) if errors.kind == "HC1" else found
 
     parts = [meat(None)] if errors.clusters is None else [meat(way) for way in errors.clusters]
     # Pairs of rows that share both clusters have been counted twice (Cameron, Gelbach and Miller).
@@ -83,16 +76,17 @@ def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Ar
     return matrix if errors.ambiguous is None else jnp.where(errors.ambiguous, jnp.nan, matrix)
 
 
-def _meat(fitted: Fitted, source: Model, kind: str, clusters: Array | None, copies: Array) -> Array:
+def _meat(info: Information, kind: str, clusters: Array | None, copies: Array) -> Array:
     """The sandwich's meat: the mean score's covariance, in a basis that whitens the Hessian."""
-    slopes = free_classes(fitted.model.slope(fitted.logits, fitted.targets))
+    source = info.objective.source
+    slopes = free_classes(info.objective.model.slope(info.logits, info.targets))
     copies = jnp.where(copies > 0, copies, 1)
     if kind == "HC3":
-        slopes = _left_out(slopes, fitted, fitted.rows.weights / copies)
-    if clusters is None and fitted.logits.ndim == 1 and "rows" in source._supports:
-        squares = (fitted.rows.weights * slopes[:, 0]) ** 2 / copies
-        return fitted.matrix.gram(squares, fitted.factor)
-    scores, weights = source._observation_scores(fitted.scores(slopes), fitted, clusters is None)
+        slopes = _left_out(slopes, info, info.rows.weights / copies)
+    if clusters is None and info.logits.ndim == 1 and "rows" in source._supports:
+        squares = (info.rows.weights * slopes[:, 0]) ** 2 / copies
+        return info.matrix.gram(squares, info.factor)
+    scores, weights = source._observation_scores(info.scores(slopes), info, clusters is None)
     weighted = weights[:, None] * scores
     if clusters is None:
         return cross(weighted, weighted / copies[:, None])
@@ -100,9 +94,9 @@ def _meat(fitted: Fitted, source: Model, kind: str, clusters: Array | None, copi
     return cross(totals, totals)
 
 
-def _left_out(slopes: Array, fitted: Fitted, share_of_copy: Array) -> Array:
+def _left_out(slopes: Array, info: Information, share_of_copy: Array) -> Array:
     """Each observation's slope after a Newton step without it: `slope / (1 - leverage)`."""
-    covariances, hessians = fitted.row_matrices()
+    covariances, hessians = info.row_matrices()
     rest = jnp.eye(slopes.shape[1]) - share_of_copy[:, None, None] * matmul(hessians, covariances)
     if slopes.shape[1] == 1:
         # If a row's leverage is 1 to within rounding, the fit without it is not determined.

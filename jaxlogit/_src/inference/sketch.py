@@ -59,44 +59,31 @@ class Sketch(NamedTuple):
     """Each column's mean, standard deviation and covariance with each class, in its own units."""
 
 
-class Draws(NamedTuple):
-    """Each row's share of the weight, its labels, and its random bucket and factor."""
-
-    shares: Array
-    targets: Array
-    buckets: Array
-    factors: Array
-
-
-class _Started(NamedTuple):
-    """The part of a sketch that does not depend on X."""
-
-    draws: Draws
-    offset: Array
-    outcomes: Array
-    class_shares: Array
-    digest: Array
-
-
 def sketch_of(model: Model, inputs: Inputs, design: Design) -> Sketch:
     design = lax.stop_gradient(design)
-    draws, offset, outcomes, shares, digest = _start(model, inputs)
-    columns, squares, by_class = _of_columns(design.matrix, draws)
-    by_class = by_class.T
+    y, weights, offset = lax.stop_gradient((inputs.y, inputs.weights, inputs.offset))
+    weights, targets = jnp.ones(len(y)) if weights is None else weights, model._class_targets(y)
+    offset = jnp.zeros(len(y)) if offset is None else offset
+    if offset.ndim == 2:
+        offset = _mixed(offset[:, 1:] - offset[:, :1])
+    shares, bits = weights / weights.sum(), _scrambled(jnp.arange(1, len(y) + 1, dtype=jnp.uint32))
+    per_row = jnp.column_stack([offset, targets])
+    bucketed = _bucketed(per_row, shares, bits)
+    columns, squares, by_class = _of_columns(design.matrix, shares, bits, targets)
     scale, shift = design.per_column(design.scale, 1.0), design.per_column(design.shift)
     unit, mean = divide(1.0, jnp.sqrt(squares)), by_class.sum(axis=1)
     columns = columns * unit[None]
-    covariances = by_class - mean[:, None] * shares[None]
+    covariances = by_class - mean[:, None] * cross(shares, targets)[None]
     # A constant column's computed variance is only rounding, which the square root would magnify.
     deviation = jnp.sqrt(jnp.where(squares - mean**2 > _TOLERANCE * squares, squares - mean**2, 0))
     buckets = _buckets_for(design.width)
     return Sketch(
         _folded(columns, buckets),
-        _mixed(columns) + offset,
-        _folded(offset, buckets),
-        outcomes,
+        _mixed(columns) + bucketed[:, 0],
+        _folded(bucketed[:, 0], buckets),
+        _folded(bucketed[:, 1:], _FEWEST_BUCKETS),
         jnp.where(unit > 0, 1 + jnp.abs(shift * scale) * unit, 0),
-        digest,
+        _digest(weights, per_row),
         jnp.column_stack([mean + shift * scale, deviation, covariances]) / scale[:, None],
     )
 
@@ -146,40 +133,24 @@ def _digest(weights: Array, values: Array) -> Array:
     return total(rows * jnp.where(whole, weights, 1).astype(jnp.uint32))
 
 
-def _bucketed(values: Array, draws: Draws) -> Array:
-    scaled = values * (jnp.sqrt(draws.shares) * draws.factors)[:, None]
-    return jax.ops.segment_sum(scaled, draws.buckets, _MOST_BUCKETS)
-
-
-def _start(model: Model, inputs: Inputs) -> _Started:
-    y, weights, offset = lax.stop_gradient((inputs.y, inputs.weights, inputs.offset))
-    weights, targets = jnp.ones(len(y)) if weights is None else weights, model._class_targets(y)
-    offset = jnp.zeros(len(y)) if offset is None else offset
-    if offset.ndim == 2:
-        offset = _mixed(offset[:, 1:] - offset[:, :1])
-    shares, bits = weights / weights.sum(), _scrambled(jnp.arange(1, len(y) + 1, dtype=jnp.uint32))
-    # The low bits pick the bucket, and the high ones a factor of mean 0 and variance 1.
-    buckets = (bits % _MOST_BUCKETS).astype(jnp.int32)
+def _bucketed(values: Array, shares: Array, bits: Array) -> Array:
+    """A row's low `bits` pick its bucket, and the high ones a factor of mean 0 and variance 1."""
     factors = ((bits >> 16).astype(shares.dtype) / 2**16 - 0.5) * 12**0.5
-    draws, values = Draws(shares, targets, buckets, factors), jnp.column_stack([offset, targets])
-    found = _bucketed(values, draws)
-    outcomes = _folded(found[:, 1:], _FEWEST_BUCKETS)
-    return _Started(draws, found[:, 0], outcomes, cross(shares, targets), _digest(weights, values))
+    scaled = values * (jnp.sqrt(shares) * factors)[:, None]
+    return jax.ops.segment_sum(scaled, (bits % _MOST_BUCKETS).astype(jnp.int32), _MOST_BUCKETS)
 
 
-def _of_columns(matrix: Any, draws: Draws) -> tuple[Array, Array, Array]:
-    def of_block(block: Array, *rows: Array) -> tuple[Array, Array, Array]:
-        draws = Draws(*rows)
-        return (
-            _bucketed(block, draws),
-            cross(draws.shares, block * block),
-            cross(draws.shares[:, None] * draws.targets, block),
-        )
+def _of_columns(matrix: Any, *rows: Array) -> tuple[Array, Array, Array]:
+    """Each column's sketch, its mean square, and its weighted total within each class."""
+
+    def of_block(block: Array, shares: Array, bits: Array, targets: Array) -> tuple[Array, ...]:
+        by_class = cross(block, shares[:, None] * targets)
+        return _bucketed(block, shares, bits), cross(shares, block * block), by_class
 
     if matrix.has_blocks:
-        return matrix.total(of_block, *draws)
-    buckets, squares, by_class = matrix.each_column(lambda a: of_block(a[:, None], *draws))
-    return (buckets[..., 0].T, squares[:, 0], by_class[..., 0].T)
+        return matrix.total(of_block, *rows)
+    buckets, squares, by_class = matrix.each_column(lambda a: of_block(a[:, None], *rows))
+    return buckets[..., 0].T, squares[:, 0], by_class[:, 0]
 
 
 def compare(reduced: Sketch, full: Sketch) -> tuple[Array, Array]:

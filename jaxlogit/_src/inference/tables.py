@@ -16,7 +16,7 @@ from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sketch import Sketch
-from jaxlogit._src.results import Result, is_printable
+from jaxlogit._src.results import Result, Status, is_printable
 
 Parts: TypeAlias = tuple[Array, Array]
 """A float64 number as two of JAX's floats: its rounded value, and the remainder."""
@@ -169,7 +169,12 @@ class Inference(Estimates):
         return SMALL.call(jnp.exp, self.coef)
 
     def _columns(self) -> dict[str, np.ndarray]:
-        return printing.with_ratios(super()._columns(), self._labels.ratio)
+        columns, ratio = super()._columns(), self._labels.ratio
+        if not ratio:
+            return columns
+        sources = {ratio: "coef", f"{ratio}_lower": "lower", f"{ratio}_upper": "upper"}
+        with np.errstate(over="ignore"):
+            return columns | {name: np.exp(columns[source]) for name, source in sources.items()}
 
     def _footer(self) -> list[str]:
         lines = [
@@ -184,7 +189,9 @@ class Inference(Estimates):
             lines.append(
                 f"Log-likelihood {self.log_likelihood:.3f}, AIC {self.aic:.3f}, BIC {self.bic:.3f}"
             )
-        return lines + printing.status_note(int(self.result.status))
+        if (status := Status(int(self.result.status))) not in (Status.CONVERGED, Status.SEPARATED):
+            lines.append(f"The fit ended as {status.name}: do not rely on this table.")
+        return lines
 
 
 def quantile(level: Array) -> Array:

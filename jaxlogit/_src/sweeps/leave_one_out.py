@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxlogit._src import fitting
 from jaxlogit._src.aliases import Bounds, Features, Numbers
@@ -11,20 +11,15 @@ from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.inputs import conversion
 from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
-from jaxlogit._src.matrices.dense import Dense
-from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import cross, matmul
 from jaxlogit._src.numerics.factorizations import solve_small
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
-from jaxlogit._src.problem.rows import Rows
 from jaxlogit._src.reports import diagnosis
-from jaxlogit._src.results import Params, bare
+from jaxlogit._src.results import Params
 from jaxlogit._src.stages.solving import Controls, each_class
 from jaxlogit._src.stopping.optimality import is_optimum
-
-_ROWS_AT_ONCE = 256
-"""Each row needs a matrix of classes by parameters, too much memory for a whole block at once."""
+from jaxlogit._src.sweeps.finished_fit import logit_covariances, logit_moves, prepare_at, single_fit
 
 
 def loo_logits(
@@ -57,24 +52,17 @@ def loo_logits(
     >>> (left_out > 0).tolist()
     [True, False, True, False]
     """
-    params, batch = conversion.parameters(params)
-    if batch:
-        raise ValueError("`params` is a batch of fits. Map over it with `jax.vmap`.")
+    params = single_fit(params)
     if "rows" not in params.model._supports:
         raise ValueError(f"`loo_logits` does not support {params.model}. Use `cross_validate`.")
+    settings, inputs, controls = prepare_at(**locals())
     size = len(params.coef) if params.model._per_class else params.coef.size
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "
             f"{size:,}. Use `cross_validate`."
         )
-    settings, inputs, controls = fitting.prepare(
-        X, y, model=params.model, weights=weights, offset=offset, l2=l2, l1=l1, bounds=bounds,
-        fit_intercept=fit_intercept, standardize=standardize, intercept_l2=intercept_l2, at=params,
-    )  # fmt: skip
     conversion.require_dense(inputs.X, "`loo_logits`", "Use `cross_validate`.")
-    conversion.matrix(inputs.X, features=len(params.coef))
-    controls = controls._replace(init=bare(params))
     logits, valid = fitting.run_unpadded(_loo_logits, settings, inputs, controls)
     if is_concrete(valid) and not valid:
         diagnosis.check_values(settings.model, primals(inputs), conversion.column_names(X))
@@ -98,44 +86,27 @@ def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> tuple
 
 
 def _one_step(objective: Objective, params: Params) -> tuple[Array, Array]:
-    """The approximate leave-one-out logits, and whether `params` is the optimum."""
-    design, penalty, theta = objective.design, objective.penalty, objective.from_tree(params)
+    """Each row's logits after a Newton step without it, and whether `params` is the optimum."""
+    model, matrix, penalty = objective.model, objective.design.matrix, objective.penalty
+    theta = objective.from_tree(params)
     logits = objective.logits_at(theta)
     factor = inverse_hessian(objective, logits, penalty.interior(theta)).factor
     # The objective is a mean over rows, so removing a row removes its share of the penalty too.
     slope = penalty.hessian_times(theta)
     if penalty.l1 is not None:
         slope = slope + (penalty.l1 * jnp.sign(theta).T).T
-    relaxation = cross(factor, slope.ravel())
-    found = _left_out(objective.model, design.matrix, objective.rows, logits, factor, relaxation)
-    return found, is_optimum(objective, params, factor)
+    relaxed = logit_moves(matrix, matmul(factor, cross(factor, slope.ravel())))
 
-
-def _left_out(
-    model: Model, matrix: Dense, rows: Rows, logits: Array, factor: Array, relaxation: Array
-) -> Array:
-    """Each row's logits after one Newton step without that row, by the Woodbury identity.
-
-    `factor @ factor.T` is the inverse Hessian. `relaxation` is `factor.T` times the penalty's
-    gradient, and gives the move that comes from weakening the penalty.
-    """
-    k = len(factor) // matrix.shape[1]
-
-    def of_row(row: Array) -> tuple[Array, Array]:
-        root = matmul(row, factor.reshape(len(row), -1)).reshape(k, -1)
-        return matmul(root, root.T), matmul(root, relaxation)
-
-    def of_block(block: Array, _: None) -> tuple[tuple[Array, Array], None]:
-        return lax.map(of_row, block, batch_size=_ROWS_AT_ONCE), None
-
-    def one_row(z: Array, y: Array, share: Array, influence: Array, relaxed: Array) -> Array:
+    def left_out(z: Array, y: Array, share: Array, influence: Array, relaxed: Array) -> Array:
         def loss(z: Array) -> Array:
             return share * model.loss(z.reshape(1, *model.logit_shape), y[None])[0]
 
+        # By the Woodbury identity, the step needs only a system in the row's own logits.
         flat = z.ravel()
-        without = jnp.eye(k) - matmul(influence, jax.hessian(loss)(flat))
+        without = jnp.eye(z.size) - matmul(influence, jax.hessian(loss)(flat))
         push = matmul(influence, jax.grad(loss)(flat)) + share * relaxed
         return z + solve_small(without, push).reshape(z.shape)
 
-    influence, relaxed = matrix.scan(of_block, None)[0]
-    return jax.vmap(one_row)(logits, model._targets(rows.y), rows.weights, influence, relaxed)
+    (weights, y, _), influence = objective.rows, logit_covariances(matrix, factor)
+    found = jax.vmap(left_out)(logits, model._targets(y), weights, influence, relaxed)
+    return found, is_optimum(objective, params, factor)
