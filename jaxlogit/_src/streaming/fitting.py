@@ -63,6 +63,8 @@ def fit_stream(
     >>> bool(result.converged), round(float(result.params.coef[0]), 3)
     (True, 0.693)
     """
+    options = dict(locals())
+    del options["chunks"], options["progress"]
     if not is_plain(model, l2, l1, penalty, bounds, init, tol):
         raise TypeError(
             "`fit_stream` reads data on the host, so it cannot run under `jit`, `vmap` or `grad`. "
@@ -88,17 +90,7 @@ def fit_stream(
         settings, inputs, controls = prepare(
             frames.labelled(row.X, source.labels.features),
             frames.labelled(row.y, source.labels.classes),
-            model=model,
-            l2=l2,
-            l1=l1,
-            penalty=penalty,
-            bounds=bounds,
-            fit_intercept=fit_intercept,
-            standardize=standardize,
-            init=init,
-            tol=tol,
-            max_iter=max_iter,
-            history=history,
+            **options,
         )
         diagnosis.check_values(model, inputs)
 

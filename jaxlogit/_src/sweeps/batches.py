@@ -17,7 +17,6 @@ from jaxlogit._src.execution.running import with_auto_axes
 from jaxlogit._src.fitting import fit_once
 from jaxlogit._src.models.base import n_cuts
 from jaxlogit._src.numerics.arrays import arbitrary, divide, float_dtype, pick
-from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.reports.progress import ProgressBar
 from jaxlogit._src.results import Params, Result, Status
@@ -109,16 +108,11 @@ def strength(settings: Settings, inputs: Inputs) -> Array:
     """One number for each value of the grid, which orders them from weak to strong."""
     sizes = [p.reshape(len(p), -1).mean(axis=1) for p in (inputs.l2, inputs.l1) if p is not None]
     if inputs.penalty is not None and jax.tree.leaves(inputs.penalty):
-        shape = (inputs.X.shape[1], *settings.model.logit_shape)
-        sizes.append(_sizes(inputs.penalty, shape))
+        # A `Penalty` counts by its mean value per coefficient at one arbitrary point.
+        coef = jnp.asarray(arbitrary((inputs.X.shape[1], *settings.model.logit_shape)))
+        values = jax.vmap(lambda penalty: penalty.value(coef))(inputs.penalty)
+        sizes.append(jnp.where(jnp.isfinite(values), values, 0) / coef.size)
     return lax.stop_gradient(sum(sizes[1:], sizes[0]))
-
-
-def _sizes(penalties: Penalty, shape: tuple[int, ...]) -> Array:
-    """Each penalty's mean value per coefficient at one arbitrary point, or 0 if not finite."""
-    coef = jnp.asarray(arbitrary(shape))
-    values = jax.vmap(lambda penalty: penalty.value(coef))(penalties)
-    return jnp.where(jnp.isfinite(values), values, 0) / coef.size
 
 
 def null_params(settings: Settings, inputs: Inputs) -> Params:

@@ -188,13 +188,9 @@ def _labels(model: Model, y: Array) -> Array:
     return y.astype(int) if y.ndim == 1 and is_whole else y
 
 
-def _without_nan(a: Array) -> Array:
-    return jnp.where(jnp.isnan(a), 0, a)
-
-
 def _logits(model: Model, inputs: Inputs, params: Params) -> Array:
     # NaN parameters are zeroed, or an invalid lane would spoil the other lanes' gradients.
-    design, params = inputs.X, jax.tree.map(_without_nan, params)
+    design, params = inputs.X, jax.tree.map(lambda a: jnp.where(jnp.isnan(a), 0, a), params)
     product = design.times(
         design.to_working(params.coef, model._common_intercept(params.intercept))
     )
@@ -207,7 +203,8 @@ def _cross_validate(
 ) -> CrossValidation:
     (n_folds, metric), size = static.value, len(inputs.l2)
     most = batches.lanes_per_chunk(settings, inputs, controls)
-    inputs = inputs.staged(settings, "whole")
+    inputs, metric = inputs.staged(settings, "whole"), as_metric(metric, settings.model)
+    y = _labels(settings.model, inputs.y)
 
     def training(fold: Array) -> Inputs:
         return inputs._replace(
@@ -216,8 +213,7 @@ def _cross_validate(
 
     def score(result: Result, fold: Array) -> tuple[Array, Array]:
         held_out = jnp.where(along_rows(folds == fold, inputs.weights), inputs.weights, 0)
-        y, z = _labels(settings.model, inputs.y), _logits(settings.model, inputs, result.params)
-        value = as_metric(metric, settings.model).score(y, z, held_out)
+        value = metric.score(y, _logits(settings.model, inputs, result.params), held_out)
         lost = (result.status == Status.DIVERGED.value) | (result.status > Status.SEPARATED.value)
         return jnp.where(lost, np.nan, value), held_out.sum()
 
@@ -241,8 +237,7 @@ def _cross_validate(
         fits, (scores, held) = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
 
     unusable = failed(fits.status, floats(controls.tol)) | jnp.isnan(scores)
-    losses = as_metric(metric, settings.model).sign * scores
-    strengths = batches.strength(settings, inputs)
+    losses, strengths = metric.sign * scores, batches.strength(settings, inputs)
     best, best_1se, weights, sound = _choose(losses, held[0], unusable, strengths)
 
     def refit(index: Array) -> Result:

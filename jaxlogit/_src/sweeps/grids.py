@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import length_hint
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,22 +48,14 @@ FACTOR_IS_IDLE = (
 )
 
 
-class Sweep(NamedTuple):
-    """The checked arguments of a grid of fits."""
-
-    settings: Settings
-    inputs: Inputs
-    """Its penalties have a leading axis, over the grid."""
-    controls: Controls
-    grid: Array | np.ndarray | None
-    """A number for each fit, if one argument alone sets their strengths."""
-
-
 def prepare_grid(
     X: Features, y: Numbers, l2: Grid, l1: Grid | None, penalty: Penalty | Sequence[Penalty] | None,
     l1_ratio: Numbers | None, penalty_factor: Numbers | None, count: int, keywords: dict[str, Any],
-) -> Sweep:  # fmt: skip
-    """Check a sweep's arguments, replace "auto" by values, and give all grids one length."""
+) -> tuple[Settings, Inputs, Controls, Array | np.ndarray | None]:  # fmt: skip
+    """Check a sweep's arguments, replace "auto" by values, and give all grids one length.
+
+    The inputs' penalties have a leading grid axis. The last result is `_strengths` of the grid.
+    """
     given = {"l2": 0.0 if l2 is None else l2} | ({} if l1 is None else {"l1": l1})
     listed = penalty.strength if isinstance(penalty, GroupLasso) else penalty
     for name, value in (given | {"penalty": listed}).items():
@@ -116,12 +108,8 @@ def prepare_grid(
         ratio = _ratio(l1_ratio)
         grids |= {"l1": ratio * grids["l1"], "l2": (1 - ratio) * grids["l2"]}
     if factor is not None:
-        if (
-            penalty is not None
-            and l1 is None
-            and is_readable(grids["l2"])
-            and not np.any(grids["l2"])
-        ):
+        has_no_net = l1 is None and is_readable(grids["l2"]) and not np.any(grids["l2"])
+        if penalty is not None and has_no_net:
             raise ValueError(FACTOR_IS_IDLE)
         grids |= {name: _by_feature(grids[name], factor) for name in given}
     if wanted or by_groups:
@@ -134,7 +122,7 @@ def prepare_grid(
         for name in wanted or ["penalty"]:
             grids[name] = jax.tree.map(lambda a: along_rows(grid, a) * a, grids[name])
     grids = jax.tree.map(lambda a: library_of(a).broadcast_to(a, (size, *a.shape[1:])), grids)
-    return Sweep(settings, inputs._replace(**grids), controls, grid)
+    return settings, inputs._replace(**grids), controls, grid
 
 
 def carried_grid(grid: Array | np.ndarray | None, inputs: Inputs, beside: Array) -> dict[str, Any]:
@@ -288,15 +276,15 @@ def _check_top(
     diagnosis.check_values(settings.model, inputs, conversion.column_names(X))
     if settings.intercept:
         diagnosis.check_two_classes(settings.model, inputs)
-    if np.isnan(top) and not must_be_positive:
-        raise ValueError(
-            "The columns without a penalty have no optimum, as when they separate the data. Give "
-            "them a `penalty_factor`, or `l2`."
-        )
     if must_be_positive:
         raise ValueError(
             "The data gives no grid: no penalized column has an effect, the unpenalized ones "
             "separate it, or `bounds` exclude zero. Pass the grid's values in place of 'auto'."
+        )
+    if np.isnan(top):
+        raise ValueError(
+            "The columns without a penalty have no optimum, as when they separate the data. Give "
+            "them a `penalty_factor`, or `l2`."
         )
 
 
