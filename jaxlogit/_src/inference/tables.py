@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.execution.running import is_concrete, is_readable
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sketch import Sketch
@@ -66,9 +66,11 @@ class Estimates:
     def __getitem__(self, lane: ArrayLike | slice | Sequence[int]) -> Self:
         if self.level.ndim == 0:
             raise TypeError("This table is one fit and has no lanes: use its attributes.")
-        # Indexing a range raises past its end. JAX would clamp the index, and a `for` loop over the
-        # table would never stop.
-        lanes = range(len(self.level))[lane] if isinstance(lane, int) else lane
+        lanes: Any = lane
+        if is_concrete(lane):
+            # NumPy raises on an index out of range, where JAX would clamp it.
+            shape = self.level.shape
+            lanes = np.unravel_index(np.arange(self.level.size).reshape(shape)[lanes], shape)
         return jax.tree.map(lambda leaf: leaf[lanes], self)
 
     @in_standard_modes
