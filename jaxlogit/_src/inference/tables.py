@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.execution.running import is_concrete, is_readable
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sketch import Sketch
-from jaxlogit._src.results import Result, is_printable
+from jaxlogit._src.results import Result, Status, is_printable
 
 Parts: TypeAlias = tuple[Array, Array]
 """A float64 number as two of JAX's floats: its rounded value, and the remainder."""
@@ -66,9 +66,11 @@ class Estimates:
     def __getitem__(self, lane: ArrayLike | slice | Sequence[int]) -> Self:
         if self.level.ndim == 0:
             raise TypeError("This table is one fit and has no lanes: use its attributes.")
-        # Indexing a range raises past its end. JAX would clamp the index, and a `for` loop over the
-        # table would never stop.
-        lanes = range(len(self.level))[lane] if isinstance(lane, int) else lane
+        lanes: Any = lane
+        if is_concrete(lane):
+            # NumPy raises on an index out of range, where JAX would clamp it.
+            shape = self.level.shape
+            lanes = np.unravel_index(np.arange(self.level.size).reshape(shape)[lanes], shape)
         return jax.tree.map(lambda leaf: leaf[lanes], self)
 
     @in_standard_modes
@@ -169,7 +171,12 @@ class Inference(Estimates):
         return SMALL.call(jnp.exp, self.coef)
 
     def _columns(self) -> dict[str, np.ndarray]:
-        return printing.with_ratios(super()._columns(), self._labels.ratio)
+        columns, ratio = super()._columns(), self._labels.ratio
+        if not ratio:
+            return columns
+        sources = {ratio: "coef", f"{ratio}_lower": "lower", f"{ratio}_upper": "upper"}
+        with np.errstate(over="ignore"):
+            return columns | {name: np.exp(columns[source]) for name, source in sources.items()}
 
     def _footer(self) -> list[str]:
         lines = [
@@ -184,7 +191,9 @@ class Inference(Estimates):
             lines.append(
                 f"Log-likelihood {self.log_likelihood:.3f}, AIC {self.aic:.3f}, BIC {self.bic:.3f}"
             )
-        return lines + printing.status_note(int(self.result.status))
+        if (status := Status(int(self.result.status))) not in (Status.CONVERGED, Status.SEPARATED):
+            lines.append(f"The fit ended as {status.name}: do not rely on this table.")
+        return lines
 
 
 def quantile(level: Array) -> Array:
