@@ -15,6 +15,7 @@ from jaxlogit._src.fitting import fit
 from jaxlogit._src.inference.after_fit import Diagnostics, covariance, diagnostics, marginal_effects
 from jaxlogit._src.inference.inferring import infer
 from jaxlogit._src.inference.laplace import Laplace, laplace
+from jaxlogit._src.inference.leave_one_out import loo_logits
 from jaxlogit._src.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
 from jaxlogit._src.inference.tables import Estimates, Inference
 from jaxlogit._src.inputs.categorical import CategoricalMatrix
@@ -58,7 +59,6 @@ from jaxlogit._src.storage import load, load_metadata, save
 from jaxlogit._src.streaming.fitting import fit_stream
 from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
 from jaxlogit._src.sweeps.grids import l1_max
-from jaxlogit._src.sweeps.leave_one_out import loo_logits
 from jaxlogit._src.sweeps.paths import path
 from jaxlogit._src.sweeps.resampling import bootstrap, bootstrap_weights
 

@@ -51,6 +51,7 @@ from jaxlogit._src.reports import reporting, stalls
 from jaxlogit._src.reports.progress import ProgressBar, require_tqdm
 from jaxlogit._src.results import Params, Result, Status
 from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.solvers.optax_adapter import is_per_example
 from jaxlogit._src.stages.solving import Causes, Controls, solve
 
 T = TypeVar("T")
@@ -181,7 +182,7 @@ def prepare(
     classes = model.logit_shape if not model._per_class or given.penalty else ()
     options.check_solver_size(solver, (d + intercept) * math.prod(classes))
     tol = None if given.tol is None else options.amount(given.tol, "tol")
-    if getattr(solver, "per_example", False):
+    if is_per_example(solver):
         tol = check_per_example(given.standardize, given.class_weight, tol)
     if given.progress:
         require_tqdm()

@@ -59,7 +59,7 @@ def _evaluate(reduce: bool, given: Params, X: Features, y: Numbers, **others: An
     naming.check_penalties(X, others.get("penalty"), params)
     matrix = conversion.matrix(X, features=shape[0], weights=others["weights"])
     penalty = user_defined.checked_penalty(others.get("penalty"), shape)
-    labels = [y] if matrix.ndim == 1 else y
+    labels: Any = [y] if matrix.ndim == 1 else y
 
     def takes_float64(model: Model) -> bool:
         y_shape = shape if np.shape(labels)[1:] == shape[1:] else ()

@@ -1,9 +1,10 @@
 """What a fit returns, and how it warns."""
 
 import enum
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.execution.running import is_concrete, is_readable
 from jaxlogit._src.models.base import Model, n_cuts
 from jaxlogit._src.models.logistic import Binary
 from jaxlogit._src.numerics.arrays import native
@@ -21,6 +22,7 @@ from jaxlogit._src.numerics.arrays import native
 if TYPE_CHECKING:
     import pandas as pd
 
+T = TypeVar("T")
 _BINARY = Binary()
 _CHILDREN = [GetAttrKey(name) for name in ("coef", "intercept", "model")]
 
@@ -158,11 +160,7 @@ class Result:
     def __getitem__(self, lane: Any) -> "Result":
         if self.status.ndim == 0:
             raise TypeError("This Result is one fit and has no lanes: use its attributes.")
-        if not any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(lane)):
-            # NumPy raises on an index out of range, where JAX would clamp it.
-            shape = self.status.shape
-            lane = np.unravel_index(np.arange(self.status.size).reshape(shape)[lane], shape)
-        return jax.tree.map(lambda leaf: leaf[lane], self)
+        return at_lane(self, lane, self.status.shape)
 
     def to_frame(self) -> "pd.DataFrame":
         """A pandas frame with a row for each lane: `loss`, `gap`, `n_iter` and `status` by name.
@@ -257,3 +255,11 @@ class SeparationWarning(ConvergenceWarning):
 
 class PrecisionWarning(UserWarning):
     """Float32 holds under four digits of what varies in a column of X, a `y` or an offset."""
+
+
+def at_lane(tree: T, lane: Any, lanes: tuple[int, ...]) -> T:
+    """Index the leading axes of every leaf, which have the shape `lanes`."""
+    if is_concrete(lane):
+        # NumPy raises on an index out of range, where JAX would clamp it.
+        lane = np.unravel_index(np.arange(math.prod(lanes)).reshape(lanes)[lane], lanes)
+    return jax.tree.map(lambda leaf: leaf[lane], tree)

@@ -82,10 +82,11 @@ def save(
     model = params.model
     name = _MODEL_NAMES.get(type(model))
     if name is None:
+        stand_in = f"Softmax({model.logit_shape[0]})" if model.logit_shape else "Linear()"
         raise TypeError(
             f"{type(model).__name__} is your own model, and a file holds no code. Save "
-            "`dataclasses.replace(params, model=Linear())`, and after `load`, put your model back "
-            "in the same way."
+            f"`dataclasses.replace(params, model={stand_in})`, and after `load`, put your model "
+            "back in the same way."
         )
     name = _MULTILABEL if getattr(model, "multilabel", False) else name
     arrays = {

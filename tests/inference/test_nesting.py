@@ -89,6 +89,10 @@ def test_a_softmax_offset_counts_by_its_differences():
 def test_lanes_that_are_not_nested_are_nan_plain_and_traced():
     columns = np.stack([b + c, a, c[order], c])[..., None]
     reduced = jax.vmap(jl.infer)(columns, np.stack([y, y, y[order], 1 - y]))
+    np.testing.assert_array_equal(reduced[[0, 3]].coef, reduced.coef[::3])
+    for beyond in (4, np.int64(4), np.array([0, 4])):
+        with pytest.raises(IndexError):
+            reduced[beyond]
     wanted = [deviance(column, y) - deviance(**FULL) for column in (b + c, c)]
     for test in (jl.likelihood_ratio_test, jax.jit(jl.likelihood_ratio_test)):
         found = test(reduced, jl.infer(**FULL)).statistic

@@ -190,7 +190,7 @@ def test_a_field_k_that_holds_a_float_is_no_count_of_logits():
     assert jl.fit(X, X[:, 0] + Y, model=Huber(2)).params.coef.shape == X.shape[1:]
 
 
-def test_mistakes_are_named():
+def test_mistakes_are_named(tmp_path):
     class Unsummed(Smoothed):
         def loss(self, z, y):
             return -jax.nn.one_hot(y, self.k) * jax.nn.log_softmax(z)
@@ -202,6 +202,8 @@ def test_mistakes_are_named():
             jl.fit(X, labels, model=Smoothed(K, 0.1))
     with pytest.raises(ValueError, match="is for classes"):
         jl.cross_validate(X, X[:, 0], model=MeanAndSpread(), metric="accuracy")
+    with pytest.raises(TypeError, match=r"model=Softmax\(3\)"):
+        jl.save(tmp_path / "own.npz", jl.Params(np.ones((2, K)), np.ones(K), Smoothed(K, 0.1)))
     with pytest.raises(ValueError, match="at least 2"):
         jl.fit(X, Y, model=Smoothed(1, 0.1))
     with pytest.raises(ValueError, match="Inference does not support"):

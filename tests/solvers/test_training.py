@@ -121,7 +121,7 @@ def test_one_wild_row_moves_the_parameters_no_more_than_its_clipped_gradient(max
     assert np.linalg.norm(fits[0].params.to_vector() - fits[1].params.to_vector()) < 2 / N
 
 
-def test_nothing_else_may_steer_a_private_fit():
+def test_nothing_else_may_influence_a_private_fit():
     solver = jl.Optax(optax.contrib.dpsgd(0.5, 1.0, 1.0, KEY), per_example=True)
     for name, value in [("tol", 1e-3), ("standardize", True), ("class_weight", "balanced")]:
         with pytest.raises(ValueError, match=f"takes no `{name}`"):

@@ -1,1 +1,1 @@
-"""Standard errors, tests and diagnostics of an unpenalized fit."""
+"""What a fit's Hessian gives: standard errors, tests, diagnostics, leave-one-out and posteriors."""

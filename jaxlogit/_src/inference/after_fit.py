@@ -15,6 +15,7 @@ from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.inference import arguments, estimation, goodness, information
 from jaxlogit._src.inference.coefficients import Quantities, coefficients
+from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
@@ -25,7 +26,6 @@ from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.reports import diagnosis, reporting
 from jaxlogit._src.results import Params
 from jaxlogit._src.stages.solving import Controls
-from jaxlogit._src.sweeps.finished_fit import prepare_at, single_fit
 
 T = TypeVar("T")
 

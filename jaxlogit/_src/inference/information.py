@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.curvature.exact import data_gram, with_matrices
+from jaxlogit._src.inference.finished_fit import logit_covariances, logit_moves
 from jaxlogit._src.matrices.whitening import Gram, refined, whiten
 from jaxlogit._src.numerics.arrays import cross, epsilon, matmul
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
-from jaxlogit._src.sweeps.finished_fit import logit_covariances, logit_moves
 
 
 class Information(NamedTuple):

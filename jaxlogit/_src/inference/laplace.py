@@ -16,8 +16,9 @@ from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_concrete, primals, run
 from jaxlogit._src.inference import arguments
+from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.limit import is_separated
-from jaxlogit._src.inputs import conversion, frames, options
+from jaxlogit._src.inputs import conversion, options
 from jaxlogit._src.limits import check_lanes
 from jaxlogit._src.numerics.arrays import diagonal_matrix, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
@@ -26,7 +27,6 @@ from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params, bare
 from jaxlogit._src.stages.solving import Controls
 from jaxlogit._src.stopping.optimality import is_optimum
-from jaxlogit._src.sweeps.finished_fit import prepare_at, single_fit
 
 _NODES = np.linspace(-8, 8, 257)
 """Quadrature nodes, in standard deviations.
@@ -81,7 +81,7 @@ class Laplace:
                 "over draws. Pass `key=jax.random.key(0)`."
             )
         z = prediction.logits(self.params, X, offset=offset)
-        matrix = frames.drop_labels(conversion.matrix(X, features=len(params.coef)))
+        matrix = conversion.matrix(X, features=len(params.coef))
         key = options.random_key(key) if model.logit_shape else None
         if matrix.ndim == 1:
             return run(_predictive, params, root, matrix[None], z[None], key, cache=SMALL)[0]

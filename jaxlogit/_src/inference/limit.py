@@ -17,12 +17,12 @@ from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference import information
 from jaxlogit._src.inference.aliasing import unused
+from jaxlogit._src.inference.finished_fit import logit_covariances
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import TRUE, along_rows, as_float, cross, matmul, real
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import add_offset
 from jaxlogit._src.stopping.separation import SATURATED_MARGIN, separating_rows
-from jaxlogit._src.sweeps.finished_fit import logit_covariances
 
 _CERTAIN_MARGIN = 14.0  # odds of a million to 1
 _LOOSE_VARIANCE = 10.0

@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_concrete, is_readable
+from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sketch import Sketch
-from jaxlogit._src.results import Result, Status, is_printable
+from jaxlogit._src.results import Result, Status, at_lane, is_printable
 
 Parts: TypeAlias = tuple[Array, Array]
 """A float64 number as two of JAX's floats: its rounded value, and the remainder."""
@@ -66,12 +66,7 @@ class Estimates:
     def __getitem__(self, lane: ArrayLike | slice | Sequence[int]) -> Self:
         if self.level.ndim == 0:
             raise TypeError("This table is one fit and has no lanes: use its attributes.")
-        lanes: Any = lane
-        if is_concrete(lane):
-            # NumPy raises on an index out of range, where JAX would clamp it.
-            shape = self.level.shape
-            lanes = np.unravel_index(np.arange(self.level.size).reshape(shape)[lanes], shape)
-        return jax.tree.map(lambda leaf: leaf[lanes], self)
+        return at_lane(self, lane, self.level.shape)
 
     @in_standard_modes
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from jaxlogit._src.numerics.arrays import real
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.solvers.base import Solver
-from jaxlogit._src.solvers.optax_adapter import Optax
+from jaxlogit._src.solvers.optax_adapter import Optax, is_per_example
 
 _MAX_FIRTH_FEATURES = 2048
 """Each evaluation of Firth's penalty factors and differentiates a square matrix of this side."""
@@ -24,7 +24,7 @@ def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None)
         raise ValueError(f"`intercept_l2` does not apply to the cuts of {model}. Leave it at 0.")
     if penalty is not None:
         _check_penalty(settings, inputs, penalty)
-    if getattr(solver, "per_example", False):
+    if is_per_example(solver):
         _check_classes_alike(settings, inputs, "`per_example=True`")
     if solver is not None:
         _check_solver(solver, model, inputs, smooth)
@@ -102,6 +102,6 @@ def check_per_example(standardize: bool, class_weight: object, tol: Array | None
         if given:
             raise ValueError(
                 f"`per_example=True` takes no {name}, through which the rows' "
-                f"values would steer the parameters. {remedy}"
+                f"values would influence the parameters. {remedy}"
             )
     return real(0)

@@ -55,10 +55,6 @@ def labelled(
     return view
 
 
-def drop_labels(matrix: object) -> Any:
-    return np.asarray(matrix) if isinstance(matrix, LabelledMatrix) else matrix
-
-
 def _is(value: object, library: str, *types: str) -> bool:
     module = sys.modules.get(library)
     return module is not None and isinstance(value, tuple(getattr(module, t) for t in types))

@@ -123,6 +123,10 @@ class Optax(Solver):
         return lax.scan(visit, (theta, state), batches)[0]
 
 
+def is_per_example(solver: Solver | None) -> bool:
+    return isinstance(solver, Optax) and solver.per_example
+
+
 def _row_gradients(objective: Objective, theta: Array) -> Params:
     """The gradient of each row's loss plus the penalties. It is zero for a row of no weight."""
     matrix, rows = objective.design.matrix, objective.rows

@@ -25,6 +25,7 @@ from jaxlogit._src.results import Params, Result, Status
 from jaxlogit._src.solvers.base import ANOTHER_STATE, Solver
 from jaxlogit._src.solvers.driver import Search, Tick
 from jaxlogit._src.solvers.history import Recorder
+from jaxlogit._src.solvers.optax_adapter import is_per_example
 from jaxlogit._src.stages.chosen import solve_by_chosen
 from jaxlogit._src.stages.default import solve_by_default
 from jaxlogit._src.stages.solution import Solution
@@ -102,7 +103,7 @@ def _solve(
     precise: bool,
 ) -> tuple[Result, Causes]:  # fmt: skip
     solver, init, tol, state = controls
-    if getattr(solver, "per_example", False):
+    if is_per_example(solver):
         # Later a loss may overflow, which must not stop such a fit. So bad input shows here.
         valid = objective.summary.valid & objective.evaluate(jnp.zeros(objective.shape)).finite
         objective = replace(objective, summary=objective.summary._replace(valid=valid))
@@ -170,7 +171,7 @@ def solver_state(objective: Objective, theta: Array, state: PyTree) -> dict[str,
 def splits_by_class(objective: Objective, solver: Solver | None) -> bool:
     """Whether to solve each class alone. Copies of a private optimizer would share its noise."""
     alone = objective.model._per_class is not None and not objective.terms
-    return alone and not getattr(solver, "per_example", False)
+    return alone and not is_per_example(solver)
 
 
 def nan_if_invalid(params: Params, status: Array) -> Params:

@@ -9,6 +9,12 @@ from jaxlogit._src import fitting
 from jaxlogit._src.aliases import Bounds, Features, Numbers
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.running import is_concrete, primals
+from jaxlogit._src.inference.finished_fit import (
+    logit_covariances,
+    logit_moves,
+    prepare_at,
+    single_fit,
+)
 from jaxlogit._src.inputs import conversion
 from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.numerics.arrays import cross, matmul
@@ -19,7 +25,6 @@ from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params
 from jaxlogit._src.stages.solving import Controls, each_class
 from jaxlogit._src.stopping.optimality import is_optimum
-from jaxlogit._src.sweeps.finished_fit import logit_covariances, logit_moves, prepare_at, single_fit
 
 
 def loo_logits(
