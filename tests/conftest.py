@@ -24,7 +24,11 @@ def pytest_configure(config):
     gc.set_threshold(200_000, 50, 50)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
     if config.getoption("--quick-compile"):
-        flags = [os.environ.get("XLA_FLAGS", ""), "--xla_backend_optimization_level=0"]
+        flags = [
+            os.environ.get("XLA_FLAGS", ""),
+            "--xla_backend_optimization_level=0",
+            "--xla_cpu_parallel_codegen_split_count=1",  # every core has a worker already
+        ]
         if jax.__version_info__ < (0, 11):  # later versions reject this flag
             flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ["XLA_FLAGS"] = " ".join(flags)

@@ -50,12 +50,11 @@ def launch(function: Callable[..., T], args: tuple[object, ...], home: Sharding 
             return traceable(function)(*jax.tree.unflatten(structure, leaves))
 
         traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*leaves)
-        return _Program(traced, has_user_code), jax.tree.structure(shapes)
+        return _Program(traced), jax.tree.structure(shapes)
 
-    has_user_code = holds_user_code(args)
     with jax.disable_jit(False), jax.core.eval_context():
-        key = function, structure, types, jax.config.jax_enable_x64  # type: ignore[attr-defined]
-        program, results = trace() if has_user_code else PLAIN.kept(key, trace)
+        key = function, structure, types, _is_x64()
+        program, results = trace() if holds_user_code(args) else PLAIN.kept(key, trace)
         return jax.tree.unflatten(results, program(leaves, home))
 
 
@@ -90,7 +89,7 @@ def _needs_python(equation: JaxprEqn) -> bool:
 class _Program:
     """A jaxpr as a list of stages. Each is built when it is first reached."""
 
-    def __init__(self, traced: ClosedJaxpr, has_user_code: bool) -> None:
+    def __init__(self, traced: ClosedJaxpr) -> None:
         if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
             raise ClosesOverTracer(
                 "A function that you passed closes over a traced value, but this call runs on the "
@@ -114,11 +113,11 @@ class _Program:
             done = [var for var in read if var not in needed and var not in made]
             if _needs_python(group[0]):
                 inputs, outputs = group[0].invars, group[0].outvars
-                stage = _in_python(group[0], has_user_code)
+                stage = _in_python(group[0])
             else:
                 inputs = [var for var in read if var not in made]
                 outputs = [var for var in made if var in needed]
-                stage = _Stretch(_part(jaxpr, inputs, outputs, group), has_user_code)
+                stage = _Stretch(_part(jaxpr, inputs, outputs, group))
             self._stages.insert(0, (stage, inputs, outputs, done))
             needed |= read
 
@@ -170,9 +169,7 @@ def _part(
 class _Stretch:
     """Equations that one launch runs."""
 
-    def __init__(self, jaxpr: Jaxpr, has_user_code: bool) -> None:
-        self._has_user_code = has_user_code
-
+    def __init__(self, jaxpr: Jaxpr) -> None:
         def stretch(*values: Array) -> list[Array]:
             # A weak type would make the next stretch compile twice.
             found = jax.core.eval_jaxpr(jaxpr, (), *values)
@@ -181,35 +178,41 @@ class _Stretch:
         largest = max((getattr(var.aval, "size", 0) for var in jaxpr.invars), default=0)
         options = None if plan.needs_quick_code(largest) else _OPTIONS
         self._jitted = jax.jit(stretch, keep_unused=True, compiler_options=options)
+        self._results = tuple(var.aval for var in jaxpr.outvars)
+        self._is_new = True
 
     def __call__(self, values: Values, home: Sharding | None) -> Values:
         values = values if home is None else jax.device_put(values, home)
-        if self._has_user_code:
-            # It was traced anew, so it shares compiled code only with one of the same text.
-            self._has_user_code = False
+        if self._is_new:
+            # Programs that differ in a detail, or were traced anew, have most stretches in common.
+            self._is_new = False
             if code := digest(self._jitted.lower(*values)):
-                self._jitted = PLAIN.kept((code, *map(jax.typeof, values)), lambda: self._jitted)
+                key = code, *map(jax.typeof, values), self._results, _is_x64()
+                self._jitted = PLAIN.kept(key, lambda: self._jitted)
         return PLAIN.counted(self._jitted, *values)
+
+
+def _is_x64() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
 def _is_weak(a: Array) -> bool:
     return jax.typeof(a).weak_type
 
 
-def _in_python(equation: JaxprEqn, has_user_code: bool) -> Stage:
+def _in_python(equation: JaxprEqn) -> Stage:
     params, primitive = equation.params, equation.primitive
     if primitive is _python_p:
         return lambda values, _: jax.tree.leaves(params["function"](int(values[0])))
     if primitive is call_p:
         return _Call(params["body"], tuple(var.aval for var in equation.invars))
-    program = partial(_Program, has_user_code=has_user_code)
     if primitive is cond_p:
-        branches = [program(branch) for branch in params["branches"]]
+        branches = [_Program(branch) for branch in params["branches"]]
         return lambda values, home: branches[int(values[0])](values[1:], home)
     if primitive is while_p:
-        test, body = program(params["cond_jaxpr"]), program(params["body_jaxpr"])
+        test, body = _Program(params["cond_jaxpr"]), _Program(params["body_jaxpr"])
         return partial(_while, test, body, params["cond_nconsts"], params["body_nconsts"])
-    return partial(_scan, program(params["jaxpr"]), equation)
+    return partial(_scan, _Program(params["jaxpr"]), equation)
 
 
 @dataclass
@@ -226,7 +229,7 @@ class _Call:
                 own = isinstance(self.body.function, Traced)
 
                 def trace() -> Stage:
-                    return _Program(jax.make_jaxpr(self.body.__call__)(*self.types), own)
+                    return _Program(jax.make_jaxpr(self.body.__call__)(*self.types))
 
                 self.program = trace() if own else PLAIN.kept((self.body, self.types), trace)
             return self.program(values, home)

@@ -139,8 +139,8 @@ def cross_validate(
     as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)
     if is_per_example(controls.solver) and isinstance(folds, int | np.integer):
         raise ValueError(
-            "Folds are stratified by `y`, which must not influence a fit with `per_example=True`. Pass "
-            "a fold number for each row."
+            "Folds are stratified by `y`, which must not influence a fit with `per_example=True`. "
+            "Pass a fold number for each row."
         )
     if groups is None and isinstance(folds, int | np.integer):
         groups = options.get("strata")
