@@ -6,7 +6,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 
-.PHONY: demo test test-core compile-gpu fuzz lint docs bench experiments install peers
+.PHONY: demo test test-slow test-core compile-gpu fuzz lint docs bench experiments install peers
 
 demo: install
 	$(BIN)/python -m experiments.demo
@@ -14,8 +14,11 @@ demo: install
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
 
 test: install
+	$(PYTEST) -m "not slow and not optimized" --quick-compile $(ARGS)
+
+test-slow: install
 	$(PYTEST) -m optimized --dist load $(ARGS)
-	$(PYTEST) -m "not optimized" --quick-compile $(ARGS)
+	$(PYTEST) -m "slow and not optimized" --quick-compile $(ARGS)
 
 STRICT := JAX_NUMPY_RANK_PROMOTION=raise JAX_NUMPY_DTYPE_PROMOTION=strict
 

@@ -2,6 +2,7 @@ import gc
 import json
 import os
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import jax
@@ -32,6 +33,14 @@ def pytest_configure(config):
         if jax.__version_info__ < (0, 11):  # later versions reject this flag
             flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ["XLA_FLAGS"] = " ".join(flags)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        quick = item.get_closest_marker("slow_except")
+        if quick and not any(fnmatchcase(item.callspec.id, case) for case in quick.args):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")
@@ -99,7 +108,10 @@ def x64():
         yield
 
 
-@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+@pytest.fixture(
+    params=[np.float32, pytest.param(np.float64, marks=pytest.mark.slow)],
+    ids=["float32", "float64"],
+)
 def dtype(request):
     with jax.enable_x64(request.param == np.float64):
         yield request.param

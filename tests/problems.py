@@ -29,6 +29,15 @@ def simulate(model=MODELS[0], seed=0, n=N, d=D):
     return X, (rng.random(n) < expit(z[:, 0])).astype(int)
 
 
+def cancelling(closeness, d=6):
+    """The labels follow the small difference of two columns."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, d))
+    y = rng.random(len(X)) < expit(0.3 * X[:, 1])
+    X[:, 1] = X[:, 0] + closeness * X[:, 1]
+    return X.astype(np.float32), y
+
+
 def lane(params, index):
     return jax.tree.map(lambda leaf: leaf[index], params)
 

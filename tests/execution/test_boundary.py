@@ -96,6 +96,7 @@ if sys.argv[1] == "imported":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.core
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks, and threads are counted in /proc")
 @pytest.mark.parametrize(

@@ -27,12 +27,14 @@ BUDGETS = {
 }
 
 
+@pytest.mark.slow_except("tall")
 @pytest.mark.parametrize("name", BUDGETS)
 def test_passes_over_X(name):
     (X, y), call, most, _ = BUDGETS[name]
     assert 1 <= count_passes(lambda: call(X, y, 1), X.shape) <= most
 
 
+@pytest.mark.slow_except("table")
 @pytest.mark.parametrize("name", BUDGETS)
 def test_compilations_of_a_first_and_a_second_call(name, compilations):
     (X, y), call, _, most = BUDGETS[name]
@@ -44,6 +46,7 @@ def test_compilations_of_a_first_and_a_second_call(name, compilations):
     assert 1 <= len(first) <= most and not second
 
 
+@pytest.mark.slow
 def test_a_lasso_on_repeated_columns_never_forms_the_whole_hessian(monkeypatch, empty_caches):
     (X, y), widths, gram = simulate(n=40, d=150), [], Design.gram
     monkeypatch.setattr(Design, "gram", lambda of, *a: widths.append(of.width) or gram(of, *a))

@@ -52,6 +52,7 @@ def leave_one_out_slope(X, y):
     return jax.grad(score)(0.01)
 
 
+@pytest.mark.slow_except("irls")
 @pytest.mark.parametrize(
     "lane",
     [

@@ -55,6 +55,7 @@ def test_the_derivative_of_a_cubic_fit_has_float64s_digits():
         assert np.linalg.norm(A @ change - expected) < 0.01 * np.linalg.norm(expected)
 
 
+@pytest.mark.slow
 def test_large_tables_are_solved_under_vmap():
     drawn = [cases.draw(seed, "vmap", jl.Binary(), "l2") for seed in range(16, 208, 16)]
     assert {case.X.shape for case in drawn} == {(3000, 40)}
@@ -62,10 +63,12 @@ def test_large_tables_are_solved_under_vmap():
     assert found["solved"] >= 44 and not found["false"] and not found["missed"], found
 
 
+@pytest.mark.slow
 def test_a_group_with_codes_in_it_hides_no_gap_under_vmap():
     assert "false" not in ways.outcomes(cases.draw(730004, "vmap", jl.Probit(), "groups"))
 
 
+@pytest.mark.slow
 def test_a_large_mean_beside_codes_hides_no_gap_under_l1():
     assert "false" not in ways.outcomes(cases.draw(15, "vmap", jl.Softmax(4), "l1"))
 
@@ -108,6 +111,7 @@ class Smoothed(jl.Penalty):
         )
 
 
+@pytest.mark.slow_except("plain")
 @pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_code_that_cannot_take_float64_keeps_float32(way):
     X, y = simulate()
@@ -127,6 +131,7 @@ def test_a_history_function_sees_the_callers_dtype_and_setting():
     assert narrow[1] == 1 and draw[1] == jax.random.normal(jax.random.key(0))
 
 
+@pytest.mark.slow
 def test_nested_maps_over_tables_and_penalties():
     tables, grid = [simulate(seed=seed) for seed in range(2)], np.float32([0.1, 0.01, 0.001])
     sweep = jax.vmap(lambda X, y, l2: jl.fit(X, y, l2=l2), (None, None, 0))

@@ -60,6 +60,7 @@ def assert_solved(results, X, y, **options):
 
 
 # Each solver and each model is traced here at least once. `test_solvers.py` crosses them plainly.
+@pytest.mark.slow_except("NoneType-OneVsAll", "GradientTransformationExtraArgs-Binary")
 @pytest.mark.parametrize(
     ("solver", "model"),
     [
@@ -96,6 +97,7 @@ def test_l1_and_bounds_under_x64(x64):
         np.testing.assert_array_equal(plain.params.coef == held, jitted.params.coef == held)
 
 
+@pytest.mark.slow
 def test_a_wide_l1_problem_on_working_sets():
     X, y = simulate(n=100, d=520)
     assert plan.working_set_size(*X.shape)
@@ -114,21 +116,7 @@ def test_sparse(kept_sparse):
     assert_solved(results, X, y, l2=0.01 * X.var(axis=0))
 
 
-def test_firth():
-    X, _ = simulate(n=30, d=2)
-    y, A = X[:, 0] > 0, np.c_[np.ones(30), X]
-
-    def objective(theta):
-        z = A @ theta
-        information = (A.T * expit(z) * expit(-z)) @ A
-        return (np.sum(np.logaddexp(0, z) - y * z) - np.linalg.slogdet(information)[1] / 2) / 30
-
-    best = scipy.optimize.minimize(objective, np.zeros(3), method="Nelder-Mead", tol=1e-10)
-    for result in both_ways(jl.fit, X, y, firth=True):
-        theta = np.r_[result.params.intercept, result.params.coef].astype(float)
-        assert result.converged and abs(objective(theta) - best.fun) < 1e-6
-
-
+@pytest.mark.slow
 def test_history():
     X, y = simulate()
     start = jl.Params(np.ones(D), 1.0)
@@ -159,6 +147,7 @@ def test_a_tall_table_that_starts_from_a_sample():
         )
 
 
+@pytest.mark.slow
 def test_path():
     X, y = simulate()
     paths = both_ways(jl.path, X, y, l1=GRID)
@@ -185,6 +174,7 @@ def test_cross_validate():
                 np.testing.assert_allclose(found.logits[held_out], logits, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_bootstrap():
     (X, y), key = simulate(), jax.random.key(0)
     answers = both_ways(jl.bootstrap, key, X, y, n_resamples=3, solver=jl.Newton())
@@ -229,6 +219,7 @@ def test_minimize():
         )
 
 
+@pytest.mark.slow
 def test_fits_from_several_threads_at_once():
     problems = [(model, *simulate(model, seed)) for seed, model in enumerate(MODELS)]
     together = Barrier(len(problems), timeout=300)
@@ -246,6 +237,7 @@ def test_fits_from_several_threads_at_once():
             assert_solved([one, lane(fits, index)], X, y, l2=GRID[index])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
 def test_ctrl_c_stops_a_plain_call_and_spoils_no_later_one():
     """In a process of its own, which can be killed if it does not stop."""
@@ -270,6 +262,7 @@ def searches_of_new_functions(step):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it counts Linux's memory maps")
 @pytest.mark.parametrize(
     "call", [a_fit_of_a_new_shape, predictions_in_new_lanes, searches_of_new_functions]

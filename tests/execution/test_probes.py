@@ -34,6 +34,7 @@ def as_if_large(monkeypatch, empty_caches):
     monkeypatch.setattr(plan, "MAX_BLOCK_ROWS", 400)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
 def test_a_jitted_probe_needs_less_memory_than_its_bfloat16_embeddings(dtype):
     def fit(X, y, l2, weights):
@@ -44,6 +45,7 @@ def test_a_jitted_probe_needs_less_memory_than_its_bfloat16_embeddings(dtype):
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * X.size
 
 
+@pytest.mark.slow_except("plain")
 @pytest.mark.core
 @WAYS
 def test_blocks_of_half_precision_give_the_optimum(as_if_large, way):
@@ -55,6 +57,7 @@ def test_blocks_of_half_precision_give_the_optimum(as_if_large, way):
     assert reference.true_gap(result.params, X, y, l2=1e-4, **options) <= 1e-6
 
 
+@pytest.mark.slow
 def test_blocks_under_l1_in_a_path_and_in_x64(as_if_large, x64):
     X, y = embeddings(np.float16)
     sparse = jl.fit(X, y, model=MODEL, l1=1e-2)
@@ -65,6 +68,7 @@ def test_blocks_under_l1_in_a_path_and_in_x64(as_if_large, x64):
         assert reference.true_gap(fits[lane].params, X, y, l2=l2) <= 1e-10
 
 
+@pytest.mark.slow
 @WAYS
 @pytest.mark.filterwarnings("ignore::jaxlogit.SeparationWarning")
 def test_blocks_find_separation_where_there_is_some(as_if_large, way):
@@ -75,8 +79,8 @@ def test_blocks_find_separation_where_there_is_some(as_if_large, way):
     assert fit(np.c_[X, np.arange(ROWS) % 2].astype(np.float32)) == jl.Status.CONVERGED
 
 
-@pytest.mark.parametrize("hold", [np.asarray, jnp.asarray])
-def test_every_entry_point_reads_bfloat16_as_its_float32(as_if_large, hold):
+@pytest.mark.slow
+def test_every_entry_point_reads_bfloat16_as_its_float32(as_if_large):
     X, y = embeddings(jnp.bfloat16, mean=20)
     y, params = y % 2, jl.Params(np.linspace(-0.1, 0.1, 6), 0.0)
     calls = [
@@ -90,12 +94,17 @@ def test_every_entry_point_reads_bfloat16_as_its_float32(as_if_large, hold):
         lambda X: jl.fit_stream(lambda: [(X, y)]).loss,
     ]
     for call in calls:
-        np.testing.assert_allclose(call(hold(X)), call(X.astype(np.float32)), rtol=1e-4, atol=1e-5)
+        expected = call(X.astype(np.float32))
+        for held in (X, jnp.asarray(X)):
+            np.testing.assert_allclose(call(held), expected, rtol=1e-4, atol=1e-5)
+    X = X.copy()  # a JAX array may share its memory
     X[700, 2] = np.inf
-    with pytest.raises(ValueError, match="row 700, column 2"):
-        jl.fit(hold(X), y)
+    for held in (X, jnp.asarray(X)):
+        with pytest.raises(ValueError, match="row 700, column 2"):
+            jl.fit(held, y)
 
 
+@pytest.mark.slow
 def test_the_gradient_through_a_fit_to_half_precision(as_if_large):
     X, y = embeddings(jnp.bfloat16)
     slope = jax.jit(jax.grad(lambda l2, X: jl.fit(X, y, model=MODEL, l2=l2).params.coef[0, 0]))
@@ -103,6 +112,7 @@ def test_the_gradient_through_a_fit_to_half_precision(as_if_large):
     np.testing.assert_allclose(slope(0.1, X), np.diff(ends)[0] / 2e-4, rtol=1e-2)
 
 
+@pytest.mark.slow
 @WAYS
 @pytest.mark.parametrize("model", [MODEL, jl.OneVsAll(MODEL.k)], ids=["softmax", "one-vs-all"])
 def test_rough_products_change_the_way_and_not_the_answer(
@@ -119,6 +129,7 @@ def test_rough_products_change_the_way_and_not_the_answer(
     assert reference.true_gap(result.params, X, y, l2=1e-4) <= 1e-6
 
 
+@pytest.mark.slow_except("binary-plain")
 @WAYS
 @pytest.mark.parametrize("model", [jl.Binary(), MODEL], ids=["binary", "softmax"])
 def test_an_accelerators_plan_gives_the_optimum_on_a_cpu(empty_caches, monkeypatch, way, model):

@@ -42,6 +42,7 @@ def run_checks(devices, *checks_of_each_process):
             assert process.returncode == 0 and printed.count("passed") == len(checks), printed
 
 
+@pytest.mark.slow
 def test_sharded_rows_give_the_optimum_and_are_never_gathered():
     checks = [
         ["a_gather_is_seen"],
@@ -56,33 +57,40 @@ def test_sharded_rows_give_the_optimum_and_are_never_gathered():
     run_checks(4, checks)
 
 
+@pytest.mark.slow
 def test_plain_calls_answer_where_X_is():
     names = ["plain_calls_on_rows", "scores_and_least_squares"]
     checks = [[name, axis_type] for name in names for axis_type in ["Auto", "Explicit"]]
     run_checks(4, [["on_the_second_device"], *checks])
 
 
+@pytest.mark.slow
 def test_padding_is_refused_without_its_weights():
     run_checks(4, [["forgotten_weights", "Explicit"]])
 
 
+@pytest.mark.slow
 def test_further_models_and_penalties_take_sharded_rows():
     run_checks(4, [["further_pieces", "Auto"], ["further_pieces", "Explicit"]])
 
 
+@pytest.mark.slow
 def test_lanes_spread_over_devices():
     checks = [["factorizations_of_lanes", axis_type] for axis_type in ["Auto", "Explicit"]]
     run_checks(4, [["lanes", "Explicit"], *checks])
 
 
+@pytest.mark.slow
 def test_sweeps_spread_over_a_mesh():
     run_checks(4, [["sweeps_over_a_mesh", axis_type] for axis_type in ["Auto", "Explicit"]])
 
 
+@pytest.mark.slow
 def test_inside_shard_map():
     run_checks(4, [[f"{what}_in_shard_map"] for what in ["fits", "derivatives", "minimize"]])
 
 
+@pytest.mark.slow
 def test_two_processes_with_uneven_rows_get_the_optimum():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -98,6 +106,7 @@ def products(jaxpr):
             yield from products(inner)
 
 
+@pytest.mark.slow_except("sampled")
 @pytest.mark.parametrize(
     ("shape", "options"),
     [

@@ -57,6 +57,7 @@ def test_a_changed_schedule_that_matters_only_after_step_0(make):
         np.testing.assert_allclose(result.params.to_vector(), theta, atol=1e-6)
 
 
+@pytest.mark.slow_except("fit")
 @pytest.mark.parametrize(
     "fit",
     [
@@ -105,6 +106,7 @@ def test_new_functions_and_new_closed_over_arrays_compile_nothing(compilations):
     assert not seen
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it counts Linux's memory maps")
 def test_programs_that_cannot_be_reused_are_not_kept():
     counts = []

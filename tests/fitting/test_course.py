@@ -8,9 +8,6 @@ import scipy.special
 
 import jaxlogit as jl
 from jaxlogit import metrics
-from tests.reference import true_gap
-
-SOLVERS = ["Newton", "IRLS", "NewtonCG", "LBFGS", "BFGS", "ConjugateGradient"]
 
 
 def read(shared, name):
@@ -59,13 +56,6 @@ def test_exam_fit(exams, published, x64):
         jl.predict_proba(result.params, np.array([[45, 85]]))[0], course["prob_45_85"], 3
     )
     assert_prints_as(accuracy_percent(result.params, *exams), course["accuracy_pct"], 1)
-
-
-@pytest.mark.parametrize("solver", SOLVERS)
-def test_each_solver_solves_the_exams_in_raw_units(solver, exams):
-    result = jl.fit(*exams, solver=getattr(jl, solver)())
-    assert result.converged
-    assert abs(true_gap(result.params, *exams)) <= 1e-6
 
 
 def test_microchip_costs_and_gradients(microchips, published):

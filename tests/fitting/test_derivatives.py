@@ -43,6 +43,7 @@ def soft_problem(model):
     return start, direction
 
 
+@pytest.mark.slow_except("Binary")
 @pytest.mark.parametrize(
     "model", [pytest.param(MODELS[0], marks=pytest.mark.core), *MODELS[1:]], ids=name
 )
@@ -69,6 +70,7 @@ def test_first_and_second_derivatives_in_every_input(model):
     assert second == pytest.approx(differences(lambda t: expected(direction, t), 1e-3)[1], rel=5e-3)
 
 
+@pytest.mark.slow_except("bounds")
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -104,6 +106,7 @@ def test_reverse_twice_in_l2():
     assert second == pytest.approx(differences(expected, 1e-5)[1], rel=2e-3)
 
 
+@pytest.mark.slow
 def test_few_shot_head_in_float32():
     tasks, model, y = rng.normal(size=(4, 2, 5, 512)), jl.Softmax(5), np.arange(5)
     tasks[:, 1] = 0.1 * tasks[:, 0] + tasks[:, 1]
@@ -142,6 +145,7 @@ def test_a_failed_lane_adds_nothing_to_a_shared_gradient():
     assert by_l2 == pytest.approx(slope, rel=1e-3) and abs(by_scale) < 1e-4
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_iterations():
     X, y = simulate()
 
@@ -154,6 +158,7 @@ def test_memory_does_not_grow_with_the_iterations():
     assert temporaries(10_000) < 1.1 * temporaries(10)
 
 
+@pytest.mark.slow
 def test_second_derivative_in_a_bound():
     x = simulate()[0][:, :1]
 

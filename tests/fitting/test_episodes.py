@@ -22,6 +22,7 @@ def central(function, at, step=1e-5):
     return (function(at + step) - function(at - step)) / (2 * step)
 
 
+@pytest.mark.slow_except("float32-0.05")
 @pytest.mark.parametrize("l2", [0.05, 0.0])
 def test_a_class_without_rows_gives_the_derivative_of_the_limit(l2, dtype):
     tilt = np.random.default_rng(0).normal(size=X.shape)
@@ -40,6 +41,7 @@ def test_a_class_without_rows_gives_the_derivative_of_the_limit(l2, dtype):
     assert_allclose(slope, central(exact, 0.0), rtol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_label_that_never_occurs_leaves_the_others_their_gradients():
     labels = np.c_[BINARY, np.zeros(N), y == 1]
 
@@ -56,6 +58,7 @@ def test_a_label_that_never_occurs_leaves_the_others_their_gradients():
     assert not slopes[:, 1].any()
 
 
+@pytest.mark.slow_except("descent-Binary")
 @pytest.mark.parametrize("model", [jl.Binary(), jl.OneVsAll(K)], ids=name)
 @pytest.mark.parametrize(
     "make", [jl.GradientDescent, lambda rate: optax.sgd(rate, 0.5)], ids=["descent", "optax"]
@@ -84,6 +87,7 @@ def test_unrolled_derivatives_agree_with_finite_differences(model, make, x64):
     assert_allclose(jax.grad(score)(at, "unrolled"), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_each_lane_unrolls_the_steps_that_it_took():
     def first(rate, **options):
         result = jl.fit(X, BINARY, l2=0.5, solver=jl.GradientDescent(rate), **options)
@@ -105,6 +109,7 @@ def test_each_lane_unrolls_the_steps_that_it_took():
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [jl.Binary(), jl.OneVsAll(3)], ids=str)
 def test_an_unrolled_history_has_the_gradient_of_each_step(model):
     X, y = simulate(model)
@@ -133,6 +138,7 @@ def padded(X, y, junk, model):
     return X, y, offset
 
 
+@pytest.mark.slow_except("Binary-*")
 @pytest.mark.parametrize("junk", [np.nan, np.inf, -3e38, 1e9, 0])
 @pytest.mark.parametrize("model", [*MODELS, jl.Poisson(), jl.Ordinal(K)], ids=name)
 def test_a_row_of_no_weight_may_hold_anything(model, junk):
@@ -156,6 +162,7 @@ def test_nan_in_rows_of_no_weight_of_a_large_jax_array():
     assert reference.true_gap(result.params, X[kept], y[kept]) <= reference.allowed_gap(len(y))
 
 
+@pytest.mark.slow
 def test_padding_is_ignored_by_every_entry_point(kept_sparse):
     junk, labels, _ = padded(X, BINARY, np.nan, jl.Binary())
     expected, weights = jl.infer(X[KEPT], BINARY[KEPT], kind="HC1"), {"weights": KEPT}
@@ -186,6 +193,7 @@ def test_padding_is_ignored_by_every_entry_point(kept_sparse):
         jl.fit(junk, labels, **weights)
 
 
+@pytest.mark.slow_except("implicit")
 @pytest.mark.parametrize("derivative", ["implicit", "unrolled"])
 def test_padding_changes_no_gradient_in_a_batch_of_ragged_tasks(derivative):
     model = jl.Softmax(K)
@@ -222,6 +230,7 @@ def test_lanes_that_share_x_differ_in_whether_its_nan_counts():
     assert reference.true_gap(fits[0].params, X[KEPT], BINARY[KEPT]) < 1e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("half", [jnp.bfloat16, jnp.float16])
 def test_soft_labels_of_half_precision_are_accepted(half):
     teacher = jax.nn.softmax(jnp.asarray(2 * X[:, :K], half))
@@ -245,6 +254,7 @@ def test_soft_labels_of_half_precision_are_accepted(half):
         jl.fit(X, teacher * 0.9, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
 def test_one_vs_all_standardizes_each_class_under_its_own_weights(layout):
     rng, model = np.random.default_rng(0), jl.OneVsAll(K)
@@ -270,6 +280,7 @@ def test_one_vs_all_standardizes_each_class_under_its_own_weights(layout):
     assert not kept[0].any() and kept[1].any()
 
 
+@pytest.mark.slow
 def test_one_vs_all_takes_weights_and_penalties_by_class():
     rng, model = np.random.default_rng(0), jl.OneVsAll(K, multilabel=True)
     weights, l2 = rng.poisson(1.0, (N, K)), rng.uniform(0, 0.1, (D, K))

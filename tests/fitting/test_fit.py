@@ -1,8 +1,5 @@
 """`fit`'s options, and how it composes with `jit` and `vmap`."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,12 +36,6 @@ def test_a_traced_fit_is_one_program_with_no_callback():
     assert len(program.eqns) == 1 and "callback" not in str(program)
 
 
-def test_importing_leaves_the_extras_alone():
-    extras = ("optax", "sklearn", "matplotlib", "pandas", "tqdm", "scipy")
-    check = f"import sys, jaxlogit; print([name for name in {extras} if name in sys.modules])"
-    assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "[]"
-
-
 def test_fractions_with_weights_equal_the_rows_they_count():
     X, _ = simulate()
     successes = np.random.default_rng(0).binomial(4, 1 / (1 + np.exp(-X[:, 0])))
@@ -62,6 +53,7 @@ def test_soft_labels_without_an_intercept(model):
     assert reference.true_gap(result.params, X, soft, l2=1e-3, fit_intercept=False) < 1e-6
 
 
+@pytest.mark.slow_except("Binary")
 @core
 @pytest.mark.parametrize("model", MODELS[:3], ids=name)
 def test_history_runs_from_init_to_the_answer(model):
@@ -78,6 +70,7 @@ def test_history_runs_from_init_to_the_answer(model):
     assert jl.fit(X, y, init=best, **options).n_iter <= 1 < steps
 
 
+@pytest.mark.slow_except("Binary")
 @pytest.mark.parametrize("model", [jl.Binary(), jl.OneVsAll(K)], ids=name)
 def test_history_of_a_function(model):
     (X, y), held_out = simulate(model), simulate(model, n=50)
@@ -101,6 +94,7 @@ def test_running_out_of_iterations_warns_unless_tol_is_zero():
     assert exact.n_iter == 77 and reference.true_gap(exact.params, X, y) < 1e-9
 
 
+@pytest.mark.slow_except("Binary")
 @core
 @pytest.mark.parametrize("model", MODELS[:3], ids=name)
 def test_each_lane_of_a_nested_vmap_is_its_own_fit(model):
@@ -130,6 +124,7 @@ def test_vmap_over_whole_data_sets_keeps_a_bad_one_apart():
     assert reference.true_gap(results[3].params, X[3], y[3]) < 1e-9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("penalty", ["l2", "l1"])
 def test_lanes_share_X_and_hold_no_hessian(penalty):
     n, d, lanes = 4000, 600, 64
@@ -166,6 +161,7 @@ def test_lanes_out_of_range_raise():
             results[index]
 
 
+@pytest.mark.slow_except("implicit-Binary()")
 @pytest.mark.parametrize("model", [jl.Binary(), jl.OneVsAll(3)], ids=str)
 @pytest.mark.parametrize(
     "steps",

@@ -53,6 +53,7 @@ def test_firth_on_endometrial(shared, published, dtype):
     assert_reproduces(found, published["endometrial_firth"], dtype, 0.5e-5)
 
 
+@pytest.mark.slow
 def test_vowel_error_rates(shared, published):
     X, table = load(shared, published, "esl_vowel")
     y, train = jl.encode_labels(table["y"])[0], table["is_train"] == 1
@@ -75,6 +76,7 @@ def test_real_data_is_solved_scaled_and_raw(shared, name):
         assert reference.newton_decrement(result.params, X, y, 1e-4) < reference.allowed_gap(len(y))
 
 
+@pytest.mark.slow_except("float32-logit")
 @pytest.mark.parametrize(
     ("data", "model", "table"),
     [

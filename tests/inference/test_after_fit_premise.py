@@ -42,6 +42,7 @@ def test_another_fit_is_refused_and_the_cause_is_named(function):
         function(jl.Params(1e6 * BEST.coef, 0.0), X, y, weights=ONES)
 
 
+@pytest.mark.slow_except("covariance")
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_traced_it_is_nan_in_its_own_lane(function):
     lanes = jax.jit(jax.vmap(lambda params: function(params, X, y, weights=ONES)))
@@ -63,6 +64,7 @@ def test_a_forgotten_offset_of_counts(dtype):
         jl.covariance(params, X, visits, offset=0 * offset)
 
 
+@pytest.mark.slow
 def test_firth_must_be_repeated():
     params = jl.fit(X, y, firth=True).params
     A, p = sm.add_constant(X), np.asarray(jl.predict_proba(params, X), float)
@@ -120,6 +122,7 @@ def test_on_hard_columns_a_converged_fit_passes_and_a_penalized_one_does_not(fun
     assert passed >= 12
 
 
+@pytest.mark.slow
 def test_the_derivative_of_a_variance_through_the_fit(x64):
     def variance(weights):
         return jl.covariance(jl.fit(X, y, weights=weights).params, X, y, weights=weights)[1, 1]

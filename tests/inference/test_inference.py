@@ -186,6 +186,7 @@ def test_the_later_of_dependent_columns_is_aliased(dtype):
     assert ["x2", "aliased"] in [line.split() for line in str(table).splitlines()]
 
 
+@pytest.mark.slow_except("float32-decimals-plain")
 @pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["plain", "jit"])
 @pytest.mark.parametrize(("least", "d"), [(0.1, 2), (1e-17, 3)], ids=["decimals", "computed-zero"])
 def test_an_independent_column_with_few_values_is_not_aliased(dtype, least, d, run):
@@ -260,6 +261,7 @@ def test_likelihood_ratio():
         jl.likelihood_ratio_test(reduced.result, full)
 
 
+@pytest.mark.slow_except("plain")
 @pytest.mark.parametrize("run", [lambda f: f, jax.jit], ids=["plain", "jit"])
 def test_differences_of_deviances_of_forty_million_observations(run):
     X, y = np.array([[0.0], [0.0], [1.0], [1.0]]), np.array([0, 1, 0, 1])
@@ -287,6 +289,7 @@ def test_the_log_likelihood_of_huge_groups_keeps_its_digits():
     assert table.log_likelihood == pytest.approx(peer.llf, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_an_offset_with_traced_clusters_of_any_integers():
     X, y, rng = simulate()
     offset, codes = rng.normal(size=len(y)), rng.integers(25, size=len(y))
@@ -303,6 +306,7 @@ def test_an_offset_with_traced_clusters_of_any_integers():
         clustered(1.0 * codes)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:There are only")
 def test_no_more_clusters_than_parameters_warn():
     X, y, _ = simulate()
@@ -334,6 +338,7 @@ def test_sampling_weights_without_an_intercept():
     assert np.isnan(table.aic)
 
 
+@pytest.mark.slow
 def test_the_derivative_of_a_z_score_and_a_deviance(x64):
     X, y, rng = simulate(60, 2)
     direction = rng.normal(size=X.shape)

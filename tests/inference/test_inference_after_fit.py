@@ -161,6 +161,7 @@ def test_bad_input_names_the_cause(binary):
         jl.covariance(params, X, y, weights=-np.ones(N))
 
 
+@pytest.mark.slow
 def test_an_invalid_table_adds_nothing_to_the_gradient_of_shared_weights():
     rng = np.random.default_rng(0)
     X, y = rng.normal(size=(60, 1)), np.float32(rng.random(60) < 0.5)

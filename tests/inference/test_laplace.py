@@ -54,6 +54,7 @@ def test_the_evidence_and_the_predictive_agree_with_quadrature():
     np.testing.assert_allclose(found.predict_proba(new[1]), expected[1], rtol=1e-3)
 
 
+@pytest.mark.slow_except("0.0-softmax")
 @pytest.mark.parametrize("model", [jl.Softmax(K), Smoothed(K, 0.0)], ids=["softmax", "own"])
 @pytest.mark.parametrize("intercept_l2", [0.0, 0.05])
 def test_several_classes_against_a_float64_hessian(model, intercept_l2):
@@ -85,6 +86,7 @@ def test_several_classes_against_a_float64_hessian(model, intercept_l2):
     np.testing.assert_allclose(found.predict_proba(far, key=KEY), by_draws, atol=0.015)
 
 
+@pytest.mark.slow
 def test_the_gradient_of_the_evidence_under_jit_and_vmap():
     X, y = simulate()
 

@@ -75,6 +75,7 @@ def test_other_pairs_are_refused(case, dtype):
         jl.likelihood_ratio_test(jl.infer(**reduced), jl.infer(**full))
 
 
+@pytest.mark.slow
 def test_a_softmax_offset_counts_by_its_differences():
     def table(*columns, offset=None):
         return jl.infer(**model(*columns, y=level, offset=offset, model=jl.Softmax(3)))
@@ -86,6 +87,7 @@ def test_a_softmax_offset_counts_by_its_differences():
             jl.likelihood_ratio_test(reduced, full)
 
 
+@pytest.mark.slow
 def test_lanes_that_are_not_nested_are_nan_plain_and_traced():
     columns = np.stack([b + c, a, c[order], c])[..., None]
     reduced = jax.vmap(jl.infer)(columns, np.stack([y, y, y[order], 1 - y]))

@@ -42,6 +42,7 @@ def test_the_ends_are_where_the_deviance_has_risen_by_the_cutoff(dtype):
     assert_allclose(table.se, jl.infer(far, y).se)
 
 
+@pytest.mark.slow
 def test_firths_profile_is_of_the_penalized_likelihood():
     A = sm.add_constant(np.c_[X, y * (np.arange(80) < 12)])
 
@@ -61,6 +62,7 @@ def test_firths_profile_is_of_the_penalized_likelihood():
     assert_allclose(rises, [CUTOFF, CUTOFF, table.z[3] ** 2], atol=2e-3)
 
 
+@pytest.mark.slow
 def test_the_published_interval_of_the_endometrial_study(shared):
     data = pd.read_csv(shared / "data" / "classic" / "endometrial.csv")
     row = (
@@ -84,6 +86,7 @@ def test_a_separated_coefficient_gets_its_one_finite_end():
     assert "inf" in next(line for line in repr(table).splitlines() if line.startswith("x2"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [jl.Softmax(K), jl.Ordinal(K), jl.Poisson()], ids=str)
 def test_other_models_have_profiles(model):
     X, y = simulate(jl.Softmax(K), n=80, d=2)
@@ -94,6 +97,7 @@ def test_other_models_have_profiles(model):
         assert_allclose(held.deviance - table.deviance, CUTOFF, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_an_end_is_traced_and_differentiated():
     def upper(weight):
         return jl.infer(X, y, weights=jnp.where(y == 1, weight, 1), intervals="profile").upper[1]
@@ -125,6 +129,7 @@ def test_two_way_clusters_agree_with_statsmodels():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [jl.Binary(), jl.Softmax(K)], ids=str)
 def test_a_sparse_x_gives_the_table_of_its_dense_form(model, kept_sparse):
     X, y = simulate(model)
@@ -140,6 +145,7 @@ def test_a_sparse_x_gives_the_table_of_its_dense_form(model, kept_sparse):
     assert_allclose(*tests, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_categorical_x_aliases_its_last_level(kept_sparse):
     X, y = simulate()
     matrix = jl.CategoricalMatrix(X, np.arange(N) % 4, [4])

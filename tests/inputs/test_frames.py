@@ -1,6 +1,4 @@
 import datetime
-import subprocess
-import sys
 from decimal import Decimal
 
 import jax
@@ -199,14 +197,6 @@ def test_a_series_of_penalties_follows_the_columns():
     wanted = reference.objective(PARAMS, X, Y, l2=np.array([0.0, 0.1, 1.0]))
     assert jl.loss(PARAMS, frame, Y, l2=l2) == pytest.approx(wanted, rel=1e-6)
     assert jl.loss(PARAMS, frame, Y, l1=l2) == jl.loss(PARAMS, frame, Y, l1=[0.0, 0.1, 1.0])
-
-
-def test_no_optional_library_is_imported():
-    program = (
-        "import sys, jaxlogit; jaxlogit.polynomial_features([[1.0]], 1);"
-        "print([name for name in ('pandas', 'polars', 'sklearn') if name in sys.modules])"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
 
 
 def test_shard_rows_refuses_rows_out_of_step_and_masked_cells():

@@ -444,6 +444,7 @@ def test_a_robust_test_of_a_term_counts_only_what_no_other_term_replaces():
     assert_allclose([found["df"], found["statistic"]], [2, expected.statistic], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_other_models_work():
     same_table(
         formula.infer("children ~ age + faith", DATA, model=jl.Poisson()),
@@ -515,6 +516,7 @@ def test_a_factor_with_many_levels_is_never_written_out(monkeypatch):
     assert model.to_frame().index[2] == "C(wave)[T.1]"
 
 
+@pytest.mark.slow
 def test_cross_validation_chooses_among_whole_terms():
     model = formula.cross_validate(
         "affair ~ . - affairs - religious",

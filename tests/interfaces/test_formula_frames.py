@@ -200,6 +200,7 @@ def test_a_time_of_any_type_is_no_term(make):
                 formula.infer(f"y ~ {term}", data)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Dropped")
 def test_identifiers_stay_exact_beside_a_missing_one():
     sets = ROW // 4
@@ -311,6 +312,7 @@ def test_new_text_is_held_only_to_the_levels_that_the_formula_makes(dtype):
         model.predict(pd.DataFrame({"site": ["South"]}))
 
 
+@pytest.mark.slow
 def test_a_stratum_is_not_predicted_if_an_aliased_column_varies_in_it():
     data = DATA.assign(set=ROW // 4, price=np.repeat(DATA.z[: N // 4], 4).to_numpy())
     model = formula.infer("y ~ x + price", data, strata="set")

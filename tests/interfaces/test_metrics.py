@@ -78,6 +78,7 @@ def test_under_jit_and_vmap_only_bad_lanes_are_nan(name):
     assert np.isnan(found[1:]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", IN_SCIKIT_LEARN)
 def test_float32_is_accurate_at_millions_of_rows(name):
     rng = np.random.default_rng(1)

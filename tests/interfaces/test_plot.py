@@ -257,6 +257,7 @@ def test_only_plot_needs_matplotlib_and_says_so():
     assert process.stderr.endswith("needs matplotlib: pip install matplotlib\n")
 
 
+@pytest.mark.slow
 def test_a_cross_validation_is_no_path():
     cv = jl.cross_validate(np.arange(20.0)[:, None], np.arange(20) % 2, l2=[1.0, 0.1])
     with pytest.raises(ValueError, match="a path for each fold"):

@@ -49,6 +49,7 @@ def gap(model, X, y, alpha=1.0, l1_ratio=0.0, weights=None):
     return found - least
 
 
+@pytest.mark.slow
 @estimator_checks.parametrize_with_checks(
     [LogisticRegression(), LogisticRegressionCV(Cs=[0.1, 10.0])],
 )

@@ -34,6 +34,7 @@ def table(model=MODELS[0], n=600, width=2):
     return CategoricalMatrix(dense if width else None, codes, LEVELS), full, y
 
 
+@pytest.mark.slow_except("float32-Binary")
 @pytest.mark.parametrize("model", MODELS, ids=name)
 def test_a_fit_is_solved_and_predicts_as_the_one_hot_columns_do(model, dtype):
     X, full, y = table(model)
@@ -44,6 +45,7 @@ def test_a_fit_is_solved_and_predicts_as_the_one_hot_columns_do(model, dtype):
     np.testing.assert_allclose(jl.nll(params, X, y), jl.nll(params, full, y), rtol=1e-5)
 
 
+@pytest.mark.slow_except("*l1*")
 @pytest.mark.parametrize(
     "options", [{}, {"l1": 1e-2}, {"l2": 1e-3, "bounds": (-0.1, 0.2)}], ids=str
 )
@@ -53,6 +55,7 @@ def test_penalties_bounds_and_weights(options):
     assert judge(jl.fit(X, y, **options), jl.Binary(), full, y, **options) == "solved"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [0, 2])
 @pytest.mark.parametrize("options", [{"fit_intercept": False}, {"standardize": True}], ids=str)
 def test_other_options_give_the_dense_fit(width, options):
@@ -70,6 +73,7 @@ def test_a_small_table_is_filled_in(monkeypatch):
     np.testing.assert_array_equal(*(jl.fit(a, y, l2=1e-3).params.coef for a in (X, full)))
 
 
+@pytest.mark.slow
 def test_sweeps():
     X, full, y = table()
     sweeps = [
@@ -97,6 +101,7 @@ def test_under_jit_and_vmap_a_code_out_of_range_is_invalid_input():
     np.testing.assert_allclose(p, jl.predict_proba(fits[0].params, full[:5]), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_gradients_through_the_fit(x64):
     X, full, y = table()
 
@@ -128,6 +133,7 @@ def test_a_tall_table_sorted_by_level_and_label():
     assert result.converged and gap <= reference.allowed_gap(len(y))
 
 
+@pytest.mark.slow
 def test_a_jitted_fit_needs_memory_by_the_rows_and_not_by_the_levels():
     n = 1_000_000
     X = CategoricalMatrix(np.zeros((n, 10), np.float32), np.zeros((n, 3), int), (10, 300, 20_000))

@@ -60,6 +60,7 @@ def test_every_format(make):
     assert getattr(sparse, "nnz", None) == stored
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS[1:3], ids=name)
 def test_multiclass(dtype, model):
     X, y = thinned(model)
@@ -81,6 +82,7 @@ def test_traced_bcoo_under_jit_and_grad():
     assert slope == pytest.approx((expected(0.0101) - expected(0.0099)) / 2e-4, rel=5e-3)
 
 
+@pytest.mark.slow
 def test_l1_path_and_cross_validation():
     X, y = thinned()
     sparse, folds = sp.csr_array(X), np.arange(len(y)) % 2
@@ -113,6 +115,7 @@ def test_refusals():
         jl.fit(sp.csr_array(X), y, l2=1e-2, standardize=True)
 
 
+@pytest.mark.slow
 def test_a_stored_zero_has_the_dense_gradient():
     X, y = simulate(MODELS[0], d=3)
     X = (X - X.mean(axis=0)) / X.std(axis=0) + 1

@@ -59,6 +59,7 @@ def assert_solved(result, X, y, **options):
     assert reference.true_gap(result.params, X, y, **options) <= allowed
 
 
+@pytest.mark.slow_except("Binary()")
 @pytest.mark.parametrize("model", MODELS, ids=repr)
 def test_every_model_reaches_the_optimum(model):
     X, y = problem(model)
@@ -84,6 +85,7 @@ def test_standardize_weighs_each_penalty_by_its_columns_variance():
     assert_solved(result, X, y, l2=0.1 * X.astype(float).var(axis=0))
 
 
+@pytest.mark.slow_except("Binary()-*bounds*")
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -127,6 +129,7 @@ def sparse_problem(model=BINARY):
     return np.where(np.random.default_rng(1).random(X.shape) < 0.2, X, 0), y
 
 
+@pytest.mark.slow_except("Binary()")
 @pytest.mark.parametrize("model", [BINARY, MODELS[2]], ids=repr)
 def test_sparse_chunks(model):
     X, y = sparse_problem(model)
@@ -138,6 +141,7 @@ def test_sparse_chunks(model):
     assert chunks.passes <= 15
 
 
+@pytest.mark.slow
 def test_sparse_chunks_under_l1():
     X, y = sparse_problem()
     chunks = Chunks(scipy.sparse.csr_array(X), y)
@@ -165,6 +169,7 @@ def test_a_reader_may_fill_one_buffer_with_every_chunk():
     assert_solved(jl.fit_stream(chunks), X, y, weights=weights, offset=offset)
 
 
+@pytest.mark.slow
 def test_many_parameters_without_an_intercept():
     X, y = problem(n=400, d=1100)
     result = jl.fit_stream(Chunks(X, y), l2=1.0, fit_intercept=False)
@@ -172,6 +177,7 @@ def test_many_parameters_without_an_intercept():
     assert_solved(result, X, y, l2=1.0, fit_intercept=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("l2", [1e-5, 0.0])
 def test_the_table_takes_at_most_ten_passes_from_a_mapped_file(tmp_path, l2):
     X, y = workloads.table(100_000)
@@ -216,6 +222,7 @@ def test_rows_may_be_shuffled_and_recut_each_pass_and_no_chunk_is_kept(caplog):
     assert_solved(result, X, y)
 
 
+@pytest.mark.slow_except("one_wild_cell")
 @pytest.mark.parametrize("recipe", ["one_wild_cell", "newton_overshoot", "unscaled"])
 def test_hard_cases(hard_cases, recipe):
     case = hard_cases[recipe]()
@@ -224,6 +231,7 @@ def test_hard_cases(hard_cases, recipe):
     assert_solved(result, X, y, l2=case["l2"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [BINARY, jl.Softmax(3)], ids=repr)
 def test_dummies_that_add_up_to_the_intercept(model):
     X, y = problem(model)
@@ -232,6 +240,7 @@ def test_dummies_that_add_up_to_the_intercept(model):
     assert_solved(jl.fit_stream(Chunks(X, y), model=model), X, y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [BINARY, *MODELS[2:]], ids=repr)
 def test_a_rare_column_that_separates_is_named_until_one_row_contradicts_it(model):
     X, y = problem(model)
@@ -243,6 +252,7 @@ def test_a_rare_column_that_separates_is_named_until_one_row_contradicts_it(mode
     assert_solved(jl.fit_stream(Chunks(X, y), model=model), X, y)
 
 
+@pytest.mark.slow
 def test_complete_separation_and_missing_classes():
     X, y = problem()
     with pytest.warns(jl.SeparationWarning, match="no finite optimum"):
@@ -256,6 +266,7 @@ def test_complete_separation_and_missing_classes():
         jl.fit_stream(Chunks(X, 0 * y))
 
 
+@pytest.mark.slow
 def test_a_sparse_column_with_a_large_mean_is_solved():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(600, 5)) * (rng.random((600, 5)) < [1, 1, 0.2, 0.2, 0.2])
@@ -269,6 +280,7 @@ def test_a_sparse_column_with_a_large_mean_is_solved():
     assert judge(result, BINARY, X, y) != "false"
 
 
+@pytest.mark.slow
 def test_sparse_rows_that_crowd_into_a_few_blocks():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(6000, 60)) * (

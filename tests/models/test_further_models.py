@@ -62,6 +62,7 @@ def test_tables_agree_with_statsmodels(name, dtype):
     assert_allclose(figures, [peer.deviance, peer.null_deviance, peer.llf, peer.aic], rtol=close)
 
 
+@pytest.mark.slow_except("probit")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_sandwiches_residuals_and_effects_agree_with_statsmodels(name):
     (y, options), peer = CASES[name], glm(name)
@@ -79,13 +80,10 @@ def test_sandwiches_residuals_and_effects_agree_with_statsmodels(name):
 
 
 def test_only_a_logit_has_odds_ratios():
-    frames = {name: jl.infer(X, CASES[name][0], **CASES[name][1]).to_frame() for name in FAMILIES}
-    assert [frame.columns[6:7].tolist() for frame in frames.values()] == [
-        [],
-        ["hazard_ratio"],
-        ["rate_ratio"],
-    ]
-    assert not hasattr(jl.infer(X, BINARY, model=jl.Probit()), "odds_ratio")
+    tables = [jl.infer(X, CASES[name][0], offset=EXPOSURE, **CASES[name][1]) for name in FAMILIES]
+    ratios = [table.to_frame().columns[6:7].tolist() for table in tables]
+    assert ratios == [[], ["hazard_ratio"], ["rate_ratio"]]
+    assert not hasattr(tables[0], "odds_ratio")
 
 
 @pytest.mark.parametrize("model", [jl.Probit(), jl.CLogLog(), jl.Poisson()], ids=str)
@@ -175,6 +173,7 @@ def test_the_conditional_logit_agrees_with_statsmodels(dtype):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["plain", "sparse", "jit"])
 def test_combinations_that_no_stratum_can_compare_are_aliased(how):
     rng, y = np.random.default_rng(0), np.where(STRATA[0] == STRATA, 1, BINARY)
@@ -198,6 +197,7 @@ def test_combinations_that_no_stratum_can_compare_are_aliased(how):
         assert_allclose(np.asarray(found)[np.ix_(kept, kept)], expected.covariance, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_what_is_constant_within_strata_is_aliased_and_changes_nothing():
     level = np.random.default_rng(0).normal(0, 300, 60)[STRATA]
     table = jl.infer(np.c_[X + level[:, None], level], BINARY, strata=STRATA)
@@ -205,6 +205,7 @@ def test_what_is_constant_within_strata_is_aliased_and_changes_nothing():
     assert_allclose(table.coef[:D], jl.infer(X, BINARY, strata=STRATA).coef, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_large_stratum_is_near_the_fit_with_an_intercept():
     conditional, plain = jl.fit(X, BINARY, strata=np.zeros(N)), jl.fit(X, BINARY)
     assert_allclose(conditional.params.coef, plain.params.coef, rtol=0.02)
@@ -223,6 +224,7 @@ def test_choices_get_a_probability_within_their_stratum():
         jl.predict_proba(params, X)
 
 
+@pytest.mark.slow
 @every_case
 def test_sweeps_sparse_data_and_streams(name, kept_sparse):
     y, options = CASES[name]
@@ -247,6 +249,7 @@ def test_sweeps_sparse_data_and_streams(name, kept_sparse):
         )
 
 
+@pytest.mark.slow
 @every_case
 def test_mapped_fits_and_their_gradients(name):
     y, options = CASES[name]
@@ -264,6 +267,7 @@ def test_mapped_fits_and_their_gradients(name):
     assert_allclose(slopes[0], (high - low) / 2e-4, rtol=3e-3)
 
 
+@pytest.mark.slow
 @every_case
 def test_separation_is_named_and_the_other_estimates_survive(name):
     y, options = CASES[name]

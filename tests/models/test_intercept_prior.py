@@ -16,6 +16,7 @@ def by_a_column(X, y, l2, intercept_l2, **options):
     return jl.fit(ones, y, l2=l2, fit_intercept=False, **options)
 
 
+@pytest.mark.slow_except("Binary")
 @pytest.mark.parametrize("model", MODELS, ids=name)
 def test_it_is_the_penalty_of_a_column_of_ones(model):
     X, y = simulate(model)
@@ -29,6 +30,7 @@ def test_it_is_the_penalty_of_a_column_of_ones(model):
     np.testing.assert_allclose(value, expected.loss, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [np.asarray, scipy.sparse.csr_array])
 def test_a_large_table(layout, kept_sparse):
     X, y = simulate(n=20_000, d=30)
@@ -36,6 +38,7 @@ def test_a_large_table(layout, kept_sparse):
     assert found.converged and abs(found.loss - by_a_column(X + 1, y, 1e-3, 0.1).loss) < 1e-6
 
 
+@pytest.mark.slow
 def test_episodes_with_absent_classes_have_an_optimum_and_a_gradient(dtype):
     X, y = simulate(jl.Softmax(K))
     X, labels = X[:20], np.stack([y[:20] % 2, 0 * y[:20]])
@@ -57,6 +60,7 @@ def test_episodes_with_absent_classes_have_an_optimum_and_a_gradient(dtype):
     np.testing.assert_allclose(found[1], expected[1], rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_lasso_path_starts_where_the_first_coefficient_enters():
     X, y = simulate()
     fits = jl.path(X + 2, y, l1="auto", n_penalties=20, intercept_l2=0.5)

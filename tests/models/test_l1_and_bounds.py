@@ -24,6 +24,7 @@ def assert_optimal(result, X, y, allowed=1e-6, same_zeros=True, **options):
         np.testing.assert_array_equal(result.params.coef == 0, best.coef == 0)
 
 
+@pytest.mark.slow_except("float32-Binary")
 @pytest.mark.parametrize(
     "model", [pytest.param(MODELS[0], marks=pytest.mark.core), *MODELS[1:]], ids=name
 )
@@ -67,6 +68,7 @@ def test_raw_correlated_columns():
     assert_optimal(jl.fit(X, y, l1=1e-4), X, y, same_zeros=False, l1=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS[:2], ids=name)
 def test_more_columns_than_rows(model):
     X, y = simulate(model, n=60, d=600)
@@ -79,6 +81,7 @@ def test_more_columns_than_rows(model):
         jl.fit(X, y, model=model, l1=0, l2=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [jl.Binary(), jl.Softmax(3)], ids=name)
 def test_a_lasso_on_whole_sets_of_dummies_is_solved(model):
     for seed in range(4):
@@ -130,6 +133,7 @@ def test_x64_sees_a_tiny_difference_between_bounded_columns(x64):
     assert reference.true_gap(result.params, X, y) < 1e-10
 
 
+@pytest.mark.slow_except("none")
 @pytest.mark.parametrize("fault", ["none", "wild cells", "large means", "twins"])
 def test_no_column_outside_a_working_set_could_lower_the_objective(fault):
     rng = np.random.default_rng(3)

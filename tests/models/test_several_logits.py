@@ -82,6 +82,7 @@ def test_label_smoothing_is_softmax_with_soft_labels(dtype, l2):
     np.testing.assert_allclose(jl.predict_proba(found.params, X).sum(axis=1), 1, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_logit_adjustment_is_an_offset():
     log_prior = np.log([0.7, 0.2, 0.1])
     offset = np.tile(log_prior, (len(Y), 1))
@@ -89,6 +90,7 @@ def test_logit_adjustment_is_an_offset():
     assert_same(jl.fit(X, Y, model=Adjusted(K, log_prior), l1=0.01), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_model_s_fields_are_mapped_and_differentiated():
     def own(smoothing):
         params = jl.fit(X, Y, model=Smoothed(K, smoothing), l2=1e-2).params
@@ -103,6 +105,7 @@ def test_the_model_s_fields_are_mapped_and_differentiated():
     np.testing.assert_allclose(found, expected, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_focal_loss_reaches_scipy_s_minimum():
     def value(theta):
         theta = theta.reshape(-1, K)
@@ -115,6 +118,7 @@ def test_a_focal_loss_reaches_scipy_s_minimum():
     assert (jl.predict(found.params, X) == jl.logits(found.params, X).argmax(axis=1)).all()
 
 
+@pytest.mark.slow
 def test_logits_that_do_not_act_by_their_differences():
     y = X[:, 0] + np.exp(X[:, 1] / 2) * np.random.default_rng(0).normal(size=len(X))
 
@@ -136,6 +140,7 @@ def test_a_large_table_with_seven_classes():
     assert found.converged and abs(found.loss - expected.loss) < 1e-6
 
 
+@pytest.mark.slow
 def test_cross_validation_and_leave_one_out():
     options = {"l2": [1.0, 1e-2], "folds": np.arange(len(Y)) % 3, "metric": "accuracy"}
     found = jl.cross_validate(X, Y, model=Smoothed(K, 0.0), **options)
@@ -154,6 +159,7 @@ def test_separation_is_found_only_where_the_loss_falls_for_ever():
     assert jl.fit(X, y, model=Smoothed(K, 0.1)).converged
 
 
+@pytest.mark.slow
 def test_an_absent_class_is_named_and_leaves_the_derivative_of_the_limit():
     def slope(model):
         return jax.jit(

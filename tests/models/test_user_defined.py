@@ -106,6 +106,7 @@ def gap(result, objective, *args):
     return objective(theta, *args) - least(objective, *args, start=theta).fun
 
 
+@pytest.mark.slow
 def test_a_focal_loss_is_solved_in_every_layout(dtype, kept_sparse):
     options = {"model": Focal(2), "l2": 0.01}
     fits = [
@@ -138,6 +139,7 @@ def test_a_models_field_is_mapped_and_differentiated():
     assert_allclose(jl.nll(fits.params, X, y), fits.loss, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_works_in_sweeps_in_inference_and_under_optax():
     cv = jl.cross_validate(X, y, model=Focal(2.0), l1=[0.1, 0.001], metric="roc_auc")
     assert cv.fits.converged.all() and cv.best == 1 and cv.scores[1].mean() > 0.6
@@ -156,6 +158,7 @@ def test_a_model_works_in_sweeps_in_inference_and_under_optax():
     assert by_optax.params.model == Focal(2.0) and gap(by_optax, focal_objective, 2) < 1e-6
 
 
+@pytest.mark.slow
 def test_a_new_loss_inherits_nothing_that_only_holds_for_the_old():
     class Smoothed(jl.Binary):
         def loss(self, z, y):
@@ -213,6 +216,7 @@ def test_new_values_of_a_field_compile_nothing(compilations):
     assert not seen
 
 
+@pytest.mark.slow_except("*-Binary*")
 @pytest.mark.parametrize("model", [jl.Binary(), jl.Softmax(K), jl.OneVsAll(K)], ids=str)
 @pytest.mark.parametrize(
     ("penalty", "same"),
@@ -234,6 +238,7 @@ def test_a_penalty_equals_the_keyword_that_it_imitates(model, penalty, same):
     )
 
 
+@pytest.mark.slow
 def test_a_prox_copes_with_raw_units():
     X, y = load_breast_cancer(return_X_y=True)
     for penalty in (Lasso(0.01), jl.GroupLasso(0.01, np.arange(30))):
@@ -249,6 +254,7 @@ def test_a_wrong_prox_does_not_converge():
         jl.fit(X, y, penalty=Halved(0.03))
 
 
+@pytest.mark.slow
 def test_penalties_work_in_sweeps_and_streams(kept_sparse):
     cv = jl.cross_validate(X, y, penalty=[Lasso(0.001), Lasso(0.1), Lasso(0.03)])
     same = jl.cross_validate(X, y, l1=[0.001, 0.1, 0.03])
@@ -262,6 +268,7 @@ def test_penalties_work_in_sweeps_and_streams(kept_sparse):
         assert_allclose(jl.loss(result.params, X, y, penalty=Lasso(0.03)), result.loss, rtol=1e-6)
 
 
+@pytest.mark.slow_except("float32-Binary()")
 @pytest.mark.parametrize("model", [jl.Binary(), jl.Softmax(K), jl.OneVsAll(K)], ids=str)
 def test_the_group_lasso_meets_its_optimality_conditions_along_a_path(model, dtype):
     X, y = simulate(model)
@@ -284,6 +291,7 @@ def test_the_group_lasso_meets_its_optimality_conditions_along_a_path(model, dty
     assert kept[0] == 0 < kept[1] and kept[-1] == coef.size
 
 
+@pytest.mark.slow
 def test_a_wide_sparse_group_lasso_has_zeros_within_groups():
     X, y = simulate(n=60, d=300)
     options = {"penalty": jl.GroupLasso(0.03, np.arange(300) // 5), "l1": 0.02}
@@ -293,6 +301,7 @@ def test_a_wide_sparse_group_lasso_has_zeros_within_groups():
     assert (counts == 0).any() and ((counts > 0) & (counts < 5)).any()
 
 
+@pytest.mark.slow_except("*Binary*")
 @pytest.mark.parametrize("model", [jl.Binary(), jl.Softmax(K)], ids=str)
 @pytest.mark.parametrize("strength", [1e-3, 10.0])
 def test_a_quadratic_penalty_reaches_the_float64_optimum(model, strength):
@@ -308,6 +317,7 @@ def test_data_can_separate_where_a_quadratic_penalty_is_flat():
     assert jl.fit(X, X[:, 0] > 0, penalty=jl.Quadratic(1e-3 * CHAIN)).converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [Lasso, lambda s: jl.GroupLasso(s, GROUPS), lambda s: jl.Quadratic(s * CHAIN)],
@@ -425,6 +435,7 @@ def test_a_penalty_in_a_series_or_frame_is_checked_against_the_columns():
         jl.cross_validate(table, y, penalty=jl.GroupLasso("auto", pd.Series(GROUPS, names[::-1])))
 
 
+@pytest.mark.slow
 def test_a_stall_at_a_kink_names_the_method():
     @dataclass(frozen=True)
     class Absolute(jl.Model):
@@ -446,6 +457,7 @@ def test_a_stall_at_a_kink_names_the_method():
             fit(X, y, penalty=Bare())
 
 
+@pytest.mark.slow
 def test_a_stalled_fit_copes_with_numpy_constants():
     factors, unit = np.linspace(1, 2, D), np.ones(1)
     holder = jax.jit(lambda a: a * factors * unit)

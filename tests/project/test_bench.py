@@ -132,6 +132,7 @@ def test_search_drops_a_slow_or_stuck_configuration(to_beat, attempts):
     assert len(tried) == attempts
 
 
+@pytest.mark.slow
 def test_each_step_of_gradient_descent_counts_as_one_pass():
     X, y = workloads.study(200, 3)
 
@@ -183,6 +184,7 @@ def test_chart_shows_losses_and_misses_but_not_other_kinds_of_row(tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_row_runs_end_to_end(tmp_path, capsys, monkeypatch):
     def without_optax(X, y):  # it compiles for longer than all the rest takes
         return replace(tasks.binary(X, y, l2=1e-3), peers=[SKLEARN, GLUM])
@@ -234,6 +236,7 @@ def test_a_fresh_process_refuses_a_jaxlogit_from_elsewhere(tmp_path, capfd):
     assert "jaxlogit came from" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_comparison_runs_alone_end_to_end(other_revision, tmp_path, capsys, monkeypatch):
     row = timed(1, lambda _: workloads.study(462, 7), tasks.binary, l2=1e-3)
     monkeypatch.setitem(ROWS, "tiny", row)
@@ -275,6 +278,7 @@ def test_a_baseline_without_overhead_gives_no_ratio():
     assert Ratio.of(1.0, -1e-3, 0.2).value is None
 
 
+@pytest.mark.slow
 def test_a_gradient_row_returns_its_fit_to_the_training_rows():
     task = tasks.penalty_gradient(*workloads.study(100, 2), l2=1e-2, jit=True)
     params = task.call(task.problem.X, task.y).params
@@ -283,6 +287,7 @@ def test_a_gradient_row_returns_its_fit_to_the_training_rows():
     assert judge.excess([(params.coef, params.intercept)]) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["startup", "six-models", "many-shapes"])
 def test_a_fresh_process_row_is_solved(name, tmp_path, monkeypatch):
     monkeypatch.setattr(many_shapes, "QUICK_SHAPES", 1)

@@ -6,6 +6,8 @@ from sklearn.metrics import log_loss
 import jaxlogit as jl
 from experiments import demo
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def cancer():

@@ -38,6 +38,7 @@ def scratch(tmp_path, monkeypatch):
     matplotlib.pyplot.close("all")
 
 
+@pytest.mark.slow_except("README.md")
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_page_runs_from_top_to_bottom(page):
     namespace = {"__name__": "example"}
@@ -46,6 +47,7 @@ def test_page_runs_from_top_to_bottom(page):
     assert len(namespace) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring_prints_what_it_says(name):
     module, documented = DOCUMENTED[name]

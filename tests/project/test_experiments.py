@@ -20,6 +20,8 @@ from experiments import (
     why_not_linear,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def run(experiment, out, *other_pictures):
     figures = experiment.main(out=out, quick=True)

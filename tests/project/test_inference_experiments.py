@@ -9,6 +9,8 @@ from matplotlib.image import imread
 import jaxlogit as jl
 from experiments import coverage, firth_bias
 
+pytestmark = pytest.mark.slow
+
 
 def test_intervals_cover_as_often_as_they_say(tmp_path):
     shares = coverage.main(out=tmp_path, quick=True)

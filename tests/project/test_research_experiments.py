@@ -1,8 +1,11 @@
 """The quick form of each research experiment shows what its picture claims."""
 
+import pytest
 from test_experiments import run
 
 from experiments import few_shot, layer_probes
+
+pytestmark = pytest.mark.slow
 
 
 def test_training_makes_deeper_layers_easier_to_probe(tmp_path):

@@ -16,6 +16,8 @@ from experiments import (
 )
 from jaxlogit import Status
 
+pytestmark = pytest.mark.slow
+
 
 def test_large_rates_diverge_and_stopping_early_acts_as_a_penalty(tmp_path):
     figures = run(rate_grid, tmp_path)

@@ -1,17 +1,16 @@
-"""`converged` is a bound, what can be solved is solved, and a stall names its cause."""
+"""`converged` is a bound, and what can be solved is solved."""
 
 import warnings
 from collections import Counter
 
 import jax
 import numpy as np
-import pandas as pd
 import pytest
 import reference
 import scipy.sparse
 from fuzz import cases, ways
 from fuzz.judge import Problem, judge, problems_of
-from problems import MODELS, name, simulate
+from problems import MODELS, cancelling, name, simulate
 from scipy.special import expit
 
 import jaxlogit as jl
@@ -64,7 +63,6 @@ def test_small_terms_that_a_sum_loses_after_wild_ones_hide_no_gap():
     assert "false" not in ways.outcomes(cases.draw(1234))
 
 
-@pytest.mark.optimized
 def test_a_logit_that_is_rounded_again_after_a_wild_term_hides_no_gap():
     assert ways.outcomes(cases.draw(2160)) == ["solved"]
 
@@ -117,15 +115,6 @@ def test_no_solver_is_fooled_by_a_wild_cell(solver):
         X, y = table(seed=seed)
         X[0, 0] = 999_999_999
         assert judge(jl.fit(X, y, l2=1e-3, solver=solver), jl.Binary(), X, y, l2=1e-3) == "solved"
-
-
-def cancelling(closeness, d=6):
-    """The labels follow the small difference of two columns."""
-    rng = np.random.default_rng(0)
-    X = rng.normal(size=(2000, d))
-    y = rng.random(len(X)) < expit(0.3 * X[:, 1])
-    X[:, 1] = X[:, 0] + closeness * X[:, 1]
-    return X.astype(np.float32), y
 
 
 @pytest.mark.parametrize("closeness", [1 / 3000, 1 / 30_000])
@@ -181,44 +170,3 @@ def test_infer_returns_parameters_that_are_still_solved(fault):
         X, y = table(seed=seed)
         fault(X, np.random.default_rng(seed))
         assert judge(quietly(jl.infer, X, y).result, jl.Binary(), X, y) != "false"
-
-
-def stalling(kind):
-    """A table whose optimum float32 cannot hold, and what a warning has to say of it."""
-    X, y = table()
-    if kind == "mean":
-        X[:, 2] += 3e6
-        return X, y, r"column 'c' lies at 3e\+06 .* Subtract its mean"
-    if kind == "code":
-        X[7:9, 1:3], y[7:9] = 999_999_999, [0, 1]
-        return X, y, r"1e\+09 at (row 7, )?column '[bc]'.* missing value"
-    X, y = cancelling(3e-6)
-    return X, y, "column 'a' and column 'b' are nearly collinear. Drop one"
-
-
-@pytest.mark.parametrize("kind", ["mean", "code", "collinear"])
-@pytest.mark.parametrize(
-    "fit",
-    [
-        jl.fit,
-        lambda X, y, **options: jl.path(X, y, l2=[0.0, 0.0], **options)[0],
-        lambda X, y, **options: jl.fit_stream(lambda: [(X, y)], **options),
-    ],
-    ids=["fit", "path", "stream"],
-)
-def test_a_stall_names_its_cause_and_the_remedy(kind, fit):
-    X, y, expected = stalling(kind)
-    with pytest.warns(jl.ConvergenceWarning, match=expected):
-        assert fit(pd.DataFrame(X, columns=list("abcdef")), y, tol=1e-9).status == jl.Status.STALLED
-
-
-def test_a_stall_in_a_sparse_matrix_names_a_cell_that_has_weight(kept_sparse):
-    X, y, _ = stalling("code")
-    X[0, 0], weights = 1e12, np.arange(len(y)) > 0
-    with pytest.warns(jl.ConvergenceWarning, match=r"1e\+09 at row 7, column [12]"):
-        jl.fit(scipy.sparse.csr_array(X), y, weights=weights, tol=1e-9)
-
-
-def test_a_stall_blames_no_column_of_a_clean_table():
-    with pytest.warns(jl.ConvergenceWarning, match=r"about \S+\. Raise `tol` or enable x64"):
-        jl.fit(*table(), tol=1e-20)

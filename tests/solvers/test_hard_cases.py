@@ -78,6 +78,7 @@ SOLVERS = [
 ]
 
 
+@pytest.mark.slow_except("float32-NoneType")
 @pytest.mark.parametrize(
     ("dtype", "solver"),
     [(np.float32, solver) for solver in [*SOLVERS, jl.GradientDescent(0.5), optax.adam(0.05)]]
@@ -161,6 +162,7 @@ def test_newton_never_goes_uphill(hard_cases):
     assert result.converged and np.nanmax(np.diff(result.history)) < 1e-7
 
 
+@pytest.mark.slow_except("NoneType")
 @pytest.mark.parametrize("solver", [None, jl.LBFGS()], ids=name)
 def test_softmax_is_centred_from_any_start(hard_cases, solver):
     case, model = arguments(hard_cases["softmax_unidentified"]()), jl.Softmax(4)
@@ -171,6 +173,7 @@ def test_softmax_is_centred_from_any_start(hard_cases, solver):
     np.testing.assert_allclose(result.params.to_vector().sum(axis=1), 0, atol=1e-5)
 
 
+@pytest.mark.slow_except("Softmax")
 @pytest.mark.parametrize("model", [jl.Softmax(3), jl.OneVsAll(3)], ids=name)
 def test_a_missing_class_keeps_its_column(hard_cases, model):
     case = arguments(hard_cases["class_missing_from_fold"]())
@@ -180,6 +183,7 @@ def test_a_missing_class_keeps_its_column(hard_cases, model):
     assert result.status == jl.Status.SEPARATED and p.shape == (300, 3) and p[:, 1].max() < 1e-5
 
 
+@pytest.mark.slow_except("NoneType-Softmax-plain")
 @pytest.mark.parametrize("way", [lambda f: f, jax.jit], ids=["plain", "jit"])
 @pytest.mark.parametrize("model", [jl.Softmax(3), jl.OneVsAll(3)], ids=name)
 @pytest.mark.parametrize("solver", [None, optax.adam(1e-4)], ids=name)
@@ -196,6 +200,7 @@ def test_one_vs_all_normalizes_sigmoids_that_underflow(hard_cases):
     np.testing.assert_allclose(p, [[0, 1, 0], [0, 0, 1]], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_only_the_unpenalized_lane_fails(hard_cases, dtype):
     case = hard_cases["vmap_bad_lane"]()
     X, y, grid = case["X"], case["y"], case["l2_grid"]

@@ -23,6 +23,7 @@ def borderline(seed, n, k):
     return (X * 2.0 ** rng.integers(-6, 7, 4)).astype(np.float32), y
 
 
+@pytest.mark.slow_except("float32-2-40")
 @pytest.mark.parametrize(("k", "n"), [(2, 40), (3, 60)])
 def test_status_agrees_with_a_linear_program(dtype, k, n):
     sets = [borderline(seed, n, k) for seed in range(150)]
@@ -34,6 +35,7 @@ def test_status_agrees_with_a_linear_program(dtype, k, n):
     np.testing.assert_array_equal(results.status, np.where(expected, jl.Status.SEPARATED, 0))
 
 
+@pytest.mark.slow
 def test_separation_is_found_in_any_order_of_the_rows():
     """No unsaturated row has a say in one of this set's coefficients."""
     (X, y), rng = borderline(54, 60, 3), np.random.default_rng(0)
@@ -43,6 +45,7 @@ def test_separation_is_found_in_any_order_of_the_rows():
     assert (fit(X[orders], y[orders]).status == jl.Status.SEPARATED).all()
 
 
+@pytest.mark.slow
 def test_a_long_move_that_changes_no_probability_is_no_separation():
     sets = [borderline(seed, 60, 3) for seed in [762, 1328] * 75]
     rng, fit = np.random.default_rng(0), partial(jl.fit, model=jl.Softmax(3))
@@ -63,11 +66,12 @@ def test_firth_minimizes_the_penalized_likelihood():
         nll = weights @ (np.logaddexp(0, z) - y * z)
         return (nll - np.linalg.slogdet(information)[1] / 2) / weights.sum()
 
-    result = jl.fit(X, y, weights=weights, firth=True)
-    theta = np.asarray(result.params.to_vector(), float)
+    fit = partial(jl.fit, weights=weights, firth=True)
     best = minimize(
         objective, np.zeros(3), method="Nelder-Mead", tol=1e-12, options={"maxiter": 9999}
     )
-    assert result.converged and abs(objective(theta) - best.fun) < 1e-6
-    assert result.loss == pytest.approx(best.fun, abs=1e-5)
-    assert jl.fit(X, 0 * y, weights=weights, firth=True).converged
+    for result in (fit(X, y), jax.jit(fit)(X, y)):
+        theta = np.asarray(result.params.to_vector(), float)
+        assert result.converged and abs(objective(theta) - best.fun) < 1e-6
+        assert result.loss == pytest.approx(best.fun, abs=1e-5)
+    assert fit(X, 0 * y).converged

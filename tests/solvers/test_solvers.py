@@ -50,6 +50,7 @@ def from_statsmodels(model, X, y):
     return jl.Params(theta[1:], theta[0], model)
 
 
+@pytest.mark.slow_except("*-NoneType-*", "*-Binary")
 @pytest.mark.parametrize("model", MODELS, ids=name)
 @pytest.mark.parametrize("solver", SOLVERS, ids=name)
 def test_solver_reaches_the_optimum(dtype, solver, model):

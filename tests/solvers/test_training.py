@@ -20,6 +20,7 @@ def assert_same(found, expected):
     np.testing.assert_allclose(found.to_vector(), expected.to_vector(), atol=2e-6, rtol=1e-5)
 
 
+@pytest.mark.slow_except("minibatches")
 @pytest.mark.parametrize(
     ("model", "solver"),
     [
@@ -42,6 +43,7 @@ def test_a_fit_that_is_resumed_equals_one_that_never_stopped(model, solver):
     assert_same(train(3, first).params, train(6).params)
 
 
+@pytest.mark.slow
 def test_a_result_is_carried_through_scan_and_differentiated(dtype):
     def train(rate, steps, init=None):
         options = {"tol": 0, "max_iter": steps, "derivative": "unrolled"}
@@ -77,6 +79,7 @@ def test_the_state_of_another_optimizer_is_refused():
     assert polished.converged and polished.solver_state is None
 
 
+@pytest.mark.slow_except("binary")
 @pytest.mark.parametrize("model", [jl.Binary(), jl.OneVsAll(K)], ids=["binary", "one-vs-all"])
 def test_private_training_follows_a_hand_written_loop(model):
     X, y = simulate(model)
@@ -109,6 +112,7 @@ def test_the_rows_gradients_average_to_the_batch_s():
     )
 
 
+@pytest.mark.slow_except("a scan")
 @pytest.mark.parametrize("max_iter", [5, 2000], ids=["a scan", "the driver"])
 def test_one_wild_row_moves_the_parameters_no_more_than_its_clipped_gradient(max_iter):
     counts, rate = np.round(np.exp(X[:, 0] / 2)), 1 / max_iter

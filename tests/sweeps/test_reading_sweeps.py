@@ -1,8 +1,5 @@
 """Sweeps as frames, and their scores lane by lane."""
 
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -52,6 +49,7 @@ def test_metrics_keep_the_lanes_of_probabilities(name, classes):
         np.testing.assert_allclose(call(y, p, sample_weight=weights), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_invalid_lane_scores_nan_and_spoils_no_other():
     params = jax.vmap(lambda l2: jl.fit(X, Y, l2=l2).params)(np.array([0.1, -1.0]))
     p, called = jl.predict_proba(params, X), jl.predict(params, X)
@@ -81,13 +79,3 @@ def test_shapes_with_two_meanings_and_bad_lanes_are_named():
             score(y, given)
     with pytest.raises(ValueError, match=r"In lane \[1\]: y_proba is 2 in row 3"):
         jl.metrics.log_loss(y, [[0.5] * 4, [0.5, 0.5, 0.5, 2]])
-
-
-def test_the_optional_modules_load_on_first_use():
-    code = (
-        "import sys, jaxlogit as jl\n"
-        "assert not {'matplotlib', 'pandas', 'sklearn'} & set(sys.modules)\n"
-        "jl.plot.coefficient_path, jl.formula.infer, jl.sklearn.LogisticRegression\n"
-        "assert not hasattr(jl, 'plots')"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)

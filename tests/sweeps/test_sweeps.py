@@ -30,6 +30,7 @@ def test_l2_path_keeps_the_grids_order_and_reports_failed_lanes():
         jl.path(X, y, l2=GRID, l1=GRID[:3])
 
 
+@pytest.mark.slow_except("Binary-int")
 @pytest.mark.parametrize(
     ("model", "d"),
     [
@@ -110,6 +111,7 @@ def test_a_failed_penalty_is_never_chosen():
     assert found.scores[found.best].mean() == found.scores[1:].mean(axis=1).max()
 
 
+@pytest.mark.slow
 def test_a_fold_that_lacks_a_class_keeps_its_shapes(hard_cases):
     case = hard_cases["class_missing_from_fold"]()
     with pytest.warns(jl.SeparationWarning, match="4 of 12"):
@@ -122,6 +124,7 @@ def test_a_fold_that_lacks_a_class_keeps_its_shapes(hard_cases):
     assert found.fold_weights.tolist() == [0, *held_out] and found.result.converged
 
 
+@pytest.mark.slow
 def test_folds_are_stratified_and_keep_groups_whole():
     def sharpness(y, logits, weights):
         return -jnp.average(jnp.abs(logits), weights=weights)
@@ -180,6 +183,7 @@ def test_cluster_bootstrap_draws_whole_clusters():
         assert not np.ptp(by_cluster, axis=2).any() and (by_cluster[..., 0].sum(axis=1) == 30).all()
 
 
+@pytest.mark.slow
 def test_large_sweeps_stay_within_two_gigabytes():
     data = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(200_000, 50), (200_000,)]]
     for sweep in (
@@ -217,6 +221,7 @@ def test_loo_logits_in_float32_keep_every_direction_of_a_polynomial_in_years():
     assert np.linalg.norm(jl.loo_logits(params, X, y) - z - step) < 0.01 * np.linalg.norm(step)
 
 
+@pytest.mark.slow
 def test_loo_logits_can_be_differentiated(x64):
     X, y = simulate(jl.Binary(), n=80)
 

@@ -33,6 +33,7 @@ def test_arguments_that_would_do_nothing_are_refused():
         jl.fit(X, y, l1="auto")
 
 
+@pytest.mark.slow
 def test_l1_max_fits_the_unpenalized_columns_first():
     free = FACTORS == 0
     residual = y - sm.Logit(y, sm.add_constant(X[:, free])).fit(disp=0).predict()
@@ -77,6 +78,7 @@ def test_an_l2_grid_brackets_the_best_penalty(prepare):
     assert 0 < cv.best < 15 and losses[0] > 0.6 and losses.min() < 0.12
 
 
+@pytest.mark.slow
 def test_the_refit_at_one_standard_error_and_the_summary():
     cv = jl.cross_validate(X, y, l1="auto", n_penalties=20)
     assert cv.best_1se < cv.best
@@ -103,6 +105,7 @@ def test_a_grid_that_cannot_be_chosen_is_refused(options, message):
         jl.path(X, y, **options)
 
 
+@pytest.mark.slow_except("Binary()-balanced")
 @pytest.mark.parametrize("class_weight", ["balanced", {1: 4.0}])
 @pytest.mark.parametrize("model", [jl.Binary(), jl.Softmax(K)], ids=str)
 def test_each_fold_has_the_class_weights_of_its_training_rows(model, class_weight):
@@ -119,6 +122,7 @@ def test_each_fold_has_the_class_weights_of_its_training_rows(model, class_weigh
         assert reference.true_gap(result.params, X[rows], y[rows], weights=weights, l2=0.01) < 1e-6
 
 
+@pytest.mark.slow
 def test_class_weights_treat_groups_and_labels_as_the_rows_they_stand_for():
     grouped = jl.fit([[0.0], [1.0]], [0.1, 0.25], weights=[10, 4], class_weight="balanced")
     rows = jl.fit(
@@ -133,6 +137,7 @@ def test_class_weights_treat_groups_and_labels_as_the_rows_they_stand_for():
     )
 
 
+@pytest.mark.slow
 def test_average_precision_agrees_with_scikit_learn():
     classes, tied, weights = simulate(jl.Softmax(K))[1], np.round(X[:, :K], 1), 1 + np.arange(N) % 3
     for true, score in [(RARE, tied[:, 0]), (classes, tied)]:
@@ -151,6 +156,7 @@ def test_average_precision_agrees_with_scikit_learn():
     )
 
 
+@pytest.mark.slow
 def test_calibration_agrees_with_statsmodels():
     p = expit(2 * X[:, 0] + 0.5)
     slope = sm.Logit(y, sm.add_constant(logit(p))).fit(disp=0).params[1]
@@ -179,6 +185,7 @@ def test_estimators_standardize_and_take_bounds():
     )
 
 
+@pytest.mark.slow
 def test_a_converted_estimator_is_served_without_jax(tmp_path):
     X, y = simulate(jl.Softmax(K))
     models = [

@@ -48,6 +48,7 @@ def test_each_kind_of_weight_has_its_own_robust_errors():
     np.testing.assert_allclose(errors(weight_kind="frequency").se, repeats, rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_traced_only_the_ambiguous_lane_has_nan_errors():
     kept, whole = np.arange(60) % 4 > 0, 1.0 * (SHARE > 0.5)
     y = np.stack([SHARE, SHARE, np.where(kept, whole, 0.5)])
@@ -82,6 +83,7 @@ def test_a_frequency_bootstrap_is_multinomial(scale):
     np.testing.assert_allclose(np.cov(standardized.T), wanted, atol=0.12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["frequency", "sampling"])
 def test_the_spread_of_a_bootstrap_is_the_error_of_its_kind(kind):
     X, y = np.r_[DOSE, DOSE], np.repeat([1, 0], 60)
@@ -97,6 +99,7 @@ def test_the_spread_of_a_bootstrap_is_the_error_of_its_kind(kind):
         assert (resample(counts + 0.5).status == jl.Status.INVALID_INPUT).all()
 
 
+@pytest.mark.slow
 def test_a_frequency_weight_repeats_a_stratum_and_stays_within_a_cluster():
     # Pairs in which only the case is exposed, and only the control; and a row that is dropped.
     X, y, strata = [[1.0], [0], [0], [1], [9]], [1, 0, 1, 0, 0], [0, 0, 1, 1, 1]
