@@ -29,6 +29,11 @@ def simulate(model=MODELS[0], seed=0, n=N, d=D):
     return X, (rng.random(n) < expit(z[:, 0])).astype(int)
 
 
+def table(model=MODELS[0], seed=0, n=400, d=6):
+    X, y = simulate(model, seed, n, d)
+    return X.astype(np.float32), y
+
+
 def cancelling(closeness, d=6):
     """The labels follow the small difference of two columns."""
     rng = np.random.default_rng(0)

@@ -55,26 +55,31 @@ def check_shared(estimator: BaseEstimator) -> None:
 
 
 def _numbers(values: object, name: str, ndim: int) -> np.ndarray:
-    """A parameter of the penalty as an array, if it has the shape and the range that it may."""
     array = np.asarray(values)
     if array.ndim != ndim or array.size == 0 or array.dtype.kind not in "iuf":
         wanted = "a list of at least one number" if ndim else "a number"
         raise ValueError(f"`{name}` must be {wanted}, not {values!r}.")
-    if name in ("C", "Cs"):
-        allowed, wanted = array > 0, "above 0, or `np.inf` for no penalty"
-    elif name in ("alpha", "alphas"):
-        allowed, wanted = np.isfinite(array) & (array >= 0), "finite and 0 or more"
-    else:
-        allowed, wanted = (array >= 0) & (array <= 1), "between 0 and 1"
-    if not allowed.all():
-        raise ValueError(f"`{name}` must be {wanted}, not {values!r}.")
     return array.astype(float)
+
+
+def _inverse_strengths(values: object, name: str, ndim: int) -> np.ndarray:
+    array = _numbers(values, name, ndim)
+    if not (array > 0).all():
+        raise ValueError(f"`{name}` must be above 0, or `np.inf` for no penalty, not {values!r}.")
+    return array
+
+
+def _strengths(values: object, name: str, ndim: int) -> np.ndarray:
+    array = _numbers(values, name, ndim)
+    if not (np.isfinite(array) & (array >= 0)).all():
+        raise ValueError(f"`{name}` must be finite and 0 or more, not {values!r}.")
+    return array
 
 
 def strength(C: float, alpha: float, penalty: str | None) -> float:
     """The penalty's strength as `alpha`, from whichever of `C` and `alpha` was set."""
-    C = float(_numbers(given(C, 1.0), "C", 0))
-    alpha = float(_numbers(alpha, "alpha", 0))
+    C = float(_inverse_strengths(given(C, 1.0), "C", 0))
+    alpha = float(_strengths(alpha, "alpha", 0))
     if C != 1 and alpha != 1:
         raise ValueError(f"Both `C` ({C}) and `alpha` ({alpha}) are set. Set one: alpha = 1 / C.")
     if penalty is None and (C != 1 or alpha != 1):
@@ -98,9 +103,12 @@ def grid(Cs: Numbers, alphas: Numbers) -> tuple[np.ndarray, np.ndarray]:
     name, values = ("Cs", Cs) if is_default(alphas) else ("alphas", alphas)
     if isinstance(values, Integral):
         name, values = "Cs", np.logspace(-4, 4, check_scalar(values, name, Integral, min_val=1))
-    array = _numbers(values, name, 1)
+    if name == "Cs":
+        Cs = _inverse_strengths(values, name, 1)
+        return Cs, 1 / Cs
+    alphas = _strengths(values, name, 1)
     with np.errstate(divide="ignore"):
-        return (array, 1 / array) if name == "Cs" else (1 / array, array)
+        return 1 / alphas, alphas
 
 
 def l1_shares(values: Numbers | None, name: str, penalty: str | None, ndim: int) -> np.ndarray:
@@ -114,7 +122,10 @@ def l1_shares(values: Numbers | None, name: str, penalty: str | None, ndim: int)
         if penalty == "elasticnet":
             raise ValueError(f"`penalty='elasticnet'` needs `{name}`, between 0 and 1.")
         return np.zeros((1,) * ndim)
-    return _numbers(values, name, ndim)
+    array = _numbers(values, name, ndim)
+    if not ((array >= 0) & (array <= 1)).all():
+        raise ValueError(f"`{name}` must be between 0 and 1, not {values!r}.")
+    return array
 
 
 def iteration_limit(max_iter: int) -> int:

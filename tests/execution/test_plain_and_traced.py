@@ -14,7 +14,6 @@ import numpy as np
 import optax
 import pytest
 import reference
-import scipy.optimize
 import scipy.sparse
 import statsmodels.api as sm
 from jax.experimental.sparse import BCOO

@@ -10,7 +10,7 @@ import reference
 import scipy.sparse
 from fuzz import cases, ways
 from fuzz.judge import Problem, judge, problems_of
-from problems import MODELS, cancelling, name, simulate
+from problems import MODELS, cancelling, name, table
 from scipy.special import expit
 
 import jaxlogit as jl
@@ -23,11 +23,6 @@ def quietly(function, *args, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return function(*args, **options)
-
-
-def table(model=MODELS[0], seed=0, n=400, d=6):
-    X, y = simulate(model, seed, n, d)
-    return X.astype(np.float32), y
 
 
 @pytest.mark.parametrize("model", MODELS, ids=name)

@@ -4,14 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from problems import cancelling, simulate
+from problems import cancelling, table
 
 import jaxlogit as jl
-
-
-def table():
-    X, y = simulate(n=400, d=6)
-    return X.astype(np.float32), y
 
 
 def stalling(kind):

@@ -24,7 +24,7 @@ from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.primitive import Body, Traced, call, call_p
-from jaxlogit._src.execution.programs import PLAIN, SMALL, traceable
+from jaxlogit._src.execution.programs import PLAIN, SMALL, is_x64, traceable
 from jaxlogit._src.execution.user_code import ClosesOverTracer, digest, holds_user_code
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def launch(function: Callable[..., T], args: tuple[object, ...], home: Sharding 
         return _Program(traced), jax.tree.structure(shapes)
 
     with jax.disable_jit(False), jax.core.eval_context():
-        key = function, structure, types, _is_x64()
+        key = function, structure, types, is_x64()
         program, results = trace() if holds_user_code(args) else PLAIN.kept(key, trace)
         return jax.tree.unflatten(results, program(leaves, home))
 
@@ -187,13 +187,9 @@ class _Stretch:
             # Programs that differ in a detail, or were traced anew, have most stretches in common.
             self._is_new = False
             if code := digest(self._jitted.lower(*values)):
-                key = code, *map(jax.typeof, values), self._results, _is_x64()
+                key = code, *map(jax.typeof, values), self._results, is_x64()
                 self._jitted = PLAIN.kept(key, lambda: self._jitted)
         return PLAIN.counted(self._jitted, *values)
-
-
-def _is_x64() -> bool:
-    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
 
 def _is_weak(a: Array) -> bool:

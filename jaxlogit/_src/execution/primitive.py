@@ -22,7 +22,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.programs import LARGE, Static
+from jaxlogit._src.execution.programs import LARGE, Static, is_x64
 from jaxlogit._src.execution.user_code import holds_user_code
 
 T = TypeVar("T")
@@ -82,7 +82,7 @@ def call(function: Callable[..., T], *args: object, like: T, x64: bool | None = 
         function,
         structure,
         tuple(ShapedArray(a.shape, a.dtype) for a in map(jax.typeof, results)),
-        jax.config.jax_enable_x64 if x64 is None else x64,  # type: ignore[attr-defined]
+        is_x64() if x64 is None else x64,
         jax.sharding.get_abstract_mesh(),
     )
     if holds_user_code(args):

@@ -70,6 +70,10 @@ LARGE = Cache(16)
 """Whole fits hold up to about 1,000 memory maps each."""
 
 
+def is_x64() -> bool:
+    return jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+
 def once(function: Callable[..., T], *args: object) -> T:
     """`function(*args)` as a program that is not kept, which suits one with user code in it."""
     leaves, structure = jax.tree.flatten(args)

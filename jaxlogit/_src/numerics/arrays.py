@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.programs import is_x64
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def integer(value: int) -> Array:
 
 
 def float_dtype() -> type[np.floating[Any]]:
-    return np.float64 if jax.config.jax_enable_x64 else np.float32  # type: ignore[attr-defined]
+    return np.float64 if is_x64() else np.float32
 
 
 def epsilon() -> float:
