@@ -11,6 +11,7 @@ from jaxlogit import metrics
 from jaxlogit._src import pickles as _pickles
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.execution import boundary as _boundary
+from jaxlogit._src.execution.modes import compile_mode
 from jaxlogit._src.fitting import fit
 from jaxlogit._src.inference.after_fit import Diagnostics, covariance, diagnostics, marginal_effects
 from jaxlogit._src.inference.inferring import infer
@@ -107,6 +108,7 @@ __all__ = [
     "Step",
     "bootstrap",
     "bootstrap_weights",
+    "compile_mode",
     "covariance",
     "cross_validate",
     "diagnostics",
@@ -142,7 +144,9 @@ __all__ = [
 
 _boundary.guard_exports(
     globals(),
-    work_in_a_fork="encode_labels load load_metadata logit odds save sigmoid softmax".split(),  # noqa: SIM905
+    work_in_a_fork=(  # noqa: SIM905
+        "compile_mode encode_labels load load_metadata logit odds save sigmoid softmax"
+    ).split(),
 )
 _pickles.serve_former_modules(globals())
 

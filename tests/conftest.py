@@ -21,6 +21,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Under "auto", a test's rounding would depend on the tests before it. Threads and child
+    # processes read this too.
+    os.environ.setdefault("JAXLOGIT_COMPILE_MODE", "never")
     # Tracing makes many small objects, and records pytest's deep stack for every operation.
     gc.set_threshold(200_000, 50, 50)
     jax.config.update("jax_include_full_tracebacks_in_locations", False)
@@ -41,6 +44,18 @@ def pytest_collection_modifyitems(items):
         quick = item.get_closest_marker("slow_except")
         if quick and not any(fnmatchcase(item.callspec.id, case) for case in quick.args):
             item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True)
+def _machine_code(request):
+    """The tests marked `optimized` are about compiled code."""
+    if request.node.get_closest_marker("optimized"):
+        request.getfixturevalue("always")
+
+
+@pytest.fixture
+def always(monkeypatch):
+    monkeypatch.setenv("JAXLOGIT_COMPILE_MODE", "always")
 
 
 @pytest.fixture(scope="session")

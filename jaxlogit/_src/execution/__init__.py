@@ -1,1 +1,1 @@
-"""How a fit becomes compiled code: its primitive, its launches, and the caches that hold them."""
+"""How a fit is run: its primitive, its launches, the evaluator that starts them, and the caches."""

@@ -1,61 +1,90 @@
 """A plain call runs the program that `jit` would compile, but in several launches.
 
-Python follows the loops and branches that hold the library's primitive, and compiles each stretch
-between them when it first gets there. So a rare branch costs nothing until it is taken, Ctrl-C
-works, and a stream can be read between two launches.
+Python follows the loops and branches that hold the library's primitive, and runs each stretch
+between them when it gets there. So a rare branch costs nothing until it is taken, Ctrl-C works, and
+a stream can be read between two launches.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeVar, cast
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
-from jax.extend.core.primitives import cond_p, scan_p, while_p
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
-from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.jaxprs import (
+    CONTROL_FLOW,
+    Function,
+    Step,
+    Value,
+    control_flow,
+    in_turn,
+    part,
+    variables,
+)
+from jaxlogit._src.execution.modes import current_mode
 from jaxlogit._src.execution.primitive import Body, Traced, call, call_p
-from jaxlogit._src.execution.programs import PLAIN, SMALL, is_x64, traceable
-from jaxlogit._src.execution.user_code import ClosesOverTracer, digest, holds_user_code
+from jaxlogit._src.execution.programs import PLAIN, is_x64, traceable
+from jaxlogit._src.execution.stretches import Call, Stretch, current_call
+from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code
 
 T = TypeVar("T")
-Values = list[Any]
-"""JAX's or NumPy's arrays."""
-Stage = Callable[[Values, Sharding | None], Values]
 
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-"""JAX 0.10 still has XLA's older code generator for CPUs, which compiles in half the time."""
+_SMALL = 2**14
+"""A host array of up to this many cells is not worth a call of its own to move it."""
 
 
-def launch(function: Callable[..., T], args: tuple[object, ...], home: Sharding | None) -> T:
-    """`function(*args)`, for concrete arguments, on the device `home` or else the default one."""
-    leaves, structure = jax.tree.flatten(args)
-    # Each launch would copy a host array again. A small one is not worth a call of its own.
-    leaves = [
-        jax.device_put(a, home) if type(a) is np.ndarray and a.size > 2**14 else a for a in leaves
-    ]
+def launch(
+    function: Callable[..., T], args: tuple[object, ...], home: Sharding | None, platform: str
+) -> T:
+    """`function(*args)`, for concrete arguments, on the device `home` or else the default one.
+
+    The results may be NumPy's arrays, and may share memory with the arguments.
+    """
+    given, structure = jax.tree.flatten(args)
+    leaves = [_placed(a, home) if isinstance(a, np.ndarray) else a for a in given]
     types = tuple(map(jax.typeof, leaves))
 
-    def trace() -> tuple[Stage, PyTreeDef]:
-        def flat(*leaves: Array) -> T:
-            return traceable(function)(*jax.tree.unflatten(structure, leaves))
+    def trace() -> tuple[Function, PyTreeDef]:
+        traced, results = flat_jaxpr(function, structure, types)
+        return _program(traced), results
 
-        traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*leaves)
-        return _Program(traced), jax.tree.structure(shapes)
+    outer = current_call.set(Call(home, current_mode() if platform == "cpu" else "always"))
+    try:
+        with jax.disable_jit(False), jax.core.eval_context():
+            key = function, structure, types, is_x64()
+            program, results = trace() if holds_user_code(args) else PLAIN.kept(key, trace)
+            found = program(*leaves)
+    finally:
+        current_call.reset(outer)
+    # On a CPU, a placed array can be a view of the caller's, and must not pass for one of ours.
+    views = {id(a) for a, own in zip(leaves, given, strict=True) if a is not own}
+    return jax.tree.unflatten(results, [np.asarray(a) if id(a) in views else a for a in found])
 
-    with jax.disable_jit(False), jax.core.eval_context():
-        key = function, structure, types, is_x64()
-        program, results = trace() if holds_user_code(args) else PLAIN.kept(key, trace)
-        return jax.tree.unflatten(results, program(leaves, home))
+
+def _placed(a: np.ndarray, home: Sharding | None) -> Value:
+    """Each launch would copy a host array again, and NumPy's sums would depend on its layout."""
+    return jax.device_put(a, home) if a.size > _SMALL else np.asarray(a, order="C")
+
+
+def flat_jaxpr(
+    function: Callable[..., object], structure: PyTreeDef, types: Sequence[Hashable]
+) -> tuple[ClosedJaxpr, PyTreeDef]:
+    """`function` traced on the leaves of its arguments, and the structure of its results."""
+
+    def flat(*leaves: Array) -> object:
+        return traceable(function)(*jax.tree.unflatten(structure, leaves))
+
+    traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
+    return traced, jax.tree.structure(shapes)
 
 
 def between_launches(flag: Array) -> Array:
@@ -80,58 +109,39 @@ _python_p.def_abstract_eval(lambda index, function, types: types)
 
 
 def _needs_python(equation: JaxprEqn) -> bool:
-    if equation.primitive in (cond_p, scan_p, while_p):
+    if equation.primitive in CONTROL_FLOW:
         inner = jaxprs_in_params(equation.params)
         return any(_needs_python(each) for jaxpr in inner for each in jaxpr.eqns)
     return equation.primitive in (call_p, _python_p)
 
 
-class _Program:
-    """A jaxpr as a list of stages. Each is built when it is first reached."""
-
-    def __init__(self, traced: ClosedJaxpr) -> None:
-        if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
-            raise ClosesOverTracer(
-                "A function that you passed closes over a traced value, but this call runs on the "
-                "host. Make it outside `jit`, `vmap` and `grad`."
-            )
-        jaxpr = traced.jaxpr
-        # As arguments, closed-over arrays can change without a new program.
-        self._constants = list(traced.consts)
-        flat = _part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], *_without_copies(jaxpr))
-        jaxpr = dce_jaxpr(flat, True, instantiate=True)[0]
-        self._inputs, self._outputs = jaxpr.invars, jaxpr.outvars
-        groups: list[list[JaxprEqn]] = []
-        for in_python, equations in groupby(jaxpr.eqns, _needs_python):
-            stretch = list(equations)
-            groups += [[each] for each in stretch] if in_python else [stretch]
-        self._stages: list[tuple[Stage, Sequence[Var | Literal], Sequence[Var], list[Var]]] = []
-        needed = _variables(jaxpr.outvars)
-        for group in reversed(groups):
-            made = dict.fromkeys(var for each in group for var in each.outvars)
-            read = _variables([var for each in group for var in each.invars])
-            done = [var for var in read if var not in needed and var not in made]
-            if _needs_python(group[0]):
-                inputs, outputs = group[0].invars, group[0].outvars
-                stage = _in_python(group[0])
-            else:
-                inputs = [var for var in read if var not in made]
-                outputs = [var for var in made if var in needed]
-                stage = _Stretch(_part(jaxpr, inputs, outputs, group))
-            self._stages.insert(0, (stage, inputs, outputs, done))
-            needed |= read
-
-    def __call__(self, values: Values, home: Sharding | None) -> Values:
-        known = dict(zip(self._inputs, self._constants + values, strict=True))
-
-        def read(atom: Any) -> Array | np.ndarray:
-            return np.asarray(atom.val, atom.aval.dtype) if hasattr(atom, "val") else known[atom]
-
-        for stage, inputs, outputs, done in self._stages:
-            known.update(zip(outputs, stage([*map(read, inputs)], home), strict=True))
-            for var in done:
-                del known[var]
-        return [*map(read, self._outputs)]
+def _program(traced: ClosedJaxpr) -> Function:
+    """A jaxpr as stretches, with the equations that need Python between them."""
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise ClosesOverTracer(
+            "A function that you passed closes over a traced value, but this call runs on the "
+            "host. Make it outside `jit`, `vmap` and `grad`."
+        )
+    jaxpr = traced.jaxpr
+    # As arguments, closed-over arrays can change without a new program.
+    flat = part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], *_without_copies(jaxpr))
+    jaxpr = dce_jaxpr(flat, True, instantiate=True)[0]
+    groups: list[list[JaxprEqn]] = []
+    for in_python, equations in groupby(jaxpr.eqns, _needs_python):
+        stretch = list(equations)
+        groups += [[each] for each in stretch] if in_python else [stretch]
+    steps, needed = [], variables(jaxpr.outvars)
+    for group in reversed(groups):
+        made = dict.fromkeys(var for each in group for var in each.outvars)
+        read = variables(var for each in group for var in each.invars)
+        if _needs_python(group[0]):
+            steps.append(Step(_in_python(group[0]), group[0].invars, group[0].outvars))
+        else:
+            inputs = [var for var in read if var not in made]
+            outputs = [var for var in made if var in needed]
+            steps.append(Step(Stretch(part(jaxpr, inputs, outputs, group)), inputs, outputs))
+        needed |= read
+    return partial(in_turn(jaxpr.invars, steps[::-1], jaxpr.outvars), *traced.consts)
 
 
 def _without_copies(jaxpr: Jaxpr) -> tuple[list[Var | Literal], list[JaxprEqn]]:
@@ -154,114 +164,30 @@ def _without_copies(jaxpr: Jaxpr) -> tuple[list[Var | Literal], list[JaxprEqn]]:
     return original(jaxpr.outvars), equations
 
 
-def _variables(atoms: Sequence[Var | Literal]) -> dict[Var, None]:
-    """The variables among `atoms`, as an ordered set."""
-    return dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal))
-
-
-def _part(
-    whole: Jaxpr, inputs: Any, outputs: Sequence[Var | Literal], equations: list[JaxprEqn]
-) -> Jaxpr:
-    effects = frozenset().union(*(each.effects for each in equations))
-    return Jaxpr((), inputs, outputs, equations, effects, whole.debug_info.with_unknown_names())
-
-
-class _Stretch:
-    """Equations that one launch runs."""
-
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        def stretch(*values: Array) -> list[Array]:
-            # A weak type would make the next stretch compile twice.
-            found = jax.core.eval_jaxpr(jaxpr, (), *values)
-            return [lax.convert_element_type(a, a.dtype) if _is_weak(a) else a for a in found]
-
-        largest = max((getattr(var.aval, "size", 0) for var in jaxpr.invars), default=0)
-        options = None if plan.needs_quick_code(largest) else _OPTIONS
-        self._jitted = jax.jit(stretch, keep_unused=True, compiler_options=options)
-        self._results = tuple(var.aval for var in jaxpr.outvars)
-        self._is_new = True
-
-    def __call__(self, values: Values, home: Sharding | None) -> Values:
-        values = values if home is None else jax.device_put(values, home)
-        if self._is_new:
-            # Programs that differ in a detail, or were traced anew, have most stretches in common.
-            self._is_new = False
-            if code := digest(self._jitted.lower(*values)):
-                key = code, *map(jax.typeof, values), self._results, is_x64()
-                self._jitted = PLAIN.kept(key, lambda: self._jitted)
-        return PLAIN.counted(self._jitted, *values)
-
-
-def _is_weak(a: Array) -> bool:
-    return jax.typeof(a).weak_type
-
-
-def _in_python(equation: JaxprEqn) -> Stage:
+def _in_python(equation: JaxprEqn) -> Function:
     params, primitive = equation.params, equation.primitive
     if primitive is _python_p:
-        return lambda values, _: jax.tree.leaves(params["function"](int(values[0])))
+        return lambda index: jax.tree.leaves(params["function"](int(index)))
     if primitive is call_p:
         return _Call(params["body"], tuple(var.aval for var in equation.invars))
-    if primitive is cond_p:
-        branches = [_Program(branch) for branch in params["branches"]]
-        return lambda values, home: branches[int(values[0])](values[1:], home)
-    if primitive is while_p:
-        test, body = _Program(params["cond_jaxpr"]), _Program(params["body_jaxpr"])
-        return partial(_while, test, body, params["cond_nconsts"], params["body_nconsts"])
-    return partial(_scan, _Program(params["jaxpr"]), equation)
+    return control_flow(equation, _program)
 
 
 @dataclass
 class _Call:
     body: Body
     types: tuple[Hashable, ...]
-    program: Stage | None = None
+    program: Function | None = None
 
-    def __call__(self, values: Values, home: Sharding | None) -> Values:
+    def __call__(self, *values: Value) -> Sequence[Value]:
         if self.body.function is _unchanged:
             return values
         with self.body.scope():
             if self.program is None:
                 own = isinstance(self.body.function, Traced)
 
-                def trace() -> Stage:
-                    return _Program(jax.make_jaxpr(self.body.__call__)(*self.types))
+                def trace() -> Function:
+                    return _program(jax.make_jaxpr(self.body.__call__)(*self.types))
 
                 self.program = trace() if own else PLAIN.kept((self.body, self.types), trace)
-            return self.program(values, home)
-
-
-def _while(
-    test: Stage, body: Stage, tested: int, used: int, values: Values, home: Sharding | None
-) -> Values:
-    state = values[tested + used :]
-    while (goes_on := np.asarray(test(values[:tested] + state, home)[0])).any():
-        after = body(values[tested : tested + used] + state, home)
-        state = after if goes_on.all() else SMALL.call(_where, goes_on, after, state)
-    return state
-
-
-def _where(goes_on: Array, after: list[Array], before: list[Array]) -> list[Array]:
-    """Lanes that have left a loop keep their state."""
-    return [jnp.where(goes_on.T, a.T, b.T).T for a, b in zip(after, before, strict=True)]
-
-
-def _scan(body: Stage, equation: JaxprEqn, values: Values, home: Sharding | None) -> Values:
-    # Versions of JAX name the counts differently, but what is scanned over has one axis more.
-    def unscanned(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    jaxpr, steps = equation.params["jaxpr"].jaxpr, range(equation.params["length"])
-    whole = unscanned(equation.invars, jaxpr.invars)
-    carried = unscanned(equation.outvars, jaxpr.outvars)
-    constants, state = values[: whole - carried], values[whole - carried : whole]
-    items = jax.device_get(values[whole:])
-    stacked = [
-        np.empty(a.aval.shape, a.aval.dtype) for a in cast(list[Any], equation.outvars)[carried:]
-    ]
-    for step in reversed(steps) if equation.params["reverse"] else steps:
-        found = body(constants + state + [a[step] for a in items], home)
-        state = found[:carried]
-        for array, part in zip(stacked, found[carried:], strict=True):
-            array[step] = part
-    return state + stacked
+            return self.program(*values)

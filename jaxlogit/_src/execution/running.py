@@ -92,16 +92,27 @@ def run(function: Callable[..., T], *args: object, whole: bool = False, cache: C
     """`function(*args)`. A plain call on one device is launched in parts, unless `whole`."""
     if not whole and is_plain(args) and not isinstance(home := home_of(args), NamedSharding):
         with suppress(ClosesOverTracer):  # which shows only once the user's function is traced
-            return on_device(launch(function, args, home), home)
+            return launched(function, args, home)
     refuse_if_forked()
     return once(function, *args) if holds_user_code(args) else cache.call(function, *args)
 
 
+def launched(function: Callable[..., T], args: tuple[object, ...], home: Sharding | None) -> T:
+    """`function(*args)` as a plain call, on the device `home` or else the default one."""
+    platform = platform_of(()) if home is None else next(iter(home.device_set)).platform
+    return on_device(launch(function, args, home, platform), home)
+
+
 def on_device(tree: T, home: Sharding | None) -> T:
     """Put the arrays of `tree` on `home`; or without one, move NumPy's to the default device."""
-    if home is not None:
-        return jax.device_put(tree, home)
-    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
+
+    def placed(a: object) -> object:
+        if isinstance(a, jax.Array):
+            return a if home is None else jax.device_put(a, home)
+        # It may be a view of the caller's array, and a CPU device would not copy it.
+        return jax.device_put(np.array(a, order="C"), home)
+
+    return jax.tree.map(placed, tree)
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> np.ndarray:

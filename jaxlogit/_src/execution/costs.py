@@ -1,0 +1,58 @@
+"""What evaluating and compiling cost, in nominal seconds.
+
+They are counted from shapes and never timed, so a script makes the same choices at every run.
+"""
+
+import math
+from typing import Any
+
+from jax.extend.core import JaxprEqn
+
+EQUATION = 2e-6
+"""Python's time for one equation, whatever the size of its arrays."""
+COMPILING_AN_EQUATION, COMPILING_A_LAUNCH = 2e-3, 2e-2
+"""XLA's time on a CPU is about this much for each equation, and this much more for each program."""
+_LAUNCH = 3e-5
+"""The time to call compiled code and wait for it."""
+
+_MOST_BYTES = 2**26
+"""XLA fuses most arrays away, and NumPy stores them all. Above 64 MB that would show in memory."""
+_CELL = 5e-10
+"""The time for each cell of the largest array that an equation reads or writes."""
+_SLOWER_CELLS = {
+    **dict.fromkeys(["select_n", "reduce_sum", "reduce_max", "reduce_min", "gather"], 2e-9),
+    **dict.fromkeys(["exp", "expm1", "log", "log1p", "logistic", "tanh", "pow", "cumsum"], 4e-9),
+    **dict.fromkeys(["scatter", "scatter-add", "scatter-max", "scatter-min"], 6e-9),
+    "sort": 6e-8,
+}
+_PRODUCT = 3e-11
+"""The time for each multiplication inside a matrix product or a factorization."""
+_VIEWS = {
+    "broadcast_in_dim", "copy", "dynamic_slice", "iota", "optimization_barrier", "reshape", "rev",
+    "slice", "split", "squeeze", "stop_gradient", "transpose", "unstack",
+}  # fmt: skip
+
+
+def evaluating(equation: JaxprEqn) -> float:
+    """The cost of an equation that has a NumPy rule."""
+    name = equation.primitive.name
+    if name in _VIEWS:
+        return EQUATION
+    inputs: list[Any] = [atom.aval for atom in equation.invars]
+    output: Any = equation.outvars[0].aval
+    if output.size * output.dtype.itemsize > _MOST_BYTES:
+        return math.inf
+    read = inputs[1:] if name == "gather" else inputs
+    cells = max([output.size, *[a.size for a in read]])
+    cost = EQUATION + cells * _SLOWER_CELLS.get(name, _CELL)
+    if name == "dot_general":
+        summed = equation.params["dimension_numbers"][0][0]
+        return cost + _PRODUCT * output.size * math.prod(inputs[0].shape[a] for a in summed)
+    if name in ("cholesky", "triangular_solve"):
+        return cost + (_PRODUCT * output.size + 4 * EQUATION) * inputs[0].shape[-1]
+    return cost
+
+
+def launching(cells: int) -> float:
+    """The cost of an equation that is left to JAX, and has this many cells in its result."""
+    return _LAUNCH + cells * _CELL

@@ -1,0 +1,155 @@
+"""Walking a jaxpr in Python: its equations in turn, and its loops and branches.
+
+A plain call's launches and the evaluator both run on this. They differ only in the function that
+each makes of an equation.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core.primitives import cond_p, scan_p, while_p
+
+Value = Any
+"""An array of JAX's or of NumPy's, or a scalar."""
+Function = Callable[..., Sequence[Value]]
+"""Maps the values of a jaxpr's inputs to those of its outputs."""
+Build = Callable[[ClosedJaxpr], Function]
+Atom = Var | Literal
+
+CONTROL_FLOW = (cond_p, scan_p, while_p)
+
+
+class Step(NamedTuple):
+    function: Callable[..., Value]
+    inputs: Sequence[Atom]
+    outputs: Sequence[Var] | Var
+    """A single variable if the function returns a bare value."""
+
+
+def variables(atoms: Iterable[Atom]) -> dict[Var, None]:
+    """The variables among `atoms`, as an ordered set."""
+    return dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal))
+
+
+def part(
+    whole: Jaxpr, inputs: Any, outputs: Sequence[Atom], equations: Sequence[JaxprEqn]
+) -> Jaxpr:
+    effects = frozenset().union(*(each.effects for each in equations))
+    return Jaxpr((), inputs, outputs, equations, effects, whole.debug_info.with_unknown_names())
+
+
+def in_turn(inputs: Sequence[Var], steps: Sequence[Step], outputs: Sequence[Atom]) -> Function:
+    """A function that takes the `steps` in turn, and lets go of each array after its last use."""
+    places = {var: place for place, var in enumerate(inputs)}
+    blank: list[Value] = [None] * len(inputs)
+
+    def place_of(atom: Any) -> int:
+        if not isinstance(atom, Literal):
+            return places[atom]
+        blank.append(np.asarray(atom.val, atom.aval.dtype)[()])  # type: ignore[attr-defined]
+        return len(blank) - 1
+
+    def reader(atoms: Sequence[Atom]) -> Callable[[list[Value]], Sequence[Value]]:
+        found = [*map(place_of, atoms)]
+        if len(found) > 1:
+            return itemgetter(*found)
+        # Of a single index, `itemgetter` would return the bare value.
+        return itemgetter(slice(found[0], found[0] + 1) if found else slice(0))
+
+    last_use: dict[Var, list[int]] = {}
+    linked = []
+    for function, read, written in steps:
+        made, first, done = [written] if isinstance(written, Var) else written, len(blank), []
+        places.update(zip(made, range(first, first + len(made)), strict=True))
+        blank += [None] * len(made)
+        where = first if isinstance(written, Var) else slice(first, len(blank))
+        linked.append((function, reader(read), where, done))
+        last_use.update(dict.fromkeys([*variables(read), *made], done))
+    results, returned = reader(outputs), variables(outputs)
+    for var, done in last_use.items():
+        if var not in returned and getattr(var.aval, "shape", ()):
+            done.append(places[var])
+
+    def run(*values: Value) -> Sequence[Value]:
+        known = [*values, *blank[len(inputs) :]]
+        for function, read, where, done in linked:
+            known[where] = function(*read(known))
+            for place in done:
+                known[place] = None
+        return results(known)
+
+    return run
+
+
+def control_flow(equation: JaxprEqn, build: Build) -> Function:
+    """A loop or a branch, each of whose jaxprs is built when it is first reached."""
+
+    def lazily(traced: ClosedJaxpr) -> Function:
+        built = cache(lambda: build(traced))
+        return lambda *values: built()(*values)
+
+    params = equation.params
+    if equation.primitive is cond_p:
+        branches = [*map(lazily, params["branches"])]
+        return lambda index, *values: branches[int(index)](*values)
+    if equation.primitive is scan_p:
+        return _scan(equation, lazily(params["jaxpr"]))
+    test, body = lazily(params["cond_jaxpr"]), lazily(params["body_jaxpr"])
+    tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    flags, types = params["cond_jaxpr"].out_avals[0], params["body_jaxpr"].out_avals
+    merge = cache(lambda: build(jax.make_jaxpr(_where)(flags, types, types)))
+
+    def loop(*values: Value) -> Sequence[Value]:
+        state: Sequence[Value] = values[fixed:]
+        while (goes_on := np.asarray(test(*values[:tested], *state)[0])).any():
+            after = body(*values[tested:fixed], *state)
+            state = after if goes_on.all() else merge()(goes_on, *after, *state)
+        return state
+
+    return loop
+
+
+def _where(goes_on: Array, after: list[Array], before: list[Array]) -> list[Array]:
+    """Lanes that have left a loop keep their state."""
+    return [
+        jnp.where(jnp.expand_dims(goes_on, range(goes_on.ndim, a.ndim)), a, b)
+        for a, b in zip(after, before, strict=True)
+    ]
+
+
+def scanned(equation: JaxprEqn) -> tuple[list[Any], list[Any]]:
+    """The types of what a scan runs over, and of what it stacks."""
+
+    # Versions of JAX name the counts differently, but these have one axis more than in the body.
+    def longer(outer: Sequence[Any], inner: Sequence[Any]) -> list[Any]:
+        return [a.aval for a, b in zip(outer, inner, strict=True) if a.aval.ndim > b.ndim]
+
+    body = equation.params["jaxpr"]
+    return longer(equation.invars, body.in_avals), longer(equation.outvars, body.out_avals)
+
+
+def _scan(equation: JaxprEqn, body: Function) -> Function:
+    item_types, stacked_types = scanned(equation)
+    whole = len(equation.invars) - len(item_types)
+    carried = len(equation.outvars) - len(stacked_types)
+    steps = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
+
+    def scan(*values: Value) -> Sequence[Value]:
+        constants, state = values[: whole - carried], values[whole - carried : whole]
+        items = [*map(np.asarray, values[whole:])]
+        stacked = [np.empty(a.shape, a.dtype) for a in stacked_types]
+        for step in steps:
+            found = body(*constants, *state, *[a[step] for a in items])
+            state = tuple(found[:carried])
+            for array, entry in zip(stacked, found[carried:], strict=True):
+                array[step] = entry
+        return [*state, *stacked]
+
+    return scan

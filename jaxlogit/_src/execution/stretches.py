@@ -1,0 +1,90 @@
+"""The hand-over: a stretch of a plain call starts in NumPy, and is compiled once that pays."""
+
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+
+import jax
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax.sharding import Sharding
+
+from jaxlogit._src.execution import costs
+from jaxlogit._src.execution.compiled import Compiled
+from jaxlogit._src.execution.evaluator import Budget, Evaluator, OverBudget
+from jaxlogit._src.execution.jaxprs import Value
+from jaxlogit._src.execution.modes import Mode
+from jaxlogit._src.execution.programs import PLAIN
+
+_SHARE_BEFORE_A_CALL = 1 / 3
+"""A call that comes again is likely to come many times, so it compiles at this share of the cost.
+
+However many follow, they then take at most a third longer than if the first had compiled.
+"""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A plain call that is under way."""
+
+    home: Sharding | None
+    mode: Mode
+    evaluated: set["Stretch"] = field(default_factory=set)
+
+
+current_call: ContextVar[Call] = ContextVar("current_call")
+
+
+class Stretch:
+    """Equations that one launch runs."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        self._jaxpr = jaxpr
+
+    def __call__(self, *values: Value) -> Sequence[Value]:
+        call = current_call.get()
+        if call.mode == "never":
+            return self._evaluator(values, Budget(inf))
+        if call.mode == "auto" and self._is_worth_evaluating(call):
+            call.evaluated.add(self)
+            # What it has done so far is dropped, and takes compiled code a moment to do again.
+            with suppress(OverBudget):
+                return self._evaluator(values, self._budget)
+        return self._compiled(*(values if call.home is None else jax.device_put(values, call.home)))
+
+    def _is_worth_evaluating(self, call: Call) -> bool:
+        if self._jaxpr.effects:  # which must not happen twice
+            return False
+        share = 1 if self in call.evaluated else _SHARE_BEFORE_A_CALL
+        return self._budget.spent < share * self._budget.limit
+
+    @cached_property
+    def _budget(self) -> Budget:
+        """The count of the work that NumPy has done, whose limit is the cost of compiling.
+
+        Stretches that look alike share it, so it outlasts a user's code being traced anew.
+        """
+        outline = _outline(self._jaxpr)
+        price = costs.COMPILING_A_LAUNCH + costs.COMPILING_AN_EQUATION * len(outline)
+        return PLAIN.kept(hash(tuple(outline)), lambda: Budget(price))
+
+    @cached_property
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._jaxpr)
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        return Compiled(self._jaxpr)
+
+
+def _outline(jaxpr: Jaxpr) -> list[Hashable]:
+    """Each equation's primitive, input types and literals. It may only affect speed."""
+    found: list[Hashable] = []
+    for each in jaxpr.eqns:
+        inputs = [str(a.val) if isinstance(a, Literal) else a.aval for a in each.invars]
+        found.append((each.primitive.name, *inputs))
+        for inner in jaxprs_in_params(each.params):
+            found += _outline(inner)
+    return found
