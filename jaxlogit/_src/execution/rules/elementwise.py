@@ -16,7 +16,7 @@ _OF_ONE_DTYPE: dict[str, Callable[..., Value]] = {
     "max": np.maximum, "min": np.minimum, "floor": np.floor, "ceil": np.ceil,
     "and": operator.and_, "or": operator.or_, "xor": operator.xor, "not": operator.invert,
     "shift_left": np.left_shift,
-    "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "pow": np.power,
+    "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
     "sqrt": np.sqrt, "rsqrt": lambda a: 1 / np.sqrt(a), "tanh": np.tanh,
     "logistic": lambda a: 1 / (1 + np.exp(-a)),
     "clamp": lambda low, a, high: np.minimum(np.maximum(a, low), high),
@@ -37,6 +37,16 @@ def _register(name: str, function: Callable[..., Value]) -> None:
 
 for _name, _function in (_OF_ONE_DTYPE | _TESTS).items():
     _register(_name, _function)
+
+
+def _power(a: Value, b: Value) -> Value:
+    # NumPy takes a square root for a power of a half, but that of minus infinity is NaN.
+    if np.count_nonzero(halves := b == 0.5):
+        a = np.where(halves & (a == -np.inf), np.inf, a)
+    return np.power(a, b)
+
+
+_register("pow", _power)
 
 
 @rule("div")
@@ -123,4 +133,6 @@ def _narrow(inputs: Types, output: Type, *, exponent_bits: int, mantissa_bits: i
         return lambda a: a
     if (exponent_bits, mantissa_bits) != (single.nexp, single.nmant):
         return None
-    return lambda a: np.where(abs(a) < single.tiny, 0, a.astype(np.float32)).astype(output.dtype)
+    # XLA rounds before it flushes, so a number just below the least normal one goes up to it.
+    least = float(single.tiny) * (1 - float(single.eps) / 4)
+    return lambda a: np.where(abs(a) < least, 0, a.astype(np.float32)).astype(output.dtype)

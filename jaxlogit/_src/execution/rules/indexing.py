@@ -49,7 +49,8 @@ def _locator(
     leading = [*(axis for axis, _ in paired), *indexed]
 
     def locate(values: Value) -> tuple[Value, Value]:
-        rows, inside = np.intp(0), np.True_
+        rows: Value = np.intp(0)
+        inside = np.True_
         for axis, own in paired:
             lanes = np.arange(shape[axis]).reshape(-1, *[1] * (indices.ndim - own - 2))
             rows = rows * shape[axis] + lanes
@@ -88,12 +89,14 @@ def _gather(
     window = [output.shape[axis] for axis in dims.offset_dims]
     shape, width = (*indices.shape[:-1], *window), math.prod(window)
     back = np.argsort(_window_last(output.ndim, dims.offset_dims))
+    # JAX casts the value, so that -1 fills an unsigned array with ones.
+    fill = np.asarray(fill_value or 0).astype(output.dtype)
 
     def gathered(a: Value, values: Value) -> Value:
         rows, inside = locate(values)
         found = a.transpose(order).reshape(-1, width).take(rows, axis=0)
         if mode == GatherScatterMode.FILL_OR_DROP:
-            found[~inside] = fill_value
+            found[~inside] = fill
         return found.reshape(shape).transpose(back)
 
     return gathered

@@ -49,12 +49,12 @@ def _any(inputs: Types, output: Type, *, axes: Sequence[int]) -> Kernel:
 
 @rule("argmax", ignores="index_dtype")
 def _argmax(inputs: Types, output: Type, *, axes: Sequence[int]) -> Kernel:
-    return lambda a: np.argmax(a, *axes).astype(output.dtype)
+    return lambda a: np.argmax(a, axes[0]).astype(output.dtype)
 
 
 @rule("argmin", ignores="index_dtype")
 def _argmin(inputs: Types, output: Type, *, axes: Sequence[int]) -> Kernel:
-    return lambda a: np.argmin(a, *axes).astype(output.dtype)
+    return lambda a: np.argmin(a, axes[0]).astype(output.dtype)
 
 
 @rule("cumsum")

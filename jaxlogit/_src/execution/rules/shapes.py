@@ -77,7 +77,7 @@ def _transpose(inputs: Types, output: Type, *, permutation: Axes) -> Kernel:
 
 @rule("rev")
 def _reverse(inputs: Types, output: Type, *, dimensions: Axes) -> Kernel:
-    return lambda a: np.flip(a, dimensions)
+    return lambda a: np.flip(a, tuple(dimensions))
 
 
 @rule("slice")
