@@ -91,7 +91,7 @@ def empty_caches(monkeypatch):
 
 
 @pytest.fixture
-def compilations(empty_caches):
+def compilations(empty_caches, always):
     """`with compilations() as seen` gives a list that gains an entry for each program compiled."""
 
     @contextmanager

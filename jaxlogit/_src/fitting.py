@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Literal, TypeVar, cast
+from typing import Literal, cast
 
 import numpy as np
 from jax import Array
@@ -21,30 +21,23 @@ from jaxlogit._src.aliases import (
 from jaxlogit._src.derivatives.implicit import with_derivatives
 from jaxlogit._src.derivatives.unrolling import with_unrolled_derivatives
 from jaxlogit._src.execution import plan, running
-from jaxlogit._src.execution.running import (
-    home_of,
-    is_concrete,
-    is_plain,
-    on_device,
-    platform_of,
-    primals,
-)
-from jaxlogit._src.execution.user_code import holds_user_code
+from jaxlogit._src.execution.running import is_concrete, is_plain, platform_of, primals
 from jaxlogit._src.inputs import (
     conversion,
     frames,
     naming,
     options,
-    padding,
     rounding,
     user_defined,
 )
 from jaxlogit._src.inputs.combinations import check_combination, check_per_example
+from jaxlogit._src.inputs.jobs import Job
+from jaxlogit._src.inputs.padding import first
 from jaxlogit._src.inputs.strata import check_informative, stratified
 from jaxlogit._src.limits import MAX_ENTRIES, check_size
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.conditional import Conditional
-from jaxlogit._src.numerics.arrays import float_dtype
+from jaxlogit._src.numerics.arrays import float_dtype, integer
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.reports import reporting, stalls
@@ -53,8 +46,6 @@ from jaxlogit._src.results import Params, Result, Status
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.optax_adapter import is_per_example
 from jaxlogit._src.stages.solving import Causes, Controls, solve
-
-T = TypeVar("T")
 
 
 def fit(
@@ -128,7 +119,7 @@ def fit(
     if traced and is_plain(values := primals((settings, inputs, controls))):
         # Under an eager `grad`, only the derivative has to be traced.
         result, causes = _run_fit(*values)
-        silent = replace(settings, history=False)
+        silent = replace(settings, history=False, length=0)
         result = running.run(with_derivatives, silent, result, causes, inputs, whole=True)
     else:
         result, causes = _run_fit(settings, inputs, controls)
@@ -188,20 +179,25 @@ def prepare(
         require_tqdm()
     platform = platform_of(inputs)
     widens = user_defined.take_float64(model, penalty, shape, inputs.y.shape)
+    max_iter = options.iteration_limit(given.max_iter, solver)
+    history = options.history_option(given.history, naming.of_data(X, y, given.offset, init))
+    unrolled = options.is_unrolled(given.derivative, solver)
+    fixed_steps = solver is not None and options.is_known_zero(tol)
     settings = Settings(
         model,
         intercept,
         platform,
-        options.iteration_limit(given.max_iter, solver),
+        integer(max_iter),
         bool(given.standardize),
         bool(given.firth),
-        options.history_option(given.history, naming.of_data(X, y, given.offset, init)),
+        history,
         bool(given.progress),
         own_units=own_units,
-        unrolled=options.is_unrolled(given.derivative, solver),
+        unrolled=unrolled,
         balanced=isinstance(given.class_weight, str),
         wide=float_dtype() == np.float64 or (plan.has_float64(platform) and widens),
-        fixed_steps=solver is not None and options.is_known_zero(tol),
+        fixed_steps=fixed_steps,
+        length=max_iter if history or unrolled or fixed_steps else 0,
     )
     check_combination(settings, inputs, solver)
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
@@ -234,55 +230,11 @@ def fit_once(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Re
 
 
 def _run_fit(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Result, Causes]:
-    arguments = for_launch(settings, inputs, controls)
-    result, causes = run(fit_once, *arguments)
-    if arguments[1].unpadded is None:
-        return result, causes
-    d = inputs.X.shape[1]
-    causes = causes._replace(separating=padding.first(causes.separating, d))
-    return on_device(padding.unpadded_params(result, d), home_of(inputs)), causes
+    def cut(found: tuple[Result, Causes]) -> tuple[Result, Causes]:
+        separating = first(found[1].separating, inputs.X.shape[1])
+        return found[0], found[1]._replace(separating=separating)
 
-
-def for_launch(
-    settings: Settings, inputs: Inputs, controls: Controls, *more: object, fits: int = 1,
-    grid_axes: int = 0, pads: bool = True,
-) -> tuple[Settings, Inputs, Controls]:  # fmt: skip
-    """Record in `settings` what the concrete values show, and pad X in a plain call.
-
-    `more` holds the other arguments of the function that will run. `fits` and `grid_axes` are as in
-    `padding.padded`.
-    """
-    sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
-    settings = replace(settings, sound_rows=sound_rows)
-    if settings.mesh is not None or not is_plain(settings, inputs, controls, more):
-        # With every coefficient penalized, the test for separation need not be compiled. A plain
-        # call has no use for this flag, since it compiles only the branches that it reaches.
-        strengths = [a for a in (inputs.l2, inputs.l1) if a is not None]
-        penalizes_all = any(map(options.is_known_positive, strengths))
-        return replace(settings, penalizes_all=penalizes_all), inputs, controls
-    inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
-    sees_sizes = settings._calls_user_code or holds_user_code((controls.solver, more))
-    if not pads or sees_sizes or not padding.can_pad(settings.model, inputs):
-        return settings, inputs, controls
-    inputs = padding.padded(settings.model, inputs, fits, grid_axes)
-    return settings, inputs, controls._replace(init=padding.padded_params(controls.init, inputs))
-
-
-def run(function: Callable[..., T], settings: Settings, *rest: object) -> T:
-    """Run `function(settings, *rest)`, on arguments that `for_launch` has returned."""
-    if settings.mesh is None:
-        return running.run(function, settings, *rest)
-    return running.run(function, *running.movable((settings, *rest), settings.mesh), whole=True)
-
-
-def run_unpadded(
-    function: Callable[..., T],
-    settings: Settings,
-    inputs: Inputs,
-    controls: Controls,
-    *more: object,
-) -> T:
-    return run(function, *for_launch(settings, inputs, controls, *more, pads=False), *more)
+    return Job.of(settings, inputs, controls).with_defaults().run(fit_once, cut=cut)
 
 
 def report(

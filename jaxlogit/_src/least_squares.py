@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxlogit._src.aliases import Features, Numbers
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_concrete, is_readable
+from jaxlogit._src.execution.running import is_concrete, is_readable, run
 from jaxlogit._src.inputs import conversion, naming
 from jaxlogit._src.models.logistic import Linear
 from jaxlogit._src.numerics.arrays import cross, divide, epsilon, matmul
@@ -41,7 +41,7 @@ def normal_equation(
     matrix = conversion.matrix(X, weights=weights)
     inputs = conversion.gather(Linear(), X, matrix, y, weights=weights, l2=l2)
     conversion.require_dense(matrix, "`normal_equation`", "Use `fit` with `model=Linear()`.")
-    params, valid = SMALL.call(_checked_solution, inputs)
+    params, valid = run(_checked_solution, inputs, cache=SMALL)
     if is_concrete(valid, inputs) and not valid:
         if is_readable(inputs):
             diagnosis.check_values(Linear(), inputs, conversion.column_names(X))

@@ -13,7 +13,7 @@ from jaxlogit._src.aliases import Numbers, PyTree, Transformation
 from jaxlogit._src.execution.manual_axes import Untouched, with_constants_shed
 from jaxlogit._src.execution.running import is_concrete, run
 from jaxlogit._src.inputs import conversion, options
-from jaxlogit._src.numerics.arrays import float_dtype, native
+from jaxlogit._src.numerics.arrays import float_dtype, integer, native
 from jaxlogit._src.numerics.linear_cg import conjugate_gradients, least_residual
 from jaxlogit._src.problem.inputs import floats
 from jaxlogit._src.reports import reporting
@@ -71,7 +71,8 @@ def minimize(
     tol, history = options.amount(tol, "tol"), options.history_option(history)
     max_iter = options.iteration_limit(max_iter, solver)
     problem = UserFunction(Untouched(args), fun, structure, tuple(leaf.shape for leaf in leaves))
-    search = Search(problem, GradientNorm(tol), solver, max_iter, Recorder(history), resumed=state)
+    recorder = Recorder(history, max_iter if history else 0)
+    search = Search(problem, GradientNorm(tol), solver, integer(max_iter), recorder, resumed=state)
     result, rose = run(_minimize, search, init)
     if is_concrete(result.status):
         if int(result.status) == Status.INVALID_INPUT:

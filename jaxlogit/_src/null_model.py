@@ -1,11 +1,13 @@
 """The null model, which has intercepts and no features."""
 
 from dataclasses import replace
+from functools import partial
 
 from jax import Array
 
 from jaxlogit._src.derivatives.implicit import with_derivatives
-from jaxlogit._src.numerics.arrays import real
+from jaxlogit._src.execution.control import only_if
+from jaxlogit._src.numerics.arrays import integer, real
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.stages.solving import Controls, solve
@@ -21,14 +23,23 @@ def null_theta(settings: Settings, inputs: Inputs, objective: Objective) -> Arra
     intercept, and for some models.
     """
     theta = Objective.base_rate(objective)
-    is_plain = inputs.offset is None and inputs.intercept_l2 is None
-    if (is_plain and settings.model._starts_at_optimum) or not settings.intercept:
+    if not settings.intercept:
         return theta
+    fitted = partial(_fitted, settings, inputs, objective, theta)
+    if inputs.intercept_l2 is not None or not settings.model._starts_at_optimum:
+        return fitted()
+    if inputs.offset is None:
+        return theta
+    # Padding may have filled in an offset of zeros.
+    return fitted() if inputs.unpadded is None else only_if(inputs.offset.any(), fitted, theta)
+
+
+def _fitted(settings: Settings, inputs: Inputs, objective: Objective, theta: Array) -> Array:
     plain = Settings(
         settings.model,
         True,
         settings.platform,
-        _MAX_ITER,
+        integer(_MAX_ITER),
         balanced=settings.balanced,
         wide=settings.wide,
     )

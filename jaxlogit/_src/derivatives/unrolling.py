@@ -13,13 +13,13 @@ from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.results import Params, Result, Status
 from jaxlogit._src.solvers.base import Solver
-from jaxlogit._src.solvers.history import Recorder
 from jaxlogit._src.stages.fixed_steps import take_steps
 from jaxlogit._src.stages.solving import (
     Causes,
     Controls,
     each_class,
     history_of_classes,
+    recorder_of,
     recorder_of_class,
     solver_state,
     splits_by_class,
@@ -35,12 +35,12 @@ def with_unrolled_derivatives(
     objective, init = harmless(inputs, valid).objective(settings), floats(controls.init)
     init = jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, 0), init)
     by_class = splits_by_class(objective, controls.solver)
-    recorder = recorder_of_class(settings) if by_class else Recorder(settings.history)
+    recorder = recorder_of_class(settings) if by_class else recorder_of(settings)
 
     def replay(objective: Objective, init: Params | None, count: Array, state: PyTree) -> PyTree:
         theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
         solver = cast(Solver, controls.solver)
-        end = take_steps(objective, solver, theta, settings.max_iter, recorder, state, count)
+        end = take_steps(objective, solver, theta, settings.length, recorder, state, count)
         params = objective.params(end.point.theta)
         state = solver_state(objective, end.point.theta, end.state)
         return params.coef, params.intercept, end.point.value, end.history, state

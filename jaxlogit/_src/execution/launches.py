@@ -31,7 +31,7 @@ from jaxlogit._src.execution.jaxprs import (
     variables,
 )
 from jaxlogit._src.execution.modes import current_mode
-from jaxlogit._src.execution.primitive import Body, Traced, call, call_p
+from jaxlogit._src.execution.primitive import Body, call, call_p
 from jaxlogit._src.execution.programs import PLAIN, is_x64, traceable
 from jaxlogit._src.execution.stretches import Call, Stretch, current_call
 from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code
@@ -184,10 +184,10 @@ class _Call:
             return values
         with self.body.scope():
             if self.program is None:
-                own = isinstance(self.body.function, Traced)
 
                 def trace() -> Function:
                     return _program(jax.make_jaxpr(self.body.__call__)(*self.types))
 
-                self.program = trace() if own else PLAIN.kept((self.body, self.types), trace)
+                key = self.body, self.types
+                self.program = trace() if self.body.has_user_code else PLAIN.kept(key, trace)
             return self.program(*values)

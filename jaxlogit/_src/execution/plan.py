@@ -62,13 +62,23 @@ def round_up(size: int, steps: int, least: int = 1) -> int:
     return max(-(-size // step), 1) * step
 
 
+def is_small(rows: int, width: int, logits: int) -> bool:
+    """Whether a pass takes about as long as a launch. `logits` counts classes and lanes."""
+    return rows <= 8192 and width <= 64 and logits <= 4
+
+
 def padded_shape(rows: int, width: int, logits: int) -> tuple[int, int]:
-    """The shape to pad X to, coarser while passes are cheap. `logits` counts classes and lanes."""
-    if rows <= 8192 and width <= 64 and logits <= 4:
+    """The shape to pad X to, which is coarser while passes are cheap."""
+    if is_small(rows, width, logits):
         return round_up(rows, 1, 1024), round_up(width, 4, 16)
     # Two sizes an octave waste up to half a pass, and eight up to an eighth.
     steps = 2 if rows * width * logits <= 2**18 else 8
     return round_up(rows, steps, 32), round_up(width, steps, 4)
+
+
+def padded_count(fits: int, rows: int, width: int) -> int:
+    """The number of penalties or resamples to pad a sweep to, coarser while each fit is cheap."""
+    return round_up(fits, 4, 4) if rows * width <= 2**17 else round_up(fits, 8)
 
 
 def padded_sparse_shape(rows: int, width: int) -> tuple[int, int]:

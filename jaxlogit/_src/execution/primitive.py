@@ -22,7 +22,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.programs import LARGE, Static, is_x64
+from jaxlogit._src.execution.programs import is_x64
 from jaxlogit._src.execution.user_code import holds_user_code
 
 T = TypeVar("T")
@@ -47,6 +47,10 @@ class Body:
     mesh: AbstractMesh
     maps: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
     """The size and `in_axes` of each `vmap`, from the innermost."""
+
+    @property
+    def has_user_code(self) -> bool:
+        return isinstance(self.function, Traced) and self.function.has_user_code
 
     def scope(self) -> ExitStack:
         stack = ExitStack()
@@ -95,26 +99,19 @@ def call(function: Callable[..., T], *args: object, like: T, x64: bool | None = 
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A function with a user's code in it, already traced. Its constants are its arguments."""
+    """A function that is traced already. Its constants come first among its arguments."""
 
     jaxpr: Jaxpr
+    has_user_code: bool = True
 
-    def __call__(self, lanes: Lanes, *constants: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(self.jaxpr, constants)
+    def __call__(self, lanes: Lanes, *values: Array) -> list[Array]:
+        count = len(self.jaxpr.constvars)
+        return jax.core.eval_jaxpr(self.jaxpr, values[:count], *values[count:])
 
 
 call_p = Primitive("jaxlogit")
+"""`running.py` says what it does outside `jit`."""
 call_p.multiple_results = True
-
-
-@call_p.def_impl
-def _run(*leaves: Array, body: Body) -> list[Array]:
-    with body.scope():
-        return LARGE.call(_apply, Static(body), leaves)
-
-
-def _apply(body: Static, leaves: tuple[Array, ...]) -> list[Array]:
-    return body.value(*leaves)
 
 
 @call_p.def_abstract_eval

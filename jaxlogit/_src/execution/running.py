@@ -3,18 +3,21 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 
 from jaxlogit._src.execution.boundary import refuse_if_forked
-from jaxlogit._src.execution.launches import launch
-from jaxlogit._src.execution.programs import LARGE, SMALL, Cache, once
+from jaxlogit._src.execution.launches import flat_jaxpr, launch
+from jaxlogit._src.execution.primitive import Body, Traced, call_p
+from jaxlogit._src.execution.programs import LARGE, PLAIN, SMALL, Cache, Static, is_x64, once
 from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code
 
 T = TypeVar("T")
@@ -89,12 +92,61 @@ def _on_devices(tree: object) -> list[jax.Array]:
 
 
 def run(function: Callable[..., T], *args: object, whole: bool = False, cache: Cache = LARGE) -> T:
-    """`function(*args)`. A plain call on one device is launched in parts, unless `whole`."""
-    if not whole and is_plain(args) and not isinstance(home := home_of(args), NamedSharding):
-        with suppress(ClosesOverTracer):  # which shows only once the user's function is traced
-            return launched(function, args, home)
+    """`function(*args)`. Unless `whole`, it is launched in parts where no `jit` or mesh forbids."""
     refuse_if_forked()
+    if not whole and _can_launch(values := jax.tree.map(_all_lanes, args)):
+        if is_concrete(args):
+            with suppress(ClosesOverTracer):  # which shows only once the user's function is traced
+                return launched(function, args, home_of(args))
+        if platform_of(values) == "cpu" and (mapped := _mapped(function, args)) is not None:
+            return mapped()
     return once(function, *args) if holds_user_code(args) else cache.call(function, *args)
+
+
+def _can_launch(values: object) -> bool:
+    return is_plain(values) and not isinstance(home_of(values), NamedSharding)
+
+
+def _all_lanes(leaf: Any) -> object:
+    """What a value of `vmap` holds. It is concrete if no other transformation has traced it."""
+    while isinstance(leaf, jax.core.Tracer) and hasattr(leaf, "batch_dim"):
+        leaf = leaf.val  # type: ignore[attr-defined]
+    return leaf
+
+
+def _mapped(function: Callable[..., T], args: tuple[object, ...]) -> Callable[[], T] | None:
+    """The call as one use of the library's primitive, which gathers the `vmap`s and then launches.
+
+    That has no derivative and no effect, such as a sum over a named axis. None if it needs those.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    types, has_user_code = tuple(map(jax.typeof, leaves)), holds_user_code(args)
+    x64, mesh = is_x64(), jax.sharding.get_abstract_mesh()
+
+    def trace() -> tuple[ClosedJaxpr, Body, PyTreeDef]:
+        with jax.disable_jit(False):
+            traced, results = flat_jaxpr(function, structure, types)
+        flat, known = (
+            jax.tree.structure([*traced.consts, *types]),
+            Traced(traced.jaxpr, has_user_code),
+        )
+        return traced, Body(known, flat, tuple(traced.out_avals), x64, mesh), results
+
+    key = _mapped, function, structure, types, x64, mesh
+    traced, body, results = trace() if has_user_code else PLAIN.kept(key, trace)
+    if traced.effects or not _can_launch([*map(_all_lanes, traced.consts)]):
+        return None
+    return lambda: jax.tree.unflatten(results, call_p.bind(*traced.consts, *leaves, body=body))
+
+
+@call_p.def_impl
+def _run_body(*leaves: jax.Array, body: Body) -> list[jax.Array]:
+    with body.scope():
+        return run(_apply, Static(body, body.has_user_code), leaves)
+
+
+def _apply(body: Static[Body], leaves: tuple[jax.Array, ...]) -> list[jax.Array]:
+    return body.value(*leaves)
 
 
 def launched(function: Callable[..., T], args: tuple[object, ...], home: Sharding | None) -> T:

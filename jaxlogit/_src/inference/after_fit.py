@@ -1,14 +1,14 @@
 """Covariance, marginal effects and diagnostics at parameters that the user has fitted."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src import fitting
 from jaxlogit._src.aliases import ErrorKind, Features, Numbers, PyTree, WeightKind
 from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.execution.programs import Static
@@ -19,8 +19,10 @@ from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
-from jaxlogit._src.inference.tables import Estimates, wald
+from jaxlogit._src.inference.tables import Estimates, wald, without_last
+from jaxlogit._src.inputs import padding
 from jaxlogit._src.inputs.frames import check_rows_aligned
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.reports import diagnosis, reporting
@@ -73,7 +75,9 @@ def covariance(
     >>> round(float(covariance(params, X, y, weights=trials)[1, 1]), 3)
     0.225
     """
-    return _Fit(**locals()).run(_covariance)
+    fit = _Fit(**locals())
+    spare = fit.job.spare_columns * (params.model.k - 1 if params.model._coupled else 1)
+    return fit.run(_covariance, lambda a: np.asarray(a)[: len(a) - spare, : len(a) - spare])
 
 
 def marginal_effects(
@@ -112,7 +116,8 @@ def marginal_effects(
     terms = arguments.terms(fit.names, fit.inputs.X.shape[1], intercept=False)
     classes = tuple(range(getattr(params.model, "k", 0)))
     labels = Labels("Average marginal effects", fit.errors.describe(), terms, classes)
-    return Estimates(**fit.run(_effects, fit.level), _labels=labels)
+    arrays = fit.run(_effects, lambda a: a | without_last(a, fit.job.spare_columns), fit.level)
+    return Estimates(**arrays, _labels=labels)
 
 
 def diagnostics(
@@ -141,7 +146,8 @@ def diagnostics(
     arguments.require_rows(
         single_fit(params).model, "`diagnostics`", "Use `nll` with `reduce=False`."
     )
-    return _Fit(**locals()).run(_diagnostics)
+    fit = _Fit(**locals())
+    return fit.run(_diagnostics, lambda rows: padding.first_lanes(rows, len(fit.inputs.y)))
 
 
 class _Fit:
@@ -153,7 +159,7 @@ class _Fit:
         names: Sequence[str] | None = None, level: Numbers = 0.95, **of_the_fit: object,
     ) -> None:  # fmt: skip
         params = single_fit(params)
-        self.settings, self.inputs, self.controls = prepare_at(params, X, y, **of_the_fit)
+        self.settings, self.inputs, controls = prepare_at(params, X, y, **of_the_fit)
         arguments.check_problem(params.model, self.inputs.X)
         if is_concrete(params):
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
@@ -169,12 +175,17 @@ class _Fit:
         )
         self.names = arguments.feature_names(names, X, len(params.coef))
         self.level = arguments.level(level)
+        self.job = Job.of(self.settings, self.inputs, controls, self.errors, self.level)
 
-    def run(self, finish: Callable[..., T], *more: Array) -> T:
-        """Return `finish(info, inputs, errors, *more)`. Raise or warn if the fit is unsuitable."""
-        settings, inputs = self.settings, self.inputs
-        answer, valid, separated, counts = fitting.run_unpadded(
-            _answer, settings, inputs, self.controls, self.errors, Static(finish), *more
+    def run(self, finish: Callable[..., T], cut: Callable[[Any], Any], *more: Array) -> T:
+        """Return `finish(info, inputs, errors, *more)`. Raise or warn if the fit is unsuitable.
+
+        `cut` removes any padding from that answer.
+        """
+        settings, inputs, job = self.settings, self.inputs, self.job
+        errors = replace(self.errors, clusters=job.by_row(self.errors.clusters, axis=1))
+        answer, valid, separated, counts = job.run(
+            _answer, errors, Static(finish), *more, cut=lambda found: (cut(found[0]), *found[1:])
         )
         if is_concrete(valid, separated):
             if not valid:
@@ -185,8 +196,8 @@ class _Fit:
                     "`jaxlogit.bootstrap`. Otherwise pass the `weights` (times any class weights), "
                     "`offset`, `fit_intercept` and `firth` of a fit that converged on these rows."
                 )
-            if np.any(separated):
-                features = np.asarray(separated)[len(separated) - inputs.X.shape[1] :]
+            if (separated := np.asarray(separated)).any():
+                features = separated[len(separated) - job.inputs.X.shape[1] :][: inputs.X.shape[1]]
                 reporting.warn_of_separation(
                     settings.model, inputs, features, settings.intercept, self.names
                 )

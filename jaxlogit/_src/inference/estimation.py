@@ -11,7 +11,7 @@ from jaxlogit._src.execution.control import select
 from jaxlogit._src.inference import aliasing, information
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.limit import Limit, find_limit, is_separated
-from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float
+from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, integer
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.results import Params, Result, Status
@@ -54,7 +54,7 @@ def at_optimum(
     minimized = lax.stop_gradient(inputs).objective(settings)
     result, causes = solve(settings, minimized, controls, precise=controls.solver is None)
     if controls.solver is not None:
-        default = replace(settings, own_units=False, max_iter=_MAX_POLISHING_STEPS)
+        default = replace(settings, own_units=False, max_iter=integer(_MAX_POLISHING_STEPS))
         polished, more = solve(default, minimized, Controls(init=result.params), precise=True)
         near = (result.status != Status.MAX_ITER.value) & (polished.status == result.status)
         near |= (result.status == Status.STALLED.value) & (polished.status < Status.DIVERGED.value)

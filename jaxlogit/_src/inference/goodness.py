@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.inference.information import Information
@@ -14,7 +15,7 @@ from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.inference.tables import Parts
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.null_model import null_theta
-from jaxlogit._src.numerics.arrays import divide, float_dtype
+from jaxlogit._src.numerics.arrays import divide, float_dtype, real
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective, widened
 
@@ -96,5 +97,9 @@ def _log_orderings(model: Model, inputs: Inputs) -> Array:
     # The tolerance allows for a share that was typed to a few digits, or rounded to float32.
     whole = jnp.all(jnp.abs(counts - jnp.round(counts)) <= 1e-3 + 1e-6 * weights[:, None], axis=1)
     grouped = whole & (counts.max(axis=1) < weights)
-    orderings = lax.lgamma(weights + 1) - lax.lgamma(counts + 1).sum(axis=1)
-    return jnp.sum(jnp.where(grouped, orderings, 0))
+
+    def total() -> Array:
+        orderings = lax.lgamma(weights + 1) - lax.lgamma(counts + 1).sum(axis=1)
+        return jnp.sum(jnp.where(grouped, orderings, 0))
+
+    return only_if(grouped.any(), total, real(0))

@@ -1,6 +1,5 @@
 """`infer`: the checks of its arguments, a fit, and the table of its tests."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -14,23 +13,21 @@ from jaxlogit._src import fitting
 from jaxlogit._src.aliases import ErrorKind, Features, Numbers, Transformation, WeightKind
 from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.execution.running import home_of, on_device
 from jaxlogit._src.inference import arguments, estimation, goodness, sketch
 from jaxlogit._src.inference.coefficients import coefficients
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.profile import profile
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
-from jaxlogit._src.inference.tables import Inference, quantile, wald
+from jaxlogit._src.inference.tables import Inference, quantile, wald, without_last
 from jaxlogit._src.inputs import naming, padding
 from jaxlogit._src.inputs.frames import check_rows_aligned
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.models.base import Model, n_cuts
-from jaxlogit._src.numerics.arrays import as_float, by_row, lengthened
+from jaxlogit._src.numerics.arrays import as_float, by_row
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Params, Status
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.stages.solving import Causes, Controls
-
-_BY_COEFFICIENT = {"coef", "se", "z", "p", "lower", "upper", "aliased", "separated"}
 
 
 def infer(
@@ -118,20 +115,17 @@ def infer(
 def _run(
     settings: Settings, inputs: Inputs, controls: Controls, errors: Errors, *more: object
 ) -> tuple[dict[str, Any], Causes]:
-    """Run `_infer`, on padded inputs if the call is padded, and cut the padding from the table."""
-    settings, given, controls = fitting.for_launch(settings, inputs, controls, errors, *more)
-    if given.unpadded is None:
-        return fitting.run(_infer, settings, given, controls, errors, *more)
-    errors = replace(errors, clusters=lengthened(errors.clusters, len(given.y), axis=1))
-    table, causes = fitting.run(_infer, settings, given, controls, errors, *more)
-    d = inputs.X.shape[1]
-    rows = len(table["coef"]) - (given.X.shape[1] - d)
-    size = rows * math.prod(table["coef"].shape[1:])
-    table |= {name: padding.first(a, rows) for name, a in table.items() if name in _BY_COEFFICIENT}
-    table["covariance"] = np.asarray(table["covariance"])[:size, :size]
-    table["_sketch"] = sketch.unpadded(table["_sketch"], d + settings.intercept)
-    table = on_device(padding.unpadded_params(table, d), home_of(inputs))
-    return table, causes._replace(separating=padding.first(causes.separating, d))
+    """Run `_infer`, and cut any padding from the table."""
+    job, d = Job.of(settings, inputs, controls, errors, *more).with_defaults(), inputs.X.shape[1]
+
+    def cut(found: tuple[dict[str, Any], Causes]) -> tuple[dict[str, Any], Causes]:
+        table, causes = found
+        table |= without_last(table, job.spare_columns)
+        table["_sketch"] = sketch.unpadded(table["_sketch"], d + settings.intercept)
+        return table, causes._replace(separating=padding.first(causes.separating, d))
+
+    errors = replace(errors, clusters=job.by_row(errors.clusters, axis=1))
+    return job.run(_infer, errors, *more, cut=cut)
 
 
 def _infer(

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src import fitting, prediction
+from jaxlogit._src import prediction
 from jaxlogit._src.aliases import Features, Numbers, Table
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.boundary import in_standard_modes
@@ -19,6 +20,7 @@ from jaxlogit._src.inference import arguments
 from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.limit import is_separated
 from jaxlogit._src.inputs import conversion, options
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.limits import check_lanes
 from jaxlogit._src.numerics.arrays import diagonal_matrix, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
@@ -173,7 +175,8 @@ def laplace(
         )
     settings, inputs, controls = prepare_at(**locals())
     arguments.check_size(params.model, inputs.X)
-    found, optimal, proper = fitting.run_unpadded(_laplace, settings, inputs, controls)
+    job = Job.of(settings, inputs, controls)
+    found, optimal, proper = job.run(_laplace, cut=lambda a: (_unpadded(job, *a[0]), *a[1:]))
     if is_concrete(optimal, proper) and not (optimal and proper):
         diagnosis.check_values(settings.model, primals(inputs), conversion.column_names(X))
         raise ValueError(_IMPROPER if optimal else _NOT_OPTIMAL)
@@ -220,6 +223,16 @@ def _laplace(
     root = _users_root(objective, factor, centred) / jnp.sqrt(weight)
     found = matmul(root, root.T), log_evidence, root
     return jax.tree.map(lambda a: jnp.where(optimal & proper, a, np.nan), found), optimal, proper
+
+
+def _unpadded(job: Job, covariance: Array, log_evidence: Array, root: Array) -> tuple[Any, ...]:
+    """A spare column has only its prior, so it adds nothing to the evidence."""
+    k = math.prod(job.settings.model.logit_shape)
+    spare, size = job.spare_columns, len(covariance) - k * job.spare_columns
+    # The root has a column for each parameter, and under softmax then one for each feature.
+    solved = k * (job.inputs.X.shape[1] + job.settings.intercept)
+    columns = np.r_[: solved - k * spare, solved : root.shape[1] - spare]
+    return np.asarray(covariance)[:size, :size], log_evidence, np.asarray(root)[:size, columns]
 
 
 def _users_root(objective: Objective, factor: Array, centred: Array) -> Array:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src import fitting
 from jaxlogit._src.aliases import Bounds, Features, Numbers
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.running import is_concrete, primals
@@ -15,7 +14,8 @@ from jaxlogit._src.inference.finished_fit import (
     prepare_at,
     single_fit,
 )
-from jaxlogit._src.inputs import conversion
+from jaxlogit._src.inputs import conversion, padding
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.numerics.arrays import cross, matmul
 from jaxlogit._src.numerics.factorizations import solve_small
@@ -68,7 +68,9 @@ def loo_logits(
             f"{size:,}. Use `cross_validate`."
         )
     conversion.require_dense(inputs.X, "`loo_logits`", "Use `cross_validate`.")
-    logits, valid = fitting.run_unpadded(_loo_logits, settings, inputs, controls)
+    logits, valid = Job.of(settings, inputs, controls).run(
+        _loo_logits, cut=lambda found: (padding.first(found[0], len(inputs.y)), found[1])
+    )
     if is_concrete(valid) and not valid:
         diagnosis.check_values(settings.model, primals(inputs), conversion.column_names(X))
         raise ValueError(

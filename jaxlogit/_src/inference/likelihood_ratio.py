@@ -69,7 +69,7 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
             "`reduced` and `full` have different classes or models. Use one `model` for both."
         )
     comparisons = run(sketch.compare, reduced._sketch, full._sketch, cache=SMALL)
-    test, flaws = SMALL.call(_test, _Figures.of(reduced), _Figures.of(full), *comparisons)
+    test, flaws = run(_test, _Figures.of(reduced), _Figures.of(full), *comparisons, cache=SMALL)
     if is_concrete(flaws) and flaws.ndim == 1 and np.any(flaws):
         raise ValueError(_FLAWS[int(np.argmax(flaws))])
     return test

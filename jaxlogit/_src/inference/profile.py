@@ -116,7 +116,9 @@ class _Profile:
         starts = lax.map(moved, tuple(map(jnp.stack, lines)))
         start = objective.evaluate(starts.theta[starts.value.argmin()])
         criterion: Criterion[Objective] = Criterion(_GOAL / self.count)
-        search = Search(objective, criterion, PreconditionedLBFGS(), _MAX_STEPS, patience=6)
+        search = Search(
+            objective, criterion, PreconditionedLBFGS(), integer(_MAX_STEPS), patience=6
+        )
         outcome = drive(search, self.holding, start)
         end = outcome.point
         direction = self.holding(end).direction

@@ -1,5 +1,6 @@
 """What inference returns: pytrees of estimates with their Wald tests."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
@@ -12,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.execution.running import is_readable, run
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.sketch import Sketch
@@ -163,7 +164,7 @@ class Inference(Estimates):
             raise AttributeError(
                 f"{self._labels.title} has no odds ratios. Read `coef`, or `to_frame()`."
             )
-        return SMALL.call(jnp.exp, self.coef)
+        return run(jnp.exp, self.coef, cache=SMALL)
 
     def _columns(self) -> dict[str, np.ndarray]:
         columns, ratio = super()._columns(), self._labels.ratio
@@ -208,3 +209,14 @@ def wald(
     arrays = {"coef": coef, "se": se, "z": z, "p": p, "lower": coef - reach, "upper": coef + reach}
     arrays = {name: jnp.where(missing, jnp.nan, array) for name, array in arrays.items()}
     return arrays | {"level": level, "aliased": aliased, "separated": separated}
+
+
+def without_last(arrays: dict[str, Any], count: int) -> dict[str, Any]:
+    """Those of a table's `arrays` that go by coefficient, without the last `count` of its rows."""
+    rows = len(arrays["coef"]) - count
+    size = rows * math.prod(arrays["coef"].shape[1:])
+    names = "coef", "se", "z", "p", "lower", "upper", "aliased", "separated"
+    found = {name: np.asarray(arrays[name])[:rows] for name in names}
+    if "covariance" in arrays:
+        found["covariance"] = np.asarray(arrays["covariance"])[:size, :size]
+    return found

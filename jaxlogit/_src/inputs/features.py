@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.execution.programs import SMALL, Static
+from jaxlogit._src.execution.running import run
 from jaxlogit._src.inputs.conversion import matrix, numeric
 from jaxlogit._src.inputs.options import count
 from jaxlogit._src.limits import MAX_ENTRIES
@@ -39,7 +40,7 @@ def polynomial_features(X: ArrayLike, degree: int) -> Array:
     shape = numeric(X, "X").shape
     if len(shape) == 2:
         _check_size(shape[0], shape[1], degree)
-    return SMALL.call(_monomials, matrix(X), Static(degree))
+    return run(_monomials, matrix(X), Static(degree), cache=SMALL)
 
 
 def _check_size(rows: int, features: int, degree: int) -> None:

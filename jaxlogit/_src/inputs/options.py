@@ -23,6 +23,8 @@ MAX_DENSE_PARAMETERS = 8192
 """A square matrix of this side takes 256 MiB in float32, and a factorization holds several."""
 _DEFAULT_MAX_ITER = 2000
 """This is only a safeguard: the default solver needs tens of steps, and stalls long before it."""
+_MOST_STEPS = 2**31 - 2
+"""Steps are counted in 32 bits, and no fit comes near that."""
 
 
 def count(value: Any, name: str, least: int) -> int:
@@ -119,7 +121,7 @@ def start_of(init: PyTree, solver: Solver | None) -> tuple[PyTree, PyTree]:
 
 def iteration_limit(max_iter: object, solver: Solver | None) -> int:
     if max_iter is not None:
-        return count(max_iter, "max_iter", 0)
+        return min(count(max_iter, "max_iter", 0), _MOST_STEPS)
     return _DEFAULT_MAX_ITER if solver is None else solver.default_max_iter
 
 

@@ -47,16 +47,18 @@ def can_pad(model: Model, inputs: Inputs) -> bool:
     return X.ndim == 2 and len(X) > 0 and one_device and plan.is_padded(X.size, holder)
 
 
-def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> Inputs:
+def padded(model: Model, inputs: Inputs, fits: int = 1, has_grid: bool = False) -> Inputs:
     """Pad the inputs to a shape that suits this many `fits` in one batch.
 
-    `l2` and `l1` may have `grid_axes` leading axes, over a grid of penalties.
+    If it `has_grid`, `l2` and `l1` have a leading axis over the penalties. What a fit may leave out
+    is filled in, so that giving it traces nothing anew.
     """
-    X, (n, d) = inputs.X, inputs.X.shape
+    X, (n, d), grid_axes = inputs.X, inputs.X.shape, int(has_grid)
+    logits, l2, offset = fits * math.prod(model.logit_shape), inputs.l2, inputs.offset
     if isinstance(X, SparseMatrix):
         X = replace(X, shape=plan.padded_sparse_shape(n, d))
     else:
-        rows, width = plan.padded_shape(n, d + 1, fits * math.prod(model.logit_shape))
+        rows, width = plan.padded_shape(n, d + 1, logits)
         X = aligned_zeros((rows, width - 1))
         X[:n, :d] = np.asarray(inputs.X)
         X[n:] = X[0]  # repeating a real row leaves the columns' ranges unchanged
@@ -64,6 +66,11 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> I
     weights = np.ones(n) if inputs.weights is None and inputs.y is not None else inputs.weights
     if weights is not None:
         weights = lengthened(np.asarray(weights, float_dtype()), rows, 0)
+    if l2 is not None:
+        l2 = np.asarray(l2)[..., None] if np.ndim(l2) == grid_axes else l2
+        # On a larger table, reading zeros would slow every pass.
+        if offset is None and plan.is_small(n, d + 1, logits):
+            offset = np.zeros((n, *model.logit_shape))
 
     def by_row(a: AnyArray | None) -> Any:
         return lengthened(a if a is None or is_half(a) else np.asarray(a, float_dtype()), rows)
@@ -78,13 +85,13 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, grid_axes: int = 0) -> I
         X=X,
         y=by_row(inputs.y),
         weights=weights,
-        offset=by_row(inputs.offset),
-        l2=lengthened(inputs.l2, columns, axis=grid_axes),
+        offset=by_row(offset),
+        l2=lengthened(l2, columns, axis=grid_axes),
         l1=lengthened(inputs.l1, columns, axis=grid_axes),
         lower=side(inputs.lower, -np.inf),
         upper=side(inputs.upper, np.inf),
         origin=lengthened(inputs.origin, columns, 0),
-        unpadded=cast(jax.Array, np.array([n, d], float_dtype())),
+        unpadded=cast(jax.Array, np.array([n, d, len(l2) if has_grid else 1], float_dtype())),
     )
 
 
@@ -95,6 +102,10 @@ def padded_params(params: Params | None, inputs: Inputs) -> Any:
 def first(a: object, count: int, axis: int = 0) -> Any:
     """The first `count` entries along `axis`, which undoes the padding of `lengthened`."""
     return np.asarray(a)[*[slice(None)] * axis, :count]
+
+
+def first_lanes(tree: T, count: int) -> T:
+    return jax.tree.map(lambda a: first(a, count), tree)
 
 
 def unpadded_params(tree: T, features: int) -> T:

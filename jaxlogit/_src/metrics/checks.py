@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL, Static
-from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, platform_of
+from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, platform_of, run
 from jaxlogit._src.metrics.arguments import Probabilities, lane_axes
 from jaxlogit._src.numerics.arrays import along_rows, lengthened
 
@@ -96,7 +96,7 @@ def checked(score_of: Callable[..., Scored], *arrays: PyTree, **options: Hashabl
         true = lengthened(true, rows)
         predicted = jax.tree.map(lambda a: lengthened(a, rows, axis=lanes), predicted)
     how = Static((score_of, tuple(options.items()), lanes))
-    score, checks = SMALL.call(_evaluate, how, true, predicted, weights, *rest)
+    score, checks = run(_evaluate, how, true, predicted, weights, *rest, cache=SMALL)
     score = score if home is None or not is_concrete(score) else jax.device_put(score, home)
     _raise_first(checks, " For as many lanes as rows, use jax.vmap." * is_square)
     return score

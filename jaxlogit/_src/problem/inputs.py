@@ -41,12 +41,12 @@ _KINK_ROUNDINGS = 32
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Settings:
-    """The model, and the static settings that pick the program. All other arguments are arrays."""
+    """The model, the limit on steps, and the static settings that pick the program."""
 
     model: Model
     intercept: bool = field(metadata=_STATIC)
     platform: str = field(metadata=_STATIC)
-    max_iter: int = field(default=0, metadata=_STATIC)
+    max_iter: Array
     standardize: bool = field(default=False, metadata=_STATIC)
     firth: bool = field(default=False, metadata=_STATIC)
     history: bool | Callable[[PyTree], PyTree] = field(default=False, metadata=_STATIC)
@@ -63,6 +63,8 @@ class Settings:
     """Whether the solver can use float64."""
     fixed_steps: bool = field(default=False, metadata=_STATIC)
     """Whether `tol` is known to be 0."""
+    length: int = field(default=0, metadata=_STATIC)
+    """`max_iter` where it is the length of a history or of a scan, and otherwise 0."""
     sound_rows: bool = field(default=False, metadata=_STATIC)
     """Whether every row is known to count, or to be padding that holds only valid numbers."""
 
@@ -94,7 +96,7 @@ class Inputs(NamedTuple):
     penalty: Penalty | None = None
     class_weight: Array | None = None
     unpadded: Array | None = None
-    """If X has been padded, the counts of its own rows and columns."""
+    """If X has been padded, the counts of its own rows and columns, and of a grid's penalties."""
     origin: Array | None = None
     """What was subtracted from the user's X before it was rounded to float32."""
     intercept_l2: Array | None = None

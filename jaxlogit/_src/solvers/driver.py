@@ -42,7 +42,7 @@ class Search(Generic[P]):
     criterion: Criterion[P]
     solver: Solver | None
     """None asks for the default. A stage must pick one before it calls `drive`."""
-    max_iter: int = field(metadata={"static": True})
+    max_iter: Array
     recorder: Recorder = field(default_factory=Recorder)
     tick: Tick = field(default=None, metadata={"static": True})
     first_round: int = field(default=2, metadata={"static": True})
@@ -195,7 +195,7 @@ def drive(
 
     valid = valid & solver._can_go_on(start) & solver.valid() & (criterion.tol >= 0)
     entry = lax.stop_gradient(search.recorder.entry(problem, start.theta, start.value))
-    records = history.blank(entry, search.max_iter + 1) if records is None else records
+    records = search.recorder.blank(entry) if records is None else records
     records = history.write(
         records, n_iter, jax.tree.map(lambda a: jnp.where(valid, a, np.nan), entry)
     )

@@ -21,6 +21,8 @@ from jaxlogit._src.solvers.base import Problem
 class Recorder:
     history: bool | Literal["params"] | Callable[[PyTree], PyTree] = False
     """True for the objective, or a function of the parameters."""
+    steps: int = 0
+    """The most steps that it has room for."""
     dtype: type[np.floating[Any]] = field(default_factory=float_dtype)
     """The caller's dtype, which such a function must see."""
 
@@ -33,16 +35,15 @@ class Recorder:
             return value.astype(self.dtype) if self.history else None
         return self.apply(jax.tree.map(lambda a: a.astype(self.dtype), problem.params(theta)))
 
+    def blank(self, entry: PyTree) -> PyTree:
+        return jax.tree.map(lambda a: jnp.full((self.steps + 1, *a.shape), np.nan, a.dtype), entry)
+
     def apply(self, params: PyTree) -> PyTree:
         """Apply any user's function. Its results become floats, which can be padded with NaN."""
         if not callable(self.history):
             return params
         with jax.enable_x64(self.dtype == np.float64):
             return jax.tree.map(as_float, call_user(self.history, params))
-
-
-def blank(entry: PyTree, length: int) -> PyTree:
-    return jax.tree.map(lambda a: jnp.full((length, *a.shape), np.nan, a.dtype), entry)
 
 
 def write(records: PyTree, index: ArrayLike, entry: PyTree) -> PyTree:

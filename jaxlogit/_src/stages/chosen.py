@@ -13,13 +13,15 @@ from jaxlogit._src.curvature.diagonal import diagonal
 from jaxlogit._src.curvature.exact import exact
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.primitive import Lanes, call
+from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.numerics.arrays import TRUE, real
+from jaxlogit._src.problem.deferred import in_blocks_if_needed
 from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.results import Params, Status
 from jaxlogit._src.solvers.base import Solver
-from jaxlogit._src.solvers.driver import Outcome, Search, drive
+from jaxlogit._src.solvers.driver import Search, drive
 from jaxlogit._src.stages.default import with_hessian
-from jaxlogit._src.stages.fixed_steps import take_steps
+from jaxlogit._src.stages.fixed_steps import Steps, take_steps
 from jaxlogit._src.stages.methods import builder_for
 from jaxlogit._src.stages.solution import Solution
 from jaxlogit._src.stopping.convergence import DualityGap
@@ -35,8 +37,14 @@ class _GapAsReturned(DualityGap):
         self, objective: Objective, point: Point, preconditioner: Preconditioner | None,
         estimate: Array, wanted: Array,
     ) -> Check:  # fmt: skip
-        arguments = objective, DualityGap(**vars(self)), point.theta, preconditioner, wanted
-        return call(_check, *arguments, like=Check.blank(point.theta), x64=objective.wide)
+        return self.at(objective, point.theta, preconditioner, wanted)
+
+    def at(
+        self, objective: Objective, theta: Array, preconditioner: Preconditioner | None,
+        wanted: Array,
+    ) -> Check:  # fmt: skip
+        arguments = objective, DualityGap(**vars(self)), theta, preconditioner, wanted
+        return call(_check, *arguments, like=Check.blank(theta), x64=objective.wide)
 
 
 def _check(
@@ -60,27 +68,59 @@ def _check(
     return criterion.check(objective, point, preconditioner, real(0), wanted)
 
 
-def solve_by_chosen(search: Search[Objective], start: Solution, fixed_steps: bool) -> Solution:
-    """A user's code and a learning rate get the caller's dtype. The others take float64."""
+def solve_by_chosen(search: Search[Objective], start: Solution, steps: int | None) -> Solution:
+    """A user's code and a learning rate get the caller's dtype. The others take float64.
+
+    Given a number of `steps`, it takes them in a scan, with no test between them.
+    """
     objective, solver = search.problem, search.solver
     assert solver is not None
-    if not (solver.has_learning_rate or solver._calls_user_code):
-        stage = _descend if solver.hessian == "none" else with_hessian
-        return call(stage, search, start, like=start, x64=objective.wide)
-    if not fixed_steps:
+    if solver.has_learning_rate and steps is not None:
+        walk = take_steps(objective, solver, start.theta, steps, search.recorder, search.resumed)
+        return _with_gap(search, _after(walk, start, steps, objective.params(walk.point.theta)))
+    if solver.has_learning_rate or solver._calls_user_code:
         return _descend(Lanes(), search, start)
+    if steps is not None:
+        found = call(_search_steps, search, start, Static(steps), like=start, x64=objective.wide)
+        return _with_gap(search, found)
+    stage = _descend if solver.hessian == "none" else with_hessian
+    return call(stage, search, start, like=start, x64=objective.wide)
+
+
+def _search_steps(
+    lanes: Lanes, search: Search[Objective], start: Solution, steps: Static[int]
+) -> Solution:
+    search = widened(search)
+    objective, solver = search.problem, search.solver
+    assert solver is not None
+    if solver.hessian != "none":
+        objective = in_blocks_if_needed(objective.with_typical_squares(), lanes.sharing)
+    build = builder_for(objective, solver)
     walk = take_steps(
-        objective, solver, start.theta, search.max_iter, search.recorder, search.resumed
+        objective, solver, start.theta, steps.value, search.recorder, None, None, build
     )
-    # This is dead code unless the gap is read.
-    check = _GapAsReturned(**vars(search.criterion)).check(
-        objective, walk.point, None, real(0), TRUE
+    params = objective.rounded_params(objective.centred_where_free(walk.point.theta))
+    return _after(walk, start, steps.value, params)._replace(state=None)
+
+
+def _after(walk: Steps, start: Solution, steps: int, params: Params) -> Solution:
+    status = jnp.where(walk.n_iter < steps, Status.DIVERGED.value, Status.MAX_ITER.value)
+    return start._replace(
+        theta=walk.point.theta,
+        coef=params.coef,
+        intercept=params.intercept,
+        loss=walk.point.value,
+        n_iter=walk.n_iter,
+        status=jnp.where(walk.valid, status, Status.INVALID_INPUT.value).astype(np.int32),
+        history=walk.history,
+        state=walk.state,
     )
-    status = jnp.where(walk.n_iter < search.max_iter, Status.DIVERGED.value, Status.MAX_ITER.value)
-    status = jnp.where(walk.valid, status, Status.INVALID_INPUT.value).astype(np.int32)
-    check = check._replace(separating=start.separating)
-    outcome = Outcome(walk.point, check, walk.n_iter, status, walk.history)
-    return Solution.of(outcome, objective.params(walk.point.theta))._replace(state=walk.state)
+
+
+def _with_gap(search: Search[Objective], found: Solution) -> Solution:
+    """This is dead code unless the gap is read."""
+    criterion = _GapAsReturned(**vars(search.criterion))
+    return found._replace(gap=criterion.at(search.problem, found.theta, None, TRUE).gap)
 
 
 def _descend(_: Lanes, search: Search[Objective], start: Solution) -> Solution:

@@ -30,21 +30,26 @@ Stage = Callable[[Lanes, Search[Objective], Solution], Solution]
 
 
 def solve_by_default(
-    lanes: Lanes, search: Search[Objective], solution: Solution, is_cold: Static[bool]
+    lanes: Lanes,
+    search: Search[Objective],
+    solution: Solution,
+    is_cold: Array | None,
+    precise: Static[bool],
 ) -> Solution:
+    """`is_cold` is None if the start is known to be warm. A `precise` fit ends by Newton."""
     objective = search.problem
     can_factor, has_begun = objective.can_factor_hessian(lanes.sharing > 1), False
     stages: list[Stage] = []
     if takes_whole_hessian(objective, lanes):
         stages = [with_hessian]
-        if objective.sample is not None and objective.smooth and is_cold.value:
+        if objective.sample is not None and objective.smooth and is_cold is not None:
             from_sample = partial(optimum_of_sample, objective.sample, solution.theta)
-            saves = objective.n_rows > objective.sample.design.n_rows
+            saves = is_cold & (objective.n_rows > objective.sample.design.n_rows)
             solution = solution._replace(theta=only_if(saves, from_sample, solution.theta))
     else:
         if objective.smooth:
-            solution = quasi_newton(lanes, search, solution, is_cold.value)
-            has_begun = has_cheap_check(search)
+            has_begun = has_cheap_check(objective) and not precise.value
+            solution = quasi_newton(lanes, search, solution, is_cold, checks=has_begun)
         elif picks_columns(objective) and lanes.sharing == 1 and not search.recorder.history:
             stages = [_on_working_sets]
         # After a cheap check that has failed, nothing less than the Hessian is likely to pass.

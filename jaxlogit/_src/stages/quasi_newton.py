@@ -28,6 +28,7 @@ from jaxlogit._src.numerics.arrays import (
     cross,
     diagonal_matrix,
     diagonal_of,
+    integer,
     matmul,
     real,
 )
@@ -118,31 +119,29 @@ def _sampling_error(sample: Objective) -> Array:
 
 
 def optimum_of_sample(sample: Objective, theta: Array) -> Array:
-    search = Search(sample, Criterion(_sampling_error(sample)), Newton(), max_iter=8)
+    search = Search(sample, Criterion(_sampling_error(sample)), Newton(), max_iter=integer(8))
     return drive(search, exact(sample), sample.evaluate(theta)).point.theta
 
 
-def has_cheap_check(search: Search[Objective]) -> bool:
-    objective = search.problem
-    by_rows = objective.model._elementwise or objective.model._coupled
-    return objective.is_plain and by_rows and not search.criterion.precise  # type: ignore[attr-defined]
+def has_cheap_check(objective: Objective) -> bool:
+    return objective.is_plain and (objective.model._elementwise or objective.model._coupled)
 
 
 def quasi_newton(
-    lanes: Lanes, search: Search[Objective], start: Solution, is_cold: bool
+    lanes: Lanes, search: Search[Objective], start: Solution, is_cold: Array | None, checks: bool
 ) -> Solution:
-    """Run L-BFGS. The result is converged only if the search `has_cheap_check`, and that passes."""
+    """Run L-BFGS. The result is converged only if it `checks`, and that cheap check passes."""
     objective, gap = search.problem, cast(DualityGap, search.criterion)
     n, size, matrix = objective.design.n_rows, objective.size, objective.design.matrix
     count = plan.sample_rows(n, objective.design.width) if matrix.can_take_rows else 0
-    by_blocks, checks = factors_each_class(objective, lanes), has_cheap_check(search)
+    by_blocks = factors_each_class(objective, lanes)
     can_factor = objective.can_factor_hessian(lanes.sharing > 1)
     on_sample = checks and can_factor and plan.checks_on_sample(n, count, size)
     sample = draw_sample(objective, count) if count and (by_blocks or on_sample) else None
     whole = in_blocks_if_needed(objective)
     part = whole if sample is None else objective.take(*sample)
 
-    cheap, early_goal = None, real(0)
+    cheap, early_goal, starts_early = None, real(0), TRUE
     logits = lanes.sharing * size // objective.design.width
     precision = plan.rough_precision(lanes.sharing * objective.work, logits, objective.platform)
     if objective.is_plain and matrix.has_blocks and not search.recorder.history:
@@ -150,9 +149,10 @@ def quasi_newton(
             design = replace(objective.design, matrix=replace(matrix, precision=precision))
             cheap = in_blocks_if_needed(replace(objective, design=design))
             early_goal = real(_ROUGH_GAP)
-        elif is_cold and sample is not None and plan.starts_from_sample(n, count, size):
+        elif is_cold is not None and sample is not None and plan.starts_from_sample(n, count, size):
             # A rare dummy may separate the sample. A prior worth less than a row keeps it in range.
             cheap, early_goal = with_prior(part, 0.1 / n), _sampling_error(part)
+            starts_early = is_cold
     build = by_class(part) if by_blocks else matrix_free(whole, lanes.sharing)
     looseness = 4 * n / count if on_sample else _BEYOND_A_WEAK_RIDGE if checks else 4
     ridge = objective.penalty.l2 if checks and not on_sample else None
@@ -165,7 +165,8 @@ def quasi_newton(
             solver=PreconditionedLBFGS(), first_round=3 if by_blocks else 12, patience=_PATIENCE,
             most_steps=plan.MATRIX_FREE_STEPS + size if can_factor else None,
         )  # fmt: skip
-        point, valid = problem.evaluate(before.theta), objective.summary.valid
+        point, wanted = problem.evaluate(before.theta), starts_early | ~early
+        valid = objective.summary.valid & wanted
         found = drive(own, build, point, valid, before.n_iter, before.history)
         invalid = found.status == Status.INVALID_INPUT.value
         status = jnp.where(invalid, found.status, Status.MAX_ITER.value)

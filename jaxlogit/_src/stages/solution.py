@@ -44,7 +44,7 @@ class Solution(NamedTuple):
     def at_start(cls, search: Search[Objective], theta: Array) -> "Solution":
         objective, unknown = search.problem, jnp.full((), np.inf, theta.dtype)
         params, entry = objective.params(theta), search.recorder.entry(objective, theta, unknown)
-        records = history.blank(entry, search.max_iter + 1)
+        records = search.recorder.blank(entry)
         counts = jnp.int32(0), jnp.int32(Status.MAX_ITER)
         nothing = jnp.zeros(len(theta), bool)
         return cls(

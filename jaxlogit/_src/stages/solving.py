@@ -18,7 +18,7 @@ from jaxlogit._src.execution.primitive import call
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.models.logistic import Softmax
 from jaxlogit._src.models.several_logits import SeveralLogits
-from jaxlogit._src.numerics.arrays import along_rows
+from jaxlogit._src.numerics.arrays import FALSE, TRUE, along_rows
 from jaxlogit._src.problem.inputs import Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.results import Params, Result, Status
@@ -35,6 +35,13 @@ _PRECISE_AIMS = {np.float32: 1e-10, np.float64: 1e-17}
 """From these decrements, the last Newton step leaves only the dtype's rounding."""
 
 
+class Given(NamedTuple):
+    """Which of the controls are the user's own."""
+
+    init: Array
+    tol: Array
+
+
 class Controls(NamedTuple):
     """The traced arguments that control the search, and have no say in the optimum."""
 
@@ -43,6 +50,8 @@ class Controls(NamedTuple):
     tol: ArrayLike | None = None
     state: PyTree = None
     """The solver's state from an earlier fit."""
+    given: Given | None = None
+    """Set if `init` and `tol` have been filled in, so that one program serves with and without."""
 
 
 class Causes(NamedTuple):
@@ -69,7 +78,7 @@ def solve(
         (objective, controls._replace(init=floats(controls.init)))
     )
     if not splits_by_class(objective, controls.solver):
-        return _solve(settings, objective, controls, Recorder(settings.history), tick, precise)
+        return _solve(settings, objective, controls, recorder_of(settings), tick, precise)
     recorder = recorder_of_class(settings)
 
     def solve_one(
@@ -102,7 +111,7 @@ def _solve(
     settings: Settings, objective: Objective, controls: Controls, recorder: Recorder, tick: Tick,
     precise: bool,
 ) -> tuple[Result, Causes]:  # fmt: skip
-    solver, init, tol, state = controls
+    solver, init, tol, state, given = controls
     if is_per_example(solver):
         # Later a loss may overflow, which must not stop such a fit. So bad input shows here.
         valid = objective.summary.valid & objective.evaluate(jnp.zeros(objective.shape)).finite
@@ -113,32 +122,32 @@ def _solve(
         theta = objective.base_rate()
         if init is not None:
             # In a chain of warm starts, an invalid fit must not spoil all that follow.
-            given = objective.centre(objective.from_tree(init))
-            theta = jnp.where(jnp.isnan(init.intercept).all(), theta, given)
+            warm = objective.centre(objective.from_tree(init))
+            theta = jnp.where(jnp.isnan(init.intercept).all(), theta, warm)
         objective = objective.in_the_limit()
         theta = objective.feasible(objective.settled(theta))
-    relative = tol is None and solver is None
-    criterion = DualityGap.of(
-        objective, default_tol(objective.n_rows) if tol is None else tol, relative
-    )
+    if given is None:
+        is_cold, has_default_tol = TRUE if init is None else None, TRUE if tol is None else FALSE
+    else:
+        is_cold, has_default_tol = ~given.init, ~given.tol
+    tol = default_tol(objective.n_rows) if tol is None else tol
+    criterion = DualityGap.of(objective, tol, has_default_tol if solver is None else FALSE)
     if precise:
         criterion = replace(
-            criterion, aim=jnp.minimum(criterion.aim, _PRECISE_AIMS[objective.dtype]), precise=True
+            criterion, aim=jnp.minimum(criterion.aim, _PRECISE_AIMS[objective.dtype])
         )
     search = Search(objective, criterion, solver, settings.max_iter, recorder, tick, resumed=state)
     start = Solution.at_start(search, theta)
     if solver is None:
-        found = call(solve_by_default, search, start, Static(init is None), like=start)
+        found = call(solve_by_default, search, start, is_cold, Static(precise), like=start)
     else:
         # Ctrl-C cannot stop a scan, and a bar cannot follow one.
-        short = settings.max_iter <= plan.steps_per_launch(objective.work) and tick is None
-        found = solve_by_chosen(
-            search, start, settings.own_units and settings.fixed_steps and short
-        )
+        short = settings.length <= plan.steps_per_launch(objective.work) and tick is None
+        scans = settings.fixed_steps and short
+        found = solve_by_chosen(search, start, settings.length if scans else None)
 
-    found = lax.stop_gradient(
-        found
-    )  # a user's function may close over what is being differentiated
+    # A user's function may close over what is being differentiated.
+    found = lax.stop_gradient(found)
     invalid = found.status == Status.INVALID_INPUT.value
     params = nan_if_invalid(
         Params(found.coef, found.intercept, objective.source._reported), found.status
@@ -197,16 +206,21 @@ def each_class(
     return one(jnp.arange(objective.model.logit_shape[0]), params, *own)
 
 
+def recorder_of(settings: Settings) -> Recorder:
+    return Recorder(settings.history, settings.length) if settings.history else Recorder()
+
+
 def recorder_of_class(settings: Settings) -> Recorder:
     """A user's function takes all classes at once, so it is applied afterwards."""
-    return Recorder("params" if callable(settings.history) else settings.history)
+    whole = recorder_of(settings)
+    return replace(whole, history="params") if callable(settings.history) else whole
 
 
 def history_of_classes(settings: Settings, records: PyTree, n_iter: Array) -> PyTree:
     """Merge the classes' histories. A class that finishes early keeps its last entry to the end."""
     if records is None:
         return None
-    steps, recorder = jnp.arange(settings.max_iter + 1), Recorder(settings.history)
+    steps, recorder = jnp.arange(settings.length + 1), recorder_of(settings)
     held = jax.tree.map(
         lambda a: jnp.take_along_axis(a, jnp.minimum(along_rows(steps, a), n_iter), 0), records
     )

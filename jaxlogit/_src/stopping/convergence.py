@@ -72,15 +72,13 @@ class DualityGap(Criterion[Objective]):
     share: Array
     """A share of the objective, which becomes the goal where it is below `aim`."""
     has_lanes: bool = field(default=False, metadata={"static": True})
-    precise: bool = field(default=False, metadata={"static": True})
-    """Whether the fit must end with a Newton step, for the digits that it adds."""
 
     @classmethod
-    def of(cls, objective: Objective, tol: ArrayLike, relative: bool) -> "DualityGap":
+    def of(cls, objective: Objective, tol: ArrayLike, relative: Array) -> "DualityGap":
         """If `relative`, a penalized fit goes on to a small share of a tiny objective."""
         tol = as_float(tol) * objective.model._loss_scale(objective.summary.labels)
         features = objective.unpenalized[int(objective.design.intercept) :]
-        asked = relative and objective.has_no_negative_part
+        asked = relative & objective.has_no_negative_part
         applies = asked & (~features.any() & ~objective.has_empty_class())
         aim = tol / 2 * (1 if objective.smooth else _KINKED_AIM)
         return cls(tol, aim, jnp.where(applies, real(_RELATIVE_GAP), np.inf))

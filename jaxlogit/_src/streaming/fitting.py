@@ -10,8 +10,9 @@ import numpy as np
 from jaxlogit._src.aliases import Bounds, Numbers, PyTree
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_plain, launched
-from jaxlogit._src.fitting import for_launch, prepare, report
+from jaxlogit._src.fitting import prepare, report
 from jaxlogit._src.inputs import conversion, frames, naming, rounding
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.sparse_input import is_sparse
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.penalties.base import Penalty
@@ -108,7 +109,7 @@ def fit_stream(
         if settings.intercept:
             diagnosis.check_two_classes(model, by_class)
 
-        settings, inputs, controls = for_launch(settings, inputs, controls, pads=False)
+        settings = Job.of(settings, inputs, controls, pads=False).settings
         stream = Stream.of(settings, inputs, found, source.n_rows)
         tick = None if bar is None else partial(show_loss, bar)
         with reading(lambda: stream.blocks.of(source, float(found.summary.weight))):

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import select
+from jaxlogit._src.execution.control import only_if, select, traced_once
 from jaxlogit._src.execution.running import with_auto_axes
 from jaxlogit._src.fitting import fit_once
 from jaxlogit._src.models.base import n_cuts
@@ -95,6 +95,11 @@ def at_penalty(inputs: Inputs, index: Array) -> Inputs:
     return inputs._replace(**jax.tree.map(lambda grid: pick(grid, index), grids))
 
 
+def is_given(inputs: Inputs) -> Array | None:
+    """Which values of a padded grid are the user's. None if it is not padded."""
+    return None if inputs.unpadded is None else jnp.arange(len(inputs.l2)) < inputs.unpadded[2]
+
+
 def has_kinks(inputs: Inputs) -> bool:
     """Whether a penalty is not smooth.
 
@@ -125,8 +130,9 @@ def null_params(settings: Settings, inputs: Inputs) -> Params:
 
 def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     """Fit the grid from strong to weak, starting each fit on the line through the last two."""
-    strengths = strength(settings, inputs)
-    order = jnp.argsort(-strengths, stable=True)
+    strengths, given = strength(settings, inputs), is_given(inputs)
+    # Padding goes last, and is skipped.
+    order = jnp.argsort(-strengths if given is None else jnp.where(given, -strengths, np.nan))
     levels = jnp.log(strengths[order])
     strides = jnp.concatenate([jnp.zeros(2), levels[:-1] - levels[1:]])
     # The step onward is a share of the last move, in proportion to the gaps in log strength. It is
@@ -140,9 +146,16 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
         if bar:
             bar.show(position)
         start = _extrapolated(*latest, onward[position])
-        result = one_fit(
-            settings, at_penalty(inputs, order[position]), controls._replace(init=start)
-        )
+
+        def fit_from(start: Params) -> Result:
+            own = at_penalty(inputs, order[position])
+            return one_fit(settings, own, controls._replace(init=start))
+
+        if given is None:
+            result = fit_from(start)
+        else:
+            traced, blank = traced_once(fit_from, start)
+            result = only_if(given[position], lambda: traced(start), blank)
         usable = result.status <= Status.STALLED.value
         return (select(usable, lax.stop_gradient(result.params), latest[0]), latest[0]), result
 

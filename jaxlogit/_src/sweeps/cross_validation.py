@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +11,16 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jaxlogit._src import fitting
 from jaxlogit._src.aliases import Features, Grid, Labels, Numbers
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.execution.running import home_of, is_concrete, is_readable, on_device, primals
+from jaxlogit._src.execution.running import is_concrete, is_readable, primals
 from jaxlogit._src.inputs import frames, naming, padding
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.models.base import Model, n_cuts
 from jaxlogit._src.models.several_logits import SeveralLogits
-from jaxlogit._src.numerics.arrays import along_rows, lengthened
+from jaxlogit._src.numerics.arrays import along_rows
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.rows import Rows, row_logits
@@ -145,18 +145,7 @@ def cross_validate(
     if groups is None and isinstance(folds, int | np.integer):
         groups = options.get("strata")
     numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)
-    how, (n, d) = Static((n_folds, metric), callable(metric)), inputs.X.shape
-    fits = n_folds * (1 if batches.has_kinks(inputs) else len(inputs.l2))
-    arguments = fitting.for_launch(settings, inputs, controls, numbers, how, fits=fits, grid_axes=1)
-    if arguments[1].unpadded is None:
-        found = fitting.run(_cross_validate, *arguments, numbers, how)
-    else:
-        always_train = lengthened(numbers, arguments[1].X.shape[0], -1)
-        found = padding.unpadded_params(
-            fitting.run(_cross_validate, *arguments, always_train, how), d
-        )
-        found = replace(found, logits=padding.first(found.logits, n), folds=numbers)
-        found = on_device(found, home_of(inputs))
+    found = _choose_and_refit(settings, inputs, controls, numbers, n_folds, metric)
     report_lanes(settings, inputs, controls, found.fits, X)
     _report_undefined_scores(found, metric)
     if not is_concrete(found.scores) or not np.isnan(found.scores).all():
@@ -165,6 +154,43 @@ def cross_validate(
             report_lanes(settings, inputs, controls, found.result_1se, X, "refits at `best_1se`")
     found = replace(found, **carried_grid(grid, inputs, found.scores))
     return naming.attach(found, naming.of_data(X, y, options.get("offset"), options.get("init")))
+
+
+class _Choice(NamedTuple):
+    """The fields of a `CrossValidation` that come from the folds."""
+
+    scores: Array
+    fits: Result
+    best: Array
+    best_1se: Array
+    logits: Array
+    folds: Array
+    fold_weights: Array
+
+
+def _choose_and_refit(
+    settings: Settings, inputs: Inputs, controls: Controls, folds: Array, n_folds: int,
+    metric: str | Score,
+) -> CrossValidation:  # fmt: skip
+    how, size, n = Static((n_folds, metric), callable(metric)), len(inputs.l2), len(inputs.y)
+    fits = n_folds * (1 if batches.has_kinks(inputs) else size)
+    job = Job.of(settings, inputs, controls, folds, how, fits=fits, has_grid=True)
+
+    def cut(found: tuple[_Choice, Array]) -> tuple[_Choice, Array]:
+        scores, fits = padding.first_lanes((found[0].scores, found[0].fits), size)
+        logits = padding.first(found[0].logits, n)
+        return found[0]._replace(scores=scores, fits=fits, logits=logits, folds=folds), found[1]
+
+    always_train = job.by_row(folds, -1)
+    choice, least_status = job.with_longer_grid().run(_choose_on_folds, always_train, how, cut=cut)
+    # The refits are padded as a single fit is, so that they share its program.
+    chosen = choice.best, choice.best_1se, least_status
+    job = Job.of(settings, inputs, controls, chosen, has_grid=True).with_longer_grid()
+    result, result_1se = job.run(_refits, *chosen)
+    # The caller adds the grid.
+    return CrossValidation(
+        **choice._asdict(), result=result, result_1se=result_1se, grid=None, l2=None, l1=None
+    )
 
 
 def _report_undefined_scores(found: CrossValidation, metric: str | Score) -> None:
@@ -199,9 +225,10 @@ def _logits(model: Model, inputs: Inputs, params: Params) -> Array:
     return model._completed(z, params.intercept) if n_cuts(model) else z
 
 
-def _cross_validate(
+def _choose_on_folds(
     settings: Settings, inputs: Inputs, controls: Controls, folds: Array, static: Static
-) -> CrossValidation:
+) -> tuple[_Choice, Array]:
+    """The choice, and the best status that the refit at each of its two penalties may claim."""
     (n_folds, metric), size = static.value, len(inputs.l2)
     most = batches.lanes_per_chunk(settings, inputs, controls)
     inputs, metric = inputs.staged(settings, "whole"), as_metric(metric, settings.model)
@@ -237,26 +264,33 @@ def _cross_validate(
         by_fold = batches.side_by_side(settings, one_fold, n_folds, most)
         fits, (scores, held) = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
 
+    if (given := batches.is_given(inputs)) is not None:
+        scores = jnp.where(given[:, None], scores, np.nan)
     unusable = failed(fits.status, floats(controls.tol)) | jnp.isnan(scores)
     losses, strengths = metric.sign * scores, batches.strength(settings, inputs)
     best, best_1se, weights, sound = _choose(losses, held[0], unusable, strengths)
-
-    def refit(index: Array) -> Result:
-        result = batches.one_fit(settings, batches.at_penalty(inputs, index), controls)
-        # If no penalty was eligible, the refit must not look like a success.
-        status = jnp.where(
-            sound, result.status, jnp.maximum(result.status, fits.status[index].max())
-        )
-        status = jnp.where(jnp.isnan(scores).all(), Status.INVALID_INPUT.value, status)
-        return replace(result, params=nan_if_invalid(result.params, status), status=status)
-
-    refits = lax.map(refit, jnp.stack([best, best_1se]))
-    result, result_1se = (jax.tree.map(itemgetter(index), refits) for index in (0, -1))
+    # If no penalty was eligible, a refit must not look like a success.
+    worst = fits.status[jnp.stack([best, best_1se])].max(axis=1)
+    least_status = jnp.where(sound, Status.CONVERGED.value, worst)
+    least_status = jnp.where(jnp.isnan(scores).all(), Status.INVALID_INPUT.value, least_status)
     chosen = jax.tree.map(lambda leaf: leaf[best], fits.params)
     logits = _out_of_fold(settings.model, chosen, inputs, folds)
-    found = scores, fits, best, best_1se, logits, result, folds, weights, result_1se
-    # The caller adds the grid, because the penalties here may have been padded.
-    return CrossValidation(*found, grid=None, l2=None, l1=None)
+    return _Choice(scores, fits, best, best_1se, logits, folds, weights), least_status
+
+
+def _refits(
+    settings: Settings, inputs: Inputs, controls: Controls, best: Array, best_1se: Array,
+    least_status: Array,
+) -> tuple[Result, Result]:  # fmt: skip
+    inputs = inputs.staged(settings, "whole")
+
+    def refit(item: tuple[Array, Array]) -> Result:
+        result = batches.one_fit(settings, batches.at_penalty(inputs, item[0]), controls)
+        status = jnp.maximum(result.status, item[1])
+        return replace(result, params=nan_if_invalid(result.params, status), status=status)
+
+    refits = lax.map(refit, (jnp.stack([best, best_1se]), least_status))
+    return jax.tree.map(itemgetter(0), refits), jax.tree.map(itemgetter(1), refits)
 
 
 def _choose(

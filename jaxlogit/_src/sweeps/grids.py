@@ -15,6 +15,7 @@ from jaxlogit._src.aliases import Bounds, ClassWeight, Features, Grid, Labels, N
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, is_readable, primals
 from jaxlogit._src.inputs import conversion, frames, naming, options
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.limits import MAX_GRID, check_lanes, check_size
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.null_model import null_theta
@@ -117,8 +118,7 @@ def prepare_grid(
         kind = "groups" if by_groups else wanted[-1]
         one = inputs._replace(**jax.tree.map(lambda a: a[0], grids))
         one = one._replace(l2=0 * one.l2) if len(wanted) == 2 else one
-        grid = fitting.run_unpadded(_chosen_grid, settings, one, controls, Static((kind, size)))
-        grid = np.asarray(grid) if is_concrete(grid) else grid
+        grid = _spaced(*Job.of(settings, one, controls).run(_ends_of_grid, Static(kind)), size)
         _check_top(settings, one, X, grid[0], must_be_positive=True)
         for name in wanted or ["penalty"]:
             grids[name] = jax.tree.map(lambda a: along_rows(grid, a) * a, grids[name])
@@ -262,7 +262,7 @@ def l1_max(
     )  # fmt: skip
     if penalty_factor is not None:
         inputs = inputs._replace(l1=_factors(X, penalty_factor, inputs.X.shape[1]))
-    largest = fitting.run_unpadded(_l1_max, settings, inputs, controls)
+    largest = Job.of(settings, inputs, controls).run(_l1_max)
     _check_top(settings, inputs, X, largest)
     return largest
 
@@ -331,11 +331,20 @@ def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
     return jnp.where(found, needed.max(initial=0), np.nan)
 
 
-def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: Static) -> Array:
+def _spaced(top: Array, span: Array, size: int) -> Array:
     """The values of an "auto" grid, evenly spaced in the logarithm from strong to weak."""
-    (kind, size), (n, d) = how.value, inputs.X.shape
+    top, span = jax.device_get((top, span)) if is_concrete(top, span) else (top, span)
+    with np.errstate(all="ignore"):
+        return top * span ** np.linspace(0, 1, size, dtype=top.dtype)
+
+
+def _ends_of_grid(
+    settings: Settings, inputs: Inputs, controls: Controls, how: Static
+) -> tuple[Array, Array]:
+    """The strongest penalty of an "auto" grid, and the weakest as a share of that."""
+    kind, (n, d) = how.value, inputs.X.shape if inputs.unpadded is None else inputs.unpadded[:2]
     settings, inputs = lax.stop_gradient((replace(settings, own_units=False), inputs))
-    span: float | Array = _SPAN_IF_TALL if n > d else _SPAN_IF_WIDE
+    span = jnp.where(n > d, _SPAN_IF_TALL, _SPAN_IF_WIDE)
     if kind == "l1":
         top = _l1_max(settings, inputs, controls)
     elif kind == "groups":
@@ -355,7 +364,7 @@ def _chosen_grid(settings: Settings, inputs: Inputs, controls: Controls, how: St
         # With many rows, even the columns in small units have effects that can be estimated. The
         # median then keeps the largest columns from setting the weak end.
         middle = jnp.nanmedian(jnp.where(each > 0, each, np.nan))
-        typical = middle if n > 10 * d else each.mean()
+        typical = jnp.where(n > 10 * d, middle, each.sum() / d)
         top = jnp.where(found, _STRONGEST_RIDGE * each.sum(), np.nan)
         span = _WEAKEST_RIDGE * typical * d / n / top
-    return as_float(top * span ** jnp.linspace(0, 1, size))
+    return as_float(top), as_float(span)

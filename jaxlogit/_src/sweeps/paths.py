@@ -5,10 +5,9 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxlogit._src import fitting
 from jaxlogit._src.aliases import Features, Grid, Numbers
-from jaxlogit._src.execution.running import home_of, on_device
 from jaxlogit._src.inputs import naming, padding
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Path, Result
@@ -54,11 +53,10 @@ def path(
         X, y, l2, l1, penalty, l1_ratio, penalty_factor, n_penalties, options
     )
     settings = batches.over_mesh(settings, None if batches.has_kinks(inputs) else mesh)
-    fits = 1 if batches.has_kinks(inputs) else len(inputs.l2)
-    arguments = fitting.for_launch(settings, inputs, controls, fits=fits, grid_axes=1)
-    results = fitting.run(_path, *arguments)
-    if arguments[1].unpadded is not None:
-        results = on_device(padding.unpadded_params(results, inputs.X.shape[1]), home_of(inputs))
+    size = len(inputs.l2)
+    fits = 1 if batches.has_kinks(inputs) else size
+    job = Job.of(settings, inputs, controls, fits=fits, has_grid=True).with_longer_grid()
+    results = job.run(_path, cut=lambda results: padding.first_lanes(results, size))
     report_lanes(settings, inputs, controls, results, X)
     results = Path(**vars(results), **carried_grid(grid, inputs, results.loss))
     return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))

@@ -1,6 +1,7 @@
 """The bootstrap. A resample is a set of weights on the one shared X."""
 
 import math
+from functools import partial
 from typing import Any, get_args
 
 import jax
@@ -16,12 +17,13 @@ from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.inputs import naming
+from jaxlogit._src.inputs import naming, padding
 from jaxlogit._src.inputs.frames import check_rows_aligned
+from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.labels import group_numbers
 from jaxlogit._src.inputs.options import count, random_key
 from jaxlogit._src.limits import MAX_ENTRIES, check_lanes, check_size
-from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, divide, library_of
+from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, divide, library_of, pick
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Result
 from jaxlogit._src.stages.solving import Controls
@@ -64,26 +66,32 @@ def _is_no_count(weights: Array | np.ndarray) -> Array:
     return (abs(whole - weights) > 1e-3 + 1e-6 * whole) & (weights > 0)
 
 
-def _units(clusters: Labels | None, n: int) -> tuple[Array | np.ndarray | None, int]:
-    """Each row's cluster number, or None if rows are drawn singly; and how many units there are."""
-    units, n_units = (None, n) if clusters is None else group_numbers(clusters, "clusters", n)
-    if clusters is not None and n_units < 2:
+def _units(clusters: Labels | None, n: int) -> tuple[Array | np.ndarray, int]:
+    """The number of each row's unit, which is its cluster or itself; and how many there may be."""
+    if clusters is None:
+        return np.arange(n, dtype=np.int32), n
+    units, n_units = group_numbers(clusters, "clusters", n)
+    if n_units < 2:
         raise ValueError(
             "`clusters` has one cluster, so every resample would be the same. Drop it."
         )
     return units, n_units
 
 
-def _draw(key: Array, resample: Array, units: Array | None, n_units: int) -> Array:
-    """How often each row is drawn. Traced clusters may number fewer than `n_units`."""
-    present = n_units if units is None else units.max() + 1
-    drawn = jax.random.randint(jax.random.fold_in(key, resample), (n_units,), 0, present, jnp.int32)
-    counts = (
-        jnp.zeros(n_units).at[drawn].add(jnp.arange(n_units) < present, mode="promise_in_bounds")
-    )
-    return counts if units is None else counts[units]
+def _draw(key: Array, resample: Array, units: Array, draws: int) -> Array:
+    """How often each row's unit is drawn. Of the `draws`, only one for each unit counts."""
+    present = units.max() + 1
+    drawn = jax.random.randint(jax.random.fold_in(key, resample), (draws,), 0, present, jnp.int32)
+    counts = jnp.zeros(draws).at[drawn].add(jnp.arange(draws) < present, mode="promise_in_bounds")
+    return pick(counts, units)
 
 
+def _draws_for(n_units: int) -> int:
+    """A few more draws than units, so that tables of nearly the same size share a program."""
+    return plan.round_up(n_units, 8, 32)
+
+
+@partial(jax.jit, static_argnums=0)  # one sampler, like those of `jax.random`
 def _draw_repeats(_: Lanes, key: Array, counts: Array) -> Array:
     """Resample rows that stand for `counts` repeats each, and return how often each is drawn.
 
@@ -99,16 +107,11 @@ def _draw_repeats(_: Lanes, key: Array, counts: Array) -> Array:
     return drawn.ravel()[: len(counts)]
 
 
-def _repeats_drawn(
-    key: Array, weights: Array, strata: Array | None, n_units: int, x64: bool
-) -> Array:
-    """The weights of one resample, where `weights` count repeats of the rows or of the `strata`."""
+def _repeats_drawn(key: Array, weights: Array, units: Array, n_units: int, x64: bool) -> Array:
+    """The weights of one resample, where `weights` count repeats of the rows or of the strata."""
     valid = (jnp.isfinite(weights) & (weights >= 0) & ~_is_no_count(weights)).all()
-    counts = jnp.where(valid, jnp.round(by_row(weights)), 0)
-    if strata is not None:
-        counts = jax.ops.segment_max(counts, strata, n_units)
-    drawn = call(_draw_repeats, key, counts, like=counts, x64=x64)
-    drawn = along_rows(drawn if strata is None else drawn[strata], weights)
+    counts = jax.ops.segment_max(jnp.where(valid, jnp.round(by_row(weights)), 0), units, n_units)
+    drawn = along_rows(call(_draw_repeats, key, counts, like=counts, x64=x64)[units], weights)
     return jnp.where(valid, drawn * (weights > 0), np.nan)
 
 
@@ -130,12 +133,12 @@ def bootstrap_weights(
     key, (units, n_units) = random_key(key), _units(clusters, count(n, "n", 1))
     n_resamples = count(n_resamples, "n_resamples", 1)
     check_size(n_resamples * n, MAX_ENTRIES, "weights", _FEWER)
-    return SMALL.call(_draw_all, key, units, Static((n_resamples, n_units)))
+    return SMALL.call(_draw_all, key, units, Static((n_resamples, _draws_for(n_units))))
 
 
-def _draw_all(key: Array, units: Array | None, sizes: Static) -> Array:
-    n_resamples, n_units = sizes.value
-    return jax.vmap(lambda resample: _draw(key, resample, units, n_units))(jnp.arange(n_resamples))
+def _draw_all(key: Array, units: Array, sizes: Static) -> Array:
+    n_resamples, draws = sizes.value
+    return jax.vmap(lambda resample: _draw(key, resample, units, draws))(jnp.arange(n_resamples))
 
 
 def bootstrap(
@@ -179,8 +182,11 @@ def bootstrap(
     units, n_units = _units(clusters, len(inputs.y))
     n_resamples = count(n_resamples, "n_resamples", 1)
     check_lanes(n_resamples, settings.model._n_parameters(inputs.X.shape[1]), _FEWER)
-    sizes = Static((n_resamples, n_units, repeats))
-    results = fitting.run_unpadded(_bootstrap, settings, inputs, controls, key, units, sizes)
+    # A multinomial's draws depend on its length, so padding would change them.
+    job = Job.of(settings, inputs, controls, key, units, fits=n_resamples, pads=not repeats)
+    sizes = Static((job.count(n_resamples), n_units if repeats else _draws_for(n_units), repeats))
+    cut = partial(padding.first_lanes, count=n_resamples)
+    results = job.run(_bootstrap, key, job.by_row(units), sizes, cut=cut)
     report_lanes(settings, inputs, controls, results, X)
     return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
@@ -190,10 +196,10 @@ def _bootstrap(
     inputs: Inputs,
     controls: Controls,
     key: Array,
-    units: Array | None,
+    units: Array,
     sizes: Static,
 ) -> Result:
-    n_resamples, n_units, repeats = sizes.value
+    n_resamples, draws, repeats = sizes.value
     most = batches.lanes_per_chunk(settings, inputs, controls)
     inputs = inputs.staged(settings, "whole")
     if controls.init is None and controls.solver is None and not settings.history:
@@ -208,9 +214,9 @@ def _bootstrap(
             # Float32 would lose single draws from among millions.
             x64 = settings.wide or plan.has_float64(settings.platform)
             own = jax.random.fold_in(key, resample)
-            weights = _repeats_drawn(own, weights, units, n_units, x64)
+            weights = _repeats_drawn(own, weights, units, draws, x64)
         else:
-            weights = weights * along_rows(_draw(key, resample, units, n_units), weights)
+            weights = weights * along_rows(_draw(key, resample, units, draws), weights)
         return batches.one_fit(settings, inputs._replace(weights=weights), controls)
 
     return batches.side_by_side(settings, lane, n_resamples, most)

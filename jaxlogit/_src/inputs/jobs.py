@@ -1,0 +1,112 @@
+"""From a problem's checked arguments to the results of a traced function of them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeVar, cast
+
+import numpy as np
+from jax import Array
+
+from jaxlogit._src.execution import plan, running
+from jaxlogit._src.execution.user_code import holds_user_code
+from jaxlogit._src.inputs import options, padding
+from jaxlogit._src.numerics.arrays import float_dtype, lengthened
+from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.results import Params
+from jaxlogit._src.stages.solving import Controls, Given
+from jaxlogit._src.stopping.convergence import default_tol
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A problem that is ready to run. A plain call pads it, and `run` cuts the answer back."""
+
+    settings: Settings
+    inputs: Inputs
+    controls: Controls
+    unpadded: Inputs | None = None
+    """The inputs as they were given, if they have been padded."""
+
+    @classmethod
+    def of(
+        cls, settings: Settings, inputs: Inputs, controls: Controls, *more: object, fits: int = 1,
+        has_grid: bool = False, pads: bool = True,
+    ) -> Self:  # fmt: skip
+        """Record in `settings` what the concrete values show, and pad the inputs of a plain call.
+
+        `more` holds the other arguments of the function that will run. `fits` and `has_grid` are as
+        in `padding.padded`.
+        """
+        sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
+        settings = replace(settings, sound_rows=sound_rows)
+        if settings.mesh is not None or not running.is_plain(settings, inputs, controls, more):
+            # With every coefficient penalized, the test for separation need not be compiled. A
+            # plain call has no use for this flag, since it traces only the stages that it reaches.
+            strengths = [a for a in (inputs.l2, inputs.l1) if a is not None]
+            penalizes_all = any(map(options.is_known_positive, strengths))
+            return cls(replace(settings, penalizes_all=penalizes_all), inputs, controls)
+        inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
+        sees_sizes = settings._calls_user_code or holds_user_code((controls.solver, more))
+        if not pads or sees_sizes or not padding.can_pad(settings.model, inputs):
+            return cls(settings, inputs, controls)
+        padded = padding.padded(settings.model, inputs, fits, has_grid)
+        controls = controls._replace(init=padding.padded_params(controls.init, padded))
+        return cls(settings, padded, controls, inputs)
+
+    def with_defaults(self) -> Self:
+        """Fill in the `init` and `tol` of a padded fit, so that giving one traces nothing anew."""
+        solver, init, tol, *_ = self.controls
+        if self.unpadded is None or solver is not None:
+            return self
+        given = Given(*cast(list[Array], [np.bool_(init is not None), np.bool_(tol is not None)]))
+        if init is None:
+            # Parameters of NaN stand for the default start.
+            model = self.settings.model
+            shapes = (self.inputs.X.shape[1], *model.logit_shape), model.intercept_shape
+            coef, intercept = (cast(Array, np.full(s, np.nan, float_dtype())) for s in shapes)
+            init = Params(coef, intercept, model._reported)
+        if tol is None:
+            tol = default_tol(np.asarray(self.unpadded.X.shape[0], float_dtype()))
+        return replace(
+            self, controls=Controls(None, init, np.asarray(tol, float_dtype()), None, given)
+        )
+
+    def with_longer_grid(self) -> Self:
+        """Pad a grid of penalties to a `count`, with repeats of its first."""
+        if self.unpadded is None:
+            return self
+        inputs, size = self.inputs, len(self.inputs.l2)
+        l2, l1 = (lengthened(grid, self.count(size)) for grid in (inputs.l2, inputs.l1))
+        return replace(self, inputs=inputs._replace(l2=l2, l1=l1))
+
+    def count(self, fits: int) -> int:
+        """How many fits to run for this many. A progress bar should count only the user's."""
+        if self.unpadded is None or self.settings.progress:
+            return fits
+        return plan.padded_count(fits, *self.inputs.X.shape)
+
+    def by_row(self, a: Any, value: float | None = None, axis: int = 0) -> Any:
+        """Pad an array that has an entry for each row, as `lengthened` does."""
+        return a if self.unpadded is None else lengthened(a, self.inputs.X.shape[0], value, axis)
+
+    @property
+    def spare_columns(self) -> int:
+        return 0 if self.unpadded is None else self.inputs.X.shape[1] - self.unpadded.X.shape[1]
+
+    def run(
+        self, function: Callable[..., T], *more: object, cut: Callable[[T], T] | None = None
+    ) -> T:
+        """`function(settings, inputs, controls, *more)`.
+
+        If the job is padded, every `Params` loses the spare columns, and `cut` removes the rest.
+        """
+        arguments = self.settings, self.inputs, self.controls, *more
+        if (mesh := self.settings.mesh) is not None:
+            return running.run(function, *running.movable(arguments, mesh), whole=True)
+        found = running.run(function, *arguments)
+        if self.unpadded is None:
+            return found
+        found = padding.unpadded_params(found, self.unpadded.X.shape[1])
+        return running.on_device(cut(found) if cut else found, running.home_of(self.unpadded))
