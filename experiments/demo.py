@@ -19,7 +19,7 @@ import jaxlogit as jl
 L2 = 1e-2
 HEADER = (
     f"{'':34}{'status':>10}{'steps':>7}{'objective':>11}"
-    f"{'accuracy':>10}{'log loss':>10}{'first call':>12}{'warm':>11}"
+    f"{'accuracy':>10}{'log loss':>10}{'first call':>12}{'second call':>13}"
 )
 
 
@@ -40,13 +40,13 @@ class Outcome(NamedTuple):
     accuracy: float
     log_loss: float
     first_seconds: float
-    warm_seconds: float
+    second_seconds: float
 
     def __str__(self) -> str:
         return (
             f"{self.label:34}{self.status.name:>10}{self.steps:7d}{self.objective:11.6f}"
             f"{self.accuracy:10.3f}{self.log_loss:10.4f}"
-            f"{self.first_seconds:10.2f} s{1e3 * self.warm_seconds:8.1f} ms"
+            f"{self.first_seconds:10.2f} s{1e3 * self.second_seconds:10.1f} ms"
         )
 
 
@@ -59,7 +59,7 @@ def load_split(loader: Callable[..., Any]) -> Split:
 
 
 def time_twice(fit: Callable[[], jl.Result]) -> tuple[jl.Result, list[float]]:
-    """The result, and the seconds of the call that compiles and of the one after it."""
+    """The result, and the seconds of the first call and of the second."""
     seconds = []
     for _ in range(2):
         start = time.perf_counter()
@@ -109,7 +109,8 @@ def multiclass_fits() -> Iterator[Outcome]:
 
 
 def main() -> None:
-    print(f"l2={L2}. Accuracy and log loss are on held-out rows; the first call compiles.")
+    print(f"l2={L2}. Accuracy and log loss are on held-out rows.")
+    print("A plain call starts in NumPy, and compiles what repays it. The sweep compiles at once.")
     for title, outcomes in (("Breast cancer", binary_fits()), ("Digits", multiclass_fits())):
         print(f"\n{title}{HEADER[len(title) :]}")
         for outcome in outcomes:

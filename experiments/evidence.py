@@ -84,11 +84,11 @@ def compare(seed: int) -> np.ndarray:
 def main(out: Path = OUTPUT, quick: bool = False) -> dict[str, np.ndarray]:
     runs = np.stack([compare(seed) for seed in range(4 if quick else 30)])
     seconds, modes, posteriors = runs.transpose(2, 0, 1)
-    warm = np.median(seconds, axis=0)
+    compiled = np.median(seconds, axis=0)
     print(f"mean held-out log loss over {len(runs)} splits")
-    print(f"{'':28}{'mode':>7}{'posterior':>11}{'warm':>10}{'first':>8}")
+    print(f"{'':28}{'mode':>7}{'posterior':>11}{'compiled':>10}{'first':>8}")
     for i, name in enumerate(METHODS):
-        times = f"{1e3 * warm[i]:7.0f} ms{seconds[0, i]:6.0f} s"
+        times = f"{1e3 * compiled[i]:7.0f} ms{seconds[0, i]:6.0f} s"
         print(f"{name:28}{modes[:, i].mean():7.3f}{posteriors[:, i].mean():11.3f}{times}")
 
     figure = new_figure(10, 3.2)
@@ -102,7 +102,7 @@ def main(out: Path = OUTPUT, quick: bool = False) -> dict[str, np.ndarray]:
     losses.set_yticks(places, list(METHODS))
     losses.invert_yaxis()
     losses.legend(fontsize="small")
-    times.barh(places, 1e3 * warm, 0.5, color="0.6")
+    times.barh(places, 1e3 * compiled, 0.5, color="0.6")
     times.set(title="Time to choose, once compiled", xlabel="ms")
     save(figure, out, "evidence")
     return {"mode": modes, "posterior": posteriors}

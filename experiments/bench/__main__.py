@@ -39,6 +39,7 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
     )
     add("--quick", action="store_true", help="small sizes, to check the benchmark itself")
     add("--no-peers", dest="peers", action="store_false", help="time jaxlogit alone")
+    add("--no-passes", dest="passes", action="store_false", help="counting them compiles again")
     add(
         "--peers-python",
         type=lambda path: Path(path).absolute(),
@@ -50,7 +51,7 @@ def parse(arguments: Sequence[str] | None) -> tuple[list[str], Settings]:
         "--baseline",
         type=Path,
         metavar="FOLDER",
-        help="a checkout of another revision of jaxlogit, to compare first and warm calls with",
+        help="a checkout of another revision of jaxlogit, to compare first and compiled calls with",
     )
     add(
         "--baseline-only",
@@ -110,5 +111,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
 if __name__ == "__main__":
     # Peers and some rows run in processes of their own, which need the accelerator's memory too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    jax.config.update("jax_enable_compilation_cache", False)  # a first call is to compile
     sys.exit(main())

@@ -1,4 +1,4 @@
-"""Draws a benchmark report's warm speed-ups, over scikit-learn and over the fastest peer."""
+"""Draws a benchmark report's speed-ups in the compiled steady state, and in a first call."""
 
 from __future__ import annotations
 
@@ -61,6 +61,7 @@ RING: dict[str, Any] = DOT | {
     "markerfacecolor": "none",
     "markeredgewidth": 1.6,
 }
+CROSS: dict[str, Any] = DOT | {"marker": "x", "color": GREY, "markersize": 6}
 
 
 class Comparison(NamedTuple):
@@ -70,6 +71,7 @@ class Comparison(NamedTuple):
     peer: str
     over_fastest: float | None
     over_scikit_learn: float | None
+    first_call: float | None  # over the fastest of the peers' first calls
 
 
 def comparisons(report: dict[str, Any]) -> list[Comparison]:
@@ -77,20 +79,24 @@ def comparisons(report: dict[str, Any]) -> list[Comparison]:
     found = []
     for name, row in report["rows"].items():
         peers = [PeerTime(**peer) for peer in row["peers"]]
-        best = fastest(peers)
-        if name in NOT_SPEED_UPS or best is None:
+        best, first = fastest(peers), fastest(peers, by="first_call")
+        if name in NOT_SPEED_UPS or best is None or first is None:
             continue
         title = TITLES.get(name, name).format(lanes=row["lanes"])
         shape = f" {TIMES} ".join(f"{size:,}" for size in row["shape"])
         sklearn = scikit_learn(peers)
         library = "scikit-learn" if best is sklearn else best.name.split()[0]
-        speed_ups = _speed_up(row, best), _speed_up(row, sklearn)
+        speed_ups = (
+            _speed_up(row, "compiled", best.seconds),
+            _speed_up(row, "compiled", sklearn.seconds if sklearn else None),
+            _speed_up(row, "first_call", first.first_call),
+        )
         found.append(Comparison(f"{title} ({shape})", library, *speed_ups))
     return sorted(found, key=lambda line: -(line.over_fastest or 0))
 
 
-def _speed_up(row: dict[str, Any], peer: PeerTime | None) -> float | None:
-    return None if peer is None or row["missed_lanes"] else peer.seconds / row["seconds"]
+def _speed_up(row: dict[str, Any], ours: str, theirs: float | None) -> float | None:
+    return None if theirs is None or row["missed_lanes"] else theirs / row[ours]
 
 
 def draw(lines: Sequence[Comparison], caption: str) -> Figure:
@@ -99,12 +105,12 @@ def draw(lines: Sequence[Comparison], caption: str) -> Figure:
     for height, line in enumerate(lines):
         _draw_line(axes, height, line)
 
-    ratios = [ratio for line in lines for ratio in (line.over_fastest, line.over_scikit_learn)]
+    ratios = [ratio for line in lines for ratio in line[2:]]
     span = [1.0, *filter(None, ratios)]
     axes.set(xscale="log", xlim=(min(span) / 1.5, max(span) * 2.2), ylim=(len(lines) - 0.4, -0.6))
     axes.axvspan(axes.get_xlim()[0], 1, color="#f1f1f1", zorder=0)
     axes.axvline(1, color="black", linewidth=0.9, zorder=1)
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    axes.xaxis.set_major_locator(LogLocator())
     axes.xaxis.set_minor_locator(NullLocator())
     axes.xaxis.set_major_formatter(lambda ratio, _: f"{ratio:g}{TIMES}")
     axes.set_xlabel(f"the peer's time over jaxlogit's; below 1{TIMES}, jaxlogit is slower")
@@ -131,16 +137,21 @@ def draw(lines: Sequence[Comparison], caption: str) -> Figure:
     )
     axes.legend(
         handles=[
-            Line2D([], [], label="over the fastest peer", **DOT),
+            Line2D([], [], label="compiled, over the fastest peer", **DOT),
             Line2D([], [], label="over scikit-learn", **RING),
+            Line2D([], [], label="first calls", **CROSS),
         ],
         loc="lower center",
         bbox_to_anchor=(0.5, 1),
         borderaxespad=0,
-        ncols=2,
+        ncols=3,
+        handletextpad=0.1,
+        columnspacing=1,
         frameon=False,
     )
-    figure.suptitle("jaxlogit's speed-up to the same accuracy, once compiled", weight="bold")
+    figure.suptitle(
+        "jaxlogit's speed-up to the same accuracy, in the compiled steady state", weight="bold"
+    )
     figure.supxlabel(caption, color=GREY, fontsize="small")
     return figure
 
@@ -162,6 +173,8 @@ def _draw_line(axes: Axes, height: int, line: Comparison) -> None:
         write("jaxlogit did not solve it", 1, GREY)
         return
     axes.plot(line.over_fastest, height, **DOT, zorder=3)
+    if line.first_call is not None:
+        axes.plot(line.first_call, height, **CROSS, zorder=4)
     if line.over_scikit_learn is not None:
         axes.plot(line.over_scikit_learn, height, **RING)
         write(_ratio(line.over_scikit_learn), line.over_scikit_learn, ORANGE)

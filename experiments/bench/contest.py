@@ -12,7 +12,7 @@ import numpy as np
 
 from experiments.bench import fresh
 from experiments.bench.peers.sklearn_loop import MAX_ITER
-from experiments.bench.records import Measurement, PeerTime, Settings
+from experiments.bench.records import Measurement, PeerTime, Settings, judged
 from experiments.bench.search import FIRST_RUNG, TOLERANCES, loosest_solving, thread_counts
 
 T = TypeVar("T")
@@ -28,8 +28,7 @@ class Outcome(NamedTuple):
     excess: np.ndarray  # each lane's error over the error allowed
 
     def as_row(self, shape: tuple[int, ...], **others: Any) -> Measurement:
-        missed, worst = int(np.sum(self.excess > 1)), float(self.excess.max())
-        return Measurement(shape, len(self.excess), missed, worst, self.seconds, **others)
+        return judged(shape, self.excess, first_call=self.seconds, **others)
 
     def as_peer(self, name: str, detail: str) -> PeerTime:
         worst = float(self.excess.max())

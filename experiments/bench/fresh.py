@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[2]
 PROTOCOL = 4  # the peers' NumPy 1.26 cannot read NumPy 2's arrays under protocol 5
 ENVIRONMENT = {
     "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "JAXLOGIT_COMPILE_MODE": "auto",  # what a user gets, whatever the parent was told
     # The parent may already hold most of an accelerator's memory.
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     # An installed package has its bytecode, which a checkout may lack.

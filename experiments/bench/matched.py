@@ -10,10 +10,10 @@ from scipy.special import logsumexp, softmax
 
 import jaxlogit as jl
 from experiments.bench import workloads
-from experiments.bench.calls import Call
+from experiments.bench.calls import Call, time_calls
 from experiments.bench.contest import Outcome, versioned
 from experiments.bench.problem import allowed_gap
-from experiments.bench.records import Measurement, PeerTime, Settings
+from experiments.bench.records import Measurement, PeerTime, Settings, judged
 from experiments.bench.timing import best_time
 
 STRATA, QUICK_STRATA, SIZE, FEATURES = 10_000, 100, 5, 10
@@ -34,21 +34,19 @@ def measure_matched(settings: Settings) -> Measurement:
         above = logsumexp(apart @ np.asarray(coef, float), axis=1) - logsumexp(apart @ best, axis=1)
         return np.array([above.sum() / len(y) / allowed_gap(len(y))])
 
-    on_host = Call(partial(jl.fit, strata=strata), (X, y))
-    resident = on_host.resident()
-    first_call = resident.first_time()
-    seconds, result = resident.warm_time(settings.budget)
+    recipe = partial(Call, partial(jl.fit, strata=strata), (X, y))
+    times, results = time_calls(recipe, settings.budget)
     peers: list[PeerTime] = []
     if settings.peers and find_spec("statsmodels"):
         for method in ("newton", "bfgs"):
             fit = partial(_with_statsmodels, X.astype(float), y, strata, method)
             time, coef = best_time(fit, settings.budget)
             peers.append(Outcome(time, excess(coef)).as_peer(versioned("statsmodels"), method))
-    return Outcome(seconds, excess(result.params.coef)).as_row(
+    return judged(
         X.shape,
-        from_numpy=on_host.warm_time(settings.budget)[0],
-        first_call=first_call,
-        iterations=int(result.n_iter),
+        [excess(result.params.coef) for result in results],
+        **times._asdict(),
+        iterations=int(results[-1].n_iter),
         peers=peers,
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,43 +17,38 @@ from scipy.sparse import issparse
 
 import jaxlogit as jl
 from experiments.bench import search
-from experiments.bench.calls import warm_time
+from experiments.bench.calls import compiled_time, time_calls
 from experiments.bench.passes import count_passes
 from experiments.bench.problem import Answer, Judge, Problem
-from experiments.bench.records import Measurement, PeerTime, Settings
-from experiments.bench.tasks import Task
+from experiments.bench.records import Measurement, PeerTime, Settings, judged
+from experiments.bench.tasks import Task, call_of
 
 
-def measure(task: Task, settings: Settings) -> Measurement:
+def measure(make_task: Callable[[], Task], settings: Settings) -> Measurement:
+    task = make_task()
     problem, budget = task.problem, settings.budget
     minima = Memory(settings.output / "minima", verbose=0).cache(task.minima)(problem)
 
-    on_host = task.on_host
-    resident = on_host.resident()
-    X, y = resident.arrays
-    first_call = resident.first_time()
-    seconds, result = resident.warm_time(budget)
-    from_numpy, host_result = on_host.warm_time(budget)
-    bare_pass = _time_bare_pass(X, result.params, budget / 10)
+    times, results = time_calls(partial(call_of, make_task), budget)
+    result = results[-1]
+    X, y = task.on_host.resident().arrays
+    bare_pass = _time_bare_pass(X, jax.device_put(result.params), budget / 10)
 
     judge = Judge(problem, minima)
-    excess = np.max([judge.excess(_lanes(fit.params)) for fit in (result, host_result)], axis=0)
+    excess = [judge.excess(_lanes(fit.params)) for fit in results]
 
     peers = _time_peers(task, minima, settings) if settings.peers else []
     if task.versus_one_fit:
         peers.append(_time_one_fit(problem, X, y, budget))
     if task.built_in is not None:
-        built_in = warm_time(partial(task.built_in, X, y), budget)[0]
+        built_in = compiled_time(partial(task.built_in, X, y), budget)[0]
         peers.append(PeerTime("jaxlogit", built_in, "the built-in sweep"))
-    passes = None if settings.quick else count_passes(partial(task.call, X, y), X.shape)
-    return Measurement(
-        shape=problem.X.shape,
-        lanes=len(excess),
-        missed_lanes=int(np.sum(excess > 1)),
-        worst_excess=float(excess.max()),
-        seconds=seconds,
-        from_numpy=from_numpy,
-        first_call=first_call,
+    counts = settings.passes and not settings.quick
+    passes = count_passes(partial(task.call, X, y), X.shape) if counts else None
+    return judged(
+        problem.X.shape,
+        excess,
+        **times._asdict(),
         bare_pass=bare_pass,
         iterations=int(np.max(result.n_iter)),
         passes=passes,
@@ -77,17 +73,17 @@ def _time_bare_pass(X: Any, params: jl.Params, budget: float) -> float:
     coef = jnp.ones(X.shape[1]) if isinstance(params.model, jl.Binary) else params.coef
     coef = coef[0] if coef.ndim == 3 else coef
     if issparse(X):
-        return warm_time(partial(X.dot, np.asarray(coef)), budget)[0]
+        return compiled_time(partial(X.dot, np.asarray(coef)), budget)[0]
     categorical = isinstance(X, jl.CategoricalMatrix)
     product = type(X).times if categorical else partial(jnp.matmul, precision="highest")
-    return warm_time(partial(jax.jit(product), X, coef), budget)[0]
+    return compiled_time(partial(jax.jit(product), X, coef), budget)[0]
 
 
 def _time_one_fit(problem: Problem, X: jax.Array, y: jax.Array, budget: float) -> PeerTime:
     def loop() -> list[jl.Result]:
         return [jl.fit(X, y, l2=lane.l2) for lane in problem.lanes]
 
-    seconds = warm_time(loop, budget)[0] / len(problem.lanes)
+    seconds = compiled_time(loop, budget)[0] / len(problem.lanes)
     return PeerTime("jaxlogit", seconds, "one fit, mean over the lanes")
 
 

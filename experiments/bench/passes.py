@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import jax
 
+import jaxlogit as jl
 from jaxlogit._src.execution import programs
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.problem.objective import Objective
@@ -48,6 +49,7 @@ def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
         return counted
 
     with ExitStack() as stack:
+        stack.enter_context(jl.compile_mode("always"))
         jax.clear_caches()
         stack.callback(jax.clear_caches)
         for cache in (programs.PLAIN, programs.LARGE):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -12,9 +13,9 @@ from threadpoolctl import threadpool_limits
 
 import jaxlogit as jl
 from experiments.bench import reference, workloads
-from experiments.bench.calls import Call
+from experiments.bench.calls import Call, time_calls
 from experiments.bench.problem import Judge, Lane, Problem
-from experiments.bench.records import Measurement, PeerTime, Settings
+from experiments.bench.records import Measurement, PeerTime, Settings, judged
 from experiments.bench.timing import best_time
 
 ROWS, COVARIATES, VARIABLES = 2_000, 5, 2_000
@@ -37,30 +38,24 @@ def per_variable_call(settings: Settings) -> Call:
 
 
 def measure_per_variable(settings: Settings) -> Measurement:
-    on_host = per_variable_call(settings)
-    covariates, variables, y = on_host.arrays
-    resident = on_host.resident()
-    first_call = resident.first_time()
-    seconds, tables = resident.warm_time(settings.budget)
-    from_numpy, _ = on_host.warm_time(settings.budget)
+    covariates, variables, y = per_variable_call(settings).arrays
+    times, results = time_calls(partial(per_variable_call, settings), settings.budget)
+    tables, fits = results[-1], [each.result.params for each in results]
 
-    excess, params = [], jax.device_get(tables.result.params)
-    for x, *answer in zip(variables, params.coef, params.intercept, strict=True):
+    excess = []
+    for lane, x in enumerate(variables):
         problem = Problem(np.column_stack([covariates, x]).astype(float), [Lane(y)])
-        excess.append(Judge(problem, reference.minima(problem)).excess([tuple(answer)])[0])
+        judge = Judge(problem, reference.minima(problem))
+        excess.append([judge.excess([(fit.coef[lane], fit.intercept[lane])])[0] for fit in fits])
     peers = (
         [_time_statsmodels(covariates, variables, y, tables, settings.budget)]
         if settings.peers
         else []
     )
-    return Measurement(
-        shape=(ROWS, COVARIATES + 1),
-        lanes=len(variables),
-        missed_lanes=int(np.sum(np.array(excess) > 1)),
-        worst_excess=float(max(excess)),
-        seconds=seconds,
-        from_numpy=from_numpy,
-        first_call=first_call,
+    return judged(
+        (ROWS, COVARIATES + 1),
+        np.transpose(excess),
+        **times._asdict(),
         iterations=int(tables.result.n_iter.max()),
         peers=peers,
     )

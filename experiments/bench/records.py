@@ -6,6 +6,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from experiments.bench.peers import SKLEARN, SKLEARN_CV
 
@@ -16,6 +19,7 @@ class Settings:
     data: Path | None = None
     peers_python: Path | None = None
     peers: bool = True
+    passes: bool = True
     quick: bool = False
     baseline: Path | None = None
     baseline_only: bool = False
@@ -50,10 +54,10 @@ class PeerTime:
         return None if self.seconds is None else self.set_up + self.seconds
 
 
-def fastest(peers: Iterable[PeerTime]) -> PeerTime | None:
-    """The quickest of those that solved."""
+def fastest(peers: Iterable[PeerTime], by: str = "seconds") -> PeerTime | None:
+    """The quickest of those that solved, by its best time or by its "first_call"."""
     solved = (peer for peer in peers if peer.seconds and peer.solved)
-    return min(solved, key=attrgetter("seconds"), default=None)
+    return min(solved, key=attrgetter(by), default=None)
 
 
 def scikit_learn(peers: Iterable[PeerTime]) -> PeerTime | None:
@@ -72,20 +76,30 @@ class Limit:
 
 @dataclass(frozen=True)
 class Measurement:
-    """jaxlogit's figures on one row, in seconds, and its peers'."""
+    """jaxlogit's figures on one row, in seconds, and its peers'.
+
+    A row that times a whole script has only a first call, which is that script.
+    """
 
     shape: tuple[int, ...]
     lanes: int
     missed_lanes: int
     worst_excess: float  # the worst lane's gap over the gap allowed
-    seconds: float
-    from_numpy: float | None = None
-    first_call: float | None = None
+    first_call: float  # in a fresh process, from NumPy's arrays, under the mode "auto"
+    second_call: float | None = None  # the next in that process
+    compiled: float | None = None  # the best of several on resident arrays, under "always"
+    from_numpy: float | None = None  # as `compiled`, but from NumPy's arrays
     bare_pass: float | None = None
     iterations: int | None = None
     passes: float | None = None
     peers: list[PeerTime] = field(default_factory=list)
     limits: list[Limit] = field(default_factory=list)
+
+
+def judged(shape: tuple[int, ...], excess: Any, **figures: Any) -> Measurement:
+    """`excess` is each lane's gap over the gap allowed, for one call or in a row for each."""
+    worst = np.atleast_2d(excess).max(axis=0)
+    return Measurement(shape, len(worst), int(np.sum(worst > 1)), float(worst.max()), **figures)
 
 
 @dataclass(frozen=True)
@@ -104,5 +118,5 @@ class Ratio:
 
 @dataclass(frozen=True)
 class VersusBaseline:
-    overhead: Ratio  # the first call less a warm one
-    warm: Ratio
+    overhead: Ratio  # the first call less a compiled one
+    compiled: Ratio

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 
 import jax
@@ -16,7 +17,6 @@ import jax
 from experiments.bench.records import (
     Limit,
     Measurement,
-    PeerTime,
     Ratio,
     VersusBaseline,
     fastest,
@@ -24,15 +24,23 @@ from experiments.bench.records import (
 )
 
 COLUMNS = (
-    *("row", "X", "warm", "from NumPy", "first call", "iterations", "passes", "bare pass"),
+    *("row", "X", "compiled", "from NumPy", "iterations", "passes", "bare pass"),
     *("fastest peer", "peer's time", "speed-up", "speed-up from NumPy", "over scikit-learn"),
     *("target", "verdict"),
 )
-PEER_COLUMNS = ("row", "peer", "warm", "first call", "best configuration")
+FIRST_COLUMNS = (
+    *("row", "first call", "second call", "compiled"),
+    *("peer with the fastest first call", "peer's first call", "first-call speed-up"),
+)
+SCRIPT_COLUMNS = (
+    *("row", "X", "whole script", "iterations"),
+    *("fastest peer", "peer's time", "speed-up", "target", "verdict"),
+)
+PEER_COLUMNS = ("row", "peer", "best time", "first call", "best configuration")
 BASELINE_COLUMNS = (
     "row",
-    *("first call less warm", "baseline's", "ratio", "at most", "verdict"),
-    *("warm", "baseline's", "ratio", "at most", "verdict"),
+    *("first call less compiled", "baseline's", "ratio", "at most", "verdict"),
+    *("compiled", "baseline's", "ratio", "at most", "verdict"),
 )
 
 
@@ -72,12 +80,16 @@ class Report:
             for limit in row.limits
         ]
         versus = [
-            (name, *_ratio_cells(row.overhead), *_ratio_cells(row.warm))
+            (name, *_ratio_cells(row.overhead), *_ratio_cells(row.compiled))
             for name, row in self.versus_baseline.items()
         ]
+        calls = [name for name, row in self.rows.items() if row.compiled is not None]
+        scripts = [name for name in self.rows if name not in calls]
         sections = [
             "Quick run: the sizes are reduced, so the targets do not apply." if self.quick else "",
-            _table(COLUMNS, map(self._cells, self.rows)) if self.rows else "",
+            self._rows_table(COLUMNS, calls),
+            self._rows_table(FIRST_COLUMNS, calls),
+            self._rows_table(SCRIPT_COLUMNS, scripts),
             _table(PEER_COLUMNS, peers) if peers else "",
             _table(("row", "figure", "value", "at most", "verdict"), limits) if limits else "",
             _table(BASELINE_COLUMNS, versus) if versus else "",
@@ -86,15 +98,23 @@ class Report:
         ]
         return "\n\n".join(filter(None, sections))
 
-    def _cells(self, name: str) -> list[str]:
+    def _rows_table(self, columns: tuple[str, ...], names: list[str]) -> str:
+        return _table(columns, map(itemgetter(*columns), map(self._cells, names))) if names else ""
+
+    def _cells(self, name: str) -> dict[str, str]:
         row, target = self.rows[name], self.targets[name]
+        ours = row.first_call if row.compiled is None else row.compiled
         best = fastest(row.peers)
+        # A yardstick of jaxlogit's own is timed only once compiled.
+        first = fastest((peer for peer in row.peers if peer.name != "jaxlogit"), by="first_call")
+        first_seconds, first_name = (first.first_call, first.name) if first else (None, "-")
+        sklearn = scikit_learn(row.peers)
         peer_seconds, peer_name = (best.seconds, best.name) if best else (None, "-")
 
-        def speed_up(peer: PeerTime | None, seconds: float | None) -> str:
-            if row.missed_lanes or peer is None or peer.seconds is None or seconds is None:
+        def speed_up(theirs: float | None, seconds: float | None) -> str:
+            if row.missed_lanes or theirs is None or seconds is None:
                 return "-"
-            return f"{peer.seconds / seconds:.3g}x"
+            return f"{theirs / seconds:.3g}x"
 
         if row.missed_lanes:
             verdict = (
@@ -104,22 +124,29 @@ class Report:
         elif peer_seconds is None or target is None or self.quick:
             verdict = "solved"
         else:
-            verdict = "solved, " + ("met" if peer_seconds / row.seconds >= target else "short")
-        return [
-            name,
-            " x ".join(f"{size:,}" for size in row.shape),
-            *map(_duration, (row.seconds, row.from_numpy, row.first_call)),
-            "-" if row.iterations is None else str(row.iterations),
-            "-" if row.passes is None else f"{row.passes:.0f}",
-            _duration(row.bare_pass),
-            peer_name,
-            _duration(peer_seconds),
-            speed_up(best, row.seconds),
-            speed_up(best, row.from_numpy),
-            speed_up(scikit_learn(row.peers), row.seconds),
-            "-" if target is None else f"{target:.2g}x",
-            verdict,
-        ]
+            verdict = "solved, " + ("met" if peer_seconds / ours >= target else "short")
+        return {
+            "row": name,
+            "X": " x ".join(f"{size:,}" for size in row.shape),
+            "first call": _duration(row.first_call),
+            "whole script": _duration(row.first_call),
+            "second call": _duration(row.second_call),
+            "compiled": _duration(row.compiled),
+            "from NumPy": _duration(row.from_numpy),
+            "iterations": "-" if row.iterations is None else str(row.iterations),
+            "passes": "-" if row.passes is None else f"{row.passes:.0f}",
+            "bare pass": _duration(row.bare_pass),
+            "fastest peer": peer_name,
+            "peer's time": _duration(peer_seconds),
+            "speed-up": speed_up(peer_seconds, ours),
+            "speed-up from NumPy": speed_up(peer_seconds, row.from_numpy),
+            "over scikit-learn": speed_up(sklearn.seconds if sklearn else None, ours),
+            "peer with the fastest first call": first_name,
+            "peer's first call": _duration(first_seconds),
+            "first-call speed-up": speed_up(first_seconds, row.first_call),
+            "target": "-" if target is None else f"{target:.2g}x",
+            "verdict": verdict,
+        }
 
 
 def _ratio_cells(ratio: Ratio) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from experiments.bench import groups, probe, tasks, workloads
-from experiments.bench.baseline import Recipe
+from experiments.bench.calls import Recipe
 from experiments.bench.grid_search import measure_grid_search
 from experiments.bench.many_shapes import measure_many_shapes
 from experiments.bench.matched import measure_matched
@@ -66,7 +66,7 @@ def timed(
 
     return Row(
         target,
-        lambda settings: measure(make_task(settings)(), settings),
+        lambda settings: measure(make_task(settings), settings),
         recipe=lambda settings: partial(tasks.call_of, make_task(settings)),
         transformed=transformed,
     )
@@ -84,15 +84,32 @@ def accelerated(
     """A row beside the peers that can share jaxlogit's device; `task` takes the sizes."""
 
     def run(settings: Settings) -> Measurement:
-        sizes = quick if settings.quick else full
-        return measure(replace(task(**sizes), peers=[TORCH, OPTAX]), settings)
+        return measure(partial(_on_device, task, quick if settings.quick else full), settings)
 
     return Row(None, run, for_accelerators=True)
 
 
+# These have names so that they pickle.
+def _on_device(task: Callable[..., tasks.Task], sizes: dict[str, int]) -> tasks.Task:
+    return replace(task(**sizes), peers=[TORCH, OPTAX])
+
+
+def _table(n: int) -> tasks.Task:
+    return tasks.binary(*workloads.table(n), l2=1e-5)
+
+
+def _embeddings(n: int, d: int, k: int) -> tasks.Task:
+    return tasks.softmax(*workloads.embeddings(n, d, k), l2=1e-3)
+
+
+def _sweep(n: int, lanes: int) -> tasks.Task:
+    return tasks.l2_path(*workloads.study(n), n_penalties=lanes)
+
+
 def measure_probe(settings: Settings, path: bool) -> Measurement:
     size = (20_000, 256, 100) if jax.default_backend() == "cpu" else (1_280_000, 768, 1_000)
-    return measure(probe.task(*(QUICK_ROWS, 32, 10) if settings.quick else size, path), settings)
+    size = (QUICK_ROWS, 32, 10) if settings.quick else size
+    return measure(partial(probe.task, *size, path), settings)
 
 
 def default_rows(backend: str) -> list[str]:
@@ -114,7 +131,7 @@ ROWS = {
         1.5, generated(workloads.narrow, n=50_000, d=10, k=5), tasks.softmax, l2=1e-4
     ),
     "saheart-sized": timed(1.5, lambda _: workloads.clinic(), tasks.binary, l2=0.0),
-    # These include compilation, which no peer needs, so their targets ask only to keep up.
+    # These include tracing, which no peer needs, so their targets ask only to keep up.
     "startup": Row(1 / 1.3, measure_startup),
     "many-shapes": Row(1 / 2, measure_many_shapes),
     "grid-search": Row(1, measure_grid_search),
@@ -171,21 +188,15 @@ ROWS = {
     "probe": Row(None, partial(measure_probe, path=False)),
     "table-growth": Row(1 / 12, measure_growth),
     "table-stream": Row(None, measure_stream),
-    "table-large": accelerated(
-        lambda n: tasks.binary(*workloads.table(n), l2=1e-5),
-        full={"n": 10_000_000},
-        quick={"n": QUICK_ROWS},
-    ),
+    "table-large": accelerated(_table, full={"n": 10_000_000}, quick={"n": QUICK_ROWS}),
     "embeddings-large": accelerated(
-        lambda n, d, k: tasks.softmax(*workloads.embeddings(n, d, k), l2=1e-3),
+        _embeddings,
         full={"n": 500_000, "d": 1_024, "k": 100},
         quick={"n": QUICK_ROWS, "d": 64, "k": 10},
     ),
     "probe-path": Row(None, partial(measure_probe, path=True), for_accelerators=True),
     "study-sweep": accelerated(
-        lambda n, lanes: tasks.l2_path(*workloads.study(n), n_penalties=lanes),
-        full={"n": 20_000, "lanes": 1_000},
-        quick={"n": QUICK_ROWS, "lanes": 8},
+        _sweep, full={"n": 20_000, "lanes": 1_000}, quick={"n": QUICK_ROWS, "lanes": 8}
     ),
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ import numpy as np
 
 import jaxlogit as jl
 from experiments.bench import fresh, reference, workloads
+from experiments.bench.calls import Call, time_calls
 from experiments.bench.problem import allowed_gap
-from experiments.bench.records import Limit, Measurement, PeerTime, Settings
+from experiments.bench.records import Limit, Measurement, PeerTime, Settings, judged
 from experiments.bench.scripts import stream
-from experiments.bench.timing import best_time
 
 L2 = 1e-5
 STREAM_REPEATS = 20  # of `table`, which makes 4 GB
@@ -46,36 +47,34 @@ def measure_stream(settings: Settings) -> Measurement:
         Limit("peak resident memory, GB", peak / 1e9, MAX_RESIDENT_GB),
         Limit("passes", passes, MAX_PASSES),
     ]
-    return Measurement(shape, 1, int(excess > 1), excess, seconds, iterations=steps, limits=limits)
+    return judged(shape, excess, first_call=seconds, iterations=steps, limits=limits)
 
 
 def measure_growth(settings: Settings) -> Measurement:
     """The yardstick is jaxlogit's own time on a tenth of the rows."""
     small, large = (_measure_table(times * _table_rows(settings), settings) for times in (1, 10))
-    return Measurement(
-        shape=large.shape,
+    return replace(
+        large,
         lanes=2,
         missed_lanes=small.missed_lanes + large.missed_lanes,
         worst_excess=max(small.worst_excess, large.worst_excess),
-        seconds=large.seconds,
-        iterations=large.iterations,
-        peers=[PeerTime("jaxlogit", small.seconds, f"{small.shape[0]:,} rows")],
+        peers=[PeerTime("jaxlogit", small.compiled, f"{small.shape[0]:,} rows")],
         limits=small.limits + large.limits,
     )
 
 
-def _measure_table(n: int, settings: Settings) -> Measurement:
-    X, y = workloads.table(n)
-    on_device: Any = jax.device_put((X, y))
-    compiled = jax.jit(partial(jl.fit, l2=L2)).lower(*on_device).compile()
-    result = jax.block_until_ready(compiled(*on_device))
-    seconds = best_time(lambda: jax.block_until_ready(compiled(*on_device)), 3 * settings.budget)[0]
+def _table_call(n: int) -> Call:
+    return Call(jax.jit(partial(jl.fit, l2=L2)), workloads.table(n))
 
-    excess = reference.binary_gap(X, y, L2, np.asarray(result.params.to_vector())) / allowed_gap(n)
-    memory: Any = compiled.memory_analysis()
-    share = memory.temp_size_in_bytes / X.nbytes
+
+def _measure_table(n: int, settings: Settings) -> Measurement:
+    times, results = time_calls(partial(_table_call, n), settings.budget)
+    fit: Any
+    fit, (X, y) = _table_call(n)
+    # Judging reads all of X, and one program usually repeats its answer exactly.
+    thetas = np.unique([result.params.to_vector() for result in results], axis=0)
+    excess = max(reference.binary_gap(X, y, L2, theta) for theta in thetas) / allowed_gap(n)
+    share = fit.lower(X, y).compile().memory_analysis().temp_size_in_bytes / X.nbytes
     limits = [Limit(f"temporaries over X, at {n:,} rows", share, MAX_TEMPORARIES)]
-    steps = int(result.n_iter)
-    return Measurement(
-        X.shape, 1, int(excess > 1), excess, seconds, iterations=steps, limits=limits
-    )
+    steps = int(results[-1].n_iter)
+    return judged(X.shape, excess, **times._asdict(), iterations=steps, limits=limits)

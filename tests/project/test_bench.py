@@ -18,11 +18,13 @@ from sklearn.model_selection import StratifiedKFold
 import jaxlogit as jl
 from experiments.bench import (
     baseline,
+    calls,
     chart,
     contest,
     fresh,
     grid_search,
     many_shapes,
+    measure,
     probe,
     reference,
     six_models,
@@ -31,9 +33,9 @@ from experiments.bench import (
 )
 from experiments.bench.__main__ import main
 from experiments.bench.passes import count_passes
-from experiments.bench.peers import GLUM, SKLEARN, TORCH
+from experiments.bench.peers import GLUM, TORCH
 from experiments.bench.problem import Judge, Lane, Problem
-from experiments.bench.records import Measurement, PeerTime, Ratio, Settings, fastest
+from experiments.bench.records import Measurement, PeerTime, Ratio, Settings, fastest, judged
 from experiments.bench.report import Report
 from experiments.bench.rows import ROWS, default_rows, timed
 from experiments.bench.scripts import grid_search as grid_script
@@ -146,8 +148,8 @@ def test_each_step_of_gradient_descent_counts_as_one_pass():
 def test_a_miss_earns_no_speed_up():
     peers = [PeerTime("slow", 9.0, ""), PeerTime("fast", 7.0, ""), PeerTime("lost", None, "miss")]
     rows = {
-        "hit": Measurement((10, 2), 4, 0, 0.5, seconds=1.0, peers=peers),
-        "missed": Measurement((10, 2), 4, 1, 30.0, seconds=1.0, peers=peers),
+        "hit": Measurement((10, 2), 4, 0, 0.5, first_call=4.0, compiled=1.0, peers=peers),
+        "missed": Measurement((10, 2), 4, 1, 30.0, first_call=4.0, compiled=1.0, peers=peers),
     }
     report = Report(quick=False, targets=dict.fromkeys(rows, 8), rows=rows)
     hit, missed = report.to_markdown().splitlines()[2:4]
@@ -158,27 +160,66 @@ def test_a_miss_earns_no_speed_up():
 
 def test_a_peers_first_call_includes_its_set_up():
     peers = [PeerTime("compiled", 2.0, "", set_up=3.0), PeerTime("lost", None, "miss")]
-    rows = {"row": Measurement((10, 2), 1, 0, 0.5, seconds=1.0, peers=peers)}
+    rows = {"row": Measurement((10, 2), 1, 0, 0.5, first_call=4.0, compiled=1.0, peers=peers)}
     table = Report(quick=False, targets={"row": None}, rows=rows).to_markdown()
     assert "| compiled | 2.00 s | 5.00 s |" in table
     assert "| lost | - | - | miss |" in table
 
 
+def test_a_first_call_is_held_against_the_fastest_first_call_of_a_peer():
+    peers = [
+        PeerTime("compiles", 2.0, "", set_up=9.0),
+        PeerTime("plain", 8.0, ""),
+        PeerTime("jaxlogit", 3.0, "a yardstick"),
+    ]
+    row = judged((10, 2), 0.5, first_call=4.0, second_call=5.0, compiled=1.0, peers=peers)
+    table = Report(quick=False, targets={"row": None}, rows={"row": row}).to_markdown()
+    assert "| compiles | 2.00 s | 2x |" in table
+    assert "| row | 4.00 s | 5.00 s | 1.00 s | plain | 8.00 s | 2x |" in table
+
+
+def test_a_scripts_time_is_not_called_compiled():
+    row = contest.Outcome(4.0, np.zeros(1)).as_row((10, 2), peers=[PeerTime("peer", 2.0, "")])
+    table = Report(quick=False, targets={"row": 1}, rows={"row": row}).to_markdown()
+    assert "| row | 10 x 2 | 4.00 s | - | peer | 2.00 s | 0.5x | 1x | solved, short |" in table
+    assert "compiled" not in table
+
+
+@pytest.mark.parametrize("wrong", range(4))
+def test_a_wrong_answer_from_any_timed_call_is_a_miss(wrong, tmp_path, monkeypatch):
+    X, y = workloads.study(100, 2)
+    results = [jl.fit(X, y, l2=1.0 if call == wrong else 1e-2) for call in range(4)]
+    monkeypatch.setattr(measure, "time_calls", lambda *_: (calls.Times(4, 3, 1, 2), results))
+    settings = Settings(tmp_path, peers=False, quick=True)
+    assert measure.measure(partial(tasks.binary, X, y, l2=1e-2), settings).missed_lanes == 1
+
+
+@pytest.mark.slow
+def test_two_calls_take_the_default_mode_and_the_rest_compile(monkeypatch):
+    monkeypatch.setenv("JAXLOGIT_COMPILE_MODE", "never")
+    mode = "__import__('jaxlogit')._src.execution.modes.current_mode()"
+    recipe = partial(calls.Call, partial(eval, mode, {}), ({},))
+    assert calls.time_calls(recipe, 0.0)[1] == ["auto", "auto", "always", "always"]
+
+
 def test_the_cross_validating_estimator_counts_as_scikit_learn():
     peers = [PeerTime("LogisticRegressionCV 1.9.1", 7.0, "")]
-    rows = {"cv": Measurement((10, 2), 4, 0, 0.5, seconds=1.0, peers=peers)}
+    rows = {"cv": Measurement((10, 2), 4, 0, 0.5, first_call=4.0, compiled=1.0, peers=peers)}
     assert "| 7x | - | 7x |" in Report(quick=False, targets={"cv": 8}, rows=rows).to_markdown()
 
 
 def test_chart_shows_losses_and_misses_but_not_other_kinds_of_row(tmp_path):
     peers = [PeerTime("scikit-learn 1.9", 6.0, ""), PeerTime("adelie 1.1", 1.0, "")]
-    slower = Measurement((1000, 2), 1, 0, 0.5, seconds=2.0, peers=peers)
+    slower = Measurement((1000, 2), 1, 0, 0.5, first_call=4.0, compiled=2.0, peers=peers)
     rows = {"missed": replace(slower, missed_lanes=1), "slower": slower, "startup": slower}
     file, picture = tmp_path / "bench.json", tmp_path / "chart.png"
     file.write_text(Report(quick=False, targets={}, rows=rows).to_json())
 
     lines = chart.comparisons(json.loads(file.read_text()))
-    assert [line[1:] for line in lines] == [("adelie", 0.5, 3.0), ("adelie", None, None)]
+    assert [line[1:] for line in lines] == [
+        ("adelie", 0.5, 3.0, 0.25),
+        ("adelie", None, None, None),
+    ]
     assert chart.NOT_SPEED_UPS | chart.TITLES.keys() <= ROWS.keys()
     chart.main([str(file), str(picture)])
     assert picture.read_bytes().startswith(b"\x89PNG")
@@ -186,10 +227,10 @@ def test_chart_shows_losses_and_misses_but_not_other_kinds_of_row(tmp_path):
 
 @pytest.mark.slow
 def test_a_row_runs_end_to_end(tmp_path, capsys, monkeypatch):
-    def without_optax(X, y):  # it compiles for longer than all the rest takes
-        return replace(tasks.binary(X, y, l2=1e-3), peers=[SKLEARN, GLUM])
-
-    monkeypatch.setitem(ROWS, "tiny", timed(1, lambda _: workloads.study(462, 7), without_optax))
+    # Optax compiles for longer than all the rest takes.
+    monkeypatch.setattr(tasks, "OPTAX", GLUM)
+    row = timed(1, lambda _: workloads.study(462, 7), tasks.binary, l2=1e-3)
+    monkeypatch.setitem(ROWS, "tiny", row)
     arguments = ["--quick", "--only", "tiny", "flights", "--output", str(tmp_path)]
     assert main([*arguments, "--peers-python", str(tmp_path / "absent")]) == 0
 
@@ -197,7 +238,8 @@ def test_a_row_runs_end_to_end(tmp_path, capsys, monkeypatch):
     row = report["rows"]["tiny"]
     assert row["shape"] == [462, 7]
     assert row["worst_excess"] <= 1
-    scikit_learn, glum = row["peers"]
+    assert all(row[time] > 0 for time in calls.Times._fields)
+    scikit_learn, glum, *_ = row["peers"]
     assert "tol=" in scikit_learn["detail"]
     assert scikit_learn["set_up"] > 0
     assert glum["detail"].startswith("not run")
@@ -248,7 +290,7 @@ def test_the_comparison_runs_alone_end_to_end(other_revision, tmp_path, capsys, 
     assert list(report["skipped"]) == ["flights"]
     assert not report["rows"]
     assert not (tmp_path / "minima").exists()
-    assert "first call less warm" in capsys.readouterr().out
+    assert "first call less compiled" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -267,8 +309,8 @@ def test_a_comparison_that_cannot_run_is_refused(arguments, message, capsys):
 
 @pytest.mark.parametrize(("name", "cells"), [("table", "0.2 | over"), ("study-jit", "0.5 | met")])
 def test_a_transformed_row_is_allowed_more_overhead(name, cells, tmp_path, monkeypatch):
-    times = {fresh.ROOT: (3.0, 2.0), tmp_path: (5.0, 1.0)}
-    monkeypatch.setattr(baseline, "_time_checkout", lambda checkout, *_: times[checkout])
+    times = {fresh.ROOT: calls.Times(3, 9, 2, 9), tmp_path: calls.Times(5, 9, 1, 9)}
+    monkeypatch.setattr(baseline, "time_calls", lambda *_, checkout, **__: (times[checkout], []))
     versus = baseline.compare(None, tmp_path, 0.0, transformed=ROWS[name].transformed)
     table = Report(quick=False, targets={}, versus_baseline={name: versus}).to_markdown()
     assert f"| 1.00 s | 4.00 s | 0.25 | {cells} | 2.00 s | 1.00 s | 2 | 1 | over |" in table

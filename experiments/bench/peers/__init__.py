@@ -4,7 +4,7 @@ A module defines `solvers(problem)`, the names of those that apply, likeliest wi
 `DTYPES`; and `prepare(problem, solver, threads)`, which does the set-up and returns the
 function from a tolerance to an `Answer`. It may define `warm_up(problem)`, for compilation that
 every configuration can share, which runs before the search forks. Those two count in a peer's
-first call, and not in its warm time.
+first call, and not in its best time.
 """
 
 from __future__ import annotations
