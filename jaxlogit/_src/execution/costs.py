@@ -17,6 +17,8 @@ _LAUNCH = 3e-5
 
 _MOST_BYTES = 2**26
 """XLA fuses most arrays away, and NumPy stores them all. Above 64 MB that would show in memory."""
+_KEPT_CELLS = 2**12
+"""The identity matrix of a small table, which is quicker to keep than to make again."""
 _CELL = 5e-10
 """The time for each cell of the largest array that an equation reads or writes."""
 _SLOWER_CELLS = {
@@ -56,3 +58,9 @@ def evaluating(equation: JaxprEqn) -> float:
 def launching(cells: int) -> float:
     """The cost of an equation that is left to JAX, and has this many cells in its result."""
     return _LAUNCH + cells * _CELL
+
+
+def is_worth_keeping(equation: JaxprEqn) -> bool:
+    """Whether to store the result of an equation of constants. A large broadcast is only a view."""
+    output: Any = equation.outvars[0].aval
+    return output.size <= _KEPT_CELLS or equation.primitive.name == "broadcast_in_dim"

@@ -4,28 +4,32 @@ An equation that it has no rule for is compiled alone, so a new JAX costs time a
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import scan_p
 
-from jaxlogit._src.execution import costs, rules
+from jaxlogit._src.execution import blas, costs, rules
 from jaxlogit._src.execution.compiled import Compiled
 from jaxlogit._src.execution.jaxprs import (
+    Atom,
+    Constant,
     Function,
     Step,
     Value,
     control_flow,
     in_turn,
+    named,
     part,
     scanned,
     variables,
 )
+from jaxlogit._src.execution.programs import without_collecting
 
 _CALLS = {
     "jit": "jaxpr name inline keep_unused donated_invars ctx_mesh compiler_options_kvs "
@@ -68,14 +72,15 @@ class Evaluator:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._types = [var.aval for var in jaxpr.invars]
-        self._run = _metered(jaxpr)
+        with np.errstate(all="ignore"):
+            self._run = _metered(jaxpr)
 
     def __call__(self, values: Sequence[Value], budget: Budget) -> Sequence[Value]:
         arrays = [*map(_on_the_host, values, self._types)]
         outer = _budget.set(budget)
         try:
             # XLA reports no overflow either, and the algorithms rely on infinities and NaN.
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), blas.one_thread():
                 return self._run(*arrays)
         finally:
             _budget.reset(outer)
@@ -92,6 +97,7 @@ class _Priced(NamedTuple):
     """The cost that is known before it runs. A `while` or a branch adds its own as it goes."""
 
 
+@without_collecting()
 def _metered(traced: ClosedJaxpr | Jaxpr) -> Function:
     function, cost = _priced(traced)
 
@@ -103,59 +109,89 @@ def _metered(traced: ClosedJaxpr | Jaxpr) -> Function:
 
 
 def _priced(traced: ClosedJaxpr | Jaxpr) -> _Priced:
-    jaxpr: Any = getattr(traced, "jaxpr", traced)
-    inputs = [*jaxpr.constvars, *jaxpr.invars]
-    made = [var for equation in jaxpr.eqns for var in equation.outvars]
-    if all(type(var.aval) is ShapedArray for var in made):
-        steps, cost = _steps(jaxpr)
-        function = in_turn(inputs, steps, jaxpr.outvars)
-    else:
-        # A mutable reference cannot pass from one launch to the next.
-        function, cost = _by_jax(part(jaxpr, inputs, jaxpr.outvars, jaxpr.eqns))
-    if not jaxpr.constvars:
-        return _Priced(function, cost)
-    types = [var.aval for var in jaxpr.constvars]
-    constants = [*map(_on_the_host, traced.consts, types)]  # type: ignore[union-attr]
-    return _Priced(lambda *values: function(*constants, *values), cost)
+    recipe, inputs = _Recipe(), [object() for _ in _open(traced).invars]
+    outputs = recipe.add(traced, inputs)
+    return _Priced(in_turn(inputs, recipe.steps, outputs), recipe.cost)
 
 
-def _steps(jaxpr: Jaxpr) -> tuple[list[Step], float]:
-    steps, total, needed = [], 0.0, variables(jaxpr.outvars)
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or any(var in needed for var in equation.outvars):
-            needed |= variables(equation.invars)
-            step, cost = _step(jaxpr, equation)
-            steps.append(step)
-            total += cost
-    return steps[::-1], total
+def _open(traced: ClosedJaxpr | Jaxpr) -> Any:
+    return getattr(traced, "jaxpr", traced)
 
 
-def _step(jaxpr: Jaxpr, equation: JaxprEqn) -> tuple[Step, float]:
-    inputs, outputs = equation.invars, equation.outvars
-    if (rule := rules.for_equation(equation)) is not None:
-        written = outputs if equation.primitive.multiple_results else outputs[0]
-        return Step(rule, inputs, written), costs.evaluating(equation)
-    if (found := _of_inner_jaxprs(equation)) is None:
-        inputs = [*variables(inputs)]
-        found = _by_jax(part(jaxpr, inputs, outputs, [equation]))
-    return Step(found.function, inputs, outputs), found.cost
+@dataclass
+class _Recipe:
+    """The steps of a jaxpr, with its calls written out and its small constants worked out."""
 
+    steps: list[Step] = field(default_factory=list)
+    cost: float = 0.0
 
-def _of_inner_jaxprs(equation: JaxprEqn) -> _Priced | None:
-    name, params = equation.primitive.name, equation.params
-    if name not in _PARAMETERS or not params.keys() <= _PARAMETERS[name]:
-        return None
-    if name in _CALLS:
+    def add(self, traced: ClosedJaxpr | Jaxpr, arguments: Sequence[Hashable]) -> list[Hashable]:
+        """Add a call of `traced`, and return the names of its results."""
+        jaxpr = _open(traced)
+        inputs, types = [*jaxpr.constvars, *jaxpr.invars], [var.aval for var in jaxpr.constvars]
+        constants = map(Constant, map(_on_the_host, getattr(traced, "consts", ()), types))
+        arguments = [*constants, *arguments]
+        if any(type(var.aval) is not ShapedArray for each in jaxpr.eqns for var in each.outvars):
+            # A mutable reference cannot pass from one launch to the next.
+            whole = _by_jax(part(jaxpr, inputs, jaxpr.outvars, jaxpr.eqns))
+            return self._append(whole, arguments, len(jaxpr.outvars))
+        names = dict(zip(inputs, arguments, strict=True))
+
+        def read(atoms: Iterable[Atom]) -> list[Hashable]:
+            return [names[atom] if isinstance(atom, Var) else named(atom) for atom in atoms]
+
+        for equation in _needed(jaxpr):
+            if (found := self._add_equation(equation, read(equation.invars))) is None:
+                own = [*variables(equation.invars)]
+                alone = _by_jax(part(jaxpr, own, equation.outvars, [equation]))
+                found = self._append(alone, read(own), len(equation.outvars))
+            names.update(zip(equation.outvars, found, strict=True))
+        return read(jaxpr.outvars)
+
+    def _add_equation(self, equation: JaxprEqn, inputs: list[Hashable]) -> list[Hashable] | None:
+        """The names of its results, or None if it has to be left to JAX."""
+        name, params, count = equation.primitive.name, equation.params, len(equation.outvars)
+        if (kernel := rules.for_equation(equation)) is not None:
+            is_bare, cost = not equation.primitive.multiple_results, costs.evaluating(equation)
+            values = [each.value for each in inputs if isinstance(each, Constant)]
+            if is_bare and len(values) == len(inputs) and costs.is_worth_keeping(equation):
+                return [Constant(kernel(*values))]
+            return self._append(_Priced(kernel, cost), inputs, count, is_bare)
+        if name not in _PARAMETERS or not params.keys() <= _PARAMETERS[name]:
+            return None
+        if name in _LOOPS_AND_BRANCHES:
+            loop = _loop_or_branch(equation)
+            return loop and self._append(loop, inputs, count)
         # Each sampler of `jax.random` is a `jit` of a key. Only XLA's arithmetic gives its bits.
-        draws = name == "jit" and any(map(rules.is_key, (atom.aval for atom in equation.invars)))
-        return None if draws else _priced(params[_CALLS[name].split()[0]])
+        draws = name == "jit" and any(rules.is_key(atom.aval) for atom in equation.invars)
+        return None if draws else self.add(params[_CALLS[name].split()[0]], inputs)
+
+    def _append(
+        self, priced: _Priced, inputs: Sequence[Hashable], count: int, is_bare: bool = False
+    ) -> list[Hashable]:
+        outputs: list[Hashable] = [object() for _ in range(count)]
+        self.steps.append(Step(priced.function, inputs, outputs, is_bare))
+        self.cost += priced.cost
+        return outputs
+
+
+def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    found, read = [], variables(jaxpr.outvars)
+    for equation in reversed(jaxpr.eqns):
+        if equation.effects or not read.keys().isdisjoint(equation.outvars):
+            read |= variables(equation.invars)
+            found.append(equation)
+    return found[::-1]
+
+
+def _loop_or_branch(equation: JaxprEqn) -> _Priced | None:
     if equation.primitive is not scan_p:
         return _Priced(control_flow(equation, _metered), costs.EQUATION)
     items, stacked = scanned(equation)
     if not all(map(rules.knows_dtype, items + stacked)):
         return None
     # Its length is known, so a long scan goes over its budget before it starts.
-    body, length = _priced(params["jaxpr"]), params["length"]
+    body, length = _priced(equation.params["jaxpr"]), equation.params["length"]
     cost = length * (body.cost + costs.EQUATION) if length else 0.0
     return _Priced(control_flow(equation, lambda _: body.function), cost)
 

@@ -4,7 +4,7 @@ A plain call's launches and the evaluator both run on this. They differ only in 
 each makes of an equation.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -26,11 +26,23 @@ Atom = Var | Literal
 CONTROL_FLOW = (cond_p, scan_p, while_p)
 
 
+class Constant(NamedTuple):
+    value: Value
+
+
 class Step(NamedTuple):
+    """A function, and the names of the values that it reads and writes."""
+
     function: Callable[..., Value]
-    inputs: Sequence[Atom]
-    outputs: Sequence[Var] | Var
-    """A single variable if the function returns a bare value."""
+    inputs: Sequence[Hashable | Constant]
+    outputs: Sequence[Hashable]
+    is_bare: bool = False
+    """Whether the function returns its one result, and no sequence."""
+
+
+def named(atom: Any) -> Var | Constant:
+    is_literal = isinstance(atom, Literal)
+    return Constant(np.asarray(atom.val, atom.aval.dtype)[()]) if is_literal else atom
 
 
 def variables(atoms: Iterable[Atom]) -> dict[Var, None]:
@@ -45,37 +57,40 @@ def part(
     return Jaxpr((), inputs, outputs, equations, effects, whole.debug_info.with_unknown_names())
 
 
-def in_turn(inputs: Sequence[Var], steps: Sequence[Step], outputs: Sequence[Atom]) -> Function:
-    """A function that takes the `steps` in turn, and lets go of each array after its last use."""
-    places = {var: place for place, var in enumerate(inputs)}
+def in_turn(
+    inputs: Sequence[Hashable], steps: Sequence[Step], outputs: Sequence[Hashable | Constant]
+) -> Function:
+    """A function that takes the `steps` in turn, and lets go of each value after its last use."""
+    places = {name: place for place, name in enumerate(inputs)}
     blank: list[Value] = [None] * len(inputs)
+    last_use: dict[int, list[int]] = {}
 
-    def place_of(atom: Any) -> int:
-        if not isinstance(atom, Literal):
-            return places[atom]
-        blank.append(np.asarray(atom.val, atom.aval.dtype)[()])  # type: ignore[attr-defined]
-        return len(blank) - 1
+    def place_of(name: Hashable | Constant, done: list[int]) -> int:
+        if isinstance(name, Constant):
+            blank.append(name.value)
+            return len(blank) - 1
+        last_use[places[name]] = done
+        return places[name]
 
-    def reader(atoms: Sequence[Atom]) -> Callable[[list[Value]], Sequence[Value]]:
-        found = [*map(place_of, atoms)]
+    def reader(names: Sequence[Hashable], done: list[int]) -> Callable[[Value], Sequence[Value]]:
+        found = [place_of(name, done) for name in names]
         if len(found) > 1:
             return itemgetter(*found)
         # Of a single index, `itemgetter` would return the bare value.
         return itemgetter(slice(found[0], found[0] + 1) if found else slice(0))
 
-    last_use: dict[Var, list[int]] = {}
     linked = []
-    for function, read, written in steps:
-        made, first, done = [written] if isinstance(written, Var) else written, len(blank), []
-        places.update(zip(made, range(first, first + len(made)), strict=True))
-        blank += [None] * len(made)
-        where = first if isinstance(written, Var) else slice(first, len(blank))
-        linked.append((function, reader(read), where, done))
-        last_use.update(dict.fromkeys([*variables(read), *made], done))
-    results, returned = reader(outputs), variables(outputs)
-    for var, done in last_use.items():
-        if var not in returned and getattr(var.aval, "shape", ()):
-            done.append(places[var])
+    for step in steps:
+        done: list[int] = []
+        read, first = reader(step.inputs, done), len(blank)
+        for name in step.outputs:
+            places[name], last_use[len(blank)] = len(blank), done
+            blank.append(None)
+        where = first if step.is_bare else slice(first, len(blank))
+        linked.append((step.function, read, where, done))
+    results = reader(outputs, [])
+    for place, done in last_use.items():
+        done.append(place)
 
     def run(*values: Value) -> Sequence[Value]:
         known = [*values, *blank[len(inputs) :]]
@@ -108,9 +123,9 @@ def control_flow(equation: JaxprEqn, build: Build) -> Function:
 
     def loop(*values: Value) -> Sequence[Value]:
         state: Sequence[Value] = values[fixed:]
-        while (goes_on := np.asarray(test(*values[:tested], *state)[0])).any():
+        while count := np.count_nonzero(goes_on := np.asarray(test(*values[:tested], *state)[0])):
             after = body(*values[tested:fixed], *state)
-            state = after if goes_on.all() else merge()(goes_on, *after, *state)
+            state = after if count == goes_on.size else merge()(goes_on, *after, *state)
         return state
 
     return loop

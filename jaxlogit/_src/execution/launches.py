@@ -27,12 +27,13 @@ from jaxlogit._src.execution.jaxprs import (
     Value,
     control_flow,
     in_turn,
+    named,
     part,
     variables,
 )
 from jaxlogit._src.execution.modes import current_mode
 from jaxlogit._src.execution.primitive import Body, call, call_p
-from jaxlogit._src.execution.programs import PLAIN, is_x64, traceable
+from jaxlogit._src.execution.programs import PLAIN, is_x64, traceable, without_collecting
 from jaxlogit._src.execution.stretches import Call, Stretch, current_call
 from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code
 
@@ -53,6 +54,7 @@ def launch(
     leaves = [_placed(a, home) if isinstance(a, np.ndarray) else a for a in given]
     types = tuple(map(jax.typeof, leaves))
 
+    @without_collecting()
     def trace() -> tuple[Function, PyTreeDef]:
         traced, results = flat_jaxpr(function, structure, types)
         return _program(traced), results
@@ -135,13 +137,15 @@ def _program(traced: ClosedJaxpr) -> Function:
         made = dict.fromkeys(var for each in group for var in each.outvars)
         read = variables(var for each in group for var in each.invars)
         if _needs_python(group[0]):
-            steps.append(Step(_in_python(group[0]), group[0].invars, group[0].outvars))
+            (only,) = group
+            steps.append(Step(_in_python(only), [*map(named, only.invars)], only.outvars))
         else:
             inputs = [var for var in read if var not in made]
             outputs = [var for var in made if var in needed]
             steps.append(Step(Stretch(part(jaxpr, inputs, outputs, group)), inputs, outputs))
         needed |= read
-    return partial(in_turn(jaxpr.invars, steps[::-1], jaxpr.outvars), *traced.consts)
+    run = in_turn(jaxpr.invars, steps[::-1], [*map(named, jaxpr.outvars)])
+    return partial(run, *traced.consts)
 
 
 def _without_copies(jaxpr: Jaxpr) -> tuple[list[Var | Literal], list[JaxprEqn]]:
@@ -185,6 +189,7 @@ class _Call:
         with self.body.scope():
             if self.program is None:
 
+                @without_collecting()
                 def trace() -> Function:
                     return _program(jax.make_jaxpr(self.body.__call__)(*self.types))
 

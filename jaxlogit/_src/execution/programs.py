@@ -3,7 +3,9 @@
 Each holds memory maps for as long as it lives, and a process dies when it has Linux's 65,530.
 """
 
-from collections.abc import Callable, Hashable
+import gc
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -68,6 +70,19 @@ PLAIN = Cache(400)
 """The launches of plain calls hold about 30 memory maps on average."""
 LARGE = Cache(16)
 """Whole fits hold up to about 1,000 memory maps each."""
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Pause Python's collector, which would spend a tenth of a trace on objects that all stay."""
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
 
 
 def is_x64() -> bool:

@@ -157,14 +157,16 @@ def launched(function: Callable[..., T], args: tuple[object, ...], home: Shardin
 
 def on_device(tree: T, home: Sharding | None) -> T:
     """Put the arrays of `tree` on `home`; or without one, move NumPy's to the default device."""
+    if home is not None:
+        return jax.device_put(jax.tree.map(_own, tree), home)
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([_own(a) for a in leaves if not isinstance(a, jax.Array)]))
+    return structure.unflatten([a if isinstance(a, jax.Array) else next(moved) for a in leaves])
 
-    def placed(a: object) -> object:
-        if isinstance(a, jax.Array):
-            return a if home is None else jax.device_put(a, home)
-        # It may be a view of the caller's array, and a CPU device would not copy it.
-        return jax.device_put(np.array(a, order="C"), home)
 
-    return jax.tree.map(placed, tree)
+def _own(a: object) -> object:
+    """NumPy's array may be a view of the caller's, and a CPU device would not copy it."""
+    return a if isinstance(a, jax.Array) else np.array(a, order="C")
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> np.ndarray:

@@ -81,7 +81,7 @@ def page(
     flags: Mapping[str, Array | np.ndarray],
     footer: list[str],
 ) -> Page:
-    flags = {name: np.asarray(flag) for name, flag in flags.items() if np.any(flag)}
+    flags = {name: np.asarray(flag) for name, flag in flags.items() if np.asarray(flag).any()}
     percent = f"{100 * float(level):.6g}%"
     headings = {
         "lower": f"[{percent}",

@@ -19,7 +19,14 @@ from jaxlogit._src.matrices.masked_rows import (
 )
 from jaxlogit._src.matrices.sharded import Sharded, shard_count
 from jaxlogit._src.matrices.sparse import Sparse, SparseMatrix
-from jaxlogit._src.numerics.arrays import as_float, epsilon, is_half, pick, power_of_two
+from jaxlogit._src.numerics.arrays import (
+    as_float,
+    epsilon,
+    float_dtype,
+    is_half,
+    pick,
+    power_of_two,
+)
 
 Ranges = Literal["pilot", "whole", "none"]
 """Which rows the coordinates come from. With "none" they are the user's own."""
@@ -55,7 +62,8 @@ def coordinates(low: Array, high: Array, shifted: Array | bool) -> tuple[Array, 
     last_digit = epsilon() * power_of_two(jnp.maximum(high, -low))
     shift = jnp.trunc(shift / last_digit) * last_digit
     reach = jnp.maximum(high - shift, shift - low)
-    return shift, 1 / power_of_two(jnp.where(reach > 0, jnp.clip(reach, 2.0**-40, 2.0**40), 1))
+    most = 2.0 ** (40 if float_dtype() == np.float32 else 320)
+    return shift, 1 / power_of_two(jnp.where(reach > 0, jnp.clip(reach, 1 / most, most), 1))
 
 
 def stage(

@@ -129,9 +129,11 @@ def norm(a: Array) -> Array:
 
 
 def power_of_two(size: Array) -> Array:
-    """The largest power of two that is at most `size`, within float32's range."""
-    clipped = jnp.clip(size, 2.0**-100, 2.0**127).astype(np.float32)
-    return (clipped.view(np.int32) & 0x7F800000).view(np.float32).astype(size.dtype)
+    """The largest power of two that is at most `size`, well within the range of its dtype."""
+    limits, bits = np.finfo(size.dtype), np.dtype(f"i{size.dtype.itemsize}")
+    # The least still has a normal number for its last digit.
+    clipped = jnp.clip(size, 2.0 ** (limits.minexp + limits.nmant + 3), 2.0 ** (limits.maxexp - 1))
+    return (clipped.view(bits) & -(2**limits.nmant)).view(size.dtype)
 
 
 def by_row(a: Any) -> Array:

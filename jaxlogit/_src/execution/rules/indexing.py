@@ -1,7 +1,7 @@
 """Rules that read or write cells at places that are values. XLA's indices never wrap around."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from jax import lax
@@ -38,11 +38,11 @@ def _write_window(inputs: Types, output: Type) -> Kernel:
 
 
 def _locator(
-    shape: Axes, indices: Type, indexed: Axes, paired: Sequence[tuple[int, int]]
+    shape: Axes, indices: Type, indexed: dict[int, int], paired: Sequence[tuple[int, int]]
 ) -> tuple[list[int], Callable[[Value], tuple[Value, Value]]]:
     """See an array as rows, of which each index picks one.
 
-    The last axis of the `indices` gives the place along the `indexed` axes. The `paired` axes are
+    Each `indexed` axis has its position along the last axis of the `indices`. The `paired` axes are
     the lanes of a `vmap`, each with its axis of the indices. Returns the order of the axes that
     puts those first; and a function from indices to the nearest rows, and whether each is in range.
     """
@@ -54,7 +54,7 @@ def _locator(
         for axis, own in paired:
             lanes = np.arange(shape[axis]).reshape(-1, *[1] * (indices.ndim - own - 2))
             rows = rows * shape[axis] + lanes
-        for position, axis in enumerate(indexed):
+        for axis, position in indexed.items():
             wanted = values[..., position].astype(np.intp)
             nearest = np.minimum(np.maximum(wanted, 0), shape[axis] - 1)
             rows, inside = rows * shape[axis] + nearest, inside & (nearest == wanted)
@@ -63,10 +63,12 @@ def _locator(
     return leading + [axis for axis in range(len(shape)) if axis not in leading], locate
 
 
-def _picks_rows(operand: Type, indices: Type, indexed: Axes, window: Axes, lanes: Axes) -> bool:
+def _picks_rows(
+    operand: Type, indices: Type, indexed: Collection[int], window: Axes, lanes: Axes
+) -> bool:
     """Whether each index picks one cell along the `indexed` axes, and all along the others."""
     wanted = [1 if axis in (*indexed, *lanes) else n for axis, n in enumerate(operand.shape)]
-    has_cells = operand.size > 0 and indices.size > 0
+    has_cells = operand.size > 0 and indices.size > 0 and len(indexed) > 0
     return has_cells and list(window) == wanted and np.can_cast(indices.dtype, np.intp)
 
 
@@ -81,7 +83,13 @@ def _gather(
     fill_value: float | None,
 ) -> Kernel:
     (operand, indices), dims = inputs, dimension_numbers
-    indexed, lanes = dims.start_index_map, dims.operand_batching_dims
+    lanes, fills = dims.operand_batching_dims, mode == GatherScatterMode.FILL_OR_DROP
+    # A window as long as its axis is moved back to the start, whatever the index.
+    indexed = {
+        axis: position
+        for position, axis in enumerate(dims.start_index_map)
+        if fills or not 1 < slice_sizes[axis] == operand.shape[axis]
+    }
     if mode not in _MODES or not _picks_rows(operand, indices, indexed, slice_sizes, lanes):
         return None
     paired = [*zip(lanes, dims.start_indices_batching_dims, strict=True)]
@@ -95,7 +103,7 @@ def _gather(
     def gathered(a: Value, values: Value) -> Value:
         rows, inside = locate(values)
         found = a.transpose(order).reshape(-1, width).take(rows, axis=0)
-        if mode == GatherScatterMode.FILL_OR_DROP:
+        if fills:
             found[~inside] = fill
         return found.reshape(shape).transpose(back)
 
@@ -117,7 +125,8 @@ def _register_scatter(name: str, update: Callable[[Value, Value, Value], None]) 
         update_jaxpr: object,
     ) -> Kernel:
         (operand, indices, updates), dims = inputs, dimension_numbers
-        indexed, lanes = dims.scatter_dims_to_operand_dims, dims.operand_batching_dims
+        indexed = {axis: at for at, axis in enumerate(dims.scatter_dims_to_operand_dims)}
+        lanes = dims.operand_batching_dims
         sizes = (updates.shape[axis] for axis in dims.update_window_dims)
         absent = (*dims.inserted_window_dims, *lanes)
         window = [1 if axis in absent else next(sizes) for axis in range(operand.ndim)]
