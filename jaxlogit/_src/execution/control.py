@@ -48,6 +48,14 @@ def only_if(condition: ArrayLike, compute: Callable[[], T], otherwise: T) -> T:
     )
 
 
+def in_lanes_of(flag: Array, state: T) -> T:
+    """A loop's first `state`, unchanged but with the lanes that `flag` has under `vmap`.
+
+    Otherwise `vmap` traces the loop, and every loop inside it, again to find which parts have them.
+    """
+    return jax.tree.map(lambda a: lax.select(flag, a, a), state)
+
+
 def placeholder(function: Callable[..., T], *args: object) -> T:
     """Zeros in the form of a result, so that a loop can hold the only copy of `function`."""
     return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), jax.eval_shape(function, *args))

@@ -46,10 +46,7 @@ _SMALL = 2**14
 def launch(
     function: Callable[..., T], args: tuple[object, ...], home: Sharding | None, platform: str
 ) -> T:
-    """`function(*args)`, for concrete arguments, on the device `home` or else the default one.
-
-    The results may be NumPy's arrays, and may share memory with the arguments.
-    """
+    """`function(*args)`, for concrete arguments, on the device `home` or else the default one."""
     given, structure = jax.tree.flatten(args)
     leaves = [_placed(a, home) if isinstance(a, np.ndarray) else a for a in given]
     types = tuple(map(jax.typeof, leaves))
@@ -63,7 +60,7 @@ def launch(
     try:
         with jax.disable_jit(False), jax.core.eval_context():
             key = function, structure, types, is_x64()
-            program, results = trace() if holds_user_code(args) else PLAIN.kept(key, trace)
+            program, results = trace() if holds_user_code(args) else PLAIN.traced(key, trace)
             found = program(*leaves)
     finally:
         current_call.reset(outer)
@@ -194,5 +191,5 @@ class _Call:
                     return _program(jax.make_jaxpr(self.body.__call__)(*self.types))
 
                 key = self.body, self.types
-                self.program = trace() if self.body.has_user_code else PLAIN.kept(key, trace)
+                self.program = trace() if self.body.has_user_code else PLAIN.traced(key, trace)
             return self.program(*values)

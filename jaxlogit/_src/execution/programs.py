@@ -1,6 +1,6 @@
-"""Compiled programs, of which only so many are kept.
+"""Programs, of which only so many are kept.
 
-Each holds memory maps for as long as it lives, and a process dies when it has Linux's 65,530.
+A compiled one holds memory maps while it lives, and a process dies when it has Linux's 65,530.
 """
 
 import gc
@@ -27,6 +27,10 @@ class Static(Generic[T]):
     _calls_user_code: bool = False
 
 
+_ENTRIES_A_PLACE = 10
+"""Entries that take no place, such as the counts of work, are small but need a bound too."""
+
+
 class Cache:
     """A bounded cache. It is emptied whole, because `jit` cannot drop one shape of a function."""
 
@@ -39,11 +43,20 @@ class Cache:
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave when this `key` was last met, if that is still held."""
-        if self._held >= self._capacity:
+        if self._held >= self._capacity or len(self._entries) >= _ENTRIES_A_PLACE * self._capacity:
             self._entries, self._held = {}, 0
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = make()
         return entry
+
+    def traced(self, key: Hashable, trace: Callable[[], T]) -> T:
+        """`kept`, for a jaxpr. It takes a place even if it is never compiled, for its megabytes."""
+
+        def make() -> T:
+            self._held += 1
+            return trace()
+
+        return self.kept(key, make)
 
     def counted(self, jitted: Callable[..., T], *args: object) -> T:
         """`jitted(*args)`. If that compiles, it takes one of this cache's places."""
@@ -66,8 +79,8 @@ jax.monitoring.register_event_duration_secs_listener(Cache.count)
 
 SMALL = Cache(300)
 """Small programs hold up to about 40 memory maps each."""
-PLAIN = Cache(400)
-"""The launches of plain calls hold about 30 memory maps on average."""
+PLAIN = Cache(480)
+"""A compiled launch holds about 30 memory maps, and there is a jaxpr of 2 MB for each four."""
 LARGE = Cache(16)
 """Whole fits hold up to about 1,000 memory maps each."""
 

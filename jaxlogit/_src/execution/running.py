@@ -62,7 +62,7 @@ def _constant() -> jax.Array:
 def platform_of(X: object) -> str:
     """The platform that holds X. A host array or a tracer will go to the default device."""
     if is_concrete(X) and (arrays := _on_devices(X)):
-        return next(iter(arrays[0].devices())).platform
+        return next(iter(next((a for a in arrays if a.committed), arrays[0]).devices())).platform
     default = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
     return getattr(default, "platform", default)
 
@@ -94,23 +94,22 @@ def _on_devices(tree: object) -> list[jax.Array]:
 def run(function: Callable[..., T], *args: object, whole: bool = False, cache: Cache = LARGE) -> T:
     """`function(*args)`. Unless `whole`, it is launched in parts where no `jit` or mesh forbids."""
     refuse_if_forked()
-    if not whole and _can_launch(values := jax.tree.map(_all_lanes, args)):
-        if is_concrete(args):
-            with suppress(ClosesOverTracer):  # which shows only once the user's function is traced
-                return launched(function, args, home_of(args))
-        if platform_of(values) == "cpu" and (mapped := _mapped(function, args)) is not None:
-            return mapped()
+    if not whole:
+        is_mapped = not is_concrete(args)
+        values = jax.tree.map(_all_lanes, args) if is_mapped else args
+        if is_plain(values) and not isinstance(home := home_of(values), NamedSharding):
+            if not is_mapped:
+                with suppress(ClosesOverTracer):  # which shows only once the user's code is traced
+                    return on_device(launched(function, args, home), home)
+            if platform_of(values) == "cpu" and (mapped := _mapped(function, args)) is not None:
+                return mapped()
     return once(function, *args) if holds_user_code(args) else cache.call(function, *args)
-
-
-def _can_launch(values: object) -> bool:
-    return is_plain(values) and not isinstance(home_of(values), NamedSharding)
 
 
 def _all_lanes(leaf: Any) -> object:
     """What a value of `vmap` holds. It is concrete if no other transformation has traced it."""
     while isinstance(leaf, jax.core.Tracer) and hasattr(leaf, "batch_dim"):
-        leaf = leaf.val  # type: ignore[attr-defined]
+        leaf = leaf.val
     return leaf
 
 
@@ -133,8 +132,8 @@ def _mapped(function: Callable[..., T], args: tuple[object, ...]) -> Callable[[]
         return traced, Body(known, flat, tuple(traced.out_avals), x64, mesh), results
 
     key = _mapped, function, structure, types, x64, mesh
-    traced, body, results = trace() if has_user_code else PLAIN.kept(key, trace)
-    if traced.effects or not _can_launch([*map(_all_lanes, traced.consts)]):
+    traced, body, results = trace() if has_user_code else PLAIN.traced(key, trace)
+    if traced.effects or not is_concrete([*map(_all_lanes, traced.consts)]):
         return None
     return lambda: jax.tree.unflatten(results, call_p.bind(*traced.consts, *leaves, body=body))
 
@@ -150,9 +149,11 @@ def _apply(body: Static[Body], leaves: tuple[jax.Array, ...]) -> list[jax.Array]
 
 
 def launched(function: Callable[..., T], args: tuple[object, ...], home: Sharding | None) -> T:
-    """`function(*args)` as a plain call, on the device `home` or else the default one."""
-    platform = platform_of(()) if home is None else next(iter(home.device_set)).platform
-    return on_device(launch(function, args, home, platform), home)
+    """`function(*args)` as a plain call, on the device `home` or else the default one.
+
+    Its results may be NumPy's, and must go through `on_device` before a user sees them.
+    """
+    return launch(function, args, home, platform_of(() if home is None else args))
 
 
 def on_device(tree: T, home: Sharding | None) -> T:
@@ -161,7 +162,8 @@ def on_device(tree: T, home: Sharding | None) -> T:
         return jax.device_put(jax.tree.map(_own, tree), home)
     leaves, structure = jax.tree.flatten(tree)
     moved = iter(jax.device_put([_own(a) for a in leaves if not isinstance(a, jax.Array)]))
-    return structure.unflatten([a if isinstance(a, jax.Array) else next(moved) for a in leaves])
+    leaves = [a if isinstance(a, jax.Array) else next(moved) for a in leaves]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _own(a: object) -> object:

@@ -18,10 +18,10 @@ from jaxlogit._src.execution.jaxprs import Value
 from jaxlogit._src.execution.modes import Mode
 from jaxlogit._src.execution.programs import PLAIN
 
-_SHARE_BEFORE_A_CALL = 1 / 3
-"""A call that comes again is likely to come many times, so it compiles at this share of the cost.
+_SHARE_BEFORE_A_CALL = 1 / 2
+"""A call that comes again may come many times, so it compiles at this share of the cost.
 
-However many follow, they then take at most a third longer than if the first had compiled.
+What NumPy has then taken beyond compiled code is about a third of the time to compile.
 """
 
 

@@ -76,7 +76,9 @@ def covariance(
     0.225
     """
     fit = _Fit(**locals())
-    spare = fit.job.spare_columns * (params.model.k - 1 if params.model._coupled else 1)
+    spare = fit.job.spare_columns * (
+        params.model.logit_shape[0] - 1 if params.model._coupled else 1
+    )
     return fit.run(_covariance, lambda a: np.asarray(a)[: len(a) - spare, : len(a) - spare])
 
 

@@ -48,8 +48,9 @@ class Job:
             penalizes_all = any(map(options.is_known_positive, strengths))
             return cls(replace(settings, penalizes_all=penalizes_all), inputs, controls)
         inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
-        sees_sizes = settings._calls_user_code or holds_user_code((controls.solver, more))
-        if not pads or sees_sizes or not padding.can_pad(settings.model, inputs):
+        # A user's code could see the padded sizes, or close over a traced value.
+        has_user_code = holds_user_code((settings, controls.solver, more))
+        if not pads or has_user_code or not padding.can_pad(settings.model, inputs):
             return cls(settings, inputs, controls)
         padded = padding.padded(settings.model, inputs, fits, has_grid)
         controls = controls._replace(init=padding.padded_params(controls.init, padded))
@@ -105,8 +106,8 @@ class Job:
         arguments = self.settings, self.inputs, self.controls, *more
         if (mesh := self.settings.mesh) is not None:
             return running.run(function, *running.movable(arguments, mesh), whole=True)
-        found = running.run(function, *arguments)
         if self.unpadded is None:
-            return found
+            return running.run(function, *arguments)
+        found = running.launched(function, arguments, running.home_of(arguments))
         found = padding.unpadded_params(found, self.unpadded.X.shape[1])
         return running.on_device(cut(found) if cut else found, running.home_of(self.unpadded))

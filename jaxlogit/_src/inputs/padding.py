@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.running import aligned_zeros, home_of, platform_of
+from jaxlogit._src.execution.running import aligned_zeros, home_of, is_concrete, platform_of
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.models.base import Model
@@ -70,7 +70,7 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, has_grid: bool = False) 
         l2 = np.asarray(l2)[..., None] if np.ndim(l2) == grid_axes else l2
         # On a larger table, reading zeros would slow every pass.
         if offset is None and plan.is_small(n, d + 1, logits):
-            offset = np.zeros((n, *model.logit_shape))
+            offset = cast(jax.Array, np.zeros((n, *model.logit_shape)))
 
     def by_row(a: AnyArray | None) -> Any:
         return lengthened(a if a is None or is_half(a) else np.asarray(a, float_dtype()), rows)
@@ -99,9 +99,9 @@ def padded_params(params: Params | None, inputs: Inputs) -> Any:
     return params and replace(params, coef=lengthened(params.coef, inputs.X.shape[1], 0))
 
 
-def first(a: object, count: int, axis: int = 0) -> Any:
+def first(a: AnyArray, count: int, axis: int = 0) -> Any:
     """The first `count` entries along `axis`, which undoes the padding of `lengthened`."""
-    return np.asarray(a)[*[slice(None)] * axis, :count]
+    return (np.asarray(a) if is_concrete(a) else a)[*[slice(None)] * axis, :count]
 
 
 def first_lanes(tree: T, count: int) -> T:

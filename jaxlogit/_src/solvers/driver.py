@@ -18,7 +18,14 @@ from jax.typing import ArrayLike
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import any_lane, only_if, own_lane, select, traced_once
+from jaxlogit._src.execution.control import (
+    any_lane,
+    in_lanes_of,
+    only_if,
+    own_lane,
+    select,
+    traced_once,
+)
 from jaxlogit._src.execution.launches import between_launches
 from jaxlogit._src.numerics.arrays import FALSE, TRUE, divide, integer, real
 from jaxlogit._src.problem.objective import Objective, Point
@@ -201,8 +208,10 @@ def drive(
     )
     state = lax.stop_gradient(first_state(solver, problem, start, search.resumed))
     walk = _Walk(start, state, n_iter, records, start.value, infinity, zero, FALSE)
-    run = _Run(walk, unbuilt, infinity, valid, infinity, zero, zero)
-    first = run, Check.blank(start.theta), valid, any_lane(valid)
+    walk, unknown, check = in_lanes_of(valid, (walk, infinity, Check.blank(start.theta)))
+    # Lanes can share a part of any preconditioner but the Hessian's own factor.
+    unbuilt = unbuilt if solver.hessian == "none" else in_lanes_of(valid, unbuilt)
+    first = _Run(walk, unbuilt, unknown, valid, unknown, zero, zero), check, valid, any_lane(valid)
     run, check, *_ = lax.while_loop(lambda state: between_launches(state[-1]), one_round, first)
 
     status = integer(Status.STALLED)

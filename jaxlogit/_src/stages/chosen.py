@@ -110,7 +110,7 @@ def _after(walk: Steps, start: Solution, steps: int, params: Params) -> Solution
         coef=params.coef,
         intercept=params.intercept,
         loss=walk.point.value,
-        n_iter=walk.n_iter,
+        n_iter=jnp.where(walk.valid, walk.n_iter, 0),
         status=jnp.where(walk.valid, status, Status.INVALID_INPUT.value).astype(np.int32),
         history=walk.history,
         state=walk.state,

@@ -59,6 +59,8 @@ def take_steps(
         def advance() -> _Walk:
             point, state, _ = solver.step(objective, before.point, before.state, preconditioner)  # type: ignore[arg-type]
             moved = before._replace(point=point, state=state, n_iter=before.n_iter + 1)
+            if not solver.has_learning_rate:  # its line search keeps to usable points
+                return moved
             return select(solver._can_go_on(point) & wanted, moved, before)
 
         preconditioner = preconditioner_at(before, index)
@@ -66,7 +68,7 @@ def take_steps(
             before = before._replace(preconditioner=preconditioner)
         wanted = valid & (before.n_iter == index) & (count is None or index < count)
         after = advance() if count is None else lax.cond(any_lane(wanted), advance, lambda: before)
-        return after, recorded(after.point, after.n_iter > index)
+        return after, recorded(after.point, valid & (after.n_iter > index))
 
     start = objective.evaluate(theta)
     valid = objective.summary.valid & solver._can_go_on(start) & solver.valid()

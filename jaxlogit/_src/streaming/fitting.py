@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlogit._src.aliases import Bounds, Numbers, PyTree
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.execution.running import is_plain, launched
+from jaxlogit._src.execution.running import is_plain, launched, on_device
 from jaxlogit._src.fitting import prepare, report
 from jaxlogit._src.inputs import conversion, frames, naming, rounding
 from jaxlogit._src.inputs.jobs import Job
@@ -114,7 +114,7 @@ def fit_stream(
         tick = None if bar is None else partial(show_loss, bar)
         with reading(lambda: stream.blocks.of(source, float(found.summary.weight))):
             arguments = settings, inputs._replace(X=None), controls, stream, Static(tick)
-            result, causes = launched(_solve, arguments, None)
+            result, causes = on_device(launched(_solve, arguments, None), None)
     report(settings, by_class, controls, result, causes, source.names, found.sample)
     return naming.attach(result, source.labels._replace(has_offset=row.offset is not None))
 
