@@ -3,11 +3,14 @@
 import hashlib
 import re
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.stages import Lowered
+
+T = TypeVar("T")
 
 _BEYOND_THE_TEXT = re.compile(r"callback|jax\.const")
 """Python callbacks and hoisted constants are named by the lowered text, but are not in it."""
@@ -24,6 +27,17 @@ def holds_user_code(tree: object) -> bool:
         return getattr(node, "_calls_user_code", False)
 
     return any(map(says_so, jax.tree.leaves(tree, is_leaf=says_so)))
+
+
+def traced_once_a_shape(function: Callable[..., T]) -> Callable[..., T]:
+    """For a function that a program calls many times. A user's code is still traced each time."""
+    cached = jax.jit(function, inline=True)
+
+    @wraps(function)
+    def call(*args: object) -> T:
+        return (function if holds_user_code(args) else cached)(*args)
+
+    return call
 
 
 def digest(lowered: Lowered) -> bytes | None:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.blocks import row_map
 from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.user_code import traced_once_a_shape
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.links import across_classes
 from jaxlogit._src.numerics.arrays import along_rows
@@ -76,6 +77,7 @@ def weighted_losses(model: Model, z: Array, weights: Array, y: Array) -> Array:
     return weights * model.loss(z, targets)
 
 
+@traced_once_a_shape
 def slopes_and_loss(
     model: Model, z: Array, weights: Array, y: Array, offset: Array | None
 ) -> tuple[Array, Array]:
@@ -102,6 +104,7 @@ def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "_curvatur
 
 
 @row_map
+@traced_once_a_shape
 def _row_curvatures(model: Model, z: Array, weights: Array, y: Array, kind: Static[str]) -> PyTree:
     own = getattr(model, kind.value)(z, model._targets(y))
     variance = along_rows(weights, z) * model._variance(own)
