@@ -23,7 +23,8 @@ test-slow: install
 STRICT := JAX_NUMPY_RANK_PROMOTION=raise JAX_NUMPY_DTYPE_PROMOTION=strict
 
 test-core: install
-	$(STRICT) $(PYTEST) -m core --quick-compile $(ARGS)
+	$(STRICT) JAXLOGIT_COMPILE_MODE=never $(PYTEST) -m core --quick-compile $(ARGS)
+	$(STRICT) JAXLOGIT_COMPILE_MODE=always $(PYTEST) -m core --quick-compile $(ARGS)
 
 # XLA's CUDA plug-in is kept out of the environment, where JAX would look for a card at every start.
 CUDA := $(VENV)/cuda-plugin

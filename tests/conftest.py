@@ -3,6 +3,7 @@ import json
 import os
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -90,25 +91,31 @@ def empty_caches(monkeypatch):
     return caches
 
 
+@contextmanager
+def _counting(*endings):
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith(endings):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
 @pytest.fixture
 def compilations(empty_caches, always):
     """`with compilations() as seen` gives a list that gains an entry for each program compiled."""
+    return partial(_counting, "backend_compile_duration")
 
-    @contextmanager
-    def counting():
-        seen = []
 
-        def listen(event, duration, **_):
-            if event.endswith("backend_compile_duration"):
-                seen.append(event)
-
-        jax.monitoring.register_event_duration_secs_listener(listen)
-        try:
-            yield seen
-        finally:
-            jax.monitoring.unregister_event_duration_listener(listen)
-
-    return counting
+@pytest.fixture
+def new_programs(empty_caches):
+    """Like `compilations`, for each function that is traced or compiled, in any mode."""
+    return partial(_counting, "jaxpr_trace_duration", "backend_compile_duration")
 
 
 @pytest.fixture

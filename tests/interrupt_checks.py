@@ -5,12 +5,14 @@ import os
 import signal
 import threading
 from functools import partial
+from itertools import product
 
 import jax
 import numpy as np
 import pytest
 import reference
 from problems import N, simulate
+from threadpoolctl import threadpool_info
 
 import jaxlogit as jl
 
@@ -25,13 +27,17 @@ if __name__ == "__main__":
     # A background job inherits an ignored SIGINT, and Python drops what a collector's hook raises.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()
-    for call in CALLS:
-        call(max_iter=10**9)  # so that the signal finds the loop running, and not the compiler
-        with pytest.raises(KeyboardInterrupt):
-            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-            call(max_iter=10**9, tol=0)
+    pools = threadpool_info()
+    for mode, call in product(["never", "always"], CALLS):
+        with jl.compile_mode(mode):
+            # The first signal finds it tracing or compiling, and the second in its loop.
+            for delay in 0.1, 0.3:
+                with pytest.raises(KeyboardInterrupt):
+                    threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+                    call(max_iter=10**9, tol=0)
+                assert np.all(call(max_iter=10**9).converged)
         print("stopped", flush=True)
-        assert np.all(call(max_iter=10**9).converged)
+    assert all(pool in threadpool_info() for pool in pools)
     for result in [jl.fit(X, y), jax.jit(jl.fit)(X, y)]:
         assert result.converged
         assert reference.true_gap(result.params, X, y) <= reference.allowed_gap(N)

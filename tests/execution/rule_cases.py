@@ -427,7 +427,7 @@ def _gathers_and_scatters():
         case("scatter-add", mapped, *arrays, terms("f4", 2, 3, 5, 2))
     picked = jax.vmap(lax.dynamic_index_in_dim)
     case("gather", picked, of("f4", 3, 4), places("i4", 3))
-    case("gather", picked, of("f4", 3, 4, 2), places("i4", 3), by_jax=True)
+    case("gather", picked, of("f4", 3, 4, 2), places("i4", 3))
 
 
 _arithmetic()

@@ -219,7 +219,9 @@ def test_minimize():
 
 
 @pytest.mark.slow
-def test_fits_from_several_threads_at_once():
+@pytest.mark.parametrize("mode", ["never", "always"])
+def test_fits_from_several_threads_at_once(mode, monkeypatch, empty_caches):
+    monkeypatch.setenv("JAXLOGIT_COMPILE_MODE", mode)
     problems = [(model, *simulate(model, seed)) for seed, model in enumerate(MODELS)]
     together = Barrier(len(problems), timeout=300)
 
@@ -243,7 +245,7 @@ def test_ctrl_c_stops_a_plain_call_and_spoils_no_later_one():
     command = [sys.executable, TESTS / "interrupt_checks.py"]
     environment = os.environ | {"PYTHONPATH": str(TESTS.parent)}
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert child.returncode == 0 and child.stdout.count("stopped") == 3, child.stdout + child.stderr
+    assert child.returncode == 0 and child.stdout.count("stopped") == 6, child.stdout + child.stderr
 
 
 def a_fit_of_a_new_shape(step):
@@ -266,7 +268,7 @@ def searches_of_new_functions(step):
 @pytest.mark.parametrize(
     "call", [a_fit_of_a_new_shape, predictions_in_new_lanes, searches_of_new_functions]
 )
-def test_a_full_cache_gives_its_memory_maps_back(call, empty_caches, monkeypatch):
+def test_a_full_cache_gives_its_memory_maps_back(call, empty_caches, monkeypatch, always):
     counts = []
     for step in range(6):
         if step == 3:
@@ -312,12 +314,12 @@ def test_a_small_sparse_table_is_fitted_as_its_dense_twin(model):
 
 
 @pytest.mark.parametrize("n", [300, 513, 1024])
-def test_padded_rows_change_no_answer(dtype, n, compilations):
+def test_padded_rows_change_no_answer(dtype, n, new_programs):
     X, y = simulate(n=n)
     rng = np.random.default_rng(n)
     options = {"weights": rng.integers(3, size=n), "offset": rng.normal(size=n) / 2}
     jl.fit(X[:200], y[:200], **{key: value[:200] for key, value in options.items()})
-    with compilations() as seen:
+    with new_programs() as seen:
         result = jl.fit(X, y, **options)
     assert not seen
     assert_solved([result], X, y, **options)

@@ -13,9 +13,9 @@ core = pytest.mark.core
 
 
 @core
-def test_new_values_compile_nothing(compilations):
+def test_new_values_compile_nothing(new_programs):
     X, y = simulate()
-    with compilations() as seen:
+    with new_programs() as seen:
         jl.fit(X, y, l2=0.0, tol=1e-6, max_iter=77)
         assert seen
         seen.clear()

@@ -1,6 +1,7 @@
 """Fit and judge a range of seeds, at three fits a seed on average.
 
-Fails on a false verdict, or if plain or traced calls solve under 99% of their solvable fits.
+Plain calls run under the modes "never" and "always". It fails on a false verdict, or if either mode
+or `jit` solves under 99% of its solvable fits.
 """
 
 import argparse
@@ -37,20 +38,20 @@ def main():
     every = range(*arguments.seeds) if arguments.seeds else SEEDS
     seeds = [seed for seed in every if draw(seed).way in arguments.ways]
     seeds.sort(key=programs_needed)
-    by_way = defaultdict(Counter)
+    by_way, by_mode = defaultdict(Counter), defaultdict(Counter)
     with multiprocessing.get_context("spawn").Pool() as pool:
-        for case, found in tqdm(pool.imap_unordered(tally_seed, seeds, 16), total=len(seeds)):
-            by_way[case.way] += found
-            if found["false"] or found["missed"]:
-                tqdm.write(f"{found['false']} false, {found['missed']} missed: {case}")
+        for case, each in tqdm(pool.imap_unordered(tally_seed, seeds, 16), total=len(seeds)):
+            for mode, found in each.items():
+                by_way[f"{mode}: {case.way}"] += found
+                by_mode[mode] += found
+                if found["false"] or found["missed"]:
+                    tqdm.write(f"{mode}: {found['false']} false, {found['missed']} missed: {case}")
 
-    total = sum(by_way.values(), Counter())
-    plain = total - by_way.get("vmap", Counter())
-    print(f"{'':10}" + "".join(f"{kind:>12}" for kind in [*KINDS, "share"]))
-    for way, found in [*sorted(by_way.items()), ("plain", plain), ("all", total)]:
+    print(f"{'':18}" + "".join(f"{kind:>12}" for kind in [*KINDS, "share"]))
+    for label, found in [*sorted(by_way.items()), *sorted(by_mode.items())]:
         counts = "".join(f"{found[kind]:12}" for kind in KINDS)
-        print(f"{way:10}{counts}{share_solved(found):12.2%}")
-    sys.exit(bool(total["false"]) or min(map(share_solved, [plain, by_way["vmap"]])) < 0.99)
+        print(f"{label:18}{counts}{share_solved(found):12.2%}")
+    sys.exit(any(found["false"] or share_solved(found) < 0.99 for found in by_mode.values()))
 
 
 if __name__ == "__main__":

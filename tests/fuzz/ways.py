@@ -13,6 +13,7 @@ import jaxlogit as jl
 from fuzz.cases import draw
 from fuzz.judge import judge
 
+MODES = "never", "always"
 _FOLDS = _RESAMPLES = 4
 
 
@@ -112,5 +113,11 @@ def outcomes(case):
 
 
 def tally_seed(seed):
-    case = draw(seed)
-    return case, Counter(outcomes(case))
+    """The outcomes of a plain call under each executor, or else those of the traced one."""
+    case, found = draw(seed), {}
+    if case.way == "vmap":
+        return case, {"jit": Counter(outcomes(case))}
+    for mode in MODES:
+        with jl.compile_mode(mode):
+            found[mode] = Counter(outcomes(case))
+    return case, found

@@ -172,11 +172,11 @@ def test_column_names_are_kept_and_reach_warnings():
         model.predict(frame[["leak", "noise"]])
 
 
-def assert_share_kernels(tables, container, compilations):
+def assert_share_kernels(tables, container, new_programs):
     """The first table compiles all that the others need."""
     counts = []
     for X, y in tables:
-        with compilations() as seen:
+        with new_programs() as seen:
             model = LogisticRegression(C=1 / len(y)).fit(container(X), y)
             logits = model.decision_function(container(X))
         counts.append(len(seen))
@@ -186,18 +186,18 @@ def assert_share_kernels(tables, container, compilations):
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csc_matrix], ids=["dense", "sparse"])
-def test_folds_that_differ_by_a_row_share_kernels(container, compilations):
+def test_folds_that_differ_by_a_row_share_kernels(container, new_programs):
     X, y = table(n=703, d=33)
     X = np.where(X > 3.5, X, 0)
-    assert_share_kernels([(X[:n], y[:n]) for n in [680, 681, 682, 703]], container, compilations)
+    assert_share_kernels([(X[:n], y[:n]) for n in [680, 681, 682, 703]], container, new_programs)
 
 
-def test_sparse_folds_that_differ_in_width_share_kernels(compilations):
+def test_sparse_folds_that_differ_in_width_share_kernels(new_programs):
     """As those of a pipeline do, when each fold finds its own vocabulary."""
     X, y = table(n=4000, d=230)
     X = np.where(X > 6.1, X, 0)
     shapes = [(3980, 200), (3981, 230), (4000, 171)]
-    assert_share_kernels([(X[:n, :d], y[:n]) for n, d in shapes], sparse.csr_array, compilations)
+    assert_share_kernels([(X[:n, :d], y[:n]) for n, d in shapes], sparse.csr_array, new_programs)
 
 
 def test_padding_is_bounded_and_leaves_few_shapes():

@@ -37,14 +37,16 @@ def test_the_fuzzers_judge_finds_the_optimum_and_tells_a_false_claim(model):
     assert judge(quietly(jl.fit, X, y, model=model, max_iter=0), model, X, y) == "missed"
 
 
+@pytest.mark.parametrize("mode", ways.MODES)
 @pytest.mark.parametrize("way", PLAIN_WAYS)
-def test_a_slice_of_the_fuzzer(way):
+def test_a_slice_of_the_fuzzer(way, mode):
     found = Counter()
     for seed, model, penalty in [
         *((seed, jl.Binary(), None) for seed in range(1, 13)),
         *((seed, jl.Softmax(4), "l2") for seed in range(17, 21)),
     ]:
-        found.update(ways.outcomes(cases.draw(seed, way, model, penalty)))
+        with jl.compile_mode(mode):
+            found.update(ways.outcomes(cases.draw(seed, way, model, penalty)))
     assert found["solved"] >= 10 and not found["false"] and not found["missed"], found
 
 

@@ -76,12 +76,11 @@ class Evaluator:
             self._run = _metered(jaxpr)
 
     def __call__(self, values: Sequence[Value], budget: Budget) -> Sequence[Value]:
-        arrays = [*map(_on_the_host, values, self._types)]
         outer = _budget.set(budget)
         try:
             # XLA reports no overflow either, and the algorithms rely on infinities and NaN.
             with np.errstate(all="ignore"), blas.one_thread():
-                return self._run(*arrays)
+                return self._run(*map(_on_the_host, values, self._types))
         finally:
             _budget.reset(outer)
 

@@ -15,7 +15,7 @@ from jaxlogit._src.aliases import Features, Numbers, Table
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_concrete, primals, run
+from jaxlogit._src.execution.running import is_concrete, on_device, primals, run
 from jaxlogit._src.inference import arguments
 from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.limit import is_separated
@@ -180,7 +180,7 @@ def laplace(
     if is_concrete(optimal, proper) and not (optimal and proper):
         diagnosis.check_values(settings.model, primals(inputs), conversion.column_names(X))
         raise ValueError(_IMPROPER if optimal else _NOT_OPTIMAL)
-    return Laplace(params, *found)
+    return Laplace(on_device(params, None), *found)
 
 
 _NOT_OPTIMAL = (

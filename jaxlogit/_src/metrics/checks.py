@@ -71,7 +71,7 @@ def _evaluate(how: Static, *arrays: PyTree) -> Scored:
 
 def _raise_first(checks: list[Check], remedy: str) -> None:
     for check in checks:
-        if not isinstance(check.passed, Tracer) and not np.all(check.passed):
+        if not isinstance(check.passed, Tracer) and not np.asarray(check.passed).all():
             lane = np.unravel_index(np.argmin(check.passed), check.passed.shape)
             row, value = (np.asarray(a)[lane].item() for a in (check.row, check.value))
             where = f"In lane {list(map(int, lane))}: " * bool(lane)

@@ -13,7 +13,14 @@ from jax import Array, lax
 from jaxlogit._src import fitting
 from jaxlogit._src.aliases import Bounds, ClassWeight, Features, Grid, Labels, Numbers
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, is_readable, primals
+from jaxlogit._src.execution.running import (
+    home_of,
+    is_concrete,
+    is_plain,
+    is_readable,
+    on_device,
+    primals,
+)
 from jaxlogit._src.inputs import conversion, frames, naming, options
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.limits import MAX_GRID, check_lanes, check_size
@@ -129,7 +136,7 @@ def prepare_grid(
 def carried_grid(grid: Array | np.ndarray | None, inputs: Inputs, beside: Array) -> dict[str, Any]:
     """The `grid`, `l2` and `l1` fields of a result, on the same device as `beside`."""
     fields = {"grid": grid, "l2": inputs.l2, "l1": inputs.l1}
-    return jax.device_put(fields, home_of(beside) if is_plain(beside, fields) else None)
+    return on_device(fields, home_of(beside) if is_plain(beside, fields) else None)
 
 
 def _is_auto(value: object, name: str) -> bool:
