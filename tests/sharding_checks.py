@@ -184,6 +184,8 @@ def on_the_second_device():
         "nll": jl.nll(best, there, y),
         "others": [jl.predict(best, there), jl.predict_proba(best, there)],
         "loo_logits": jl.loo_logits(best, there, y, l2=L2),
+        "by its parameters": jl.laplace(jax.device_put(best, device), X, y, l2=L2),
+        "by its key": jl.bootstrap(jax.device_put(key, device), X, y, l2=L2, n_resamples=2),
     }
     for path, leaf in jax.tree.leaves_with_path(answers):
         assert leaf.devices() == {device} and leaf.committed, path

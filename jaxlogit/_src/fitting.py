@@ -182,7 +182,7 @@ def prepare(
     max_iter = options.iteration_limit(given.max_iter, solver)
     history = options.history_option(given.history, naming.of_data(X, y, given.offset, init))
     unrolled = options.is_unrolled(given.derivative, solver)
-    fixed_steps = solver is not None and options.is_known_zero(tol)
+    fixed_steps = solver is not None and options.is_known_zero(tol) and max_iter <= plan.MOST_STEPS
     settings = Settings(
         model,
         intercept,

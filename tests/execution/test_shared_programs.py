@@ -90,6 +90,13 @@ def test_a_bootstrap_of_another_size_keeps_its_draws(clustered, new_programs):
         assert_solved(lane(jax.device_get(fits), index), *FEWER, weights=weights)
 
 
+def test_a_bootstrap_keeps_the_draws_of_a_key_whose_length_would_change_them():
+    with jax.threefry_partitionable(False):
+        fits = jax.device_get(jl.bootstrap(KEY, *FEWER, n_resamples=2))
+        drawn = jax.random.randint(jax.random.fold_in(KEY, 1), (233,), 0, 233, np.int32)
+    assert_solved(lane(fits, 1), *FEWER, weights=np.bincount(drawn, minlength=233))
+
+
 AFTER_A_FIT = {
     "covariance": (jl.covariance, 0),
     "clusters": (lambda p, X, y: jl.covariance(p, X, y, clusters=np.arange(len(y)) // 4), 0),

@@ -155,6 +155,14 @@ def test_separation_by_a_combination_of_columns(dtype):
     assert_close(table.deviance, rest.deviance, dtype)
 
 
+def test_float64s_precision_hides_no_separation(x64):
+    X, y, rng = simulate(d=2)
+    for level in rng.integers(3, size=(8, len(y))):
+        with pytest.warns(jl.SeparationWarning):
+            table = jl.infer(np.c_[X, level == 1, level == 2], y * (level > 0))
+        assert np.flatnonzero(table.separated).tolist() == [0, 3, 4]
+
+
 def test_rare_events_do_not_spread_separation_to_other_columns():
     X, _, _ = simulate(ROWS, 6)
     y, dummy = np.arange(ROWS) < 5, np.arange(ROWS) >= ROWS - 3000

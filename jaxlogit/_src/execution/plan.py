@@ -17,11 +17,13 @@ _DEVICE_BLOCK_CELLS = 2**26
 """A quarter of a gigabyte, which takes an accelerator far longer to read than a kernel to start."""
 BAND = 64
 """Working sets grow by this many columns."""
+MOST_STEPS = 1024
+"""The most steps of one launch, however small the problem."""
 
 
 def steps_per_launch(work: int) -> int:
     """How many steps of `work` products take a fraction of a second, which Ctrl-C can wait for."""
-    return min(max(2**29 // max(work, 1), 1), 1024)
+    return min(max(2**29 // max(work, 1), 1), MOST_STEPS)
 
 
 def needs_quick_code(cells: int) -> bool:
@@ -77,8 +79,9 @@ def padded_shape(rows: int, width: int, logits: int) -> tuple[int, int]:
 
 
 def padded_count(fits: int, rows: int, width: int) -> int:
-    """The number of penalties or resamples to pad a sweep to, coarser while each fit is cheap."""
-    return round_up(fits, 4, 4) if rows * width <= 2**17 else round_up(fits, 8)
+    """The number of penalties or resamples to pad a sweep to, coarser while that costs little."""
+    is_cheap = rows * width <= 2**17 and 2 < fits <= 64
+    return round_up(fits, 4, 4) if is_cheap else round_up(fits, 8)
 
 
 def padded_sparse_shape(rows: int, width: int) -> tuple[int, int]:

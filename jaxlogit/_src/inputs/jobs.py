@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding, Sharding
 
 from jaxlogit._src.execution import plan, running
 from jaxlogit._src.execution.user_code import holds_user_code
@@ -26,8 +27,10 @@ class Job:
     settings: Settings
     inputs: Inputs
     controls: Controls
-    unpadded: Inputs | None = None
-    """The inputs as they were given, if they have been padded."""
+    own_shape: tuple[int, int] | None = None
+    """The shape of the user's X, if it has been padded."""
+    home: Sharding | None = None
+    """Where a padded job's results belong."""
 
     @classmethod
     def of(
@@ -50,16 +53,18 @@ class Job:
         inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
         # A user's code could see the padded sizes, or close over a traced value.
         has_user_code = holds_user_code((settings, controls.solver, more))
-        if not pads or has_user_code or not padding.can_pad(settings.model, inputs):
+        is_on_a_mesh = isinstance(running.home_of((controls, more)), NamedSharding)
+        if not pads or has_user_code or is_on_a_mesh or not padding.can_pad(settings.model, inputs):
             return cls(settings, inputs, controls)
         padded = padding.padded(settings.model, inputs, fits, has_grid)
+        home = running.home_of((inputs, controls, more))
         controls = controls._replace(init=padding.padded_params(controls.init, padded))
-        return cls(settings, padded, controls, inputs)
+        return cls(settings, padded, controls, inputs.X.shape, home)
 
     def with_defaults(self) -> Self:
         """Fill in the `init` and `tol` of a padded fit, so that giving one traces nothing anew."""
         solver, init, tol, *_ = self.controls
-        if self.unpadded is None or solver is not None:
+        if self.own_shape is None or solver is not None:
             return self
         given = Given(*cast(list[Array], [np.bool_(init is not None), np.bool_(tol is not None)]))
         if init is None:
@@ -69,14 +74,14 @@ class Job:
             coef, intercept = (cast(Array, np.full(s, np.nan, float_dtype())) for s in shapes)
             init = Params(coef, intercept, model._reported)
         if tol is None:
-            tol = default_tol(np.asarray(self.unpadded.X.shape[0], float_dtype()))
+            tol = default_tol(np.asarray(self.own_shape[0], float_dtype()))
         return replace(
             self, controls=Controls(None, init, np.asarray(tol, float_dtype()), None, given)
         )
 
     def with_longer_grid(self) -> Self:
         """Pad a grid of penalties to a `count`, with repeats of its first."""
-        if self.unpadded is None:
+        if self.own_shape is None:
             return self
         inputs, size = self.inputs, len(self.inputs.l2)
         l2, l1 = (lengthened(grid, self.count(size)) for grid in (inputs.l2, inputs.l1))
@@ -84,17 +89,17 @@ class Job:
 
     def count(self, fits: int) -> int:
         """How many fits to run for this many. A progress bar should count only the user's."""
-        if self.unpadded is None or self.settings.progress:
+        if self.own_shape is None or self.settings.progress:
             return fits
         return plan.padded_count(fits, *self.inputs.X.shape)
 
     def by_row(self, a: Any, value: float | None = None, axis: int = 0) -> Any:
         """Pad an array that has an entry for each row, as `lengthened` does."""
-        return a if self.unpadded is None else lengthened(a, self.inputs.X.shape[0], value, axis)
+        return a if self.own_shape is None else lengthened(a, self.inputs.X.shape[0], value, axis)
 
     @property
     def spare_columns(self) -> int:
-        return 0 if self.unpadded is None else self.inputs.X.shape[1] - self.unpadded.X.shape[1]
+        return 0 if self.own_shape is None else self.inputs.X.shape[1] - self.own_shape[1]
 
     def run(
         self, function: Callable[..., T], *more: object, cut: Callable[[T], T] | None = None
@@ -106,8 +111,8 @@ class Job:
         arguments = self.settings, self.inputs, self.controls, *more
         if (mesh := self.settings.mesh) is not None:
             return running.run(function, *running.movable(arguments, mesh), whole=True)
-        if self.unpadded is None:
+        if self.own_shape is None:
             return running.run(function, *arguments)
         found = running.launched(function, arguments, running.home_of(arguments))
-        found = padding.unpadded_params(found, self.unpadded.X.shape[1])
-        return running.on_device(cut(found) if cut else found, running.home_of(self.unpadded))
+        found = padding.unpadded_params(found, self.own_shape[1])
+        return running.on_device(cut(found) if cut else found, self.home)

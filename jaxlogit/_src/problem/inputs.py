@@ -62,7 +62,7 @@ class Settings:
     wide: bool = field(default=True, metadata=_STATIC)
     """Whether the solver can use float64."""
     fixed_steps: bool = field(default=False, metadata=_STATIC)
-    """Whether `tol` is known to be 0."""
+    """Whether `tol` is known to be 0, and the steps are few enough for a scan."""
     length: int = field(default=0, metadata=_STATIC)
     """`max_iter` where it is the length of a history or of a scan, and otherwise 0."""
     sound_rows: bool = field(default=False, metadata=_STATIC)

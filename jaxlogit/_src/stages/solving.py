@@ -31,8 +31,11 @@ from jaxlogit._src.stages.default import solve_by_default
 from jaxlogit._src.stages.solution import Solution
 from jaxlogit._src.stopping.convergence import DualityGap, default_tol
 
-_PRECISE_AIMS = {np.float32: 1e-10, np.float64: 1e-17}
-"""From these decrements, the last Newton step leaves only the dtype's rounding."""
+_PRECISE_AIMS = {np.float32: 1e-10, np.float64: 1e-14}
+"""From these decrements, the last Newton step leaves little more than the dtype's rounding.
+
+With a lower aim, the gradient of separated rows would sink into that rounding and hide them.
+"""
 
 
 class Given(NamedTuple):

@@ -173,16 +173,17 @@ def _choose_and_refit(
     metric: str | Score,
 ) -> CrossValidation:  # fmt: skip
     how, size, n = Static((n_folds, metric), callable(metric)), len(inputs.l2), len(inputs.y)
-    fits = n_folds * (1 if batches.has_kinks(inputs) else size)
-    job = Job.of(settings, inputs, controls, folds, how, fits=fits, has_grid=True)
+    lanes = n_folds * (1 if batches.has_kinks(inputs) else size)
 
     def cut(found: tuple[_Choice, Array]) -> tuple[_Choice, Array]:
         scores, fits = padding.first_lanes((found[0].scores, found[0].fits), size)
         logits = padding.first(found[0].logits, n)
         return found[0]._replace(scores=scores, fits=fits, logits=logits, folds=folds), found[1]
 
+    job = Job.of(settings, inputs, controls, folds, how, fits=lanes, has_grid=True)
     always_train = job.by_row(folds, -1)
     choice, least_status = job.with_longer_grid().run(_choose_on_folds, always_train, how, cut=cut)
+    del job  # which holds a copy of X
     # The refits are padded as a single fit is, so that they share its program.
     chosen = choice.best, choice.best_1se, least_status
     job = Job.of(settings, inputs, controls, chosen, has_grid=True).with_longer_grid()

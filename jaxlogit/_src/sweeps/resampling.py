@@ -86,9 +86,10 @@ def _draw(key: Array, resample: Array, units: Array, draws: int) -> Array:
     return pick(counts, units)
 
 
-def _draws_for(n_units: int) -> int:
-    """A few more draws than units, so that tables of nearly the same size share a program."""
-    return plan.round_up(n_units, 8, 32)
+def _has_same_first_draws(key: Array) -> bool:
+    """Whether more draws from this kind of key begin with those that fewer would give."""
+    is_partitionable = jax.config.jax_threefry_partitionable  # type: ignore[attr-defined]
+    return is_partitionable and str(jax.random.key_impl(key)) == "threefry2x32"
 
 
 @partial(jax.jit, static_argnums=0)  # one sampler, like those of `jax.random`
@@ -133,7 +134,7 @@ def bootstrap_weights(
     key, (units, n_units) = random_key(key), _units(clusters, count(n, "n", 1))
     n_resamples = count(n_resamples, "n_resamples", 1)
     check_size(n_resamples * n, MAX_ENTRIES, "weights", _FEWER)
-    return SMALL.call(_draw_all, key, units, Static((n_resamples, _draws_for(n_units))))
+    return SMALL.call(_draw_all, key, units, Static((n_resamples, n_units)))
 
 
 def _draw_all(key: Array, units: Array, sizes: Static) -> Array:
@@ -182,9 +183,12 @@ def bootstrap(
     units, n_units = _units(clusters, len(inputs.y))
     n_resamples = count(n_resamples, "n_resamples", 1)
     check_lanes(n_resamples, settings.model._n_parameters(inputs.X.shape[1]), _FEWER)
-    # A multinomial's draws depend on its length, so padding would change them.
-    job = Job.of(settings, inputs, controls, key, units, fits=n_resamples, pads=not repeats)
-    sizes = Static((job.count(n_resamples), n_units if repeats else _draws_for(n_units), repeats))
+    # Padding must not change the draws, and those of a multinomial depend on its length.
+    pads = _has_same_first_draws(key) and not repeats
+    job = Job.of(settings, inputs, controls, key, units, fits=n_resamples, pads=pads)
+    if job.own_shape is not None:
+        n_units = len(job.inputs.y) if clusters is None else plan.round_up(n_units, 2, 32)
+    sizes = Static((job.count(n_resamples), n_units, repeats))
     cut = partial(padding.first_lanes, count=n_resamples)
     results = job.run(_bootstrap, key, job.by_row(units), sizes, cut=cut)
     report_lanes(settings, inputs, controls, results, X)
