@@ -11,13 +11,13 @@ INSTALLED := $(VENV)/.installed
 demo: install
 	$(BIN)/python -m experiments.demo
 
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist loadfile
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --dist worksteal
 
 test: install
 	$(PYTEST) -m "not slow and not optimized" --quick-compile $(ARGS)
 
 test-slow: install
-	$(PYTEST) -m optimized --dist load $(ARGS)
+	$(PYTEST) -m optimized $(ARGS)
 	$(PYTEST) -m "slow and not optimized" --quick-compile $(ARGS)
 
 STRICT := JAX_NUMPY_RANK_PROMOTION=raise JAX_NUMPY_DTYPE_PROMOTION=strict
@@ -30,7 +30,7 @@ test-core: install
 CUDA := $(VENV)/cuda-plugin
 
 compile-gpu: $(CUDA)/.installed
-	JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) $(PYTEST) --dist load -rP --show-capture stdout tests/compile_for_gpu.py $(ARGS)
+	JAX_PLATFORMS=cpu PYTHONPATH=$(CUDA) $(PYTEST) -rP --show-capture stdout tests/compile_for_gpu.py $(ARGS)
 
 $(CUDA)/.installed: $(INSTALLED)
 	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && \

@@ -8,11 +8,12 @@ import argparse
 import multiprocessing
 import sys
 from collections import Counter, defaultdict
+from functools import partial
 
 from tqdm import tqdm
 
 from fuzz.cases import FURTHER_SEEDS, WAYS, draw
-from fuzz.ways import tally_seed
+from fuzz.ways import MODES, tally_seed
 
 KINDS = ["solved", "missed", "false", "unsolvable", "separated"]
 SEEDS = [*range(6800), *range(FURTHER_SEEDS, FURTHER_SEEDS + 1000)]
@@ -32,6 +33,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs=2, metavar=("FIRST", "END"))
     parser.add_argument("--ways", nargs="+", default=WAYS, choices=sorted(set(WAYS)))
+    parser.add_argument("--modes", nargs="+", default=MODES, choices=MODES)
     arguments = parser.parse_args()
 
     # In the order drawn, the cases would need more programs than the library keeps.
@@ -40,7 +42,8 @@ def main():
     seeds.sort(key=programs_needed)
     by_way, by_mode = defaultdict(Counter), defaultdict(Counter)
     with multiprocessing.get_context("spawn").Pool() as pool:
-        for case, each in tqdm(pool.imap_unordered(tally_seed, seeds, 16), total=len(seeds)):
+        tallies = pool.imap_unordered(partial(tally_seed, arguments.modes), seeds, 16)
+        for case, each in tqdm(tallies, total=len(seeds)):
             for mode, found in each.items():
                 by_way[f"{mode}: {case.way}"] += found
                 by_mode[mode] += found

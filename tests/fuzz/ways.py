@@ -112,12 +112,12 @@ def outcomes(case):
     ]
 
 
-def tally_seed(seed):
-    """The outcomes of a plain call under each executor, or else those of the traced one."""
+def tally_seed(modes, seed):
+    """The outcomes of a plain call under each mode, or else those of the traced one."""
     case, found = draw(seed), {}
     if case.way == "vmap":
         return case, {"jit": Counter(outcomes(case))}
-    for mode in MODES:
+    for mode in modes:
         with jl.compile_mode(mode):
             found[mode] = Counter(outcomes(case))
     return case, found

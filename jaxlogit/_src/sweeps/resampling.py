@@ -23,7 +23,7 @@ from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.labels import group_numbers
 from jaxlogit._src.inputs.options import count, random_key
 from jaxlogit._src.limits import MAX_ENTRIES, check_lanes, check_size
-from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, divide, library_of, pick
+from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, divide, integer, library_of
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Result
 from jaxlogit._src.stages.solving import Controls
@@ -66,24 +66,22 @@ def _is_no_count(weights: Array | np.ndarray) -> Array:
     return (abs(whole - weights) > 1e-3 + 1e-6 * whole) & (weights > 0)
 
 
-def _units(clusters: Labels | None, n: int) -> tuple[Array | np.ndarray, int]:
-    """The number of each row's unit, which is its cluster or itself; and how many there may be."""
-    if clusters is None:
-        return np.arange(n, dtype=np.int32), n
-    units, n_units = group_numbers(clusters, "clusters", n)
-    if n_units < 2:
+def _units(clusters: Labels | None, n: int) -> tuple[Array | np.ndarray | None, int]:
+    """Each row's cluster number, or None if rows are drawn singly; and how many units there are."""
+    units, n_units = (None, n) if clusters is None else group_numbers(clusters, "clusters", n)
+    if clusters is not None and n_units < 2:
         raise ValueError(
             "`clusters` has one cluster, so every resample would be the same. Drop it."
         )
     return units, n_units
 
 
-def _draw(key: Array, resample: Array, units: Array, draws: int) -> Array:
-    """How often each row's unit is drawn. Of the `draws`, only one for each unit counts."""
-    present = units.max() + 1
+def _draw(key: Array, resample: Array, units: Array | None, rows: Array | int, draws: int) -> Array:
+    """How often each row is drawn. Of the `draws`, only one for each cluster or row counts."""
+    present = rows if units is None else units.max() + 1
     drawn = jax.random.randint(jax.random.fold_in(key, resample), (draws,), 0, present, jnp.int32)
     counts = jnp.zeros(draws).at[drawn].add(jnp.arange(draws) < present, mode="promise_in_bounds")
-    return pick(counts, units)
+    return counts if units is None else counts[units]
 
 
 def _has_same_first_draws(key: Array) -> bool:
@@ -108,11 +106,16 @@ def _draw_repeats(_: Lanes, key: Array, counts: Array) -> Array:
     return drawn.ravel()[: len(counts)]
 
 
-def _repeats_drawn(key: Array, weights: Array, units: Array, n_units: int, x64: bool) -> Array:
-    """The weights of one resample, where `weights` count repeats of the rows or of the strata."""
+def _repeats_drawn(
+    key: Array, weights: Array, strata: Array | None, n_units: int, x64: bool
+) -> Array:
+    """The weights of one resample, where `weights` count repeats of the rows or of the `strata`."""
     valid = (jnp.isfinite(weights) & (weights >= 0) & ~_is_no_count(weights)).all()
-    counts = jax.ops.segment_max(jnp.where(valid, jnp.round(by_row(weights)), 0), units, n_units)
-    drawn = along_rows(call(_draw_repeats, key, counts, like=counts, x64=x64)[units], weights)
+    counts = jnp.where(valid, jnp.round(by_row(weights)), 0)
+    if strata is not None:
+        counts = jax.ops.segment_max(counts, strata, n_units)
+    drawn = call(_draw_repeats, key, counts, like=counts, x64=x64)
+    drawn = along_rows(drawn if strata is None else drawn[strata], weights)
     return jnp.where(valid, drawn * (weights > 0), np.nan)
 
 
@@ -137,9 +140,10 @@ def bootstrap_weights(
     return SMALL.call(_draw_all, key, units, Static((n_resamples, n_units)))
 
 
-def _draw_all(key: Array, units: Array, sizes: Static) -> Array:
-    n_resamples, draws = sizes.value
-    return jax.vmap(lambda resample: _draw(key, resample, units, draws))(jnp.arange(n_resamples))
+def _draw_all(key: Array, units: Array | None, sizes: Static) -> Array:
+    n_resamples, n_units = sizes.value
+    draw = partial(_draw, key, units=units, rows=n_units, draws=n_units)
+    return jax.vmap(draw)(jnp.arange(n_resamples))
 
 
 def bootstrap(
@@ -190,7 +194,7 @@ def bootstrap(
         n_units = len(job.inputs.y) if clusters is None else plan.round_up(n_units, 2, 32)
     sizes = Static((job.count(n_resamples), n_units, repeats))
     cut = partial(padding.first_lanes, count=n_resamples)
-    results = job.run(_bootstrap, key, job.by_row(units), sizes, cut=cut)
+    results = job.run(_bootstrap, key, job.by_row(units), integer(len(inputs.y)), sizes, cut=cut)
     report_lanes(settings, inputs, controls, results, X)
     return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
@@ -200,7 +204,8 @@ def _bootstrap(
     inputs: Inputs,
     controls: Controls,
     key: Array,
-    units: Array,
+    units: Array | None,
+    rows: Array,
     sizes: Static,
 ) -> Result:
     n_resamples, draws, repeats = sizes.value
@@ -220,7 +225,7 @@ def _bootstrap(
             own = jax.random.fold_in(key, resample)
             weights = _repeats_drawn(own, weights, units, draws, x64)
         else:
-            weights = weights * along_rows(_draw(key, resample, units, draws), weights)
+            weights = weights * along_rows(_draw(key, resample, units, rows, draws), weights)
         return batches.one_fit(settings, inputs._replace(weights=weights), controls)
 
     return batches.side_by_side(settings, lane, n_resamples, most)
