@@ -63,7 +63,7 @@ from jaxlogit._src.sweeps.grids import l1_max
 from jaxlogit._src.sweeps.paths import path
 from jaxlogit._src.sweeps.resampling import bootstrap, bootstrap_weights
 
-__version__ = "0.3.0"
+__version__ = "0.4.0.dev0"
 
 __all__ = [
     "BFGS",

@@ -128,6 +128,10 @@ def test_every_rule_has_a_case_that_it_computes():
     assert {name for name, cases in tables if not all(c.by_jax for c in cases)} == set(RULES)
 
 
+def built_anew(function, inputs, *arguments):
+    return evaluator(function, *inputs)(*arguments)
+
+
 @pytest.mark.parametrize(("name", "cases", "wide"), by_precision(CASES))
 def test_a_rule_agrees_with_xla_in_any_memory_layout(kernels, name, cases, wide):
     rng = np.random.default_rng(0)
@@ -136,7 +140,9 @@ def test_a_rule_agrees_with_xla_in_any_memory_layout(kernels, name, cases, wide)
         for layout in [np.asarray, strided, np.asarray, strided, repeated] * 3:
             drawn = [[layout(np.asarray(draw(rng))) for draw in c.arguments] for c in cases]
             for case, inputs, expected in zip(cases, drawn, reference(drawn), strict=True):
-                if case not in evaluators:
+                if name in ("iota", "platform_index"):  # constants, which are found in building
+                    evaluators[case] = partial(built_anew, case.function, inputs)
+                elif case not in evaluators:
                     evaluators[case] = evaluator(case.function, *inputs)
                 check(kernels, name, case, evaluators[case], inputs, expected)
 

@@ -72,7 +72,7 @@ def is_small(rows: int, width: int, logits: int) -> bool:
 def padded_shape(rows: int, width: int, logits: int) -> tuple[int, int]:
     """The shape to pad X to, which is coarser while passes are cheap."""
     if is_small(rows, width, logits):
-        return round_up(rows, 2, 2048) if rows > 1024 else 1024, round_up(width, 4, 16)
+        return round_up(rows, 1, 1024), round_up(width, 4, 16)
     # Two sizes an octave waste up to half a pass, and eight up to an eighth.
     steps = 2 if rows * width * logits <= 2**18 else 8
     return round_up(rows, steps, 32), round_up(width, steps, 4)
