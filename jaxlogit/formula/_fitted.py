@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -12,6 +11,7 @@ from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.inference import printing
 from jaxlogit.formula import _pickles
 from jaxlogit.formula._frames import DataFrame
+from jaxlogit.formula._precision import float64
 from jaxlogit.formula._study import Recipe
 
 _PRINTED_ROWS = 40
@@ -88,7 +88,7 @@ class FormulaFit(FormulaModel):
         predict = jl.predict_proba if params.model._has_probabilities else jl.predict
         if "offset" in by_row and not params.model._quadratic:
             by_row["offset"] = np.maximum(by_row["offset"], _NO_EXPOSURE)
-        with jax.enable_x64(params.coef.dtype == np.float64):
+        with float64(params.coef.dtype == np.float64):
             found = [] if X is None else [np.asarray(predict(params, X, **by_row))]
         return self._predictions(data, complete, ["mean"], found)
 
@@ -100,7 +100,7 @@ class FormulaFit(FormulaModel):
         model, columns = self._recipe.outcome.model, self._recipe.encoding.columns
         first, classes = self._recipe.outcome.intercepts(), self.classes
         classes = classes or list(range(sum(model.logit_shape)))
-        with jax.enable_x64(self.result.params.coef.dtype == np.float64):
+        with float64(self.result.params.coef.dtype == np.float64):
             values = np.column_stack([params.to_vector() for params in fits.values()]).astype(float)
         names = pd.MultiIndex.from_product([fits, classes]) if model.logit_shape else list(fits)
         frame = pd.DataFrame(values, pd.Index([*first, *columns], name="term"), names)

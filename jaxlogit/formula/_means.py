@@ -13,6 +13,7 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import run
 from jaxlogit.formula._encoding import DesignMatrix
+from jaxlogit.formula._precision import float64
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Means:
 def means_and_slopes(model: jl.Model, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # The logits are padded to one of a few lengths, so that few programs are compiled.
     padded = np.resize(z, (plan.round_up(len(z), 1, 1024), *z.shape[1:]))
-    with jax.enable_x64(True):
+    with float64():
         values, slopes = map(np.asarray, run(_differentiated, model, padded, cache=SMALL))
     values = values[: len(z)].reshape(len(z), -1)
     return values, slopes[: len(z)].reshape(*values.shape, -1)

@@ -1,15 +1,19 @@
 """Guards against integer overflow, and against differences that are lost to rounding."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 import numpy.typing as npt
 import pandas as pd
+from jax.sharding import Mesh
 
 from jaxlogit._src.aliases import Features
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.running import platform_of
 from jaxlogit.formula import _frames
 
 T = TypeVar("T")
@@ -94,9 +98,26 @@ def in_float64(
     function: Callable[..., T], X: Features, y: np.ndarray, options: dict[str, Any]
 ) -> T:
     """Fit in float64, and return NumPy arrays, which keep their digits whatever JAX's mode."""
-    with jax.enable_x64(True):
+    with float64(mesh=options.get("mesh")):
         found = function(X, y, **options)
-    return jax.tree.map(np.asarray, found)
+    # An optimizer's state may hold a random key, for which NumPy has no dtype.
+    return jax.tree.map(
+        lambda a: a if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key) else np.asarray(a), found
+    )
+
+
+@contextmanager
+def float64(wanted: bool = True, mesh: Mesh | None = None) -> Iterator[None]:
+    """Set x64 as `wanted`. A TPU has no float64, so the CPU stands in for it where it can."""
+    platform = platform_of(()) if mesh is None else mesh.devices.flat[0].platform
+    with ExitStack() as stack:
+        if not wanted or plan.has_float64(platform):
+            stack.enter_context(jax.enable_x64(wanted))
+        elif mesh is None:
+            with suppress(RuntimeError):  # `JAX_PLATFORMS` may leave out the CPU
+                stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+                stack.enter_context(jax.enable_x64(True))
+        yield
 
 
 def standard_errors(gradients: np.ndarray, covariance: np.ndarray) -> np.ndarray:

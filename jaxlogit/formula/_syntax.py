@@ -6,16 +6,19 @@ import keyword
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from formulaic import Formula, SimpleFormula
 from formulaic.errors import FormulaicError
-from formulaic.parser.types import Factor, Term
+from formulaic.parser.algos import tokenize
+from formulaic.parser.types import Factor, Term, Token
 from formulaic.transforms import TRANSFORMS
 
 _QUOTED = re.compile(r"""`([^`]*)`|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'""")
 """Matches a name in backticks, or a string literal, so that backticks inside one are skipped."""
 _ALIAS = re.compile(r"_quoted_([0-9a-f]*)_")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _DOT = re.compile(r"(?:^|[\s+(:*])\.(?:$|[\s+\-):*])")
 
 
@@ -62,6 +65,12 @@ def terms(right: str, unused: Collection[object]) -> Terms:
             f"`.` cannot stand for the column {numbered[0]!r}, whose name is no text. Use "
             "`data.rename(columns=str)`."
         )
+    if _has_bar(right):
+        raise ValueError(
+            "Random effects, such as `(1 | g)`, have no syntax here, and nor has any other `|` "
+            "between terms. For an intercept of each group, add the term `C(g)`. For errors that "
+            "allow for the groups, pass `clusters='g'` to `infer`. A logical or goes in `I(a | b)`."
+        )
     # Each name is spelled as in the formula, so that `. - name` removes it.
     rest = [alias(c) if f"`{c}`" in right or c.isdigit() else c for c in map(str, unused)]
     try:
@@ -69,11 +78,11 @@ def terms(right: str, unused: Collection[object]) -> Terms:
             "__formulaic_variables_available__": rest, "__formulaic_variables_used_lhs__": [],
         })  # fmt: skip
     except (FormulaicError, SyntaxError) as error:
-        raise ValueError(f"The formula cannot be read. {unaliased(str(error), '`')}") from error
+        # Not chained, since a traceback would print formulaic's colours.
+        cause = unaliased(_COLOUR.sub("", str(error)), "`")
+        raise ValueError(f"The formula cannot be read. {cause}") from None
     if not isinstance(parsed, SimpleFormula):
-        raise ValueError(
-            "The formula must have one `~` and no `|`. For fixed effects, pass `strata=`."
-        )
+        raise ValueError("The formula must have one `~`, between the outcome and the terms.")
     found = Terms({}, {})
     for term in parsed:
         factors = [_as_written(factor) for factor in term.factors]
@@ -84,6 +93,14 @@ def terms(right: str, unused: Collection[object]) -> Terms:
             elif factor.eval_method is Factor.EvalMethod.PYTHON:
                 found.expressions[written.expr] = factor.expr
     return found
+
+
+def _has_bar(right: str) -> bool:
+    """Whether `|` is an operator of the formula, and not a part of a name or of Python code."""
+    with suppress(FormulaicError):  # parsing reports it
+        tokens = tokenize(as_python(right))
+        return any(token.kind is Token.Kind.OPERATOR and "|" in token.token for token in tokens)
+    return False
 
 
 def _as_written(factor: Factor) -> Factor:

@@ -2,9 +2,13 @@
 
 import pickle
 import re
+import traceback
+from functools import partial
 
+import jax
 import matplotlib
 import numpy as np
+import optax
 import pandas as pd
 import polars
 import pytest
@@ -559,7 +563,10 @@ def test_names_stay_text():
         ("affair + age", {}, "outcome ~"),
         ("affair ~ agee", {}, "no column 'agee'. Did you mean 'age'"),
         ("affair ~ age +* educ", {}, "cannot be read"),
-        ("affair ~ age | wave", {}, "strata="),
+        ("affair ~ age | wave", {}, "Random effects"),
+        ("affair ~ age + (1|wave)", {}, "Random effects.* no syntax here"),
+        ("affair ~ (1 + age || wave) + kids", {}, "Random effects"),
+        ("affair ~ age ~ kids", {}, "one `~`|cannot be read"),
         ("affair ~ np.log(children)", {}, r"'np.log\(children\)' is not finite"),
         ("educ ~ age", {}, "6 distinct values"),
         ("faith ~ age", {"model": jl.Ordinal(4)}, "no order"),
@@ -575,3 +582,46 @@ def test_names_stay_text():
 def test_bad_input_names_its_cause(specification, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         formula.infer(specification, DATA, **options)
+
+
+@pytest.mark.parametrize("right", ["age +", "age kids", "(age", "age + )", "age ** kids", "a $ b"])
+def test_a_syntax_error_has_no_colour_codes(right):
+    with pytest.raises(ValueError) as caught:
+        formula.fit(f"affair ~ {right}", DATA)
+    assert "\x1b" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_bar_in_code_or_in_a_name_is_no_random_effect():
+    data = DATA.assign(**{"a|b": DATA.educ})
+    model = formula.fit("affair ~ `a|b` + I(kids | (age > 30)) + {kids | (age > 40)}", data)
+    assert len(model.terms) == 3
+
+
+YEARS = pd.DataFrame({"year": 2020.0 + (np.arange(64) < 8), "y": np.arange(64) % 3 == 0})
+
+
+def test_a_fit_in_float64_keeps_an_optimizer_s_key_and_resumes():
+    solver = optax.noisy_sgd(1e-7, key=jax.random.key(0))
+    train = partial(formula.fit, "y ~ year", YEARS, solver=solver, tol=0)
+    first = pickle.loads(pickle.dumps(train(max_iter=1)))
+    assert first.params.coef.dtype == np.float64
+    assert_allclose(train(max_iter=1, init=first.result).params.coef, train(max_iter=2).params.coef)
+
+
+@pytest.mark.parametrize("has_cpu", [True, False])
+def test_x64_is_never_set_for_a_tpu(monkeypatch, has_cpu):
+    def no_backend(**_):
+        raise RuntimeError("Unknown backend cpu")
+
+    def enable_x64(wanted, enable=jax.enable_x64):
+        assert not wanted or jax.config.jax_default_device.platform == "cpu"
+        return enable(wanted)
+
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+    monkeypatch.setattr(jax, "enable_x64", enable_x64)
+    if not has_cpu:
+        monkeypatch.setattr(jax, "local_devices", no_backend)
+    for call in (formula.fit, formula.infer):
+        model = call("y ~ year" if has_cpu else "y ~ center(year)", YEARS)
+        assert model.result.params.coef.dtype == (np.float64 if has_cpu else np.float32)
+        assert_allclose(model.predict(YEARS)["mean"][[0, 63]], [3 / 8, 19 / 56], rtol=1e-4)

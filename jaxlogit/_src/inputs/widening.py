@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.execution.running import is_plain, is_readable
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.running import is_plain, is_readable, platform_of
 from jaxlogit._src.inputs import conversion
 from jaxlogit._src.inputs.conversion import CheckedMatrix
 from jaxlogit._src.inputs.rounding import ENABLE_X64, EPSILON, FEWEST_VALUES, HARMFUL, REFUSED
@@ -37,7 +38,8 @@ def needs_float64(
     term = _largest_term(params, X) if is_readable(params) else None
     if term is not None and EPSILON * term <= HARMFUL:
         return False
-    if is_plain(params, X, weights, others) and takes_float64(_first_lane(params)):
+    can_widen = is_plain(params, X, weights, others) and plan.has_float64(platform_of(X))
+    if can_widen and takes_float64(_first_lane(params)):
         return True
     has_digits = getattr(given[0].coef, "dtype", None) == np.float64
     if term and has_digits and EPSILON * term > REFUSED and not params.model._quadratic:
