@@ -44,7 +44,7 @@ from jaxlogit._src.reports import reporting, stalls
 from jaxlogit._src.reports.progress import ProgressBar, require_tqdm
 from jaxlogit._src.results import Params, Result, Status
 from jaxlogit._src.solvers.base import Solver
-from jaxlogit._src.solvers.optax_adapter import is_per_example
+from jaxlogit._src.solvers.optax_adapter import ANOTHER_KEY, is_per_example
 from jaxlogit._src.stages.solving import Causes, Controls, solve
 
 
@@ -114,7 +114,7 @@ def fit(
     >>> bool(result.converged), round(float(result.params.coef[0]), 3)
     (True, 0.693)
     """
-    settings, inputs, controls = prepare(**locals())
+    settings, inputs, controls = _prepare(True, None, **locals())
     traced = not (is_concrete(settings, inputs) or settings.unrolled)
     if traced and is_plain(values := primals((settings, inputs, controls))):
         # Under an eager `grad`, only the derivative has to be traced.
@@ -135,13 +135,19 @@ def prepare(
     Functions that start from a finished fit pass its parameters as `at`, so that the data's column
     names and offset are checked against them.
     """
+    return _prepare(False, at, X, y, **keywords)
+
+
+def _prepare(
+    takes_per_example: bool, at: Params | None, /, X: object, y: object, **keywords: object
+) -> tuple[Settings, Inputs, Controls]:
     defaults = fit.__kwdefaults__ or {}
     for name in keywords.keys() - defaults.keys():
         raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {list(defaults)}.")
     given = SimpleNamespace(**defaults | keywords)
     model = user_defined.checked_model(conversion.check_model(given.model), y)
     intercept = bool(given.fit_intercept) and given.strata is None
-    solver = options.as_solver(given.solver)
+    solver = options.as_solver(given.solver, takes_per_example)
     init, state = options.start_of(given.init, solver)
     init = None if init is None else conversion.parameters(init, "init")[0]
     naming.check_columns(at or init, X, "params" if at else "init")
@@ -255,6 +261,9 @@ def report(
         return
     settings, inputs, result = primals((settings, inputs, result))
     if status == Status.INVALID_INPUT:
+        solver, start, _, state, _ = primals(controls)
+        if is_per_example(solver) and start and state and not solver.can_resume(start, state):
+            raise ValueError(ANOTHER_KEY)
         reporting.raise_invalid(settings.model, inputs, names)
     elif status == Status.SEPARATED:
         reporting.warn_of_separation(

@@ -17,7 +17,7 @@ from formulaic.utils.context import capture_context
 
 from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.inputs import frames as host_frames
-from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
+from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS, refuse_per_example
 from jaxlogit.formula import _frames, _outcome, _precision, _syntax
 from jaxlogit.formula._across_rows import reads_other_rows
 from jaxlogit.formula._encoding import DesignMatrix, Encoding
@@ -100,6 +100,7 @@ class Study:
         for_inference: bool = False,
     ) -> "Study":  # fmt: skip
         context = capture_context(_CALLER) or {}
+        refuse_per_example(options.get("solver"))
         if "fit_intercept" in options or "names" in options:
             raise TypeError("The formula names the columns, and drops the intercept by `- 1`.")
         names, (left, right) = _frames.column_names(data), _syntax.sides(formula)

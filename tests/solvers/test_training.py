@@ -13,7 +13,7 @@ from problems import D, K, N, simulate
 import jaxlogit as jl
 
 X, Y = simulate()
-KEY = jax.random.key(1)
+KEY, OTHER = jax.random.key(1), jax.random.key(2)
 
 
 def assert_same(found, expected):
@@ -28,7 +28,7 @@ def assert_same(found, expected):
         (jl.Softmax(K), optax.adamw(0.1, weight_decay=0.5)),
         (jl.OneVsAll(K), optax.adam(0.1)),
         (jl.Softmax(K), jl.GradientDescent(0.5)),
-        (jl.Binary(), jl.Optax(optax.contrib.dpsgd(0.5, 1.0, 1.0, KEY), 50, per_example=True)),
+        (jl.Binary(), jl.Optax(optax.contrib.dpsgd(0.5, 1.0, 1.0, KEY), 50, OTHER, True)),
     ],
     ids=["minibatches", "weight decay", "one-vs-all", "descent", "private"],
 )
@@ -130,13 +130,83 @@ def test_nothing_else_may_influence_a_private_fit():
     for name, value in [("tol", 1e-3), ("standardize", True), ("class_weight", "balanced")]:
         with pytest.raises(ValueError, match=f"takes no `{name}`"):
             jl.fit(X, Y, solver=solver, **{name: value})
-    with pytest.raises(ValueError, match="Give the grid's values"):
-        jl.path(X, Y, l2="auto", solver=solver)
-    with pytest.raises(ValueError, match="a fold number for each row"):
-        jl.cross_validate(X, Y, l2=[0.1], solver=solver)
+    with pytest.raises(ValueError, match="need a secret `key`"):
+        jl.fit(X, Y, solver=jl.Optax(solver.transformation, 50, per_example=True))
     with pytest.raises(TypeError, match="per_example=True"):
         jl.fit(X, Y, solver=jl.Optax(optax.lbfgs(), per_example=True))
     with pytest.raises(TypeError, match="per_example=True"):
         jl.fit(X, Y, solver=solver.transformation)
     with pytest.raises(ValueError, match="`X` is NaN at row 0"):
         jl.fit(np.vstack([[np.nan] * D, X[1:]]), Y, solver=solver, max_iter=4)
+
+
+def private(key, rate=0.5):
+    return jl.Optax(optax.contrib.dpsgd(rate, 1.0, 1.0, key), per_example=True)
+
+
+FRAME = pd.DataFrame({"x": X[:, 0], "y": Y})
+OTHER_ENTRY_POINTS = {
+    "path": lambda **options: jl.path(X, Y, l2=[0.0, 0.1], **options),
+    "cross_validate": lambda **options: jl.cross_validate(X, Y, l2=[0.1], **options),
+    "bootstrap": lambda **options: jl.bootstrap(KEY, X, Y, **options),
+    "infer": lambda **options: jl.infer(X, Y, **options),
+    "minimize": lambda **options: jl.minimize(jnp.square, 1.0, **options),
+    "formula.fit": lambda **options: jl.formula.fit("y ~ scale(x)", FRAME, **options),
+    "formula.infer": lambda **options: jl.formula.infer("y ~ x", FRAME, **options),
+    "formula.cross_validate": lambda **options: jl.formula.cross_validate(
+        "y ~ x", FRAME, l2=[0.1], **options
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_ENTRY_POINTS)
+def test_only_fit_takes_a_private_solver(name):
+    with pytest.raises(ValueError, match=r"Only `jaxlogit\.fit` takes"):
+        OTHER_ENTRY_POINTS[name](solver=private(KEY))
+
+
+def with_dpsgd(seed, rate):
+    return private(jax.random.key(seed), rate=rate)
+
+
+def with_a_raw_key(seed, rate):
+    def update(rows, key, params):
+        return jax.tree.map(lambda a: -rate * a.mean(axis=0), rows), jax.random.fold_in(key, 0)
+
+    own = optax.GradientTransformation(lambda _: jax.random.PRNGKey(seed), update)
+    return jl.Optax(own, per_example=True)
+
+
+@pytest.mark.parametrize("solver", [with_dpsgd, with_a_raw_key])
+def test_a_private_fit_is_resumed_with_its_own_key_only(solver):
+    first = jl.fit(X, Y, solver=solver(1, 0.5), max_iter=1)
+    second = jl.fit(X, Y, solver=solver(1, 0.1), max_iter=1, init=first)
+    public = jl.fit(X, Y, solver=jl.GradientDescent(0.1), tol=0, max_iter=1)
+    for earlier in (first, second, public):
+        with pytest.raises(ValueError, match="did not begin with this solver's noise key"):
+            jl.fit(X, Y, solver=solver(2, 0.1), max_iter=1, init=earlier)
+    assert jl.fit(X, Y, solver=solver(2, 0.1), max_iter=1, init=second.params).n_iter == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_iter", [2, 2000], ids=["a scan", "the driver"])
+def test_a_traced_private_fit_with_another_key_is_invalid(dtype, max_iter):
+    def train(key, steps, init=None):
+        return jl.fit(X, Y, solver=private(key, rate=0.01), max_iter=steps, init=init)
+
+    first = train(KEY, 1)
+    lanes = jax.jit(jax.vmap(lambda key: train(key, max_iter, first)))(jnp.stack([KEY, OTHER]))
+    assert_same(lanes[0].params, train(KEY, max_iter + 1).params)
+    assert lanes[1].status == jl.Status.INVALID_INPUT and np.isnan(lanes[1].params.coef).all()
+
+
+@pytest.mark.slow_except("Softmax*")
+@pytest.mark.parametrize(
+    "model", [jl.Binary(), jl.Softmax(K), jl.OneVsAll(K), jl.Poisson(), jl.Linear()], ids=str
+)
+def test_a_private_fit_whose_updates_are_zero_shows_nothing_of_the_data(model):
+    X, y = simulate(model if model.logit_shape else jl.Binary())
+    X, y = X * [1, 1e3, 0, 1, 1] + [0, 0, 0, 50, 0], np.minimum(y, 1)  # a class has no rows
+    options = {"l2": 0.1, "offset": np.ones((N, *model.logit_shape)), "max_iter": 2}
+    found = jl.fit(X, y, model=model, solver=private(KEY, rate=0.0), **options)
+    assert not found.params.to_vector().any()

@@ -25,7 +25,7 @@ def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None)
     if penalty is not None:
         _check_penalty(settings, inputs, penalty)
     if is_per_example(solver):
-        _check_classes_alike(settings, inputs, "`per_example=True`")
+        _check_classes_alike(settings, inputs, "`per_example=True`", ", with new keys")
     if solver is not None:
         _check_solver(solver, model, inputs, smooth)
     if not firth:
@@ -58,13 +58,13 @@ def _check_penalty(settings: Settings, inputs: Inputs, penalty: Penalty) -> None
     _check_classes_alike(settings, inputs, name)
 
 
-def _check_classes_alike(settings: Settings, inputs: Inputs, name: str) -> None:
+def _check_classes_alike(settings: Settings, inputs: Inputs, name: str, how: str = "") -> None:
     may_vary = inputs.weights, inputs.l2, inputs.l1, inputs.lower, inputs.upper
     by_class = [a for a in may_vary if a is not None and a.ndim == 2]
     if settings.model._per_class and (by_class or settings.balanced):
         raise ValueError(
             f"{name} ties the classes of {settings.model} together, so weights, `l2`, `l1` and "
-            "`bounds` cannot differ by class. Map `fit` over the classes with `jax.vmap`."
+            f"`bounds` cannot differ by class. Call `fit` on each class{how}."
         )
 
 

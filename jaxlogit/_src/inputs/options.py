@@ -17,7 +17,7 @@ from jaxlogit._src.inputs.user_defined import require
 from jaxlogit._src.results import Names, Result
 from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.solvers.gradient_descent import GradientDescent
-from jaxlogit._src.solvers.optax_adapter import Optax
+from jaxlogit._src.solvers.optax_adapter import Optax, is_per_example
 
 MAX_DENSE_PARAMETERS = 8192
 """A square matrix of this side takes 256 MiB in float32, and a factorization holds several."""
@@ -72,7 +72,18 @@ def _is_transformation(value: object) -> TypeGuard[Transformation]:
     return hasattr(value, "init") and hasattr(value, "update")
 
 
-def as_solver(solver: object) -> Solver | None:
+def refuse_per_example(solver: object) -> None:
+    if is_per_example(solver):
+        raise ValueError(
+            "Only `jaxlogit.fit` takes a solver with `per_example=True`. This call would read the "
+            "rows outside the clipping, or share one draw of noise among fits. Call `fit`, on "
+            "columns that are coded by public figures, and with new keys for each fit."
+        )
+
+
+def as_solver(solver: object, takes_per_example: bool = False) -> Solver | None:
+    if not takes_per_example:
+        refuse_per_example(solver)
     if solver is None:
         return None
     if _is_transformation(solver):
@@ -89,6 +100,11 @@ def as_solver(solver: object) -> Solver | None:
             count(solver.batch_size, "batch_size", 1)
         if solver.key is not None:
             random_key(solver.key)
+        elif solver.per_example and solver.batch_size is not None:
+            raise ValueError(
+                "Minibatches with `per_example=True` need a secret `key`, since anyone could "
+                "repeat the default shuffle. Pass `Optax(..., key=key)`, apart from the noise's."
+            )
         return solver
     if isinstance(solver, GradientDescent) and not callable(solver.learning_rate):
         return replace(solver, learning_rate=amount(solver.learning_rate, "learning_rate"))

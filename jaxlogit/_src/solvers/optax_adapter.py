@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import cast
+from typing import TypeGuard, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,11 @@ from jaxlogit._src.problem.rows import slopes_and_loss
 from jaxlogit._src.results import Params
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
 
+ANOTHER_KEY = (
+    "`init` is of a fit that did not begin with this solver's noise key. To resume it, pass the "
+    "same key, whose draws then go on. To start afresh, pass `init=result.params` and a new key."
+)
+
 
 @dataclass(frozen=True)
 class Optax(Solver):
@@ -30,7 +35,8 @@ class Optax(Solver):
 
     With `per_example`, `update` gets a gradient for each row along a first axis, as
     `optax.contrib.dpsgd` needs, and nothing else that depends on the rows. Their mean is the
-    batch's gradient. Such a fit runs exactly `max_iter` epochs.
+    batch's gradient. Only `fit` takes such a solver. It runs exactly `max_iter` epochs, its
+    minibatches need a `key`, and it is resumed only with the noise key that it began with.
     """
 
     transformation: Transformation = field(metadata={"static": True})
@@ -61,19 +67,29 @@ class Optax(Solver):
         params = problem.as_tree(point.theta)
         slow = params if _looks_ahead(self.transformation, params) else None
         state = _call(self.transformation.init, _as_optax_holds(params, slow))
-        return (state, slow), jnp.int32(0)
+        fresh = (state, slow), jnp.int32(0)
+        # Updates advance a noise key, so the first is kept for `can_resume`.
+        return (*fresh, _keys(state)) if self.per_example else fresh
+
+    def can_resume(self, params: Params, state: PyTree) -> Array:
+        """Whether `state` is of a per-example fit that began with this transformation's keys."""
+        keys = _keys(_call(self.transformation.init, params))
+        begun = state[2] if isinstance(state, tuple) and len(state) == 3 else None
+        if begun is None or [*map(jnp.shape, begun)] != [*map(jnp.shape, keys)]:
+            raise ValueError(ANOTHER_KEY)
+        return jnp.array([*map(jnp.array_equal, begun, keys)], bool).all()
 
     def step(
         self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
-        memory, epoch = state
+        memory, epoch, *first_keys = state
         if self.batch_size is None:
             theta, memory = self._update(problem, point, memory)
         else:
             theta, memory = self._epoch(
                 cast(Objective, problem), point.theta, memory, epoch, self.batch_size
             )
-        return Step(problem.evaluate(theta), (memory, epoch + 1), jnp.ones((), bool))
+        return Step(problem.evaluate(theta), (memory, epoch + 1, *first_keys), jnp.ones((), bool))
 
     def _update(self, problem: Problem, point: Point, memory: PyTree) -> tuple[Array, PyTree]:
         import optax  # Here, because importing it takes as long as compiling a fit.
@@ -123,8 +139,15 @@ class Optax(Solver):
         return lax.scan(visit, (theta, state), batches)[0]
 
 
-def is_per_example(solver: Solver | None) -> bool:
+def is_per_example(solver: object) -> TypeGuard[Optax]:
     return isinstance(solver, Optax) and solver.per_example
+
+
+def _keys(state: PyTree) -> list[Array]:
+    """The bits of the random keys in an optimizer's state, whether those are typed or raw."""
+    arrays = [leaf for leaf in jax.tree.leaves(state) if hasattr(leaf, "dtype")]
+    typed = [a for a in arrays if jnp.issubdtype(a.dtype, jax.dtypes.prng_key)]
+    return [*map(jax.random.key_data, typed), *(a for a in arrays if a.dtype == jnp.uint32)]
 
 
 def _row_gradients(objective: Objective, theta: Array) -> Params:

@@ -118,6 +118,8 @@ def _solve(
     if is_per_example(solver):
         # Later a loss may overflow, which must not stop such a fit. So bad input shows here.
         valid = objective.summary.valid & objective.evaluate(jnp.zeros(objective.shape)).finite
+        if state is not None:
+            valid &= solver.can_resume(objective.as_tree(jnp.zeros(objective.shape)), state)
         objective = replace(objective, summary=objective.summary._replace(valid=valid))
     if settings.own_units:
         theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)

@@ -25,7 +25,6 @@ from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.rows import Rows, row_logits
 from jaxlogit._src.results import Params, Result, Status, is_printable
-from jaxlogit._src.solvers.optax_adapter import is_per_example
 from jaxlogit._src.stages.solving import Controls, nan_if_invalid
 from jaxlogit._src.stages.working_set import picks_columns
 from jaxlogit._src.sweeps import batches
@@ -137,11 +136,6 @@ def cross_validate(
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
     # An unsuitable metric raises here, before anything is fitted.
     as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)
-    if is_per_example(controls.solver) and isinstance(folds, int | np.integer):
-        raise ValueError(
-            "Folds are stratified by `y`, which must not influence a fit with `per_example=True`. "
-            "Pass a fold number for each row."
-        )
     if groups is None and isinstance(folds, int | np.integer):
         groups = options.get("strata")
     numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)

@@ -33,7 +33,6 @@ from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Status
-from jaxlogit._src.solvers.optax_adapter import is_per_example
 from jaxlogit._src.stages.solving import Controls
 
 _SPAN_IF_TALL, _SPAN_IF_WIDE = 1e-4, 1e-2
@@ -99,11 +98,6 @@ def prepare_grid(
             )
     size, grid = sizes[longest], _strengths(grids, sizes)
     if wanted or by_groups:
-        if is_per_example(controls.solver):
-            raise ValueError(
-                "A grid of 'auto' comes from the rows' values, which must not influence a fit with "
-                "`per_example=True`. Give the grid's values."
-            )
         if size > 1 or (wanted and by_groups):
             raise ValueError("With a grid of 'auto', give each of the other penalties one value.")
         size = options.count(count, "n_penalties", 1)
