@@ -63,7 +63,7 @@ class Optax(Solver):
     def _can_go_on(self, point: Point) -> Array:
         return jnp.isfinite(point.theta).all() if self.per_example else point.finite
 
-    def init(self, problem: Problem, point: Point) -> tuple[PyTree, Array]:
+    def init(self, problem: Problem, point: Point) -> PyTree:
         params = problem.as_tree(point.theta)
         slow = params if _looks_ahead(self.transformation, params) else None
         state = _call(self.transformation.init, _as_optax_holds(params, slow))
