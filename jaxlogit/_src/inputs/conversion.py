@@ -166,7 +166,8 @@ def exact_offset(offset: object, n: int, classes: tuple[int, ...], may_miss: boo
     """The offset with a value for each row, in its own dtype. A scalar applies to every row."""
     array = numeric(offset, "offset", may_miss)
     if array.ndim == 0:
-        return library_of(array).full((n, *classes), array)
+        library = jnp if jax.export.is_symbolic_dim(n) else library_of(array)
+        return library.full((n, *classes), array)
     return exact_per_row(array, "offset", n, classes, may_miss=may_miss)
 
 
@@ -177,7 +178,7 @@ def exact_per_row(
     array = numeric(value, name, may_miss)
     if () in shapes and array.shape[1:] == (1,):
         array = array[:, 0]
-    if array.ndim and len(array) != n:
+    if array.ndim and array.shape[0] != n:
         raise ValueError(f"`{name}` has {len(array)} rows, but `X` has {n}: give one for each row.")
     if array.ndim == 0 or array.shape[1:] not in shapes:
         wanted = " or ".join(str((n, *shape)) for shape in dict.fromkeys(shapes))

@@ -201,8 +201,9 @@ class Dense(Matrix):
         in_runs: bool = True,
     ) -> tuple[PyTree, PyTree]:
         """Like `scan`, over blocks of X itself. `in_runs` suits kernels that need little room."""
-        n, count = len(self.X), self._block_count(least_rows)
-        if count == 1:
+        n = self.X.shape[0]
+        # An export for any number of rows cannot count its blocks.
+        if jax.export.is_symbolic_dim(n) or (count := self._block_count(least_rows)) == 1:
             return kernel(self.X, weights, *rows)
         runs = plan.runs_per_block(count, self.X.size, self.platform) if in_runs else 1
         count, kernel = -(-count // runs), kernel if runs == 1 else over_runs(kernel, runs, merge)

@@ -42,7 +42,9 @@ def cells_of(X: Any) -> Array:
 
 def rows_in_use(X: Data, weights: Array) -> Array:
     """The rows that any lane sharing X gives a weight, so that one cleaned X serves them all."""
-    return largest_over_sharers((weights != 0).reshape(len(weights), -1).any(axis=1), cells_of(X))
+    return largest_over_sharers(
+        (weights != 0).reshape(weights.shape[0], -1).any(axis=1), cells_of(X)
+    )
 
 
 def broken_rows(X: Data) -> Array:

@@ -17,7 +17,7 @@ def shard_count(X: Array | np.ndarray) -> int:
 
     Under Auto axes a trace knows only the mesh, so this holds for any way of using it.
     """
-    if isinstance(X, np.ndarray):
+    if isinstance(X, np.ndarray) or jax.export.is_symbolic_dim(X.shape[0]):
         return 1
     mesh = jax.typeof(X).sharding.mesh
     sizes = [size for name, size in mesh.shape.items() if name not in mesh.manual_axes]

@@ -84,7 +84,8 @@ def weight_by_class(y: Array, weights: Array, k: int) -> Array:
         return jnp.where(y == label, weights, 0).sum()
 
     # A CPU stores the indicators, so it takes no more than 2**22 at once.
-    labels, at_once = jnp.arange(k, dtype=y.dtype), max(2**22 // len(y), 1)
+    labels, n = jnp.arange(k, dtype=y.dtype), y.shape[0]
+    at_once = k if jax.export.is_symbolic_dim(n) else max(2**22 // n, 1)
     if k <= at_once:
         return jax.vmap(total)(labels)
     in_turn = partial(in_batches, total, at_once=at_once)

@@ -142,7 +142,7 @@ class Inputs(NamedTuple):
         valid &= is_kept(y, used) if y.ndim == 1 else True
         stand_in = real(0)
         if not by_cell:  # the first good label, by a sum, since an index would gather sharded rows
-            first = jnp.arange(len(y)) == valid.argmax()
+            first = jnp.arange(y.shape[0]) == valid.argmax()
             stand_in = lax.stop_gradient(jnp.where(along_rows(first, y), y, 0).sum(axis=0))
         y = jnp.where(along_rows(valid, y), y, stand_in)
         good = by_weight(valid) & by_weight(~broken_rows(self.X))
@@ -230,7 +230,9 @@ def summarize_rows(
     """Each row's share of the weight, and the totals. NumPy's arrays stay NumPy's."""
     valid = model.valid_labels(y).all()
     if weights is None:
-        weight, shares = real(len(y)), jnp.full(len(y), 1 / len(y), y.dtype)
+        n = y.shape[0]
+        weight = jnp.asarray(n, float) if jax.export.is_symbolic_dim(n) else real(n)
+        shares = jnp.full(n, 1 / n, y.dtype)
     else:
         weight = weights.sum(axis=0)
         # One of several labels may be missing in every row.
