@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogit._src import exporting
+
 
 class Pytree:
     """A frozen dataclass. Its floats and arrays of floats are traced, and the rest is static.
@@ -24,6 +26,8 @@ class Pytree:
         if not cls._is_built_in:
             cls._calls_user_code = True
         jax.tree_util.register_pytree_node(cls, cls._flatten, cls._unflatten)
+        home = "jaxlogit" if cls._is_built_in else cls.__module__
+        exporting.register(cls, f"{home}.{cls.__qualname__}", _Layout.describe, _Layout.restore)
 
     def _flatten(self) -> tuple[list[object], "_Layout"]:
         # The layout is cached, because JAX rebuilds a pytree around leaves that are no numbers.
@@ -71,6 +75,14 @@ class _Layout:
         values = Pytree.__getstate__(instance)
         traced = tuple(name for name in values if _is_traced(values[name], fields.get(name)))
         static = tuple(item for item in values.items() if item[0] not in traced)
+        return cls(traced, _frozen(static), static)
+
+    def describe(self) -> tuple[object, ...]:
+        return self.traced, self.static
+
+    @classmethod
+    def restore(cls, described: tuple[Any, Any]) -> "_Layout":
+        traced, static = described
         return cls(traced, _frozen(static), static)
 
 

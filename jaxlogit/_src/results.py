@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import jax
@@ -13,6 +14,7 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 from jax.typing import ArrayLike
 
+from jaxlogit._src import exporting
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.running import is_concrete, is_readable
 from jaxlogit._src.models.base import Model, n_cuts
@@ -56,14 +58,11 @@ class Params:
     """If true, predictions and losses need an `offset`, which may be 0."""
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, object]], Hashable]:
-        # Without their types, a jitted function would return classes 0 and 1 for False and True.
-        names = names_of(self)
-        static = names, tuple(map(type, names.classes or ()))
-        return [(key, getattr(self, key.name)) for key in _CHILDREN], static
+        return [(key, getattr(self, key.name)) for key in _CHILDREN], _static(names_of(self))
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Names, Hashable], children: Iterable[Any]) -> "Params":
-        return cls(*children, **_as_fields(static[0]))
+    def tree_unflatten(cls, static: tuple[Hashable, Names], children: Iterable[Any]) -> "Params":
+        return cls(*children, **_as_fields(static[1]))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Release 0.2 pickled the names as one pair."""
@@ -86,6 +85,15 @@ class Params:
         cuts = n_cuts(model)
         first, coef = jnp.split(jnp.asarray(theta, float), [cuts or 1], axis=axis)
         return cls(coef, first if cuts else first.squeeze(axis), model)
+
+
+def _static(names: Names) -> tuple[Hashable, Names]:
+    # Without their types, a jitted function would return classes 0 and 1 for False and True.
+    # The types are compared first, since a NumPy scalar and a tuple cannot be.
+    return tuple(map(type, names.classes or ())), names
+
+
+exporting.register(Params, "jaxlogit.Params", itemgetter(1), lambda names: _static(Names(*names)))
 
 
 def names_of(params: Params | None) -> Names:
@@ -232,6 +240,10 @@ class Path(Result):
         penalties |= {"l2": self.l2} | ({} if self.grid is None else {"grid": self.grid})
         each = {n: np.reshape(a, (count, *np.shape(a)[depth:])) for n, a in penalties.items()}
         return {name: list(np.asarray(a)) for name, a in each.items()} | super()._columns()
+
+
+exporting.register(Result, "jaxlogit.Result")
+exporting.register(Path, "jaxlogit.Path")
 
 
 def is_printable(tree: object) -> bool:

@@ -6,9 +6,9 @@ from pathlib import Path
 import jaxlogit as jl
 
 LAYERS = """
-    execution limits pytrees numerics models penalties results aliases matrices problem curvature
-    stopping solvers stages derivatives null_model inputs reports fitting prediction losses
-    minimizing least_squares storage metrics sweeps inference streaming pickles
+    execution limits exporting pytrees numerics models penalties results aliases matrices problem
+    curvature stopping solvers stages derivatives null_model inputs reports fitting prediction
+    losses minimizing least_squares storage metrics sweeps inference streaming pickles
 """.split()  # noqa: SIM905
 RESTATE_A_PROBLEM = {"models/ordinal.py", "models/conditional.py"}
 
