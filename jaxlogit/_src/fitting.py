@@ -34,7 +34,7 @@ from jaxlogit._src.inputs.combinations import check_combination, check_per_examp
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.padding import first
 from jaxlogit._src.inputs.strata import check_informative, stratified
-from jaxlogit._src.limits import MAX_ENTRIES, check_size
+from jaxlogit._src.limits import MAX_ENTRIES, MAX_RECORDED_STEPS, check_size
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.conditional import Conditional
 from jaxlogit._src.numerics.arrays import float_dtype, integer
@@ -188,6 +188,8 @@ def _prepare(
     max_iter = options.iteration_limit(given.max_iter, solver)
     history = options.history_option(given.history, naming.of_data(X, y, given.offset, init))
     unrolled = options.is_unrolled(given.derivative, solver)
+    if unrolled:
+        check_size(max_iter, MAX_RECORDED_STEPS, "steps to differentiate", "Lower `max_iter`.")
     fixed_steps = solver is not None and options.is_known_zero(tol) and max_iter <= plan.MOST_STEPS
     settings = Settings(
         model,

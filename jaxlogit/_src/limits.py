@@ -12,6 +12,10 @@ MAX_GRID = 10**6
 """A thousand values of `l1`, crossed with a thousand of `l2`."""
 MAX_LANES = 10**7
 """Leave-one-out on 100,000 rows, at each of 100 penalties."""
+MAX_RECORDED_STEPS = 10**7
+"""Room for each is set aside at the start, however soon the fit ends."""
+MAX_RECORDED = 2**28
+"""The numbers in a history: a gigabyte in float32, of which a search holds several copies."""
 
 
 def check_size(size: int, limit: int, what: str, remedy: str) -> None:

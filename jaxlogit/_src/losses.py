@@ -17,7 +17,7 @@ from jaxlogit._src.inputs.strata import stratified
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.penalties.elastic_net import ElasticNet
-from jaxlogit._src.prediction import each_model, from_logits
+from jaxlogit._src.prediction import check_logits, each_model, from_logits
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_losses
 from jaxlogit._src.reports import diagnosis
@@ -58,6 +58,7 @@ def _evaluate(reduce: bool, given: Params, X: Features, y: Numbers, **others: An
     naming.require_offset(params, others["offset"])
     naming.check_penalties(X, others.get("penalty"), params)
     matrix = conversion.matrix(X, features=shape[0], weights=others["weights"])
+    check_logits(params, matrix)
     penalty = user_defined.checked_penalty(others.get("penalty"), shape)
     labels: Any = [y] if matrix.ndim == 1 else y
 

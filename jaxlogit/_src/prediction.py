@@ -23,6 +23,7 @@ from jaxlogit._src.execution.running import (
 from jaxlogit._src.inputs import conversion, frames, naming, options, padding, widening
 from jaxlogit._src.inputs.strata import stratified
 from jaxlogit._src.inputs.user_defined import mean_takes_float64
+from jaxlogit._src.limits import MAX_ENTRIES, check_size
 from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sharded import shard_count
@@ -43,7 +44,7 @@ def batched_logits(params: Params, X: Any) -> Array:
     def one(coef: Array, intercept: Array) -> Array:
         if isinstance(X, SparseMatrix | FactorTable):
             return X.times(coef) + intercept
-        if is_half(X) and X.ndim == 2 and shard_count(X) == 1 and len(X):
+        if is_half(X) and X.ndim == 2 and shard_count(X) == 1 and X.shape[0] != 0:
             return Dense(X, platform_of(X)).times(coef) + intercept
         return matmul(floats(X), coef) + intercept
 
@@ -77,6 +78,15 @@ def each_model(
     return one(leaves, intercept, z)
 
 
+def check_logits(params: Params, X: conversion.CheckedMatrix) -> None:
+    """Refuse more logits than one device can hold, since XLA would abort the process."""
+    rows = X.shape[0] if X.ndim == 2 else 1
+    if not jax.export.is_symbolic_dim(size := rows * params.intercept.size):
+        devices = shard_count(X) if isinstance(X, Array) else 1
+        remedy = "Pass fewer rows, or fewer lanes of `params`, at a time."
+        check_size(size // devices, MAX_ENTRIES, "logits", remedy)
+
+
 def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *more: object) -> Any:
     """Compute the logits, and return `finish(params, logits, inputs, *more)`.
 
@@ -85,6 +95,7 @@ def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *mor
     """
     sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
     params, how = bare(params), Static((finish, sound_rows))
+    inputs = inputs._replace(X=padding.trimmed(inputs.X, params.intercept.size))
     is_single = not _batch(params.model, params.intercept)
     if not (is_single and is_plain(params, inputs, more) and padding.can_pad(params.model, inputs)):
         return run(_from_logits, how, params, inputs, *more, cache=SMALL)
@@ -131,6 +142,7 @@ def _apply(
     naming.check_per_class(names_of(params).classes, offset=offset)
     frames.check_rows_aligned(X=X, offset=offset, strata=strata)
     matrix = conversion.matrix(X, features=params.coef.shape[len(batch)])
+    check_logits(params, matrix)
     if widening.needs_float64(
         mean_takes_float64, (given, X), params, matrix, None, offset, strata, extra
     ):

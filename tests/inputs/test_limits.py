@@ -14,8 +14,38 @@ X, y = simulate()
 IDS, LONG = np.arange(10**5), np.broadcast_to(1.0, 10**10)
 WIDE = jl.CategoricalMatrix(None, np.arange(N), [10**6])
 GROUPS = np.arange(X.shape[1])
+ZEROS = np.zeros(2**16, np.float32)
+MANY = jl.Params(ZEROS[None], ZEROS, jl.Softmax(2**16))
+LANES = jl.Params(ZEROS[:, None], ZEROS)
+CUTS = jl.Params(ZEROS[:1], ZEROS[:8191], jl.Ordinal(8192))
+ROWS = np.zeros((300_000, 1), np.float32)
+
+
+def square(params):
+    return params.coef[:, None] * params.coef
+
 
 CASES = {
+    "prediction": ("logits.*2,147,483,648", lambda: jl.predict_proba(MANY, ROWS, offset=0.5)),
+    "its lanes": ("logits", lambda: jl.predict(LANES, ROWS)),
+    "its cuts": ("logits", lambda: jl.logits(CUTS, ROWS)),
+    "loss": ("logits", lambda: jl.nll(MANY, ROWS, ROWS[:, 0])),
+    "history": ("steps in `history`", lambda: jl.fit(X, y, max_iter=10**9, history=True)),
+    "of minimize": ("steps", lambda: jl.minimize(abs, 1.0, max_iter=10**12, history=True)),
+    "of a function": ("numbers in `hist", lambda: jl.fit(X[:, [0] * 500], y, history=square)),
+    "of classes": (
+        "numbers in `history`",
+        lambda: jl.fit(X, y, model=jl.OneVsAll(1000), max_iter=10**6, history=True),
+    ),
+    "of a path": ("numbers", lambda: jl.path(X, y, l1=LONG[:999], max_iter=10**6, history=True)),
+    "of resamples": (
+        "numbers in `history`",
+        lambda: jl.bootstrap(jax.random.key(0), X, y, n_resamples=10**4, history=square),
+    ),
+    "unrolled": (
+        "steps to differentiate",
+        lambda: jl.fit(X, y, solver=jl.GradientDescent(1.0), derivative="unrolled", max_iter=10**9),
+    ),
     "softmax": ("classes.*1,048,576.*encode_labels", lambda: jl.Softmax(10**9)),
     "one against all": ("classes.*1,048,576", lambda: jl.OneVsAll(2**20 + 1)),
     "ordinal": ("classes.*8,192", lambda: jl.Ordinal(8193)),
@@ -58,3 +88,20 @@ def test_the_limits_themselves_are_allowed():
     assert jl.Softmax(2**20).k == jl.OneVsAll(2**20).k == 2**20 and jl.Ordinal(8192).k == 8192
     counts = jax.eval_shape(lambda y: jl.metrics.confusion_matrix(y, y, labels=range(25_000)), y)
     assert counts.shape == (25_000, 25_000)
+
+
+@pytest.mark.parametrize(
+    ("d", "k", "form"), [(2**20, 2, np.array), (3, 2**16, scipy.sparse.csr_array)]
+)
+def test_one_row_of_many_columns_or_classes_is_not_padded_to_many(d, k, form):
+    coef = np.random.default_rng(0).normal(size=(d, k)).astype(np.float32)
+    params, row = jl.Params(coef, coef[0], jl.Softmax(k)), np.eye(1, d, 2, dtype=np.float32)
+    tracemalloc.start()
+    try:
+        # NumPy's memory can be traced, where XLA's cannot.
+        with jl.compile_mode("never"):
+            found = jl.logits(params, form(row))
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_allclose(found[0], coef[0] + coef[2], atol=1e-6)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar, cast
 
+import jax
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, Sharding
@@ -14,7 +15,7 @@ from jaxlogit._src.inputs import options, padding
 from jaxlogit._src.numerics.arrays import float_dtype, lengthened
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Params
-from jaxlogit._src.stages.solving import Controls, Given
+from jaxlogit._src.stages.solving import Controls, Given, recorder_of
 from jaxlogit._src.stopping.convergence import default_tol
 
 T = TypeVar("T")
@@ -42,6 +43,8 @@ class Job:
         `more` holds the other arguments of the function that will run. `fits` and `has_grid` are as
         in `padding.padded`.
         """
+        if settings.history:
+            _check_histories(settings, inputs, max(fits, len(inputs.l2) if has_grid else 1))
         sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
         settings = replace(settings, sound_rows=sound_rows)
         if settings.mesh is not None or not running.is_plain(settings, inputs, controls, more):
@@ -116,3 +119,16 @@ class Job:
         found = running.launched(function, arguments, running.home_of(arguments))
         found = padding.unpadded_params(found, self.own_shape[1])
         return running.on_device(cut(found) if cut else found, self.home)
+
+
+def _check_histories(settings: Settings, inputs: Inputs, fits: int) -> None:
+    """Refuse histories that are too large together. A search sees only its own lane or class."""
+    model, recorder = settings.model, recorder_of(settings)
+    shapes = (inputs.X.shape[1], *model.logit_shape), model.intercept_shape
+    coef, intercept = (cast(Array, jax.ShapeDtypeStruct(s, float_dtype())) for s in shapes)
+    if model._per_class:  # each class records its own objective, or its parameters
+        recorder.check_room(coef if callable(settings.history) else intercept, fits)
+    if fits > 1 and callable(settings.history):
+        params = Params(coef, intercept, model._reported)
+        recorder.check_room(jax.eval_shape(lambda params: recorder.apply(params), params), fits)
+    recorder.check_room(np.zeros(()), fits)

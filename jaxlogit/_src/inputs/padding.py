@@ -24,6 +24,9 @@ from jaxlogit._src.results import Params
 
 T = TypeVar("T")
 
+_FREE_CELLS = 2**22
+"""Padding may add this many numbers to any call, 16 MB. Beyond that it may only double them."""
+
 
 def filled_in(X: object) -> Any:
     """Convert a small sparse or categorical X to a dense one, if that is quicker to fit."""
@@ -41,10 +44,38 @@ def can_pad(model: Model, inputs: Inputs) -> bool:
     if inputs.penalty is not None or isinstance(model, Conditional) or isinstance(X, FactorTable):
         return False
     if isinstance(X, SparseMatrix):
-        return X.shape[0] > 0
+        return X.shape[0] > 0 and _adds_little(model, X)
     holder = None if isinstance(X, np.ndarray) else platform_of(X)
     one_device = not isinstance(home_of(inputs), NamedSharding)
-    return X.ndim == 2 and len(X) > 0 and one_device and plan.is_padded(X.size, holder)
+    is_table = X.ndim == 2 and len(X) > 0
+    return is_table and one_device and plan.is_padded(X.size, holder) and _adds_little(model, X)
+
+
+def _adds_little(model: Model, X: AnyArray | SparseMatrix) -> bool:
+    """Whether padding is cheap, which it is not for a few rows of many columns or classes."""
+    logits, is_dense = math.prod(model.intercept_shape), not isinstance(X, SparseMatrix)
+    own, padded = (
+        (rows + columns) * logits + is_dense * rows * columns
+        for rows, columns in (X.shape, _padded_shape(X, math.prod(model.logit_shape)))
+    )
+    return padded - own <= max(own, _FREE_CELLS)
+
+
+def _padded_shape(X: AnyArray | SparseMatrix, logits: int) -> tuple[int, int]:
+    if isinstance(X, SparseMatrix):
+        return plan.padded_sparse_shape(*X.shape)
+    rows, width = plan.padded_shape(X.shape[0], X.shape[1] + 1, logits)
+    return rows, width - 1
+
+
+def trimmed(X: T, logits: int) -> T:
+    """Drop the empty segments that pad a sparse X, if their `logits` would take much memory."""
+    if not (isinstance(X, SparseMatrix) and isinstance(X.values, np.ndarray)):
+        return X
+    if len(X.rows) * logits <= _FREE_CELLS:
+        return X
+    used = np.flatnonzero(X.values.any(axis=1)).max(initial=0) + 1
+    return jax.tree.map(lambda a: a[: plan.round_up(int(used), 8)], X)
 
 
 def padded(model: Model, inputs: Inputs, fits: int = 1, has_grid: bool = False) -> Inputs:
@@ -56,10 +87,9 @@ def padded(model: Model, inputs: Inputs, fits: int = 1, has_grid: bool = False) 
     X, (n, d), grid_axes = inputs.X, inputs.X.shape, int(has_grid)
     logits, l2, offset = fits * math.prod(model.logit_shape), inputs.l2, inputs.offset
     if isinstance(X, SparseMatrix):
-        X = replace(X, shape=plan.padded_sparse_shape(n, d))
+        X = replace(X, shape=_padded_shape(X, logits))
     else:
-        rows, width = plan.padded_shape(n, d + 1, logits)
-        X = aligned_zeros((rows, width - 1))
+        X = aligned_zeros(_padded_shape(X, logits))
         X[:n, :d] = np.asarray(inputs.X)
         X[n:] = X[0]  # repeating a real row leaves the columns' ranges unchanged
     rows, columns = X.shape

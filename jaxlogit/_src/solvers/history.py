@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.manual_axes import call_user
+from jaxlogit._src.limits import MAX_RECORDED, MAX_RECORDED_STEPS, check_size
 from jaxlogit._src.numerics.arrays import as_float, float_dtype
 from jaxlogit._src.solvers.base import Problem
 
@@ -35,7 +36,15 @@ class Recorder:
             return value.astype(self.dtype) if self.history else None
         return self.apply(jax.tree.map(lambda a: a.astype(self.dtype), problem.params(theta)))
 
+    def check_room(self, entry: PyTree, fits: int = 1) -> None:
+        """Refuse a history that would not fit in memory, with an `entry` for each step and fit."""
+        remedy = "Lower `max_iter`, or record less with `history`."
+        check_size(self.steps, MAX_RECORDED_STEPS, "steps in `history`", remedy)
+        size = fits * self.steps * sum(a.size for a in jax.tree.leaves(entry))
+        check_size(size, MAX_RECORDED, "numbers in `history`", remedy)
+
     def blank(self, entry: PyTree) -> PyTree:
+        self.check_room(entry)
         return jax.tree.map(lambda a: jnp.full((self.steps + 1, *a.shape), np.nan, a.dtype), entry)
 
     def apply(self, params: PyTree) -> PyTree:
