@@ -176,8 +176,6 @@ def _prepare(
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
 
-    classes = model.logit_shape if not model._per_class or given.penalty else ()
-    options.check_solver_size(solver, (d + intercept) * math.prod(classes))
     tol = None if given.tol is None else options.amount(given.tol, "tol")
     if is_per_example(solver):
         tol = check_per_example(given.standardize, given.class_weight, tol)
@@ -187,7 +185,7 @@ def _prepare(
     widens = user_defined.take_float64(model, penalty, shape, inputs.y.shape)
     max_iter = options.iteration_limit(given.max_iter, solver)
     history = options.history_option(given.history, naming.of_data(X, y, given.offset, init))
-    unrolled = options.is_unrolled(given.derivative, solver)
+    unrolled = options.is_unrolled(given.derivative)
     if unrolled:
         check_size(max_iter, MAX_RECORDED_STEPS, "steps to differentiate", "Lower `max_iter`.")
     fixed_steps = solver is not None and options.is_known_zero(tol) and max_iter <= plan.MOST_STEPS
@@ -208,6 +206,8 @@ def _prepare(
         length=max_iter if history or unrolled or fixed_steps else 0,
     )
     check_combination(settings, inputs, solver)
+    classes = model.logit_shape if not model._per_class or given.penalty else ()
+    options.check_solver_size(solver, (d + intercept) * math.prod(classes))
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
 
 
@@ -252,7 +252,7 @@ def report(
     result: Result,
     causes: Causes,
     names: list[str] | None,
-    sample: stalls.Sample | None = None,
+    sample: Inputs | None = None,
 ) -> None:
     """Raise or warn if a single fit is known not to have converged.
 
@@ -269,7 +269,7 @@ def report(
         reporting.raise_invalid(settings.model, inputs, names)
     elif status == Status.SEPARATED:
         reporting.warn_of_separation(
-            settings.model, inputs, causes.separating, settings.intercept, names
+            settings, inputs, result.params, causes.separating, names, controls.solver, sample
         )
     elif controls.tol is None or controls.tol != 0 or status == Status.DIVERGED:
         measure, cause = "the gap to the optimum", ""

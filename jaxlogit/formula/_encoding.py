@@ -89,6 +89,17 @@ class Encoding:
     def columns(self) -> list[str]:
         return [column for columns in self.terms.values() for column in columns]
 
+    @property
+    def references(self) -> dict[str, str]:
+        """The level that each factor's columns leave out, by the name of the first of them."""
+        found = {}
+        for term in self.terms.keys() & self.factor_levels.keys():
+            columns = set(self.terms[term])
+            left = [a for a in self.factor_levels[term] if f"{term}[T.{a}]" not in columns]
+            if columns and len(left) == 1:
+                found[self.terms[term][0]] = repr(f"{term}[{left[0]}]")
+        return found
+
     def as_in_fit(self, name: str, column: pd.Series) -> pd.Series:
         """Convert a column of new rows to its dtype in the fit.
 

@@ -9,6 +9,7 @@ import pandas as pd
 
 import jaxlogit as jl
 from jaxlogit._src.aliases import Grid, Numbers
+from jaxlogit._src.inputs.warn import naming_references
 from jaxlogit._src.sweeps.grids import FACTOR_IS_IDLE
 from jaxlogit.formula._fitted import FormulaCrossValidation, FormulaFit
 from jaxlogit.formula._frames import DataFrame
@@ -20,9 +21,11 @@ T = TypeVar("T")
 
 
 def _run(function: Callable[..., T], study: Study, options: dict[str, Any]) -> T:
-    if study.needs_float64:
-        return in_float64(function, study.X, study.y, options)
-    return function(study.X, study.y, **options)
+    with naming_references(study.recipe.encoding.references):
+        # A covariance in the columns' own units would lose float32's digits to a column of years.
+        if study.needs_float64 or function is jl.infer:
+            return in_float64(function, study.X, study.y, options)
+        return function(study.X, study.y, **options)
 
 
 def infer(
@@ -44,8 +47,7 @@ def infer(
     4.0
     """
     study = Study.of(formula, data, event, options, for_inference=True)
-    # A covariance in the columns' own units would lose float32's digits to a column of years.
-    table, outcome = in_float64(jl.infer, study.X, study.y, study.options), study.recipe.outcome
+    table, outcome = _run(jl.infer, study, study.options), study.recipe.outcome
     labels = table._labels._replace(notes=study.recipe.notes())
     if labels.classes:
         classes = tuple(outcome.classes or ())

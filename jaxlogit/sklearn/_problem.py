@@ -10,7 +10,7 @@ import jaxlogit as jl
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.running import platform_of
 from jaxlogit._src.inputs import frames
-from jaxlogit._src.inputs.warn import substituting, warn
+from jaxlogit._src.inputs.warn import offering, substituting, warn
 from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit.sklearn import _parameters, _warnings
 from jaxlogit.sklearn._base import LinearClassifier, Matrix
@@ -58,6 +58,7 @@ class Problem:
             "max_iter": _parameters.iteration_limit(estimator.max_iter),
         }
 
+    @offering("C", "dtype")  # an estimator's `tol` never loosens a fit
     @substituting(_warnings.OF_BOTH_LIBRARIES)
     def solve(
         self,

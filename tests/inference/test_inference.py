@@ -146,7 +146,7 @@ def test_separation_by_a_combination_of_columns(dtype):
     X, y, rng = simulate(d=2)
     level = rng.integers(3, size=len(y))
     y[level == 0] = 0
-    with pytest.warns(jl.SeparationWarning, match="column 2, column 3, so"):
+    with pytest.warns(jl.SeparationWarning, match="reference level of column 2 to column 3, so"):
         table = padded(np.c_[X, level == 1, level == 2], y)
     assert np.flatnonzero(table.separated).tolist() == [0, 3, 4]
     rest = glm(np.c_[X, level == 2][level > 0], y[level > 0]).fit(tol=1e-14)

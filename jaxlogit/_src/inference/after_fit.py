@@ -23,6 +23,7 @@ from jaxlogit._src.inference.tables import Estimates, wald, without_last
 from jaxlogit._src.inputs import padding
 from jaxlogit._src.inputs.frames import check_rows_aligned
 from jaxlogit._src.inputs.jobs import Job
+from jaxlogit._src.inputs.warn import offering
 from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.reports import diagnosis, reporting
@@ -160,7 +161,7 @@ class _Fit:
         clusters: RowLabels | None = None, weight_kind: WeightKind | None = None,
         names: Sequence[str] | None = None, level: Numbers = 0.95, **of_the_fit: object,
     ) -> None:  # fmt: skip
-        params = single_fit(params)
+        self.params = params = single_fit(params)
         self.settings, self.inputs, controls = prepare_at(params, X, y, **of_the_fit)
         arguments.check_problem(params.model, self.inputs.X)
         if is_concrete(params):
@@ -200,9 +201,9 @@ class _Fit:
                 )
             if (separated := np.asarray(separated)).any():
                 features = separated[len(separated) - job.inputs.X.shape[1] :][: inputs.X.shape[1]]
-                reporting.warn_of_separation(
-                    settings.model, inputs, features, settings.intercept, self.names
-                )
+                given = primals((settings, inputs, self.params))
+                with offering(*["firth"] * (not errors.sampling)):
+                    reporting.warn_of_separation(*given, features, self.names)
         arguments.warn_of_few_clusters(*counts)
         return answer
 

@@ -6,6 +6,7 @@ from jax import Array, lax
 from jaxlogit._src import fitting
 from jaxlogit._src.aliases import Features, Numbers
 from jaxlogit._src.inputs import conversion
+from jaxlogit._src.inputs.warn import offering
 from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.matrix import Matrix
 from jaxlogit._src.numerics.arrays import matmul
@@ -24,6 +25,7 @@ def single_fit(params: Params) -> Params:
     return params
 
 
+@offering()
 def prepare_at(
     params: Params, X: Features, y: Numbers, **keywords: object
 ) -> tuple[Settings, Inputs, Controls]:

@@ -22,6 +22,7 @@ from jaxlogit._src.inference.tables import Inference, quantile, wald, without_la
 from jaxlogit._src.inputs import naming, padding
 from jaxlogit._src.inputs.frames import check_rows_aligned
 from jaxlogit._src.inputs.jobs import Job
+from jaxlogit._src.inputs.warn import offering
 from jaxlogit._src.models.base import Model, n_cuts
 from jaxlogit._src.numerics.arrays import as_float, by_row
 from jaxlogit._src.problem.inputs import Inputs, Settings
@@ -30,6 +31,7 @@ from jaxlogit._src.solvers.base import Solver
 from jaxlogit._src.stages.solving import Causes, Controls
 
 
+@offering("x64")
 def infer(
     X: Features,
     y: Numbers,
@@ -94,7 +96,8 @@ def infer(
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
     arrays, causes = _run(settings, inputs, controls, errors, level, Static(profiles))
-    fitting.report(settings, inputs, controls, arrays["result"], causes, names)
+    with offering("x64", *["firth"] * (not errors.sampling)):
+        fitting.report(settings, inputs, controls, arrays["result"], causes, names)
     arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, offset, init, names))
     arguments.warn_of_few_clusters(arrays["n_clusters"], arrays["n_params"])
     arguments.warn_of_gaps(arrays, errors)

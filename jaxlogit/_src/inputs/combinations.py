@@ -3,16 +3,27 @@
 from jax import Array
 
 from jaxlogit._src.inputs import conversion, options
+from jaxlogit._src.inputs.warn import offered
 from jaxlogit._src.matrices.sharded import shard_count
 from jaxlogit._src.models.base import Model, n_cuts
 from jaxlogit._src.numerics.arrays import real
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.solvers.base import Solver
+from jaxlogit._src.solvers.gradient_descent import GradientDescent
 from jaxlogit._src.solvers.optax_adapter import Optax, is_per_example
 
 _MAX_FIRTH_FEATURES = 2048
 """Each evaluation of Firth's penalty factors and differentiates a square matrix of this side."""
+
+
+def is_accepted(settings: Settings, inputs: Inputs, solver: Solver | None) -> bool:
+    """Whether these arguments go together, so that a message may advise them."""
+    try:
+        check_combination(settings, inputs, solver)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None) -> None:
@@ -28,20 +39,27 @@ def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None)
         _check_classes_alike(settings, inputs, "`per_example=True`", ", with new keys")
     if solver is not None:
         _check_solver(solver, model, inputs, smooth)
+    if settings.unrolled and not isinstance(solver, GradientDescent | Optax):
+        takes_one = is_accepted(settings, inputs, GradientDescent(1.0))
+        raise ValueError(
+            "`derivative='unrolled'` follows the steps of gradient descent or of optax. Leave it "
+            "'implicit'" + ", or pass `solver=GradientDescent(rate)`" * takes_one + "."
+        )
     if not firth:
         return
-    conversion.require_dense(inputs.X, "`firth=True`", "Use `l2`.")
+    remedy = "Drop `firth`" + "".join(offered(l2=", and use `l2`")) + "."
+    conversion.require_dense(inputs.X, "`firth=True`", remedy)
     if "firth" not in model._supports:
-        raise ValueError(f"`firth=True` is for Binary() fits. For {model}, use `l2`.")
+        raise ValueError(f"`firth=True` is for Binary() fits, not {model}. {remedy}")
     if not smooth or (isinstance(solver, Optax) and "rows" in solver.needs):
         raise ValueError(
-            "`firth=True` does not combine with `l1`, `bounds` or minibatches. Use it alone or "
-            "with `l2`, under `solver=None`."
+            "`firth=True` does not combine with `l1`, `bounds` or minibatches. Use it without "
+            "those, under `solver=None`."
         )
     if inputs.X.shape[1] > _MAX_FIRTH_FEATURES:
         raise ValueError(
             f"`firth=True` is limited to {_MAX_FIRTH_FEATURES:,} features, and `X` has "
-            f"{inputs.X.shape[1]:,}. Use `l2`."
+            f"{inputs.X.shape[1]:,}. {remedy}"
         )
 
 

@@ -141,14 +141,9 @@ def iteration_limit(max_iter: object, solver: Solver | None) -> int:
     return _DEFAULT_MAX_ITER if solver is None else solver.default_max_iter
 
 
-def is_unrolled(derivative: object, solver: Solver | None) -> bool:
+def is_unrolled(derivative: object) -> bool:
     if derivative not in ("implicit", "unrolled"):
         raise ValueError(f"`derivative` must be 'implicit' or 'unrolled', not {derivative!r}.")
-    if derivative == "unrolled" and not isinstance(solver, GradientDescent | Optax):
-        raise ValueError(
-            "`derivative='unrolled'` follows the steps of `solver=GradientDescent(rate)` or of an "
-            "optax transformation. Pass one, or leave the derivative 'implicit'."
-        )
     return derivative == "unrolled"
 
 

@@ -7,9 +7,11 @@ import numpy as np
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.inputs.conversion import CheckedMatrix, stored_cells
 from jaxlogit._src.inputs.frames import describe_column
+from jaxlogit._src.inputs.sparse_input import is_sparse
+from jaxlogit._src.inputs.warn import offered
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
-from jaxlogit._src.models.base import Model
+from jaxlogit._src.models.base import Model, n_cuts
 from jaxlogit._src.numerics.arrays import along_rows, by_row
 from jaxlogit._src.problem.inputs import Inputs
 
@@ -18,6 +20,31 @@ _ENCODE = "`codes, classes = jaxlogit.encode_labels(y)`"
 
 def _weights(inputs: Inputs) -> np.ndarray:
     return np.ones(len(inputs.y)) if inputs.weights is None else np.asarray(inputs.weights, float)
+
+
+def counted_rows(inputs: Inputs) -> np.ndarray:
+    """The indices of the rows that have a weight."""
+    return np.flatnonzero(by_row(_weights(inputs)))
+
+
+def on_host(X: Any) -> Any:
+    """X as a NumPy array, or as a SciPy matrix if it is sparse or categorical."""
+    if not isinstance(X, SparseMatrix | FactorTable):
+        return np.asarray(X)
+    from scipy.sparse import csc_array, hstack
+
+    if isinstance(X, SparseMatrix):
+        rows = np.broadcast_to(np.asarray(X.rows)[:, None], X.values.shape)
+        return csc_array((np.ravel(X.values), (rows.ravel(), np.ravel(X.columns))), X.shape)
+    codes, starts = np.asarray(X.codes), np.cumsum([0, *X.levels])
+    rows, factors = np.nonzero((codes >= 0) & (codes < X.levels))
+    places = rows, starts[factors] + codes[rows, factors]
+    levels = csc_array((np.ones(len(rows)), places), (len(codes), starts[-1]))
+    return hstack([csc_array(np.asarray(X.dense, float)), levels], "csc")
+
+
+def dense(a: Any) -> np.ndarray:
+    return a.toarray() if is_sparse(a) else a
 
 
 def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:
@@ -64,7 +91,7 @@ def _check_labels(model: Model, y: Any, counts: np.ndarray) -> None:
     if y.ndim == 2:
         raise ValueError(
             f"{found}, but {model} takes a matrix of numbers in [0, 1], whose rows sum to 1 under "
-            "Softmax. Normalize the rows, or use OneVsAll(k, multilabel=True)."
+            "Softmax. Normalize the rows, or `fit` OneVsAll(k, multilabel=True)."
         )
     count = len(np.unique(y[by_row(counts)]))
     if model.intercept_shape:
@@ -75,8 +102,8 @@ def _check_labels(model: Model, y: Any, counts: np.ndarray) -> None:
     remedy = f"Turn its two labels into 0 and 1 with {_ENCODE}."
     if count > 2:
         remedy = (
-            f"For {count} classes, pass `model=Softmax({count})` or `OneVsAll({count})`, with "
-            f"labels from {_ENCODE}. For counts, pass `y / trials` with `weights=trials`."
+            f"For {count} classes, fit `model=Softmax({count})`, with labels from {_ENCODE}. "
+            "For counts, fit `y / trials`, with the trials as weights."
         )
     raise ValueError(f"{found}, but {model} takes booleans or numbers in [0, 1]. {remedy}")
 
@@ -148,8 +175,9 @@ def empty_classes(model: Model, inputs: Inputs) -> str:
     """A sentence that names the classes without rows, or "" if every class has some."""
     empty = np.flatnonzero(class_shares(model, inputs) == 0 if model._has_classes else [])
     which = "Each of the classes" if len(empty) > 1 else "Class"
+    prior = offered(intercept_l2=", or set `intercept_l2`" * (not n_cuts(model)))
     return bool(len(empty)) * (
         f"{which} {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
-        "optimum; it is given a probability near 0. Add rows of it, lower k, or set "
-        "`intercept_l2`."
+        "optimum; it is given a probability near 0. Add rows of it, or number only the "
+        f"other classes and lower k{''.join(prior)}."
     )

@@ -1,25 +1,38 @@
 """Turning the status of a fit into an error or a warning that names the cause and the remedy."""
 
+from dataclasses import replace
+
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxlogit._src.aliases import AnyArray
-from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.inputs.frames import describe_column
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.running import is_readable, platform_of
+from jaxlogit._src.inputs.combinations import is_accepted
 from jaxlogit._src.inputs.rounding import ENABLE_X64
-from jaxlogit._src.inputs.warn import warn
-from jaxlogit._src.models.base import Model
-from jaxlogit._src.problem.inputs import Inputs
-from jaxlogit._src.reports import diagnosis
-from jaxlogit._src.results import ConvergenceWarning, Result, SeparationWarning, Status
+from jaxlogit._src.inputs.warn import offered, warn
+from jaxlogit._src.models.base import Model, n_cuts
+from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.reports import culprits, diagnosis
+from jaxlogit._src.results import ConvergenceWarning, Params, Result, SeparationWarning, Status
+from jaxlogit._src.solvers.base import Solver
 
 _LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`."
 
 
 def stall_remedy(cause: str, dtype: np.dtype) -> str:
     """Advice for a stalled fit, which starts with the `cause` if one was found."""
-    x64 = f" or {ENABLE_X64}" * (dtype == np.float32)
-    return f"{cause} Or raise `tol`{x64}." if cause else f"Raise `tol`{x64}."
+    widens = dtype == np.float32 and plan.has_float64(platform_of(()))
+    options = " or ".join(
+        offered(tol="raise `tol`", x64=ENABLE_X64 * widens, dtype="pass `X` as float64" * widens)
+    )
+    if cause:
+        return f"{cause} Or {options}." if options else cause
+    return _sentence(options or "centre the columns, and drop any that are nearly collinear")
+
+
+def _sentence(words: str) -> str:
+    return f"{words[0].upper()}{words[1:]}."
 
 
 def warn_unless_converged(
@@ -67,24 +80,27 @@ def raise_invalid(model: Model, inputs: Inputs, names: list[str] | None) -> None
 
 
 def warn_of_separation(
-    model: Model, inputs: Inputs, separating: AnyArray, intercept: bool, names: list[str] | None
-) -> None:
-    """`separating` marks the features along which the data separates."""
-    found = np.flatnonzero(separating)
-    if intercept and is_readable(inputs):
-        # A factor's columns sum to the intercept's, so the separating direction may use every
-        # level except the one at fault. Levels with a single class are named instead.
-        found = pure if (pure := diagnosis.levels_of_one_class(model, inputs)).size else found
-        diagnosis.check_two_classes(model, inputs)
-        if cause := diagnosis.empty_classes(model, inputs):
+    settings: Settings, inputs: Inputs, params: Params, marked: AnyArray, names: list[str] | None,
+    solver: Solver | None = None, sample: Inputs | None = None,
+) -> None:  # fmt: skip
+    """`marked` has the features along which the data separates. A stream passes a `sample`."""
+    if settings.intercept and is_readable(inputs):
+        diagnosis.check_two_classes(settings.model, inputs)
+        if cause := diagnosis.empty_classes(settings.model, inputs):
             return warn(cause, SeparationWarning)
-    columns = [describe_column(int(index), names) for index in found]
-    listed = ", ".join(columns[:10]) + f" and {len(columns) - 10} more" * (len(columns) > 10)
-    remedy = "Add a penalty with `l2`" + ", or pass `firth=True`" * ("firth" in model._supports)
-    if not columns:
-        remedy = "A class may have no rows. Add a penalty with `intercept_l2`"
+    if columns := culprits.describe(settings, sample or inputs, params, names, marked):
+        takes_firth = is_accepted(replace(settings, firth=True), inputs, solver)
+        remedies = offered(
+            l2="add a penalty with `l2`",
+            C="pass a finite `C`",
+            firth="fit with `firth=True`" * takes_firth,
+        ) or ["drop those columns, or merge their levels with others"]
+    else:
+        prior = "add a penalty with `intercept_l2`" * (not n_cuts(settings.model))
+        remedies = ["add rows with other labels", *offered(intercept_l2=prior)]
     warn(
-        f"The data is separated along {listed or 'the intercept'}, so no finite optimum exists. "
-        f"The parameters predict well, but their sizes mean nothing. {remedy}.",
+        f"The data is separated along {columns or 'the intercept'}, so no finite optimum "
+        "exists. The parameters predict well, but their sizes mean nothing. "
+        + _sentence(", or ".join(remedies)),
         SeparationWarning,
     )

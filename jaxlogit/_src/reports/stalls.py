@@ -1,19 +1,16 @@
 """Finding why a fit stalled: an outlier, a large mean, collinear columns or a user's kink."""
 
-from typing import Any, Protocol
-
 import numpy as np
 
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs.frames import describe_column
-from jaxlogit._src.inputs.sparse_input import is_sparse
+from jaxlogit._src.inputs.warn import offered
 from jaxlogit._src.matrices.factors import FactorTable
-from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.models.base import Model
-from jaxlogit._src.numerics.arrays import by_row
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.reports.diagnosis import counted_rows, dense, on_host
 
 _SUSPECTS = 8
 """How many columns are examined for large terms in the logits, and how many for large values."""
@@ -21,22 +18,12 @@ _HARMFUL = 100
 """A cause is reported from this multiple of a column's spread. Less leaves float32 five digits."""
 
 
-class Sample(Protocol):
-    """Some rows of a data set, as `Inputs` or a chunk of a stream holds them."""
-
-    @property
-    def X(self) -> Any: ...
-
-    @property
-    def weights(self) -> AnyArray | None: ...
-
-
 def explain(
     model: Model,
     inputs: Inputs,
     coef: AnyArray,
     names: list[str] | None,
-    sample: Sample | None = None,
+    sample: Inputs | None = None,
 ) -> str:
     """Describe the likeliest cause of a stall and its remedy, or return "" if none is found.
 
@@ -49,7 +36,7 @@ def explain(
 
 
 def _cause_in_data(
-    sample: Sample, coef: AnyArray, names: list[str] | None, ranges: np.ndarray | None
+    sample: Inputs, coef: AnyArray, names: list[str] | None, ranges: np.ndarray | None
 ) -> str:
     """Look for the cause in X. If the columns' `ranges` are given, X is a sample of the rows."""
     X, weights = sample.X, sample.weights
@@ -57,14 +44,13 @@ def _cause_in_data(
         coef, X = coef[: X.dense.shape[1]], X.dense
     if not is_readable(X, weights, coef) or 0 in X.shape:
         return ""
-    X = _in_scipy(X) if isinstance(X, SparseMatrix) else X if is_sparse(X) else np.asarray(X)
+    X, rows = on_host(X), counted_rows(sample)
     coef = np.asarray(coef, float).reshape(X.shape[1], -1)
     sizes = np.abs(coef).max(axis=1)
-    ends = [_dense(a).ravel() for a in (X.min(axis=0), X.max(axis=0))] if ranges is None else ranges
+    ends = [dense(a).ravel() for a in (X.min(axis=0), X.max(axis=0))] if ranges is None else ranges
     reach = np.abs(np.asarray(ends, float)).max(axis=0)
     suspects = np.union1d(*(np.argsort(-a)[:_SUSPECTS] for a in (reach * sizes, reach)))
-    rows = np.arange(X.shape[0]) if weights is None else np.flatnonzero(by_row(np.asarray(weights)))
-    columns = _dense(X[:, suspects])[rows].astype(float)
+    columns = dense(X[:, suspects])[rows].astype(float)
     described = [describe_column(int(index), names) for index in suspects]
 
     terms = columns @ coef[suspects]
@@ -126,19 +112,8 @@ def _cancelling(
     if len(large) < 2:
         return 0.0, ""
     listed = " and ".join(described[index] for index in large)
+    ridge = "".join(offered(l2=" Or raise `l2`.", C=" Or lower `C`."))
     return parts.max() / max(terms.std(axis=0).max(), np.finfo(np.float32).tiny), (
-        f"In `X`, {listed} are nearly collinear. Drop one, replace it by what the others leave "
-        "of it, or raise `l2`."
+        f"In `X`, {listed} are nearly collinear. Drop one, or replace it by what the others "
+        f"leave of it.{ridge}"
     )
-
-
-def _in_scipy(X: SparseMatrix) -> Any:
-    import scipy.sparse
-
-    rows = np.broadcast_to(np.asarray(X.rows)[:, None], X.values.shape)
-    places = rows.ravel(), np.ravel(X.columns)
-    return scipy.sparse.csc_array((np.ravel(X.values), places), shape=X.shape)
-
-
-def _dense(a: Any) -> np.ndarray:
-    return a.toarray() if is_sparse(a) else a

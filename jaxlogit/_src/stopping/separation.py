@@ -41,7 +41,12 @@ class _Search(NamedTuple):
 
 def separating_rows(objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
     """The rows of `theta` that a separating direction uses: none, if none is found."""
-    nothing = jnp.zeros(len(theta), bool)
+    return by_row(separating_direction(objective, theta, step, wanted) != 0)
+
+
+def separating_direction(objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
+    """A separating direction in the working parameters, or zeros if none is found."""
+    nothing = jnp.zeros_like(theta)
     # A classifier's intercept alone separates only if a class is empty, which its summary shows.
     first = int(objective.design.intercept and objective.model._has_classes)
     may_be_free = not objective.penalty.on_every_feature or objective.design.intercept > first
@@ -127,7 +132,7 @@ def _search(_: Lanes, objective: Objective, theta: Array, step: Array, wanted: A
 
     start = _Search(free * objective.centre(theta), FALSE, integer(0), FALSE, wanted)
     search = lax.while_loop(lambda search: search.searching, attempt, start)
-    return search.found & by_row(search.direction != 0)
+    return jnp.where(search.found, search.direction, 0)
 
 
 def _bend(objective: Objective, v: Array) -> Any:

@@ -13,7 +13,8 @@ from jaxlogit._src.execution.running import is_plain, launched, on_device
 from jaxlogit._src.fitting import prepare, report
 from jaxlogit._src.inputs import conversion, frames, naming, rounding
 from jaxlogit._src.inputs.jobs import Job
-from jaxlogit._src.inputs.sparse_input import is_sparse
+from jaxlogit._src.inputs.sparse_input import is_sparse, sparse_matrix
+from jaxlogit._src.inputs.warn import offering
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
@@ -27,6 +28,7 @@ from jaxlogit._src.streaming.source import Source
 from jaxlogit._src.streaming.statistics import gather_statistics
 
 
+@offering("l2", "tol", "x64")
 def fit_stream(
     chunks: Callable[[], Iterable[Sequence[Numbers | None]]],
     *,
@@ -115,7 +117,9 @@ def fit_stream(
         with reading(lambda: stream.blocks.of(source, float(found.summary.weight))):
             arguments = settings, inputs._replace(X=None), controls, stream, Static(tick)
             result, causes = on_device(launched(_solve, arguments, None), None)
-    report(settings, by_class, controls, result, causes, source.names, found.sample)
+    rows = inputs._replace(**found.sample._asdict())
+    rows = rows._replace(X=sparse_matrix(rows.X)) if is_sparse(rows.X) else rows
+    report(settings, by_class, controls, result, causes, source.names, rows)
     return naming.attach(result, source.labels._replace(has_offset=row.offset is not None))
 
 

@@ -1,5 +1,6 @@
 """The errors and warnings for the fits of a sweep that failed."""
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -9,8 +10,8 @@ from jaxlogit._src.execution.running import is_readable, primals
 from jaxlogit._src.inputs import conversion, rounding
 from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.problem.inputs import Inputs, Settings
-from jaxlogit._src.reports import diagnosis, reporting, stalls
-from jaxlogit._src.results import ConvergenceWarning, Result, SeparationWarning, Status
+from jaxlogit._src.reports import culprits, diagnosis, reporting, stalls
+from jaxlogit._src.results import ConvergenceWarning, Params, Result, SeparationWarning, Status
 from jaxlogit._src.stages.solving import Controls
 
 _REMEDIES = {
@@ -35,6 +36,7 @@ def report_lanes(
     fits: Result,
     X: Features,
     what: str = "fits",
+    has_grid: bool = True,
 ) -> None:
     """Raise on bad input, and warn once of all the fits that failed."""
     if not is_readable(fits.status, controls.tol):
@@ -60,11 +62,31 @@ def report_lanes(
         coef = coef.reshape(codes.size, -1)[first[0]]
         cause = stalls.explain(settings.model, inputs, coef, names)
         stalled = f" {reporting.stall_remedy(cause, coef.dtype)}"
+    separated = "" if empty else _separating_columns(settings, inputs, fits, names, has_grid)
     kinds = [Status(code) for code in np.unique(codes[bad])]
     causes = [f"{(codes == kind).sum()} {kind.name} ({_REMEDIES[kind]})" for kind in kinds]
     warn(
         f"{bad.sum()} of {bad.size} {what} did not converge: {'; '.join(causes)}. "
         f"The first is at index {np.argwhere(bad)[0].tolist()}; `status` marks them all."
-        f"{empty}{stalled}",
+        f"{empty}{separated}{stalled}",
         SeparationWarning if Status.SEPARATED in kinds else ConvergenceWarning,
     )
+
+
+def _separating_columns(
+    settings: Settings, inputs: Inputs, fits: Result, names: list[str] | None, has_grid: bool
+) -> str:
+    """A sentence on the columns that separate all the rows, at the first penalty where any do."""
+    params, separated = primals(fits.params), np.asarray(fits.status) == Status.SEPARATED
+    if not (separated.ndim and separated.any() and is_readable(inputs, params)):
+        return ""
+    lane = tuple(np.argwhere(separated)[0])
+    # If all the rows are separated, so is every fold, and every resample that draws those at fault.
+    if separated[lane[:has_grid]].mean() < 0.5:
+        return ""
+    if has_grid:
+        grids = {"l2": inputs.l2, "l1": inputs.l1, "penalty": inputs.penalty}
+        inputs = inputs._replace(**jax.tree.map(lambda a: np.asarray(a)[lane[0]], grids))
+    coef, intercept = (np.asarray(a)[lane] for a in (params.coef, params.intercept))
+    columns = culprits.describe(settings, inputs, Params(coef, intercept), names)
+    return f" The data is separated along {columns}." if columns else ""

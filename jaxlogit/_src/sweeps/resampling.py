@@ -195,7 +195,7 @@ def bootstrap(
     sizes = Static((job.count(n_resamples), n_units, repeats))
     cut = partial(padding.first_lanes, count=n_resamples)
     results = job.run(_bootstrap, key, job.by_row(units), integer(len(inputs.y)), sizes, cut=cut)
-    report_lanes(settings, inputs, controls, results, X)
+    report_lanes(settings, inputs, controls, results, X, has_grid=False)
     return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
 
