@@ -112,3 +112,17 @@ def test_a_result_is_serialized_and_a_conditional_model_too():
     result = jl.fit([[0.0], [1.0], [2.0], [0.0]], [0, 1, 0, 1], strata=[0, 0, 1, 1])
     found = reloaded(lambda result: result, result).call(result)
     assert found.converged and found.params.model == jl.Conditional()
+
+
+def test_factors_polynomials_and_posteriors_take_any_number_of_rows():
+    X, codes = RNG.normal(size=(30, 1)).astype(np.float32), np.arange(30, dtype=np.int32) % 2
+    y, features = np.arange(30) % 3 == 0, jl.polynomial_features(X, 2)
+    posterior = jl.laplace(jl.fit(features, y, l2=0.1).params, features, y, l2=0.1)
+
+    def predictions(posterior, X, codes):
+        tables = jl.CategoricalMatrix(None, codes, [2]), jl.CategoricalMatrix(X, codes - 1, [1])
+        by_level = [jl.predict_proba(posterior.params, table) for table in tables]
+        return [*by_level, posterior.predict_proba(jl.polynomial_features(X, 2))]
+
+    found = reloaded(predictions, posterior, X, codes).call(posterior, X[:5], codes[:5])
+    np.testing.assert_allclose(found, predictions(posterior, X[:5], codes[:5]), rtol=1e-5)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src import prediction
+from jaxlogit._src import exporting, prediction
 from jaxlogit._src.aliases import Features, Numbers, Table
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.boundary import in_standard_modes
@@ -98,6 +98,9 @@ class Laplace:
 
     def __repr__(self) -> str:
         return f"Laplace(log_evidence={self.log_evidence}, covariance {np.shape(self.covariance)})"
+
+
+exporting.register(Laplace, "jaxlogit.Laplace")
 
 
 def _as_params(vectors: Array, like: Params) -> Params:

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any, Literal, NoReturn, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.aliases import AnyArray, Features, Frame, Numbers
@@ -42,11 +43,11 @@ class CategoricalMatrix(FactorTable):
         frames.check_rows_aligned(dense=dense, codes=codes)
         levels = _level_counts(levels)
         indices = _checked_codes(codes, levels)
-        rows = len(indices)
-        cells = (
-            np.zeros((rows, 0), np.float32) if dense is None else conversion.numeric(dense, "dense")
-        )
-        if cells.ndim != 2 or len(cells) != rows:
+        rows = indices.shape[0]
+        library = jnp if jax.export.is_symbolic_dim(rows) else np
+        dense = library.zeros((rows, 0), np.float32) if dense is None else dense
+        cells = conversion.numeric(dense, "dense")
+        if cells.ndim != 2 or cells.shape[0] != rows:
             raise ValueError(
                 f"`dense` must be (rows, columns), with the {rows} rows of `codes`, but its "
                 f"shape is {cells.shape}. Use `dense.reshape(-1, 1)` for one column."

@@ -2,6 +2,7 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -39,7 +40,7 @@ def polynomial_features(X: ArrayLike, degree: int) -> Array:
         raise TypeError("The features are dense, so X must be too. Pass X.todense().")
     shape = numeric(X, "X").shape
     if len(shape) == 2:
-        _check_size(shape[0], shape[1], degree)
+        _check_size(1 if jax.export.is_symbolic_dim(shape[0]) else shape[0], shape[1], degree)
     return run(_monomials, matrix(X), Static(degree), cache=SMALL)
 
 
