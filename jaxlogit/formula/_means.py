@@ -1,5 +1,6 @@
 """Each row's mean as a function of a table's coefficients, and its gradient in them, in float64."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import jaxlogit as jl
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import run
+from jaxlogit._src.inputs.padding import is_cheap
 from jaxlogit.formula._encoding import DesignMatrix
 from jaxlogit.formula._precision import float64
 
@@ -72,7 +74,9 @@ class Means:
 
 def means_and_slopes(model: jl.Model, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # The logits are padded to one of a few lengths, so that few programs are compiled.
-    padded = np.resize(z, (plan.round_up(len(z), 1, 1024), *z.shape[1:]))
+    rows, slopes_per_row = plan.round_up(len(z), 1, 1024), math.prod(z.shape[1:]) ** 2
+    rows = rows if is_cheap(len(z) * slopes_per_row, rows * slopes_per_row) else len(z)
+    padded = np.resize(z, (rows, *z.shape[1:]))
     with float64():
         values, slopes = map(np.asarray, run(_differentiated, model, padded, cache=SMALL))
     values = values[: len(z)].reshape(len(z), -1)

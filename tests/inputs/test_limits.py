@@ -105,3 +105,13 @@ def test_one_row_of_many_columns_or_classes_is_not_padded_to_many(d, k, form):
     finally:
         tracemalloc.stop()
     np.testing.assert_allclose(found[0], coef[0] + coef[2], atol=1e-6)
+
+
+def test_one_row_of_many_classes_is_scored_in_little_memory():
+    tracemalloc.start()
+    try:
+        found = jl.metrics.log_loss([3], np.full((1, 2**16), 2.0**-16, np.float32))
+        assert tracemalloc.get_traced_memory()[1] < 2**26
+    finally:
+        tracemalloc.stop()
+    assert found == pytest.approx(16 * np.log(2))

@@ -52,12 +52,16 @@ def can_pad(model: Model, inputs: Inputs) -> bool:
 
 
 def _adds_little(model: Model, X: AnyArray | SparseMatrix) -> bool:
-    """Whether padding is cheap, which it is not for a few rows of many columns or classes."""
     logits, is_dense = math.prod(model.intercept_shape), not isinstance(X, SparseMatrix)
     own, padded = (
         (rows + columns) * logits + is_dense * rows * columns
         for rows, columns in (X.shape, _padded_shape(X, math.prod(model.logit_shape)))
     )
+    return is_cheap(own, padded)
+
+
+def is_cheap(own: int, padded: int) -> bool:
+    """Whether to pad this many numbers. A few rows of many columns or classes are left alone."""
     return padded - own <= max(own, _FREE_CELLS)
 
 

@@ -14,6 +14,7 @@ from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import home_of, is_concrete, is_plain, platform_of, run
+from jaxlogit._src.inputs.padding import is_cheap
 from jaxlogit._src.metrics.arguments import Probabilities, lane_axes
 from jaxlogit._src.numerics.arrays import along_rows, lengthened
 
@@ -83,15 +84,16 @@ def checked(score_of: Callable[..., Scored], *arrays: PyTree, **options: Hashabl
     first = jax.tree.leaves(predicted)[0]
     lanes = lane_axes(true.shape, first.shape) or 0
     is_square = first.shape == true.shape * 2
+    rows = plan.round_up(len(true), 2, 1024)
     holder = None if isinstance(first, np.ndarray) else platform_of(first)
     if (
         is_plain(arrays)
         and not isinstance(home, NamedSharding)
         and plan.is_padded(first.size, holder)
+        and is_cheap(first.size, first.size // max(len(true), 1) * rows)
     ):
         # Padding with rows of no weight leaves few shapes to compile. The default weights are
         # integers, so that counts stay integers.
-        rows = plan.round_up(len(true), 2, 1024)
         weights = lengthened(np.ones(len(true), np.int32) if weights is None else weights, rows, 0)
         true = lengthened(true, rows)
         predicted = jax.tree.map(lambda a: lengthened(a, rows, axis=lanes), predicted)
