@@ -41,18 +41,22 @@ class _Search(NamedTuple):
 
 def separating_rows(objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
     """The rows of `theta` that a separating direction uses: none, if none is found."""
+    may_be_free = not objective.penalty.on_every_feature
+    may_be_free |= objective.design.intercept > _first_row(objective)
+    if not (objective.can_separate and may_be_free):
+        return jnp.zeros(len(theta), bool)
     return by_row(separating_direction(objective, theta, step, wanted) != 0)
+
+
+def _first_row(objective: Objective) -> int:
+    """A classifier's intercept alone separates only if a class is empty, as its summary shows."""
+    return int(objective.design.intercept and objective.model._has_classes)
 
 
 def separating_direction(objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
     """A separating direction in the working parameters, or zeros if none is found."""
     nothing = jnp.zeros_like(theta)
-    # A classifier's intercept alone separates only if a class is empty, which its summary shows.
-    first = int(objective.design.intercept and objective.model._has_classes)
-    may_be_free = not objective.penalty.on_every_feature or objective.design.intercept > first
-    if not (objective.can_separate and may_be_free):
-        return nothing
-    wanted &= _unpenalized(objective)[first:].any()
+    wanted &= _unpenalized(objective)[_first_row(objective) :].any()
     if isinstance(objective.model, SeveralLogits):
         wanted &= objective.summary.labels
 
