@@ -277,4 +277,7 @@ def report(
             if inputs.origin is not None and controls.tol is None:
                 rounding.refuse_centred(inputs.origin, names)
             cause = stalls.explain(settings.model, inputs, result.params.coef, names, sample)
-        reporting.warn_unless_converged(result, causes.rose, measure, settings.own_units, cause)
+        needs_solver = settings.unrolled or is_per_example(controls.solver)
+        reporting.warn_unless_converged(
+            result, causes.rose, measure, settings.own_units, cause, needs_solver
+        )

@@ -48,11 +48,11 @@ def constraints(
     )
     try:
         found = LinearConstraints.from_spec(text, [f"_{i}" for i in range(len(names))])
-    except (FormulaicError, KeyError, RuntimeError, ValueError) as error:
+    except (FormulaicError, KeyError, RuntimeError, ValueError):
         raise ValueError(
             f"The hypothesis {hypothesis!r} must be linear equations, with commas between them, in "
             f"the names {names[:20]}{' and so on' * (len(names) > 20)}."
-        ) from error
+        ) from None  # a traceback would print formulaic's colours
     return np.asarray(found.constraint_matrix, float), np.asarray(found.constraint_values, float)
 
 

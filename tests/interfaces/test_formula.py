@@ -591,6 +591,12 @@ def test_a_syntax_error_has_no_colour_codes(right):
     assert "\x1b" not in "".join(traceback.format_exception(caught.value))
 
 
+def test_a_bad_hypothesis_has_no_colour_codes():
+    with pytest.raises(ValueError, match="linear equations") as caught:
+        formula.infer("affair ~ age", DATA).test("age + = 0)")
+    assert "\x1b" not in "".join(traceback.format_exception(caught.value))
+
+
 def test_a_bar_in_code_or_in_a_name_is_no_random_effect():
     data = DATA.assign(**{"a|b": DATA.educ})
     model = formula.fit("affair ~ `a|b` + I(kids | (age > 30)) + {kids | (age > 40)}", data)

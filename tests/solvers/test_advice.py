@@ -233,3 +233,12 @@ def test_an_error_advises_nothing_that_the_call_would_refuse(call, options, refu
     with pytest.raises(ValueError) as caught:
         call(*factor([]), **options)
     assert refused not in str(caught.value)
+
+
+@pytest.mark.parametrize("rate", [1e-3, 1e30])
+def test_the_default_solver_is_not_advised_where_the_steps_are_differentiated(rate):
+    X, y = factor([])
+    call = partial(jl.fit, X[:, :2], y, l2=0.1, solver=jl.GradientDescent(rate), max_iter=3)
+    assert "`solver=None`" in warning_of(call, category=jl.ConvergenceWarning)
+    assert call(solver=None).converged
+    assert "`solver" not in warning_of(call, derivative="unrolled", category=jl.ConvergenceWarning)

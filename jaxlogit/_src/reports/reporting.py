@@ -17,8 +17,6 @@ from jaxlogit._src.reports import culprits, diagnosis
 from jaxlogit._src.results import ConvergenceWarning, Params, Result, SeparationWarning, Status
 from jaxlogit._src.solvers.base import Solver
 
-_LOWER_RATE = "The learning rate is too large: lower it, or leave `solver=None`."
-
 
 def stall_remedy(cause: str, dtype: np.dtype) -> str:
     """Advice for a stalled fit, which starts with the `cause` if one was found."""
@@ -36,21 +34,25 @@ def _sentence(words: str) -> str:
 
 
 def warn_unless_converged(
-    result: Result, rose: ArrayLike, measure: str, has_rate: bool, cause: str = ""
-) -> None:
+    result: Result, rose: ArrayLike, measure: str, has_rate: bool, cause: str = "",
+    needs_solver: bool = False,
+) -> None:  # fmt: skip
     """Warn of the failures that `fit` and `minimize` share.
 
     `measure` says in words what `result.gap` is, `rose` whether the objective increased, and
-    `has_rate` whether the solver has a learning rate.
+    `has_rate` whether the solver has a learning rate. If the call `needs_solver`, the default is
+    not offered.
     """
     status, steps = int(result.status), int(result.n_iter)
     left = f"{measure} is about {float(result.gap):.2g}"
+    default = ", or leave `solver=None`" * (not needs_solver)
+    lower_rate = f"The learning rate is too large: lower it{default}."
     if status == Status.DIVERGED:
-        message = f"The objective stopped being finite after {steps} iterations. {_LOWER_RATE}"
+        message = f"The objective stopped being finite after {steps} iterations. {lower_rate}"
     elif status == Status.MAX_ITER and has_rate and rose:
-        message = f"The objective was rising when `max_iter` ({steps}) ran out. {_LOWER_RATE}"
+        message = f"The objective was rising when `max_iter` ({steps}) ran out. {lower_rate}"
     elif status == Status.MAX_ITER:
-        remedy = ", change the learning rate, scale the columns or leave `solver=None`" * has_rate
+        remedy = f", change the learning rate or scale the columns{default}" * has_rate
         message = f"Not solved after {steps} iterations: {left}. Raise `max_iter`{remedy}."
     elif status == Status.STALLED:
         remedy = stall_remedy(cause, result.loss.dtype)

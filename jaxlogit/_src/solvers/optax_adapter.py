@@ -196,6 +196,6 @@ def _refusal(cause: str) -> TypeError:
     return TypeError(
         f"This optax transformation cannot be a solver. {cause}. A solver is given the parameters "
         "(in a fit, as `Params`), their one gradient, and the keywords `value`, `grad` and "
-        "`value_fn`; or under `Optax(..., per_example=True)`, a gradient for each row and no "
-        "keywords. Use another, or write your own loop over `jaxlogit.loss`."
+        "`value_fn`; or in `fit` under `Optax(..., per_example=True)`, a gradient for each row and "
+        "no keywords. Use another, or write your own loop over `jaxlogit.loss`."
     )
