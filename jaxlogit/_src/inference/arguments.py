@@ -15,6 +15,7 @@ from jaxlogit._src.inference.sandwich import Errors
 from jaxlogit._src.inputs import conversion, frames, naming
 from jaxlogit._src.inputs.labels import group_numbers
 from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
+from jaxlogit._src.inputs.strata import cuts_a_stratum
 from jaxlogit._src.inputs.warn import warn
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.conditional import Conditional
@@ -79,11 +80,11 @@ def errors(
     sampling = checked_weight_kind(weight_kind) == "sampling"
     if kind == "HC3":
         require_rows(model, "`kind='HC3'`", "Use 'HC1'.")
-    robust, ambiguous = kind != "model" or clusters is not None, None
+    robust, undefined = kind != "model" or clusters is not None, None
     if robust and weight_kind is None and inputs.weights is not None:
-        ambiguous = _is_ambiguous(inputs)
+        undefined = _is_ambiguous(inputs)
     if clusters is None:
-        return Errors(None, "HC0" if sampling and kind == "model" else kind, sampling, ambiguous)
+        return Errors(None, "HC0" if sampling and kind == "model" else kind, sampling, undefined)
     if kind == "HC3":
         raise ValueError("`kind='HC3'` does not combine with `clusters`. Use 'HC1' or 'HC0'.")
     ways = [_cluster_codes(way, inputs) for way in _ways(clusters, len(inputs.y))]
@@ -92,10 +93,10 @@ def errors(
         size = {} if library is np else {"size": len(inputs.y)}
         pairs = library.unique(library.stack(ways, 1), return_inverse=True, axis=0, **size)[1]
         ways.append(pairs.ravel().astype(np.int32))
-    if isinstance(model, Conditional) and library is np:
-        _check_nested(model.strata.of_row, ways[-1])
+    if (cut := cuts_a_stratum(model, ways[-1], inputs.weights, "clusters")) is not None:
+        undefined = cut if undefined is None else undefined | cut
     _check_cells(inputs.X, "Clustered errors hold a score")
-    return Errors(library.stack(ways), "HC1" if kind == "model" else kind, sampling, ambiguous)
+    return Errors(library.stack(ways), "HC1" if kind == "model" else kind, sampling, undefined)
 
 
 def _ways(clusters: Any, n: int) -> list[Any]:
@@ -108,13 +109,6 @@ def _ways(clusters: Any, n: int) -> list[Any]:
     if frames.column_labels(clusters):
         return [clusters[name] for name in clusters.columns]
     return list((np.asarray(clusters) if isinstance(clusters, list) else clusters).T)
-
-
-def _check_nested(strata: Array | np.ndarray, clusters: np.ndarray) -> None:
-    if np.unique(np.stack([strata, clusters]), axis=1).shape[1] > strata.max() + 1:
-        raise ValueError(
-            "`clusters` cuts through a stratum. Give all of a stratum's rows one label."
-        )
 
 
 def is_profile(intervals: str, errors: Errors) -> bool:

@@ -24,8 +24,8 @@ class Errors:
     """
     kind: str = field(metadata={"static": True})
     sampling: bool = field(metadata={"static": True})
-    ambiguous: Array | None = None
-    """For traced data, whether the errors depend on a `weight_kind` that was not given."""
+    undefined: Array | None = None
+    """For traced data, whether a `weight_kind` is lacking, or the clusters cut a stratum."""
 
     @property
     def two_way(self) -> bool:
@@ -73,7 +73,7 @@ def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Ar
     total = parts[0] if len(parts) == 1 else parts[0] + parts[1] - parts[2]
     matrix = matmul(matmul(root, total), root.T)
     matrix = (matrix + matrix.T) / 2
-    return matrix if errors.ambiguous is None else jnp.where(errors.ambiguous, jnp.nan, matrix)
+    return matrix if errors.undefined is None else jnp.where(errors.undefined, jnp.nan, matrix)
 
 
 def _meat(info: Information, kind: str, clusters: Array | None, copies: Array) -> Array:

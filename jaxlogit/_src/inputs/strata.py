@@ -1,6 +1,8 @@
 """Turning `strata`, a label for each row, into the conditional logit model."""
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_concrete, is_readable, primals
@@ -8,6 +10,7 @@ from jaxlogit._src.inputs.labels import group_numbers
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.conditional import Conditional, Strata
 from jaxlogit._src.models.logistic import Binary
+from jaxlogit._src.problem.inputs import Inputs
 
 
 def stratified(
@@ -41,6 +44,39 @@ def _check_weights(codes: np.ndarray, weights: np.ndarray) -> None:
             "another row of its stratum. A weight repeats a whole stratum: give its rows the "
             "same, or 0 to drop one."
         )
+
+
+def cuts_a_stratum(
+    model: Model, labels: AnyArray | None, weights: AnyArray | None, name: str
+) -> Array | None:
+    """Whether `labels` differ within a stratum, among the rows that have weight.
+
+    Values that can be read raise if they do, and give None if not. Traced ones give a flag.
+    """
+    if labels is None or not isinstance(model, Conditional):
+        return None
+    given = primals((model.strata.of_row, labels, 1 if weights is None else weights))
+    xp = np if is_readable(given) else jnp
+    strata, labels, weights = map(xp.asarray, given)
+    strata = xp.where(weights > 0, strata, -1)
+    rows = xp.argsort(strata)
+    strata, labels = strata[rows], labels[rows]
+    cut = (strata[1:] == strata[:-1]) & (strata[1:] >= 0) & (labels[1:] != labels[:-1])
+    if xp is jnp:
+        return cut.any()
+    if cut.any():
+        first, second = sorted(rows[cut.argmax() :][:2])
+        raise ValueError(
+            f"`{name}` cuts through a stratum: it parts row {first} from row {second}, and a row "
+            "means nothing without the rest of its stratum. Give all its rows one label."
+        )
+    return None
+
+
+def invalid_if_cut(model: Model, inputs: Inputs, labels: AnyArray | None, name: str) -> Inputs:
+    """The `inputs`, which make every fit invalid if traced `labels` cut through a stratum."""
+    cut = cuts_a_stratum(model, labels, inputs.weights, name)
+    return inputs if cut is None else inputs._replace(l2=jnp.where(cut, np.nan, inputs.l2))
 
 
 def check_informative(model: Conditional, y: AnyArray) -> None:

@@ -116,6 +116,7 @@ def cross_validate(
         l2, l1, penalty, l1_ratio, penalty_factor, n_penalties: The grid, as in `path`.
         folds: A number of stratified folds, or a fold number for each row, where -1 always trains.
         groups: A label for each row. Rows of one group share a fold, as do those of a stratum.
+            No stratum may be in two groups, or in two of the `folds` given.
         key: Shuffles the rows before they are dealt to the folds.
         metric: "nll", "accuracy", "brier_score", "roc_auc", "average_precision", the same by
             their names in `jaxlogit.metrics`, or a traceable `fn(y, logits, weights)` for which
@@ -136,9 +137,9 @@ def cross_validate(
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
     # An unsuitable metric raises here, before anything is fitted.
     as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)
-    if groups is None and isinstance(folds, int | np.integer):
-        groups = options.get("strata")
-    numbers, n_folds = assign_folds(settings.model, inputs, folds, groups, key)
+    inputs, numbers, n_folds = assign_folds(
+        settings.model, inputs, folds, groups, options.get("strata"), key
+    )
     found = _choose_and_refit(settings, inputs, controls, numbers, n_folds, metric)
     report_lanes(settings, inputs, controls, found.fits, X)
     _report_undefined_scores(found, metric)

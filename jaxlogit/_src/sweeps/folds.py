@@ -12,6 +12,7 @@ from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_concrete, is_readable, run
 from jaxlogit._src.inputs import conversion, options
 from jaxlogit._src.inputs.labels import group_numbers
+from jaxlogit._src.inputs.strata import invalid_if_cut
 from jaxlogit._src.limits import check_lanes
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import by_row, divide, matmul
@@ -19,9 +20,10 @@ from jaxlogit._src.problem.inputs import Inputs, floats
 
 
 def assign_folds(
-    model: Model, inputs: Inputs, folds: Any, groups: Labels | None, key: Array | None
-) -> tuple[Any, int]:
-    """A fold number for each row, and the number of folds."""
+    model: Model, inputs: Inputs, folds: Any, groups: Labels | None, strata: Labels | None,
+    key: Array | None,
+) -> tuple[Inputs, Any, int]:  # fmt: skip
+    """The inputs to fit, a fold number for each row, and the number of folds."""
     n = len(inputs.y)
     if hasattr(folds, "split") or (isinstance(folds, list) and isinstance(folds[0], tuple)):
         raise TypeError(
@@ -33,19 +35,21 @@ def assign_folds(
             raise ValueError("`groups` and `key` only shape folds given as a count. Drop them.")
         numbers, count = _given(folds, n)
         _check_count(model, inputs, count)
-        return numbers, count
+        return invalid_if_cut(model, inputs, numbers, "folds"), numbers, count
     count = options.count(folds, "folds", 2)
+    groups = strata if groups is None else groups
     units, n_units = (None, n) if groups is None else group_numbers(groups, "groups", n)
     if count > n_units:
         what = "rows" if groups is None else "groups"
         raise ValueError(f"`folds` is {count}, but there are only {n_units} {what}. Use fewer.")
     _check_count(model, inputs, count)
-    inputs = Inputs(None, inputs.y, inputs.weights, None, 0.0)
+    rows = Inputs(None, inputs.y, inputs.weights, None, 0.0)
     key = None if key is None else options.random_key(key)
     order = np.arange(n_units) if key is None else SMALL.call(_shuffled, key, Static(n_units))
     if units is None:
-        return _stratified(count, inputs, order), count
-    return run(_grouped, Static(count), model, inputs, units, order, cache=SMALL), count
+        return inputs, _stratified(count, rows, order), count
+    inputs = invalid_if_cut(model, inputs, units, "groups")
+    return inputs, run(_grouped, Static(count), model, rows, units, order, cache=SMALL), count
 
 
 def _check_count(model: Model, inputs: Inputs, folds: int) -> None:

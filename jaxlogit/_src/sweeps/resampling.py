@@ -22,6 +22,7 @@ from jaxlogit._src.inputs.frames import check_rows_aligned
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.labels import group_numbers
 from jaxlogit._src.inputs.options import count, random_key
+from jaxlogit._src.inputs.strata import invalid_if_cut
 from jaxlogit._src.limits import MAX_ENTRIES, check_lanes, check_size
 from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, divide, integer, library_of
 from jaxlogit._src.problem.inputs import Inputs, Settings
@@ -163,7 +164,8 @@ def bootstrap(
         key: Decides the draws.
         X, y: As in `fit`.
         n_resamples: The length of the leading axis. Use only the lanes that have `converged`.
-        clusters: A label for each row. Whole clusters are then drawn, as `strata` are.
+        clusters: A label for each row. Whole clusters are then drawn, as `strata` are. No
+            stratum may be in two clusters.
         weight_kind: Under `"frequency"` a weight of 2 is two rows, each drawn on its own or with
             its cluster. Under `"sampling"` a row is drawn whole and keeps its weight. Weights that
             are traced, or other than 0 and 1, need the one or the other.
@@ -185,6 +187,7 @@ def bootstrap(
         _check_weights(inputs.weights, weight_kind, repeats)
     clusters = options.get("strata") if clusters is None else clusters
     units, n_units = _units(clusters, len(inputs.y))
+    inputs = invalid_if_cut(settings.model, inputs, units, "clusters")
     n_resamples = count(n_resamples, "n_resamples", 1)
     check_lanes(n_resamples, settings.model._n_parameters(inputs.X.shape[1]), _FEWER)
     # Padding must not change the draws, and those of a multinomial depend on its length.
