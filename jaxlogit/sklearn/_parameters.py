@@ -128,9 +128,13 @@ def l1_shares(values: Numbers | None, name: str, penalty: str | None, ndim: int)
     return array
 
 
-def iteration_limit(max_iter: int) -> int:
+def stops_early(max_iter: int) -> bool:
     """A limit below the default is meant to stop early. The default is meant to suffice."""
-    return max_iter if max_iter < _DEFAULT_MAX_ITER else max(max_iter, _AMPLE_ITERATIONS)
+    return max_iter < _DEFAULT_MAX_ITER
+
+
+def iteration_limit(max_iter: int) -> int:
+    return max_iter if stops_early(max_iter) else max(max_iter, _AMPLE_ITERATIONS)
 
 
 def allowed_gap(tol: float, rows: int, dtype: type = np.float64) -> float | None:

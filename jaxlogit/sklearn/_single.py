@@ -10,6 +10,9 @@ from jaxlogit.sklearn._base import LinearClassifier, dense
 from jaxlogit.sklearn._parameters import ClassWeight, Seed
 from jaxlogit.sklearn._problem import Problem, Solution
 
+_WEAKEST_HOLD = 1e-4
+"""Under a weaker `alpha`, a coefficient that the rows do not determine could stay at its start."""
+
 
 class LogisticRegression(LinearClassifier):
     """scikit-learn's `LogisticRegression`, which at its defaults returns the solved optimum.
@@ -24,7 +27,8 @@ class LogisticRegression(LinearClassifier):
         class_weight: "balanced", or a factor for each label. It multiplies `sample_weight`.
         tol: Never loosens the fit. In float64, a value below 1e-4 tightens it.
         max_iter: Below 100, the most iterations. From 100 on, at least 2,000 are allowed.
-        warm_start: Start from the last fit, if its shape is the same.
+        warm_start: Start from the last fit, if its shape is the same. A full fit with next to no
+            penalty starts afresh, so that it keeps nothing of the last.
         standardize, bounds: As in `jaxlogit.fit`. scikit-learn has neither.
         solver, dual, intercept_scaling, random_state, verbose, n_jobs: Accepted, with no effect.
 
@@ -69,7 +73,9 @@ class LogisticRegression(LinearClassifier):
         """Fit to a dense or sparse `X` and labels of any kind."""
         alpha, l1_ratio = self._fitted_penalty()
         matrix, codes, weights = self._training_data(X, y, sample_weight)
-        found = Problem(self, matrix, codes, weights).solve(weights, alpha, l1_ratio, self._start())
+        may_stay = alpha < _WEAKEST_HOLD and not _parameters.stops_early(self.max_iter)
+        start = None if may_stay else self._start()
+        found = Problem(self, matrix, codes, weights).solve(weights, alpha, l1_ratio, start)
         self.coef_ = found.coef.astype(matrix.dtype, order="C")
         self.intercept_ = found.intercept.astype(matrix.dtype)
         self.n_iter_ = found.n_iter.reshape(1)

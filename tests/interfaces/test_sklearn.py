@@ -162,6 +162,13 @@ def test_warm_start_and_a_small_max_iter():
     assert gap(model.set_params(max_iter=100).fit(X[:, :2], y), X[:, :2], y) <= 1e-6
 
 
+def test_a_warm_start_leaves_nothing_in_a_column_that_the_new_rows_lack():
+    X, y = table()
+    model = LogisticRegression(C=np.inf, warm_start=True).fit(X, y)
+    assert abs(model.coef_[0, 0]) > 0.05
+    assert model.fit(X * (np.arange(X.shape[1]) > 0), y).coef_[0, 0] == 0
+
+
 def test_column_names_are_kept_and_reach_warnings():
     X, y = table()
     frame = pd.DataFrame({"noise": X[:, 0], "leak": y == "bee"})

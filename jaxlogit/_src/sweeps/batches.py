@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import jax
@@ -58,6 +59,13 @@ def over_mesh(settings: Settings, mesh: Mesh | None) -> Settings:
     return replace(settings, mesh=with_auto_axes(mesh), platform=mesh.devices.flat[0].platform)
 
 
+def over_lanes(lane: Callable[[Array], T], indices: Array) -> T:
+    """A `vmap`, which one lane does without."""
+    if len(indices) == 1:
+        return jax.tree.map(lambda leaf: leaf[None], lane(indices[0]))
+    return jax.vmap(lane)(indices)
+
+
 def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, most: int) -> T:
     """Stack `lane(i)` for each `i` below `count`, by `vmap`s of at most `most` lanes a device."""
     mesh = settings.mesh
@@ -65,11 +73,7 @@ def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, mos
     chunks = -(-count // (most * devices))
     size = devices * -(-count // (chunks * devices))
     bar = ProgressBar(count, "fit") if settings.progress else None
-
-    def on_one_device(lanes: Array) -> T:
-        if len(lanes) == 1:
-            return jax.tree.map(lambda leaf: leaf[None], lane(lanes[0]))
-        return jax.vmap(lane)(lanes)
+    on_one_device = partial(over_lanes, lane)
 
     def chunk(first: Array) -> T:
         # The last chunk is filled with repeats, so that one program serves them all.
@@ -120,7 +124,7 @@ def strength(settings: Settings, inputs: Inputs) -> Array:
     return lax.stop_gradient(sum(sizes[1:], sizes[0]))
 
 
-def null_params(settings: Settings, inputs: Inputs) -> Params:
+def _null_params(settings: Settings, inputs: Inputs) -> Params:
     """The parameters of the intercept-only model, which are optimal if there is no offset."""
     objective = lax.stop_gradient(inputs).objective(
         replace(settings, standardize=False, firth=False)
@@ -145,7 +149,9 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
     ) -> tuple[tuple[Params, Params], Result]:
         if bar:
             bar.show(position)
-        start = _extrapolated(*latest, onward[position])
+        # Without a penalty there may be many optima, and the last fit must not pick one.
+        is_penalized = strengths[order[position]] > 0
+        start = select(is_penalized, _extrapolated(*latest, onward[position]), first)
 
         def fit_from(start: Params) -> Result:
             own = at_penalty(inputs, order[position])
@@ -159,7 +165,7 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
         usable = result.status <= Status.STALLED.value
         return (select(usable, lax.stop_gradient(result.params), latest[0]), latest[0]), result
 
-    first = floats(controls.init) or null_params(settings, at_penalty(inputs, order[0]))
+    first = floats(controls.init) or _null_params(settings, at_penalty(inputs, order[0]))
     results = lax.scan(visit, lax.stop_gradient((first, first)), jnp.arange(len(order)))[1]
     if bar:
         bar.close(jnp.asarray(len(order)))

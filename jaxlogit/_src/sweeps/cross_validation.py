@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jaxlogit._src.aliases import Features, Grid, Labels, Numbers
 from jaxlogit._src.execution.boundary import in_standard_modes
@@ -31,6 +32,7 @@ from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import failed, report_lanes
 from jaxlogit._src.sweeps.folds import assign_folds
 from jaxlogit._src.sweeps.grids import carried_grid, prepare_grid
+from jaxlogit._src.sweeps.refits import fit_lanes, without_start
 from jaxlogit._src.sweeps.scoring import Score, as_metric, over_folds
 
 
@@ -133,7 +135,10 @@ def cross_validate(
     settings, inputs, controls, grid = prepare_grid(
         X, y, l2, l1, penalty, l1_ratio, penalty_factor, n_penalties, options
     )
-    settings = batches.over_mesh(settings, mesh)
+    settings, controls = (
+        batches.over_mesh(settings, mesh),
+        without_start(settings, inputs, controls),
+    )
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
     # An unsuitable metric raises here, before anything is fitted.
     as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)
@@ -221,45 +226,49 @@ def _logits(model: Model, inputs: Inputs, params: Params) -> Array:
     return model._completed(z, params.intercept) if n_cuts(model) else z
 
 
+def _training(folds: Array, inputs: Inputs, fold: Array) -> Inputs:
+    held_out = along_rows(folds == fold, inputs.weights)
+    return inputs._replace(weights=jnp.where(held_out, 0, inputs.weights))
+
+
+def _at_lane(folds: Array, n_folds: Static[int], inputs: Inputs, lane: Array) -> Inputs:
+    index, fold = lane // n_folds.value, lane % n_folds.value
+    return batches.at_penalty(_training(folds, inputs, fold), index)
+
+
 def _choose_on_folds(
-    settings: Settings, inputs: Inputs, controls: Controls, folds: Array, static: Static
+    settings: Settings, unstaged: Inputs, controls: Controls, folds: Array, static: Static
 ) -> tuple[_Choice, Array]:
     """The choice, and the best status that the refit at each of its two penalties may claim."""
-    (n_folds, metric), size = static.value, len(inputs.l2)
-    most = batches.lanes_per_chunk(settings, inputs, controls)
-    inputs, metric = inputs.staged(settings, "whole"), as_metric(metric, settings.model)
-    y = _labels(settings.model, inputs.y)
+    (n_folds, metric), size = static.value, len(unstaged.l2)
+    most = batches.lanes_per_chunk(settings, unstaged, controls)
+    inputs, metric = unstaged.staged(settings, "whole"), as_metric(metric, settings.model)
+    y, quiet = _labels(settings.model, inputs.y), replace(settings, progress=False)
 
-    def training(fold: Array) -> Inputs:
-        return inputs._replace(
-            weights=jnp.where(along_rows(folds == fold, inputs.weights), 0, inputs.weights)
-        )
-
-    def score(result: Result, fold: Array) -> tuple[Array, Array]:
-        held_out = jnp.where(along_rows(folds == fold, inputs.weights), inputs.weights, 0)
-        value = metric.score(y, _logits(settings.model, inputs, result.params), held_out)
-        lost = (result.status == Status.DIVERGED.value) | (result.status > Status.SEPARATED.value)
-        return jnp.where(lost, np.nan, value), held_out.sum()
-
-    def one_lane(lane: Array) -> tuple[Result, tuple[Array, Array]]:
-        index, fold = lane // n_folds, lane % n_folds
-        result = batches.one_fit(settings, batches.at_penalty(training(fold), index), controls)
-        return result, score(result, fold)
-
-    def one_fold(fold: Array) -> tuple[Result, tuple[Array, Array]]:
-        results = batches.warm_started(replace(settings, progress=False), training(fold), controls)
-        return results, lax.map(lambda result: score(result, fold), results)
+    def one_fold(fold: Array) -> Result:
+        return batches.warm_started(quiet, _training(folds, inputs, fold), controls)
 
     if not batches.has_kinks(inputs):
-        flat = batches.side_by_side(settings, one_lane, size * n_folds, most)
-        fits, (scores, held) = jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), flat)
+        vary = Partial(_at_lane, folds, Static(n_folds))
+        flat = fit_lanes(settings, unstaged, inputs, controls, vary, size * n_folds)
+        fits = jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), flat)
     else:
         # Folds that each have their own working set of columns cannot share a pass over X.
-        first = batches.at_penalty(inputs, jnp.asarray(0)).objective(settings)
-        most = 1 if picks_columns(first) else most
-        by_fold = batches.side_by_side(settings, one_fold, n_folds, most)
-        fits, (scores, held) = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
+        apart = picks_columns(batches.at_penalty(inputs, jnp.asarray(0)).objective(settings))
+        by_fold = batches.side_by_side(settings, one_fold, n_folds, 1 if apart else most)
+        fits = jax.tree.map(lambda a: a.swapaxes(0, 1), by_fold)
 
+    def score(lane: Array) -> tuple[Array, Array]:
+        index, fold = lane // n_folds, lane % n_folds
+        params = jax.tree.map(lambda a: a[index, fold], fits.params)
+        held_out = jnp.where(along_rows(folds == fold, inputs.weights), inputs.weights, 0)
+        return metric.score(y, _logits(settings.model, inputs, params), held_out), held_out.sum()
+
+    scores, held = (
+        a.reshape(size, n_folds) for a in batches.side_by_side(quiet, score, size * n_folds, most)
+    )
+    lost = (fits.status == Status.DIVERGED.value) | (fits.status > Status.SEPARATED.value)
+    scores = jnp.where(lost, np.nan, scores)
     if (given := batches.is_given(inputs)) is not None:
         scores = jnp.where(given[:, None], scores, np.nan)
     unusable = failed(fits.status, floats(controls.tol)) | jnp.isnan(scores)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jaxlogit._src.aliases import Features, Grid, Numbers
 from jaxlogit._src.inputs import naming, padding
@@ -15,6 +16,7 @@ from jaxlogit._src.stages.solving import Controls
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
 from jaxlogit._src.sweeps.grids import carried_grid, prepare_grid
+from jaxlogit._src.sweeps.refits import fit_lanes
 
 
 def path(
@@ -62,16 +64,11 @@ def path(
     return naming.attach(results, naming.of_data(X, y, options.get("offset"), options.get("init")))
 
 
-def _path(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
-    inputs = inputs.staged(settings)
+def _path(settings: Settings, given: Inputs, controls: Controls) -> Result:
+    inputs = given.staged(settings)
     most = batches.lanes_per_chunk(settings, inputs, controls)
     # Fits that are too large to run side by side can at least warm-start one another.
     alone = most == 1 and settings.mesh is None and controls.solver is None and not settings.history
     if batches.has_kinks(inputs) or alone:
         return batches.warm_started(settings, inputs, controls)
-    return batches.side_by_side(
-        settings,
-        lambda index: batches.one_fit(settings, batches.at_penalty(inputs, index), controls),
-        len(inputs.l2),
-        most,
-    )
+    return fit_lanes(settings, given, inputs, controls, Partial(batches.at_penalty), len(inputs.l2))

@@ -7,13 +7,13 @@ from typing import Any, get_args
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from jaxlogit._src import fitting
 from jaxlogit._src.aliases import Features, Labels, Numbers, WeightKind
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import is_readable
@@ -30,6 +30,7 @@ from jaxlogit._src.results import Result
 from jaxlogit._src.stages.solving import Controls
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
+from jaxlogit._src.sweeps.refits import fit_lanes, without_start
 
 _FEWER = "Lower `n_resamples`, and call again with another key."
 
@@ -179,7 +180,10 @@ def bootstrap(
     """
     key = random_key(key)
     settings, inputs, controls = fitting.prepare(X, y, **options)
-    settings = batches.over_mesh(settings, mesh)
+    settings, controls = (
+        batches.over_mesh(settings, mesh),
+        without_start(settings, inputs, controls),
+    )
     check_rows_aligned(X=X, y=y, clusters=clusters)
     repeats = checked_weight_kind(weight_kind) == "frequency"
     repeats &= clusters is None and inputs.weights is not None
@@ -203,32 +207,24 @@ def bootstrap(
 
 
 def _bootstrap(
-    settings: Settings,
-    inputs: Inputs,
-    controls: Controls,
-    key: Array,
-    units: Array | None,
-    rows: Array,
-    sizes: Static,
-) -> Result:
+    settings: Settings, inputs: Inputs, controls: Controls, key: Array, units: Array | None,
+    rows: Array, sizes: Static,
+) -> Result:  # fmt: skip
     n_resamples, draws, repeats = sizes.value
-    most = batches.lanes_per_chunk(settings, inputs, controls)
-    inputs = inputs.staged(settings, "whole")
-    if controls.init is None and controls.solver is None and not settings.history:
-        # Every resample's optimum is near that of the original data, so all start from there.
-        whole = lax.stop_gradient(batches.one_fit(settings, inputs, controls))
-        start = select(whole.converged, whole.params, batches.null_params(settings, inputs))
-        controls = controls._replace(init=jax.tree.map(jnp.nan_to_num, start))
+    # Float32 would lose single draws from among millions.
+    x64 = settings.wide or plan.has_float64(settings.platform)
+    vary = Partial(_resampled, key, units, rows, Static((draws, repeats, x64)))
+    return fit_lanes(
+        settings, inputs, inputs.staged(settings, "whole"), controls, vary, n_resamples
+    )
 
-    def lane(resample: Array) -> Result:
-        weights = inputs.weights
-        if repeats:
-            # Float32 would lose single draws from among millions.
-            x64 = settings.wide or plan.has_float64(settings.platform)
-            own = jax.random.fold_in(key, resample)
-            weights = _repeats_drawn(own, weights, units, draws, x64)
-        else:
-            weights = weights * along_rows(_draw(key, resample, units, rows, draws), weights)
-        return batches.one_fit(settings, inputs._replace(weights=weights), controls)
 
-    return batches.side_by_side(settings, lane, n_resamples, most)
+def _resampled(
+    key: Array, units: Array | None, rows: Array, how: Static, inputs: Inputs, resample: Array
+) -> Inputs:
+    (draws, repeats, x64), weights = how.value, inputs.weights
+    if repeats:
+        weights = _repeats_drawn(jax.random.fold_in(key, resample), weights, units, draws, x64)
+    else:
+        weights = weights * along_rows(_draw(key, resample, units, rows, draws), weights)
+    return inputs._replace(weights=weights)
