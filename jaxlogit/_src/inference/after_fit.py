@@ -18,6 +18,7 @@ from jaxlogit._src.inference.coefficients import Quantities, coefficients
 from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.information import Information
 from jaxlogit._src.inference.printing import Labels
+from jaxlogit._src.inference.ranges import check_values, staged_in_range
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
 from jaxlogit._src.inference.tables import Estimates, wald, without_last
 from jaxlogit._src.inputs import padding
@@ -26,7 +27,7 @@ from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.warn import offering
 from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
-from jaxlogit._src.reports import diagnosis, reporting
+from jaxlogit._src.reports import reporting
 from jaxlogit._src.results import Params
 from jaxlogit._src.stages.solving import Controls
 
@@ -80,7 +81,18 @@ def covariance(
     spare = fit.job.spare_columns * (
         params.model.logit_shape[0] - 1 if params.model._coupled else 1
     )
-    return fit.run(_covariance, lambda a: np.asarray(a)[: len(a) - spare, : len(a) - spare])
+
+    def cut(found: tuple[Array, Array]) -> tuple[np.ndarray, Array]:
+        size = len(found[0]) - spare
+        return np.asarray(found[0])[:size, :size], found[1]
+
+    matrix, is_beyond = fit.run(_covariance, cut)
+    if is_concrete(is_beyond) and is_beyond:
+        raise ValueError(
+            f"A column's units are so extreme that {matrix.dtype} cannot hold the variance of its "
+            "coefficient. Rescale the column, or read `se` from `infer`, which it can hold."
+        )
+    return matrix
 
 
 def marginal_effects(
@@ -192,7 +204,7 @@ class _Fit:
         )
         if is_concrete(valid, separated):
             if not valid:
-                diagnosis.check_values(settings.model, primals(inputs), self.names)
+                check_values(settings, inputs, self.names)
                 raise ValueError(
                     "`params` is not the optimum for this data and these arguments. The likely "
                     "cause is a penalty or bounds in the fit: refit without them, or use "
@@ -221,7 +233,7 @@ def _answer(
     Returns the answer, whether it is valid, which columns separate the data, and the numbers of
     clusters and of parameters.
     """
-    inputs = inputs.staged(settings)
+    inputs = staged_in_range(settings, inputs)
     info, optimal = estimation.at_params(settings, inputs, floats(controls.init))
     valid = info.objective.summary.valid & jnp.isfinite(info.logits).all() & optimal
     answer = jax.tree.map(
@@ -232,9 +244,12 @@ def _answer(
     return answer, valid, by_row(coefficients(info).separated), counts
 
 
-def _covariance(info: Information, inputs: Inputs, errors: Errors) -> Array:
+def _covariance(info: Information, inputs: Inputs, errors: Errors) -> tuple[Array, Array]:
+    """The matrix, and whether it has an entry that the dtype cannot hold."""
     found = coefficients(info)
-    return found.masked(covariance_of(found.jacobian, info, errors, errors.copies(inputs)))
+    covariance = found.masked(covariance_of(found.jacobian, info, errors, errors.copies(inputs)))
+    matrix = covariance.matrix
+    return matrix, (jnp.isnan(matrix) & ~jnp.isnan(covariance.scaled)).any()
 
 
 def _effects(info: Information, inputs: Inputs, errors: Errors, level: Array) -> dict[str, Array]:

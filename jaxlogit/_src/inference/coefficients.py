@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxlogit._src.inference.information import Information
+from jaxlogit._src.inference.sandwich import Covariance
 from jaxlogit._src.numerics.arrays import along_rows, matmul
 from jaxlogit._src.problem.objective import Objective
 
@@ -27,9 +27,9 @@ class Quantities(NamedTuple):
         separated = info.undetermined(jacobian).reshape(values.shape) & ~aliased
         return cls(values, jacobian, aliased, separated)
 
-    def masked(self, covariance: Array) -> Array:
+    def masked(self, covariance: Covariance) -> Covariance:
         missing = (self.aliased | self.separated).ravel()
-        return jnp.where(missing[:, None] | missing, np.nan, covariance)
+        return covariance.unless(missing[:, None] | missing)
 
 
 def to_user(objective: Objective) -> tuple[Array, int]:

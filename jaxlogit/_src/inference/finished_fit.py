@@ -1,5 +1,6 @@
 """What the functions share that start from the parameters of a finished fit."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -10,6 +11,7 @@ from jaxlogit._src.inputs.warn import offering
 from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.matrix import Matrix
 from jaxlogit._src.numerics.arrays import matmul
+from jaxlogit._src.numerics.factorizations import solve_small
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Params, bare
 from jaxlogit._src.stages.solving import Controls
@@ -33,6 +35,19 @@ def prepare_at(
     settings, inputs, _ = fitting.prepare(X, y, model=params.model, at=params, **keywords)
     conversion.matrix(inputs.X, features=len(params.coef))
     return settings, inputs, Controls(init=bare(params))
+
+
+def without_own_row(hat: Array, vector: Array) -> tuple[Array, Array]:
+    """`vector / (1 - leverage)` and `1 - leverage`, for a row's `(k, k)` block of the hat matrix.
+
+    With several logits, the second is near that of the direction of most leverage.
+    """
+    identity = jnp.eye(len(vector))
+    rest = identity - hat
+    inverse = jax.vmap(solve_small, (None, 0))(lax.stop_gradient(rest), identity)
+    room = jnp.nan_to_num(1 / (1 + jnp.trace(inverse - identity)))
+    # A division by zero would reach the other rows' derivatives.
+    return solve_small(jnp.where(room > 0, rest, identity), vector), room
 
 
 def logit_moves(matrix: Matrix, vector: Array) -> Array:

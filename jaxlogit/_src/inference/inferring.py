@@ -13,10 +13,12 @@ from jaxlogit._src import fitting
 from jaxlogit._src.aliases import ErrorKind, Features, Numbers, Transformation, WeightKind
 from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.inference import arguments, estimation, goodness, sketch
 from jaxlogit._src.inference.coefficients import coefficients
 from jaxlogit._src.inference.printing import Labels
 from jaxlogit._src.inference.profile import profile
+from jaxlogit._src.inference.ranges import check_values, staged_in_range
 from jaxlogit._src.inference.sandwich import Errors, covariance_of
 from jaxlogit._src.inference.tables import Inference, quantile, wald, without_last
 from jaxlogit._src.inputs import naming, padding
@@ -96,6 +98,8 @@ def infer(
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
     arrays, causes = _run(settings, inputs, controls, errors, level, Static(profiles))
+    if is_concrete(status := arrays["result"].status) and int(status) == Status.INVALID_INPUT:
+        check_values(settings, inputs, names)
     with offering("x64", *["firth"] * (not errors.sampling)):
         fitting.report(settings, inputs, controls, arrays["result"], causes, names)
     arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, offset, init, names))
@@ -139,24 +143,24 @@ def _infer(
     level: Array,
     profiles: Static,
 ) -> tuple[dict[str, Any], Causes]:
-    inputs = given.staged(settings)
+    inputs = staged_in_range(settings, given)
     info, result, causes = estimation.at_optimum(settings, inputs, controls)
     inputs = estimation.fixed_if_invalid(inputs, result)
     kept = estimation.without_columns(inputs, info.aliased[: inputs.X.width])
     found, copies = coefficients(info), errors.copies(inputs)
     count, level = copies.sum(), as_float(level)
-    covariance = covariance_of(found.jacobian, info, errors, copies)
     valid = result.status != Status.INVALID_INPUT.value
-    values, covariance, measures = jax.tree.map(
+    covariance = covariance_of(found.jacobian, info, errors, copies).unless(~valid)
+    values, measures = jax.tree.map(
         lambda a: jnp.where(valid, a, np.nan),
-        (found.values, covariance, goodness.measures(settings, kept, errors, info)),
+        (found.values, goodness.measures(settings, kept, errors, info)),
     )
     table = wald(values, covariance, level, found.aliased & valid, found.separated & valid)
     if profiles.value:
         minimized, unusable = kept.objective(settings), found.aliased | ~valid
         table |= profile(minimized, info.theta, table["se"], unusable, count, quantile(level))
     rest = {
-        "covariance": found.masked(covariance),
+        "covariance": found.masked(covariance).matrix,
         "n_obs": count,
         "n_params": info.n_params,
         "result": result,

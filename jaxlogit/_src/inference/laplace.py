@@ -15,17 +15,18 @@ from jaxlogit._src.aliases import Features, Numbers, Table
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_concrete, on_device, primals, run
+from jaxlogit._src.execution.running import is_concrete, on_device, run
 from jaxlogit._src.inference import arguments
 from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.limit import is_separated
+from jaxlogit._src.inference.ranges import check_values, staged_in_range
+from jaxlogit._src.inference.sandwich import Covariance
 from jaxlogit._src.inputs import conversion, options
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.limits import check_lanes
 from jaxlogit._src.numerics.arrays import diagonal_matrix, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
-from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params, bare
 from jaxlogit._src.stages.solving import Controls
 from jaxlogit._src.stopping.optimality import is_optimum
@@ -49,7 +50,7 @@ class Laplace:
     params: Params
     """The posterior's mode."""
     covariance: Array
-    """The posterior covariance of `params.to_vector().ravel()`."""
+    """The posterior covariance of `params.to_vector().ravel()`, or NaN beyond the dtype's range."""
     log_evidence: Array
     """`log p(y)`, with the parameters integrated out."""
     _root: Array
@@ -181,7 +182,7 @@ def laplace(
     job = Job.of(settings, inputs, controls)
     found, optimal, proper = job.run(_laplace, cut=lambda a: (_unpadded(job, *a[0]), *a[1:]))
     if is_concrete(optimal, proper) and not (optimal and proper):
-        diagnosis.check_values(settings.model, primals(inputs), conversion.column_names(X))
+        check_values(settings, inputs, conversion.column_names(X))
         raise ValueError(_IMPROPER if optimal else _NOT_OPTIMAL)
     return Laplace(on_device(params, None), *found)
 
@@ -203,7 +204,7 @@ def _laplace(
     settings: Settings, inputs: Inputs, controls: Controls
 ) -> tuple[tuple[Array, Array, Array], Array, Array]:
     """The fields of a `Laplace` after `params`; whether those are optimal; and if it is proper."""
-    objective, params = inputs.staged(settings).objective(settings), floats(controls.init)
+    objective, params = staged_in_range(settings, inputs).objective(settings), floats(controls.init)
     design, shape, weight = objective.design, objective.shape, objective.summary.weight
     theta, k = objective.from_tree(params), objective.size // objective.design.width
     factor, log_determinant, centred = inverse_hessian(
@@ -224,7 +225,7 @@ def _laplace(
     normalizer = math.log(2 * math.pi) / 2 if objective.model._quadratic else 0.0
     log_evidence -= weight * (objective.evaluate(theta).value + normalizer)
     root = _users_root(objective, factor, centred) / jnp.sqrt(weight)
-    found = matmul(root, root.T), log_evidence, root
+    found = Covariance.of(root).matrix, log_evidence, root
     return jax.tree.map(lambda a: jnp.where(optimal & proper, a, np.nan), found), optimal, proper
 
 

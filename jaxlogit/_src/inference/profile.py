@@ -13,7 +13,16 @@ from jaxlogit._src.curvature.exact import exact
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference.coefficients import to_user
-from jaxlogit._src.numerics.arrays import FALSE, TRUE, as_float, divide, inner, integer, real
+from jaxlogit._src.numerics.arrays import (
+    FALSE,
+    TRUE,
+    as_float,
+    divide,
+    inner,
+    integer,
+    power_of_two,
+    real,
+)
 from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.solvers.driver import Search, drive
 from jaxlogit._src.solvers.lbfgs import PreconditionedLBFGS
@@ -137,6 +146,9 @@ def profile(
     if objective.model._coupled:
         against_first = (jnp.eye(theta.shape[1]) - jnp.eye(theta.shape[1])[0])[1:]
         rows = jnp.kron(rows, against_first)
+    # Each coefficient is followed in working units, since the square of its own may overflow.
+    units = power_of_two(jnp.abs(rows).max(axis=1)).reshape(se.shape)
+    rows, se = rows / units.reshape(-1, 1), se * (1 / units)
     sides = as_float(np.tile([-1.0, 1.0, 0.0], len(rows)))
     items = (
         jnp.repeat(a, 3, axis=0)
@@ -144,7 +156,8 @@ def profile(
     )
     found = lax.map(lambda item: _follow(objective, theta, count, quantile, *item), (*items, sides))
     lower, upper, z = (found[kind::3].reshape(se.shape) for kind in range(3))
-    return {"lower": lower, "upper": upper, "z": z, "p": lax.erfc(jnp.abs(z) / 2**0.5)}
+    p = lax.erfc(jnp.abs(z) / 2**0.5)
+    return {"lower": units * lower, "upper": units * upper, "z": z, "p": p}
 
 
 def _follow(

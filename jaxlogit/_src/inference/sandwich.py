@@ -1,14 +1,15 @@
 """The covariance of the estimates, by the model or by a sandwich."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxlogit._src.inference.finished_fit import without_own_row
 from jaxlogit._src.inference.information import Information, free_classes
-from jaxlogit._src.numerics.arrays import cross, epsilon, matmul
-from jaxlogit._src.numerics.factorizations import solve_small
+from jaxlogit._src.numerics.arrays import cross, epsilon, matmul, power_of_two
 from jaxlogit._src.problem.inputs import Inputs
 
 
@@ -53,11 +54,42 @@ def _count(clusters: Array, copies: Array) -> Array:
     return (jax.ops.segment_sum(copies, clusters, len(clusters)) > 0).sum()
 
 
-def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Array) -> Array:
+class Covariance(NamedTuple):
+    """A covariance matrix in units near the standard errors, whose own squares may not be held."""
+
+    scaled: Array
+    units: Array
+
+    @classmethod
+    def of(cls, root: Array, middle: Array | None = None) -> "Covariance":
+        """`root @ middle @ root.T`."""
+        largest = jnp.abs(lax.stop_gradient(root)).max(axis=1)
+        units = jnp.where(largest > 0, power_of_two(largest), 1)
+        root = root * (1 / units)[:, None]
+        if middle is None:
+            return cls(matmul(root, root.T), units)
+        scaled = matmul(matmul(root, middle), root.T)
+        return cls((scaled + scaled.T) / 2, units)
+
+    def unless(self, invalid: Array) -> "Covariance":
+        return self._replace(scaled=jnp.where(invalid, jnp.nan, self.scaled))
+
+    @property
+    def matrix(self) -> Array:
+        """It has NaN for an entry whose size is beyond the dtype, and never a false 0."""
+        limits, units = jnp.finfo(self.scaled.dtype), self.units
+        variances = jnp.abs(jnp.diagonal(lax.stop_gradient(self.scaled)))
+        exponents = jnp.log2(units) + jnp.log2(jnp.where(variances > 0, variances, 1)) / 2
+        sizes = exponents[:, None] + exponents
+        beyond = (sizes < limits.minexp) | (sizes >= limits.maxexp)
+        return jnp.where(beyond, jnp.nan, self.scaled * units[:, None] * units)
+
+
+def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Array) -> Covariance:
     """The delta method's covariance of quantities whose gradients are the rows of `jacobian`."""
     root, count = matmul(jacobian, info.factor), copies.sum()
     if errors.kind == "model":
-        return matmul(root, root.T) / count
+        return Covariance.of(root / jnp.sqrt(count))
 
     def meat(clusters: Array | None) -> Array:
         found, scale = _meat(info, errors.kind, clusters, copies), count
@@ -71,9 +103,8 @@ def covariance_of(jacobian: Array, info: Information, errors: Errors, copies: Ar
     parts = [meat(None)] if errors.clusters is None else [meat(way) for way in errors.clusters]
     # Pairs of rows that share both clusters have been counted twice (Cameron, Gelbach and Miller).
     total = parts[0] if len(parts) == 1 else parts[0] + parts[1] - parts[2]
-    matrix = matmul(matmul(root, total), root.T)
-    matrix = (matrix + matrix.T) / 2
-    return matrix if errors.undefined is None else jnp.where(errors.undefined, jnp.nan, matrix)
+    found = Covariance.of(root, total)
+    return found if errors.undefined is None else found.unless(errors.undefined)
 
 
 def _meat(info: Information, kind: str, clusters: Array | None, copies: Array) -> Array:
@@ -97,8 +128,7 @@ def _meat(info: Information, kind: str, clusters: Array | None, copies: Array) -
 def _left_out(slopes: Array, info: Information, share_of_copy: Array) -> Array:
     """Each observation's slope after a Newton step without it: `slope / (1 - leverage)`."""
     covariances, hessians = info.row_matrices()
-    rest = jnp.eye(slopes.shape[1]) - share_of_copy[:, None, None] * matmul(hessians, covariances)
-    if slopes.shape[1] == 1:
-        # If a row's leverage is 1 to within rounding, the fit without it is not determined.
-        return slopes / jnp.where(rest[:, 0] > 100 * epsilon(), rest[:, 0], jnp.nan)
-    return jax.vmap(solve_small)(rest, slopes)
+    hats = share_of_copy[:, None, None] * matmul(hessians, covariances)
+    slopes, room = jax.vmap(without_own_row)(hats, slopes)
+    # If a row's leverage is 1 to within rounding, the fit without it is not determined.
+    return jnp.where(room[:, None] > 100 * epsilon(), slopes, jnp.nan)

@@ -16,6 +16,7 @@ from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_readable, run
 from jaxlogit._src.inference import printing
 from jaxlogit._src.inference.printing import Labels
+from jaxlogit._src.inference.sandwich import Covariance
 from jaxlogit._src.inference.sketch import Sketch
 from jaxlogit._src.results import Result, Status, at_lane, is_printable
 
@@ -101,7 +102,7 @@ class Inference(Estimates):
     """What `infer` returns: the coefficients' `Estimates`, and the quality of the fit."""
 
     covariance: Array
-    """The covariance matrix of `coef.ravel()`."""
+    """The covariance matrix of `coef.ravel()`. An entry that the dtype cannot hold is NaN."""
     n_obs: Array
     """The sum of frequency weights; otherwise the number of rows that count."""
     n_params: Array
@@ -198,13 +199,16 @@ def quantile(level: Array) -> Array:
 
 
 def wald(
-    coef: Array, covariance: Array, level: Array, aliased: Array, separated: Array
+    coef: Array, covariance: Covariance, level: Array, aliased: Array, separated: Array
 ) -> dict[str, Array]:
     """The arrays of an `Estimates`."""
     missing = aliased | separated
     # NaN goes in last, so that it stays out of the other estimates' derivatives.
-    se = jnp.sqrt(jnp.where(missing, 1, jnp.diagonal(covariance).reshape(coef.shape)))
-    z, reach = coef / se, se * quantile(level)
+    se = jnp.sqrt(jnp.where(missing, 1, jnp.diagonal(covariance.scaled).reshape(coef.shape)))
+    # The derivative of a quotient squares the divisor, so that stays in the covariance's units.
+    units = covariance.units.reshape(coef.shape)
+    z, se = coef * (1 / units) / se, se * units
+    reach = se * quantile(level)
     p = lax.erfc(jnp.abs(z) / 2**0.5)
     arrays = {"coef": coef, "se": se, "z": z, "p": p, "lower": coef - reach, "upper": coef + reach}
     arrays = {name: jnp.where(missing, jnp.nan, array) for name, array in arrays.items()}
