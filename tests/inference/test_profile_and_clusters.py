@@ -62,6 +62,58 @@ def test_firths_profile_is_of_the_penalized_likelihood():
     assert_allclose(rises, [CUTOFF, CUTOFF, table.z[3] ** 2], atol=2e-3)
 
 
+def skewed(seed):
+    """Few rows, some far out, so that Firth's penalty has several optima beside the estimate."""
+    rng = np.random.default_rng(seed)
+    X = np.column_stack([rng.standard_t(2, 20), rng.lognormal(0, 1.5, 20)]).astype(np.float32)
+    return X, 1.0 * (X @ [2, 1] - 1 + rng.logistic(size=20) > 0)
+
+
+def firth_deviances(A, y, thetas):
+    z = thetas @ A.T
+    variances = expit(z) * expit(-z)
+    information = np.einsum("...i,ij,ik->...jk", variances, A, A)
+    return 2 * np.logaddexp(0, (1 - 2 * y) * z).sum(axis=-1) - np.linalg.slogdet(information)[1]
+
+
+def firth_rise(X, y, table, j, value):
+    """The profile's rise, by a grid over the other two coefficients and descents from its best."""
+    A, estimate = sm.add_constant(X.astype(float)), np.asarray(table.coef, float)
+    steps = np.sinh(np.linspace(-4, 4, 81))
+    grid = np.stack(np.meshgrid(steps, steps), -1).reshape(-1, 2) * np.delete(table.se, j)
+
+    def held(rest):
+        return firth_deviances(A, y, np.insert(rest, j, value, axis=-1))
+
+    starts = grid[np.argsort(held(grid))[:8]]
+    lowest = min(scipy.optimize.minimize(held, a, method="Nelder-Mead").fun for a in starts)
+    return lowest - firth_deviances(A, y, estimate)
+
+
+def assert_on_firths_profile(X, y, table):
+    for j in range(3):
+        rises = [firth_rise(X, y, table, j, float(a)) for a in (table.lower[j], table.upper[j], 0)]
+        assert_allclose(rises, [CUTOFF, CUTOFF, table.z[j] ** 2], atol=5e-3)
+
+
+SEEDS = [3, 4, 12]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_firths_profile_takes_the_best_of_its_local_optima(dtype, seed):
+    X, y = skewed(seed)
+    assert_on_firths_profile(X, y, jl.infer(X, y, firth=True, intervals="profile"))
+
+
+@pytest.mark.slow
+def test_it_does_so_under_jit_and_vmap():
+    Xs, ys = map(np.stack, zip(*map(skewed, SEEDS), strict=True))
+    tables = jax.jit(jax.vmap(lambda X, y: jl.infer(X, y, firth=True, intervals="profile")))(Xs, ys)
+    for lane in range(len(SEEDS)):
+        assert_on_firths_profile(Xs[lane], ys[lane], tables[lane])
+
+
 @pytest.mark.slow
 def test_the_published_interval_of_the_endometrial_study(shared):
     data = pd.read_csv(shared / "data" / "classic" / "endometrial.csv")

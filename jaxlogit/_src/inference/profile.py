@@ -1,7 +1,9 @@
 """Profile likelihood: the best fit with one coefficient held, as a function of where it is held."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +12,11 @@ from jax import Array, lax
 
 from jaxlogit._src.curvature.base import Preconditioner
 from jaxlogit._src.curvature.exact import exact
-from jaxlogit._src.execution.control import select
+from jaxlogit._src.curvature.factored import Factor
+from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.inference.coefficients import to_user
+from jaxlogit._src.inference.finished_fit import logit_covariances
 from jaxlogit._src.numerics.arrays import (
     FALSE,
     TRUE,
@@ -37,7 +41,15 @@ The first is the aim. The second is still accepted, since it changes no printed 
 _ROOT_ERROR = 1e-4
 """The tolerance for an interval's end, in standard errors. One more Newton step squares it."""
 
-_MAX_STEPS, _MAX_TRIALS = 200, 30
+_MAX_STEPS, _MAX_TRIALS = 200, 60
+
+_ROWS_OUT, _ROWS_IN, _PUSH, _STRETCH = 5, 2, 6, 10
+"""The rival starts under Firth's penalty: see `_Profile.rivals`.
+
+Over simulated small tables, more rows or other lengths found next to no further optimum.
+"""
+_LOOSE_VARIANCE = 0.5
+"""A row's curvature hardly changes within an error of its logit, if that has less variance."""
 
 _ENDLESS = 1e3
 """If the likelihood has not fallen enough after a move of this many logits, the end is infinite."""
@@ -68,6 +80,17 @@ class _Held(NamedTuple):
     """The derivative of the profile in the held coefficient."""
     direction: Array
     found: Array
+
+
+class _Attempts(NamedTuple):
+    """The state of the search among the local optima at one value."""
+
+    best: _Held
+    starts: Array
+    left: Array
+    """Which of the `starts` are still to be tried."""
+    gains: Array
+    """How many have led lower than all before them, the first included."""
 
 
 class _Trial(NamedTuple):
@@ -108,31 +131,93 @@ class _Profile:
             free, self.contrast, select(variance > 0, divide(response, variance), self.plain)
         )
 
-    def at(self, value: Array, near: _Held) -> _Held:
-        """Minimize with the coefficient held at `value`, starting from a fit that is `near`."""
-        objective = self.objective
+    def onward(self, value: Array, near: _Held) -> Array:
+        """A start with the coefficient at `value`, from a fit that is `near`."""
 
-        def moved(line: tuple[Array, Array]) -> Point:
+        def moved(line: tuple[Array, Array]) -> tuple[Array, Array]:
             theta, direction = line
-            point = objective.evaluate(theta + direction * (value - inner(self.contrast, theta)))
-            return Point(point.theta, jnp.where(point.finite, point.value, np.inf), point.gradient)
+            theta += direction * (value - inner(self.contrast, theta))
+            point = self.objective.evaluate(theta)
+            return theta, jnp.where(point.finite, point.value, np.inf)
 
         # Far from a separated fit, the null model is the better start.
         lines = (
-            [near.theta, near.theta, objective.base_rate()],
+            [near.theta, near.theta, self.objective.base_rate()],
             [near.direction, self.plain, self.plain],
         )
-        starts = lax.map(moved, tuple(map(jnp.stack, lines)))
-        start = objective.evaluate(starts.theta[starts.value.argmin()])
+        starts, values = lax.map(moved, tuple(map(jnp.stack, lines)))
+        return starts[values.argmin()]
+
+    def descend(self, start: Array) -> tuple[_Held, _Holding]:
+        """Minimize from `start`, with the coefficient held where it is."""
         criterion: Criterion[Objective] = Criterion(_GOAL / self.count)
         search = Search(
-            objective, criterion, PreconditionedLBFGS(), integer(_MAX_STEPS), patience=6
+            self.objective, criterion, PreconditionedLBFGS(), integer(_MAX_STEPS), patience=6
         )
-        outcome = drive(search, self.holding, start)
-        end = outcome.point
-        direction = self.holding(end).direction
-        found = outcome.check.gap * self.count <= _USABLE
-        return _Held(end.theta, end.value, inner(direction, end.gradient), direction, found)
+        outcome = drive(search, self.holding, self.objective.evaluate(start))
+        end, holding = outcome.point, self.holding(outcome.point)
+        found, slope = (
+            outcome.check.gap * self.count <= _USABLE,
+            inner(holding.direction, end.gradient),
+        )
+        return _Held(end.theta, end.value, slope, holding.direction, found), holding
+
+    def rivals(self, theta: Array, holding: _Holding) -> tuple[Array, Array]:
+        """Starts that may lead to other optima than `theta`, and which are worth a try.
+
+        Firth's penalty rewards a few far-flung rows for being uncertain, and each choice of those
+        can be a local optimum. So the rows of most leverage are each made certain, the loosest are
+        each made uncertain, and all logits are shrunk or stretched at once.
+        """
+        objective, matrix = self.objective, self.objective.design.matrix
+        z, (weights, y, _) = objective.logits_at(theta), objective.rows
+        free = logit_covariances(matrix, cast(Factor, holding.free).factor)[:, 0, 0]
+        own = inner(self.contrast, holding.free.solve(self.contrast))
+        variance = (weights > 0) * (free - own * matrix.times(holding.direction) ** 2) / self.count
+        is_loose = variance > _LOOSE_VARIANCE
+        leverage = is_loose * objective.curvature_of(z).total * free
+        rows = jnp.argsort(-leverage)[:_ROWS_OUT], jnp.argsort(-variance)[:_ROWS_IN]
+        push = jnp.where(y > 0.5, _PUSH, -_PUSH) * jnp.sqrt(jnp.abs(variance))
+
+        def moved(row: Array, dz: Array) -> Array:
+            cells = matrix.transpose_times(as_float(jnp.arange(len(z)) == row))
+            move = holding.solve(cells)
+            return theta + move * divide(dz, inner(cells, move))
+
+        def scaled(factor: float, direction: Array) -> Array:
+            return factor * theta + (1 - factor) * inner(self.contrast, theta) * direction
+
+        changes, chosen = jnp.concatenate([push[rows[0]], -z[rows[1]]]), jnp.concatenate(rows)
+        by_rows = lax.map(lambda item: moved(*item), (chosen, changes))
+        at_once = jnp.stack([scaled(_STRETCH, holding.direction), scaled(0, self.plain)])
+        worth = jnp.concatenate([jnp.repeat(is_loose.any(), 2), is_loose[chosen]])
+        return jnp.concatenate([at_once, by_rows]), worth
+
+    def at(
+        self, value: Array, near: _Held, is_last: Callable[[Array], Array]
+    ) -> tuple[_Held, Array]:
+        """Minimize with the coefficient held at `value`, starting from a fit that is `near`.
+
+        If the objective `is_last` at that minimum, rivals are tried. Also returns whether one won.
+        """
+        start = self.onward(value, near)
+        if not self.objective.has_prior:
+            return self.descend(start)[0], FALSE
+
+        def attempt(state: _Attempts) -> _Attempts:
+            index = state.left.argmax()
+            held, holding = self.descend(state.starts[index])
+            gains = (state.gains == 0) | (self.count * (state.best.value - held.value) > _USABLE)
+            rest = state.starts, state.left.at[index].set(False) & ~gains
+            rivals = partial(self.rivals, held.theta, holding)
+            starts, left = only_if(gains & is_last(held.value), rivals, rest)
+            return _Attempts(select(gains, held, state.best), starts, left, state.gains + gains)
+
+        rows = len(self.objective.rows.y)
+        slots = 2 + min(_ROWS_OUT, rows) + min(_ROWS_IN, rows)
+        first = _Attempts(near, jnp.tile(start, (slots, 1)), jnp.arange(slots) == 0, integer(0))
+        last = lax.while_loop(lambda state: state.left.any(), attempt, first)
+        return last.best, last.gains > 1
 
 
 def profile(
@@ -197,24 +282,37 @@ def _search(lanes: Lanes, *arguments: Any) -> tuple[Array, Array, Array, Array]:
 
     def trial(before: _Trial) -> _Trial:
         distance, held = before.distance, before.held
-        held = along.at(jnp.where(side == 0, 0, estimate + side * distance), held)
-        reached = root(held.value)
-        short = reached < target
-        inside, outside = select(short, (distance, before.outside), (before.inside, distance))
+
+        def bracket(value: Array) -> tuple[Array, Array]:
+            return select(
+                root(value) < target, (distance, before.outside), (before.inside, distance)
+            )
+
+        def is_last(value: Array) -> Array:
+            inside, outside = bracket(value)
+            is_narrow = outside - inside < _ROOT_ERROR * distance
+            return (jnp.abs(root(value) - target) < _ROOT_ERROR) | is_narrow | (side == 0)
+
+        held, has_jumped = along.at(
+            jnp.where(side == 0, 0, estimate + side * distance), held, is_last
+        )
+        reached, (inside, outside) = root(held.value), bracket(held.value)
+        settled = is_last(held.value)
+        if objective.has_prior:
+            # What seemed to lie outside was found at a local optimum, and a better one is known.
+            reopens = (has_jumped | settled) & (reached < target - _ROOT_ERROR) & (side != 0)
+            outside, settled = jnp.where(reopens, np.inf, outside), settled & ~reopens
         newton = distance + (target - reached) * reached / (count * side * held.slope)
         bisected = jnp.where(outside < np.inf, (inside + outside) / 2, 3 * distance)
         # At the optimum, the slope that Newton's step divides by is only rounding.
         sound = (
             (inside <= newton) & (newton <= jnp.minimum(outside, 3 * distance)) & (reached > 0.01)
         )
-        settled = (jnp.abs(reached - target) < _ROOT_ERROR) | (
-            outside - inside < _ROOT_ERROR * distance
-        )
         endless = jnp.isinf(outside) & ~has_error & (distance > _ENDLESS * logit) & ~settled
         onward = jnp.where(
             endless, np.inf, jnp.where(sound, newton, jnp.where(settled, distance, bisected))
         )
-        settled = (settled | endless | (side == 0)) & (held.found | endless)
+        settled = (settled | endless) & (held.found | endless)
         goes_on = ~settled & (side != 0) & (before.trials < _MAX_TRIALS)
         return _Trial(held, onward, inside, outside, before.trials + 1, goes_on, settled)
 
