@@ -103,6 +103,15 @@ def test_and_of_other_matrices_models_and_starts(case, kept_sparse, many_lanes):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("l2", [0.0, 1e-9])
+def test_a_lane_of_your_own_vmap_leaves_an_absent_column_at_zero(l2):
+    X, y = rare("zero", n=20_000)
+    weights = 1.0 * (np.arange(len(y)) >= np.array([[0], [2]]))
+    fits = jax.vmap(lambda own: jl.fit(X, y, weights=own, l2=l2))(weights)
+    assert fits.converged.all() and fits.params.coef[0, -1] > 1 and fits.params.coef[1, -1] == 0
+
+
+@pytest.mark.slow
 def test_under_jit_and_grad_too(many_lanes):
     X, y = rare("twin")
     counts = np.asarray(jl.bootstrap_weights(KEY, len(y), n_resamples=40))

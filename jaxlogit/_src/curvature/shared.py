@@ -16,7 +16,15 @@ from jaxlogit._src.curvature.diagonal import Diagonal
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import largest_over_lanes, only_if
 from jaxlogit._src.matrices.whitening import damped_factor
-from jaxlogit._src.numerics.arrays import along_rows, cross, diagonal_matrix, divide, matmul, real
+from jaxlogit._src.numerics.arrays import (
+    along_rows,
+    by_row,
+    cross,
+    diagonal_matrix,
+    divide,
+    matmul,
+    real,
+)
 from jaxlogit._src.numerics.factorizations import eigh
 from jaxlogit._src.problem.objective import Objective, Point
 
@@ -32,10 +40,16 @@ class SharedBasis(Preconditioner):
     """1 over the curvature along each of its vectors."""
     columns: Diagonal
     """The lane's own diagonal, which covers what the basis hides: wild cells and masked rows."""
+    present: Array
+    """The columns that the lane has rows of. The basis would move the others along with them."""
 
     def solve(self, r: Array) -> Array:
-        step = matmul(self.basis, self.inverse * cross(r, self.basis).T)
-        return self.columns.centre(step) + self.columns.solve(r) / len(r)
+        step = self.present * matmul(
+            self.basis, self.inverse * cross(self.present * r, self.basis).T
+        )
+        return self.columns.centre(step) + self.columns.solve(r) / jnp.where(
+            self.present, len(r), 1
+        )
 
     def by_columns(self, r: Array) -> Array:
         return self.columns.solve(r)
@@ -65,6 +79,9 @@ def shared(objective: Objective, lanes: int) -> Builder:
     def build(point: Point) -> Preconditioner:
         moments = objective.moments_at(point)
         spread, held = along_rows(data, point.theta) * moments[0], along_rows(ridge, point.theta)
-        return SharedBasis(basis, divide(1, spread + held), Diagonal.of(objective, moments))
+        present = along_rows(by_row(moments[2]) > 0, point.theta)
+        return SharedBasis(
+            basis, divide(1, spread + held), Diagonal.of(objective, moments), present
+        )
 
     return build
