@@ -77,7 +77,8 @@ def test_a_refit_and_a_table_share_the_solver_of_a_fit(empty_caches, monkeypatch
 @pytest.mark.parametrize("clustered", [False, True])
 def test_a_bootstrap_of_another_size_keeps_its_draws(clustered, new_programs):
     clusters = np.arange(N) // 9 if clustered else None
-    jl.bootstrap(KEY, X, y, n_resamples=8, clusters=clusters)
+    for key in jax.random.split(KEY, 4):  # a loop traces a little when its lanes first end apart
+        jl.bootstrap(key, X, y, n_resamples=8, clusters=clusters)
     options = {"n_resamples": 5, "clusters": clusters[:233] if clustered else None}
     with new_programs() as seen:
         fits = jl.bootstrap(KEY, *FEWER, **options)
