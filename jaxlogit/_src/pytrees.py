@@ -30,9 +30,9 @@ class Pytree:
         exporting.register(cls, f"{home}.{cls.__qualname__}", _Layout.describe, _Layout.restore)
 
     def _flatten(self) -> tuple[list[object], "_Layout"]:
-        # The layout is cached, because JAX rebuilds a pytree around leaves that are no numbers.
-        if (layout := self.__dict__.get("_layout")) is None:
-            layout = self.__dict__["_layout"] = _Layout.of(self)
+        layout = self.__dict__.get("_layout") or _Layout.of(self)
+        if self._is_built_in:  # A user's instance may change, even if only inside a list or array.
+            self.__dict__["_layout"] = layout
         return [getattr(self, name) for name in layout.traced], layout
 
     @classmethod
@@ -40,8 +40,13 @@ class Pytree:
         instance = object.__new__(cls)
         for name, value in [*zip(layout.traced, leaves, strict=True), *layout.static]:
             object.__setattr__(instance, name, value)
+        # The layout is kept, because JAX rebuilds a pytree around leaves that are no numbers.
         instance.__dict__["_layout"] = layout
         return instance
+
+    def __setattr__(self, name: str, value: object) -> None:
+        self.__dict__.pop("_layout", None)
+        super().__setattr__(name, value)
 
     def _pinned(self, fingerprint: Hashable | None) -> Self:
         """A copy that shares compiled programs with all of this `fingerprint`; None undoes that."""
@@ -51,7 +56,7 @@ class Pytree:
         }
         instance = object.__new__(type(self))
         Pytree.__setstate__(instance, state | (pin if fingerprint else {}))
-        return instance
+        return jax.tree.map(lambda leaf: leaf, instance)  # which keeps its layout
 
     def __getstate__(self) -> dict[str, Any]:
         # Fields may be in slots.
@@ -74,7 +79,7 @@ class _Layout:
         fields = getattr(instance, "__dataclass_fields__", {})
         values = Pytree.__getstate__(instance)
         traced = tuple(name for name in values if _is_traced(values[name], fields.get(name)))
-        static = tuple(item for item in values.items() if item[0] not in traced)
+        static = tuple((name, _own(value)) for name, value in values.items() if name not in traced)
         return cls(traced, _frozen(static), static)
 
     def describe(self) -> tuple[object, ...]:
@@ -84,6 +89,15 @@ class _Layout:
     def restore(cls, described: tuple[Any, Any]) -> "_Layout":
         traced, static = described
         return cls(traced, _frozen(static), static)
+
+
+def _own(value: Any) -> object:
+    """A program may be traced from a layout long after the user has changed what it was made of."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_own, value))
+    if type(value) is dict:
+        return {key: _own(each) for key, each in value.items()}
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _is_traced(value: object, field: dataclasses.Field[object] | None) -> bool:

@@ -476,3 +476,45 @@ def test_a_stalled_fit_copes_with_numpy_constants():
     for options in [{"penalty": Uneven()}, {"model": Scaled(0.0)}, {"penalty": grouped}]:
         with pytest.warns(jl.ConvergenceWarning):
             assert jl.fit(far_out, y, **options).status == jl.Status.STALLED
+
+
+def test_changed_integers_flags_and_lists_count():
+    class Ridge(jl.Penalty):
+        def __init__(self):
+            self.tenths, self.doubles, self.factors = 1, False, [np.ones(D, int)]
+
+        def value(self, coef):
+            strength = self.tenths / 10 * (2 if self.doubles else 1) * self.factors[0]
+            return jnp.sum(strength * coef**2) / 2
+
+    def assert_fits_as(l2):
+        found = jl.fit(X, y, penalty=penalty).params.coef
+        assert_allclose(found, jl.fit(X, y, l2=l2).params.coef, atol=1e-4)
+
+    penalty = Ridge()
+    assert_fits_as(0.1)
+    penalty.tenths, penalty.doubles = 2, True
+    assert_fits_as(0.4)
+    penalty.factors[0][0] = 0
+    assert_fits_as([0] + [0.4] * (D - 1))
+
+
+def test_a_fitted_model_is_a_copy_that_can_be_changed_too():
+    @dataclass
+    class Tempered(jl.Model):
+        t: int
+
+        def loss(self, z, y):
+            return jax.nn.softplus(self.t * z) - y * self.t * z
+
+        def mean(self, z):
+            return jax.nn.sigmoid(self.t * z)
+
+    model = Tempered(1)
+    params = jl.fit(X, y, model=model).params
+    z = X @ params.coef + params.intercept
+    model.t = 2
+    assert_allclose(jl.fit(X, y, model=model).params.coef, params.coef / 2, atol=1e-3)
+    assert_allclose(jl.predict_proba(params, X), expit(z), atol=1e-5)
+    params.model.t = 3
+    assert_allclose(jl.predict_proba(params, X), expit(3 * z), atol=1e-5)

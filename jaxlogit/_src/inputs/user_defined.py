@@ -45,6 +45,8 @@ def checked_model(model: Model, y: Any) -> Model:
     if model._is_built_in:
         return model
     require(model, Model, "loss", "mean")
+    # The fitted `Params` will hold these fields.
+    model = jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) else a, model)
     model = with_several_logits(model, y)
     if isinstance(model, SeveralLogits):
         return _checked_logits(model, np.shape(y)[1:])
