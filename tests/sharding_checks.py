@@ -349,6 +349,19 @@ def one_of_two_processes(port, index):
         jl.normal_equation(local_X, local_y, weights=weights)
 
 
+def plain_calls_in_and_out_of_a_mesh():
+    X, y, _ = problem(jl.Binary())
+    for mode in "never", "always":
+        with jl.compile_mode(mode):
+            with jax.set_mesh(jax.make_mesh((2,), ("devices",))):
+                inside = jl.predict_proba(jl.fit(X, y, l2=L2).params, X)
+            for device in jax.devices():
+                with jax.default_device(device):
+                    outside = jl.predict_proba(jl.fit(X, y, l2=L2).params, X)
+                assert outside.devices() == {device}
+                np.testing.assert_allclose(inside, outside, atol=1e-5)
+
+
 def under_x64(name, *arguments):
     with jax.enable_x64(True):
         globals()[name](*arguments)

@@ -107,3 +107,80 @@ def test_a_fit_raises_in_a_process_forked_after_jax_has_started(when, printed):
     command = [sys.executable, "-c", FORKS, when]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert child.stdout.split() == printed, child.stderr
+
+
+@pytest.mark.core
+@pytest.mark.slow_except("*-fit", "always-infer")
+@pytest.mark.parametrize("name", ["fit", "infer", "cross_validate", "grad"])
+@pytest.mark.parametrize("mode", ["never", "always"])
+def test_sound_data_raises_nothing_when_jax_looks_for_nan_and_infinity(mode, name):
+    call = {
+        "fit": lambda: jl.fit(X, y == 0, l2=0.1, history=True).params.coef,
+        "infer": lambda: jl.infer(X, y == 0).se,
+        "cross_validate": lambda: jl.cross_validate(X, y == 0, l2=[0.1, 1], folds=2).scores,
+        "grad": lambda: jax.grad(lambda l2: jl.fit(X, y == 0, l2=l2, bounds=(0, None)).loss)(0.1),
+    }[name]
+    with jl.compile_mode(mode):
+        with jax.debug_nans(True), jax.debug_infs(True):
+            found = call()
+            with pytest.raises(FloatingPointError):
+                found / 0  # the user's own code is still watched
+        np.testing.assert_array_equal(found, call())
+
+
+@pytest.mark.slow
+def test_a_program_is_not_reused_under_other_settings_of_jax():
+    def losses(transform):
+        draw = transform(lambda key: jl.bootstrap(key, X, y == 0, n_resamples=2, l2=0.1).loss)
+        return draw(jax.random.key(0))
+
+    first = losses(lambda plain: plain)
+    with jax.threefry_partitionable(False):
+        np.testing.assert_allclose(other := losses(lambda plain: plain), losses(jax.jit), rtol=1e-5)
+    assert not np.allclose(first, other)
+
+
+@pytest.mark.slow_except("plain")
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_a_vmap_of_no_lanes_gives_empty_results(transform):
+    fits = transform(jax.vmap(lambda l2: jl.fit(X, y, model=SOFTMAX, l2=l2)))(np.ones(0))
+    assert fits.params.coef.shape == (0, D, K) and fits.converged.shape == (0,)
+
+
+@pytest.mark.core
+@pytest.mark.slow_except("history")
+@pytest.mark.parametrize("name", ["grad", "infer", "history"])
+def test_an_export_holds_float64_only_for_platforms_that_have_it(name):
+    call = {
+        "grad": jax.grad(lambda X: jl.fit(X, y == 0, l1=0.01).params.coef.sum()),
+        "infer": lambda X: jl.infer(X, y == 0).se,
+        "history": lambda X: jl.fit(X, y == 0, history=lambda p: p.coef * np.ones(D)).history[1],
+    }[name]
+    assert "f64" not in jax.export.export(jax.jit(call), platforms=["tpu"])(X).mlir_module()
+    both = jax.export.export(jax.jit(call), platforms=["tpu", "cpu"])(X)
+    assert "f64" in both.mlir_module()
+    if name == "infer":
+        np.testing.assert_allclose(both.call(X.astype(np.float32)), call(X), rtol=1e-4)
+
+
+def aligned(values):
+    """A copy at an address from which a CPU device would take it without a copy of its own."""
+    spare = np.zeros(np.size(values) + 16, np.float32)
+    array = spare[-spare.ctypes.data % 64 // 4 :][: np.size(values)].reshape(np.shape(values))
+    array[:] = values
+    return array
+
+
+def test_sharded_rows_do_not_change_with_the_callers_arrays():
+    own = aligned(X), aligned(y)
+    placed = jl.shard_rows(jax.sharding.Mesh(jax.devices()[:1], "rows"), *own)
+    own[0][:], own[1][:] = 0, 0
+    np.testing.assert_array_equal(placed[0], X.astype(np.float32))
+    np.testing.assert_array_equal(placed[1], y)
+
+
+def test_a_buffer_can_be_reused_as_soon_as_a_prediction_returns(always):
+    buffer = aligned(np.ones((2**18, 64)))
+    found = jl.logits(jl.Params(np.ones((64, 8)), np.zeros(8), jl.Softmax(8)), buffer)
+    buffer[-1] = 0
+    assert (np.asarray(found[-1]) == 64).all()

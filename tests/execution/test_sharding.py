@@ -86,6 +86,11 @@ def test_sweeps_spread_over_a_mesh():
 
 
 @pytest.mark.slow
+def test_a_call_under_set_mesh_leaves_no_mark_on_later_ones():
+    run_checks(2, [["plain_calls_in_and_out_of_a_mesh"]])
+
+
+@pytest.mark.slow
 def test_inside_shard_map():
     run_checks(4, [[f"{what}_in_shard_map"] for what in ["fits", "derivatives", "minimize"]])
 

@@ -13,14 +13,16 @@ import jax
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_MODES: list[tuple[Any, str]] = [
+_MODES: list[tuple[Any, str | bool]] = [
     (jax.numpy_rank_promotion, "allow"),
     (jax.numpy_dtype_promotion, "standard"),
     (jax.transfer_guard_host_to_device, "allow"),
     (jax.transfer_guard_device_to_device, "allow"),
     (jax.transfer_guard_device_to_host, "allow"),
+    (jax.debug_nans, False),
+    (jax.debug_infs, False),
 ]
-"""The library broadcasts, promotes and transfers on purpose, so stricter modes are lifted."""
+"""The library broadcasts, promotes, transfers, and marks with NaN and infinity, all on purpose."""
 
 
 def in_standard_modes(function: Callable[P, T]) -> Callable[P, T]:

@@ -7,8 +7,8 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr
 
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.jaxprs import Value
-from jaxlogit._src.execution.programs import PLAIN, is_x64
+from jaxlogit._src.execution.jaxprs import Value, with_own_constants
+from jaxlogit._src.execution.programs import PLAIN
 from jaxlogit._src.execution.user_code import digest
 
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
@@ -19,6 +19,8 @@ class Compiled:
     """A jaxpr that is compiled when it is first called."""
 
     def __init__(self, jaxpr: Jaxpr) -> None:
+        jaxpr = with_own_constants(jaxpr)
+
         def stretch(*values: Array) -> list[Array]:
             # A weak type would make the next stretch compile twice.
             found = jax.core.eval_jaxpr(jaxpr, (), *values)
@@ -34,7 +36,7 @@ class Compiled:
         if self._is_new:
             # Programs that differ in a detail, or were traced anew, have most stretches in common.
             if code := digest(self._jitted.lower(*values)):
-                key = code, *map(jax.typeof, values), self._results, is_x64()
+                key = code, *map(jax.typeof, values), self._results
                 self._jitted = PLAIN.kept(key, lambda: self._jitted)
             self._is_new = False
         return PLAIN.counted(self._jitted, *values)

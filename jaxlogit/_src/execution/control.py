@@ -9,6 +9,8 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
+from jaxlogit._src.execution import plan
+
 S = TypeVar("S")
 T = TypeVar("T")
 
@@ -36,6 +38,17 @@ def own_lane(flag: Array) -> Array:
 
 
 own_lane.def_vmap(lambda size, batched, flags: (flags, True))
+
+
+def steps_per_launch(flag: Array, work: int) -> Array:
+    """`plan.steps_per_launch` for the `work` of all the lanes that `flag` has."""
+
+    @custom_vmap
+    def steps(flag: Array) -> Array:
+        return jnp.int32(plan.steps_per_launch(work))
+
+    steps.def_vmap(lambda size, _, flags: (steps_per_launch(flags.any(axis=0), size * work), False))
+    return steps(flag)
 
 
 def only_if(condition: ArrayLike, compute: Callable[[], T], otherwise: T) -> T:

@@ -6,7 +6,7 @@ each makes of an equation.
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
-from operator import itemgetter
+from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +55,39 @@ def part(
 ) -> Jaxpr:
     effects = frozenset().union(*(each.effects for each in equations))
     return Jaxpr((), inputs, outputs, equations, effects, whole.debug_info.with_unknown_names())
+
+
+def opened(traced: ClosedJaxpr) -> Jaxpr:
+    """The jaxpr with its constants as its first inputs. It does not keep their values alive."""
+    jaxpr = traced.jaxpr
+    return part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
+
+
+def with_own_constants(param: Any) -> Any:
+    """A jaxpr with copies of the NumPy arrays that any `jit` in it holds; itself if there are none.
+
+    While JAX's float32 copy of an array lives, it stands for that array in every later trace, even
+    if the array has changed. So a program that is kept must not hold it.
+    """
+    if isinstance(param, tuple):
+        branches = tuple(map(with_own_constants, param))
+        return param if all(map(is_, branches, param)) else branches
+    if not isinstance(param, Jaxpr | ClosedJaxpr):
+        return param
+
+    def rewritten(equation: JaxprEqn) -> JaxprEqn:
+        params = {name: with_own_constants(each) for name, each in equation.params.items()}
+        is_same = all(map(is_, params.values(), equation.params.values()))
+        return equation if is_same else equation.replace(params=params)
+
+    jaxpr: Any = getattr(param, "jaxpr", param)
+    given = getattr(param, "consts", ())
+    constants = [a.copy() if isinstance(a, np.ndarray) else a for a in given]
+    equations = [*map(rewritten, jaxpr.eqns)]
+    if all(map(is_, [*constants, *equations], [*given, *jaxpr.eqns])):
+        return param
+    jaxpr = jaxpr.replace(eqns=equations)
+    return ClosedJaxpr(jaxpr, constants) if isinstance(param, ClosedJaxpr) else jaxpr
 
 
 def in_turn(

@@ -33,9 +33,9 @@ from jaxlogit._src.execution.jaxprs import (
 )
 from jaxlogit._src.execution.modes import current_mode
 from jaxlogit._src.execution.primitive import Body, call, call_p
-from jaxlogit._src.execution.programs import PLAIN, is_x64, traceable, without_collecting
+from jaxlogit._src.execution.programs import PLAIN, traceable, without_collecting
 from jaxlogit._src.execution.stretches import Call, Stretch, current_call
-from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code
+from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code, refuse_checks
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ def launch(
     outer = current_call.set(Call(home, current_mode() if platform == "cpu" else "always"))
     try:
         with jax.disable_jit(False), jax.core.eval_context():
-            key = function, structure, types, is_x64()
+            key = function, structure, types
             program, results = trace() if holds_user_code(args) else PLAIN.traced(key, trace)
             found = program(*leaves)
     finally:
@@ -83,11 +83,12 @@ def flat_jaxpr(
         return traceable(function)(*jax.tree.unflatten(structure, leaves))
 
     traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
+    refuse_checks(traced.jaxpr)
     return traced, jax.tree.structure(shapes)
 
 
 def between_launches(flag: Array) -> Array:
-    """Return `flag`. A plain call comes back to Python in each turn of a loop that tests it."""
+    """Return `flag`. A plain call comes back to Python in each turn of a loop that reads it."""
     return call(_unchanged, flag, like=flag)
 
 

@@ -26,6 +26,11 @@ def steps_per_launch(work: int) -> int:
     return min(max(2**29 // max(work, 1), 1), MOST_STEPS)
 
 
+def epoch_work(rows: int, batch_size: int) -> int:
+    """What minibatches add to a pass: 0.3 microseconds to shuffle a row, and 5 for each update."""
+    return rows * 2**9 + rows // batch_size * 2**13
+
+
 def needs_quick_code(cells: int) -> bool:
     """Whether a launch on arrays this large should run a quarter quicker, and compile longer."""
     return cells > 2**18

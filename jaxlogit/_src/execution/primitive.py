@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, Primitive
+from jax.extend.core import Effects, Jaxpr, Primitive, no_effects
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
@@ -22,8 +22,9 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.jaxprs import opened
 from jaxlogit._src.execution.programs import is_x64
-from jaxlogit._src.execution.user_code import holds_user_code
+from jaxlogit._src.execution.user_code import holds_user_code, refuse_checks
 
 T = TypeVar("T")
 
@@ -45,6 +46,8 @@ class Body:
     results: tuple[ShapedArray, ...]
     x64: bool
     mesh: AbstractMesh
+    widens: bool = False
+    """Whether `x64` is on only in here. Then a platform without float64 does without it."""
     maps: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
     """The size and `in_axes` of each `vmap`, from the innermost."""
 
@@ -88,12 +91,16 @@ def call(function: Callable[..., T], *args: object, like: T, x64: bool | None = 
         tuple(ShapedArray(a.shape, a.dtype) for a in map(jax.typeof, results)),
         is_x64() if x64 is None else x64,
         jax.sharding.get_abstract_mesh(),
+        widens=bool(x64) and not is_x64(),
     )
     if holds_user_code(args):
         with body.scope():
-            traced = jax.make_jaxpr(lambda: body(*leaves))()
-        leaves = [lax.stop_gradient(constant) for constant in traced.consts]
-        body = replace(body, function=Traced(traced.jaxpr), structure=jax.tree.structure(leaves))
+            traced = jax.make_jaxpr(body.__call__)(*leaves)
+        refuse_checks(traced.jaxpr)
+        leaves = [*map(lax.stop_gradient, traced.consts), *leaves]
+        is_closed = not any(isinstance(a, jax.core.Tracer) for a in traced.consts)
+        known = Traced(opened(traced), source=body if is_closed else None)
+        body = replace(body, function=known, structure=jax.tree.structure(leaves))
     return jax.tree.unflatten(result_structure, call_p.bind(*leaves, body=body))
 
 
@@ -103,10 +110,19 @@ class Traced:
 
     jaxpr: Jaxpr
     has_user_code: bool = True
+    source: Body | None = None
+    """What it was traced from, unless that closes over a tracer and so cannot be traced later."""
 
     def __call__(self, lanes: Lanes, *values: Array) -> list[Array]:
-        count = len(self.jaxpr.constvars)
-        return jax.core.eval_jaxpr(self.jaxpr, values[:count], *values[count:])
+        return jax.core.eval_jaxpr(self.jaxpr, (), *values)
+
+    def traced_anew(self, lanes: Lanes, *values: Array) -> list[Array]:
+        if self.source is None:
+            raise TypeError(
+                "A function of yours closes over a traced value, so it was traced in float64, "
+                "which a TPU lacks. Hold that value in a field, or export on a TPU."
+            )
+        return self.source(*values[len(values) - self.source.structure.num_leaves :])
 
 
 call_p = Primitive("jaxlogit")
@@ -114,12 +130,14 @@ call_p = Primitive("jaxlogit")
 call_p.multiple_results = True
 
 
-@call_p.def_abstract_eval
-def _result_types(*leaves: ShapedArray, body: Body) -> list[ShapedArray]:
+@call_p.def_effectful_abstract_eval
+def _result_types(*leaves: ShapedArray, body: Body) -> tuple[list[ShapedArray], Effects]:
     lanes = tuple(size for size, _ in reversed(body.maps))
     mesh = max((a.sharding.mesh for a in leaves), key=lambda mesh: mesh.size, default=body.mesh)
     sharding = NamedSharding(mesh, PartitionSpec())
-    return [ShapedArray(lanes + a.shape, a.dtype, sharding=sharding) for a in body.results]
+    types = [ShapedArray(lanes + a.shape, a.dtype, sharding=sharding) for a in body.results]
+    # An ordered callback in a user's code needs the program around it to pass a token.
+    return types, body.function.jaxpr.effects if isinstance(body.function, Traced) else no_effects
 
 
 def _lower(context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body) -> Any:
@@ -127,17 +145,32 @@ def _lower(context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body) -> 
     index = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64 if body.x64 else 32))
     indices = [stablehlo.convert(index, value) for value in context.dim_var_values]
     with body.scope():
-        lower = mlir.lower_fun(body.__call__, multiple_results=True)
-        return lower(context.replace(dim_var_values=indices), *leaves)
+        inner = context.replace(dim_var_values=indices)
+        found = mlir.lower_fun(body.__call__, multiple_results=True)(inner, *leaves)
+    context.set_tokens_out(inner.tokens_out)
+    return found
+
+
+def _lower_for_tpu(context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body) -> Any:
+    """An export is traced on another platform, for which the fit has asked for float64."""
+    if body.widens:
+        function = body.function.traced_anew if isinstance(body.function, Traced) else body.function
+        body = replace(body, function=function, x64=False)
+    return _lower(context, *leaves, body=body)
 
 
 def _batch(
     leaves: list[Array], axes: tuple[int | None, ...], *, body: Body
 ) -> tuple[list[Array], list[int]]:
     size = next(a.shape[axis] for a, axis in zip(leaves, axes, strict=True) if axis is not None)
-    found = call_p.bind(*leaves, body=replace(body, maps=(*body.maps, (size, tuple(axes)))))
+    body = replace(body, maps=(*body.maps, (size, tuple(axes))))
+    if size == 0:
+        found = [jnp.zeros(a.shape, a.dtype) for a in _result_types(body=body)[0]]
+    else:
+        found = call_p.bind(*leaves, body=body)
     return found, [0] * len(found)
 
 
 mlir.register_lowering(call_p, _lower)
+mlir.register_lowering(call_p, _lower_for_tpu, platform="tpu")
 batching.primitive_batchers[call_p] = _batch

@@ -11,6 +11,8 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend import linear_util
+from jax.extend.core import DebugInfo
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
 from jaxlogit._src.execution.manual_axes import as_on_one_device
@@ -27,6 +29,17 @@ class Static(Generic[T]):
     _calls_user_code: bool = False
 
 
+@linear_util.cache
+def _trace_context(_: linear_util.WrappedFun) -> object:
+    """A token for all that JAX keys its own traces on, such as x64, the mesh and the device.
+
+    JAX does not publish that key, but this cache of its own uses it.
+    """
+    return object()
+
+
+_NOTHING = linear_util.wrap_init(object, debug_info=DebugInfo("key", "jaxlogit", None, None))
+
 _ENTRIES_A_PLACE = 10
 """Entries that take no place, such as the counts of work, are small but need a bound too."""
 
@@ -42,7 +55,8 @@ class Cache:
         self._entries: dict[Hashable, Any] = {}
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gave when this `key` was last met, if that is still held."""
+        """What `make` gave for this `key` under JAX's present settings, if that is still held."""
+        key = key, _trace_context(_NOTHING), jax.config.jax_default_prng_impl  # type: ignore[attr-defined]
         if self._held >= self._capacity or len(self._entries) >= _ENTRIES_A_PLACE * self._capacity:
             self._entries, self._held = {}, 0
         if (entry := self._entries.get(key)) is None:

@@ -15,6 +15,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import DTypeLike
 
 from jaxlogit._src.execution.boundary import refuse_if_forked
+from jaxlogit._src.execution.jaxprs import opened
 from jaxlogit._src.execution.launches import flat_jaxpr, launch
 from jaxlogit._src.execution.primitive import Body, Traced, call_p
 from jaxlogit._src.execution.programs import LARGE, PLAIN, SMALL, Cache, Static, is_x64, once
@@ -127,11 +128,11 @@ def _mapped(function: Callable[..., T], args: tuple[object, ...]) -> Callable[[]
             traced, results = flat_jaxpr(function, structure, types)
         flat, known = (
             jax.tree.structure([*traced.consts, *types]),
-            Traced(traced.jaxpr, has_user_code),
+            Traced(opened(traced), has_user_code),
         )
         return traced, Body(known, flat, tuple(traced.out_avals), x64, mesh), results
 
-    key = _mapped, function, structure, types, x64, mesh
+    key = _mapped, function, structure, types
     traced, body, results = trace() if has_user_code else PLAIN.traced(key, trace)
     if traced.effects or not is_concrete([*map(_all_lanes, traced.consts)]):
         return None
@@ -175,6 +176,6 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> np.
     """Zeros, by default floats, at an address that lets a CPU device take them without a copy."""
     size = math.prod(shape)
     # XLA asks for an address that is a multiple of 64 bytes.
-    spare = np.zeros(size + 16, dtype or jax.dtypes.canonicalize_dtype(float))
+    spare = np.zeros(size + 64, dtype or jax.dtypes.canonicalize_dtype(float))
     start = -spare.ctypes.data % 64 // spare.itemsize
     return spare[start : start + size].reshape(shape)

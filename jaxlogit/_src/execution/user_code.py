@@ -8,7 +8,10 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.stages import Lowered
+
+from jaxlogit._src.execution.jaxprs import with_own_constants
 
 T = TypeVar("T")
 
@@ -27,6 +30,19 @@ def holds_user_code(tree: object) -> bool:
         return getattr(node, "_calls_user_code", False)
 
     return any(map(says_so, jax.tree.leaves(tree, is_leaf=says_so)))
+
+
+def refuse_checks(jaxpr: Jaxpr) -> None:
+    for each in jaxpr.eqns if jaxpr.effects else ():
+        if each.primitive.name == "check" and not each.params["debug"]:
+            raise TypeError(
+                "A function of yours calls `checkify.check`, which cannot run here: `checkify` "
+                "does not see into the solver, which also tries points that it then rejects. Check "
+                "the arguments before the call and the result after it, or watch the values with "
+                "`jax.debug.callback`."
+            )
+        for inner in jaxprs_in_params(each.params):
+            refuse_checks(inner)
 
 
 def traced_once_a_shape(function: Callable[..., T]) -> Callable[..., T]:
@@ -49,8 +65,9 @@ def digest(lowered: Lowered) -> bytes | None:
 def fingerprint(function: Callable[..., Any], *shapes: object) -> bytes | None:
     """The `digest` of a function, with the values that it closes over."""
     traced = jax.make_jaxpr(function)(*shapes)
+    refuse_checks(traced.jaxpr)
     # JAX keeps its copy of a NumPy array for as long as a program does, and misses changes to it.
-    if not all(
+    if with_own_constants(traced) is not traced or not all(
         isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer) for a in traced.consts
     ):
         return None

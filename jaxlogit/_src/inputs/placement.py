@@ -10,6 +10,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlogit._src.aliases import AnyArray, Features, Numbers
+from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.inputs import conversion, frames, naming, rounding
 from jaxlogit._src.inputs.labels import refuse_masked
 from jaxlogit._src.numerics.arrays import float_dtype, lengthened
@@ -73,6 +74,10 @@ def shard_rows(
 
     def place(array: AnyArray, fill: float | None = None) -> Array:
         padded = lengthened(array, each * mine, fill) if each * mine > n else np.asarray(array)
+        if padded is array and mesh.devices.flat[0].platform == "cpu":
+            # A CPU device may take the array's own memory, which the caller can still change.
+            padded = aligned_zeros(array.shape, array.dtype)
+            padded[:] = array
         shape = (each * shards, *array.shape[1:])
         return jax.make_array_from_process_local_data(sharding, padded, shape)
 
