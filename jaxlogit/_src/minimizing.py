@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.aliases import Numbers, PyTree, Transformation
-from jaxlogit._src.execution.manual_axes import Untouched, with_constants_shed
+from jaxlogit._src.derivatives.minimum import minimum
+from jaxlogit._src.execution.manual_axes import Untouched
 from jaxlogit._src.execution.running import is_concrete, run
 from jaxlogit._src.inputs import conversion, options
 from jaxlogit._src.numerics.arrays import float_dtype, integer, native
-from jaxlogit._src.numerics.linear_cg import conjugate_gradients, least_residual
 from jaxlogit._src.problem.inputs import floats
 from jaxlogit._src.reports import reporting
 from jaxlogit._src.results import Result, Status
@@ -95,69 +94,18 @@ def _unwrapped(leaf: object) -> object:
 
 
 def _minimize(search: Search, init: PyTree) -> tuple[Result, Array]:
-    given, search = search.problem, lax.stop_gradient(search)
-    problem, search = search.problem, replace(search, criterion=floats(search.criterion))
+    first = lax.stop_gradient(search.problem.from_tree(init))
+    given = search.problem.traced(first)
+    search = lax.stop_gradient(replace(search, problem=given, criterion=floats(search.criterion)))
+    problem = search.problem
     assert search.solver is not None
     build = problem.newton_scaling if search.solver.hessian == "cholesky" else lambda _: Scaling()
-    start = problem.evaluate(lax.stop_gradient(problem.from_tree(init)))
+    start = problem.evaluate(first)
     point, check, n_iter, status, records, _, state = drive(search, build, start)
     invalid = status == Status.INVALID_INPUT.value
     theta, value = jnp.where(invalid, 0, point.theta), jnp.where(invalid, np.inf, point.value)
-    theta, loss = _with_derivatives(given, theta, value, status <= Status.STALLED.value)
+    theta, loss = minimum(given, theta, value, status <= Status.STALLED.value)
     params = problem.as_tree(jnp.where(invalid, np.nan, theta))
     state = {"solver": state} if search.solver.has_learning_rate else None
     result = Result(params, loss, check.gap, n_iter, status, records, solver_state=state)
     return result, value > start.value
-
-
-def _with_derivatives(
-    problem: UserFunction, found: Array, loss: Array, usable: Array
-) -> tuple[Array, Array]:
-
-    def only_if_usable(leaf: Array) -> Array:
-        return jnp.where(usable, leaf, lax.stop_gradient(leaf))
-
-    # Closed-over values are made arguments, so that a failed lane passes them no NaN either.
-    flat, closed = jax.closure_convert(
-        lambda theta, args: replace(problem, args=args)(theta), found, problem.args
-    )
-    masked = jax.tree.map(only_if_usable, (problem.args, *closed))
-
-    def value(theta: Array) -> Array:
-        return flat(theta, *masked)
-
-    if problem.has_second_derivative(found):
-        theta = lax.custom_root(jax.grad(value), found, lambda _, theta: theta, _solve_tangent)
-    else:
-        theta = _without_derivative(found, masked)
-    theta = only_if_usable(theta)
-    return theta, jnp.where(usable, value(theta), loss)
-
-
-@jax.custom_jvp
-def _without_derivative(theta: Array, inputs: PyTree) -> Array:
-    return theta
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: object, tangents: object) -> NoReturn:
-    raise TypeError(
-        "The derivative of an optimum needs the second derivative of `fun`, which JAX cannot "
-        "take. Give `fun` one, or apply `jax.lax.stop_gradient` to what it depends on."
-    )
-
-
-def _solve_tangent(hessian_times: Callable[[Array], Array], rhs: Array) -> Array:
-    def solve(times: Callable[[Array], Array], rhs: Array) -> Array:
-        enough = least_residual() * jnp.sum(rhs**2)
-        solution = conjugate_gradients(
-            times,
-            rhs,
-            lambda r: r,
-            lambda progress: jnp.sum(progress.residual**2) > enough,
-            10 * len(rhs),  # `len(rhs)` steps suffice only in exact arithmetic
-        ).solution
-        return jnp.where(jnp.isfinite(solution), solution, 0)
-
-    hessian_times = with_constants_shed(hessian_times, rhs)
-    return lax.custom_linear_solve(hessian_times, rhs, solve, symmetric=True)

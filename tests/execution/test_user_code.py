@@ -1,5 +1,7 @@
 """Users' functions count as they are at each call, whatever was compiled for an earlier one."""
 
+import gc
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import checkify
 from problems import D, N, memory_maps, simulate
 from scipy.special import expit
 
@@ -156,3 +159,98 @@ def test_such_a_function_has_no_derivative_of_its_optimum():
 
     with pytest.raises(TypeError, match="second derivative of `fun`"):
         jax.grad(optimum)(2.0)
+
+
+def distance_to(target):
+    return lambda t: jnp.sum((t - target) ** 2)
+
+
+def as_jax_sees(array):
+    return jax.jit(lambda: jnp.ones(()) * array)()
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("mode", ["never", "always"])
+@pytest.mark.parametrize("wrap", [partial, jax.jit], ids=["bare", "jitted"])
+def test_minimize_keeps_no_copy_of_an_array_that_it_closes_over(mode, wrap):
+    target = np.zeros(3)
+    for value, x64 in [(1.0, False), (2.0, False), (1 / 3, True)]:
+        target[:] = value
+        with jax.enable_x64(x64), jl.compile_mode(mode):
+            np.testing.assert_allclose(as_jax_sees(target), value)
+            found = jl.minimize(wrap(distance_to(target)), np.zeros(3)).params
+        np.testing.assert_allclose(found, value, atol=1e-9 if x64 else 1e-5)
+    held = weakref.ref(target)
+    del target
+    gc.collect()
+    assert held() is None
+
+
+@pytest.mark.slow_except("penalty")
+@pytest.mark.parametrize("holder", ["penalty", "jitted penalty", "history", "schedule"])
+def test_a_fit_sees_an_array_that_has_changed_in_place(holder):
+    strength = np.zeros(D)
+
+    class Ridge(jl.Penalty):
+        def value(self, coef):
+            wrap = jax.jit if holder == "jitted penalty" else partial
+            return wrap(lambda coef: jnp.sum(strength * coef**2) / 2)(coef)
+
+    for value in (1.0, 0.1):
+        strength[:] = value
+        if holder == "history":
+            found = jl.fit(X, y, history=lambda params: 0 * params.coef + strength).history[0]
+            wanted = strength
+        elif holder == "schedule":
+            solver = optax.sgd(lambda _: jnp.mean(strength))
+            found = jl.fit(X, y, solver=solver, tol=0, max_iter=1).params.coef
+            wanted = value * X.T @ (y - 0.5) / N
+        else:
+            found = jl.fit(X, y, penalty=Ridge()).params.coef
+            wanted = jl.fit(X, y, l2=value).params.coef
+        np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+def calling(hook):
+    """Calls of X, each of which passes some array to `hook` from a function of the user's."""
+
+    class Watched(jl.Model):
+        def loss(self, z, y):
+            hook(z)
+            return jnp.logaddexp(0, z) - y * z
+
+        def mean(self, z):
+            return jax.nn.sigmoid(z)
+
+    def passing(array):
+        hook(array)
+        return array
+
+    return {
+        "model": lambda X: jl.fit(X, y, l2=0.1, model=Watched()),
+        "history": lambda X: jl.fit(X, y, l2=0.1, history=lambda p: passing(p.coef)),
+        "minimize": lambda X: jl.minimize(lambda t: distance_to(X[0])(passing(t)), np.zeros(D)),
+    }
+
+
+@pytest.mark.core
+@pytest.mark.slow_except("history")
+@pytest.mark.parametrize("holder", ["model", "history", "minimize"])
+def test_ordered_callbacks_run_under_jit_and_grad(holder):
+    seen = []
+    call = calling(partial(jax.debug.callback, seen.append, ordered=True))[holder]
+    result = jax.jit(call)(X)
+    jax.effects_barrier()
+    assert result.converged and len(seen) > result.n_iter
+    if holder == "history":
+        steps = np.asarray(result.history)[1 : result.n_iter]
+        places = [next(i for i, a in enumerate(seen) if (a == step).all()) for step in steps]
+        assert places == sorted(places)
+    jax.jit(jax.grad(lambda X: call(X).loss)).lower(X)
+
+
+@pytest.mark.parametrize("holder", ["model", "history", "minimize"])
+def test_a_check_is_refused_with_its_reason(holder):
+    call = calling(lambda a: checkify.check(jnp.isfinite(a).all(), "overflow"))[holder]
+    with pytest.raises(TypeError, match="does not see into the solver"):
+        call(X)

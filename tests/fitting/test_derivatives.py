@@ -173,3 +173,53 @@ def test_an_eager_gradient_still_names_bad_input():
     X[17, 1] = np.nan
     with pytest.raises(ValueError, match="row 17, column 1"):
         jax.grad(lambda l2: jl.fit(X, y, l2=l2).loss)(0.1)
+
+
+def bowl(size, digits_of_units, digits_of_condition):
+    """A quadratic whose minimum is its argument, and the units of its parameters."""
+    rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(size, size)))[0]
+    units = np.logspace(0, -digits_of_units, size)
+    root = np.logspace(0, -digits_of_condition / 2, size)[:, None] * rotation * units
+
+    def lowest(target):
+        start = jax.lax.stop_gradient(target)
+        return jl.minimize(lambda x: jnp.sum((root @ (x - target)) ** 2), start).params
+
+    return lowest, units
+
+
+@pytest.mark.parametrize("size", [20, pytest.param(150, marks=pytest.mark.slow)])
+def test_minimize_in_mixed_units(size, dtype):
+    lowest, units = bowl(size, 5, 2 if dtype == np.float32 else 6)
+    rtol = 1e-3 if dtype == np.float32 else 1e-7
+    backward = jax.grad(lambda target: lowest(target) @ units)(jnp.ones(size))
+    np.testing.assert_allclose(backward, units, rtol=rtol)
+    forward = jax.jit(jax.vmap(lambda t: jax.jvp(lowest, (jnp.ones(size),), (t,))[1]))
+    tangents = np.stack([1 / units, -1e-25 / units]).astype(dtype)
+    np.testing.assert_allclose(forward(tangents), tangents, rtol=rtol)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [20, 150])
+def test_minimize_has_a_derivative_of_nan_where_float32_has_no_digit_of_it(size):
+    lowest, _ = bowl(size, 0, 12)
+    assert np.isnan(jax.grad(lambda target: lowest(target).sum())(jnp.ones(size))).all()
+
+
+@pytest.mark.slow
+def test_minimize_differentiates_what_redundant_parameters_determine():
+    def found(a):
+        result = jl.minimize(lambda x: (x[0] + 3 * x[1] - a**2) ** 2 + a**3, jnp.zeros(3))
+        x = result.params
+        return jnp.stack([x[0] + 3 * x[1], result.loss, x[2]])
+
+    np.testing.assert_allclose(jax.jacrev(found)(2.0), [4, 12, 0], rtol=1e-4)
+    np.testing.assert_allclose(jax.hessian(found)(2.0), [2, 12, 0], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_derivative_of_a_fit_whose_steps_run_out_is_nan(monkeypatch):
+    monkeypatch.setattr("jaxlogit._src.derivatives.implicit._MAX_STEPS", 2)
+    X, y = simulate(n=70, d=300)
+    slope = jax.jit(jax.grad(lambda l1: jl.fit(X, y, l1=l1, l2=1e-4).params.coef.sum()))
+    assert np.isnan(slope(1e-3))

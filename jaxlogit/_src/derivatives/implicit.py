@@ -228,14 +228,14 @@ def _iterate(
 
 
 def _precisely(operator: Operator, rhs: Array, precondition: Operator, rounding: float) -> Array:
-    """Solve down to the `rounding` of `rhs`, below which aliased columns leave no solution."""
+    """Solve to the `rounding` of `rhs`, below which aliased columns leave no solution; or NaN."""
     # Cotangents come in any size, and their squares must not underflow.
     size = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
 
     def unfinished(progress: Progress) -> Array:
         return progress.remaining > (10 * rounding) ** 2 * progress.decrease
 
-    solution = conjugate_gradients(
-        operator, rhs / size, precondition, unfinished, _MAX_STEPS
-    ).solution
-    return jnp.where(jnp.isfinite(solution), size * solution, 0)
+    end = conjugate_gradients(operator, rhs / size, precondition, unfinished, _MAX_STEPS)
+    # The steps can run out, or meet negative curvature, before the residual has lost three digits.
+    solution = jnp.where(end.remaining <= 1e-6 * end.decrease, size * end.solution, jnp.nan)
+    return jnp.where(rhs.any(), solution, 0)  # A failed lane is asked for nothing.

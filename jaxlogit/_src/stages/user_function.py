@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Jaxpr
 from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution.jaxprs import opened, with_own_constants
 from jaxlogit._src.execution.manual_axes import Untouched, call_user
 from jaxlogit._src.numerics.arrays import as_float, divide, epsilon, matmul
 from jaxlogit._src.numerics.factorizations import eigh
@@ -32,14 +35,15 @@ class Scaling(Preconditioner):
 @dataclass(frozen=True)
 class UserFunction:
     args: Untouched
-    fun: Callable[..., Array] = field(metadata={"static": True})
+    fun: Callable[..., Array] | Jaxpr = field(metadata={"static": True})
+    """Once it is `traced`, a jaxpr of the `args` and then `theta`."""
     structure: PyTreeDef = field(metadata={"static": True})
     shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})
+    work: int = field(default=2**24, metadata={"static": True})
+    """The cost of a user's function is unknown. At this least guess, a launch takes 32 steps."""
 
     _calls_user_code = True
     convex = False
-    work = 2**24
-    """The cost of a user's function is unknown. At this guess, a launch takes 32 steps."""
 
     def from_tree(self, tree: PyTree) -> Array:
         return jnp.concatenate([as_float(leaf).ravel() for leaf in jax.tree.leaves(tree)])
@@ -52,7 +56,20 @@ class UserFunction:
     params = as_tree
 
     def __call__(self, theta: Array) -> Array:
-        return call_user(lambda params: self.fun(params, *self.args.values), self.as_tree(theta))
+        fun, args = self.fun, self.args.values
+        if isinstance(fun, Jaxpr):
+            return jax.core.eval_jaxpr(fun, (), *args, theta)[0]
+        return call_user(lambda params: fun(params, *args), self.as_tree(theta))
+
+    def traced(self, theta: Array) -> Self:
+        """The same function, with all that it closes over among its `args`."""
+        # Not by `closure_convert`, whose cache would keep JAX's copies of the user's arrays.
+        traced, value = jax.make_jaxpr(lambda theta: self(theta), return_shape=True)(theta)
+        if getattr(value, "shape", None) != ():
+            raise TypeError(f"`fun` must return one number, but it returned {value}.")
+        jaxpr, args = with_own_constants(opened(traced)), tuple(traced.consts)
+        work = max(sum(a.size for a in args), self.work)
+        return replace(self, args=Untouched(args), fun=jaxpr, work=work)
 
     def evaluate(self, theta: Array) -> Point:
         theta = as_float(theta)
@@ -60,14 +77,6 @@ class UserFunction:
 
     def hessian(self, point: Point) -> Operator:
         return lambda direction: _hessian_times(self, point.theta, direction)
-
-    def has_second_derivative(self, theta: Array) -> bool:
-        """Whether JAX can differentiate it twice. It cannot if the gradient is from a callback."""
-        try:
-            jax.eval_shape(lambda: _exact_hessian(self, theta)(theta))
-        except (TypeError, ValueError, NotImplementedError):
-            return False
-        return True
 
     def newton_scaling(self, point: Point) -> Scaling:
         """The Hessian with its eigenvalues made positive, so that every step descends."""
@@ -86,21 +95,30 @@ def _value_and_gradient(function: UserFunction, theta: Array) -> tuple[Array, Ar
 
 
 def _hessian_times(function: UserFunction, theta: Array, direction: Array) -> Array:
-    times = _exact_hessian if function.has_second_derivative(theta) else _hessian_by_differences
+    times = exact_hessian if has_second_derivative(function, theta) else _hessian_by_differences
     return lax.stop_gradient(times(function, theta)(direction))
 
 
 def _hessian(function: UserFunction, theta: Array) -> Array:
     identity = jnp.eye(len(theta), dtype=theta.dtype)
-    if function.has_second_derivative(theta):
-        hessian = jax.vmap(_exact_hessian(function, theta))(identity)
+    if has_second_derivative(function, theta):
+        hessian = jax.vmap(exact_hessian(function, theta))(identity)
     else:
         # A callback need not have a `vmap`.
         hessian = lax.map(_hessian_by_differences(function, theta), identity)
     return lax.stop_gradient(hessian)
 
 
-def _exact_hessian(function: UserFunction, theta: Array) -> Operator:
+def has_second_derivative(function: UserFunction, theta: Array) -> bool:
+    """Whether JAX can differentiate it twice. It cannot if the gradient is from a callback."""
+    try:
+        jax.eval_shape(lambda: exact_hessian(function, theta)(theta))
+    except (TypeError, ValueError, NotImplementedError):
+        return False
+    return True
+
+
+def exact_hessian(function: UserFunction, theta: Array) -> Operator:
     """Hessian-vector products in reverse mode, which is the only one that a `custom_vjp` has."""
     pull_back = jax.vjp(jax.grad(function), theta)[1]
     return lambda direction: pull_back(direction)[0]
