@@ -245,7 +245,7 @@ def test_ctrl_c_stops_a_plain_call_and_spoils_no_later_one():
     command = [sys.executable, TESTS / "interrupt_checks.py"]
     environment = os.environ | {"PYTHONPATH": str(TESTS.parent)}
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert child.returncode == 0 and child.stdout.count("stopped") == 6, child.stdout + child.stderr
+    assert child.returncode == 0 and child.stdout.count("stopped") == 9, child.stdout + child.stderr
 
 
 def a_fit_of_a_new_shape(step):

@@ -103,6 +103,10 @@ class Solver(Pytree):
         """Whether its traced settings can be used."""
         return np.True_
 
+    def _work(self, problem: Problem) -> int:
+        """About what a step costs, in products."""
+        return problem.work
+
     def _can_go_on(self, point: Point) -> Array:
         """Whether `point` is usable. If not, the start is invalid or the search has diverged."""
         return point.finite

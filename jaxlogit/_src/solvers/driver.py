@@ -17,13 +17,13 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Builder, Preconditioner
-from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import (
     any_lane,
     in_lanes_of,
     only_if,
     own_lane,
     select,
+    steps_per_launch,
     traced_once,
 )
 from jaxlogit._src.execution.launches import between_launches
@@ -178,7 +178,7 @@ def drive(
 
     def one_round(state: tuple[_Run, Check, Array, Array]) -> tuple[_Run, Check, Array, Array]:
         run, check, running, _ = state
-        last = run.turns + plan.steps_per_launch(problem.work)
+        last = run.turns + steps_per_launch(running, solver._work(problem))
         run = lax.while_loop(lambda run: any_lane(run.stepping) & (run.turns < last), turn, run)
         # A lane waits for the others, so that they share the passes of a check.
         walk, due = run.walk, running & ~any_lane(run.stepping)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxlogit._src.aliases import PyTree, Transformation
 from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.manual_axes import call_user, from_user
 from jaxlogit._src.numerics.arrays import along_rows, divide, matmul
@@ -59,6 +60,13 @@ class Optax(Solver):
     @property
     def default_max_iter(self) -> int:
         return 100 if "rows" in self.needs else 10_000
+
+    def _work(self, problem: Problem) -> int:
+        if self.batch_size is None:
+            return problem.work
+        return problem.work + plan.epoch_work(
+            cast(Objective, problem).design.n_rows, self.batch_size
+        )
 
     def _can_go_on(self, point: Point) -> Array:
         return jnp.isfinite(point.theta).all() if self.per_example else point.finite

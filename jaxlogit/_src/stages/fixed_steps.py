@@ -9,7 +9,9 @@ from jax import Array, lax
 
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.curvature.base import Builder, Preconditioner
+from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import any_lane, placeholder, select
+from jaxlogit._src.execution.launches import between_launches
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Solver, first_state
 from jaxlogit._src.solvers.history import Recorder
@@ -70,11 +72,15 @@ def take_steps(
         after = advance() if count is None else lax.cond(any_lane(wanted), advance, lambda: before)
         return after, recorded(after.point, valid & (after.n_iter > index))
 
+    def interruptible(before: _Walk, index: Array) -> tuple[_Walk, PyTree]:
+        return visit(before, between_launches(index))
+
     start = objective.evaluate(theta)
     valid = objective.summary.valid & solver._can_go_on(start) & solver.valid()
     unbuilt = placeholder(build, start) if build and solver.hessian == "none" else None
     first = _Walk(start, first_state(solver, objective, start, resumed), jnp.int32(0), unbuilt)
-    (point, state, n_iter, _), records = lax.scan(visit, first, jnp.arange(most, dtype=np.int32))
+    each = visit if most <= plan.steps_per_launch(solver._work(objective)) else interruptible
+    (point, state, n_iter, _), records = lax.scan(each, first, jnp.arange(most, dtype=np.int32))
     records = jax.tree.map(
         lambda a, b: jnp.concatenate([a[None], b]), recorded(start, valid), records
     )
