@@ -30,6 +30,7 @@ from jaxlogit._src.inputs import (
     rounding,
     user_defined,
 )
+from jaxlogit._src.inputs.cancellation import check_differences
 from jaxlogit._src.inputs.combinations import check_combination, check_per_example
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.padding import first
@@ -157,7 +158,7 @@ def _prepare(
     own_units = solver is not None and solver.has_learning_rate
     intercept_l2 = options.intercept_penalty(given.intercept_l2) if intercept else None
     centres = intercept and not own_units and intercept_l2 is None
-    matrix, origin = conversion.centred_matrix(X, None, given.weights, centres)
+    matrix, origin, exact = conversion.centred_matrix(X, None, given.weights, centres)
     n, d = matrix.shape
     shape = (d, *model.logit_shape)
     check_size(model._n_parameters(d), MAX_ENTRIES, "parameters", "Use fewer columns or classes.")
@@ -208,6 +209,8 @@ def _prepare(
     check_combination(settings, inputs, solver)
     classes = model.logit_shape if not model._per_class or given.penalty else ()
     options.check_solver_size(solver, (d + intercept) * math.prod(classes))
+    if not is_per_example(solver):
+        check_differences(exact, model, inputs, settings.standardize, conversion.column_names(X))
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
 
 

@@ -10,6 +10,7 @@ from jaxlogit._src.aliases import Features, Numbers
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import is_concrete, is_readable, run
 from jaxlogit._src.inputs import conversion, naming
+from jaxlogit._src.inputs.cancellation import check_differences
 from jaxlogit._src.models.logistic import Linear
 from jaxlogit._src.numerics.arrays import cross, divide, epsilon, matmul
 from jaxlogit._src.numerics.factorizations import thin_svd
@@ -38,9 +39,10 @@ def normal_equation(
     >>> [round(value, 4) for value in params.to_vector().tolist()]
     [1.0, 2.0]
     """
-    matrix = conversion.matrix(X, weights=weights)
+    matrix, _, exact = conversion.centred_matrix(X, None, weights, centres=False)
     inputs = conversion.gather(Linear(), X, matrix, y, weights=weights, l2=l2)
     conversion.require_dense(matrix, "`normal_equation`", "Use `fit` with `model=Linear()`.")
+    check_differences(exact, Linear(), inputs, False, conversion.column_names(X))
     params, valid = run(_checked_solution, inputs, cache=SMALL)
     if is_concrete(valid, inputs) and not valid:
         if is_readable(inputs):

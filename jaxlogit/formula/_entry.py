@@ -1,6 +1,7 @@
 """`infer`, `fit` and `cross_validate`, from a formula and a frame."""
 
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import pandas as pd
 
 import jaxlogit as jl
 from jaxlogit._src.aliases import Grid, Numbers
+from jaxlogit._src.inputs.cancellation import LostDifference
 from jaxlogit._src.inputs.warn import naming_references
 from jaxlogit._src.sweeps.grids import FACTOR_IS_IDLE
 from jaxlogit.formula._fitted import FormulaCrossValidation, FormulaFit
@@ -23,9 +25,10 @@ T = TypeVar("T")
 def _run(function: Callable[..., T], study: Study, options: dict[str, Any]) -> T:
     with naming_references(study.recipe.encoding.references):
         # A covariance in the columns' own units would lose float32's digits to a column of years.
-        if study.needs_float64 or function is jl.infer:
-            return in_float64(function, study.X, study.y, options)
-        return function(study.X, study.y, **options)
+        if not (study.needs_float64 or function is jl.infer):
+            with suppress(LostDifference):
+                return function(study.X, study.y, **options)
+        return in_float64(function, study.X, study.y, options)
 
 
 def infer(

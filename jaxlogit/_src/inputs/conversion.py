@@ -1,7 +1,7 @@
 """Converting users' arguments to arrays of a checked shape. Their values are checked later."""
 
 from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,14 @@ import numpy as np
 from jaxlogit._src.aliases import AnyArray, Table
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs import frames, naming, rounding
-from jaxlogit._src.inputs.sparse_input import is_sparse, sparse_matrix
+from jaxlogit._src.inputs.sparse_input import canonical, is_sparse, sparse_matrix
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.models.logistic import Binary
 from jaxlogit._src.numerics.arrays import by_row, float_dtype, is_half, library_of, native
 from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.penalties.quadratic import Quadratic, SplitQuadratic
 from jaxlogit._src.problem.inputs import Inputs
 from jaxlogit._src.results import Params, names_of, with_names
 
@@ -77,13 +78,19 @@ def floating(given: object, name: str) -> Any:
 
 def matrix(X: object, *, features: int | None = None, weights: object = None) -> Any:
     """Convert X to `(rows, features)`. If `features` is given, a single row may be 1-D."""
-    return centred_matrix(X, features, weights, centres=False)[0]
+    return centred_matrix(X, features, weights, centres=False).matrix
 
 
-def centred_matrix(
-    X: object, features: int | None, weights: object, centres: bool
-) -> tuple[Any, np.ndarray | None]:
-    """Like `matrix`, but also returns the means that it subtracted from the columns, or None.
+class Converted(NamedTuple):
+    matrix: Any
+    origin: np.ndarray | None
+    """The means that were subtracted from the columns, if any."""
+    exact: Any
+    """The real columns before they were rounded: an array, SciPy's CSR, or None."""
+
+
+def centred_matrix(X: object, features: int | None, weights: object, centres: bool) -> Converted:
+    """Like `matrix`, but also returns how X was rounded.
 
     If `centres` is true, columns that would lose their variation in float32 are centred before they
     are rounded.
@@ -92,11 +99,15 @@ def centred_matrix(
         _check_width(X, features)
         if features is None:
             rounding.check_dense(X.dense, column_names(X))
-        return FactorTable(floating(X.dense, "X"), X.codes, X.levels, X.columns, X.index), None
+        table = FactorTable(floating(X.dense, "X"), X.codes, X.levels, X.columns, X.index)
+        return Converted(table, None, X.dense)
     dropping, origin = _if_dropping(weights), None
-    given = exact_matrix(X, features, dropping is not None)
+    given = exact = exact_matrix(X, features, dropping is not None)
+    if isinstance(given, SparseMatrix):
+        return Converted(given, None, None)
     if is_sparse(given):
-        return sparse_matrix(given, to_be_fitted=features is None), None
+        exact = canonical(given)
+        return Converted(sparse_matrix(exact, to_be_fitted=features is None), None, exact)
     # `is_rounded` is tested first, because `_counted` may copy X.
     if features is None and rounding.is_rounded(given):
         origin = rounding.check_dense(_counted(given, dropping), column_names(X), centres)
@@ -104,7 +115,7 @@ def centred_matrix(
         with np.errstate(over="ignore"):
             rounded = np.empty(given.shape, np.float32)
             given = np.subtract(np.asarray(given), origin, out=rounded, dtype=np.float64)
-    return given if is_half(given) else floating(given, "X"), origin
+    return Converted(given if is_half(given) else floating(given, "X"), origin, exact)
 
 
 def _if_dropping(given: object) -> AnyArray | None:
@@ -214,7 +225,19 @@ def check_model(model: object) -> Model:
 
 def with_arrays(instance: T) -> T:
     """Convert the traced fields of a model, a penalty or a solver to arrays of floats."""
+    if type(instance) is Quadratic:
+        return cast(T, _split(cast(Quadratic, instance)))
     return jax.tree.map(lambda leaf: floating(leaf, type(instance).__name__), instance)
+
+
+def _split(penalty: Quadratic) -> SplitQuadratic:
+    """A spline's penalty has eigenvalues below the rounding of float32, so all digits are kept."""
+    exact = numeric(penalty.matrix, "Quadratic")
+    matrix = floating(exact, "Quadratic")
+    if isinstance(exact, jax.Array):
+        return SplitQuadratic(matrix, np.zeros(matrix.shape, float_dtype()))
+    with np.errstate(invalid="ignore"):
+        return SplitQuadratic(matrix, (exact - matrix).astype(matrix.dtype))
 
 
 def gather(

@@ -28,10 +28,8 @@ def is_sparse(X: object) -> bool:
     return isinstance(X, (SparseMatrix, jax_sparse.JAXSparse) if jax_sparse else SparseMatrix)
 
 
-def sparse_matrix(given: object, to_be_fitted: bool = False) -> SparseMatrix:
-    if isinstance(given, SparseMatrix):
-        return given
-    X = canonical(given)
+def sparse_matrix(X: "csr_array | BCOO", to_be_fitted: bool = False) -> SparseMatrix:
+    """Convert a `canonical` X."""
     if not hasattr(X, "indptr"):
         return _from_traced(X)
     if to_be_fitted:

@@ -43,13 +43,13 @@ class Layout(NamedTuple):
         return self.intercept and self.may_shift and self.ranges != "none"
 
 
-def pilot_rows(n: int) -> np.ndarray:
+def pilot_rows(n: int, count: int = plan.PILOT_ROWS) -> np.ndarray:
     """Rows spread over the whole table, at uneven steps so that no period hides a group."""
-    if n <= plan.PILOT_ROWS:
+    if n <= count:
         return np.arange(n)
-    stretch = np.arange(plan.PILOT_ROWS)
+    stretch = np.arange(count)
     golden = stretch * 0.6180339887 % 1
-    return ((stretch + golden) * (n / plan.PILOT_ROWS)).astype(np.int32)
+    return ((stretch + golden) * (n / count)).astype(np.int32)
 
 
 def coordinates(low: Array, high: Array, shifted: Array | bool) -> tuple[Array, Array]:

@@ -6,16 +6,23 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.limits import MAX_ENTRIES, check_size
-from jaxlogit._src.numerics.arrays import matmul
+from jaxlogit._src.numerics.arrays import as_float, diagonal_of, epsilon, inner, matmul
+from jaxlogit._src.numerics.factorizations import eigh
 from jaxlogit._src.penalties.base import Penalty
 
 _ROUNDING = 1e-5
 """The rounding in a float32 matrix with a unit diagonal, as a share of its largest row sum."""
+_EXACT_BITS = 19
+"""A matrix whose cells all leave float32's last four bits unused has not been rounded."""
+_LEAST_EPSILONS = 32
+"""Float64's own rounding of a matrix and of its eigenvalues stays within this many epsilons."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +69,71 @@ class Quadratic(Penalty):
                 "`Quadratic` needs a finite matrix with no negative eigenvalue, or the objective "
                 "may have no minimum. For differences `D @ coef`, pass `D.T @ D`."
             )
+
+
+@dataclass(frozen=True, eq=False)
+class SplitQuadratic(Quadratic):
+    """A `Quadratic` in the caller's dtype, beside what rounding has taken from its matrix."""
+
+    remainder: ArrayLike = field(metadata={"static": False})
+
+    def factored(self, platform: str) -> "FactoredQuadratic":
+        matrix = as_float(self.matrix)
+        like = matrix, matrix[0, :], matrix[0, 0]
+        found = call(_root, matrix, self.remainder, like=like, x64=plan.has_float64(platform))
+        return FactoredQuadratic(*found, matrix - lax.stop_gradient(matrix))
+
+
+@dataclass(frozen=True, eq=False)
+class FactoredQuadratic(Penalty):
+    """A `Quadratic` as the sum of squares of `root @ coef`.
+
+    Rounding gives a matrix's null space a curvature of either sign, which a large strength can
+    make larger than the data's. A sum of squares has neither fault.
+    """
+
+    root: Array
+    weakest: Array
+    """For each coefficient, the least curvature outside the null space."""
+    tilt: Array
+    """The angle by which rounding may have turned the null space."""
+    change: Array
+    """Zeros, which carry the matrix's derivative."""
+
+    convex = quadratic = True
+
+    def value(self, coef: Array) -> Array:
+        rows = matmul(self.root, coef)
+        return (inner(rows, rows) + inner(coef, matmul(self.change, coef))) / 2
+
+
+def _root(_: Lanes, matrix: Array, remainder: Array) -> tuple[Array, Array, Array]:
+    """The fields of a `FactoredQuadratic`. The root is NaN if the matrix curves down."""
+    stored = np.finfo(matrix.dtype).eps
+    matrix = as_float(matrix) + as_float(remainder)
+
+    def fits_in(bits: int) -> Array:
+        return (lax.reduce_precision(matrix, jnp.finfo(matrix.dtype).nexp, bits) == matrix).all()
+
+    single = np.finfo(np.float32)
+    was_single = fits_in(single.nmant) & ~fits_in(_EXACT_BITS)
+    resolution = jnp.where(was_single, single.eps, _LEAST_EPSILONS * np.finfo(np.float64).eps)
+    # With a unit diagonal, blocks of very different strengths keep their digits.
+    squares = diagonal_of(matrix)
+    sizes = jnp.sqrt(jnp.where(squares > 0, squares, 1))
+    unit = (matrix + matrix.T) / 2 / sizes / sizes[:, None]
+    values, vectors = eigh(unit)
+    # A negative eigenvalue shows how large the rounding of the positive ones can be.
+    noise = jnp.maximum(jnp.maximum(resolution, epsilon()) * values[-1], -2 * values[0])
+    kept = values > noise
+    root = (vectors * jnp.sqrt(jnp.where(kept, values, 0))).T * (squares > 0) * sizes
+    curves_down = values[0] < -2 * _ROUNDING * jnp.maximum(jnp.abs(unit).sum(axis=1).max(), 1)
+
+    least = jnp.where(kept, values, 1).min()
+    # The matrix's errors have mixed signs, so a tenth of their bound is ample. The root adds more.
+    tilt = noise / least / 10 + stored / jnp.sqrt(least)
+    has_null_space = (~kept).sum() > (squares == 0).sum()
+    return jnp.where(curves_down, np.nan, root), least * squares, jnp.where(has_null_space, tilt, 0)
 
 
 def _is_semi_definite(matrix: ArrayLike) -> bool:

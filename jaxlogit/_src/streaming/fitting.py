@@ -12,6 +12,7 @@ from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_plain, launched, on_device
 from jaxlogit._src.fitting import prepare, report
 from jaxlogit._src.inputs import conversion, frames, naming, rounding
+from jaxlogit._src.inputs.cancellation import check_differences
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.sparse_input import is_sparse, sparse_matrix
 from jaxlogit._src.inputs.warn import offering
@@ -104,6 +105,8 @@ def fit_stream(
         else:
             rounding.check_dense(sample.X, source.names)
         rounding.check_rows(model, sample.y, sample.offset)
+        in_sample = inputs._replace(y=sample.y, weights=None, origin=None)
+        check_differences(sample.X, model, in_sample, settings.standardize, source.names)
         found = found._replace(sample=sample.rounded())
         # Errors and warnings need only each class's total weight, so one row stands for a class.
         shares = model._class_shares(found.summary.labels) if model._has_classes else np.ones(1)  # type: ignore[attr-defined]
