@@ -149,6 +149,7 @@ class Result:
     gap: Array
     """How far `loss` may be above its minimum: a bound if the fit converged, else an estimate.
 
+    An estimate within `tol` that could not be proved is reported as infinite.
     From `minimize`, the gradient's norm.
     """
     n_iter: Array

@@ -12,16 +12,20 @@ from functools import partial
 
 from tqdm import tqdm
 
-from fuzz.cases import FURTHER_SEEDS, WAYS, draw
+from fuzz.cases import FURTHER_SEEDS, STRUCTURED_SEEDS, WAYS, draw
 from fuzz.ways import MODES, tally_seed
 
 KINDS = ["solved", "missed", "false", "unsolvable", "separated"]
-SEEDS = [*range(6800), *range(FURTHER_SEEDS, FURTHER_SEEDS + 1000)]
+SEEDS = [
+    *range(5000),
+    *range(FURTHER_SEEDS, FURTHER_SEEDS + 1000),
+    *range(STRUCTURED_SEEDS, STRUCTURED_SEEDS + 1000),
+]
 
 
 def programs_needed(seed):
     case = draw(seed)
-    return case.X.shape, str(case.model), case.strata is None, case.way, case.penalty
+    return case.x64, case.X.shape, str(case.model), case.strata is None, case.way, case.penalty
 
 
 def share_solved(found):

@@ -3,6 +3,7 @@
 Every value that it returns is the objective at some point, so a gap that it finds is really there.
 """
 
+import jax
 import numpy as np
 from reference import allowed_gap, indicator
 from scipy.optimize import linprog
@@ -16,7 +17,8 @@ class Problem:
     """One set of logits: `Binary`, `Softmax` or `Linear`. `theta` has the intercept first."""
 
     def __init__(self, model, X, y, weights=None, l2=0.0, l1=0.0, bounds=(-np.inf, np.inf)):
-        self.tol, self.linear = allowed_gap(len(y)), isinstance(model, jl.Linear)
+        self.tol = allowed_gap(len(y), jax.dtypes.canonicalize_dtype(float))
+        self.linear = isinstance(model, jl.Linear)
         weights = np.ones(len(y)) if weights is None else np.asarray(weights, float)
         X, y = np.asarray(X, float)[weights > 0], np.asarray(y, float)[weights > 0]
         self.w, self.middle = weights[weights > 0] / weights.sum(), np.median(X, axis=0)
@@ -145,8 +147,19 @@ class Problem:
         A /= np.linalg.norm(A, axis=1, keepdims=True)
         apart = y[:, None] - np.eye(y.shape[1])
         margins = (A[:, None, :, None] * apart[:, :, None]).reshape(len(A) * y.shape[1], -1)
-        best = linprog(-margins.sum(axis=0), -margins, np.zeros(len(margins)), bounds=(-1, 1))
-        return best.status == 0 and -best.fun > 1e-3
+        return has_gaining_direction(margins, np.kron(self.held() / typical, np.eye(y.shape[1])))
+
+    def held(self):
+        """Combinations of the rows of `theta` that a further penalty keeps finite."""
+        return np.zeros((0, len(self.l2)))
+
+
+def has_gaining_direction(gains, held):
+    """Whether some direction gains in some rows, loses in none, and leaves `held` at zero."""
+    held = held / np.linalg.norm(held, axis=1, keepdims=True)
+    zeros = np.zeros(len(gains)), np.zeros(len(held))
+    best = linprog(-gains.sum(axis=0), -gains, zeros[0], held, zeros[1], bounds=(-1, 1))
+    return best.status == 0 and -best.fun > 1e-3
 
 
 def problems_of(model, X, y, params, **options):
@@ -157,7 +170,7 @@ def problems_of(model, X, y, params, **options):
     if not isinstance(model, jl.OneVsAll):
         problem = problem_of(model, X, y, **options)
         return [(problem, problem.theta(coef, intercept))]
-    problems = [Problem(jl.Binary(), X, y == c, **options) for c in range(model.k)]
+    problems = [problem_of(jl.Binary(), X, y == c, **options) for c in range(model.k)]
     return [(p, p.theta(coef[:, c], intercept[c])) for c, p in enumerate(problems)]
 
 
@@ -165,8 +178,12 @@ def problems_of(model, X, y, params, **options):
 def judge(result, model, X, y, **options):
     """ "solved", "false", "missed" (solvable, but not solved), "unsolvable" or "separated"."""
     problems = problems_of(model, X, y, result.params, **options)
+    if not result.converged and result.gap <= min(p.tol for p, _ in problems) / 2:
+        return "false"
     if result.converged:
-        solved = all(p.value(theta) - p.descend(theta)[1] <= p.tol for p, theta in problems)
+        solved = np.isfinite(result.loss) and all(
+            p.value(theta) - p.descend(theta)[1] <= p.tol for p, theta in problems
+        )
         return "solved" if solved else "false"
     if any(problem.is_separated() for problem, _ in problems):
         return "separated"

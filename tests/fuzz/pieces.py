@@ -3,11 +3,11 @@
 from itertools import combinations
 
 import numpy as np
-from scipy.optimize import linprog
 from scipy.special import erfcx, expit, gammaln, log_ndtr, logsumexp, softmax
 
 import jaxlogit as jl
-from fuzz.judge import Problem
+from fuzz.judge import Problem, has_gaining_direction
+from fuzz.structures import Differences
 
 
 def probit(z, y):
@@ -71,13 +71,14 @@ class OneLogit(Problem):
         )
 
     def is_separated(self):
-        gains = self.gains()[:, ((self.l2 == 0) & (self.l1 == 0))[:, 0]]
+        free = ((self.l2 == 0) & (self.l1 == 0))[:, 0]
+        gains = self.gains()[:, free]
         if not gains.size:
             return False
-        gains = gains / [np.median(abs(c[c != 0])) if c.any() else 1 for c in gains.T]
+        typical = [np.median(abs(c[c != 0])) if c.any() else 1 for c in gains.T]
+        gains = gains / typical
         gains /= np.maximum(np.linalg.norm(gains, axis=1, keepdims=True), 1e-300)
-        best = linprog(-gains.sum(axis=0), -gains, np.zeros(len(gains)), bounds=(-1, 1))
-        return best.status == 0 and -best.fun > 1e-3
+        return has_gaining_direction(gains, self.held()[:, free] / typical)
 
 
 class Ordered(OneLogit):
@@ -171,12 +172,15 @@ class Matched(OneLogit):
 
 
 class Smoothed:
-    """Adds a `Quadratic`."""
+    """Adds a `Quadratic` or `Differences`."""
 
     def prepare(self, penalty):
-        values, vectors = np.linalg.eigh(np.asarray(penalty.matrix, float))
-        root = (vectors * np.sqrt(np.maximum(values, 0))).T
-        self.root = np.pad(root, ((0, 0), (len(self.l2) - len(root), 0)))
+        if isinstance(penalty, Differences):
+            root = float(penalty.strength) ** 0.5 * penalty.operator(len(self.middle))
+        else:
+            values, vectors = np.linalg.eigh(np.asarray(penalty.matrix, float))
+            root = (vectors * np.sqrt(np.maximum(values, 0))).T
+        self.root = np.pad(root, ((0, 0), (len(self.l2) - len(self.middle), 0)))
 
     def value(self, theta):
         return super().value(theta) + ((self.root @ theta) ** 2).sum(axis=(-2, -1)) / 2
@@ -187,8 +191,8 @@ class Smoothed:
             root, np.kron(self.root, np.eye(self.k))
         ]
 
-    def is_separated(self):
-        return False
+    def held(self):
+        return self.root[self.root.any(axis=1)]
 
 
 class Grouped:

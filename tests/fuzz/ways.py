@@ -106,10 +106,11 @@ def fits_of(case):
 
 
 def outcomes(case):
-    return [
-        judge(result, case.model, case.X, case.y, weights=weights, **case.options(strength))
-        for result, weights, strength in fits_of(case)
-    ]
+    with jax.enable_x64(case.x64):
+        return [
+            judge(fit, case.model, case.X, case.y, weights=weights, **case.options(strength, True))
+            for fit, weights, strength in fits_of(case)
+        ]
 
 
 def tally_seed(modes, seed):

@@ -50,3 +50,10 @@ def test_a_stall_in_a_sparse_matrix_names_a_cell_that_has_weight(kept_sparse):
 def test_a_stall_blames_no_column_of_a_clean_table():
     with pytest.warns(jl.ConvergenceWarning, match=r"about \S+\. Raise `tol` or enable x64"):
         jl.fit(*table(), tol=1e-20)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_only_a_converged_fit_has_a_gap_within_tol():
+    x = np.linspace(-1, 1, 40)[:, None]
+    separated = jl.fit(x, x[:, 0] > 0)
+    assert separated.status == jl.Status.SEPARATED and separated.gap > 1e-6

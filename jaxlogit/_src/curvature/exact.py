@@ -17,13 +17,15 @@ from jaxlogit._src.execution.blocks import Totals, row_totals
 from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.matrices.matrix import Matrix
-from jaxlogit._src.matrices.whitening import Gram, inverse_factor, least_damped, whiten
+from jaxlogit._src.matrices.whitening import Gram, inverse_factor, least_damped, whitening
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import (
+    by_row,
     cross,
     diagonal_matrix,
     diagonal_of,
     divide,
+    epsilon,
     in_batches,
     inner,
     matmul,
@@ -108,22 +110,36 @@ def least_curvatures(matrix: Array, kept: Array) -> Array:
     return jnp.where((least < np.inf) & kept.all(axis=1), least, 0)
 
 
-def _whitened(objective: Objective, gram: Gram) -> Array:
-    typical = objective.typical_squares()
-    first, classes = gram(None), objective.size // objective.design.width
-    pins, norms = pins_for(objective.model, first), diagonal_of(first)
+def _whitened(objective: Objective, data: Gram, matrices: list[Array]) -> Factor:
+    """Factor the Hessian of the `data`, the ridge and the further penalties' `matrices`."""
+    typical, gram = objective.typical_squares(), with_matrices(data, matrices)
+    first, classes = data(None), objective.size // objective.design.width
+    norms = diagonal_of(first)
+    # Without an intercept, the fullest column stands in for a column of ones.
+    mean_curvature = (norms[:classes] if objective.design.intercept else norms).max()
     # Neither wild cells nor a large mean may hide what the other rows say of a column.
-    sizes = jnp.repeat(typical, classes) * norms[:classes].max()
+    sizes = typical * mean_curvature
     if objective.design.intercept:
         totals = (first[:classes] * np.tile(np.eye(classes, dtype=bool), len(typical))).sum(axis=0)
         norms = norms - divide(totals**2, jnp.tile(norms[:classes], len(typical)))
-    rounding = (_ALIASED_EPSILONS * np.finfo(objective.dtype).eps) ** 2 * jnp.minimum(norms, sizes)
+    of_terms = (jnp.repeat(term.rounding_squares(sizes), classes) for term in objective.terms)
+    of_data = np.finfo(objective.dtype).eps ** 2 * jnp.minimum(norms, jnp.repeat(sizes, classes))
+    rounding = _ALIASED_EPSILONS**2 * sum(of_terms, of_data)
+    for matrix in matrices:
+        # Unlike the data's Hessian, it is not formed anew in each basis, so its rounding stays.
+        first, rounding = (
+            first + matrix,
+            rounding + _ALIASED_EPSILONS * epsilon() * diagonal_of(matrix),
+        )
+    pins = pins_for(objective.model, first)
 
     def in_basis(basis: Array | None) -> Array:
         return pinned(gram(basis), pins, basis)
 
     coupled = classes if objective.model._coupled else 1
-    return whiten(in_basis, ridge_of(objective), pinned(first, pins), rounding, coupled)
+    found = whitening(in_basis, ridge_of(objective), pinned(first, pins), rounding, coupled)
+    combined = matmul(jnp.repeat(objective.rounding_squares(), classes), found.aliases**2)
+    return Factor(objective.centre, found.vectors, by_row(combined.reshape(objective.shape)))
 
 
 @jax.tree_util.register_dataclass
@@ -133,6 +149,9 @@ class WholeHessian(Preconditioner):
 
     centre: Centring
     matrix: Array
+
+    def damped(self, damping: Array) -> "WholeHessian":
+        return WholeHessian(self.centre, self.matrix + diagonal_matrix(damping.ravel()))
 
     def _diagonal(self, shape: tuple[int, ...]) -> Array:
         return diagonal_of(self.matrix).reshape(shape)
@@ -157,9 +176,10 @@ def exact(objective: Objective, has_lanes: bool = False) -> Builder:
                 return point.sums.hessian
             return data_gram(objective, curvature, has_lanes)(basis)
 
-        gram = with_matrices(of_data, [term.matrix(point.theta) for term in objective.smooth_terms])
+        matrices = [term.matrix(point.theta) for term in objective.smooth_terms]
         if objective.smooth:
-            return Factor(objective.centre, _whitened(objective, gram))
-        return WholeHessian(objective.centre, gram(None) + diagonal_matrix(ridge_of(objective)))
+            return _whitened(objective, of_data, matrices)
+        whole = sum(matrices, of_data(None) + diagonal_matrix(ridge_of(objective)))
+        return WholeHessian(objective.centre, whole)
 
     return build

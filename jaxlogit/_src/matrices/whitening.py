@@ -42,8 +42,10 @@ FINEST_RESOLUTION = 1e-13
 """Text files hold about 15 digits, so float64 data is seldom exact to its own precision."""
 
 
-class _Whitening(NamedTuple):
+class Whitening(NamedTuple):
     vectors: Array
+    aliases: Array
+    """For each aliased column, the combination that cancels, in which it has a weight of 1."""
     kept: Array
     """The columns that are not known to be aliased."""
     damping: Array
@@ -95,17 +97,24 @@ def least_damped(matrix: Array) -> tuple[Array, Array]:
     return lax.while_loop(lambda state: state[-1], attempt, start)[:2]
 
 
-def whiten(
+def whiten(gram: Gram, ridge: Array, first: Array | None = None) -> Array:
+    """`T`, with `T.T @ (gram(None) + diag(ridge)) @ T = I`. `first` is `gram(None)`, if known.
+
+    A column of `T` is zero where that column of A is a combination of earlier ones.
+    """
+    return whitening(gram, ridge, first).vectors
+
+
+def whitening(
     gram: Gram,
     ridge: Array,
     first: Array | None = None,
     rounding: Array | None = None,
     classes: int = 1,
-) -> Array:
-    """`T`, with `T.T @ (gram(None) + diag(ridge)) @ T = I`. `first` is `gram(None)`, if known.
+) -> Whitening:
+    """As `whiten`, where a combination need only cancel to the columns' squared `rounding`.
 
-    A column of `T` is zero where that column of A is a combination of earlier ones, to within the
-    columns' squared `rounding`. Softmax has an entry for each of its `classes` in each column.
+    Softmax has an entry for each of its `classes` in each column.
     """
     first = (gram(None) if first is None else first) + diagonal_matrix(ridge)
     norms, identity = diagonal_of(first), jnp.eye(len(ridge))
@@ -113,7 +122,7 @@ def whiten(
     noise = finest if rounding is None else jnp.maximum(rounding, finest)
     least_damping = least_damping_for(len(ridge))
 
-    def refine(basis: _Whitening) -> _Whitening:
+    def refine(basis: Whitening) -> Whitening:
         def in_basis() -> Array:
             # The noise is added, or it would pass for a direction of the data.
             vectors = basis.vectors
@@ -124,7 +133,8 @@ def whiten(
         failed, vectors = jnp.isnan(hidden), matmul(basis.vectors, factor)
         nearness = matmul(noise, vectors**2)
         # Rounding alone could make up the vector, and its own column has all but cancelled in it.
-        aliased = (nearness > 0.5) & (norms * diagonal_of(vectors) ** 2 > 1e3)
+        own = diagonal_of(vectors)
+        aliased = (nearness > 0.5) & (norms * own**2 > 1e3)
         kept = basis.kept & ~aliased
         if classes > 1:
             # One class alone would still span the aliased direction, once it is centred.
@@ -133,16 +143,18 @@ def whiten(
         unsure = ((nearness > 0.01) & ((factor**2).sum(axis=0) > 2)).any()
         # Later columns were made orthogonal to an aliased one's rounding, so begin again.
         restart = aliased.any() & (basis.rounds < _MAX_ROUNDS - 3)
-        return _Whitening(
+        return Whitening(
             select(failed, basis.vectors, kept * select(restart, identity, vectors)),
+            jnp.where(aliased, vectors / jnp.where(aliased, own, 1), basis.aliases),
             kept,
             select(failed, _MORE_DAMPING * basis.damping, least_damping),
             ((hidden < _HARMLESS) & ~restart & ~unsure) | (basis.rounds + 1 >= _MAX_ROUNDS),
             basis.rounds + 1,
         )
 
-    start = _Whitening(identity, jnp.ones(len(ridge), bool), least_damping, FALSE, integer(0))
-    return lax.while_loop(lambda basis: ~basis.resolved, refine, start).vectors
+    every = jnp.ones(len(ridge), bool)
+    start = Whitening(identity, jnp.zeros_like(identity), every, least_damping, FALSE, integer(0))
+    return lax.while_loop(lambda basis: ~basis.resolved, refine, start)
 
 
 def refined(rough: Array, nearly_identity: Array) -> Array:

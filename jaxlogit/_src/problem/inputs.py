@@ -27,6 +27,7 @@ from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, epsilon, is_half, real
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.penalties.elastic_net import ElasticNet
+from jaxlogit._src.penalties.quadratic import SplitQuadratic
 from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
 from jaxlogit._src.problem.objective import Objective
@@ -220,8 +221,11 @@ class Inputs(NamedTuple):
         )
         if self.penalty is None:
             return net, ()
-        shape = (design.width, *settings.model.logit_shape)
-        return net, (Term.of(self.penalty, unit, int(design.intercept), shape),)
+        shape, penalty = (design.width, *settings.model.logit_shape), self.penalty
+        # A solver with a learning rate takes the steps of a hand-written loop.
+        if isinstance(penalty, SplitQuadratic) and len(scale) and not settings.own_units:
+            penalty = penalty.factored(settings.platform)
+        return net, (Term.of(penalty, unit, int(design.intercept), shape),)
 
 
 def summarize_rows(

@@ -199,7 +199,14 @@ class Objective:
             rows = pilot_rows(design.n_rows)
             design, weights = design.take(rows), pick(weights, rows) * (design.n_rows / len(rows))
         typical, mass = design.typical_sizes(weights)
-        return typical**2 * mass
+        # Cells that tail off to zero, as a spline's do, drag that size down.
+        return jnp.maximum(typical**2 * mass, design.graded_squares(weights))
+
+    def rounding_squares(self) -> Array:
+        """The mean square by which rounding may have changed each column."""
+        typical = self.typical_squares()
+        of_terms = (term.rounding_squares(typical) for term in self.terms)
+        return sum(of_terms, self.resolution**2 * typical)
 
     def with_typical_squares(self) -> "Objective":
         return replace(self, typical=self.typical_squares())
@@ -278,10 +285,10 @@ class Objective:
 
     def prior_change(self, point: Point, step: Array) -> Array:
         """How a step changes the gradient of all but the data's part."""
-        # In float32, a difference of two gradients would be mostly rounding.
-        if not self.smooth_terms or self.has_prior or float_dtype() == np.float32:
+        if self.has_prior:
             return self.prior_hessian_times(point, step)
-        return self.penalties_at(point.theta + step)[1] - self.penalties_at(point.theta)[1]
+        parts = (term.gradient_change(point.theta, step) for term in self.smooth_terms)
+        return sum(parts, self.penalty.hessian_times(step))
 
     def moments_at(self, point: Point) -> tuple[Array, Array, Array]:
         """`Design.moments` of the rows' variances. Without an intercept, the first are void."""

@@ -11,12 +11,24 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.execution.manual_axes import call_user
-from jaxlogit._src.numerics.arrays import along_rows, arbitrary, by_row, matmul
+from jaxlogit._src.numerics.arrays import (
+    along_rows,
+    arbitrary,
+    by_row,
+    epsilon,
+    float_dtype,
+    matmul,
+)
 from jaxlogit._src.numerics.factorizations import eigh
 from jaxlogit._src.penalties.base import Penalty
+from jaxlogit._src.penalties.quadratic import FactoredQuadratic
 
 _PROBES = 32
 """This many probes give a diagonal exactly if the matrix's bandwidth is less."""
+_MOST_TILT = 1e-3
+"""A null space that is turned by more is fitted as it stands, since real columns lie that close."""
+_GRADIENT_ROUNDINGS = 16
+"""A gradient is a short sum, which is off by fewer last digits of its terms than this."""
 
 Linear = Callable[[Array], Array]
 
@@ -55,6 +67,28 @@ class Term:
 
     def hessian_times(self, theta: Array, direction: Array) -> Array:
         return jax.jvp(jax.grad(self), (theta,), (direction,))[1]
+
+    def gradient_change(self, theta: Array, step: Array) -> Array:
+        """How `step` changes the gradient."""
+        linear = self.hessian_times(theta, step)
+        # In float32, a difference of two gradients would be mostly rounding.
+        if self.penalty.quadratic or float_dtype() == np.float32:
+            return linear
+        difference = jax.grad(self)(theta + step) - jax.grad(self)(theta)
+        sizes = jnp.sqrt(self.diagonal(theta))
+        rounding = _GRADIENT_ROUNDINGS * epsilon() * sizes * jnp.abs(sizes * theta).max()
+        return jnp.where(jnp.abs(difference - linear) <= rounding, linear, difference)
+
+    def rounding_squares(self, squares: Array) -> Array:
+        """The squared change in each column that the rounding of the penalty amounts to.
+
+        Along a turned null space, a fit pays the penalty or moves columns of these mean `squares`,
+        whichever costs less.
+        """
+        if not isinstance(self.penalty, FactoredQuadratic):
+            return jnp.zeros_like(squares)
+        weakest = jnp.zeros_like(squares).at[self.rows].set(self.penalty.weakest * self.unit**2)
+        return jnp.minimum(self.penalty.tilt, _MOST_TILT) ** 2 * jnp.minimum(weakest, squares)
 
     def diagonal(self, theta: Array) -> Array:
         """A rough estimate of the absolute values on the Hessian's diagonal."""

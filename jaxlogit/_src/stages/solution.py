@@ -57,6 +57,19 @@ class Solution(NamedTuple):
         found = point.theta, params.coef, params.intercept, point.value, check.gap
         return cls(*found, n_iter, status, records, check.separating)
 
+    def as_reported(self, tol: Array) -> "Solution":
+        """Only a finite loss counts as converged, and only that fit has a gap within `tol`."""
+        converged = self.status == Status.CONVERGED.value
+        invalid = self.status == Status.INVALID_INPUT.value
+        overflows = converged & ~jnp.isfinite(self.loss)
+        # Such a gap is an estimate that the check has failed to confirm.
+        unproven = ~converged & (self.gap <= tol) & (tol > 0)
+        return self._replace(
+            loss=jnp.where(invalid, np.inf, self.loss),
+            gap=jnp.where(invalid | overflows | unproven, np.inf, self.gap),
+            status=jnp.where(overflows, Status.STALLED.value, self.status),
+        )
+
     @property
     def unfinished(self) -> Array:
         return (self.status == Status.MAX_ITER.value) | (self.status == Status.STALLED.value)

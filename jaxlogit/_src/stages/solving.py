@@ -153,21 +153,20 @@ def _solve(
 
     # A user's function may close over what is being differentiated.
     found = lax.stop_gradient(found)
-    invalid = found.status == Status.INVALID_INPUT.value
+    found = found.as_reported(criterion.tol)
     params = nan_if_invalid(
         Params(found.coef, found.intercept, objective.source._reported), found.status
     )
-    loss, gap = (jnp.where(invalid, np.inf, a) for a in (found.loss, found.gap))
     state = solver_state(objective, found.theta, found.state) if settings.own_units else None
     result = Result(
-        params, loss, gap, found.n_iter, found.status, found.history, solver_state=state
+        params, found.loss, found.gap, found.n_iter, found.status, found.history, solver_state=state
     )
     separating = found.separating[int(objective.design.intercept) :][: len(found.coef)]
     lacks_class = objective.has_empty_class()
     if isinstance(objective.model, SeveralLogits):
         lacks_class = found.separating[0]
     at_limit = (found.status == Status.SEPARATED.value) & ~separating.any() & lacks_class
-    rose = loss > objective.evaluate(theta).value if settings.own_units else jnp.zeros((), bool)
+    rose = found.loss > objective.evaluate(theta).value if settings.own_units else FALSE
     return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
 
 

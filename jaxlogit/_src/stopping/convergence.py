@@ -103,7 +103,8 @@ class DualityGap(Criterion[Objective]):
     ) -> Check:  # fmt: skip
         logits = objective.logits_at(point.theta)
         curvature, goal = objective.curvature_of(logits), self.goal(point)
-        tolerated = duality.tolerated_gradient(objective, point)
+        combined = preconditioner.combined_rounding if isinstance(preconditioner, Factor) else None
+        tolerated = duality.tolerated_gradient(objective, point, combined)
         find = _newton_step if objective.prox_term is None else _step_along_kinks
         newton = find(objective, point, logits, curvature, preconditioner, tolerated, goal, wanted)
 

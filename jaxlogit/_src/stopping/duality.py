@@ -67,15 +67,18 @@ def _limited_response(
     return response, (jnp.sum(response * move), cut.sum(dtype=response.dtype))
 
 
-def tolerated_gradient(objective: Objective, point: Point) -> Array:
-    """What changing each column by a hundredth of its typical cell's rounding could do."""
-    scale = objective.model._loss_scale(objective.summary.labels)
-    # A row's squared slope is at most about its loss.
-    squares = (
-        (objective.resolution / 100) ** 2
-        * objective.typical_squares()
-        * jnp.minimum(jnp.abs(point.value), scale)
+def tolerated_gradient(objective: Objective, point: Point, combined: Array | None = None) -> Array:
+    """What changing each column by a hundredth of its typical cell's rounding could do.
+
+    An aliased column has the `combined` rounding of the columns that it is made of.
+    """
+    scale, rounding = (
+        objective.model._loss_scale(objective.summary.labels),
+        objective.rounding_squares(),
     )
+    rounding = rounding if combined is None else jnp.maximum(rounding, combined)
+    # A row's squared slope is at most about its loss.
+    squares = rounding / 100**2 * jnp.minimum(jnp.abs(point.value), scale)
     return along_rows(jnp.sqrt(jnp.maximum(squares, _LEAST_TOLERATED**2 * scale)), point.theta)
 
 

@@ -1,0 +1,103 @@
+"""P-splines: a basis that spans the intercept, and a penalty with a null space."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fuzz.structures import Differences, b_splines
+from scipy.special import expit
+
+import jaxlogit as jl
+
+RNG = np.random.default_rng(1)
+DOSE = RNG.random(500)
+Y = 1.0 * (np.cos(6 * DOSE) + DOSE + RNG.logistic(size=500) > 0)
+STRENGTHS = 1.3 * np.logspace(-4, 6, 11)
+
+
+def roughness(knots):
+    operator = np.diff(np.eye(knots), 2, axis=0)
+    return operator.T @ operator
+
+
+def smooth(basis, strength):
+    """The optimum's logits, with a line and the second differences themselves as parameters."""
+    knots = basis.shape[1]
+    summed = np.tril(np.ones((knots, knots)))
+    Z, theta = basis @ summed @ summed, np.zeros(knots)
+    ridge = np.r_[0, 0, np.full(knots - 2, strength)]
+    for _ in range(25):
+        p = expit(Z @ theta)
+        hessian = (Z.T * (p - p**2)) @ Z / len(Y) + np.diag(ridge)
+        theta -= np.linalg.solve(hessian, Z.T @ (p - Y) / len(Y) + ridge * theta)
+    return Z @ theta
+
+
+def check(result, basis, strength, atol=2e-3):
+    assert result.converged and 0.3 < result.loss < 0.7 and abs(result.params.coef).max() < 100
+    logits = basis @ np.asarray(result.params.coef, float) + float(result.params.intercept)
+    np.testing.assert_allclose(logits, smooth(basis, strength), atol=atol)
+
+
+PENALTIES = {
+    "float64": lambda s, knots: jl.Quadratic(s * roughness(knots)),
+    "float32": lambda s, knots: jl.Quadratic(np.float32(s) * np.float32(roughness(knots))),
+    "your own": lambda s, knots: Differences(s, 2, 1),
+}
+
+
+@pytest.mark.parametrize("kind", PENALTIES)
+@pytest.mark.parametrize("knots", [12, pytest.param(40, marks=pytest.mark.slow)])
+def test_every_strength_is_solved(kind, knots, dtype):
+    basis = b_splines(DOSE, knots)
+    for strength in STRENGTHS:
+        check(jl.fit(basis, Y, penalty=PENALTIES[kind](strength, knots)), basis, strength)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_strengths_are_mapped_under_jit(fit_intercept, dtype):
+    basis = b_splines(DOSE, 12)
+
+    def at(strength):
+        penalty = jl.Quadratic(strength * jnp.asarray(roughness(12)))
+        return jl.fit(basis, Y, penalty=penalty, fit_intercept=fit_intercept)
+
+    fits = jax.jit(jax.vmap(at))(STRENGTHS)
+    for index, strength in enumerate(STRENGTHS):
+        check(fits[index], basis, strength)
+
+
+@pytest.mark.parametrize("exact", ["float64", "whole numbers"])
+def test_eigenvalues_below_the_rounding_of_float32_count_in_an_exact_matrix(exact):
+    basis, strength = b_splines(DOSE, 160), 1234.567 if exact == "float64" else 1000.0
+    matrix = strength * roughness(160)
+    penalty = jl.Quadratic(matrix if exact == "float64" else jnp.asarray(matrix))
+    check(jl.fit(basis, Y, penalty=penalty), basis, strength)
+
+
+def test_the_derivative_by_the_strength_is_that_of_the_optimum():
+    basis = b_splines(DOSE, 12)
+
+    def first_logit(log_strength):
+        penalty = jl.Quadratic(jnp.exp(log_strength) * jnp.asarray(roughness(12)))
+        return jl.logits(jl.fit(basis, Y, penalty=penalty).params, basis)[0]
+
+    above, below = (smooth(basis, np.exp(-4 + change))[0] for change in (1e-4, -1e-4))
+    assert jax.grad(first_logit)(-4.0) == pytest.approx((above - below) / 2e-4, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_a_traced_matrix_that_curves_down_is_invalid():
+    def status(sign):
+        matrix = jnp.array([[1, 2 * sign], [2 * sign, 1.0]])
+        return jl.fit(np.c_[DOSE, DOSE**2], Y, penalty=jl.Quadratic(matrix)).status
+
+    assert jax.vmap(status)(jnp.array([0.5, 1.0])).tolist() == [0, jl.Status.INVALID_INPUT]
+
+
+def test_proportions_with_tiny_cells_span_the_intercept():
+    shares = RNG.dirichlet(np.full(8, 0.05), 500)
+    whole, less_one = jl.fit(shares, Y), jl.fit(shares[:, 1:], Y)
+    assert whole.converged and abs(whole.params.coef).max() < 100
+    assert abs(whole.loss - less_one.loss) < 1e-6
