@@ -158,3 +158,19 @@ def test_soft_labels_do_not_drift_away_from_a_bound_on_one_side(bounds):
     found = jl.fit(X, y, model=jl.Softmax(3), bounds=bounds)
     # A common shift meets such a bound, so it costs nothing.
     assert found.converged and reference.true_gap(found.params, X, y) < 1e-6
+
+
+@pytest.mark.parametrize(("seed", "far"), [(0, False), (1, False), (11, False), (0, True)])
+def test_a_softmax_lasso_with_uneven_weights_or_from_a_far_start(seed, far):
+    """A long step can saturate all of a coefficient's rows, and leave it without curvature."""
+    rng, model = np.random.default_rng(seed), jl.Softmax(4)
+    X = rng.normal(size=(800, 36))
+    X[:, 3:8] = rng.random((800, 5)) < 0.01
+    y = (X[:, :4] + rng.gumbel(size=(800, 4))).argmax(axis=1)
+    units = 10 ** rng.uniform(-4, 5, 18).repeat(2)
+    X, init = (X * units).astype(np.float32), None
+    options = {"weights": None if far else np.exp(5 * rng.normal(size=800)), "l1": 1e-3}
+    if far:
+        init = jl.Params(10 * rng.normal(size=(36, 4)) / units[:, None], np.zeros(4), model)
+    result = jl.fit(X, y, model=model, init=init, **options)
+    assert judge(result, model, X, y, **options) == "solved"

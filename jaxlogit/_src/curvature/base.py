@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.numerics.arrays import inner
-from jaxlogit._src.problem.objective import Point
+from jaxlogit._src.numerics.arrays import along_rows, inner
+from jaxlogit._src.problem.objective import Objective, Point
+
+_REACH = 30
+"""A coefficient may double, or move typical logits by this much, which saturates any of them."""
 
 
 class Preconditioner:
@@ -23,12 +27,26 @@ class Preconditioner:
         """The preconditioner restricted to the `open` parameters, if this kind can be."""
         return self
 
+    def damped(self, damping: Array) -> "Preconditioner":
+        """`M + diag(damping)`. Only the kinds that serve kinks and bounds need give it."""
+        raise NotImplementedError
+
     def _diagonal(self, shape: tuple[int, ...]) -> Array:
         """The diagonal of `M`. Only the kinds that serve a penalty with a prox need give it."""
         raise NotImplementedError
 
 
 Builder = Callable[[Point], Preconditioner]
+
+
+def damping_for(objective: Objective, theta: Array, residual: Array) -> Array:
+    """Levenberg's damping, which keeps each step within reach and vanishes at the optimum.
+
+    A coefficient whose rows are all saturated has a slope but no curvature to bound its step.
+    """
+    sizes = along_rows(jnp.sqrt(objective.typical_squares()), theta)
+    logits = _REACH * objective.model._loss_scale(objective.summary.labels) ** 0.5
+    return jnp.abs(residual) * sizes / (jnp.abs(theta) * sizes + logits)
 
 
 def likely_gap(gradient: Array, preconditioner: Preconditioner) -> Array:

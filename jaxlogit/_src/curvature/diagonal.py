@@ -57,6 +57,9 @@ class Diagonal(Preconditioner):
             return self
         return replace(self, inverse=open * self.inverse, levels=())
 
+    def damped(self, damping: Array) -> "Diagonal":
+        return replace(self, inverse=divide(1, divide(1, self.inverse) + damping))
+
     def _diagonal(self, shape: tuple[int, ...]) -> Array:
         return divide(1, self.inverse)
 

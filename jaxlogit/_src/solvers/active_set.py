@@ -13,20 +13,18 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.aliases import PyTree
-from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.curvature.base import Preconditioner, damping_for
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.numerics.arrays import divide, inner
 from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients, forcing
 from jaxlogit._src.penalties.elastic_net import Orthant
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
-from jaxlogit._src.solvers.line_search import Trials, best_trial, falls_enough
+from jaxlogit._src.solvers.line_search import Trials, best_trial, line_search
 
 _MAX_CYCLES = 10
 _MAX_INNER_STEPS = 100
 """At these two limits a step is rough, not wrong: the next goes on from it."""
-_MAX_HALVINGS = 40
-"""Each backtracking trial at least halves a step, and 2**-40 of one gains nothing."""
 
 
 class _Model(NamedTuple):
@@ -51,15 +49,22 @@ class ActiveSet(Solver):
         objective = cast(Objective, problem)
         orthant = objective.penalty.orthant(point.theta, point.gradient)
         target = _minimize_model(objective, point, orthant, preconditioner)
-        after = _backtrack(objective, point, orthant, target)
-        return Step(after, state, (after.theta != point.theta).any())
+        direction = target - point.theta
+        of_l1 = inner(orthant.slope, direction)
+        after, moved = line_search(objective, point, direction, end=target, added_slope=of_l1)
+        return Step(after, state, moved)
 
 
 def _minimize_model(
     objective: Objective, point: Point, orthant: Orthant, preconditioner: Preconditioner
 ) -> Array:
-    hessian = objective.hessian(point)
     start = _Model(point.theta, objective.centre(point.gradient + orthant.slope), orthant.open)
+    damping = damping_for(objective, point.theta, orthant.open * start.gradient)
+    undamped, preconditioner = objective.hessian(point), preconditioner.damped(damping)
+
+    def hessian(direction: Array) -> Array:
+        return undamped(direction) + objective.centre(damping * direction)
+
     size = inner(start.gradient, preconditioner.within(orthant.open).solve(start.gradient))
     enough = forcing(size)
 
@@ -114,24 +119,3 @@ def _projected_search(
     theta, still_open = at(first_side)
     straight = _Model(theta, model.gradient + first_side * newton.image, still_open)
     return best_trial(trial, straight, first_side < 1)
-
-
-def _backtrack(objective: Objective, point: Point, orthant: Orthant, target: Array) -> Point:
-    direction = target - point.theta
-    first_slope = inner(point.gradient + orthant.slope, direction)
-
-    def trial(trials: Trials[Point]) -> Trials[Point]:
-        between = jnp.clip(point.theta + trials.length * direction, orthant.lower, orthant.upper)
-        tried = objective.evaluate(select(trials.tries == 0, target, between))
-        slope = inner(tried.gradient + orthant.slope, direction)
-        falls = falls_enough(point, tried, trials.length * first_slope)
-        accepted = tried.finite & (
-            ((slope <= 0) & objective.convex) | (falls & (slope < -first_slope))
-        )
-        # The secant's root, kept from shrinking too slowly or collapsing.
-        shrink = jnp.clip(divide(-first_slope, slope - first_slope), 0.1, 0.5)
-        goes_on = ~accepted & (trials.tries < _MAX_HALVINGS)
-        best = select(accepted, tried, trials.best)
-        return Trials(best, trials.length * shrink, trials.tries + 1, goes_on)
-
-    return best_trial(trial, point, first_slope < 0)

@@ -64,14 +64,26 @@ def falls_enough(point: Point, tried: Point, first_order: Array) -> Array:
     return tried.value <= point.value + 1e-4 * first_order + 16 * epsilon() * jnp.abs(point.value)
 
 
+def longest_useful(point: Point, first_slope: Array) -> Array:
+    """The length at which a step promises a fall of the whole objective.
+
+    A row that is saturated on the wrong side has a slope but next to no curvature. Newton's step is
+    then too long by more powers of ten than backtracking could undo.
+    """
+    length = jnp.abs(point.value) / -first_slope
+    return jnp.where(length > 0, length, np.inf)
+
+
 def line_search(
-    problem: Problem, point: Point, direction: Array, flatness: float = 0.9
-) -> tuple[Point, Array]:
+    problem: Problem, point: Point, direction: Array, flatness: float = 0.9,
+    end: Array | None = None, added_slope: Array | float = 0.0,
+) -> tuple[Point, Array]:  # fmt: skip
     """Try a unit step, then others, until the slope is within `flatness` of the first.
 
-    Returns the new point, and whether it differs from `point`.
+    With an `end`, the unit step leads exactly there, and none goes beyond. `added_slope` is that of
+    L1, which the gradient leaves out. Returns the new point, and whether it differs from `point`.
     """
-    first_slope = inner(point.gradient, direction)
+    first_slope = inner(point.gradient, direction) + added_slope
 
     def narrow(b: _Bracket, value: Array, slope: Array, lower: Array) -> _Bracket:
         too_short = lower & (slope < 0)
@@ -88,6 +100,8 @@ def line_search(
         fraction = jnp.minimum(by_slope, by_value)
         fraction = jnp.where(b.trials > 1, fraction / 4, fraction)
         inside = short + width * jnp.where(fraction > least, jnp.minimum(fraction, 0.9), least)
+        is_lost = (short == 0) & (b.trials > 2)
+        inside = jnp.where(is_lost, jnp.minimum(inside, longest_useful(point, first_slope)), inside)
         inside = jnp.where((short > 0) & (b.trials > 2), jnp.sqrt(short * long), inside)
         reach = jnp.where(slope > first_slope, first_slope / (first_slope - slope), np.inf)
         # A secant's guess beyond the last trial is trusted only so far.
@@ -98,13 +112,16 @@ def line_search(
 
     def trial(state: tuple[Point, Array]) -> tuple[Point, Array]:
         best, b = state[0], _Bracket(*state[1])
-        tried = problem.evaluate(point.theta + b.length * direction)
-        slope = inner(tried.gradient, direction)
+        theta = point.theta + b.length * direction
+        tried = problem.evaluate(theta if end is None else select(b.trials == 0, end, theta))
+        slope = inner(tried.gradient, direction) + added_slope
         lower = falls_enough(point, tried, b.length * first_slope)
         if problem.convex:
             lower |= slope <= 0
         lower &= jnp.isfinite(slope + tried.value)
         accepted = lower & (jnp.abs(slope) <= -flatness * first_slope)
+        if end is not None:
+            accepted |= lower & (slope < 0) & (b.trials == 0)
         done = b._replace(goes_on=FALSE)
         b = select(accepted, done, narrow(b, tried.value, slope, lower))
         return select(accepted | (lower & (slope < 0)), tried, best), _packed(b)

@@ -19,7 +19,7 @@ from jaxlogit._src.numerics.linear_cg import Operator, Progress, forcing
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.proximal import Proximal, ProximalPoint
 from jaxlogit._src.solvers.base import Need, Problem, Solver, Step
-from jaxlogit._src.solvers.line_search import Trials, best_trial, falls_enough
+from jaxlogit._src.solvers.line_search import Trials, best_trial, falls_enough, longest_useful
 
 _MAX_CYCLES, _MAX_INNER_STEPS, _MAX_CUTS = 10, 100, 20
 """At these limits a step is rough, not wrong: the next goes on from it."""
@@ -135,11 +135,14 @@ def _projected_search(
 
 
 def _backtrack(objective: Objective, point: Point, target: Array) -> Point:
+    longest = longest_useful(point, inner(point.gradient, target - point.theta))
+
     def trial(trials: Trials[Point]) -> Trials[Point]:
-        between = point.theta + (target - point.theta) / real(3) ** trials.tries
+        between = point.theta + trials.length * (target - point.theta)
         tried = objective.evaluate(select(trials.tries == 0, target, between))
         accepted = tried.finite & falls_enough(point, tried, real(0))
         goes_on = ~accepted & (trials.tries < _MAX_CUTS)
-        return Trials(select(accepted, tried, point), trials.length, trials.tries + 1, goes_on)
+        length = jnp.minimum(trials.length / 3, longest)
+        return Trials(select(accepted, tried, point), length, trials.tries + 1, goes_on)
 
     return best_trial(trial, point)

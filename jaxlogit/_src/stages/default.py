@@ -115,6 +115,7 @@ def _without_hessian(lanes: Lanes, search: Search[Objective], before: Solution) 
 
 def _on_working_sets(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
     def solve_part(part: Search[Objective], theta: Array, n_iter: Array) -> Outcome:
+        part = replace(part, problem=part.problem.with_typical_squares())
         planned, build = _planned(lanes, part, has_hessian=False)
         return drive(planned, build, part.problem.evaluate(theta), n_iter=n_iter)
 
