@@ -68,6 +68,21 @@ def test_the_mean_of_a_sparse_column_hides_no_difference_from_another():
     assert ways.outcomes(cases.draw(1265)) == ["unsolvable"]
 
 
+@pytest.mark.parametrize("seed", [800057, 800214, 800238, 800313, 800331])
+def test_a_group_lasso_beside_codes_is_solved(seed):
+    with jl.compile_mode("never"):
+        assert ways.outcomes(cases.draw(seed, "fit")) == ["solved"]
+
+
+@pytest.mark.parametrize("mode", ways.MODES)
+def test_a_slice_of_the_fuzzers_structured_designs(mode):
+    seeds = range(cases.STRUCTURED_SEEDS + 1, cases.STRUCTURED_SEEDS + 16)
+    drawn = (cases.draw(seed, "fit", jl.Binary(), "differences in float32") for seed in seeds)
+    with jl.compile_mode(mode):
+        found = Counter(outcome for case in drawn for outcome in ways.outcomes(case))
+    assert found["solved"] >= 13 and not found["false"] and not found["missed"], found
+
+
 @pytest.mark.parametrize("seed", [100423, 100530], ids=["wild-strata", "uneven-units-in-a-group"])
 def test_further_models_and_penalties_hide_no_gap(seed):
     outcomes = ways.outcomes(cases.draw(seed))

@@ -71,13 +71,30 @@ class Proximal(NamedTuple):
         sound = jnp.isfinite(change(jnp.ones_like(aimed)))
         return lambda u: jnp.where(sound, change(root * u), 0) / root
 
+    def lengthened(self, prox_point: ProximalPoint) -> tuple["Proximal", Array]:
+        """A prox with longer steps, and the point that it maps to `prox_point.theta`.
+
+        One stiff column makes its block's step so short that `J - J @ J` is only rounding. A long
+        step would mix that column with the others, so this takes the geometric mean of the two.
+        """
+        if not self.term.penalty.convex:
+            return self, prox_point.aimed
+        aimed, theta, subgradient = prox_point
+        step = jnp.maximum(self.step, jnp.sqrt(self.step * self._step_across(theta, subgradient)))
+        longer = self._replace(step=step)
+        return longer, aimed + (longer.lengths(theta) - self.lengths(theta)) * subgradient
+
+    def _step_across(self, move: Array, subgradient: Array) -> Array:
+        """For each block, the step at which `subgradient` covers the length of `move`."""
+        units = _units(self.term, len(move))
+        length = _block_maxima(self.term, by_row(jnp.abs(move)) * units)
+        return divide(length, _block_maxima(self.term, by_row(jnp.abs(subgradient)) / units))
+
     def retract(self, prox_point: ProximalPoint, move: Array) -> Array:
         """`prox_point.theta + move`, but what would cross a kink stays on it."""
         # With this step the prox undoes its own subgradient, and swallows an overshoot of the move.
-        units = _units(self.term, len(move))
-        length = _block_maxima(self.term, by_row(jnp.abs(move)) * units)
-        slope = _block_maxima(self.term, by_row(jnp.abs(prox_point.subgradient)) / units)
-        wide = self._replace(step=jnp.maximum(divide(length, slope), epsilon() * self.step))
+        step = self._step_across(move, prox_point.subgradient)
+        wide = self._replace(step=jnp.maximum(step, epsilon() * self.step))
         after = wide.apply(prox_point.theta + move + wide.lengths(move) * prox_point.subgradient)
         return jnp.where(jnp.isnan(after), prox_point.theta, after)
 

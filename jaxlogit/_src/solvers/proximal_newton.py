@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.aliases import PyTree
-from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.curvature.base import Preconditioner, damping_for
 from jaxlogit._src.curvature.manifold import Manifold, proximal_of, remaining_gap
 from jaxlogit._src.execution.control import select
-from jaxlogit._src.numerics.arrays import divide, epsilon, inner, real
+from jaxlogit._src.numerics.arrays import along_rows, divide, epsilon, inner, real
 from jaxlogit._src.numerics.linear_cg import Operator, Progress, forcing
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.proximal import Proximal, ProximalPoint
@@ -51,7 +51,14 @@ class ProximalNewton(Solver):
 
 
 def _minimize_model(objective: Objective, point: Point, stand_in: Preconditioner) -> Array:
-    hessian, longest = objective.hessian(point), proximal_of(objective, stand_in)
+    undamped, longest = objective.hessian(point), proximal_of(objective, stand_in)
+    subgradient = longest.point_from(point.theta, point.gradient).subgradient
+    damping = damping_for(objective, point.theta, objective.centre(point.gradient + subgradient))
+    stand_in = stand_in.damped(damping)
+    longest = proximal_of(objective, stand_in)
+
+    def hessian(direction: Array) -> Array:
+        return undamped(direction) + objective.centre(damping * direction)
 
     def gap_at(model: _Model) -> Array:
         return remaining_gap(objective, model.gradient, longest.point_from(*model), stand_in)
@@ -59,8 +66,11 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Preconditioner
     start = _Model(point.theta, point.gradient)
     first_gap = gap_at(start)
     enough = forcing(first_gap)
-    # With more coefficients in play than rows, the model is flat along some moves.
-    damping = jnp.minimum(jnp.sqrt(first_gap), 0.1) / 10 * stand_in._diagonal(objective.shape)
+    # With more coefficients in play than rows, the model is flat along some moves. A wild cell
+    # must not set the scale, or the moves that it has no part in would crawl.
+    typical = along_rows(objective.typical_squares(), point.theta)
+    curvature = jnp.minimum(stand_in._diagonal(objective.shape), typical)
+    if_flat = jnp.minimum(jnp.sqrt(first_gap), 0.1) / 10 * curvature
 
     def unfinished(progress: Progress) -> Array:
         return progress.remaining > enough
@@ -68,7 +78,7 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Preconditioner
     def cycle(trials: Trials[tuple[_Model, Array]]) -> Trials[tuple[_Model, Array]]:
         last, last_gap = trials.best
         proximal, prox_point, gradient = _descend(hessian, longest, last)
-        manifold = Manifold(proximal, prox_point.aimed, hessian, objective.centre, damping)
+        manifold = Manifold(*proximal.lengthened(prox_point), hessian, objective.centre, if_flat)
         residual = gradient + prox_point.subgradient
         move = manifold.newton(
             manifold.preconditioner(stand_in), residual, unfinished, _MAX_INNER_STEPS

@@ -195,7 +195,7 @@ def _step_along_kinks(
         proximal.point_from(theta, point.gradient),
         objective.hessian(point, curvature),
     )
-    manifold = Manifold(proximal, prox_point.aimed, hessian, objective.centre)
+    manifold = Manifold(*proximal.lengthened(prox_point), hessian, objective.centre)
     residual = point.gradient + hessian(prox_point.theta - theta) + prox_point.subgradient
 
     def unfinished(progress: Progress) -> Array:
