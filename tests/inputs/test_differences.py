@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 import reference
 import scipy.sparse as sp
+from fuzz.structures import b_splines
 from scipy.special import expit
 
 import jaxlogit as jl
@@ -73,6 +74,7 @@ def test_a_difference_that_is_rounding_or_that_a_penalty_hides_is_let_through(se
     y = 8 * shares[:, 0] + 3 * np.sin(9 * x) + rng.logistic(size=5000) > 1
     for X, options in [
         (shares, {}),
+        (np.c_[b_splines(x, 8), b_splines(shares[:, 0], 4), x], {}),
         (shares.round(7), {}),
         (shares.astype(np.float32).astype(float) / 3, {}),
         (x[:, None] ** np.arange(1, 16), {"l2": 1e-4}),

@@ -4,6 +4,7 @@ A difference that says nothing of `y` is let through. It is usually the rounding
 proportions, which is better lost.
 """
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -109,21 +110,26 @@ def _targets(model: Model, y: np.ndarray) -> np.ndarray:
 
 
 def _lost_columns(values: np.ndarray, floor: np.ndarray, targets: np.ndarray | None) -> np.ndarray:
-    """The main columns of the first combination that rounding harms, if any.
+    """The main columns of the combination that rounding harms most, if any.
 
     Given `targets`, only a combination on which one of them depends counts.
     """
     values = np.where(np.isfinite(values), values, 0)
-    n, errors = len(values), values.astype(np.float32) - values
-    centred, spread = values - values.mean(axis=0), values.std(axis=0)
-    exact = FINEST_RESOLUTION * np.abs(values).max(axis=0) + np.finfo(np.float32).tiny
-    # Each column of `vectors` is what the earlier columns leave of one, scaled to a variance of 1.
-    vectors = np.linalg.inv(np.linalg.qr(np.r_[centred / n**0.5, np.diag(floor + exact)], "r"))
-    blur = np.minimum((errors @ vectors).std(axis=0), 1)
-    parts = np.abs(vectors) * spread[:, None]
-    main = parts > parts.max(axis=0) / 10
+    sizes = np.abs(values).max(axis=0) + np.finfo(np.float32).tiny
+    n, floor, errors = len(values), floor / sizes, (values.astype(np.float32) - values) / sizes
+    centred = (values - values.mean(axis=0)) / sizes
+    # This is ten times as quick as the decomposition, which few tables need.
+    margin = floor**2 + FINEST_RESOLUTION - np.mean(errors**2, axis=0) / REFUSED**2
+    with suppress(np.linalg.LinAlgError):
+        np.linalg.cholesky(centred.T @ centred / n + np.diag(margin))
+        return np.zeros(0, int)
+    _, spreads, vectors = np.linalg.svd(np.linalg.qr(np.r_[centred / n**0.5, np.diag(floor)], "r"))
     # Where float64 has nothing left either, the columns are exactly collinear.
-    harmed = (blur > REFUSED) & (exact**2 @ vectors**2 < 0.1) & (main.sum(axis=0) > 1)
+    vectors = (vectors.T / spreads)[:, spreads > FINEST_RESOLUTION]
+    blur = np.minimum((errors @ vectors).std(axis=0), 1)
+    parts = np.abs(vectors) * centred.std(axis=0)[:, None]
+    main = parts > parts.max(axis=0) / 10
+    harmed = (blur > REFUSED) & (main.sum(axis=0) > 1)
     if targets is not None and harmed.any():
         basis, targets = centred @ vectors, targets - targets.mean(axis=0)
         effects = basis.T @ targets / n
@@ -132,7 +138,7 @@ def _lost_columns(values: np.ndarray, floor: np.ndarray, targets: np.ndarray | N
         is_real = n * effects**2 > 2 * np.log(tests / _FALSE_ALARMS) * unexplained
         matters = np.abs(blur[:, None] * effects) > REFUSED * targets.std(axis=0)
         harmed &= (is_real & matters).any(axis=1)
-    return np.flatnonzero(main[:, harmed.argmax()] & harmed.any())
+    return np.flatnonzero(main[:, harmed][:, -1:])
 
 
 def _dense(a: "np.ndarray | csr_array") -> np.ndarray:

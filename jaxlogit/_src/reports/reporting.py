@@ -18,11 +18,12 @@ from jaxlogit._src.results import ConvergenceWarning, Params, Result, Separation
 from jaxlogit._src.solvers.base import Solver
 
 
-def stall_remedy(cause: str, dtype: np.dtype) -> str:
+def stall_remedy(cause: str, dtype: np.dtype, has_gap: bool = True) -> str:
     """Advice for a stalled fit, which starts with the `cause` if one was found."""
     widens = dtype == np.float32 and plan.has_float64(platform_of(()))
+    looser = "raise `tol`" if has_gap else ""
     options = " or ".join(
-        offered(tol="raise `tol`", x64=ENABLE_X64 * widens, dtype="pass `X` as float64" * widens)
+        offered(tol=looser, x64=ENABLE_X64 * widens, dtype="pass `X` as float64" * widens)
     )
     if cause:
         return f"{cause} Or {options}." if options else cause
@@ -44,7 +45,8 @@ def warn_unless_converged(
     not offered.
     """
     status, steps = int(result.status), int(result.n_iter)
-    left = f"{measure} is about {float(result.gap):.2g}"
+    has_gap = bool(np.isfinite(result.gap))
+    left = f"{measure} is about {float(result.gap):.2g}" if has_gap else f"{measure} has no bound"
     default = ", or leave `solver=None`" * (not needs_solver)
     lower_rate = f"The learning rate is too large: lower it{default}."
     if status == Status.DIVERGED:
@@ -55,7 +57,7 @@ def warn_unless_converged(
         remedy = f", change the learning rate or scale the columns{default}" * has_rate
         message = f"Not solved after {steps} iterations: {left}. Raise `max_iter`{remedy}."
     elif status == Status.STALLED:
-        remedy = stall_remedy(cause, result.loss.dtype)
+        remedy = stall_remedy(cause, result.loss.dtype, has_gap)
         message = f"Rounding in {result.loss.dtype} stopped progress where {left}. {remedy}"
     else:
         return
