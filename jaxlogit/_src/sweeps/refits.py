@@ -21,7 +21,7 @@ from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.inputs.options import is_known_zero
 from jaxlogit._src.matrices.design import Design
-from jaxlogit._src.matrices.whitening import whiten
+from jaxlogit._src.matrices.whitening import whitening
 from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, diagonal_of, pick
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Result
@@ -33,8 +33,8 @@ T = TypeVar("T")
 
 _CANCELLED = 1e-5
 """Columns count as collinear if they cancel to this share, some ten times the solver's limit."""
-_SMALL_AT_ONCE = 32
-"""So few lanes of a small problem still take the Newton steps that a single fit does."""
+_AT_ONCE = 32
+"""So few lanes take Newton's steps if a single fit does, and then end where it would."""
 
 
 def without_start(settings: Settings, inputs: Inputs, controls: Controls) -> Controls:
@@ -54,10 +54,8 @@ def fit_lanes(
 ) -> Result:
     """For each `i` below `count`, what `fit` gives for `vary(staged, i)`, found side by side."""
     most = batches.lanes_per_chunk(settings, given, controls)
-    is_small = plan.takes_newton_steps(staged.X.n_rows, staged.X.width)
-    tests = _may_differ(
-        settings, vary(staged, jnp.asarray(0)), controls, min(most, count), is_small
-    )
+    first = vary(staged, jnp.asarray(0))
+    tests = _may_differ(settings, first, controls, min(most, count))
 
     def lane(index: Array) -> tuple[Result, Array]:
         own = vary(staged, index)
@@ -71,7 +69,7 @@ def fit_lanes(
         undetermined &= controls.tol != 0
     cold = controls._replace(init=None, state=None)
     alone = Partial(_alone, replace(settings, mesh=None), given.X, staged, cold, vary)
-    at_once = min(count, _SMALL_AT_ONCE) if is_small else 1
+    at_once = min(count, _AT_ONCE) if _takes_newton(settings, first, _AT_ONCE) else 1
     refitted = where_wanted(alone, undetermined, results, count, at_once)
 
     def with_derivative(value: Array, lane: Array) -> Array:
@@ -83,17 +81,20 @@ def fit_lanes(
     return jax.tree.map(with_derivative, refitted, results)
 
 
-def _may_differ(
-    settings: Settings, inputs: Inputs, controls: Controls, lanes: int, is_small: bool
-) -> bool:
+def _takes_newton(settings: Settings, inputs: Inputs, lanes: int) -> bool:
+    return takes_whole_hessian(inputs.objective(settings), Lanes(lanes, lanes))
+
+
+def _may_differ(settings: Settings, inputs: Inputs, controls: Controls, lanes: int) -> bool:
     """Whether a lane could end at another optimum than a single fit, and that can be tested."""
     design = inputs.X
+    is_small = plan.takes_newton_steps(design.n_rows, design.width)
     has_gram = design.matrix.has_blocks and plan.can_factor_hessian(0, design.width, True, True)
     if settings.penalizes_all or not (is_small or has_gram):
         return False
     if controls.init is not None or controls.solver is not None:
         return controls.init is not None
-    return not takes_whole_hessian(inputs.objective(settings), Lanes(lanes, lanes))
+    return not _takes_newton(settings, inputs, lanes)
 
 
 def _is_undetermined(settings: Settings, whole: Inputs, own: Inputs) -> Array:
@@ -111,8 +112,8 @@ def _has_aliased_columns(
     def in_rows(design: Design, shares: Array) -> Array:
         def for_label(shares: Array) -> Array:
             gram, first = partial(design.gram, shares), design.gram(shares)
-            basis = whiten(gram, as_float(~free), first, _CANCELLED**2 * diagonal_of(first))
-            return (diagonal_of(basis) == 0).any()
+            basis = whitening(gram, as_float(~free), first, _CANCELLED**2 * diagonal_of(first))
+            return (diagonal_of(basis.vectors) == 0).any()
 
         return for_label(shares) if shares.ndim == 1 else lax.map(for_label, shares.T).any()
 
