@@ -223,3 +223,18 @@ def test_a_derivative_of_a_fit_whose_steps_run_out_is_nan(monkeypatch):
     X, y = simulate(n=70, d=300)
     slope = jax.jit(jax.grad(lambda l1: jl.fit(X, y, l1=l1, l2=1e-4).params.coef.sum()))
     assert np.isnan(slope(1e-3))
+
+
+@pytest.mark.slow
+def test_a_dummy_trap_in_a_table_too_wide_for_its_hessian(dtype):
+    draws = np.random.default_rng(0)
+    X = np.c_[draws.normal(size=(2500, 600)), np.eye(3)[np.arange(2500) % 3]]
+    y = draws.random(2500) < 0.5
+
+    def contrast(t):
+        # This offset is a column of X, so that column's coefficient gives way by exactly as much.
+        coef = jl.fit(X, y, offset=t * X[:, -1]).params.coef
+        return jnp.stack([coef[-1] - coef[-2], coef[0]])
+
+    for derivative in jax.jacfwd, jax.jacrev:
+        np.testing.assert_allclose(derivative(contrast)(0.0), [-1, 0], atol=2e-3)

@@ -23,8 +23,8 @@ from jaxlogit._src.curvature.manifold import Manifold, proximal_of
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.execution.primitive import Lanes, call
-from jaxlogit._src.numerics.arrays import along_rows
-from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients
+from jaxlogit._src.numerics.arrays import along_rows, inner
+from jaxlogit._src.numerics.linear_cg import Operator, conjugate_gradients
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.problem.proximal import Proximal
@@ -231,11 +231,23 @@ def _precisely(operator: Operator, rhs: Array, precondition: Operator, rounding:
     """Solve to the `rounding` of `rhs`, below which aliased columns leave no solution; or NaN."""
     # Cotangents come in any size, and their squares must not underflow.
     size = jnp.maximum(jnp.abs(rhs).max(), jnp.finfo(rhs.dtype).tiny)
+    rhs = rhs / size
+    first = inner(rhs, precondition(rhs))
 
-    def unfinished(progress: Progress) -> Array:
-        return progress.remaining > (10 * rounding) ** 2 * progress.decrease
+    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        # Steps that miss their aim run off along aliased columns, so a second try asks for half
+        # the digits.
+        aim = jnp.where(state[0] == 0, (10 * rounding) ** 2, rounding)
+        end = conjugate_gradients(
+            operator, rhs, precondition, lambda now: now.remaining > aim * now.decrease, _MAX_STEPS
+        )
+        # The residual must have lost three digits beside the solution, and one beside its start.
+        solved = end.remaining <= jnp.minimum(1e-6 * end.decrease, 1e-2 * first)
+        return state[0] + 1, jnp.where(solved, end.solution, jnp.nan)
 
-    end = conjugate_gradients(operator, rhs / size, precondition, unfinished, _MAX_STEPS)
-    # The steps can run out, or meet negative curvature, before the residual has lost three digits.
-    solution = jnp.where(end.remaining <= 1e-6 * end.decrease, size * end.solution, jnp.nan)
-    return jnp.where(rhs.any(), solution, 0)  # A failed lane is asked for nothing.
+    def is_unsolved(state: tuple[Array, Array]) -> Array:
+        return (state[0] < 2) & jnp.isnan(state[1]).any()
+
+    # A failed lane is asked for nothing, and must give no NaN.
+    unsolved = jnp.where(rhs.any(), jnp.nan, rhs)
+    return size * lax.while_loop(is_unsolved, attempt, (jnp.int32(0), unsolved))[1]
