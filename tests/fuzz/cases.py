@@ -188,5 +188,9 @@ def draw(seed, way=None, model=None, penalty=None):
         return case._replace(X=X.astype(np.float32))
     # X stays exact for the judge, who could otherwise fit the labels with its rounding errors.
     differences = int(rng.choice([1, 2, 2, 3])), int(rng.choice([1, 2]))
+    if penalty.endswith("float32"):
+        # A free parabola can reach 1e5 beyond the data, where the rounded matrix is another penalty
+        # than the judge's.
+        differences = min(differences[0], 2), differences[1]
     x64 = rng.random() < 0.25 and not penalty.endswith("float32")
     return case._replace(differences=differences, x64=x64)

@@ -238,6 +238,8 @@ A wild cell's row saturates within 40. A fit that needs more is quicker with the
 """
 PROXIMAL_STEPS = 200
 """A proximal Newton step can take hundreds of passes, and a search that needs more is crawling."""
+QUICK_FACTOR = 1024
+"""A Hessian of this many parameters is factored in a tenth of a second."""
 FEW_PRODUCTS = 128
 """Up to this many Hessian-vector products cost no more than a hard fit does."""
 

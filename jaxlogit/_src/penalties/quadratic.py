@@ -79,7 +79,7 @@ class SplitQuadratic(Quadratic):
 
     def factored(self, platform: str) -> "FactoredQuadratic":
         matrix = as_float(self.matrix)
-        like = matrix, matrix[0, :], matrix[0, 0]
+        like = matrix, matrix, matrix[0, :], matrix[0, 0]
         found = call(_root, matrix, self.remainder, like=like, x64=plan.has_float64(platform))
         return FactoredQuadratic(*found, matrix - lax.stop_gradient(matrix))
 
@@ -93,6 +93,8 @@ class FactoredQuadratic(Penalty):
     """
 
     root: Array
+    remainder: Array
+    """What rounding to the caller's dtype has taken from the root."""
     weakest: Array
     """For each coefficient, the least curvature outside the null space."""
     tilt: Array
@@ -103,13 +105,13 @@ class FactoredQuadratic(Penalty):
     convex = quadratic = True
 
     def value(self, coef: Array) -> Array:
-        rows = matmul(self.root, coef)
+        rows = matmul(self.root + self.remainder, coef)
         return (inner(rows, rows) + inner(coef, matmul(self.change, coef))) / 2
 
 
-def _root(_: Lanes, matrix: Array, remainder: Array) -> tuple[Array, Array, Array]:
+def _root(_: Lanes, matrix: Array, remainder: Array) -> tuple[Array, Array, Array, Array]:
     """The fields of a `FactoredQuadratic`. The root is NaN if the matrix curves down."""
-    stored = np.finfo(matrix.dtype).eps
+    stored = jnp.finfo(matrix.dtype)
     matrix = as_float(matrix) + as_float(remainder)
 
     def fits_in(bits: int) -> Array:
@@ -128,12 +130,15 @@ def _root(_: Lanes, matrix: Array, remainder: Array) -> tuple[Array, Array, Arra
     kept = values > noise
     root = (vectors * jnp.sqrt(jnp.where(kept, values, 0))).T * (squares > 0) * sizes
     curves_down = values[0] < -2 * _ROUNDING * jnp.maximum(jnp.abs(unit).sum(axis=1).max(), 1)
+    root = jnp.where(curves_down, np.nan, root)
+    rounded = lax.reduce_precision(root, stored.nexp, stored.nmant)
 
     least = jnp.where(kept, values, 1).min()
-    # The matrix's errors have mixed signs, so a tenth of their bound is ample. The root adds more.
-    tilt = noise / least / 10 + stored / jnp.sqrt(least)
+    # The matrix's errors have mixed signs, so a tenth of their bound is ample. A solver that works
+    # in the caller's dtype adds the root's own rounding.
+    tilt = noise / least / 10 + stored.eps / jnp.sqrt(least)
     has_null_space = (~kept).sum() > (squares == 0).sum()
-    return jnp.where(curves_down, np.nan, root), least * squares, jnp.where(has_null_space, tilt, 0)
+    return rounded, root - rounded, least * squares, jnp.where(has_null_space, tilt, 0)
 
 
 def _is_semi_definite(matrix: ArrayLike) -> bool:

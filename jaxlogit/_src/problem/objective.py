@@ -317,7 +317,9 @@ class Objective:
     def centre(self) -> "Centring":
         if isinstance(self.model, SeveralLogits):
             return Centring(self.model, self.summary.labels & self.unpenalized)
-        restricted = self.model._coupled and (self.terms or not self.penalty.smooth)
+        # Like the ridge, a sum of squares is least where the classes have nothing in common.
+        squares = self.penalty.smooth and all(term.is_factored for term in self.terms)
+        restricted = self.model._coupled and not squares
         rows = self.penalty.plain & ~self.held_by(self.terms) if restricted else None
         return Centring(self.model, rows, self.movable)
 

@@ -52,6 +52,10 @@ class Term:
     def rows(self) -> slice:
         return slice(self.start, self.start + len(self.unit))
 
+    @property
+    def is_factored(self) -> bool:
+        return isinstance(self.penalty, FactoredQuadratic)
+
     def __call__(self, theta: Array) -> Array:
         value = call_user(type(self.penalty).value, self.penalty, self.coef(theta))
         return jnp.asarray(value, theta.dtype)

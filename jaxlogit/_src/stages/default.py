@@ -14,6 +14,7 @@ from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.problem.deferred import in_blocks_if_needed
 from jaxlogit._src.problem.objective import Objective, widened
+from jaxlogit._src.results import Status
 from jaxlogit._src.solvers.driver import Outcome, Search, drive
 from jaxlogit._src.stages.methods import (
     builder_for,
@@ -110,7 +111,12 @@ def with_hessian(lanes: Lanes, search: Search[Objective], before: Solution) -> S
 
 
 def _without_hessian(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
-    return _descend(lanes, search, before, has_hessian=False)
+    found = _descend(lanes, search, before, has_hessian=False)
+    if not (search.problem.smooth and search.problem.can_factor_hessian(lanes.sharing > 1)):
+        return found
+    # Steps that could not pass the check may have gone far along the rounding of aliased columns.
+    stalled = found.status == Status.STALLED.value
+    return found._replace(theta=select(stalled, widened(before.theta), found.theta))
 
 
 def _on_working_sets(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:

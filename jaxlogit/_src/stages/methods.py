@@ -27,6 +27,10 @@ def takes_whole_hessian(objective: Objective, lanes: Lanes) -> bool:
     if not objective.can_factor_hessian(lanes.sharing > 1):
         return False
     if objective.terms or not objective.convex:
+        # Without the Hessian, the preconditioner knows only a penalty's diagonal.
+        is_cheap = plan.checks_with_hessian(lanes.sharing * objective.work, size)
+        if objective.terms and objective.smooth and is_cheap and size <= plan.QUICK_FACTOR:
+            return True
         return plan.hessian_beats_products(lanes.sharing * rows, size) or plan.takes_newton_steps(
             rows, size
         )

@@ -96,7 +96,8 @@ def bound(
         rest = jnp.where(by_l1 < by_ridge, by_l1, 0).max()
         by_ridge = jnp.where(by_l1 < by_ridge, 0, by_ridge)
     if objective.model._coupled:
-        rest += penalty.ridge(point.theta - objective.centre(point.theta))
+        common = point.theta - objective.centre(point.theta)
+        rest += penalty.ridge(common) + sum(t(common) for t in objective.terms if t.is_factored)
     return (jnp.sqrt(distance) + jnp.sqrt(by_ridge.sum())) ** 2 + rest
 
 
