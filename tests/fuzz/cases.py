@@ -25,6 +25,8 @@ FURTHER_MODELS = [
 FURTHER_PENALTIES = ["groups", "quadratic"]
 STRUCTURED_SEEDS = 1_000_000
 """From here on, a seed draws a structured design, with any model and any penalty."""
+PARTIAL = ["bounds alone", "l1 on half"]
+"""These leave some columns free to be aliased."""
 DIFFERENCES = ["differences", "differences in float32", "own differences"]
 STRATUM = 5
 CODES = [999, 999_999, -999_999, 999_999_999]
@@ -105,7 +107,7 @@ class Case(NamedTuple):
     def options(self, strength, exact=False):
         """The arguments of the fit. If `exact`, no penalty's null space is rounded."""
         strata = {} if self.strata is None else {"strata": self.strata}
-        if self.penalty in PENALTIES:
+        if self.penalty in PENALTIES + PARTIAL:
             return self._elastic_net(strength) | strata
         one = partial(self._penalty, exact)
         return {
@@ -125,12 +127,15 @@ class Case(NamedTuple):
         return own.as_quadratic(d, np.float32 if self.penalty.endswith("float32") else float)
 
     def _elastic_net(self, strength):
+        second_half = np.arange(self.X.shape[1]) >= self.X.shape[1] // 2
         return {
             "none": {"l2": 0 * strength},
             "l2": {"l2": strength},
             "l1": {"l2": 0 * strength, "l1": strength},
             "elastic": {"l2": strength, "l1": strength},
             "bounds": {"l2": strength, "bounds": (-0.5, 1.0)},
+            "bounds alone": {"l2": 0 * strength, "bounds": (-0.5, 1.0)},
+            "l1 on half": {"l2": 0 * strength, "l1": np.multiply.outer(strength, second_half)},
         }[self.penalty]
 
 
@@ -140,7 +145,7 @@ def draw(seed, way=None, model=None, penalty=None):
     if structured:
         models = MODELS + FURTHER_MODELS
         drawn[1] = models[rng.integers(len(models))]
-        drawn[2] = rng.choice(PENALTIES + FURTHER_PENALTIES + 2 * DIFFERENCES)
+        drawn[2] = rng.choice(PENALTIES + FURTHER_PENALTIES + PARTIAL + 2 * DIFFERENCES)
         if drawn[2] == "groups" and isinstance(drawn[1], jl.OneVsAll):
             drawn[1] = jl.Softmax(4)  # the judge takes one-vs-all a class at a time
     elif seed >= FURTHER_SEEDS:

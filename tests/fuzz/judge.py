@@ -28,7 +28,10 @@ class Problem:
         if self.linear:
             self.tol *= self.w @ (y - self.w @ y) ** 2
         self.l2, self.l1, self.lower, self.upper = (
-            np.r_[np.full((1, self.k), first), np.full((X.shape[1], self.k), float(value))]
+            np.r_[
+                np.full((1, self.k), first),
+                np.zeros((X.shape[1], self.k)) + np.reshape(value, (-1, 1)),
+            ]
             for first, value in zip((0, 0, -np.inf, np.inf), (l2, l1, *bounds), strict=True)
         )
 
@@ -138,7 +141,7 @@ class Problem:
         y = np.c_[1 - self.y, self.y] if self.k == 1 else self.y
         if not y.any(axis=0).all():
             return True
-        if self.l2.any() or self.l1.any():
+        if not self.is_free()[1:].any():
             return False
         typical = [
             np.median(abs(column[column != 0])) if column.any() else 1 for column in self.A.T
@@ -147,7 +150,11 @@ class Problem:
         A /= np.linalg.norm(A, axis=1, keepdims=True)
         apart = y[:, None] - np.eye(y.shape[1])
         margins = (A[:, None, :, None] * apart[:, :, None]).reshape(len(A) * y.shape[1], -1)
-        return has_gaining_direction(margins, np.kron(self.held() / typical, np.eye(y.shape[1])))
+        held = np.r_[self.held(), np.eye(len(typical))[~self.is_free()]]
+        return has_gaining_direction(margins, np.kron(held / typical, np.eye(y.shape[1])))
+
+    def is_free(self):
+        return ((self.l2 == 0) & (self.l1 == 0) & np.isinf(self.lower) & np.isinf(self.upper))[:, 0]
 
     def held(self):
         """Combinations of the rows of `theta` that a further penalty keeps finite."""

@@ -71,7 +71,7 @@ class OneLogit(Problem):
         )
 
     def is_separated(self):
-        free = ((self.l2 == 0) & (self.l1 == 0))[:, 0]
+        free = self.is_free()
         gains = self.gains()[:, free]
         if not gains.size:
             return False

@@ -105,12 +105,18 @@ def fits_of(case):
         return _WAYS[case.way](case)
 
 
+def _outcome(case, result, weights, strength):
+    options = {"weights": weights, **case.options(strength, exact=True)}
+    found = judge(result, case.model, case.X, case.y, **options)
+    if found == "false" and case.X.dtype != result.loss.dtype:
+        # Beside huge coefficients, the rounded X that was fitted is another problem.
+        return judge(result, case.model, case.X.astype(result.loss.dtype), case.y, **options)
+    return found
+
+
 def outcomes(case):
     with jax.enable_x64(case.x64):
-        return [
-            judge(fit, case.model, case.X, case.y, weights=weights, **case.options(strength, True))
-            for fit, weights, strength in fits_of(case)
-        ]
+        return [_outcome(case, *fit) for fit in fits_of(case)]
 
 
 def tally_seed(modes, seed):

@@ -33,10 +33,10 @@ def smooth(basis, strength):
     return Z @ theta
 
 
-def check(result, basis, strength, atol=2e-3):
+def check(result, basis, expected):
     assert result.converged and 0.3 < result.loss < 0.7 and abs(result.params.coef).max() < 100
     logits = basis @ np.asarray(result.params.coef, float) + float(result.params.intercept)
-    np.testing.assert_allclose(logits, smooth(basis, strength), atol=atol)
+    np.testing.assert_allclose(logits, expected, atol=2e-3)
 
 
 PENALTIES = {
@@ -51,7 +51,8 @@ PENALTIES = {
 def test_every_strength_is_solved(kind, knots, dtype):
     basis = b_splines(DOSE, knots)
     for strength in STRENGTHS:
-        check(jl.fit(basis, Y, penalty=PENALTIES[kind](strength, knots)), basis, strength)
+        result = jl.fit(basis, Y, penalty=PENALTIES[kind](strength, knots))
+        check(result, basis, smooth(basis, strength))
 
 
 @pytest.mark.slow
@@ -65,7 +66,7 @@ def test_strengths_are_mapped_under_jit(fit_intercept, dtype):
 
     fits = jax.jit(jax.vmap(at))(STRENGTHS)
     for index, strength in enumerate(STRENGTHS):
-        check(fits[index], basis, strength)
+        check(fits[index], basis, smooth(basis, strength))
 
 
 @pytest.mark.parametrize("exact", ["float64", "whole numbers"])
@@ -73,7 +74,7 @@ def test_eigenvalues_below_the_rounding_of_float32_count_in_an_exact_matrix(exac
     basis, strength = b_splines(DOSE, 160), 1234.567 if exact == "float64" else 1000.0
     matrix = strength * roughness(160)
     penalty = jl.Quadratic(matrix if exact == "float64" else jnp.asarray(matrix))
-    check(jl.fit(basis, Y, penalty=penalty), basis, strength)
+    check(jl.fit(basis, Y, penalty=penalty), basis, smooth(basis, strength))
 
 
 def test_the_derivative_by_the_strength_is_that_of_the_optimum():
@@ -94,6 +95,31 @@ def test_a_traced_matrix_that_curves_down_is_invalid():
         return jl.fit(np.c_[DOSE, DOSE**2], Y, penalty=jl.Quadratic(matrix)).status
 
     assert jax.vmap(status)(jnp.array([0.5, 1.0])).tolist() == [0, jl.Status.INVALID_INPUT]
+
+
+@pytest.mark.parametrize("held_by", ["l1", "bounds"])
+def test_a_smooth_beside_columns_that_are_held_at_zero(held_by, dtype):
+    basis, noise = b_splines(DOSE, 12), np.random.default_rng(2).normal(size=(500, 3))
+    is_noise = np.arange(15) >= 12
+    width = np.where(is_noise, 0, np.inf)
+    options = {"l1": 1.0 * is_noise} if held_by == "l1" else {"bounds": (-width, width)}
+    for strength in STRENGTHS:
+        penalty = jl.Quadratic(np.pad(strength * roughness(12), (0, 3)))
+        result = jl.fit(np.c_[basis, noise], Y, penalty=penalty, **options)
+        check(result, np.c_[basis, noise], smooth(basis, strength))
+
+
+@pytest.mark.slow
+def test_a_smooth_with_too_many_knots_for_a_cheap_hessian():
+    rng = np.random.default_rng(3)
+    dose = rng.random(60_000)
+    basis, y = b_splines(dose, 140), np.cos(6 * dose) + rng.logistic(size=len(dose)) > 0
+    whole, less_one = (
+        jl.fit(basis, y, penalty=jl.Quadratic(1e-4 * roughness(140)), fit_intercept=intercept)
+        for intercept in (True, False)
+    )
+    assert whole.converged and abs(whole.params.coef).max() < 100
+    assert abs(whole.loss - less_one.loss) < 1e-6
 
 
 def test_proportions_with_tiny_cells_span_the_intercept():

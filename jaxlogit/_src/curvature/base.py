@@ -15,6 +15,9 @@ _REACH = 30
 class Preconditioner:
     """An approximation `M` of the Hessian at one point: a frozen dataclass and a pytree."""
 
+    combined_rounding: Array | None = None
+    """For each aliased column that is left out, the squared rounding of those that make it up."""
+
     def solve(self, r: Array) -> Array:
         """`M^-1 r`."""
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """The whole Hessian, for any model and any layout of X, factored down to the rounding of X."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
@@ -17,9 +17,16 @@ from jaxlogit._src.execution.blocks import Totals, row_totals
 from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.matrices.matrix import Matrix
-from jaxlogit._src.matrices.whitening import Gram, inverse_factor, least_damped, whitening
+from jaxlogit._src.matrices.whitening import (
+    Gram,
+    aliases_in,
+    inverse_factor,
+    least_damped,
+    whitening,
+)
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import (
+    along_rows,
     by_row,
     cross,
     diagonal_matrix,
@@ -35,6 +42,8 @@ from jaxlogit._src.problem.rows import Curvature, respond_to_move
 
 _ALIASED_EPSILONS = 10
 """A combination of columns that cancels to this many of X's roundings counts as exactly zero."""
+ALIASED_GRADIENT = 400
+"""Such a column keeps a gradient of up to four roundings, which is this many tolerated ones."""
 _FLAT_COLUMNS, _WIDE_DAMPING = 2.5, 0.1
 """A step along a flat direction closes one coefficient. With more of them, that is too slow."""
 
@@ -110,36 +119,63 @@ def least_curvatures(matrix: Array, kept: Array) -> Array:
     return jnp.where((least < np.inf) & kept.all(axis=1), least, 0)
 
 
-def _whitened(objective: Objective, data: Gram, matrices: list[Array]) -> Factor:
-    """Factor the Hessian of the `data`, the ridge and the further penalties' `matrices`."""
-    typical, gram = objective.typical_squares(), with_matrices(data, matrices)
-    first, classes = data(None), objective.size // objective.design.width
-    norms = diagonal_of(first)
+def _rounding(objective: Objective, first: Array, matrices: list[Array]) -> Array:
+    """The curvature that rounding could give each parameter. `first` is the data's Hessian."""
+    classes, norms = objective.size // objective.design.width, diagonal_of(first)
     # Without an intercept, the fullest column stands in for a column of ones.
     mean_curvature = (norms[:classes] if objective.design.intercept else norms).max()
     # Neither wild cells nor a large mean may hide what the other rows say of a column.
-    sizes = typical * mean_curvature
+    sizes = objective.typical_squares() * mean_curvature
     if objective.design.intercept:
-        totals = (first[:classes] * np.tile(np.eye(classes, dtype=bool), len(typical))).sum(axis=0)
-        norms = norms - divide(totals**2, jnp.tile(norms[:classes], len(typical)))
-    of_terms = (jnp.repeat(term.rounding_squares(sizes), classes) for term in objective.terms)
+        totals = (first[:classes] * np.tile(np.eye(classes, dtype=bool), len(sizes))).sum(axis=0)
+        norms = norms - divide(totals**2, jnp.tile(norms[:classes], len(sizes)))
     of_data = np.finfo(objective.dtype).eps ** 2 * jnp.minimum(norms, jnp.repeat(sizes, classes))
-    rounding = _ALIASED_EPSILONS**2 * sum(of_terms, of_data)
-    for matrix in matrices:
-        # Unlike the data's Hessian, it is not formed anew in each basis, so its rounding stays.
-        first, rounding = (
-            first + matrix,
-            rounding + _ALIASED_EPSILONS * epsilon() * diagonal_of(matrix),
-        )
+    of_terms = (jnp.repeat(term.rounding_squares(sizes), classes) for term in objective.terms)
+    # Unlike the data's Hessian, these are not formed anew in each basis, so their rounding stays.
+    of_matrices = (_ALIASED_EPSILONS * epsilon() * diagonal_of(matrix) for matrix in matrices)
+    return sum(of_matrices, _ALIASED_EPSILONS**2 * sum(of_terms, of_data))
+
+
+def _combined_rounding(objective: Objective, aliases: Array) -> Array:
+    rounding = jnp.repeat(objective.rounding_squares(), objective.size // objective.design.width)
+    return by_row(matmul(rounding, aliases**2).reshape(objective.shape))
+
+
+def _whitened(objective: Objective, data: Gram, matrices: list[Array]) -> Factor:
+    """Factor the Hessian of the `data`, the ridge and the further penalties' `matrices`."""
+    of_data, gram = data(None), with_matrices(data, matrices)
+    first, rounding = sum(matrices, of_data), _rounding(objective, of_data, matrices)
     pins = pins_for(objective.model, first)
 
     def in_basis(basis: Array | None) -> Array:
         return pinned(gram(basis), pins, basis)
 
-    coupled = classes if objective.model._coupled else 1
+    coupled = objective.size // objective.design.width if objective.model._coupled else 1
     found = whitening(in_basis, ridge_of(objective), pinned(first, pins), rounding, coupled)
-    combined = matmul(jnp.repeat(objective.rounding_squares(), classes), found.aliases**2)
-    return Factor(objective.centre, found.vectors, by_row(combined.reshape(objective.shape)))
+    return Factor(objective.centre, found.vectors, _combined_rounding(objective, found.aliases))
+
+
+def _aliased_in_active_set(
+    objective: Objective, point: Point, matrix: Array, rounding: Array
+) -> tuple[Array, Array]:
+    """The open parameters that earlier ones make up for, and their `combined_rounding`.
+
+    A combination along which L1 has a slope is not among them, since a step must follow it.
+    """
+    (residual, open), centre = objective.residual(point), objective.centre
+    assert open is not None
+    centred = centre(jnp.ones(objective.shape)) < 0.5
+    matrix = pinned(matrix, pins_for(objective.model, matrix, open & centred))
+    matrix = (matrix + diagonal_matrix(rounding)) * open.ravel() * open.ravel()[:, None]
+    (vectors, damping), norms = least_damped(matrix), diagonal_of(matrix)
+    flat, aliases = aliases_in(vectors, rounding + damping * norms, norms)
+    combined = _combined_rounding(objective, aliases)
+    slopes = jnp.abs(matmul(residual.ravel(), aliases)).reshape(objective.shape)
+    is_level = slopes <= ALIASED_GRADIENT * objective.tolerated_gradient(point, combined)
+    aliased = flat.reshape(objective.shape) & is_level
+    # Centring would move one class of a row along with the others.
+    aliased |= centred & along_rows(by_row(aliased), aliased)
+    return aliased, by_row(aliased) * combined
 
 
 @jax.tree_util.register_dataclass
@@ -149,14 +185,19 @@ class WholeHessian(Preconditioner):
 
     centre: Centring
     matrix: Array
+    aliased: Array | None = None
+    """The parameters that no step should move."""
+    combined_rounding: Array | None = None
 
     def damped(self, damping: Array) -> "WholeHessian":
-        return WholeHessian(self.centre, self.matrix + diagonal_matrix(damping.ravel()))
+        return replace(self, matrix=self.matrix + diagonal_matrix(damping.ravel()))
 
     def _diagonal(self, shape: tuple[int, ...]) -> Array:
         return diagonal_of(self.matrix).reshape(shape)
 
     def within(self, open: Array | None) -> Factor:
+        if open is not None and self.aliased is not None:
+            open &= ~self.aliased
         matrix = pinned(self.matrix, pins_for(self.centre.model, self.matrix, open))
         if open is not None:
             matrix = matrix * open.ravel() * open.ravel()[:, None]
@@ -179,7 +220,17 @@ def exact(objective: Objective, has_lanes: bool = False) -> Builder:
         matrices = [term.matrix(point.theta) for term in objective.smooth_terms]
         if objective.smooth:
             return _whitened(objective, of_data, matrices)
-        whole = sum(matrices, of_data(None) + diagonal_matrix(ridge_of(objective)))
-        return WholeHessian(objective.centre, whole)
+        first = of_data(None)
+        whole = sum(matrices, first + diagonal_matrix(ridge_of(objective)))
+        if objective.prox_term is not None or objective.penalty.on_every_feature:
+            return WholeHessian(objective.centre, whole)
+
+        def find() -> tuple[Array, Array]:
+            rounding = _rounding(objective, first, matrices)
+            return _aliased_in_active_set(objective, point, whole, rounding)
+
+        none = jnp.zeros(objective.shape, bool), jnp.zeros(objective.design.width)
+        aliased = only_if(objective.has_free_feature(), find, none)
+        return WholeHessian(objective.centre, whole, *aliased)
 
     return build

@@ -30,7 +30,6 @@ class Factor(Preconditioner):
     centre: Centring
     factor: Array
     combined_rounding: Array | None = None
-    """For each column that is left out, the squared rounding of those that it is made of."""
 
     def solve(self, r: Array) -> Array:
         step = matmul(self.factor, cross(self.factor, self.centre(r).ravel()))

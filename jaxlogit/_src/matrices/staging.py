@@ -62,7 +62,7 @@ def coordinates(low: Array, high: Array, shifted: Array | bool) -> tuple[Array, 
     last_digit = epsilon() * power_of_two(jnp.maximum(high, -low))
     shift = jnp.trunc(shift / last_digit) * last_digit
     reach = jnp.maximum(high - shift, shift - low)
-    most = 2.0 ** (40 if float_dtype() == np.float32 else 320)
+    most = 2.0 ** (40 if float_dtype() == np.float32 else 480)
     return shift, 1 / power_of_two(jnp.where(reach > 0, jnp.clip(reach, 1 / most, most), 1))
 
 

@@ -132,9 +132,7 @@ def whitening(
         factor, hidden = inverse_factor(only_if(again, in_basis, first), basis.damping)
         failed, vectors = jnp.isnan(hidden), matmul(basis.vectors, factor)
         nearness = matmul(noise, vectors**2)
-        # Rounding alone could make up the vector, and its own column has all but cancelled in it.
-        own = diagonal_of(vectors)
-        aliased = (nearness > 0.5) & (norms * own**2 > 1e3)
+        aliased, aliases = aliases_in(vectors, noise, norms)
         kept = basis.kept & ~aliased
         if classes > 1:
             # One class alone would still span the aliased direction, once it is centred.
@@ -145,7 +143,7 @@ def whitening(
         restart = aliased.any() & (basis.rounds < _MAX_ROUNDS - 3)
         return Whitening(
             select(failed, basis.vectors, kept * select(restart, identity, vectors)),
-            jnp.where(aliased, vectors / jnp.where(aliased, own, 1), basis.aliases),
+            jnp.where(aliased, aliases, basis.aliases),
             kept,
             select(failed, _MORE_DAMPING * basis.damping, least_damping),
             ((hidden < _HARMLESS) & ~restart & ~unsure) | (basis.rounds + 1 >= _MAX_ROUNDS),
@@ -155,6 +153,14 @@ def whitening(
     every = jnp.ones(len(ridge), bool)
     start = Whitening(identity, jnp.zeros_like(identity), every, least_damping, FALSE, integer(0))
     return lax.while_loop(lambda basis: ~basis.resolved, refine, start)
+
+
+def aliases_in(vectors: Array, noise: Array, norms: Array) -> tuple[Array, Array]:
+    """Which columns a triangular basis shows to be aliased, and their `Whitening.aliases`."""
+    own = diagonal_of(vectors)
+    # Rounding alone could make up the vector, and its own column has all but cancelled in it.
+    aliased = (matmul(noise, vectors**2) > 0.5) & (norms * own**2 > 1e3)
+    return aliased, jnp.where(aliased, vectors / own, 0)
 
 
 def refined(rough: Array, nearly_identity: Array) -> Array:

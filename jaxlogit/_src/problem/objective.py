@@ -57,6 +57,9 @@ from jaxlogit._src.results import Params
 
 T = TypeVar("T")
 
+_LEAST_TOLERATED = 1e-14
+"""The least tolerance, as a share of a column's largest gradient: dozens of float64 roundings."""
+
 
 class CurvatureSums(NamedTuple):
     """What a pass can add up beside the gradient, so that no later one has to."""
@@ -161,6 +164,10 @@ class Objective:
     def unpenalized(self) -> Array:
         return self.penalty.unpenalized & ~self.held_by(self.terms)
 
+    def has_free_feature(self) -> Array:
+        """Whether some feature has neither `l2` nor `l1`, so that it may be aliased."""
+        return self.penalty.unpenalized[int(self.design.intercept) :].any()
+
     def held_by(self, terms: Sequence[Term]) -> Array:
         """The rows of `theta` that any of these `terms` keeps bounded."""
         held = jnp.zeros(self.design.width, bool)
@@ -207,6 +214,17 @@ class Objective:
         typical = self.typical_squares()
         of_terms = (term.rounding_squares(typical) for term in self.terms)
         return sum(of_terms, self.resolution**2 * typical)
+
+    def tolerated_gradient(self, point: Point, combined: Array | None = None) -> Array:
+        """What changing each column by a hundredth of its typical cell's rounding could do.
+
+        An aliased column has the `combined` rounding of the columns that it is made of.
+        """
+        scale, rounding = self.model._loss_scale(self.summary.labels), self.rounding_squares()
+        rounding = rounding if combined is None else jnp.maximum(rounding, combined)
+        # A row's squared slope is at most about its loss.
+        squares = rounding / 100**2 * jnp.minimum(jnp.abs(point.value), scale)
+        return along_rows(jnp.sqrt(jnp.maximum(squares, _LEAST_TOLERATED**2 * scale)), point.theta)
 
     def with_typical_squares(self) -> "Objective":
         return replace(self, typical=self.typical_squares())

@@ -112,10 +112,10 @@ def with_hessian(lanes: Lanes, search: Search[Objective], before: Solution) -> S
 
 def _without_hessian(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
     found = _descend(lanes, search, before, has_hessian=False)
-    if not (search.problem.smooth and search.problem.can_factor_hessian(lanes.sharing > 1)):
+    if not search.problem.can_factor_hessian(lanes.sharing > 1):
         return found
     # Steps that could not pass the check may have gone far along the rounding of aliased columns.
-    stalled = found.status == Status.STALLED.value
+    stalled = (found.status == Status.STALLED.value) & search.problem.has_free_feature()
     return found._replace(theta=select(stalled, widened(before.theta), found.theta))
 
 

@@ -206,7 +206,7 @@ def _check(
         factor, hidden = inverse_factor(matrix, least_damping_for(len(matrix)))
         step = -Factor(part.centre, factor).solve(point.gradient)
         regular = (hidden < _HARMLESS_DAMPING) & (diagonal_of(matrix) > 0).all()
-        tolerated = duality.tolerated_gradient(part, point)
+        tolerated = part.tolerated_gradient(point)
         inverse = (factor**2).sum(axis=1).reshape(step.shape)
     dual = duality.dual_point(part, point, logits, curvature, step)
     bound = duality.bound(objective, point, dual.distance, dual.gradient, tolerated)

@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.curvature.base import Preconditioner, likely_gap
+from jaxlogit._src.curvature.exact import ALIASED_GRADIENT, WholeHessian
 from jaxlogit._src.curvature.factored import Factor
 from jaxlogit._src.curvature.manifold import Manifold, proximal_of, remaining_gap
 from jaxlogit._src.execution.control import select
@@ -103,8 +104,7 @@ class DualityGap(Criterion[Objective]):
     ) -> Check:  # fmt: skip
         logits = objective.logits_at(point.theta)
         curvature, goal = objective.curvature_of(logits), self.goal(point)
-        combined = preconditioner.combined_rounding if isinstance(preconditioner, Factor) else None
-        tolerated = duality.tolerated_gradient(objective, point, combined)
+        tolerated = objective.tolerated_gradient(point, preconditioner.combined_rounding)
         find = _newton_step if objective.prox_term is None else _step_along_kinks
         newton = find(objective, point, logits, curvature, preconditioner, tolerated, goal, wanted)
 
@@ -115,9 +115,10 @@ class DualityGap(Criterion[Objective]):
             squares = preconditioner.factor**2
             inverse = squares.sum(axis=1).reshape(objective.shape)
             drops = (squares.sum(axis=0) == 0).any()
-            # An aliased column has a gradient of a few roundings, which no step changes.
-            factor = jnp.where(drops & ~newton.dual.outran, 400, 1)
+            factor = jnp.where(drops & ~newton.dual.outran, ALIASED_GRADIENT, 1)
             doubtful = newton.dual.outran | drops
+        elif isinstance(preconditioner, WholeHessian) and preconditioner.aliased is not None:
+            factor = jnp.where(preconditioner.aliased & ~newton.dual.outran, ALIASED_GRADIENT, 1)
         bound = duality.bound(
             objective, point, newton.dual.distance, newton.left, factor * tolerated
         )

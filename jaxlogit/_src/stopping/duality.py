@@ -27,9 +27,6 @@ from jaxlogit._src.numerics.arrays import (
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import Curvature, Rows, respond_to_move
 
-_LEAST_TOLERATED = 1e-14
-"""The least tolerance, as a share of a column's largest gradient: dozens of float64 roundings."""
-
 
 class DualPoint(NamedTuple):
     gradient: Array
@@ -65,21 +62,6 @@ def _limited_response(
     # A step along a separating direction is cut by half, and rounding by far less than a tenth.
     cut = by_row(jnp.abs(response - whole)) > by_row(jnp.abs(whole)) / 10
     return response, (jnp.sum(response * move), cut.sum(dtype=response.dtype))
-
-
-def tolerated_gradient(objective: Objective, point: Point, combined: Array | None = None) -> Array:
-    """What changing each column by a hundredth of its typical cell's rounding could do.
-
-    An aliased column has the `combined` rounding of the columns that it is made of.
-    """
-    scale, rounding = (
-        objective.model._loss_scale(objective.summary.labels),
-        objective.rounding_squares(),
-    )
-    rounding = rounding if combined is None else jnp.maximum(rounding, combined)
-    # A row's squared slope is at most about its loss.
-    squares = rounding / 100**2 * jnp.minimum(jnp.abs(point.value), scale)
-    return along_rows(jnp.sqrt(jnp.maximum(squares, _LEAST_TOLERATED**2 * scale)), point.theta)
 
 
 def bound(
