@@ -9,6 +9,7 @@ from jax.experimental.sparse import BCOO, BCSR
 from problems import MODELS, name, simulate
 
 import jaxlogit as jl
+from jaxlogit._src.inputs import conversion
 
 pytestmark = pytest.mark.usefixtures("kept_sparse")
 
@@ -145,3 +146,16 @@ def test_a_stored_zero_has_the_dense_gradient():
     for cell in [(0, 0), (3, 2), (9, 1), (10, 1)]:
         slope = (moved(cell, 1e-3) - moved(cell, -1e-3)) / 2e-3
         assert found[cell] == pytest.approx(slope, rel=5e-3)
+
+
+@pytest.mark.parametrize("traced", [False, True], ids=["scipy", "traced"])
+def test_padding_does_not_queue_up_at_one_address(traced):
+    """On a GPU, additions to one address wait for each other. Here most slots are padding."""
+    rng, (n, d) = np.random.default_rng(0), (3000, 2000)
+    X = sp.csr_array((np.ones(2 * n), rng.permutation(2 * n) % d, 2 * np.arange(n + 1)), (n, d))
+    convert = conversion.matrix
+    held = jax.jit(convert)(BCOO.from_scipy_sparse(X)) if traced else convert(X)
+    assert np.count_nonzero(held.values) < held.values.size / 3
+    # No place gets more than its own entries and twice an even share of 1,000 places.
+    assert np.bincount(np.ravel(held.columns)).max() <= 3 + 2 * held.columns.size / 1000
+    assert np.bincount(held.rows).max() <= 2 + 2 * len(held.rows) / 1000

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO
     from scipy.sparse import csr_array
 
+_PADDING_PLACES = 1023
+"""Padding adds zeros to this many rows or columns in turn. On a GPU, additions to one address
+queue up, and on a CPU, many more would leave the cache."""
+
 
 def is_sparse(X: object) -> bool:
     # A caller who holds a sparse matrix has imported its library, so it is not imported here.
@@ -78,11 +82,26 @@ def from_csr(X: "csr_array", capacity: int | None = None) -> SparseMatrix:
     real[ends[partial] - 1] = np.arange(SEGMENT) < lengths[partial, None] % SEGMENT
     values = aligned_zeros((capacity, SEGMENT))
     columns = aligned_zeros((capacity, SEGMENT), np.int32)
-    rows = np.zeros(capacity, np.int32)
+    _fill_in_turn(columns.ravel(), X.shape[1])
+    rows = np.empty(capacity, np.int32)
+    _fill_in_turn(rows[used:], X.shape[0])
     with np.errstate(over="ignore"):
         values[:used][real], columns[:used][real] = X.data[: X.nnz], X.indices[: X.nnz]
     rows[:used] = np.repeat(np.arange(len(counts)), counts)
     return SparseMatrix(values, columns, rows, X.shape)  # type: ignore[arg-type]
+
+
+def _fill_in_turn(places: np.ndarray, size: int) -> None:
+    """Give the padding its places along an axis of this `size`."""
+    turn = np.arange(_spread(size), dtype=places.dtype)
+    whole = len(places) - len(places) % len(turn)
+    places[:whole].reshape(-1, len(turn))[:], places[whole:] = turn, turn[: len(places) - whole]
+
+
+def _spread(size: int) -> int:
+    # With an even count, the segments' last slots, which are most often padding, would share a few.
+    count = max(min(size, _PADDING_PLACES), 1)
+    return count if count % 2 else count - 1
 
 
 def _from_traced(X: "BCOO") -> SparseMatrix:
@@ -102,4 +121,7 @@ def _from_sorted_entries(data: Array, indices: Array, shape: Static) -> SparseMa
     entries = (starts[rows] + SEGMENT * within)[:, None] + jnp.arange(SEGMENT, dtype=jnp.int32)
     values, columns = (a.at[entries].get(mode="clip") for a in (data, columns))
     real = (entries < starts[rows + 1][:, None]) & (columns < d)
-    return SparseMatrix(jnp.where(real, values, 0).astype(float), real * columns, rows, (n, d))
+    slots = jnp.arange(real.size, dtype=jnp.int32).reshape(real.shape)
+    columns = jnp.where(real, columns, slots % _spread(d))
+    rows = jnp.where(real.any(axis=1), rows, slots[:, 0] % _spread(n))
+    return SparseMatrix(jnp.where(real, values, 0).astype(float), columns, rows, (n, d))
