@@ -174,3 +174,13 @@ def test_a_softmax_lasso_with_uneven_weights_or_from_a_far_start(seed, far):
         init = jl.Params(10 * rng.normal(size=(36, 4)) / units[:, None], np.zeros(4), model)
     result = jl.fit(X, y, model=model, init=init, **options)
     assert judge(result, model, X, y, **options) == "solved"
+
+
+def test_a_cold_fit_at_a_weak_penalty_takes_fewer_steps_than_a_path_down_to_it():
+    rng, model = np.random.default_rng(1), jl.Poisson()
+    X = rng.normal(size=(90, 500))
+    y = rng.poisson(np.exp(X[:, :3] @ [4, 3, -2]))
+    walked = jl.path(X, y, model=model, l1=np.geomspace(jl.l1_max(X, y, model=model), 1, 12))
+    cold = jl.fit(X, y, model=model, l1=1.0)
+    assert cold.converged and walked.converged.all() and cold.n_iter <= walked.n_iter.sum()
+    np.testing.assert_allclose(cold.loss, walked.loss[-1], rtol=1e-6)

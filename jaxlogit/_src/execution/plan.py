@@ -273,7 +273,10 @@ def affords_eigenvectors(work: int, width: int) -> bool:
 def working_set_size(rows: int, features: int) -> int:
     """The most columns that a working set of a dense X holds, or 0 where it would not pay."""
     size = -(-min(rows + BAND, features // 4, 4096) // BAND) * BAND
-    return size if features >= 512 and rows <= 4 * features else 0
+    # A lasso keeps at most a column for each row. On a narrower X, only a set with room for so
+    # many pays, since one that overflows has been solved in vain.
+    pays = rows <= 4 * features if features >= 512 else features > 256 and rows + BAND // 4 < size
+    return size if pays else 0
 
 
 def lanes_per_chunk(bytes_per_lane: int, platform: str) -> int:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.plan import BAND
 from jaxlogit._src.execution.primitive import Lanes, call
-from jaxlogit._src.numerics.arrays import along_rows, by_row, divide, integer
+from jaxlogit._src.numerics.arrays import along_rows, by_row, divide, integer, real
 from jaxlogit._src.problem.objective import Objective, widened
 from jaxlogit._src.problem.rows import slopes_and_loss
 from jaxlogit._src.results import Status
@@ -26,6 +26,9 @@ T = TypeVar("T")
 
 _MAX_ROUNDS = 30
 """The working set can double in each round. After these, the whole problem is solved instead."""
+_STRIDE = 4
+"""From a cold start at a weak penalty, far too many columns enter. So each round weakens the
+penalty by at most this factor, which is a short path down to it."""
 _NEAR = 0.9
 """A column whose gradient is this close to its penalty is likely to enter during the solve."""
 _SUM_ROUNDINGS = 16
@@ -46,6 +49,8 @@ class _Round(NamedTuple):
     gradient: Array
     violates: Array
     """The columns that violate the KKT conditions, or may within rounding."""
+    factor: Array
+    """The multiple of `l1` for which it was solved."""
     goes_on: Array
     rounds: Array
 
@@ -73,24 +78,28 @@ def solve_on_working_sets(
     def has_room(theta: Array) -> Array:
         return needed(theta).sum() < capacity - BAND // 4
 
-    def choose(last: _Round) -> tuple[Array, Array]:
-        """Columns in order of merit, with any intercept first, and how many of them to use."""
+    def choose(last: _Round) -> tuple[Array, Array, Array]:
+        """Columns in order of merit, with any intercept first; how many to use; and the factor."""
         kept = needed(last.solution.theta)
         ratio = by_row(jnp.abs(last.gradient)) / l1
         ratio = jnp.where(last.violates, jnp.maximum(ratio, 1), jnp.where(ratio < 1, ratio, 0))
+        # At this factor, no column would enter.
+        highest = jnp.where(last.violates & ~kept, ratio, 0).max()
+        factor = jnp.maximum(jnp.minimum(last.factor, highest) / _STRIDE, 1)
+        ratio /= factor
         # Doubling keeps a cold start from filling the set with columns that soon drop out.
         wanted = jnp.minimum((kept | (ratio > _NEAR)).sum(), 2 * kept.sum() + BAND // 2)
         count = jnp.clip(-(-wanted // BAND) * BAND, BAND, capacity).astype(np.int32)
         # XLA sorts every value if they are float64, or if it can merge later slices into this.
         merit = jnp.where(kept, np.inf, jnp.minimum(ratio, 1e30)).astype(np.float32)
-        return lax.optimization_barrier(lax.top_k(merit, capacity))[1], count
+        return lax.optimization_barrier(lax.top_k(merit, capacity))[1], count, factor
 
     def one_round(last: _Round) -> _Round:
-        chosen, count = choose(last)
+        chosen, count, factor = choose(last)
         used = jnp.arange(len(chosen)) < count
         its_penalty = jax.tree.map(lambda per_row: per_row[chosen], penalty)
         # An unused place holds an empty column, which a penalty keeps at zero.
-        its_penalty = replace(its_penalty, l1=jnp.where(used, its_penalty.l1, 1))
+        its_penalty = replace(its_penalty, l1=jnp.where(used, factor * its_penalty.l1, 1))
         part = replace(objective, design=design.columns(chosen, count), penalty=its_penalty)
         its_search = replace(wide, problem=part.in_the_limit())
         theta = along_rows(used, last.gradient) * last.solution.theta[chosen]
@@ -104,7 +113,7 @@ def solve_on_working_sets(
         gradient, doubt = in_callers_dtype(_column_sums, *by_rows, like=(theta, theta))
         violates = by_row(~(penalty.subgradient(theta, gradient)[1] >= jnp.sqrt(doubt)))
         converged = found.status == Status.CONVERGED.value
-        complete = ~(violates & ~scatter(used)).any()
+        complete = (factor == 1) & ~(violates & ~scatter(used)).any()
         own = rounded(its_search, found)
         solution = own._replace(
             theta=scatter(own.theta),
@@ -113,13 +122,14 @@ def solve_on_working_sets(
             separating=scatter(own.separating),
         )
         goes_on = converged & ~complete & has_room(solution.theta) & (last.rounds < _MAX_ROUNDS)
-        return _Round(solution, gradient, violates, goes_on, last.rounds + 1)
+        return _Round(solution, gradient, violates, factor, goes_on, last.rounds + 1)
 
     before = widened(before)
     gradient = in_callers_dtype(_gradient, before.theta, like=before.theta)
     wanted = objective.summary.valid & jnp.isfinite(gradient).all() & has_room(before.theta)
     violates = by_row(penalty.orthant(before.theta, gradient).open)
-    start = _Round(before, gradient, violates, wanted & (search.criterion.tol > 0), integer(0))
+    wanted &= search.criterion.tol > 0
+    start = _Round(before, gradient, violates, real(np.inf), wanted, integer(0))
     return lax.while_loop(lambda last: last.goes_on, one_round, start).solution
 
 
