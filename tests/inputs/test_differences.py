@@ -21,6 +21,7 @@ TIMES = np.c_[START, OTHER, START + SECONDS]
 THREE = np.where(Y > 0, 1, RNG.choice([0, 2], ROWS))
 MASKED = np.r_[np.full((ROWS, 3), np.nan), TIMES], np.r_[Y, Y], np.repeat([0, 1], ROWS)
 CLOSE = np.c_[OTHER, RNG.normal(size=ROWS), OTHER + 1e-9 * SECONDS]
+RARE = np.arange(ROWS) % 100 == 7
 WIDE = np.c_[TIMES, RNG.normal(size=(ROWS, 700))]
 
 CALLS = {
@@ -31,6 +32,11 @@ CALLS = {
     "a wide lasso": lambda: jl.fit(WIDE, Y, l1=0.02),
     "softmax": lambda: jl.fit(TIMES, THREE, model=jl.Softmax(3)),
     "a faint effect": lambda: jl.fit(TIMES, OTHER + 1e-3 * SECONDS, model=jl.Linear()),
+    "no effect, in whole seconds": lambda: jl.fit(TIMES, OTHER > 0),
+    "a rare duration": lambda: jl.fit(np.c_[START, OTHER, START + SECONDS * RARE], Y),
+    "an offset": lambda: jl.fit(
+        TIMES + 0.5, 1e3 * RARE + SECONDS / 20, offset=1e3 * RARE, model=jl.Linear()
+    ),
     "masked rows": lambda: jl.fit(*MASKED[:2], weights=MASKED[2]),
     "sparse": lambda: jl.fit(sp.csr_array(TIMES), Y, l2=1e-3),
     "categorical": lambda: jl.fit(
@@ -82,3 +88,18 @@ def test_a_difference_that_is_rounding_or_that_a_penalty_hides_is_let_through(se
         (np.c_[x, x + 1e-9 * y] * 1e9, {"l1": 1e-3, "standardize": True}),
     ]:
         assert jl.fit(X, y, **options).converged
+
+
+def test_a_time_that_varies_little_within_strata_is_refused():
+    pair = np.arange(ROWS) // 2
+    with pytest.raises(ValueError, match=r"column 0 .* within a stratum"):
+        jl.fit((START[pair] + SECONDS)[:, None], np.arange(ROWS) % 2, strata=pair)
+
+
+def test_traced_labels_and_unknown_penalties_let_sound_tables_through():
+    shares, x = RNG.dirichlet(np.ones(6), ROWS).round(6), np.linspace(0, 1, ROWS)
+    bumps, y = np.exp(-(((x[:, None] - np.linspace(0, 1, 20)) / 0.3) ** 2)), np.sin(25 * x) > 0
+    assert jax.vmap(lambda y: jl.fit(shares, y, tol=1e-4))(Y[None]).converged.all()
+    assert jax.vmap(lambda l2: jl.fit(bumps, y, l2=l2))(np.array([0.01])).converged.all()
+    assert jl.fit(bumps, y, penalty=jl.Quadratic(0.01 * np.eye(20))).converged
+    assert jl.path(bumps, y, l2="auto", n_penalties=3).converged.all()

@@ -176,6 +176,16 @@ def test_a_softmax_lasso_with_uneven_weights_or_from_a_far_start(seed, far):
     assert judge(result, model, X, y, **options) == "solved"
 
 
+def test_a_start_does_not_stay_in_a_column_that_has_no_rows():
+    rng = np.random.default_rng(0)
+    X, y = np.c_[rng.normal(size=200), np.arange(200) < 4], np.arange(200) % 4 == 0
+    options = {"weights": 1 - X[:, 1], "init": jl.Params(np.array([0, -0.7]), 0.0)}
+    result = jl.fit(X, y, l1=0.01, **options)
+    fits = jl.path(X, y, l1=[0.05, 0.01], penalty_factor=[1, 0], **options)
+    assert result.converged and result.params.coef[1] == 0
+    assert fits.converged.all() and not fits.params.coef[:, 1].any()
+
+
 def test_a_cold_fit_at_a_weak_penalty_takes_fewer_steps_than_a_path_down_to_it():
     rng, model = np.random.default_rng(1), jl.Poisson()
     X = rng.normal(size=(90, 500))

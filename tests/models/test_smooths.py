@@ -77,15 +77,33 @@ def test_eigenvalues_below_the_rounding_of_float32_count_in_an_exact_matrix(exac
     check(jl.fit(basis, Y, penalty=penalty), basis, smooth(basis, strength))
 
 
-def test_the_derivative_by_the_strength_is_that_of_the_optimum():
+@pytest.mark.parametrize("log_strength", [-4.0, 9.0])
+def test_the_derivative_by_the_strength_is_that_of_the_optimum(log_strength):
     basis = b_splines(DOSE, 12)
 
     def first_logit(log_strength):
         penalty = jl.Quadratic(jnp.exp(log_strength) * jnp.asarray(roughness(12)))
         return jl.logits(jl.fit(basis, Y, penalty=penalty).params, basis)[0]
 
-    above, below = (smooth(basis, np.exp(-4 + change))[0] for change in (1e-4, -1e-4))
-    assert jax.grad(first_logit)(-4.0) == pytest.approx((above - below) / 2e-4, rel=2e-3)
+    above, below = (smooth(basis, np.exp(log_strength + change))[0] for change in (1e-3, -1e-3))
+    expected = (above - below) / 2e-3
+    assert jax.grad(first_logit)(log_strength) == pytest.approx(expected, rel=2e-3, abs=1e-6)
+
+
+def test_a_float32_matrix_that_has_lost_its_smoothest_curves_does_not_converge():
+    operator = np.diff(np.eye(60), 3, axis=0)
+    penalty = jl.Quadratic(np.float32(10000.1 * operator.T @ operator))
+    with pytest.warns(jl.ConvergenceWarning, match="x64"):
+        assert not jl.fit(b_splines(DOSE, 60), Y, penalty=penalty).converged
+
+
+def test_small_eigenvalues_beside_large_ones_count_and_loss_agrees(dtype):
+    basis, matrix = b_splines(DOSE, 20), 1e6 * roughness(20)
+    apart = jl.fit(basis, Y, penalty=jl.Quadratic(matrix), l2=1.0)
+    together = jl.Quadratic(matrix + np.eye(20))
+    result = jl.fit(basis, Y, penalty=together)
+    assert result.converged and abs(result.loss - apart.loss) < 1e-6
+    assert abs(jl.loss(result.params, basis, Y, penalty=together) - apart.loss) < 1e-6
 
 
 @pytest.mark.slow

@@ -47,7 +47,8 @@ def damping_for(objective: Objective, theta: Array, residual: Array) -> Array:
 
     A coefficient whose rows are all saturated has a slope but no curvature to bound its step.
     """
-    sizes = along_rows(jnp.sqrt(objective.typical_squares()), theta)
+    squares = objective.typical_squares()
+    sizes = along_rows(jnp.sqrt(jnp.where(squares > 0, squares, 1)), theta)
     logits = _REACH * objective.model._loss_scale(objective.summary.labels) ** 0.5
     return jnp.abs(residual) * sizes / (jnp.abs(theta) * sizes + logits)
 

@@ -234,10 +234,12 @@ def _split(penalty: Quadratic) -> SplitQuadratic:
     """A spline's penalty has eigenvalues below the rounding of float32, so all digits are kept."""
     exact = numeric(penalty.matrix, "Quadratic")
     matrix = floating(exact, "Quadratic")
+    is_single = exact.dtype.itemsize <= 4
+    resolution = np.asarray(np.finfo(np.float32 if is_single else np.float64).eps, float_dtype())
     if isinstance(exact, jax.Array):
-        return SplitQuadratic(matrix, np.zeros(matrix.shape, float_dtype()))
+        return SplitQuadratic(matrix, np.zeros(matrix.shape, float_dtype()), resolution)
     with np.errstate(invalid="ignore"):
-        return SplitQuadratic(matrix, (exact - matrix).astype(matrix.dtype))
+        return SplitQuadratic(matrix, (exact - matrix).astype(matrix.dtype), resolution)
 
 
 def gather(

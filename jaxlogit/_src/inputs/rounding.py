@@ -46,7 +46,7 @@ def _sample(given: AnyArray) -> np.ndarray:
     return np.asarray(given)[pilot_rows(len(given))].astype(np.float64, copy=False)
 
 
-def _error(values: np.ndarray) -> np.ndarray:
+def rounding_error(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float32) - values
 
 
@@ -89,7 +89,7 @@ def check_dense(
         # Rounding errors are smaller than `step`, so columns with a far wider spread are skipped.
         for index in suspects[step[suspects] > HARMFUL * sample[:, suspects].std(axis=0)]:
             column, subject = given[:, index].astype(np.float64), describe_column(index, names)
-            error = _error(column).std()
+            error = rounding_error(column).std()
             if centres and HARMFUL < _share_lost(column, error) < _BEYOND_CENTRING:
                 origin[index] = column.mean()
             else:
@@ -121,7 +121,7 @@ def check_sparse(X: "csr_array") -> None:
         first[columns[::-1]], last[columns] = values[::-1], values
         suspect = _lie_close(first, last).take(columns)
         values, columns = values[suspect].astype(np.float64), columns[suspect]
-        if not (error := _error(values)).any():
+        if not (error := rounding_error(values)).any():
             return
         counts = np.bincount(columns)
 
@@ -141,10 +141,10 @@ def check_outcome(y: AnyArray, offset: AnyArray | None = None) -> None:
         return
     with np.errstate(all="ignore"):
         values, subject, remedy = _sample(y), "`y`", "Subtract the mean"
-        error = _error(values)
+        error = rounding_error(values)
         if _can_inspect(offset):
             known, subject, remedy = _sample(offset), "`y - offset`", f"{remedy} and the offset"
-            values, error = values - known, error - _error(known)
+            values, error = values - known, error - rounding_error(known)
         _report_loss(subject, values, error.std(), remedy)
 
 
@@ -157,7 +157,7 @@ def check_logits(offset: AnyArray | None, name: str = "offset") -> None:
         # However little an offset varies, logits matter on a scale of 1.
         large = np.abs(np.ravel(sample[0])) * EPSILON > HARMFUL
         for column in sample.reshape(len(sample), -1).T[large]:
-            _report_loss(f"`{name}`", column, _error(column).std(), "Subtract the mean")
+            _report_loss(f"`{name}`", column, rounding_error(column).std(), "Subtract the mean")
 
 
 def check_rows(model: Model, y: AnyArray, offset: AnyArray | None) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +21,8 @@ _ROUNDING = 1e-5
 """The rounding in a float32 matrix with a unit diagonal, as a share of its largest row sum."""
 _EXACT_BITS = 19
 """A matrix whose cells all leave float32's last four bits unused has not been rounded."""
+_APART = 6
+"""A null space's eigenvalues lie this factor below the next. A spline's own are closer together."""
 _LEAST_EPSILONS = 32
 """Float64's own rounding of a matrix and of its eigenvalues stays within this many epsilons."""
 
@@ -76,12 +78,43 @@ class SplitQuadratic(Quadratic):
     """A `Quadratic` in the caller's dtype, beside what rounding has taken from its matrix."""
 
     remainder: ArrayLike = field(metadata={"static": False})
+    resolution: ArrayLike = field(metadata={"static": False})
+    """The epsilon of the dtype in which the matrix was given."""
+
+    def value(self, coef: Array) -> Array:
+        # The product cancels, so it is taken in float64. The other terms are zero, and only carry
+        # the derivatives.
+        matrix, fixed = as_float(self.matrix), lax.stop_gradient(coef)
+        slope = call(_product, matrix, self.remainder, coef, like=coef, x64=True)
+        move, change = coef - fixed, matrix - lax.stop_gradient(matrix)
+        curved = inner(move, matmul(lax.stop_gradient(matrix), move))
+        return inner(fixed / 2 + move, slope) + (curved + inner(coef, matmul(change, coef))) / 2
 
     def factored(self, platform: str) -> "FactoredQuadratic":
-        matrix = as_float(self.matrix)
-        like = matrix, matrix, matrix[0, :], matrix[0, 0]
-        found = call(_root, matrix, self.remainder, like=like, x64=plan.has_float64(platform))
-        return FactoredQuadratic(*found, matrix - lax.stop_gradient(matrix))
+        matrix, has_float64 = as_float(self.matrix), plan.has_float64(platform)
+        like = _Factors(matrix, matrix, matrix, matrix[0, :], matrix[0, :], matrix[0, 0])
+        found = call(_factors, matrix, self.remainder, self.resolution, like=like, x64=has_float64)
+        change = matrix - lax.stop_gradient(matrix)
+        return FactoredQuadratic(found, (change + change.T) / 2)
+
+
+def _product(_: Lanes, matrix: Array, remainder: Array, coef: Array) -> Array:
+    matrix = as_float(matrix) + as_float(remainder)
+    return matmul(matrix + matrix.T, as_float(coef)) / 2
+
+
+class _Factors(NamedTuple):
+    root: Array
+    remainder: Array
+    """What rounding to the caller's dtype has taken from the root."""
+    projection: Array
+    """It takes out of `coef` the part whose derivative would be only rounding."""
+    weakest: Array
+    """For each coefficient, the least curvature outside the null space."""
+    doubt: Array
+    """For each coefficient, the curvature that rounding may have added to the smoothest curves."""
+    tilt: Array
+    """The angle by which rounding may have turned the null space."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,53 +125,57 @@ class FactoredQuadratic(Penalty):
     make larger than the data's. A sum of squares has neither fault.
     """
 
-    root: Array
-    remainder: Array
-    """What rounding to the caller's dtype has taken from the root."""
-    weakest: Array
-    """For each coefficient, the least curvature outside the null space."""
-    tilt: Array
-    """The angle by which rounding may have turned the null space."""
+    factors: _Factors
     change: Array
     """Zeros, which carry the matrix's derivative."""
 
     convex = quadratic = True
 
     def value(self, coef: Array) -> Array:
-        rows = matmul(self.root + self.remainder, coef)
-        return (inner(rows, rows) + inner(coef, matmul(self.change, coef))) / 2
+        root, remainder, projection, *_ = self.factors
+        rows, penalized = matmul(root + remainder, coef), matmul(projection, coef)
+        # This is `coef @ change @ coef / 2`, less the null space's product with itself.
+        return inner(rows, rows) / 2 + inner(penalized, matmul(self.change, coef - penalized / 2))
 
 
-def _root(_: Lanes, matrix: Array, remainder: Array) -> tuple[Array, Array, Array, Array]:
-    """The fields of a `FactoredQuadratic`. The root is NaN if the matrix curves down."""
+def _factors(_: Lanes, matrix: Array, remainder: Array, resolution: Array) -> _Factors:
+    """The root is NaN if the matrix curves down."""
     stored = jnp.finfo(matrix.dtype)
     matrix = as_float(matrix) + as_float(remainder)
-
-    def fits_in(bits: int) -> Array:
-        return (lax.reduce_precision(matrix, jnp.finfo(matrix.dtype).nexp, bits) == matrix).all()
-
-    single = np.finfo(np.float32)
-    was_single = fits_in(single.nmant) & ~fits_in(_EXACT_BITS)
-    resolution = jnp.where(was_single, single.eps, _LEAST_EPSILONS * np.finfo(np.float64).eps)
+    is_exact = (lax.reduce_precision(matrix, stored.nexp, _EXACT_BITS) == matrix).all()
+    finest = max(_LEAST_EPSILONS * float(np.finfo(np.float64).eps), epsilon())
     # With a unit diagonal, blocks of very different strengths keep their digits.
     squares = diagonal_of(matrix)
     sizes = jnp.sqrt(jnp.where(squares > 0, squares, 1))
     unit = (matrix + matrix.T) / 2 / sizes / sizes[:, None]
     values, vectors = eigh(unit)
+    noise = jnp.maximum(jnp.where(is_exact, 0, as_float(resolution)), finest) * values[-1]
     # A negative eigenvalue shows how large the rounding of the positive ones can be.
-    noise = jnp.maximum(jnp.maximum(resolution, epsilon()) * values[-1], -2 * values[0])
-    kept = values > noise
+    noise = jnp.maximum(noise, -2 * values[0])
+    # Where small eigenvalues run on into the rest, some are real, and all are kept as they are.
+    following = jnp.append(values[1:], np.inf)
+    stands_apart = following >= _APART * jnp.maximum(values, -values[0])
+    runs_on = ((values <= noise) & (following > noise) & ~stands_apart).any()
+    last_null = jnp.where((values <= noise) & stands_apart, values, 0).max()
+    kept = values > jnp.maximum(last_null, finest * values[-1])
+
     root = (vectors * jnp.sqrt(jnp.where(kept, values, 0))).T * (squares > 0) * sizes
     curves_down = values[0] < -2 * _ROUNDING * jnp.maximum(jnp.abs(unit).sum(axis=1).max(), 1)
     root = jnp.where(curves_down, np.nan, root)
     rounded = lax.reduce_precision(root, stored.nexp, stored.nmant)
 
+    projection = jnp.eye(len(matrix))
+    if stored.dtype == np.float32:
+        null = vectors * ~kept * (squares > 0)[:, None]
+        projection -= matmul(null / sizes[:, None], null.T * sizes)
+
     least = jnp.where(kept, values, 1).min()
     # The matrix's errors have mixed signs, so a tenth of their bound is ample. A solver that works
     # in the caller's dtype adds the root's own rounding.
     tilt = noise / least / 10 + stored.eps / jnp.sqrt(least)
-    has_null_space = (~kept).sum() > (squares == 0).sum()
-    return rounded, root - rounded, least * squares, jnp.where(has_null_space, tilt, 0)
+    tilt = jnp.where((~kept).sum() > (squares == 0).sum(), tilt, 0)
+    doubt = jnp.where(runs_on, noise / 10, 0) * squares
+    return _Factors(rounded, root - rounded, projection, least * squares, doubt, tilt)
 
 
 def _is_semi_definite(matrix: ArrayLike) -> bool:

@@ -15,6 +15,7 @@ from jaxlogit._src.numerics.arrays import (
     along_rows,
     arbitrary,
     by_row,
+    divide,
     epsilon,
     float_dtype,
     matmul,
@@ -25,7 +26,7 @@ from jaxlogit._src.penalties.quadratic import FactoredQuadratic
 
 _PROBES = 32
 """This many probes give a diagonal exactly if the matrix's bandwidth is less."""
-_MOST_TILT = 1e-3
+_MOST_TILT = 3e-3
 """A null space that is turned by more is fitted as it stands, since real columns lie that close."""
 _GRADIENT_ROUNDINGS = 16
 """A gradient is a short sum, which is off by fewer last digits of its terms than this."""
@@ -91,8 +92,21 @@ class Term:
         """
         if not isinstance(self.penalty, FactoredQuadratic):
             return jnp.zeros_like(squares)
-        weakest = jnp.zeros_like(squares).at[self.rows].set(self.penalty.weakest * self.unit**2)
-        return jnp.minimum(self.penalty.tilt, _MOST_TILT) ** 2 * jnp.minimum(weakest, squares)
+        factors = self.penalty.factors
+        weakest = jnp.zeros_like(squares).at[self.rows].set(factors.weakest * self.unit**2)
+        return jnp.minimum(factors.tilt, _MOST_TILT) ** 2 * jnp.minimum(weakest, squares)
+
+    def hidden_gap(self, theta: Array, squares: Array) -> Array | float:
+        """Roughly what a matrix that has lost its small eigenvalues to rounding may cost a fit.
+
+        The columns, of these mean `squares`, must hold the smoothest curves against its errors.
+        """
+        if not isinstance(self.penalty, FactoredQuadratic):
+            return 0.0
+        doubt, coef = self.penalty.factors.doubt, self.coef(theta)
+        # A logistic row has a curvature of a quarter at most.
+        curvature = jnp.mean(squares[self.rows] / self.unit**2 / 4 + doubt)
+        return divide(jnp.sum((along_rows(doubt, coef) * coef) ** 2), 2 * curvature)
 
     def diagonal(self, theta: Array) -> Array:
         """A rough estimate of the absolute values on the Hessian's diagonal."""

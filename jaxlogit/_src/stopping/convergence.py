@@ -128,6 +128,9 @@ class DualityGap(Criterion[Objective]):
         if objective.has_no_negative_part:
             bound = jnp.fmin(bound, point.value)
         bound += duality.rounding_allowance(objective, point, logits, inverse)
+        bound += sum(
+            t.hidden_gap(point.theta, objective.typical_squares()) for t in objective.terms
+        )
         separating = separating_rows(
             objective, point.theta, newton.target - point.theta, wanted & doubtful & (self.tol != 0)
         )

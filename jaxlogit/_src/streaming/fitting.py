@@ -105,7 +105,7 @@ def fit_stream(
         else:
             rounding.check_dense(sample.X, source.names)
         rounding.check_rows(model, sample.y, sample.offset)
-        in_sample = inputs._replace(y=sample.y, weights=None, origin=None)
+        in_sample = inputs._replace(y=sample.y, weights=None, offset=sample.offset, origin=None)
         check_differences(sample.X, model, in_sample, settings.standardize, source.names)
         found = found._replace(sample=sample.rounded())
         # Errors and warnings need only each class's total weight, so one row stands for a class.

@@ -22,6 +22,7 @@ from jaxlogit._src.execution.running import (
     primals,
 )
 from jaxlogit._src.inputs import conversion, frames, naming, options
+from jaxlogit._src.inputs.cancellation import ASSUMED_L2
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.limits import MAX_GRID, check_lanes, check_size
 from jaxlogit._src.models.base import Model
@@ -74,7 +75,7 @@ def prepare_grid(
         replace(penalty, strength=1.0) if by_groups and isinstance(penalty, GroupLasso) else penalty
     )
     settings, inputs, controls = fitting.prepare(
-        X, y, l1=None if l1 is None else 0.0, penalty=penalties[0], **keywords
+        X, y, l2=ASSUMED_L2, l1=None if l1 is None else 0.0, penalty=penalties[0], **keywords
     )
     shape, model = (inputs.X.shape[1], *settings.model.logit_shape), settings.model
     given = {name: _by_labels(X, value, name, shape[0]) for name, value in given.items()}

@@ -16,7 +16,7 @@ from jaxlogit._src.stages.solving import Controls
 from jaxlogit._src.sweeps import batches
 from jaxlogit._src.sweeps.failures import report_lanes
 from jaxlogit._src.sweeps.grids import carried_grid, prepare_grid
-from jaxlogit._src.sweeps.refits import fit_lanes
+from jaxlogit._src.sweeps.refits import fit_lanes, without_start
 
 
 def path(
@@ -57,6 +57,7 @@ def path(
     settings = batches.over_mesh(settings, None if batches.has_kinks(inputs) else mesh)
     size = len(inputs.l2)
     fits = 1 if batches.has_kinks(inputs) else size
+    controls = without_start(settings, inputs, controls)
     job = Job.of(settings, inputs, controls, fits=fits, has_grid=True).with_longer_grid()
     results = job.run(_path, cut=lambda results: padding.first_lanes(results, size))
     report_lanes(settings, inputs, controls, results, X)
