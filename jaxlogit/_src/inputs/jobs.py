@@ -47,12 +47,16 @@ class Job:
             _check_histories(settings, inputs, max(fits, len(inputs.l2) if has_grid else 1))
         sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
         settings = replace(settings, sound_rows=sound_rows)
-        if settings.mesh is not None or not running.is_plain(settings, inputs, controls, more):
-            # With every coefficient penalized, the test for separation need not be compiled. A
-            # plain call has no use for this flag, since it traces only the stages that it reaches.
+        is_plain = settings.mesh is None and running.is_plain(settings, inputs, controls, more)
+        # With every coefficient penalized, the tests for separation and for aliased lanes need not
+        # be traced. A single plain fit traces only the stages that it reaches anyway.
+        if not is_plain or fits > 1:
             strengths = [a for a in (inputs.l2, inputs.l1) if a is not None]
-            penalizes_all = any(map(options.is_known_positive, strengths))
-            return cls(replace(settings, penalizes_all=penalizes_all), inputs, controls)
+            settings = replace(
+                settings, penalizes_all=any(map(options.is_known_positive, strengths))
+            )
+        if not is_plain:
+            return cls(settings, inputs, controls)
         inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
         # A user's code could see the padded sizes, or close over a traced value.
         has_user_code = holds_user_code((settings, controls.solver, more))

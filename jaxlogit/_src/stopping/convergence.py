@@ -21,6 +21,7 @@ from jaxlogit._src.matrices.matrix import unchanged
 from jaxlogit._src.numerics.arrays import (
     FALSE,
     TRUE,
+    along_rows,
     as_float,
     float_dtype,
     inner,
@@ -185,6 +186,10 @@ def _newton_step(
     if open is None:
         return _Newton(target, *found, hessian, solve, unchanged)
     orthant = objective.penalty.orthant(point.theta, point.gradient)
+    if (l1 := objective.penalty.l1) is not None:
+        # A coefficient that entered on the way may end as only the rounding of its penalty.
+        is_rounding = jnp.abs(target) <= objective.penalty.rounding * along_rows(l1, target)
+        target = jnp.where(is_rounding, 0, target)
     target = jnp.where(orthant.open, jnp.clip(target, orthant.lower, orthant.upper), point.theta)
     return _Newton(target, *found, lambda v: open * hessian(open * v), solve, lambda v: open * v)
 
