@@ -91,10 +91,12 @@ def test_the_derivative_by_the_strength_is_that_of_the_optimum(log_strength):
 
 
 def test_a_float32_matrix_that_has_lost_its_smoothest_curves_does_not_converge():
-    operator = np.diff(np.eye(60), 3, axis=0)
-    penalty = jl.Quadratic(np.float32(10000.1 * operator.T @ operator))
+    across = np.random.default_rng(4).random(500)
+    basis = (b_splines(DOSE, 7)[:, :, None] * b_splines(across, 7)[:, None]).reshape(500, -1)
+    matrix = 1e-3 * np.kron(roughness(7), np.eye(7)) + 1e3 * np.kron(np.eye(7), roughness(7))
+    assert jl.fit(basis, Y, penalty=jl.Quadratic(matrix)).converged
     with pytest.warns(jl.ConvergenceWarning, match="x64"):
-        assert not jl.fit(b_splines(DOSE, 60), Y, penalty=penalty).converged
+        assert not jl.fit(basis, Y, penalty=jl.Quadratic(np.float32(matrix))).converged
 
 
 def test_small_eigenvalues_beside_large_ones_count_and_loss_agrees(dtype):

@@ -18,7 +18,7 @@ from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.matrix import Cell, Matrix, unchanged
 from jaxlogit._src.numerics.arrays import along_rows, divide, matmul, pick
 
-_MIDDLING, _FEWEST_MIDDLING = (0.02, 0.1), 5
+MIDDLING, _FEWEST_MIDDLING = (0.02, 0.1), 5
 """A column's largest cell is about 1. If that is a code or an outlier, few lie in this range."""
 
 
@@ -85,7 +85,7 @@ class Design:
     def graded_squares(self, weights: Array) -> Array:
         """Roughly the mean square of a column that has cells of many sizes, and otherwise 0."""
         total, share, _ = self.moments(weights, _is_middling)
-        return jnp.where(share * self.n_rows >= _FEWEST_MIDDLING * total, _MIDDLING[1] * share, 0)
+        return jnp.where(share * self.n_rows >= _FEWEST_MIDDLING * total, MIDDLING[1] * share, 0)
 
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
         """The Gram matrix. A scalar weight serves all rows, but a few may then count twice."""
@@ -125,7 +125,7 @@ def _inverse_eighth_root(a: Array) -> Array:
 
 
 def _is_middling(a: Array) -> Array:
-    return ((jnp.abs(a) > _MIDDLING[0]) & (jnp.abs(a) < _MIDDLING[1])).astype(a.dtype)
+    return ((jnp.abs(a) > MIDDLING[0]) & (jnp.abs(a) < MIDDLING[1])).astype(a.dtype)
 
 
 @row_map

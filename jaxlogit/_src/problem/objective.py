@@ -18,9 +18,10 @@ from jax.typing import ArrayLike
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
+from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.matrices.dense import Dense
-from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.matrices.design import MIDDLING, Design
 from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.matrices.staging import pilot_rows
 from jaxlogit._src.matrices.whitening import FINEST_RESOLUTION
@@ -201,13 +202,20 @@ class Objective:
         """Each column's mean square, if none of its cells were wild. A rare one may get 0."""
         if self.typical is not None:
             return self.typical
-        design, weights = (self.sample or self).design, (self.sample or self).rows.weights
-        if design.matrix.can_take_rows and design.n_rows > plan.PILOT_ROWS:
-            rows = pilot_rows(design.n_rows)
-            design, weights = design.take(rows), pick(weights, rows) * (design.n_rows / len(rows))
+        design, weights = self._pilot()
         typical, mass = design.typical_sizes(weights)
+        squares, is_small = typical**2 * mass, (typical > 0) & (typical < MIDDLING[0])
         # Cells that tail off to zero, as a spline's do, drag that size down.
-        return jnp.maximum(typical**2 * mass, design.graded_squares(weights))
+        graded = only_if(is_small.any(), lambda: Design.graded_squares(*self._pilot()), squares)
+        return jnp.maximum(squares, graded)
+
+    def _pilot(self) -> tuple[Design, Array]:
+        """A few rows, with weights that stand for all."""
+        design, weights = (self.sample or self).design, (self.sample or self).rows.weights
+        if not (design.matrix.can_take_rows and design.n_rows > plan.PILOT_ROWS):
+            return design, weights
+        rows = pilot_rows(design.n_rows)
+        return design.take(rows), pick(weights, rows) * (design.n_rows / len(rows))
 
     def rounding_squares(self) -> Array:
         """The mean square by which rounding may have changed each column."""
