@@ -12,7 +12,7 @@ from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs.frames import describe_column
 from jaxlogit._src.inputs.rounding import ENABLE_X64, EPSILON, REFUSED, is_rounded, rounding_error
-from jaxlogit._src.inputs.sparse_input import is_sparse
+from jaxlogit._src.inputs.sparse_input import dense, is_sparse
 from jaxlogit._src.matrices.staging import pilot_rows
 from jaxlogit._src.matrices.whitening import FINEST_RESOLUTION
 from jaxlogit._src.models.base import Model
@@ -201,4 +201,4 @@ def _lost_columns(rows: _Rows, targets: np.ndarray | None, alone: bool) -> np.nd
 
 
 def _dense(a: "np.ndarray | csr_array") -> np.ndarray:
-    return (a if isinstance(a, np.ndarray) else a.toarray()).astype(float)
+    return dense(a).astype(float)

@@ -32,6 +32,11 @@ def is_sparse(X: object) -> bool:
     return isinstance(X, (SparseMatrix, jax_sparse.JAXSparse) if jax_sparse else SparseMatrix)
 
 
+def dense(a: Any) -> np.ndarray:
+    """A NumPy array as it is, or a SciPy matrix filled in."""
+    return a.toarray() if is_sparse(a) else a
+
+
 def sparse_matrix(X: "csr_array | BCOO", to_be_fitted: bool = False) -> SparseMatrix:
     """Convert a `canonical` X."""
     if not hasattr(X, "indptr"):

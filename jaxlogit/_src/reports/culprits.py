@@ -15,7 +15,7 @@ from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs.conversion import stored_cells
 from jaxlogit._src.inputs.frames import describe_column
 from jaxlogit._src.inputs.jobs import Job
-from jaxlogit._src.inputs.sparse_input import is_sparse
+from jaxlogit._src.inputs.sparse_input import dense, is_sparse
 from jaxlogit._src.inputs.warn import reference_level
 from jaxlogit._src.models.conditional import Conditional
 from jaxlogit._src.numerics.arrays import TRUE, arbitrary, by_row
@@ -80,7 +80,7 @@ def _fewest(
     moves = np.abs(X @ coef + intercept)
     # The rows that move still count for a little, to choose among columns that have no others.
     costs = abs(X).T @ np.where(moves > _UNUSED * moves.max(), _UNUSED, 1)
-    parts = np.abs(_cheapest(coef, null, costs)) * diagnosis.dense(abs(X).max(axis=0)).ravel()
+    parts = np.abs(_cheapest(coef, null, costs)) * dense(abs(X).max(axis=0)).ravel()
     return [described[index] for index in np.flatnonzero(parts > _UNUSED * parts.max())]
 
 
@@ -119,7 +119,7 @@ def _references(X: Any) -> dict[tuple[int, int], np.ndarray]:
     runs: list[tuple[int, int, np.ndarray]] = []
     in_a_run = False
     for index in range(X.shape[1]):
-        column = diagnosis.dense(X[:, [index]]).ravel()
+        column = dense(X[:, [index]]).ravel()
         if not column.any():  # a level without rows neither ends a run nor lengthens it
             continue
         goes_on, in_a_run = in_a_run, bool((np.abs(column) == (column != 0)).all())
@@ -150,7 +150,7 @@ def _null_space(X: Any, ignores_constants: bool) -> np.ndarray:
     if ignores_constants and not is_sparse(X):
         X = X - X[0]  # or a large mean would cancel the Gram matrix's digits
     total = ignores_constants * X.sum(axis=0)
-    gram = diagnosis.dense(X.T @ X) - np.outer(total, total) / X.shape[0]
+    gram = dense(X.T @ X) - np.outer(total, total) / X.shape[0]
     spread = np.sqrt(np.where(np.diagonal(gram) > 0, np.diagonal(gram), 1))
     values, vectors = np.linalg.eigh(gram / np.outer(spread, spread))
     null = vectors[:, values < _FLAT]

@@ -7,7 +7,6 @@ import numpy as np
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.inputs.conversion import CheckedMatrix, stored_cells
 from jaxlogit._src.inputs.frames import describe_column
-from jaxlogit._src.inputs.sparse_input import is_sparse
 from jaxlogit._src.inputs.warn import offered
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
@@ -41,10 +40,6 @@ def on_host(X: Any) -> Any:
     places = rows, starts[factors] + codes[rows, factors]
     levels = csc_array((np.ones(len(rows)), places), (len(codes), starts[-1]))
     return hstack([csc_array(np.asarray(X.dense, float)), levels], "csc")
-
-
-def dense(a: Any) -> np.ndarray:
-    return a.toarray() if is_sparse(a) else a
 
 
 def _first(name: str, values: np.ndarray, bad: np.ndarray, unit: str) -> str:

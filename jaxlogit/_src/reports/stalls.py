@@ -5,12 +5,13 @@ import numpy as np
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs.frames import describe_column
+from jaxlogit._src.inputs.sparse_input import dense
 from jaxlogit._src.inputs.warn import offered
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.models.base import Model
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs
-from jaxlogit._src.reports.diagnosis import counted_rows, dense, on_host
+from jaxlogit._src.reports.diagnosis import counted_rows, on_host
 
 _SUSPECTS = 8
 """How many columns are examined for large terms in the logits, and how many for large values."""

@@ -130,7 +130,9 @@ class DualityGap(Criterion[Objective]):
             bound = jnp.fmin(bound, point.value)
         bound += duality.rounding_allowance(objective, point, logits, inverse)
         bound += sum(
-            t.hidden_gap(point.theta, objective.typical_squares()) for t in objective.terms
+            t.hidden_gap(point.theta, objective.typical_squares())
+            for t in objective.terms
+            if t.is_factored
         )
         separating = separating_rows(
             objective, point.theta, newton.target - point.theta, wanted & doubtful & (self.tol != 0)
