@@ -133,3 +133,12 @@ def test_the_fit_lowers_for_accelerators_at_highest_precision(shape, options):
     assert exported.platforms == ("cuda", "tpu")
     lowered = [line for line in exported.mlir_module().splitlines() if "dot_general %" in line]
     assert lowered and all("HIGHEST, HIGHEST" in line for line in lowered)
+
+
+def test_a_cpu_is_not_asked_for_the_precision_that_it_gives_anyway():
+    """In JAX 0.12, that would make its matrix-vector products many times as slow."""
+    fit = jax.jit(lambda X, y: jl.fit(X, y, l1=1e-2).loss)
+    arrays = jax.ShapeDtypeStruct((3000, 200), np.float32), jax.ShapeDtypeStruct((3000,), bool)
+    lines = jax.export.export(fit, platforms=["cpu"])(*arrays).mlir_module().splitlines()
+    with_X = [line for line in lines if "dot_general %" in line and "3000x201x" in line]
+    assert with_X and not any("HIGHEST" in line for line in with_X)

@@ -7,7 +7,7 @@ each makes of an equation.
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cache
 from operator import is_, itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.core.primitives import cond_p, scan_p, while_p
+from jax.lax import Precision, dot_general_p
 
+AnyJaxpr = TypeVar("AnyJaxpr", Jaxpr, ClosedJaxpr)
 Value = Any
 """An array of JAX's or of NumPy's, or a scalar."""
 Function = Callable[..., Sequence[Value]]
@@ -63,31 +65,61 @@ def opened(traced: ClosedJaxpr) -> Jaxpr:
     return part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
 
 
-def with_own_constants(param: Any) -> Any:
-    """A jaxpr with copies of the NumPy arrays that any `jit` in it holds; itself if there are none.
+def _rewritten(
+    param: Any, constant: Callable[[Value], Value], setting: Callable[[JaxprEqn, str], object]
+) -> Any:
+    """A jaxpr with each `constant` and each `setting` of an equation replaced, at every depth.
 
-    While JAX's float32 copy of an array lives, it stands for that array in every later trace, even
-    if the array has changed. So a program that is kept must not hold it.
+    Whatever holds no change stays the same object, and so keeps its place in JAX's caches.
     """
     if isinstance(param, tuple):
-        branches = tuple(map(with_own_constants, param))
+        branches = tuple(_rewritten(each, constant, setting) for each in param)
         return param if all(map(is_, branches, param)) else branches
     if not isinstance(param, Jaxpr | ClosedJaxpr):
         return param
 
     def rewritten(equation: JaxprEqn) -> JaxprEqn:
-        params = {name: with_own_constants(each) for name, each in equation.params.items()}
+        params = {
+            name: _rewritten(setting(equation, name), constant, setting) for name in equation.params
+        }
         is_same = all(map(is_, params.values(), equation.params.values()))
         return equation if is_same else equation.replace(params=params)
 
     jaxpr: Any = getattr(param, "jaxpr", param)
     given = getattr(param, "consts", ())
-    constants = [a.copy() if isinstance(a, np.ndarray) else a for a in given]
-    equations = [*map(rewritten, jaxpr.eqns)]
+    constants, equations = [*map(constant, given)], [*map(rewritten, jaxpr.eqns)]
     if all(map(is_, [*constants, *equations], [*given, *jaxpr.eqns])):
         return param
     jaxpr = jaxpr.replace(eqns=equations)
     return ClosedJaxpr(jaxpr, constants) if isinstance(param, ClosedJaxpr) else jaxpr
+
+
+def with_own_constants(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """A jaxpr with copies of the NumPy arrays that any `jit` in it holds; itself if there are none.
+
+    While JAX's float32 copy of an array lives, it stands for that array in every later trace, even
+    if the array has changed. So a program that is kept must not hold it.
+    """
+    return _rewritten(
+        jaxpr,
+        lambda a: a.copy() if isinstance(a, np.ndarray) else a,
+        lambda equation, name: equation.params[name],
+    )
+
+
+def for_a_cpu(jaxpr: AnyJaxpr) -> AnyJaxpr:
+    """A jaxpr whose products do not ask for the highest precision, which a CPU gives anyway.
+
+    In JAX 0.12, asking for it makes a CPU's matrix-vector products up to 20 times as slow.
+    """
+
+    def setting(equation: JaxprEqn, name: str) -> object:
+        given = equation.params[name]
+        is_precision = equation.primitive is dot_general_p and name == "precision"
+        is_highest = is_precision and given == (Precision.HIGHEST,) * 2
+        return (Precision.DEFAULT,) * 2 if is_highest else given
+
+    return _rewritten(jaxpr, lambda a: a, setting)
 
 
 def in_turn(

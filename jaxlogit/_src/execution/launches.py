@@ -20,6 +20,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
+from jaxlogit._src.execution.alignment import aligned
 from jaxlogit._src.execution.jaxprs import (
     CONTROL_FLOW,
     Function,
@@ -48,7 +49,7 @@ def launch(
 ) -> T:
     """`function(*args)`, for concrete arguments, on the device `home` or else the default one."""
     given, structure = jax.tree.flatten(args)
-    leaves = [_placed(a, home) if isinstance(a, np.ndarray) else a for a in given]
+    leaves = [_placed(a, home, platform) if isinstance(a, np.ndarray) else a for a in given]
     types = tuple(map(jax.typeof, leaves))
 
     @without_collecting()
@@ -56,7 +57,9 @@ def launch(
         traced, results = flat_jaxpr(function, structure, types)
         return _program(traced), results
 
-    outer = current_call.set(Call(home, current_mode() if platform == "cpu" else "always"))
+    outer = current_call.set(
+        Call(home, platform, current_mode() if platform == "cpu" else "always")
+    )
     try:
         with jax.disable_jit(False), jax.core.eval_context():
             key = function, structure, types
@@ -69,9 +72,11 @@ def launch(
     return jax.tree.unflatten(results, [np.asarray(a) if id(a) in views else a for a in found])
 
 
-def _placed(a: np.ndarray, home: Sharding | None) -> Value:
+def _placed(a: np.ndarray, home: Sharding | None, platform: str) -> Value:
     """Each launch would copy a host array again, and NumPy's sums would depend on its layout."""
-    return jax.device_put(a, home) if a.size > _SMALL else np.asarray(a, order="C")
+    if a.size <= _SMALL:
+        return np.asarray(a, order="C")
+    return jax.device_put(aligned(a, a.dtype) if platform == "cpu" else a, home)
 
 
 def flat_jaxpr(

@@ -22,7 +22,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution.boundary import in_standard_modes
-from jaxlogit._src.execution.jaxprs import opened
+from jaxlogit._src.execution.jaxprs import for_a_cpu, opened
 from jaxlogit._src.execution.programs import is_x64
 from jaxlogit._src.execution.user_code import holds_user_code, refuse_checks
 
@@ -140,13 +140,21 @@ def _result_types(*leaves: ShapedArray, body: Body) -> tuple[list[ShapedArray], 
     return types, body.function.jaxpr.effects if isinstance(body.function, Traced) else no_effects
 
 
-def _lower(context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body, on_cpu: bool = False
+) -> Any:
+    def function(*leaves: Array) -> list[Array]:
+        if not on_cpu:
+            return body(*leaves)
+        traced = for_a_cpu(jax.make_jaxpr(body.__call__)(*leaves))
+        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves)
+
     # An export for several platforms passes the platform's index, in the default integer type.
     index = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64 if body.x64 else 32))
     indices = [stablehlo.convert(index, value) for value in context.dim_var_values]
     with body.scope():
         inner = context.replace(dim_var_values=indices)
-        found = mlir.lower_fun(body.__call__, multiple_results=True)(inner, *leaves)
+        found = mlir.lower_fun(function, multiple_results=True)(inner, *leaves)
     context.set_tokens_out(inner.tokens_out)
     return found
 
@@ -172,5 +180,6 @@ def _batch(
 
 
 mlir.register_lowering(call_p, _lower)
+mlir.register_lowering(call_p, partial(_lower, on_cpu=True), platform="cpu")
 mlir.register_lowering(call_p, _lower_for_tpu, platform="tpu")
 batching.primitive_batchers[call_p] = _batch

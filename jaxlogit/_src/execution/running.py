@@ -1,6 +1,5 @@
 """From an entry point's arguments to its JAX arrays, in launches or as one program."""
 
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -12,7 +11,6 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef
-from jax.typing import DTypeLike
 
 from jaxlogit._src.execution.boundary import refuse_if_forked
 from jaxlogit._src.execution.jaxprs import opened
@@ -170,12 +168,3 @@ def on_device(tree: T, home: Sharding | None) -> T:
 def _own(a: object) -> object:
     """NumPy's array may be a view of the caller's, and a CPU device would not copy it."""
     return a if isinstance(a, jax.Array) else np.array(a, order="C")
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> np.ndarray:
-    """Zeros, by default floats, at an address that lets a CPU device take them without a copy."""
-    size = math.prod(shape)
-    # XLA asks for an address that is a multiple of 64 bytes.
-    spare = np.zeros(size + 64, dtype or jax.dtypes.canonicalize_dtype(float))
-    start = -spare.ctypes.data % 64 // spare.itemsize
-    return spare[start : start + size].reshape(shape)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property, partial
 from math import inf
 
 import jax
@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 from jaxlogit._src.execution import costs
 from jaxlogit._src.execution.compiled import Compiled
 from jaxlogit._src.execution.evaluator import Budget, Evaluator, OverBudget
-from jaxlogit._src.execution.jaxprs import Value
+from jaxlogit._src.execution.jaxprs import Value, for_a_cpu
 from jaxlogit._src.execution.modes import Mode
 from jaxlogit._src.execution.programs import PLAIN
 
@@ -30,6 +30,7 @@ class Call:
     """A plain call that is under way."""
 
     home: Sharding | None
+    platform: str
     mode: Mode
     evaluated: set["Stretch"] = field(default_factory=set)
 
@@ -42,6 +43,7 @@ class Stretch:
 
     def __init__(self, jaxpr: Jaxpr) -> None:
         self._jaxpr = jaxpr
+        self._compiled = cache(partial(_compiled_for, jaxpr))
 
     def __call__(self, *values: Value) -> Sequence[Value]:
         call = current_call.get()
@@ -52,7 +54,8 @@ class Stretch:
             # What it has done so far is dropped, and takes compiled code a moment to do again.
             with suppress(OverBudget):
                 return self._evaluator(values, self._budget)
-        return self._compiled(*(values if call.home is None else jax.device_put(values, call.home)))
+        compiled = self._compiled(call.platform)
+        return compiled(*(values if call.home is None else jax.device_put(values, call.home)))
 
     def _is_worth_evaluating(self, call: Call) -> bool:
         if self._jaxpr.effects:  # which must not happen twice
@@ -74,9 +77,9 @@ class Stretch:
     def _evaluator(self) -> Evaluator:
         return Evaluator(self._jaxpr)
 
-    @cached_property
-    def _compiled(self) -> Compiled:
-        return Compiled(self._jaxpr)
+
+def _compiled_for(jaxpr: Jaxpr, platform: str) -> Compiled:
+    return Compiled(for_a_cpu(jaxpr) if platform == "cpu" else jaxpr)
 
 
 def _outline(jaxpr: Jaxpr) -> list[Hashable]:

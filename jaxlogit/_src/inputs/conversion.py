@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogit._src.aliases import AnyArray, Table
+from jaxlogit._src.execution.alignment import aligned
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs import frames, naming, rounding
 from jaxlogit._src.inputs.sparse_input import canonical, is_sparse, sparse_matrix
@@ -73,7 +74,7 @@ def floating(given: object, name: str) -> Any:
     if isinstance(value, jax.Array):
         return value
     with np.errstate(over="ignore"):
-        return value.astype(float_dtype(), copy=False)
+        return value if value.dtype == float_dtype() else aligned(value, float_dtype())
 
 
 def matrix(X: object, *, features: int | None = None, weights: object = None) -> Any:

@@ -13,7 +13,8 @@ from jax.sharding import NamedSharding
 
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.running import aligned_zeros, home_of, is_concrete, platform_of
+from jaxlogit._src.execution.alignment import aligned_zeros
+from jaxlogit._src.execution.running import home_of, is_concrete, platform_of
 from jaxlogit._src.matrices.factors import FactorTable
 from jaxlogit._src.matrices.sparse import SparseMatrix
 from jaxlogit._src.models.base import Model

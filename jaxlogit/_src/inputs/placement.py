@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlogit._src.aliases import AnyArray, Features, Numbers
-from jaxlogit._src.execution.running import aligned_zeros
+from jaxlogit._src.execution.alignment import aligned_zeros
 from jaxlogit._src.inputs import conversion, frames, naming, rounding
 from jaxlogit._src.inputs.labels import refuse_masked
 from jaxlogit._src.numerics.arrays import float_dtype, lengthened

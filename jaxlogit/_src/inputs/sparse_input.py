@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxlogit._src.execution.alignment import aligned_zeros
 from jaxlogit._src.execution.plan import segment_capacity
 from jaxlogit._src.execution.programs import SMALL, Static
-from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.inputs import rounding
 from jaxlogit._src.limits import MAX_ENTRIES, check_size
 from jaxlogit._src.matrices.sparse import SEGMENT, SparseMatrix

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxlogit._src.execution.alignment import aligned_zeros
 from jaxlogit._src.execution.launches import from_python
-from jaxlogit._src.execution.running import aligned_zeros
 from jaxlogit._src.inputs.sparse_input import from_csr, is_sparse
 from jaxlogit._src.matrices.sparse import SEGMENT, SparseMatrix
 from jaxlogit._src.numerics.arrays import FALSE, TRUE, float_dtype, integer
