@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.curvature.diagonal import Diagonal
@@ -44,9 +44,9 @@ class SharedBasis(Preconditioner):
     """The columns that the lane has rows of. The basis would move the others along with them."""
 
     def solve(self, r: Array) -> Array:
-        step = self.present * matmul(
-            self.basis, self.inverse * cross(self.present * r, self.basis).T
-        )
+        # Folded into the product, the transpose would halve its speed.
+        along = lax.optimization_barrier(cross(self.present * r, self.basis)).T
+        step = self.present * matmul(self.basis, self.inverse * along)
         return self.columns.centre(step) + self.columns.solve(r) / jnp.where(
             self.present, len(r), 1
         )

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxlogit._src.curvature.base import Preconditioner
-from jaxlogit._src.numerics.arrays import diagonal_of, divide, inner, matmul
+from jaxlogit._src.numerics.arrays import diagonal_of, divide, inner, integer, matmul, pick
 from jaxlogit._src.numerics.linear_cg import Operator
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solvers.base import Problem, Solver, Step
@@ -24,23 +24,30 @@ _LARGE = 2**18
 
 
 class _Memory(NamedTuple):
-    """A row for each of the last steps, from the oldest. An empty place has zeros in `inverse`."""
+    """A row for each of the last steps. An empty place has zeros in `inverse`."""
 
     steps: Array
     changes: Array
     """The change in the gradient over each step."""
     inverse: Array
-    """The inverse of the upper triangle of `steps @ changes.T`."""
+    """The inverse of `steps @ changes.T`, less the products of a step with an older change."""
+    newest: Array
+    """The place of the last step. The places are used in turn, so no row is ever moved."""
 
     def with_pair(self, step: Array, change: Array, keeps: Array) -> "_Memory":
         """Add a pair, or a blank if its curvature is not positive. Unless `keeps`, clear all."""
         step, change = (a.ravel().astype(self.steps.dtype) for a in (step, change))
-        steps = jnp.concatenate([self.steps[1:], step[None]])
-        products, older = matmul(steps, change), self.inverse[1:, 1:]
-        column = jnp.append(-matmul(older, products[:-1]), 1) * divide(1, products[-1])
-        inverse = jnp.column_stack([jnp.pad(older, ((0, 1), (0, 0))), column])
-        changes = jnp.concatenate([self.changes[1:], change[None]])
-        return _Memory(steps, changes, jnp.where(keeps, inverse, 0))
+        place = (self.newest + 1) % _MEMORY
+        steps, changes = _put(self.steps, step, place), _put(self.changes, change, place)
+        products, is_new = matmul(steps, change), jnp.arange(_MEMORY) == place
+        older = jnp.where(is_new | is_new[:, None], 0, self.inverse)
+        column = jnp.where(is_new, 1, -matmul(older, products)) * divide(1, pick(products, place))
+        inverse = jnp.where(is_new, column[:, None], older)
+        return _Memory(steps, changes, jnp.where(keeps, inverse, 0), place)
+
+
+def _put(rows: Array, row: Array, place: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(rows, row, place, 0, allow_negative_indices=False)
 
 
 @dataclass(frozen=True)
@@ -53,7 +60,7 @@ class LBFGS(Solver):
     def init(self, problem: Problem, point: Point) -> _Memory:
         size = point.theta.size
         zeros = jnp.zeros((_MEMORY, size), point.theta.dtype if size <= _LARGE else np.float32)
-        return _Memory(zeros, zeros, jnp.zeros((_MEMORY, _MEMORY), zeros.dtype))
+        return _Memory(zeros, zeros, jnp.zeros((_MEMORY, _MEMORY), zeros.dtype), integer(0))
 
     def step(
         self, problem: Problem, point: Point, state: _Memory, preconditioner: Preconditioner
@@ -77,14 +84,15 @@ class PreconditionedLBFGS(LBFGS):
 
 def _inverse_times(memory: _Memory, gradient: Array, first_guess: Operator) -> Array:
     """The two-loop recursion, with each loop as one product (Byrd, Nocedal and Schnabel, 1994)."""
-    steps, changes, inverse = memory
+    steps, changes, inverse, place = memory
+    change, diagonal = pick(changes, place), diagonal_of(inverse)
     shares = matmul(inverse, matmul(steps, gradient.ravel().astype(steps.dtype)))
     rest = gradient.ravel() - matmul(shares, changes)
-    both = jax.vmap(first_guess)(jnp.stack([rest, changes[-1]]).reshape(2, *gradient.shape))
+    both = jax.vmap(first_guess)(jnp.stack([rest, change]).reshape(2, *gradient.shape))
     guess, newest = both.reshape(2, -1)
     # The first guess is scaled to the curvature that the newest step has met.
-    stiffness = inner(changes[-1], newest) * inverse[-1, -1]
+    stiffness = inner(change, newest) * pick(diagonal, place)
     guess = guess / jnp.where(stiffness > 0, stiffness, 1)
     seen = matmul(changes, guess.astype(steps.dtype))
-    back = matmul(divide(shares, diagonal_of(inverse)) - seen, inverse)
+    back = matmul(divide(shares, diagonal) - seen, inverse)
     return (guess + matmul(back, steps)).reshape(gradient.shape)
