@@ -30,7 +30,7 @@ def as_if_large(monkeypatch, empty_caches):
     monkeypatch.setattr(plan, "stores_working_matrix", lambda cells: False)
     monkeypatch.setattr(plan, "is_padded", lambda cells, platform: False)
     monkeypatch.setattr(plan, "takes_newton_steps", lambda *sizes: False)
-    monkeypatch.setattr(plan, "holds_logits", lambda logits, wide: False)
+    monkeypatch.setattr(plan, "holds_logits", lambda *_: False)
     monkeypatch.setattr(plan, "MAX_BLOCK_ROWS", 400)
 
 

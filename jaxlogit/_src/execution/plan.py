@@ -9,8 +9,6 @@ PILOT_ROWS = 2048
 """A sample of this many rows is enough to find a column's usual range."""
 MAX_BLOCK_ROWS = 2**16
 """A matrix product over more rows loses too many digits of its sums."""
-_LEAST_PRODUCT_ROWS = 1024
-"""With fewer rows, adding a block's gradient to the total costs as much as computing it."""
 FEW_CLASSES = 8
 """With more classes, an unrolled sum over them costs more to compile than it saves."""
 _DEVICE_BLOCK_CELLS = 2**26
@@ -100,6 +98,10 @@ SPARSE_BLOCK = 1024
 """The segments that a CPU scatters at once, which keeps their terms in cache."""
 
 
+GATHERED_CLASSES, SCATTERED_CLASSES = 16, 8
+"""A CPU moves a sparse product's classes in vector registers if they come in these multiples."""
+
+
 def segment_capacity(needed: int, steps: int) -> int:
     return round_up(needed, steps, SPARSE_BLOCK)
 
@@ -131,9 +133,22 @@ FOLD, NARROW = 4, 24
 """Rows of up to `NARROW` columns are summed `FOLD` at a time, which is 3 to 15 times as quick."""
 
 
+def sums_rows_in_turn(rows: int) -> bool:
+    """Whether the rows are so few that a product, which is four times as quick, loses no digit."""
+    return rows <= 2048
+
+
 def folds_rows(rows: int, width: int) -> bool:
     """Whether to sum rows `FOLD` at a time. Few rows gain nothing, and too many lose digits."""
     return 0 < width <= NARROW and rows % FOLD == 0 and 8192 < rows <= FOLD * MAX_BLOCK_ROWS
+
+
+def has_few_lanes(lanes: int, rows: int, width: int) -> bool:
+    """Whether the lanes' logits are so few beside X that it pays to transpose them for a product.
+
+    With the lanes first, a CPU repacks all of X, which takes half as long again.
+    """
+    return 1 < lanes <= 16 and width >= 128 and rows * width >= 2**20
 
 
 def block_rows(rows: int, count: int, runs: int = 1) -> int:
@@ -146,19 +161,30 @@ def runs_per_block(count: int, cells: int, platform: str) -> int:
     return 1 if platform == "cpu" else -(-count // max(-(-cells // _DEVICE_BLOCK_CELLS), 2))
 
 
-def holds_logits(logits: int, wide: bool) -> bool:
+_CACHED_LOGITS = 2**17
+"""A CPU core's own cache holds a few arrays of this many."""
+
+
+def holds_logits(logits: int, wide: bool, lanes: int, platform: str) -> bool:
     """Whether to store all logits. A fit has a dozen such arrays, a gigabyte in all at 2**24.
 
-    In float64 it takes few passes, and each gains more from a block that stays in cache.
+    In float64 it takes few passes, and each gains more from a block that stays in cache. So do
+    a CPU's lanes, whose logits outweigh X.
     """
-    return logits <= (2**17 if wide else 2**24)
+    if wide:
+        return logits <= _CACHED_LOGITS
+    return logits <= (4 * _CACHED_LOGITS if lanes > 1 and platform == "cpu" else 2**24)
 
 
 def logit_block_count(rows: int, width: int, logits: int, platform: str, wide: bool) -> int:
     """The number of blocks if logits are not stored. Each must keep an accelerator busy."""
-    cells = (2**18 if wide else 2**21) if platform == "cpu" else _DEVICE_BLOCK_CELLS // 4
-    most = rows if wide and platform != "cpu" else MAX_BLOCK_ROWS
-    return -(-rows // min(max(cells // max(width, logits), _LEAST_PRODUCT_ROWS), most))
+    if platform == "cpu":
+        size = min((2**18 if wide else 2**21) // width, _CACHED_LOGITS // logits)
+    else:
+        size = _DEVICE_BLOCK_CELLS // 4 // max(width, logits)
+    # With fewer rows, adding a block's gradient to the total costs as much as computing it.
+    least = min(max(width, 128), 1024)
+    return -(-rows // min(max(size, least), rows if wide and platform != "cpu" else MAX_BLOCK_ROWS))
 
 
 def rough_precision(work: int, logits: int, platform: str) -> lax.Precision | None:
@@ -270,12 +296,15 @@ def affords_eigenvectors(work: int, width: int) -> bool:
     return width**3 <= 4 * work or width <= 256
 
 
-def working_set_size(rows: int, features: int) -> int:
+def working_set_size(rows: int, features: int, group_size: int = 1) -> int:
     """The most columns that a working set of a dense X holds, or 0 where it would not pay."""
-    size = -(-min(rows + BAND, features // 4, 4096) // BAND) * BAND
-    # A lasso keeps at most a column for each row. On a narrower X, only a set with room for so
-    # many pays, since one that overflows has been solved in vain.
-    pays = rows <= 4 * features if features >= 512 else features > 256 and rows + BAND // 4 < size
+    # A lasso keeps at most a column for each row, and a group lasso a group.
+    most = rows * group_size
+    share = features // 4 if group_size == 1 else features // 2
+    size = -(-min(most + BAND, share, 4096) // BAND) * BAND
+    # On a narrower X, only a set with room for so many pays, since one that overflows has been
+    # solved in vain.
+    pays = rows <= 4 * features if features >= 512 else features > 256 and most + BAND // 4 < size
     return size if pays else 0
 
 

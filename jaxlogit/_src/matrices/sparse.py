@@ -1,6 +1,8 @@
 """Sparse X, as segments of equal length: products are plain gathers and scatters."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -100,11 +102,21 @@ class Sparse(Matrix):
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         coef, level = split(theta, cell(self.scale), self.intercept)
-        return replace(self.X, values=cell(as_float(self.X.values))).times(coef) + level
+        X = replace(self.X, values=cell(as_float(self.X.values)))
+        return self._in_registers(X.times, coef, plan.GATHERED_CLASSES) + level
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
-        by_column = self.X.transpose_times(response, self.platform, cell)
+        product = partial(self.X.transpose_times, platform=self.platform, cell=cell)
+        by_column = self._in_registers(product, response, plan.SCATTERED_CLASSES)
         return join(response.sum(axis=0), by_column, cell(self.scale), self.intercept)
+
+    def _in_registers(self, product: Callable[[Array], Array], a: Array, multiple: int) -> Array:
+        """`product(a)`, on a CPU with the classes padded to a `multiple`."""
+        if a.ndim == 1 or self.platform != "cpu":
+            return product(a)
+        k = a.shape[1]
+        # The barrier keeps XLA from padding anew for each entry.
+        return product(lax.optimization_barrier(jnp.pad(a, ((0, 0), (0, -k % multiple)))))[:, :k]
 
     def _total(self, values: Array, response: Array) -> Array:
         return replace(self.X, values=values).transpose_times(response, self.platform)

@@ -2,12 +2,12 @@
 
 A CPU's matrix-vector product adds row after row. On a table sorted by label its running total grows
 large before it cancels, and a million rows leave a gradient wrong by 1e-4. A reduction adds in a
-tree instead. Narrow rows, and lanes that share `x`, get a matrix product, which adds in short runs.
+tree instead. Few or narrow rows, and lanes that share `x`, get a product, which adds in short runs.
 """
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxlogit._src.execution import plan
@@ -21,6 +21,8 @@ def sum_rows(response: Array, x: Array) -> Array:
 @custom_vmap
 def _in_short_runs(response: Array, x: Array) -> Array:
     *batch, n, d = x.shape
+    if not batch and plan.sums_rows_in_turn(n):
+        return cross(response, x)
     if batch or not plan.folds_rows(n, d):
         return jnp.sum(response[..., None] * x, axis=-2)
     # Side by side, a few narrow rows fill a vector register. Only the diagonal blocks are of use.
@@ -31,6 +33,8 @@ def _in_short_runs(response: Array, x: Array) -> Array:
 @_in_short_runs.def_vmap
 def _over_lanes(size: int, batched: list[bool], response: Array, x: Array) -> tuple[Array, bool]:
     if not batched[1]:
+        if response.ndim == x.ndim == 2 and plan.has_few_lanes(size, *x.shape):
+            return cross(lax.optimization_barrier(response.T), x), True
         return jnp.einsum("l...n,...nd->l...d", response, x, precision=PRECISION), True
     return _in_short_runs(jnp.broadcast_to(response, x.shape[:-1]), x), True
 

@@ -75,11 +75,11 @@ def in_blocks_if_needed(objective: Objective, lanes: int = 1) -> Objective:
     dense = matrix.dense if isinstance(matrix, Factored) else matrix
     # An active set's many products with the Hessian would each have to find the logits again.
     wide = float_dtype() != objective.dtype and objective.smooth
-    applies = dense.can_take_rows and (wide or objective.model._coupled) and not objective.has_prior
+    has_many = objective.model._coupled or (lanes > 1 and objective.smooth)
+    applies = dense.can_take_rows and (wide or has_many) and not objective.has_prior
     n, width = matrix.shape
-    if not applies or plan.holds_logits(
-        n * (max(logits, dense.shape[1] // 8) if wide else logits), wide
-    ):
+    held = n * (max(logits, dense.shape[1] // 8) if wide else logits)
+    if not applies or plan.holds_logits(held, wide, lanes, matrix.platform):
         return objective
     count = plan.logit_block_count(n, dense.shape[1], logits, matrix.platform, wide)
     block = Deferred(_RowBlocks(matrix, objective.rows, count))

@@ -138,7 +138,7 @@ def quasi_newton(
     can_factor = objective.can_factor_hessian(lanes.sharing > 1)
     on_sample = checks and can_factor and plan.checks_on_sample(n, count, size)
     sample = draw_sample(objective, count) if count and (by_blocks or on_sample) else None
-    whole = in_blocks_if_needed(objective)
+    whole = in_blocks_if_needed(objective, lanes.sharing)
     part = whole if sample is None else objective.take(*sample)
 
     cheap, early_goal, starts_early = None, real(0), TRUE
