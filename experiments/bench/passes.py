@@ -11,17 +11,18 @@ import jax
 
 import jaxlogit as jl
 from jaxlogit._src.execution import programs
+from jaxlogit._src.matrices.columns import Columns
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.problem.objective import Objective
 
 
 def _cells(design: Design) -> int:
-    return design.shape[0] * design.shape[1]
+    return 0 if isinstance(design.matrix, Columns) else design.shape[0] * design.shape[1]
 
 
 # Each method that reads X, and the cells that it reads.
 READERS: list[tuple[type, str, Callable[[Any], int]]] = [
-    *((Design, name, _cells) for name in ("sweep", "times", "moments", "gram")),
+    *((Design, name, _cells) for name in ("sweep", "times", "transpose_times", "moments", "gram")),
     (Objective, "evaluate", lambda objective: _cells(objective.design)),
 ]
 
@@ -29,7 +30,8 @@ READERS: list[tuple[type, str, Callable[[Any], int]]] = [
 def count_passes(call: Callable[[], Any], shape: tuple[int, ...]) -> float:
     """The cells that passes read, over those of an X of this shape.
 
-    A sample of rows or of columns counts as its share, and lanes that share a pass count once.
+    A sample of rows counts as its share, and lanes that share a pass count once. A working set of
+    columns is a copy, and is not counted.
     """
     cells: list[int] = []
     depth = 0

@@ -176,9 +176,13 @@ ROWS = {
         transformed=True,
     ),
     "wide-path": timed(0.5, generated(workloads.wide), tasks.l1_path),
+    "wider-path": timed(0.5, generated(workloads.wide, n=2_000, d=25_000), tasks.l1_path),
     "leukemia-path": timed(0.5, stored("leukemia"), tasks.l1_path),
     "group-path": replace(
         timed(None, generated(workloads.wide, n=1_000, d=500), groups.task), recipe=None
+    ),
+    "wide-group-path": replace(
+        timed(None, generated(workloads.wide, n=200, d=5_000), groups.task), recipe=None
     ),
     "matched": Row(5, measure_matched),
     "text": timed(1.5, generated(workloads.text), tasks.sparse, l2=1e-5),

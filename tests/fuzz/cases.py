@@ -23,6 +23,8 @@ FURTHER_MODELS = [
     jl.Softmax(4),
 ]
 FURTHER_PENALTIES = ["groups", "quadratic"]
+SCREENED_SEEDS = 900_000
+"""From here on, a seed draws more columns than rows, and a penalty that keeps few of them."""
 STRUCTURED_SEEDS = 1_000_000
 """From here on, a seed draws a structured design, with any model and any penalty."""
 PARTIAL = ["bounds alone", "l1 on half"]
@@ -141,6 +143,7 @@ class Case(NamedTuple):
 
 def draw(seed, way=None, model=None, penalty=None):
     rng, structured = np.random.default_rng(seed), seed >= STRUCTURED_SEEDS
+    screened = SCREENED_SEEDS <= seed < STRUCTURED_SEEDS
     drawn = [choices[rng.integers(len(choices))] for choices in (WAYS, MODELS, PENALTIES)]
     if structured:
         models = MODELS + FURTHER_MODELS
@@ -148,6 +151,10 @@ def draw(seed, way=None, model=None, penalty=None):
         drawn[2] = rng.choice(PENALTIES + FURTHER_PENALTIES + PARTIAL + 2 * DIFFERENCES)
         if drawn[2] == "groups" and isinstance(drawn[1], jl.OneVsAll):
             drawn[1] = jl.Softmax(4)  # the judge takes one-vs-all a class at a time
+    elif screened:
+        models = [jl.Binary(), jl.Binary(), jl.Softmax(3), jl.Linear(), jl.Poisson(), jl.Probit()]
+        drawn[0] = rng.choice(["fit", "path", "path", "folds"])
+        drawn[1:] = models[rng.integers(len(models))], rng.choice(["l1", "elastic", "groups"])
     elif seed >= FURTHER_SEEDS:
         drawn[1] = FURTHER_MODELS[rng.integers(len(FURTHER_MODELS))]
         if drawn[1] in MODELS or rng.random() < 0.2:
@@ -156,6 +163,7 @@ def draw(seed, way=None, model=None, penalty=None):
     matched, model = model is None, model or jl.Binary()
     way = "fit" if matched and way == "stream" else way
     n, d = (3000, 40) if seed % WIDE_EVERY == 0 else (400, 12 if structured else 6)
+    n, d = (60, 320) if screened else (n, d)
     X, k = rng.normal(size=(n, d)), getattr(model, "k", 2)
     signal, names = X, []
     if structured:
@@ -181,7 +189,8 @@ def draw(seed, way=None, model=None, penalty=None):
     if matched and weights is not None:
         weights = weights[::STRATUM].repeat(STRATUM)
     strongest = 4 if penalty in DIFFERENCES else -2
-    strengths = 10.0 ** (rng.uniform(-5, strongest) + np.array([0, 1, -1, 0.5]))
+    weakest, strongest = (-2.5, -1.5) if screened else (-5, strongest)
+    strengths = 10.0 ** (rng.uniform(weakest, strongest) + np.array([0, 1, -1, 0.5]))
     y, strengths = y.astype(np.float32), strengths.astype(np.float32)
     weights = None if weights is None else weights.astype(np.float32)
     strata, names = (

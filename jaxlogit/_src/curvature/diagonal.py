@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxlogit._src.curvature.base import Builder, Preconditioner
 from jaxlogit._src.matrices.factors import level_columns
-from jaxlogit._src.numerics.arrays import along_rows, divide, epsilon
+from jaxlogit._src.numerics.arrays import along_rows, divide
 from jaxlogit._src.problem.objective import Centring, Objective, Point
 
 _SHARE_ROUNDING = 100
@@ -33,11 +33,12 @@ class Diagonal(Preconditioner):
     ) -> "Diagonal":
         """Build it from `Design.moments` of the rows' curvatures, and any `terms`' diagonal."""
         (total, first, second), design, mean, spread = moments, objective.design, None, moments[2]
+        epsilon = float(jnp.finfo(objective.curvature_dtype).eps)
         if design.intercept:
             mean = along_rows(design.per_column(1.0), first) * first
             mean *= divide(1, total + objective.penalty.l2[0])
             # The difference cancels, and is rounding below a few epsilons of its terms.
-            spread = jnp.maximum(second - mean * first, 16 * epsilon() * second)
+            spread = jnp.maximum(second - mean * first, 16 * epsilon * second)
         spread, ridge = spread + terms, along_rows(objective.penalty.l2, spread)
         plain = cls(objective.centre, mean, divide(1, spread + ridge))
         if mean is None or not (levels := design.matrix.levels):
@@ -47,7 +48,7 @@ class Diagonal(Preconditioner):
             # The intercept undoes such a move, so the levels' own curvatures say nothing of it.
             share = mean[factor].sum(axis=0)
             curvature = total * share * (1 - share) + ridge[factor].sum(axis=0)
-            return divide(curvature > _SHARE_ROUNDING * epsilon() * total, curvature)
+            return divide(curvature > _SHARE_ROUNDING * epsilon * total, curvature)
 
         factors = level_columns(design.width, levels)
         return replace(plain, together=tuple(map(together, factors)), levels=levels)

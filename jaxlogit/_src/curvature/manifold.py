@@ -66,8 +66,12 @@ class Manifold:
                 matmul(factor, cross(factor, self.centre(r).ravel())).reshape(r.shape)
             )
         assert isinstance(stand_in, Diagonal)
-        squares = rough_diagonal(lambda u: self.jacobian(self.jacobian(u)), root.shape)
-        bend = rough_diagonal(lambda u: self.jacobian(u - self.jacobian(u)), root.shape)
+
+        def squared_and_bend(u: Array) -> tuple[Array, Array]:
+            twice = self.jacobian(once := self.jacobian(u))
+            return twice, once - twice
+
+        squares, bend = rough_diagonal(squared_and_bend, root.shape)
         curvature = squares * (stand_in._diagonal(root.shape) + self.damping) + bend / root**2
         scaling = replace(stand_in, inverse=divide(1, curvature), levels=())
         return lambda r: scaling.solve(r / root) / root

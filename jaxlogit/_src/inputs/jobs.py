@@ -13,6 +13,7 @@ from jaxlogit._src.execution import plan, running
 from jaxlogit._src.execution.user_code import holds_user_code
 from jaxlogit._src.inputs import options, padding
 from jaxlogit._src.numerics.arrays import float_dtype, lengthened
+from jaxlogit._src.penalties.group_lasso import GroupLasso
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Params
 from jaxlogit._src.stages.solving import Controls, Given, recorder_of
@@ -51,10 +52,7 @@ class Job:
         # With every coefficient penalized, the tests for separation and for aliased lanes need not
         # be traced. A single plain fit traces only the stages that it reaches anyway.
         if not is_plain or fits > 1:
-            strengths = [a for a in (inputs.l2, inputs.l1) if a is not None]
-            settings = replace(
-                settings, penalizes_all=any(map(options.is_known_positive, strengths))
-            )
+            settings = with_known_penalties(settings, inputs)
         if not is_plain:
             return cls(settings, inputs, controls)
         inputs = inputs if settings.own_units else inputs._replace(X=padding.filled_in(inputs.X))
@@ -123,6 +121,14 @@ class Job:
         found = running.launched(function, arguments, running.home_of(arguments))
         found = padding.unpadded_params(found, self.own_shape[1])
         return running.on_device(cut(found) if cut else found, self.home)
+
+
+def with_known_penalties(settings: Settings, inputs: Inputs) -> Settings:
+    """Record whether every feature is known to be penalized, which spares a test for separation."""
+    strengths = [a for a in (inputs.l2, inputs.l1) if a is not None]
+    if type(inputs.penalty) is GroupLasso:
+        strengths.append(inputs.penalty.strength)
+    return replace(settings, penalizes_all=any(map(options.is_known_positive, strengths)))
 
 
 def _check_histories(settings: Settings, inputs: Inputs, fits: int) -> None:

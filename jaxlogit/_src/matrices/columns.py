@@ -13,13 +13,15 @@ from jaxlogit._src.execution.control import placeholder
 from jaxlogit._src.execution.plan import BAND
 from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.matrix import Cell, Matrix, unchanged
-from jaxlogit._src.numerics.arrays import cross, matmul
+from jaxlogit._src.numerics.arrays import as_float, cross, matmul
 
 
 def _bands(size: int) -> list[slice]:
-    """Cut `size` columns into bands, each as long as all those before it."""
-    ends = [0, *(BAND * 2**i for i in range(size.bit_length()) if BAND * 2**i < size), size]
-    return [slice(start, stop) for start, stop in pairwise(ends)]
+    """Cut `size` columns into bands that grow, so that they are few and little of one is idle."""
+    ends = [0, BAND]
+    while ends[-1] < size:
+        ends.append(ends[-1] + max(ends[-1] // 2, min(ends[-1], 2 * BAND)))
+    return [slice(start, min(stop, size)) for start, stop in pairwise(ends)]
 
 
 @jax.tree_util.register_dataclass
@@ -58,10 +60,10 @@ class Columns(Matrix):
         return [_if_used(self.count, band, partial(product, x, band)) for x, band in bands]
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
-        return reduce(jnp.add, self._each(lambda x, band: cross(theta[band], cell(x)).T))
+        return reduce(jnp.add, self._each(lambda x, band: cross(theta[band], cell(as_float(x))).T))
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
-        return jnp.concatenate(self._each(lambda x, _: matmul(cell(x), response)))
+        return jnp.concatenate(self._each(lambda x, _: matmul(cell(as_float(x)), response)))
 
 
 def _if_used(count: Array, band: slice, compute: Callable[[], Array]) -> Array:

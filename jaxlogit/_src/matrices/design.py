@@ -65,6 +65,9 @@ class Design:
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
         return _times(self.matrix, theta, Static(cell))
 
+    def transpose_times(self, response: Array) -> Array:
+        return _transpose_times(self.matrix, response).sums
+
     def sweep(self, theta: Array, respond: Partial, *rows: PyTree) -> tuple[Array, PyTree]:
         """`Matrix.sweep`: one pass."""
         return _sweep(self.matrix, theta, respond, rows).sums
@@ -131,6 +134,11 @@ def _is_middling(a: Array) -> Array:
 @row_map
 def _times(matrix: Matrix, theta: Array, cell: Static) -> Array:
     return matrix.times(theta, cell.value)
+
+
+@row_totals
+def _transpose_times(matrix: Matrix, response: Array) -> Totals:
+    return Totals(matrix.transpose_times(response))
 
 
 @row_totals

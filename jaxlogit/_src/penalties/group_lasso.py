@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.running import is_concrete, is_readable
-from jaxlogit._src.numerics.arrays import along_rows, divide
+from jaxlogit._src.numerics.arrays import along_rows, divide, pick
 from jaxlogit._src.penalties.base import Penalty
 
 
@@ -53,16 +53,21 @@ class GroupLasso(Penalty):
             library = np if is_concrete(self.strength) else jnp
             object.__setattr__(self, "strength", library.asarray(self.strength, float))
 
+    @property
+    def sizes(self) -> Any:
+        """The number of features in each group."""
+        return np.bincount(self.groups).astype(np.int32)
+
     def relative_norms(self, coef: Array) -> Array:
         """Each group's norm, over the root of its size."""
-        sizes = np.bincount(self.groups)
+        sizes = self.sizes.astype(coef.dtype)
         squares = jnp.square(coef).reshape(len(coef), -1).sum(axis=1)
         means = jax.ops.segment_sum(squares, self.groups, len(sizes)) / sizes
         # The root has no derivative at zero, where 0 is a subgradient.
         return jnp.where(means > 0, jnp.sqrt(jnp.where(means > 0, means, 1)), 0)
 
     def value(self, coef: Array) -> Array:
-        return self.strength * jnp.sum(np.bincount(self.groups) * self.relative_norms(coef))
+        return self.strength * jnp.sum(self.sizes.astype(coef.dtype) * self.relative_norms(coef))
 
     def prox(self, coef: Array, step: Array) -> Array:
         norms = along_rows(self.relative_norms(coef)[self.groups], coef)
@@ -71,6 +76,13 @@ class GroupLasso(Penalty):
 
     def blocks(self) -> np.ndarray:
         return self.groups
+
+    def restricted(self, features: Array, factor: Array) -> "GroupLasso":
+        """`factor` times this penalty, on some `features`, where all the others are zero."""
+        groups, places = pick(self.groups, features), jnp.arange(len(features), dtype=np.int32)
+        # A group takes the number of its first place, so there are no more groups than places.
+        firsts = jax.ops.segment_min(places, groups, len(self.sizes))
+        return _Restricted(factor * self.strength, firsts[groups], pick(self.sizes, groups))
 
     def valid(self) -> Any:
         return (self.strength >= 0) & (self.strength < np.inf)
@@ -91,3 +103,18 @@ class GroupLasso(Penalty):
             raise ValueError("`strength` must be one number. To try several, use `jaxlogit.path`.")
         if is_readable(self.strength) and not 0 <= np.asarray(self.strength) < np.inf:
             raise ValueError(f"`strength` is {self.strength}. Use a finite value, zero or more.")
+
+
+@dataclass(frozen=True, eq=False)
+class _Restricted(GroupLasso):
+    """The group lasso on a working set, whose groups are known only when the program runs."""
+
+    groups: Array = field(metadata={"static": False})
+    whole_sizes: Array = field(metadata={"static": False})
+
+    def __post_init__(self) -> None:
+        pass
+
+    @property
+    def sizes(self) -> Array:
+        return self.whole_sizes

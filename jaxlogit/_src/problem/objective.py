@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -20,6 +20,7 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
 from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.programs import Static
+from jaxlogit._src.matrices.columns import Columns
 from jaxlogit._src.matrices.dense import Dense
 from jaxlogit._src.matrices.design import MIDDLING, Design
 from jaxlogit._src.matrices.sparse import SparseMatrix
@@ -57,6 +58,7 @@ from jaxlogit._src.problem.terms import Term
 from jaxlogit._src.results import Params
 
 T = TypeVar("T")
+_Cells = Dense | SparseMatrix | Columns
 
 _LEAST_TOLERATED = 1e-14
 """The least tolerance, as a share of a column's largest gradient: dozens of float64 roundings."""
@@ -122,6 +124,9 @@ class Objective:
     """The caller's dtype, in which the parameters are returned."""
     wide: bool = field(default=True, kw_only=True, metadata={"static": True})
     """Whether it can be evaluated in float64."""
+    mixed_precision: bool = field(default=False, kw_only=True, metadata={"static": True})
+    """Whether curvatures are found in the caller's dtype. They only lead to a step, which
+    gradients in float64 then judge and refine."""
     has_prior = False
     """Whether something that reads the rows is added to their losses."""
 
@@ -192,6 +197,10 @@ class Objective:
     def work(self) -> int:
         """The number of multiplications in a pass."""
         return self.design.matrix.entries * self.size // self.design.width
+
+    @property
+    def curvature_dtype(self) -> type[np.floating[Any]]:
+        return self.dtype if self.mixed_precision else float_dtype()
 
     @property
     def resolution(self) -> float:
@@ -280,21 +289,23 @@ class Objective:
     def curvature_at(self, point: Point) -> Curvature:
         """The rows' curvature for a step: never negative, even where the loss is not convex."""
         kind = "_curvature" if self.model.convex else "_positive_curvature"
-        return curvature_of_rows(self.model, self.logits_at(point.theta), self.rows, kind)
+        product = in_dtype(self.curvature_dtype, Design.times, self.design, point.theta)
+        logits = row_logits(self.model, product, self.rows)
+        return curvature_of_rows(self.model, logits, self.rows, kind)
 
     def curvature_of(self, logits: Array) -> Curvature:
         return curvature_of_rows(self.model, logits, self.rows)
 
     def data_hessian_times(self, curvature: Curvature, direction: Array) -> Array:
         """The Hessian of the loss alone, without any penalty, times `direction`."""
-        return self.design.sweep(
-            direction, Partial(respond_to_move, self.model), *curvature.factors
-        )[0]
+        return _hessian_times(self.model, self.design, curvature.factors, direction)
 
     def hessian(self, point: Point, curvature: Curvature | None = None) -> Operator:
         matrix = point.sums and point.sums.hessian
         if curvature is not None or self.smooth or matrix is None:
-            data = partial(self.data_hessian_times, curvature or self.curvature_at(point))
+            factors = (curvature or self.curvature_at(point)).factors
+            system = self.model, self.design, factors
+            data = partial(in_dtype, self.curvature_dtype, _hessian_times, *system)
         else:
             # An active set takes hundreds of products, which need not each be a pass.
             centre = Centring(self.model, None)  # or rounding would curve what is flat
@@ -319,7 +330,8 @@ class Objective:
     def moments_at(self, point: Point) -> tuple[Array, Array, Array]:
         """`Design.moments` of the rows' variances. Without an intercept, the first are void."""
         if point.sums is None:
-            return self.design.moments(self.curvature_at(point).variance)
+            variance = self.curvature_at(point).variance
+            return in_dtype(self.curvature_dtype, Design.moments, self.design, variance)
         variance, hessian, moments = point.sums
         if hessian is not None:
             k = self.size // self.design.width
@@ -501,17 +513,32 @@ class Centring(NamedTuple):
 def widened(tree: T) -> T:
     """Convert every float to the dtype in force, except X, which each product widens."""
 
-    def widen(node: Array | Dense | SparseMatrix) -> Array | Dense | SparseMatrix:
-        if isinstance(node, Dense | SparseMatrix):
+    def widen(node: Array | _Cells) -> Array | _Cells:
+        if isinstance(node, _Cells):
             return node
         return as_float(node) if jnp.issubdtype(jax.typeof(node).dtype, jnp.floating) else node
 
-    return jax.tree.map(widen, tree, is_leaf=lambda node: isinstance(node, Dense | SparseMatrix))
+    return jax.tree.map(widen, tree, is_leaf=lambda node: isinstance(node, _Cells))
+
+
+def in_dtype(dtype: type[np.floating[Any]], function: Callable[..., T], *args: object) -> T:
+    """`function(*args)` computed in `dtype`, and `widened` back to the dtype in force."""
+    if dtype == float_dtype():
+        return function(*args)
+    with jax.enable_x64(dtype == np.float64):
+        found = function(*widened(args))
+    return widened(found)
 
 
 @row_map
 def _class_column(model: Model, a: Array, c: Array) -> Array:
     return model._targets(a)[:, c]
+
+
+def _hessian_times(
+    model: Model, design: Design, factors: tuple[Array, Array | None], direction: Array
+) -> Array:
+    return design.sweep(direction, Partial(respond_to_move, model), *factors)[0]
 
 
 @row_totals

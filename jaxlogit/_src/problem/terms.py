@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,7 @@ _MOST_TILT = 3e-3
 _GRADIENT_ROUNDINGS = 16
 """A gradient is a short sum, which is off by fewer last digits of its terms than this."""
 
+T = TypeVar("T")
 Linear = Callable[[Array], Array]
 
 
@@ -129,16 +131,17 @@ def as_matrix(operator: Linear, shape: tuple[int, ...]) -> Array:
     return jax.vmap(operator)(jnp.eye(size).reshape(size, *shape)).reshape(size, size)
 
 
-def rough_diagonal(operator: Linear, shape: tuple[int, ...]) -> Array:
-    """Estimate the absolute values on an operator's diagonal from a few products."""
+def rough_diagonal(operator: Callable[[Array], T], shape: tuple[int, ...]) -> T:
+    """Estimate the absolute values on an operator's diagonal, or on several, from a few probes."""
     size = math.prod(shape)
     signs = np.sign(arbitrary((size,)))
 
-    def probe(turn: Array) -> Array:
+    def probe(turn: Array) -> T:
         vector = jnp.where(jnp.arange(size) % _PROBES == turn, signs, 0).reshape(shape)
-        return vector * operator(vector)
+        return jax.tree.map(lambda image: vector * image, operator(vector))
 
-    return jnp.abs(lax.map(probe, jnp.arange(min(size, _PROBES))).sum(axis=0))
+    found = lax.map(probe, jnp.arange(min(size, _PROBES)))
+    return jax.tree.map(lambda each: jnp.abs(each.sum(axis=0)), found)
 
 
 def _touched(term: Term, shape: tuple[int, ...]) -> Array:

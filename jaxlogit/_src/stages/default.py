@@ -60,7 +60,10 @@ def solve_by_default(
         # With a `tol` of 0, all the steps belong to the first stage that takes any.
         wanted = (search.criterion.tol != 0) | (solution.n_iter == 0) | (not has_begun)
         wanted &= solution.unfinished
-        go_on = partial(call, stage, search, solution, like=solution, x64=objective.wide)
+        # Where float32's products are too coarse, the last stage still has float64's.
+        mixes = stage is not stages[-1] and objective.convex and not objective.smooth
+        own = replace(search, problem=replace(objective, mixed_precision=mixes))
+        go_on = partial(call, stage, own, solution, like=solution, x64=objective.wide)
         solution = (
             only_if(wanted, go_on, solution) if has_begun else select(wanted, go_on(), solution)
         )
@@ -103,7 +106,8 @@ def _descend(
     search, build = _planned(lanes, search, has_hessian)
     start = search.problem.evaluate(before.theta)
     valid = search.problem.summary.valid & before.unfinished
-    return rounded(search, drive(search, build, start, valid, before.n_iter, before.history))
+    found = drive(search, build, start, valid, before.n_iter, before.history)
+    return rounded(search, found)._replace(state=before.state)
 
 
 def with_hessian(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
@@ -121,7 +125,6 @@ def _without_hessian(lanes: Lanes, search: Search[Objective], before: Solution) 
 
 def _on_working_sets(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
     def solve_part(part: Search[Objective], theta: Array, n_iter: Array) -> Outcome:
-        part = replace(part, problem=part.problem.with_typical_squares())
         planned, build = _planned(lanes, part, has_hessian=False)
         return drive(planned, build, part.problem.evaluate(theta), n_iter=n_iter)
 

@@ -38,7 +38,7 @@ class Solution(NamedTuple):
     separating: Array
     """The rows of `theta` along which the data separates."""
     state: PyTree = None
-    """The state of a solver with a learning rate."""
+    """The state of a solver with a learning rate, or a path's `Screening`."""
 
     @classmethod
     def at_start(cls, search: Search[Objective], theta: Array) -> "Solution":

@@ -52,7 +52,7 @@ class Controls(NamedTuple):
     init: Params | None = None
     tol: ArrayLike | None = None
     state: PyTree = None
-    """The solver's state from an earlier fit."""
+    """The solver's state from an earlier fit. In a path, the default solver's is a `Screening`."""
     given: Given | None = None
     """Set if `init` and `tol` have been filled in, so that one program serves with and without."""
 
@@ -144,6 +144,12 @@ def _solve(
     search = Search(objective, criterion, solver, settings.max_iter, recorder, tick, resumed=state)
     start = Solution.at_start(search, theta)
     if solver is None:
+        if state is not None:
+            known = replace(objective, typical=state.typical)
+            search, start = (
+                replace(search, problem=known, resumed=None),
+                start._replace(state=state),
+            )
         found = call(solve_by_default, search, start, is_cold, Static(precise), like=start)
     else:
         # Ctrl-C cannot stop a scan, and a bar cannot follow one.
@@ -157,7 +163,10 @@ def _solve(
     params = nan_if_invalid(
         Params(found.coef, found.intercept, objective.source._reported), found.status
     )
-    state = solver_state(objective, found.theta, found.state) if settings.own_units else None
+    if settings.own_units:
+        state = solver_state(objective, found.theta, found.state)
+    else:
+        state = found.state if solver is None else None
     result = Result(
         params, found.loss, found.gap, found.n_iter, found.status, found.history, solver_state=state
     )

@@ -211,7 +211,10 @@ def _step_along_kinks(
 
     def unfinished(progress: Progress) -> Array:
         # Six digits, since the penalty's own bend leaves more than that.
-        return (progress.remaining > 1e-12 * progress.decrease) & ~_is_beyond(progress, goal)
+        has_digits = progress.remaining <= 1e-12 * progress.decrease
+        # Half of what is tolerated is left for that bend.
+        passes = (jnp.abs(progress.residual) <= manifold.root * tolerated / 2).all()
+        return ~(has_digits | passes | _is_beyond(progress, goal))
 
     precondition = manifold.preconditioner(preconditioner)
     move, found = manifold.newton(precondition, residual, unfinished, wanted * _MAX_STEPS)

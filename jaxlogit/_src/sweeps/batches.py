@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,8 @@ from jaxlogit._src.numerics.arrays import arbitrary, divide, float_dtype, pick
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.reports.progress import ProgressBar
 from jaxlogit._src.results import Params, Result, Status
-from jaxlogit._src.stages.solving import Controls
+from jaxlogit._src.stages.solving import Controls, splits_by_class
+from jaxlogit._src.stages.working_set import Screening
 
 T = TypeVar("T")
 
@@ -132,6 +133,22 @@ def _null_params(settings: Settings, inputs: Inputs) -> Params:
     return objective.params(objective.base_rate())
 
 
+def _screening(settings: Settings, inputs: Inputs, controls: Controls) -> Screening | None:
+    """The columns' statistics, which no penalty changes, if the fits have a use for them."""
+    if controls.solver is not None or not has_kinks(inputs):
+        return None
+    objective = lax.stop_gradient(inputs).objective(settings)
+    return None if splits_by_class(objective, None) else Screening.of(objective)
+
+
+class _Walk(NamedTuple):
+    """What a path carries from one penalty to the next."""
+
+    last: Params
+    before: Params
+    screening: Screening | None
+
+
 def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Result:
     """Fit the grid from strong to weak, starting each fit on the line through the last two."""
     strengths, given = strength(settings, inputs), is_given(inputs)
@@ -144,18 +161,17 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
     onward = jnp.clip(jnp.nan_to_num(divide(strides[1:], strides[:-1])), 0, 1)
     bar = ProgressBar(len(order), "fit") if settings.progress else None
 
-    def visit(
-        latest: tuple[Params, Params], position: Array
-    ) -> tuple[tuple[Params, Params], Result]:
+    def visit(walk: _Walk, position: Array) -> tuple[_Walk, Result]:
         if bar:
             bar.show(position)
         # Without a penalty there may be many optima, and the last fit must not pick one.
         is_penalized = strengths[order[position]] > 0
-        start = select(is_penalized, _extrapolated(*latest, onward[position]), first)
+        start = select(is_penalized, _extrapolated(walk.last, walk.before, onward[position]), first)
 
         def fit_from(start: Params) -> Result:
-            own = at_penalty(inputs, order[position])
-            return one_fit(settings, own, controls._replace(init=start))
+            state = controls.state if walk.screening is None else walk.screening
+            own = at_penalty(inputs, order[position]), controls._replace(init=start, state=state)
+            return fit_once(replace(settings, progress=False), *own)[0]
 
         if given is None:
             result = fit_from(start)
@@ -163,10 +179,14 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
             traced, blank = traced_once(fit_from, start)
             result = only_if(given[position], lambda: traced(start), blank)
         usable = result.status <= Status.STALLED.value
-        return (select(usable, lax.stop_gradient(result.params), latest[0]), latest[0]), result
+        last = select(usable, lax.stop_gradient(result.params), walk.last)
+        after = _Walk(last, walk.last, walk.screening and result.solver_state)
+        return after, replace(result, solver_state=None)
 
-    first = floats(controls.init) or _null_params(settings, at_penalty(inputs, order[0]))
-    results = lax.scan(visit, lax.stop_gradient((first, first)), jnp.arange(len(order)))[1]
+    strongest = at_penalty(inputs, order[0])
+    first = floats(controls.init) or _null_params(settings, strongest)
+    walk = _Walk(first, first, _screening(settings, strongest, controls))
+    results = lax.scan(visit, lax.stop_gradient(walk), jnp.arange(len(order)))[1]
     if bar:
         bar.close(jnp.asarray(len(order)))
     return jax.tree.map(lambda leaf: leaf[jnp.argsort(order)], results)

@@ -8,7 +8,7 @@ from jax.tree_util import Partial
 
 from jaxlogit._src.aliases import Features, Grid, Numbers
 from jaxlogit._src.inputs import naming, padding
-from jaxlogit._src.inputs.jobs import Job
+from jaxlogit._src.inputs.jobs import Job, with_known_penalties
 from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.results import Path, Result
@@ -55,7 +55,7 @@ def path(
         X, y, l2, l1, penalty, l1_ratio, penalty_factor, n_penalties, options
     )
     settings = batches.over_mesh(settings, None if batches.has_kinks(inputs) else mesh)
-    size = len(inputs.l2)
+    settings, size = with_known_penalties(settings, inputs), len(inputs.l2)
     fits = 1 if batches.has_kinks(inputs) else size
     controls = without_start(settings, inputs, controls)
     job = Job.of(settings, inputs, controls, fits=fits, has_grid=True).with_longer_grid()
