@@ -38,6 +38,7 @@ Bounds: TypeAlias = tuple[Numbers | None, Numbers | None]
 ClassWeight: TypeAlias = Literal["balanced"] | Mapping[int, float] | Numbers
 Grid: TypeAlias = Literal["auto"] | Numbers
 ErrorKind: TypeAlias = Literal["model", "HC0", "HC1", "HC3"]
+Reduction: TypeAlias = Literal["mean", "sum"]
 WeightKind: TypeAlias = Literal["frequency", "sampling"]
 PyTree: TypeAlias = Any
 """Arrays in any of JAX's containers, which no type can spell."""

@@ -16,6 +16,7 @@ from jaxlogit._src.aliases import (
     Labels,
     Numbers,
     PyTree,
+    Reduction,
     Transformation,
 )
 from jaxlogit._src.derivatives.implicit import with_derivatives
@@ -58,6 +59,7 @@ def fit(
     l1: Numbers | None = None,
     intercept_l2: Numbers = 0.0,
     penalty: Penalty | None = None,
+    reduction: Reduction = "mean",
     weights: Numbers | None = None,
     class_weight: ClassWeight | None = None,
     offset: Numbers | None = None,
@@ -88,6 +90,8 @@ def fit(
         l2, l1: Penalties on `coef`, each a scalar or one value a feature.
         intercept_l2: A scalar, which adds `sum(intercept_l2 * intercept**2) / 2`.
         penalty: A further one, such as a `GroupLasso`.
+        reduction: Under "sum", J has `sum(w * loss)` in place of the mean, so `l2` is a prior's
+            precision whatever the rows. If every parameter is penalized, `weights` may all be 0.
         weights: One a row. A weight of 2 equals a repeated row. A row of weight 0 is dropped, and
             may hold anything.
         class_weight: A factor on the weights of each class, or "balanced" for equal totals.
@@ -103,7 +107,8 @@ def fit(
             `solver_state`, and goes on as if it had never stopped.
         solver: A solver, or an optax transformation. None picks the fastest for the shape.
         tol: How far above its minimum the objective may end. The default is
-            `min(1e-6, 0.005 / n)`, or 1e-10 under x64. Zero runs exactly `max_iter` steps.
+            `min(1e-6, 0.005 / n)`, or 1e-10 under x64; under "sum", times `sum(w)`. Zero runs
+            exactly `max_iter` steps.
         max_iter: The most iterations. The default depends on the solver.
         derivative: "implicit" differentiates the optimum. "unrolled" differentiates the steps
             of `GradientDescent` or optax, and so also `init` and their rates.
@@ -202,6 +207,7 @@ def _prepare(
         own_units=own_units,
         unrolled=unrolled,
         balanced=isinstance(given.class_weight, str),
+        summed=options.is_summed(given.reduction),
         wide=float_dtype() == np.float64 or (plan.has_float64(platform) and widens),
         fixed_steps=fixed_steps,
         length=max_iter if history or unrolled or fixed_steps else 0,
@@ -210,7 +216,7 @@ def _prepare(
     classes = model.logit_shape if not model._per_class or given.penalty else ()
     options.check_solver_size(solver, (d + intercept) * math.prod(classes))
     if not is_per_example(solver):
-        check_differences(exact, model, inputs, settings.standardize, conversion.column_names(X))
+        check_differences(exact, settings, inputs, conversion.column_names(X))
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
 
 

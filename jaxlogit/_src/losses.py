@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxlogit._src.aliases import Features, Labels, Numbers
+from jaxlogit._src.aliases import Features, Labels, Numbers, Reduction
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.inputs import conversion, naming, options, user_defined, widening
@@ -24,12 +24,16 @@ from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params
 
 
+_Reduction: TypeAlias = Reduction | Literal["none"]
+
+
 def _losses(
-    params: Params, z: Array, inputs: Inputs, reduce: Static
+    params: Params, z: Array, inputs: Inputs, how: Static[_Reduction]
 ) -> tuple[Array | None, Array | None]:
-    (shares, y, offset), summary = inputs.summarized(params.model)
+    reduction = how.value
+    (shares, y, offset), summary = inputs.summarized(params.model, may_be_empty=reduction == "sum")
     weights = shares
-    if not reduce.value:
+    if reduction != "mean":
         weights = jnp.ones_like(shares) if inputs.weights is None else inputs.weights
 
     def losses(model: Model, z: Array) -> Array:
@@ -44,14 +48,16 @@ def _losses(
         return ElasticNet(inputs.l2, inputs.l1).value(coef) + further
 
     each = each_model(losses, params.model, params.intercept, add_offset(z, offset))
-    if not reduce.value:
+    if reduction == "none":
         return each, None
     for _ in range(each.ndim - 1):
         penalties = jax.vmap(penalties)
     return None, each.sum(axis=-1) + penalties(params.coef, params.intercept)
 
 
-def _evaluate(reduce: bool, given: Params, X: Features, y: Numbers, **others: Any) -> Array:
+def _evaluate(
+    reduction: _Reduction, given: Params, X: Features, y: Numbers, **others: Any
+) -> Array:
     params, batch = conversion.parameters(given)
     shape = params.coef.shape[len(batch) :]
     naming.check_columns(params, X)
@@ -70,7 +76,7 @@ def _evaluate(reduce: bool, given: Params, X: Features, y: Numbers, **others: An
     if widening.needs_float64(
         takes_float64, (given, X), params, matrix, others["weights"], y, others
     ):
-        return widening.in_float64(partial(_evaluate, reduce, given, X, y, **others))
+        return widening.in_float64(partial(_evaluate, reduction, given, X, y, **others))
     others["penalty"], model = penalty, user_defined.with_several_logits(params.model, labels)
     if matrix.ndim == 1:
         matrix, y = matrix[None], conversion.floating(y, "y")[None]
@@ -83,8 +89,8 @@ def _evaluate(reduce: bool, given: Params, X: Features, y: Numbers, **others: An
     inputs = inputs._replace(intercept_l2=intercept_l2)
     model = stratified(model, others["strata"], matrix.shape[0], inputs.y, inputs.weights)
     params = replace(params, model=model)
-    rows, total = from_logits(_losses, params, inputs, Static(reduce))
-    value = total if reduce else rows
+    rows, total = from_logits(_losses, params, inputs, Static(reduction))
+    value = rows if reduction == "none" else total
     if is_readable(value, inputs) and not np.isfinite(value).all():
         diagnosis.check_values(model, inputs, conversion.column_names(X))
     return value
@@ -112,7 +118,8 @@ def nll(
     >>> round(float(nll(Params.from_vector([0.0, 0.0]), [[1.0], [2.0]], [0, 1])), 4)
     0.6931
     """
-    return _evaluate(bool(reduce), params, X, y, weights=weights, offset=offset, strata=strata)
+    reduction: _Reduction = "mean" if reduce else "none"
+    return _evaluate(reduction, params, X, y, weights=weights, offset=offset, strata=strata)
 
 
 def loss(
@@ -124,6 +131,7 @@ def loss(
     l1: Numbers | None = None,
     intercept_l2: Numbers = 0.0,
     penalty: Penalty | None = None,
+    reduction: Reduction = "mean",
     weights: Numbers | None = None,
     offset: Numbers | None = None,
     strata: Labels | None = None,
@@ -132,10 +140,12 @@ def loss(
 
     Args:
         params: Of one fit, or of a batch.
-        X, y, l2, l1, intercept_l2, penalty, weights, offset, strata: As in `fit`.
+        X, y, l2, l1, intercept_l2, penalty, reduction, weights, offset, strata: As in `fit`.
 
     >>> round(float(loss(Params.from_vector([0.0, 2.0]), [[0.0], [0.0]], [0, 1], l2=0.5)), 4)
     1.6931
     """
     penalties = {"l2": l2, "l1": l1, "intercept_l2": intercept_l2, "penalty": penalty}
-    return _evaluate(True, params, X, y, weights=weights, offset=offset, strata=strata, **penalties)
+    rows = {"weights": weights, "offset": offset, "strata": strata}
+    reduction = "sum" if options.is_summed(reduction) else "mean"
+    return _evaluate(reduction, params, X, y, **rows, **penalties)

@@ -41,6 +41,7 @@ def _fitted(settings: Settings, inputs: Inputs, objective: Objective, theta: Arr
         settings.platform,
         integer(_MAX_ITER),
         balanced=settings.balanced,
+        summed=settings.summed,
         wide=settings.wide,
     )
     rows = inputs.y, inputs.weights, inputs.offset

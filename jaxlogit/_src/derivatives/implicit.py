@@ -124,7 +124,8 @@ def _move_of_fixed_point(
 
     def stepped(moving: _Moving) -> tuple[Array, Array]:
         there, own = (moved := vary(moving)).evaluate(theta), proximal(moved)
-        return own.apply(theta - own.lengths(theta) * there.gradient), there.value
+        after = own.apply(theta - own.lengths(theta) * there.gradient)
+        return after, moved.in_users_units(there.value)
 
     aimed = theta - proximal(objective).lengths(theta) * point.gradient
 
@@ -176,7 +177,7 @@ def _move_of_root(
         gradient = there.gradient
         if moved.penalty.l1 is not None:
             gradient += along_rows(moved.penalty.l1, theta) * jnp.sign(fixed)
-        return gradient, there.value, held
+        return gradient, moved.in_users_units(there.value), held
 
     gradient_change, rise, pushed = jax.jvp(conditions, *along)[1]
     free = None if penalty.smooth else penalty.interior(fixed)

@@ -18,6 +18,7 @@ from jaxlogit._src.stages.solving import (
     Causes,
     Controls,
     each_class,
+    history_in_users_units,
     history_of_classes,
     recorder_of,
     recorder_of_class,
@@ -43,7 +44,9 @@ def with_unrolled_derivatives(
         end = take_steps(objective, solver, theta, settings.length, recorder, state, count)
         params = objective.params(end.point.theta)
         state = solver_state(objective, end.point.theta, end.state)
-        return params.coef, params.intercept, end.point.value, end.history, state
+        records = history_in_users_units(objective, recorder, end.history)
+        loss = objective.in_users_units(end.point.value)
+        return params.coef, params.intercept, loss, records, state
 
     steps = jnp.where(usable, causes.n_iter, 0)
     arguments = objective, init, steps, controls.state

@@ -20,7 +20,7 @@ from jaxlogit._src.models.conditional import Conditional
 from jaxlogit._src.models.logistic import Linear
 from jaxlogit._src.models.poisson import Poisson
 from jaxlogit._src.numerics.arrays import by_row
-from jaxlogit._src.problem.inputs import Inputs
+from jaxlogit._src.problem.inputs import Inputs, Settings
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -56,18 +56,22 @@ class LostDifference(ValueError):
 
 
 def check_differences(
-    given: "AnyArray | csr_array | None", model: Model, inputs: Inputs, standardize: bool,
-    names: list[str] | None,
+    given: "AnyArray | csr_array | None", settings: Settings, inputs: Inputs,
+    names: list[str] | None, weight: float | None = None,
 ) -> None:  # fmt: skip
-    """Raise if rounding the `given` X loses a combination of its columns that may matter."""
-    is_csr = hasattr(given, "indptr")
+    """Raise if rounding the `given` X loses a combination of its columns that may matter.
+
+    If X is only a sample of the rows, `weight` is the total of them all.
+    """
+    model, standardize, is_csr = settings.model, settings.standardize, hasattr(given, "indptr")
     X: Any = given
     if (is_sparse(X) and not is_csr) or not is_rounded(X.data if is_csr else X):
         return
     X = X if is_csr else np.asarray(X)
-    counted = None
+    counted, weight = None, weight or X.shape[0]
     if inputs.weights is not None and is_readable(inputs.weights):
         counted = np.flatnonzero(by_row(np.asarray(inputs.weights) > 0))
+        weight = float(np.asarray(inputs.weights).sum(axis=0).max()) or 1.0
 
     def some_rows(count: int) -> np.ndarray:
         if counted is None:
@@ -75,7 +79,7 @@ def check_differences(
         return counted[pilot_rows(len(counted), count)]
 
     with np.errstate(all="ignore"):
-        hidden = _hidden_by_penalties(inputs, X.shape[1])
+        hidden = _hidden_by_penalties(inputs, X.shape[1], weight if settings.summed else 1)
         # The sizes of a sparse X's columns are slow to find, and most penalties hide them all.
         if is_csr and not standardize and EPSILON * abs(X.data).max() < REFUSED * hidden.min():
             return
@@ -129,7 +133,7 @@ def check_differences(
         )
 
 
-def _hidden_by_penalties(inputs: Inputs, width: int) -> np.ndarray:
+def _hidden_by_penalties(inputs: Inputs, width: int, divisor: float) -> np.ndarray:
     """For each column, roughly the least variation that the penalties let a fit use."""
     given = [a for a in (inputs.l2, inputs.l1) if a is not None]
     if not is_readable(given):
@@ -139,7 +143,8 @@ def _hidden_by_penalties(inputs: Inputs, width: int) -> np.ndarray:
         for a in (inputs.l2, inputs.l1)
     )
     further = 0 if inputs.penalty is None else ASSUMED_L2
-    return np.broadcast_to(np.sqrt(l2 + l1**2 + further), inputs.X.shape[1:])[:width]
+    hidden = np.sqrt(l2 / divisor + (l1 / divisor) ** 2 + further)
+    return np.broadcast_to(hidden, inputs.X.shape[1:])[:width]
 
 
 def _centred(values: np.ndarray, groups: np.ndarray) -> np.ndarray:

@@ -147,6 +147,12 @@ def is_unrolled(derivative: object) -> bool:
     return derivative == "unrolled"
 
 
+def is_summed(reduction: object) -> bool:
+    if not isinstance(reduction, str) or reduction not in ("mean", "sum"):
+        raise ValueError(f"`reduction` must be 'mean' or 'sum', not {reduction!r:.40}.")
+    return reduction == "sum"
+
+
 def class_factors(class_weight: Any, model: Any, classes: Labels | None = None) -> Any:
     """A weight for each class, or None if `class_weight` is None or "balanced".
 

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxlogit._src.aliases import PyTree
+from jaxlogit._src.execution.control import select
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.matrices.masked_rows import (
     broken_rows,
@@ -31,6 +32,7 @@ from jaxlogit._src.penalties.quadratic import SplitQuadratic
 from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
 from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.reduction import per_unit_weight
 from jaxlogit._src.problem.rows import Rows, RowSummary
 from jaxlogit._src.problem.terms import Term
 
@@ -60,6 +62,8 @@ class Settings:
     unrolled: bool = field(default=False, metadata=_STATIC)
     balanced: bool = field(default=False, metadata=_STATIC)
     """Whether each class gets the same total weight."""
+    summed: bool = field(default=False, metadata=_STATIC)
+    """Whether J holds the sum of the rows' losses, and not their mean."""
     wide: bool = field(default=True, metadata=_STATIC)
     """Whether the solver can use float64."""
     fixed_steps: bool = field(default=False, metadata=_STATIC)
@@ -143,7 +147,7 @@ class Inputs(NamedTuple):
         valid &= is_kept(y, used) if y.ndim == 1 else True
         stand_in = real(0)
         if not by_cell:  # the first good label, by a sum, since an index would gather sharded rows
-            first = jnp.arange(y.shape[0]) == valid.argmax()
+            first = (jnp.arange(y.shape[0]) == valid.argmax()) & valid
             stand_in = lax.stop_gradient(jnp.where(along_rows(first, y), y, 0).sum(axis=0))
         y = jnp.where(along_rows(valid, y), y, stand_in)
         good = by_weight(valid) & by_weight(~broken_rows(self.X))
@@ -169,9 +173,9 @@ class Inputs(NamedTuple):
             checks.append(jnp.asarray(self.penalty.valid()))
         return reduce(and_, [check.all() for check in checks])
 
-    def summarized(self, model: Model) -> tuple[Rows, RowSummary]:
+    def summarized(self, model: Model, may_be_empty: bool = False) -> tuple[Rows, RowSummary]:
         """The rows and their summary. A NaN in X is not seen here, but shows in the first pass."""
-        shares, summary = summarize_rows(model, self.weights, self.y, self.offset)
+        shares, summary = summarize_rows(model, self.weights, self.y, self.offset, may_be_empty)
         rows = Rows(shares, self.y, self.offset)
         return rows, summary._replace(valid=summary.valid & self.valid_penalties())
 
@@ -181,7 +185,7 @@ class Inputs(NamedTuple):
         if settings.balanced or self.class_weight is not None:
             y, weights = weighted_by_class(model, self.y, self.weights, self.class_weight)
             inputs = self._replace(y=y, weights=weights)
-        rows, summary = inputs.summarized(model)
+        rows, summary = inputs.summarized(model, may_be_empty=settings.summed)
         if settings.own_units and isinstance(model, SeveralLogits):
             # Such a solver's parameters are left as its steps make them.
             summary = summary._replace(labels=FALSE)
@@ -191,7 +195,7 @@ class Inputs(NamedTuple):
         plain = Objective(
             self.X, rows, summary, net, model, terms=terms, n_rows=n, wide=settings.wide
         )
-        plain = model._restate(plain)
+        plain = model._restate(per_unit_weight(plain) if settings.summed else plain)
         return FirthObjective.of(plain) if settings.firth else plain
 
     def penalties(
@@ -229,10 +233,15 @@ class Inputs(NamedTuple):
 
 
 def summarize_rows(
-    model: Model, weights: Array | None, y: Array, offset: Array | None
+    model: Model, weights: Array | None, y: Array, offset: Array | None, may_be_empty: bool = False
 ) -> tuple[Array, RowSummary]:
-    """Each row's share of the weight, and the totals. NumPy's arrays stay NumPy's."""
+    """Each row's share of the weight, and the totals. NumPy's arrays stay NumPy's.
+
+    If the rows `may_be_empty`, weights that are all zero are valid, and their shares are zero.
+    """
     valid = model.valid_labels(y).all()
+    if may_be_empty and weights is not None:
+        valid |= ~weights.any()
     if weights is None:
         n = y.shape[0]
         weight = jnp.asarray(n, float) if jax.export.is_symbolic_dim(n) else real(n)
@@ -240,10 +249,16 @@ def summarize_rows(
     else:
         weight = weights.sum(axis=0)
         # One of several labels may be missing in every row.
-        shares = weights / (weight if weights.ndim == 1 else weight + (weight == 0))
+        may_be_zero = may_be_empty or weights.ndim == 2
+        shares = weights / (weight + (weight == 0) if may_be_zero else weight)
         valid &= (weights >= 0).all()
-    valid, mean_offset = valid & (weight.sum() > 0) & (weight.sum() < np.inf), None
+    valid, mean_offset = valid & (weight.sum() < np.inf), None
     if offset is not None:
         valid &= (abs(offset) < np.inf).all()
         mean_offset = (along_rows(shares, offset) * offset).sum(axis=0)
-    return shares, RowSummary(valid, weight, model._summarize(y, shares), mean_offset)
+    if may_be_empty and weights is not None:
+        # Without any row the summary would be NaN, so it is then that of labels of zero.
+        labels = model._summarize(*select(weight.any(), (y, shares), (0, 1 / y.shape[0])))
+    else:
+        valid, labels = valid & (weight.sum() > 0), model._summarize(y, shares)
+    return shares, RowSummary(valid, weight, labels, mean_offset)

@@ -116,6 +116,8 @@ class Objective:
     """Set by `in_the_limit`: the parameters that a step may change."""
     typical: Array | None = field(default=None, kw_only=True)
     """The result of `typical_squares`, if it has been cached."""
+    divisor: Array | None = field(default=None, kw_only=True)
+    """Under `reduction="sum"`, what the user's J has been divided by."""
     n_rows: Array | int = field(default=1, kw_only=True)
     """The number of rows in the user's X, without any padding."""
     dtype: type[np.floating[Any]] = field(
@@ -266,6 +268,10 @@ class Objective:
         added, slope = self.penalties_at(theta)
         return Point(theta, value + added, gradient + slope, sums)
 
+    def in_users_units(self, value: Array) -> Array:
+        """A value of this objective, or a difference of two, as one of the user's J."""
+        return value if self.divisor is None else value * self.divisor
+
     def penalties_at(self, theta: Array) -> tuple[Array, Array]:
         """The value of all penalties, and the gradient of those that are smooth."""
         value, gradient = self.penalty.value(theta), self.penalty.hessian_times(theta)
@@ -402,6 +408,7 @@ class Objective:
             summary=summary._replace(labels=pick(summary.labels, c)),
             penalty=jax.tree.map(lambda a: pick(a.T, c) if a.ndim == 2 else a, self.penalty),
             model=self.model._per_class,
+            divisor=jax.tree.map(lambda a: pick(a, c) if a.ndim else a, self.divisor),
             sample=self.sample and self.sample.of_class(c),
         )
 

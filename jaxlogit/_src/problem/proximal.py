@@ -52,7 +52,7 @@ class Proximal(NamedTuple):
             theta = theta - jnp.clip(theta, -reach, reach)
         step = along_rows(self.step[term.rows], theta)
         step = step.max() if penalty.blocks() is None else step
-        coef = call_user(type(penalty).prox, penalty, term.coef(theta), step)
+        coef = call_user(type(penalty).prox, penalty, term.coef(theta), term.scaled(step))
         return theta.at[term.rows].set(coef / along_rows(term.unit, theta))
 
     def point_from(self, theta: Array, gradient: Array) -> ProximalPoint:

@@ -46,6 +46,8 @@ class Term:
     """The first row of `theta` that the penalty sees."""
     held: Array | None = None
     """The rows of `theta` that the penalty keeps bounded, or None if there are none."""
+    factor: Array | None = None
+    """A positive number that multiplies the penalty, or None for 1."""
 
     @classmethod
     def of(cls, penalty: Penalty, unit: Array, start: int, shape: tuple[int, ...]) -> "Term":
@@ -61,7 +63,10 @@ class Term:
 
     def __call__(self, theta: Array) -> Array:
         value = call_user(type(self.penalty).value, self.penalty, self.coef(theta))
-        return jnp.asarray(value, theta.dtype)
+        return self.scaled(jnp.asarray(value, theta.dtype))
+
+    def scaled(self, a: Array) -> Array:
+        return a if self.factor is None else a * self.factor
 
     def coef(self, theta: Array) -> Array:
         return theta[self.rows] * along_rows(self.unit, theta)
@@ -95,7 +100,8 @@ class Term:
         if not isinstance(self.penalty, FactoredQuadratic):
             return jnp.zeros_like(squares)
         factors = self.penalty.factors
-        weakest = jnp.zeros_like(squares).at[self.rows].set(factors.weakest * self.unit**2)
+        weakest = self.scaled(factors.weakest * self.unit**2)
+        weakest = jnp.zeros_like(squares).at[self.rows].set(weakest)
         return jnp.minimum(factors.tilt, _MOST_TILT) ** 2 * jnp.minimum(weakest, squares)
 
     def hidden_gap(self, theta: Array, squares: Array) -> Array | float:
@@ -105,7 +111,7 @@ class Term:
         """
         if not isinstance(self.penalty, FactoredQuadratic):
             return 0.0
-        doubt, coef = self.penalty.factors.doubt, self.coef(theta)
+        doubt, coef = self.scaled(self.penalty.factors.doubt), self.coef(theta)
         # A logistic row has a curvature of a quarter at most.
         curvature = jnp.mean(squares[self.rows] / self.unit**2 / 4 + doubt)
         return divide(jnp.sum((along_rows(doubt, coef) * coef) ** 2), 2 * curvature)

@@ -116,7 +116,13 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
                 found = _first(name, values, bad, unit)
                 raise ValueError(f"{found}. Use finite values that are zero or more.")
     if inputs.weights is not None and not np.any(inputs.weights):
-        raise ValueError("`weights` are all zero. Give at least one row a positive weight.")
+        prior = offered(
+            intercept_l2=" A fit gives the prior only under `reduction='sum'`, with a penalty on "
+            "every parameter: `l2` and `intercept_l2`."
+        )
+        raise ValueError(
+            f"`weights` are all zero. Give at least one row a positive weight.{''.join(prior)}"
+        )
     if inputs.offset is not None:
         offset = np.asarray(inputs.offset, float)
         offset = np.where(along_rows(counts, offset), offset, 0)

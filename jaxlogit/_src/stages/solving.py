@@ -135,7 +135,10 @@ def _solve(
         is_cold, has_default_tol = TRUE if init is None else None, TRUE if tol is None else FALSE
     else:
         is_cold, has_default_tol = ~given.init, ~given.tol
-    tol = default_tol(objective.n_rows) if tol is None else tol
+    if tol is None:
+        tol = default_tol(objective.n_rows)
+    elif objective.divisor is not None:
+        tol = jnp.where(has_default_tol, tol, tol / objective.divisor)
     criterion = DualityGap.of(objective, tol, has_default_tol if solver is None else FALSE)
     if precise:
         criterion = replace(
@@ -167,9 +170,9 @@ def _solve(
         state = solver_state(objective, found.theta, found.state)
     else:
         state = found.state if solver is None else None
-    result = Result(
-        params, found.loss, found.gap, found.n_iter, found.status, found.history, solver_state=state
-    )
+    loss, gap = objective.in_users_units(found.loss), objective.in_users_units(found.gap)
+    records = history_in_users_units(objective, recorder, found.history)
+    result = Result(params, loss, gap, found.n_iter, found.status, records, solver_state=state)
     separating = found.separating[int(objective.design.intercept) :][: len(found.coef)]
     lacks_class = objective.has_empty_class()
     if isinstance(objective.model, SeveralLogits):
@@ -177,6 +180,10 @@ def _solve(
     at_limit = (found.status == Status.SEPARATED.value) & ~separating.any() & lacks_class
     rose = found.loss > objective.evaluate(theta).value if settings.own_units else FALSE
     return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
+
+
+def history_in_users_units(objective: Objective, recorder: Recorder, records: PyTree) -> PyTree:
+    return objective.in_users_units(records) if recorder.history is True else records
 
 
 def solver_state(objective: Objective, theta: Array, state: PyTree) -> dict[str, PyTree]:

@@ -7,7 +7,7 @@ from itertools import chain
 
 import numpy as np
 
-from jaxlogit._src.aliases import Bounds, Numbers, PyTree
+from jaxlogit._src.aliases import Bounds, Numbers, PyTree, Reduction
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_plain, launched, on_device
 from jaxlogit._src.fitting import prepare, report
@@ -37,6 +37,7 @@ def fit_stream(
     l2: Numbers = 0.0,
     l1: Numbers | None = None,
     penalty: Penalty | None = None,
+    reduction: Reduction = "mean",
     fit_intercept: bool = True,
     standardize: bool = False,
     bounds: Bounds | None = None,
@@ -55,8 +56,8 @@ def fit_stream(
         chunks: A function that yields `(X, y)`, `(X, y, weights)` or `(X, y, weights, offset)`,
             where `X` is always dense or always sparse, and `weights` may be None. It is called
             once a pass and must give the same rows each time, in any order and cut anywhere.
-        model, l2, l1, penalty, fit_intercept, standardize, bounds, init, tol, max_iter, history:
-            As in `fit`.
+        model, l2, l1, penalty, reduction, fit_intercept, standardize, bounds: As in `fit`.
+        init, tol, max_iter, history: As in `fit`.
         progress: Show a bar over the rows of each pass, which needs tqdm.
 
     >>> def chunks():
@@ -106,7 +107,8 @@ def fit_stream(
             rounding.check_dense(sample.X, source.names)
         rounding.check_rows(model, sample.y, sample.offset)
         in_sample = inputs._replace(y=sample.y, weights=None, offset=sample.offset, origin=None)
-        check_differences(sample.X, model, in_sample, settings.standardize, source.names)
+        weight = float(found.summary.weight)
+        check_differences(sample.X, settings, in_sample, source.names, weight)
         found = found._replace(sample=sample.rounded())
         # Errors and warnings need only each class's total weight, so one row stands for a class.
         shares = model._class_shares(found.summary.labels) if model._has_classes else np.ones(1)  # type: ignore[attr-defined]
@@ -117,7 +119,7 @@ def fit_stream(
         settings = Job.of(settings, inputs, controls, pads=False).settings
         stream = Stream.of(settings, inputs, found, source.n_rows)
         tick = None if bar is None else partial(show_loss, bar)
-        with reading(lambda: stream.blocks.of(source, float(found.summary.weight))):
+        with reading(lambda: stream.blocks.of(source, weight)):
             arguments = settings, inputs._replace(X=None), controls, stream, Static(tick)
             result, causes = on_device(launched(_solve, arguments, None), None)
     rows = inputs._replace(**found.sample._asdict())

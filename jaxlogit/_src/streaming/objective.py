@@ -22,6 +22,7 @@ from jaxlogit._src.numerics.arrays import as_float, divide, float_dtype
 from jaxlogit._src.problem.deferred import DeferredMatrix
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.reduction import per_unit_weight
 from jaxlogit._src.problem.rows import Rows, RowSummary
 from jaxlogit._src.stages.quasi_newton import with_prior
 from jaxlogit._src.streaming.blocks import Blocks
@@ -83,7 +84,8 @@ class Stream(NamedTuple):
             design = Design(matrix, shift, scale, settings.intercept, n)
             net, terms = given._replace(X=design).penalties(settings, self.variance)
             more |= {"terms": terms, "n_rows": self.n_rows, "wide": settings.wide}
-            return model._restate(Objective(design, rows, self.summary, net, model, **more))
+            objective = Objective(design, rows, self.summary, net, model, **more)
+            return model._restate(per_unit_weight(objective) if settings.summed else objective)
 
         block, width = Deferred(blocks), blocks.columns + settings.intercept
         entries = blocks.length * width if blocks.segments is None else blocks.segments * SEGMENT

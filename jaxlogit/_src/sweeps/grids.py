@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src import fitting
-from jaxlogit._src.aliases import Bounds, ClassWeight, Features, Grid, Labels, Numbers
+from jaxlogit._src.aliases import Bounds, ClassWeight, Features, Grid, Labels, Numbers, Reduction
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import (
     home_of,
@@ -233,6 +233,7 @@ def l1_max(
     l2: Numbers = 0.0,
     intercept_l2: Numbers = 0.0,
     penalty_factor: Numbers | None = None,
+    reduction: Reduction = "mean",
     weights: Numbers | None = None,
     class_weight: ClassWeight | None = None,
     offset: Numbers | None = None,
@@ -250,6 +251,7 @@ def l1_max(
     Args:
         X, y, model, weights, class_weight, offset, strata, fit_intercept, standardize, bounds: As
             in `fit`. Pass those of the path.
+        reduction: As in `fit`. Under "sum" the result is `sum(w)` times as large.
         l2, intercept_l2: The ridge on the columns that are fitted first, and on the intercept.
         penalty_factor: One a feature: the penalty is `l1 * penalty_factor`. Columns whose factor is
             zero are fitted first.
@@ -260,7 +262,7 @@ def l1_max(
     settings, inputs, controls = fitting.prepare(
         X, y, model=model, l2=l2, l1=1.0, weights=weights, class_weight=class_weight, offset=offset,
         strata=strata, fit_intercept=fit_intercept, standardize=standardize, bounds=bounds,
-        intercept_l2=intercept_l2,
+        intercept_l2=intercept_l2, reduction=reduction,
     )  # fmt: skip
     if penalty_factor is not None:
         inputs = inputs._replace(l1=_factors(X, penalty_factor, inputs.X.shape[1]))
@@ -354,6 +356,7 @@ def _ends_of_grid(
         objective, point, found = _at_top(settings, inputs, None)
         slope = objective.penalty.subgradient(point.theta, point.gradient)[0]
         slope = _features(objective, inputs, slope) / along_rows(objective.terms[0].unit, slope)
+        slope = objective.in_users_units(slope)
         # The factor is just large enough that rounding lets no group become active.
         top = jnp.where(found, 1.0001 * inputs.penalty.relative_norms(slope).max(), np.nan)
     else:
