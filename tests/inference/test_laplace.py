@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.linalg
+import scipy.sparse
 import scipy.stats
 from models.test_several_logits import Smoothed
 from problems import D, K, N, simulate
@@ -102,6 +104,27 @@ def test_the_gradient_of_the_evidence_under_jit_and_vmap():
             np.testing.assert_allclose(found, np.array(differences) / 2e-3, rtol=2e-3, atol=1e-3)
     # Larger columns are a weaker prior.
     np.testing.assert_allclose(by_scale, -2 * by_l2.sum(axis=1), rtol=2e-3, atol=1e-3)
+
+
+def test_the_variance_of_each_logit():
+    X, y = simulate()
+    frame = pd.DataFrame(X + 3, columns=list("abcde"))
+    found = posterior(frame, y, l2=0.01, offset=np.sin(np.arange(N)))
+    A, p = (
+        with_ones(X + 3),
+        np.asarray(jl.predict_proba(found.params, frame, offset=np.sin(np.arange(N)))),
+    )
+    hessian = (A.T * (p - p**2)) @ A + np.diag(N * np.r_[0, [0.01] * D])
+    expected = np.sum(A.T * np.linalg.solve(hessian, A.T), axis=0)
+    for rows in (frame, (X + 3).tolist(), scipy.sparse.csr_array(X + 3)):
+        np.testing.assert_allclose(found.logit_variance(rows), expected, rtol=1e-4)
+    by_row = jax.jit(jax.vmap(jax.value_and_grad(found.logit_variance)))(X + 3)
+    np.testing.assert_allclose(by_row[0], expected, rtol=1e-4)
+    np.testing.assert_allclose(by_row[1], 2 * np.linalg.solve(hessian, A.T)[1:].T, atol=1e-5)
+    with pytest.raises(ValueError, match="columns would not match"):
+        found.logit_variance(frame[list("bacde")])
+    with pytest.raises(ValueError, match="NaN at row 0"):
+        found.logit_variance(np.full((1, D), np.nan))
 
 
 def test_what_has_no_posterior_is_refused():

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src import exporting, prediction
-from jaxlogit._src.aliases import Features, Numbers, Table
+from jaxlogit._src.aliases import Features, Numbers, Reduction, Table
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
@@ -19,12 +19,14 @@ from jaxlogit._src.execution.running import is_concrete, on_device, run
 from jaxlogit._src.inference import arguments
 from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.limit import is_separated
+from jaxlogit._src.inference.prior import gaussian_prior
 from jaxlogit._src.inference.ranges import check_values, staged_in_range
 from jaxlogit._src.inference.sandwich import Covariance
 from jaxlogit._src.inputs import conversion, options
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.limits import check_lanes
-from jaxlogit._src.numerics.arrays import diagonal_matrix, matmul
+from jaxlogit._src.numerics.arrays import class_mean, matmul
+from jaxlogit._src.penalties.quadratic import Quadratic
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.results import Params, bare
@@ -84,11 +86,19 @@ class Laplace:
                 "over draws. Pass `key=jax.random.key(0)`."
             )
         z = prediction.logits(self.params, X, offset=offset)
-        matrix = conversion.matrix(X, features=len(params.coef))
         key = options.random_key(key) if model.logit_shape else None
-        if matrix.ndim == 1:
-            return run(_predictive, params, root, matrix[None], z[None], key, cache=SMALL)[0]
-        return run(_predictive, params, root, matrix, z, key, cache=SMALL)
+        return _by_row(_predictive, params, root, X, z, key)
+
+    @in_standard_modes
+    def logit_variance(self, X: Features) -> Array:
+        """The posterior variance of each logit, in the shape of `jaxlogit.logits`.
+
+        Softmax ignores a shift of all classes, so there it is that of the logits less their mean.
+        """
+        root = self._one_root()
+        # The logits bring the checks of X. An offset is known, and adds no variance.
+        z = prediction.logits(replace(self.params, has_offset=False), X)
+        return _by_row(_logit_variance, bare(self.params), root, X, z)
 
     def _one_root(self) -> Array:
         if self._root.ndim > 2:
@@ -110,35 +120,51 @@ def _as_params(vectors: Array, like: Params) -> Params:
     )
 
 
+def _by_row(
+    function: Callable[..., Array], params: Params, root: Array, X: Features, z: Array,
+    *more: Array | None,
+) -> Array:  # fmt: skip
+    """Run `function(params, root, X, z, *more)`, where X may also be a single row."""
+    matrix = conversion.matrix(X, features=len(params.coef))
+    if matrix.ndim == 1:
+        return run(function, params, root, matrix[None], z[None], *more, cache=SMALL)[0]
+    return run(function, params, root, matrix, z, *more, cache=SMALL)
+
+
+def _total(term: Callable[[Array], Array], items: Array) -> Array:
+    # The checkpoint keeps reverse-mode differentiation from storing every item's logits.
+    add = jax.checkpoint(lambda before, item: (before + term(item), None))
+    return lax.scan(add, jnp.zeros_like(jax.eval_shape(term, items[0])), items)[0]
+
+
+def _logit_variance(params: Params, root: Array, X: Table, *_: Array) -> Array:
+    def squares(vectors: Array) -> Array:
+        return jnp.square(prediction.batched_logits(_as_params(vectors, params), X)).sum(axis=0)
+
+    vectors = jnp.pad(root.T, ((0, -len(root.T) % _AT_ONCE), (0, 0)))
+    if params.model._coupled:
+        by_class = vectors.reshape(len(vectors), -1, *params.model.logit_shape)
+        vectors = by_class - class_mean(by_class)
+    return _total(squares, vectors.reshape(-1, _AT_ONCE, len(root)))
+
+
 def _predictive(params: Params, root: Array, X: Table, z: Array, key: Array | None) -> Array:
     """The posterior mean of the probabilities: by quadrature, or with a `key` by Monte Carlo."""
-
-    def logits_along(vectors: Array) -> Array:
-        return prediction.batched_logits(_as_params(vectors, params), X)
-
-    def total(term: Callable[[Array], Array], items: Array) -> Array:
-        # The checkpoint keeps reverse-mode differentiation from storing every item's logits.
-        add = jax.checkpoint(lambda before, item: (before + term(item), None))
-        return lax.scan(add, jnp.zeros_like(jax.eval_shape(term, items[0])), items)[0]
-
     mean = params.model.mean
     if key is None:
-        moves = jnp.pad(root.T, ((0, -len(root.T) % _AT_ONCE), (0, 0)))
-        variance = total(
-            lambda moves: jnp.square(logits_along(moves)).sum(axis=0),
-            moves.reshape(-1, _AT_ONCE, len(root)),
-        )
+        variance = _logit_variance(params, root, X)
         # The variance is kept positive, because the square root has no derivative at zero.
         spread = jnp.sqrt(jnp.maximum(variance, jnp.finfo(z.dtype).tiny))
         density = np.exp(-(_NODES**2) / 2)
         nodes = jnp.asarray(np.column_stack([_NODES, density / density.sum()]), z.dtype)
-        return total(lambda node: node[1] * mean(z + node[0] * spread), nodes)
+        return _total(lambda node: node[1] * mean(z + node[0] * spread), nodes)
 
     def of_draws(key: Array) -> Array:
-        dz = logits_along(matmul(jax.random.normal(key, (_AT_ONCE, len(root.T)), z.dtype), root.T))
+        vectors = matmul(jax.random.normal(key, (_AT_ONCE, len(root.T)), z.dtype), root.T)
+        dz = prediction.batched_logits(_as_params(vectors, params), X)
         return jax.vmap(mean)(jnp.concatenate([z + dz, z - dz])).sum(axis=0)
 
-    return total(of_draws, jax.random.split(key, _DRAWS // _AT_ONCE)) / (2 * _DRAWS)
+    return _total(of_draws, jax.random.split(key, _DRAWS // _AT_ONCE)) / (2 * _DRAWS)
 
 
 def laplace(
@@ -148,23 +174,29 @@ def laplace(
     *,
     l2: Numbers = 0.0,
     intercept_l2: Numbers = 0.0,
+    penalty: Quadratic | None = None,
+    reduction: Reduction = "mean",
     weights: Numbers | None = None,
     offset: Numbers | None = None,
     fit_intercept: bool = True,
+    standardize: bool = False,
 ) -> Laplace:
-    """Laplace's approximation to the posterior, for a Gaussian prior of precision `sum(w) * l2`.
+    """Laplace's approximation to the posterior, for the Gaussian prior that the penalties are.
 
-    With `H` the Hessian of `sum(w) * J`, and `m` parameters:
+    Its precision is `diag(l2)` plus the matrix of `penalty`, and under `reduction="mean"` that
+    times `sum(w)`. With `H` the Hessian of minus the log posterior, and `m` parameters:
 
         log_evidence = log p(y | params) + log prior(params) + m * log(2 * pi) / 2 - log(det(H)) / 2
 
-    An unpenalized parameter has a flat prior of density 1. If its loss cannot see a shift of all
-    classes, that prior is over the values that sum to zero. `Linear` has noise of variance 1.
+    Along the precision's null space the prior is flat, with density 1. If the loss cannot see a
+    shift of all classes, it is over the values that sum to zero. `Linear` has noise of variance 1.
     It is differentiable in every argument, and has the size limit of `covariance`.
 
     Args:
         params: The optimum for these arguments. Any others raise, or if traced give NaN.
-        X, y, l2, intercept_l2, weights, offset, fit_intercept: As they were in that fit.
+        X, y, l2, intercept_l2, reduction, weights, offset, fit_intercept, standardize: As they
+            were in that fit.
+        penalty: That of the fit, which must be a `Quadratic`.
 
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
     >>> posterior = laplace(fit(X, y, l2=0.1).params, X, y, l2=0.1)
@@ -177,26 +209,39 @@ def laplace(
             f"`laplace` does not support {params.model}. Use `Softmax` or `Binary`, or "
             "`jaxlogit.bootstrap`."
         )
+    if penalty is not None and type(penalty) is not Quadratic:
+        raise TypeError(
+            f"`laplace` needs a Gaussian prior, so `penalty` must be a `Quadratic`, not a "
+            f"{type(penalty).__name__}. For a matrix, pass `Quadratic(matrix)`. For any other "
+            "penalty, use `jaxlogit.bootstrap`."
+        )
     settings, inputs, controls = prepare_at(**locals())
     arguments.check_size(params.model, inputs.X)
     job = Job.of(settings, inputs, controls)
     found, optimal, proper = job.run(_laplace, cut=lambda a: (_unpadded(job, *a[0]), *a[1:]))
     if is_concrete(optimal, proper) and not (optimal and proper):
         check_values(settings, inputs, conversion.column_names(X))
-        raise ValueError(_IMPROPER if optimal else _NOT_OPTIMAL)
+        if not optimal:
+            raise ValueError(_NOT_OPTIMAL)
+        raise ValueError(_IMPROPER if penalty is None else f"{_IMPROPER} {_SPANS_INTERCEPT}")
     return Laplace(on_device(params, None), *found)
 
 
 _NOT_OPTIMAL = (
     "`params` is not the optimum for this data and these arguments. The likely cause is a penalty, "
-    "weights or an offset that differ from the fit's. Pass the `l2`, `intercept_l2`, `weights` "
-    "(times any class weights), `offset` and `fit_intercept` of a fit that converged on these "
-    "rows, without `l1`, `bounds`, `penalty` or `standardize`."
+    "weights or an offset that differ from the fit's. Pass the `l2`, `intercept_l2`, `penalty`, "
+    "`reduction`, `weights` (times any class weights), `offset`, `fit_intercept` and `standardize` "
+    "of a fit that converged on these rows, without `l1` or `bounds`."
 )
 _IMPROPER = (
     "The posterior is improper: some parameter without a penalty is not determined by the data, as "
     "with aliased columns, separated data or an absent class. Give `l2` and `intercept_l2` values "
     "above 0."
+)
+_SPANS_INTERCEPT = (
+    "Or remove what `penalty` leaves free twice. A basis whose rows sum to 1, as B-splines do, "
+    "holds an intercept already: pass `fit_intercept=False`, and of each further such basis drop "
+    "one column, with its row and column of the matrix."
 )
 
 
@@ -205,10 +250,11 @@ def _laplace(
 ) -> tuple[tuple[Array, Array, Array], Array, Array]:
     """The fields of a `Laplace` after `params`; whether those are optimal; and if it is proper."""
     objective, params = staged_in_range(settings, inputs).objective(settings), floats(controls.init)
-    design, shape, weight = objective.design, objective.shape, objective.summary.weight
+    shape, weight = objective.shape, objective.summary.weight
+    divisor = weight if objective.divisor is None else objective.divisor
     theta, k = objective.from_tree(params), objective.size // objective.design.width
     factor, log_determinant, centred = inverse_hessian(
-        objective, objective.logits_at(theta), jnp.ones(shape, bool)
+        objective, theta, objective.logits_at(theta), jnp.ones(shape, bool)
     )
     optimal = objective.summary.valid & is_optimum(objective, params, factor)
     optimal &= settings.intercept or (params.intercept == 0).all()
@@ -216,15 +262,12 @@ def _laplace(
 
     # The softmax loss ignores a shift common to all classes. Where such a shift has a prior, it
     # keeps that prior in the posterior and adds nothing to the evidence.
-    l2, scale = objective.penalty.l2, design.per_column(design.scale, 1.0)
-    penalized, count = l2 > 0, k - centred
-    # A flat prior counts as a Gaussian whose peak has the density 1 in the user's units.
-    precision = jnp.where(penalized, l2, 2 * math.pi / weight * scale**2)
-    log_evidence = (jnp.sum(count * jnp.log(precision)) - log_determinant) / 2
+    prior = gaussian_prior(objective, divisor)
+    log_evidence = (jnp.sum((k - centred) * prior.log_precisions) - log_determinant) / 2
     # A squared error lacks the constant of its negative log-likelihood.
     normalizer = math.log(2 * math.pi) / 2 if objective.model._quadratic else 0.0
-    log_evidence -= weight * (objective.evaluate(theta).value + normalizer)
-    root = _users_root(objective, factor, centred) / jnp.sqrt(weight)
+    log_evidence -= divisor * objective.evaluate(theta).value + weight * normalizer
+    root = _users_root(objective, factor, prior.root, centred) / jnp.sqrt(divisor)
     found = Covariance.of(root).matrix, log_evidence, root
     return jax.tree.map(lambda a: jnp.where(optimal & proper, a, np.nan), found), optimal, proper
 
@@ -239,7 +282,7 @@ def _unpadded(job: Job, covariance: Array, log_evidence: Array, root: Array) -> 
     return np.asarray(covariance)[:size, :size], log_evidence, np.asarray(root)[:size, columns]
 
 
-def _users_root(objective: Objective, factor: Array, centred: Array) -> Array:
+def _users_root(objective: Objective, factor: Array, prior_root: Array, centred: Array) -> Array:
     """A square root of the inverse Hessian in the user's units, ordered as `Params.to_vector`.
 
     Under softmax it gains a column for the shift common to all classes, in each row of the
@@ -248,9 +291,7 @@ def _users_root(objective: Objective, factor: Array, centred: Array) -> Array:
     design, shape = objective.design, objective.shape
     moves = factor.T.reshape(-1, *shape)
     if objective.model._coupled:
-        l2 = objective.penalty.l2
-        spread = jnp.where(l2 > 0, lax.rsqrt(jnp.where(l2 > 0, l2, 1)), 0)
-        common = diagonal_matrix(spread / math.sqrt(shape[1]))
+        common = prior_root.T / math.sqrt(shape[1])
         moves = jnp.concatenate([moves, jnp.broadcast_to(common[..., None], (len(common), *shape))])
 
     def in_users_units(move: Array) -> Array:

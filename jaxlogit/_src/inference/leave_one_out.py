@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxlogit._src.aliases import Bounds, Features, Numbers, PyTree
+from jaxlogit._src.aliases import Bounds, Features, Numbers, PyTree, Reduction
 from jaxlogit._src.curvature.penalized import inverse_hessian
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import only_if
@@ -27,10 +27,11 @@ from jaxlogit._src.inputs import conversion, padding
 from jaxlogit._src.inputs.jobs import Job
 from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.numerics.arrays import along_rows, by_row, cross, epsilon, matmul
+from jaxlogit._src.penalties.base import Penalty
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.results import Params, Status
-from jaxlogit._src.stages.solving import Controls, each_class
+from jaxlogit._src.stages.solving import Controls, each_class, splits_by_class
 from jaxlogit._src.stopping.optimality import is_optimum
 from jaxlogit._src.sweeps.batches import one_fit
 from jaxlogit._src.sweeps.refits import each_wanted, where_wanted
@@ -53,6 +54,8 @@ def loo_logits(
     l2: Numbers = 0.0,
     l1: Numbers | None = None,
     intercept_l2: Numbers = 0.0,
+    penalty: Penalty | None = None,
+    reduction: Reduction = "mean",
     weights: Numbers | None = None,
     offset: Numbers | None = None,
     fit_intercept: bool = True,
@@ -67,8 +70,9 @@ def loo_logits(
 
     Args:
         params: The optimum for all the rows. Any others raise, or if traced give NaN.
-        X, y, l2, l1, intercept_l2, weights, offset, fit_intercept, standardize, bounds: As they
-            were in that fit.
+        X, y, l2, l1, intercept_l2, reduction, weights, offset, fit_intercept, standardize, bounds:
+            As they were in that fit.
+        penalty: That of the fit. It must be smooth, as a `Quadratic` is.
 
     >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [0, 1, 0, 1]
     >>> left_out = loo_logits(fit(X, y, l2=0.1).params, X, y, l2=0.1)
@@ -78,8 +82,13 @@ def loo_logits(
     params = single_fit(params)
     if "rows" not in params.model._supports:
         raise ValueError(f"`loo_logits` does not support {params.model}. Use `cross_validate`.")
+    if isinstance(penalty, Penalty) and not penalty.smooth:
+        raise ValueError(
+            f"`loo_logits` needs a smooth `penalty`, and {type(penalty).__name__} has a prox. Use "
+            "`cross_validate`."
+        )
     settings, inputs, controls = prepare_at(**locals())
-    size = len(params.coef) if params.model._per_class else params.coef.size
+    size = len(params.coef) if params.model._per_class and penalty is None else params.coef.size
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "
@@ -94,15 +103,16 @@ def loo_logits(
         raise ValueError(
             "`params` is not the optimum for this data and these arguments. The likely cause is a "
             "penalty, weights or an offset that differ from the fit's. Pass the `l2`, `l1`, "
-            "`weights` (times any class weights), `offset`, `fit_intercept`, `standardize` and "
-            "`bounds` of a fit that converged on these rows. For any other, use `cross_validate`."
+            "`penalty`, `reduction`, `weights` (times any class weights), `offset`, "
+            "`fit_intercept`, `standardize` and `bounds` of a fit that converged on these rows. "
+            "For any other, use `cross_validate`."
         )
     return logits
 
 
 def _loo_logits(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Array, Array]:
     objective, params = staged_in_range(settings, inputs).objective(settings), floats(controls.init)
-    if settings.model._per_class:
+    if splits_by_class(objective, None):
         logits, room, optimal = each_class(_one_step, objective, params)
         room = room.min(axis=1)
     else:
@@ -145,6 +155,14 @@ def _refitted_jvp(most: int, primals: PyTree, tangents: PyTree) -> tuple[Array, 
     return jax.jvp(refits, (refit,), tangents[:1])
 
 
+def _slope_of_shared_penalties(objective: Objective, theta: Array) -> Array:
+    """Beside a mean, a row takes its share of the penalties away with it. Beside a sum, none."""
+    if objective.divisor is not None:
+        return jnp.zeros_like(theta)
+    slope, l1 = objective.penalties_at(theta)[1], objective.penalty.l1
+    return slope if l1 is None else slope + along_rows(l1, theta) * jnp.sign(theta)
+
+
 def _one_step(objective: Objective, params: Params) -> tuple[Array, Array, Array]:
     """Each row's logits after a Newton step without it, and 1 less its leverage.
 
@@ -153,11 +171,8 @@ def _one_step(objective: Objective, params: Params) -> tuple[Array, Array, Array
     model, matrix, penalty = objective.model, objective.design.matrix, objective.penalty
     theta = objective.from_tree(params)
     logits = objective.logits_at(theta)
-    factor = inverse_hessian(objective, logits, penalty.interior(theta)).factor
-    # The objective is a mean over rows, so removing a row removes its share of the penalty too.
-    slope = penalty.hessian_times(theta)
-    if penalty.l1 is not None:
-        slope = slope + (penalty.l1 * jnp.sign(theta).T).T
+    factor = inverse_hessian(objective, theta, logits, penalty.interior(theta)).factor
+    slope = _slope_of_shared_penalties(objective, theta)
     relaxed = logit_moves(matrix, matmul(factor, cross(factor, slope.ravel())))
 
     def left_out(

@@ -13,7 +13,7 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.limits import MAX_ENTRIES, check_size
-from jaxlogit._src.numerics.arrays import as_float, diagonal_of, epsilon, inner, matmul
+from jaxlogit._src.numerics.arrays import as_float, diagonal_of, divide, epsilon, inner, matmul
 from jaxlogit._src.numerics.factorizations import eigh
 from jaxlogit._src.penalties.base import Penalty
 
@@ -25,6 +25,8 @@ _APART = 6
 """A null space's eigenvalues lie this factor below the next. A spline's own are closer together."""
 _LEAST_EPSILONS = 32
 """Float64's own rounding of a matrix and of its eigenvalues stays within this many epsilons."""
+_BOUND_OVER_LIKELY = 10
+"""A matrix's errors have mixed signs, so a tenth of their bound is ample."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,6 +139,13 @@ class FactoredQuadratic(Penalty):
         # This is `coef @ change @ coef / 2`, less the null space's product with itself.
         return inner(rows, rows) / 2 + inner(penalized, matmul(self.change, coef - penalized / 2))
 
+    def resolved_root(self) -> Array:
+        """The root, without the eigenvalues that are within the matrix's rounding of zero."""
+        root, doubt = as_float(self.factors.root) + self.factors.remainder, self.factors.doubt
+        squares = (root**2).sum(axis=0)
+        values, noise = divide(root**2, squares).sum(axis=1), divide(doubt, squares).max()
+        return jnp.where(values[:, None] > _BOUND_OVER_LIKELY * noise, root, 0)
+
 
 def _factors(_: Lanes, matrix: Array, remainder: Array, resolution: Array) -> _Factors:
     """The root is NaN if the matrix curves down."""
@@ -170,11 +179,10 @@ def _factors(_: Lanes, matrix: Array, remainder: Array, resolution: Array) -> _F
         projection -= matmul(null / sizes[:, None], null.T * sizes)
 
     least = jnp.where(kept, values, 1).min()
-    # The matrix's errors have mixed signs, so a tenth of their bound is ample. A solver that works
-    # in the caller's dtype adds the root's own rounding.
-    tilt = noise / least / 10 + stored.eps / jnp.sqrt(least)
+    # A solver that works in the caller's dtype adds the root's own rounding.
+    tilt = noise / least / _BOUND_OVER_LIKELY + stored.eps / jnp.sqrt(least)
     tilt = jnp.where((~kept).sum() > (squares == 0).sum(), tilt, 0)
-    doubt = jnp.where(runs_on, noise / 10, 0) * squares
+    doubt = jnp.where(runs_on, noise / _BOUND_OVER_LIKELY, 0) * squares
     return _Factors(rounded, root - rounded, projection, least * squares, doubt, tilt)
 
 
