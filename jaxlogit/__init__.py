@@ -18,6 +18,7 @@ from jaxlogit._src.inference.inferring import infer
 from jaxlogit._src.inference.laplace import Laplace, laplace
 from jaxlogit._src.inference.leave_one_out import loo_logits
 from jaxlogit._src.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
+from jaxlogit._src.inference.screening import ScoreTest, score_test
 from jaxlogit._src.inference.tables import Estimates, Inference
 from jaxlogit._src.inputs.categorical import CategoricalMatrix
 from jaxlogit._src.inputs.features import polynomial_features
@@ -101,6 +102,7 @@ __all__ = [
     "Problem",
     "Quadratic",
     "Result",
+    "ScoreTest",
     "SeparationWarning",
     "Softmax",
     "Solver",
@@ -137,6 +139,7 @@ __all__ = [
     "predict_log_proba",
     "predict_proba",
     "save",
+    "score_test",
     "shard_rows",
     "sigmoid",
     "softmax",

@@ -20,6 +20,7 @@ from experiments.bench.peers import OPTAX, TORCH
 from experiments.bench.per_variable import measure_per_variable, per_variable_call
 from experiments.bench.records import Measurement, MissingDataError, Settings
 from experiments.bench.scale import measure_growth, measure_stream
+from experiments.bench.screening import measure_screening
 from experiments.bench.six_models import measure_six_models
 from experiments.bench.startup import measure_startup
 
@@ -175,6 +176,7 @@ ROWS = {
         recipe=lambda settings: partial(per_variable_call, settings),
         transformed=True,
     ),
+    "screening": Row(1 / 2, measure_screening),
     "wide-path": timed(0.5, generated(workloads.wide), tasks.l1_path),
     "wider-path": timed(0.5, generated(workloads.wide, n=2_000, d=25_000), tasks.l1_path),
     "leukemia-path": timed(0.5, stored("leukemia"), tasks.l1_path),

@@ -216,8 +216,16 @@ def _prepare(
     classes = model.logit_shape if not model._per_class or given.penalty else ()
     options.check_solver_size(solver, (d + intercept) * math.prod(classes))
     if not is_per_example(solver):
-        check_differences(exact, settings, inputs, conversion.column_names(X))
+        columns, divisor = conversion.column_names(X), _total(inputs) if settings.summed else 1.0
+        check_differences(exact, model, inputs, settings.standardize, columns, divisor)
     return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
+
+
+def _total(inputs: Inputs) -> float:
+    """Roughly the total weight. Weights that cannot be read count as 1 each."""
+    if inputs.weights is None or not running.is_readable(inputs.weights):
+        return inputs.X.shape[0]
+    return float(np.asarray(inputs.weights, float).sum(axis=0).max()) or 1.0
 
 
 def _starting_point(init: Params | None, model: Model, d: int) -> Params | None:

@@ -23,7 +23,6 @@ from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_lo
 from jaxlogit._src.reports import diagnosis
 from jaxlogit._src.results import Params
 
-
 _Reduction: TypeAlias = Reduction | Literal["none"]
 
 

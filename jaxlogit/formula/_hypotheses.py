@@ -94,7 +94,7 @@ def drop_each(study: Study, table: jl.Inference) -> pd.DataFrame:
     encoding = study.recipe.encoding
     factors = {term: set(encoding.factors[term]) for term in encoding.terms}
     columns = np.array(encoding.columns, object)
-    options = {k: v for k, v in study.options.items() if k not in ("intervals", "init")}
+    options = {k: v for k, v in study.options.items() if k not in ("intervals", "profiled", "init")}
 
     def refit(chosen: np.ndarray) -> jl.Inference:
         X, names = np.asarray(study.X)[:, chosen], columns[chosen].tolist()

@@ -31,7 +31,7 @@ class InverseHessian(NamedTuple):
 def inverse_hessian(
     objective: Objective, theta: Array, logits: Array, free: Array
 ) -> InverseHessian:
-    """Invert the Hessian over the parameters that are `free` to move, at `theta` and its `logits`."""
+    """Invert the Hessian at `theta`, over the parameters that are `free` to move."""
     size, shape, kept = objective.size, objective.shape, free.ravel()
     centred = by_row(objective.centre(jnp.ones(shape))) < 0.5
     fixed = lax.stop_gradient((objective, theta, logits))

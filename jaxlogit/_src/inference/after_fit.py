@@ -77,7 +77,7 @@ def covariance(
     >>> round(float(covariance(params, X, y, weights=trials)[1, 1]), 3)
     0.225
     """
-    fit = _Fit(**locals())
+    fit = FinishedFit(**locals())
     spare = fit.job.spare_columns * (
         params.model.logit_shape[0] - 1 if params.model._coupled else 1
     )
@@ -124,7 +124,7 @@ def marginal_effects(
     >>> round(float(marginal_effects(fit(X, y).params, X, y).coef[0]), 2)
     0.18
     """
-    fit = _Fit(**locals())
+    fit = FinishedFit(**locals())
     arguments.require_rows(
         params.model, "`marginal_effects`", "Use `jaxlogit.formula`, or `predict_proba`."
     )
@@ -161,11 +161,11 @@ def diagnostics(
     arguments.require_rows(
         single_fit(params).model, "`diagnostics`", "Use `nll` with `reduce=False`."
     )
-    fit = _Fit(**locals())
+    fit = FinishedFit(**locals())
     return fit.run(_diagnostics, lambda rows: padding.first_lanes(rows, len(fit.inputs.y)))
 
 
-class _Fit:
+class FinishedFit:
     """The user's parameters with their data, checked and ready for inference."""
 
     def __init__(
@@ -228,7 +228,7 @@ def _answer(
     finish: Static,
     *more: Array,
 ) -> tuple[PyTree, Array, Array, tuple[Array | None, Array]]:
-    """The traced part of `_Fit.run`.
+    """The traced part of `FinishedFit.run`.
 
     Returns the answer, whether it is valid, which columns separate the data, and the numbers of
     clusters and of parameters.

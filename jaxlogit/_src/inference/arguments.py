@@ -1,7 +1,7 @@
 """Checks of the arguments that only inference takes, and its warnings."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
 import jax
@@ -38,7 +38,7 @@ def check_problem(model: Model, X: Table) -> None:
         )
     check_size(model, X)
     if isinstance(model, Conditional):
-        _check_cells(X, "Inference with `strata` holds a number")
+        check_cells(X, "Inference with `strata` holds a number")
 
 
 def check_size(model: Model, X: Table) -> None:
@@ -50,7 +50,7 @@ def check_size(model: Model, X: Table) -> None:
         )
 
 
-def _check_cells(X: Table, what: str) -> None:
+def check_cells(X: Table, what: str) -> None:
     cells = X.shape[0] * X.shape[1]
     if not isinstance(X, np.ndarray | jax.Array) and cells > _MAX_SCORES:
         raise ValueError(
@@ -95,7 +95,7 @@ def errors(
         ways.append(pairs.ravel().astype(np.int32))
     if (cut := cuts_a_stratum(model, ways[-1], inputs.weights, "clusters")) is not None:
         undefined = cut if undefined is None else undefined | cut
-    _check_cells(inputs.X, "Clustered errors hold a score")
+    check_cells(inputs.X, "Clustered errors hold a score")
     return Errors(library.stack(ways), "HC1" if kind == "model" else kind, sampling, undefined)
 
 
@@ -120,6 +120,44 @@ def is_profile(intervals: str, errors: Errors) -> bool:
             "errors, `clusters` or sampling weights. Use one or the other."
         )
     return intervals == "profile"
+
+
+def profiled_columns(
+    profiled: object, profiles: bool, names: Sequence[str], X: Features
+) -> np.ndarray | None:
+    """The sorted positions of the columns that `profiled` names or numbers; None for every row."""
+    if profiled is None:
+        return None
+    if not profiles:
+        raise ValueError("`profiled` picks the columns for `intervals='profile'`. Pass that too.")
+    if not is_concrete(profiled):
+        raise TypeError(
+            "`profiled` labels the table, so it cannot be traced. Put the column in a fixed place."
+        )
+    is_several = isinstance(profiled, Iterable) and getattr(profiled, "ndim", 1) > 0
+    given = list(profiled) if is_several and not isinstance(profiled, str) else [profiled]  # type: ignore[call-overload]
+    if not given:
+        raise ValueError("`profiled` is empty. Name a column, or leave `intervals='wald'`.")
+    labels = frames.column_labels(X) or ()
+    return np.unique([_position(column, names, labels) for column in given]).astype(np.int32)
+
+
+def _position(column: Any, names: Sequence[str], labels: frames.Labels) -> int:
+    is_number = np.ndim(column) == 0 and np.asarray(column).dtype.kind in "iu"
+    if is_number and int(column) in labels and labels.index(int(column)) != column:
+        raise ValueError(
+            f"In `profiled`, {column} is a position, but also the label of another column of `X`. "
+            f"Pass names as text, such as '{column}'."
+        )
+    if is_number and 0 <= column < len(names):
+        return int(column)
+    if not is_number and names.count(str(column)) == 1:
+        return names.index(str(column))
+    raise ValueError(
+        f"`profiled` holds {column!r:.60}, which is not one column of `X`. Give numbers from 0 to "
+        f"{len(names) - 1}, or names that occur once among {list(names[:8])}"
+        f"{' and the rest' if len(names) > 8 else ''}."
+    )
 
 
 def _is_ambiguous(inputs: Inputs) -> Array | None:

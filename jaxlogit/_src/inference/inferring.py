@@ -42,6 +42,7 @@ def infer(
     kind: ErrorKind = "model",
     clusters: RowLabels | tuple[RowLabels, RowLabels] | None = None,
     intervals: Literal["wald", "profile"] = "wald",
+    profiled: str | int | RowLabels | None = None,
     weights: Numbers | None = None,
     weight_kind: WeightKind | None = None,
     offset: Numbers | None = None,
@@ -70,6 +71,8 @@ def infer(
             them, or two columns, gives two-way errors.
         intervals: `"profile"` gives profile-likelihood intervals and likelihood-ratio p-values,
             penalized under `firth`. Then `z` is the signed root of that statistic.
+        profiled: The columns of `X` to profile, by name or by number from 0. The other rows of
+            the table keep Wald's intervals and tests. The default is every row.
         weight_kind: `"frequency"` if a weight counts repeats of its row. `"sampling"` makes each
             row one observation, with sandwich errors: for survey and propensity weights, and for
             groups of trials. None is `"frequency"`, but robust errors of a fractional `y` with
@@ -97,7 +100,8 @@ def infer(
         )
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
-    arrays, causes = _run(settings, inputs, controls, errors, level, Static(profiles))
+    chosen = arguments.profiled_columns(profiled, profiles, arguments.terms(names, d, False), X)
+    arrays, causes = _run(settings, inputs, controls, errors, level, Static(profiles), chosen)
     if is_concrete(status := arrays["result"].status) and int(status) == Status.INVALID_INPUT:
         check_values(settings, inputs, names)
     with offering("x64", *["firth"] * (not errors.sampling)):
@@ -107,14 +111,16 @@ def infer(
     arguments.warn_of_gaps(arrays, errors)
     model = settings.model
     title = model.title or f"Regression by {type(model).__name__}"
+    terms = arguments.terms(names, d, settings.intercept, n_cuts(model))
     labels = Labels(
         "Firth's logistic regression" if settings.firth else title,
         errors.describe(),
-        arguments.terms(names, d, settings.intercept, n_cuts(model)),
+        terms,
         tuple(range(1, *model.logit_shape)) if model._coupled else (),
         not (settings.firth or errors.sampling or errors.clusters is not None),
         model._ratio,
         profiles,
+        profiled=None if chosen is None else tuple((len(terms) - d + chosen).tolist()),
     )
     return Inference(**arrays, _labels=labels)
 
@@ -142,6 +148,7 @@ def _infer(
     errors: Errors,
     level: Array,
     profiles: Static,
+    chosen: Array | None,
 ) -> tuple[dict[str, Any], Causes]:
     inputs = staged_in_range(settings, given)
     info, result, causes = estimation.at_optimum(settings, inputs, controls)
@@ -156,9 +163,12 @@ def _infer(
         (found.values, goodness.measures(settings, kept, errors, info)),
     )
     table = wald(values, covariance, level, found.aliased & valid, found.separated & valid)
+    intercepts = len(values) - inputs.X.shape[1]
     if profiles.value:
         minimized, unusable = kept.objective(settings), found.aliased | ~valid
-        table |= profile(minimized, info.theta, table["se"], unusable, count, quantile(level))
+        rows = slice(None) if chosen is None else intercepts + chosen
+        ends = profile(minimized, info.theta, rows, table["se"], unusable, count, quantile(level))
+        table |= ends if chosen is None else {n: table[n].at[rows].set(a) for n, a in ends.items()}
     rest = {
         "covariance": found.masked(covariance).matrix,
         "n_obs": count,
@@ -168,5 +178,5 @@ def _infer(
         "_sketch": sketch.sketch_of(settings.model, inputs, kept.X),
         "_measures": measures,
     }
-    separating = by_row(found.separated)[len(values) - inputs.X.shape[1] :]
+    separating = by_row(found.separated)[intercepts:]
     return table | rest, causes._replace(separating=separating)

@@ -30,6 +30,14 @@ class Labels(NamedTuple):
     """The name of a coefficient's exponential, or None if that has no meaning."""
     profile: bool = False
     notes: tuple[str, ...] = ()
+    profiled: tuple[int, ...] | None = None
+    """The rows that have a profile, if not all do."""
+
+    def methods(self) -> list[str]:
+        """For each row, where its interval and its test come from, if the rows differ in that."""
+        if self.profiled is None:
+            return []
+        return ["profile" if row in self.profiled else "wald" for row in range(len(self.terms))]
 
 
 class Page(NamedTuple):
@@ -63,6 +71,8 @@ def frame(labels: Labels, lanes: tuple[int, ...], columns: dict[str, np.ndarray]
     axes |= {"term": labels.terms} | ({"class": labels.classes} if labels.classes else {})
     index = pd.MultiIndex.from_product(list(axes.values()), names=list(axes))
     flat = {name: column.ravel() for name, column in columns.items()}
+    if methods := labels.methods():
+        flat["intervals"] = np.resize(np.repeat(methods, len(labels.classes) or 1), len(index))
     return pd.DataFrame(flat, index if len(axes) > 1 else index.get_level_values(0))
 
 
@@ -107,11 +117,16 @@ def page(
     for index, label in enumerate(labels.classes or [None]):
         corner, place = ("", ()) if label is None else (f"class {label}", (index,))
         heading = [corner, *(headings.get(name, name) for name in columns)]
-        blocks.append(
-            [heading, *([term, *cells((row, *place))] for row, term in enumerate(labels.terms))]
-        )
+        rows = [[term, *cells((row, *place))] for row, term in enumerate(labels.terms)]
+        if methods := labels.methods():
+            filled = (row + [""] * (len(heading) - len(row)) for row in rows)
+            rows = [[*row, method] for row, method in zip(filled, methods, strict=True)]
+            heading.append("intervals")
+        blocks.append([heading, *rows])
     notes = [*labels.notes, *footer, *(_NOTES[name] for name in flags)]
-    if labels.profile:
+    if labels.profiled is not None:
+        notes.append("Beside a profile interval, z and p are by the likelihood ratio")
+    elif labels.profile:
         notes.append("Intervals are by profile likelihood, and z and p by the likelihood ratio")
     return Page(f"{labels.title}, with {labels.errors} standard errors", blocks, notes)
 

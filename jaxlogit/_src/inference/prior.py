@@ -61,7 +61,7 @@ def gaussian_prior(objective: Objective, divisor: Array) -> Prior:
     return Prior(jnp.where(tied, shared, logs), jnp.where(tied, joint, root))
 
 
-def _whitened(_: Lanes, term: Term, l2: Array, scale: Array) -> tuple[Array, Array]:
+def _whitened(lanes: Lanes, term: Term, l2: Array, scale: Array) -> tuple[Array, Array]:
     """For the rows that `term` ties, a root of the precision's pseudo-inverse.
 
     Also the logarithm of the product of its nonzero eigenvalues. The user's units decide both. The
@@ -70,6 +70,7 @@ def _whitened(_: Lanes, term: Term, l2: Array, scale: Array) -> tuple[Array, Arr
     term, l2, scale = widened((term, l2, scale))
     own = cast(FactoredQuadratic, term.penalty).resolved_root() * term.unit
     own = jnp.pad(own * jnp.sqrt(term.scaled(jnp.ones(()))), ((0, 0), (term.start, 0)))
+    assert term.held is not None
     stacked = jnp.concatenate([own, diagonal_matrix(jnp.sqrt(l2) * term.held)])
     # With columns of one size, smooths of very different strengths keep their digits.
     sizes = jnp.sqrt((stacked**2).sum(axis=0))

@@ -221,13 +221,15 @@ class _Profile:
 
 
 def profile(
-    objective: Objective, theta: Array, se: Array, aliased: Array, count: Array, quantile: Array
-) -> dict[str, Array]:
+    objective: Objective, theta: Array, chosen: Array | slice, se: Array, aliased: Array,
+    count: Array, quantile: Array,
+) -> dict[str, Array]:  # fmt: skip
     """The ends of the intervals, and as `z` the signed roots of the likelihood-ratio statistics.
 
-    `theta` minimizes `objective`, which is the log-likelihood over `-count`.
+    They are those of the table's `chosen` rows. `theta` minimizes `objective`, which is the
+    log-likelihood over `-count`.
     """
-    rows = to_user(objective)[0]
+    rows, se, aliased = (a[chosen] for a in (to_user(objective)[0], se, aliased))
     if objective.model._coupled:
         against_first = (jnp.eye(theta.shape[1]) - jnp.eye(theta.shape[1])[0])[1:]
         rows = jnp.kron(rows, against_first)

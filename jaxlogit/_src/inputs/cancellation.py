@@ -20,7 +20,7 @@ from jaxlogit._src.models.conditional import Conditional
 from jaxlogit._src.models.logistic import Linear
 from jaxlogit._src.models.poisson import Poisson
 from jaxlogit._src.numerics.arrays import by_row
-from jaxlogit._src.problem.inputs import Inputs, Settings
+from jaxlogit._src.problem.inputs import Inputs
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -56,22 +56,21 @@ class LostDifference(ValueError):
 
 
 def check_differences(
-    given: "AnyArray | csr_array | None", settings: Settings, inputs: Inputs,
-    names: list[str] | None, weight: float | None = None,
+    given: "AnyArray | csr_array | None", model: Model, inputs: Inputs, standardize: bool,
+    names: list[str] | None, divisor: float = 1.0,
 ) -> None:  # fmt: skip
     """Raise if rounding the `given` X loses a combination of its columns that may matter.
 
-    If X is only a sample of the rows, `weight` is the total of them all.
+    Beside the mean loss, the penalties are those of `inputs` over the `divisor`.
     """
-    model, standardize, is_csr = settings.model, settings.standardize, hasattr(given, "indptr")
+    is_csr = hasattr(given, "indptr")
     X: Any = given
     if (is_sparse(X) and not is_csr) or not is_rounded(X.data if is_csr else X):
         return
     X = X if is_csr else np.asarray(X)
-    counted, weight = None, weight or X.shape[0]
+    counted = None
     if inputs.weights is not None and is_readable(inputs.weights):
         counted = np.flatnonzero(by_row(np.asarray(inputs.weights) > 0))
-        weight = float(np.asarray(inputs.weights).sum(axis=0).max()) or 1.0
 
     def some_rows(count: int) -> np.ndarray:
         if counted is None:
@@ -79,7 +78,7 @@ def check_differences(
         return counted[pilot_rows(len(counted), count)]
 
     with np.errstate(all="ignore"):
-        hidden = _hidden_by_penalties(inputs, X.shape[1], weight if settings.summed else 1)
+        hidden = _hidden_by_penalties(inputs, X.shape[1], divisor)
         # The sizes of a sparse X's columns are slow to find, and most penalties hide them all.
         if is_csr and not standardize and EPSILON * abs(X.data).max() < REFUSED * hidden.min():
             return

@@ -14,7 +14,6 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxlogit._src.aliases import PyTree
-from jaxlogit._src.execution.control import select
 from jaxlogit._src.matrices.design import Design
 from jaxlogit._src.matrices.masked_rows import (
     broken_rows,
@@ -258,7 +257,8 @@ def summarize_rows(
         mean_offset = (along_rows(shares, offset) * offset).sum(axis=0)
     if may_be_empty and weights is not None:
         # Without any row the summary would be NaN, so it is then that of labels of zero.
-        labels = model._summarize(*select(weight.any(), (y, shares), (0, 1 / y.shape[0])))
+        has_rows, even = weight.any(), 1 / y.shape[0]
+        labels = model._summarize(jnp.where(has_rows, y, 0), jnp.where(has_rows, shares, even))
     else:
         valid, labels = valid & (weight.sum() > 0), model._summarize(y, shares)
     return shares, RowSummary(valid, weight, labels, mean_offset)

@@ -108,7 +108,8 @@ def fit_stream(
         rounding.check_rows(model, sample.y, sample.offset)
         in_sample = inputs._replace(y=sample.y, weights=None, offset=sample.offset, origin=None)
         weight = float(found.summary.weight)
-        check_differences(sample.X, settings, in_sample, source.names, weight)
+        divisor = weight if settings.summed else 1.0
+        check_differences(sample.X, model, in_sample, settings.standardize, source.names, divisor)
         found = found._replace(sample=sample.rounded())
         # Errors and warnings need only each class's total weight, so one row stands for a class.
         shares = model._class_shares(found.summary.labels) if model._has_classes else np.ones(1)  # type: ignore[attr-defined]
