@@ -17,7 +17,8 @@ from jax.typing import ArrayLike
 from jaxlogit._src.execution.boundary import guard_exports
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.fitting import fit
-from jaxlogit._src.limits import MAX_CONFUSION_CLASSES, check_size
+from jaxlogit._src.inputs.options import count
+from jaxlogit._src.limits import MAX_BINS, MAX_CONFUSION_CLASSES, check_size
 from jaxlogit._src.metrics import scores
 from jaxlogit._src.metrics.arguments import (
     Values,
@@ -37,6 +38,7 @@ __all__ = [
     "calibration_intercept",
     "calibration_slope",
     "confusion_matrix",
+    "expected_calibration_error",
     "log_loss",
     "roc_auc_score",
 ]
@@ -153,6 +155,35 @@ def _ranking(
         raise ValueError(f'average must be "macro", "weighted" or None, not {average!r}.')
     true, given, weights = paired(y_true, "y_score", y_score, sample_weight)
     return checked(scores.ranking, true, as_ranks(given), weights, average=average, area=area)
+
+
+def expected_calibration_error(
+    y_true: ArrayLike,
+    y_proba: ArrayLike,
+    *,
+    n_bins: int = 15,
+    sample_weight: ArrayLike | None = None,
+) -> Array:
+    """The weighted mean, over bins of probability, of `|observed frequency - mean probability|`.
+
+    The bins have equal widths, and each holds its upper edge (Guo et al., ICML 2017). Chance alone
+    makes it positive, by up to about `0.4 * sqrt(n_bins / n)`.
+
+    Args:
+        y_true: Class numbers.
+        y_proba: The probabilities of class 1, `(n,)`. Or those of each class, `(n, k)`, of which
+            each row's largest is binned and held against whether that class is right.
+        n_bins: How many bins divide [0, 1].
+        sample_weight: A weight for each row.
+
+    >>> round(float(expected_calibration_error([0, 1, 1, 1], [0.1, 0.1, 0.9, 0.9])), 4)
+    0.25
+    """
+    n_bins = count(n_bins, "n_bins", 1)
+    check_size(n_bins, MAX_BINS, "bins", "Lower `n_bins`.")
+    true, given, weights = paired(y_true, "y_proba", y_proba, sample_weight)
+    proba = as_probabilities(given)[0]
+    return checked(scores.calibration_error, true, proba, weights, n_bins=n_bins)
 
 
 def calibration_slope(

@@ -326,7 +326,10 @@ def validation_curve(
         penalties, cv = _carried_grid(penalties), cast(jl.CrossValidation, penalties)
     scores = np.asarray(cv.scores, float)
     if scores.ndim != 2:
-        raise ValueError(f"cv.scores must have shape (grid, folds), not {scores.shape}.")
+        raise ValueError(
+            f"cv.scores must have shape (grid, folds), not {scores.shape}. Under `per_label`, draw "
+            "`cv.scores.mean(axis=1)` against the grid, which has a curve for each label."
+        )
     grid, order = _ascending(penalties, len(scores))
     scores = np.where(np.isfinite(scores), scores, np.nan)[order]
     given = getattr(cv, "fold_weights", None)

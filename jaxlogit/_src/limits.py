@@ -8,6 +8,8 @@ MAX_ORDERED_CLASSES = 2**13
 """An ordinal model sums its cuts by a square matrix, which at this size is 256 MiB in float32."""
 MAX_CONFUSION_CLASSES = 25_000
 """Room for the 21,843 of ImageNet-21k, in a matrix of 2.3 GiB."""
+MAX_BINS = 10_000
+"""Each bin of a calibration error is a pass over the rows, and needs many rows to mean anything."""
 MAX_GRID = 10**6
 """A thousand values of `l1`, crossed with a thousand of `l2`."""
 MAX_LANES = 10**7

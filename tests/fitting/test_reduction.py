@@ -184,6 +184,16 @@ def test_resamples_keep_the_prior():
         assert reference.true_gap(fits[lane].params, X, Y, l2=30.0 / w.sum(), weights=w) < 1e-6
 
 
+@pytest.mark.slow
+def test_lanes_of_labels_with_their_own_weights_and_a_free_column():
+    X, y = simulate(jl.Softmax(K), n=600, d=40)
+    l2, key = np.r_[0, np.full(39, 30.0)], jax.random.key(0)
+    options = {"model": jl.OneVsAll(K), "class_weight": "balanced"}
+    summed = jl.bootstrap(key, X, y, n_resamples=40, l2=l2, **options, **SUM)
+    weights = jl.bootstrap_weights(key, 600, n_resamples=40)[7]
+    assert_same(summed[7], jl.fit(X, y, l2=l2 / 600, weights=weights, **options), atol=2e-3)
+
+
 @pytest.mark.slow_except("dense")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array], ids=["dense", "sparse"])
 def test_a_stream(form):

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.special
+import sklearn.calibration
 import sklearn.metrics
 
 from jaxlogit import metrics
@@ -92,6 +93,45 @@ def test_float32_is_accurate_at_millions_of_rows(name):
     expected = getattr(sklearn.metrics, name)(BINARY, predicted, sample_weight=counts)
     assert found.dtype == np.float32
     np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+def calibration_error(happened, confidence, n_bins):
+    """From scikit-learn's calibration curve, whose bins also hold their upper edges."""
+    frequency, mean = sklearn.calibration.calibration_curve(happened, confidence, n_bins=n_bins)
+    counts = np.unique(np.ceil(confidence * n_bins).clip(1), return_counts=True)[1]
+    return np.average(np.abs(frequency - mean), weights=counts)
+
+
+@pytest.mark.parametrize("n_bins", [1, 4, 15])
+def test_expected_calibration_error(n_bins, dtype):
+    repeats = np.arange(ROWS) % 3
+    rows, close = np.repeat(np.arange(ROWS), repeats), 20 * float(np.finfo(dtype).eps)
+    found = metrics.expected_calibration_error(BINARY, P, n_bins=n_bins, sample_weight=repeats)
+    assert found == pytest.approx(calibration_error(BINARY[rows], P[rows], n_bins), abs=close)
+    found = metrics.expected_calibration_error(CLASSES, pd.DataFrame(PROBA), n_bins=n_bins)
+    expected = calibration_error(PROBA.argmax(axis=1) == CLASSES, PROBA.max(axis=1), n_bins)
+    assert found == pytest.approx(expected, abs=close)
+
+
+def test_expected_calibration_error_under_transformations():
+    lanes = np.stack([P, 1 - P, P + 1])
+    found = jax.jit(metrics.expected_calibration_error)(BINARY, lanes)
+    expected = [calibration_error(BINARY, P, 15), calibration_error(BINARY, 1 - P, 15), np.nan]
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    slopes = jax.grad(partial(metrics.expected_calibration_error, [0, 0, 1, 1]))
+    np.testing.assert_allclose(slopes(jnp.array([0.1, 0.9, 0.9, 0.5])), [0.25, 0.25, 0.25, -0.25])
+    with pytest.raises(ValueError, match=r"outside \[0, 1\]"):
+        metrics.expected_calibration_error(BINARY, P + 1)
+    with pytest.raises(ValueError, match="`n_bins` must be at least 1"):
+        metrics.expected_calibration_error(BINARY, P, n_bins=0)
+
+
+def test_expected_calibration_error_keeps_its_digits_at_millions_of_rows():
+    rows = np.arange(2_000_040) % ROWS
+    found = metrics.expected_calibration_error(
+        BINARY[rows], np.float32(0.1 + 0.8 * P)[rows], n_bins=7
+    )
+    assert found == pytest.approx(calibration_error(BINARY, 0.1 + 0.8 * P, 7), rel=1e-5)
 
 
 def test_auc_is_the_share_of_pairs_in_order():

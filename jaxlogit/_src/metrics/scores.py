@@ -17,7 +17,7 @@ from jaxlogit._src.metrics.checks import (
     outcomes,
     require,
 )
-from jaxlogit._src.numerics.arrays import as_float, divide
+from jaxlogit._src.numerics.arrays import as_float, divide, weight_by_class
 
 
 def _relative(weights: Array) -> Array:
@@ -66,6 +66,23 @@ def brier(true: Array, proba: Probabilities, weights: Array | None) -> Scored:
     errors = (_right_and_wrong(member, proba)[1] ** 2).reshape(len(true), -1)
     costs = errors.sum(axis=1) if errors.shape[1] > 2 else errors.mean(axis=1)
     return _mean(costs, weights), checks + check_weights(weights)
+
+
+def calibration_error(
+    true: Array, proba: Probabilities, weights: Array | None, n_bins: int
+) -> Scored:
+    confidence = jnp.asarray(proba.value)
+    happened, checks = outcomes(true, confidence)
+    if confidence.ndim == 2:
+        top = confidence.argmax(axis=1, keepdims=True)
+        happened, confidence = (
+            jnp.take_along_axis(a, top, 1)[:, 0] for a in (happened, confidence)
+        )
+    inner_edges = (np.arange(1, n_bins) / n_bins).astype(confidence.dtype)
+    bins = as_float(jnp.searchsorted(inner_edges, lax.stop_gradient(confidence)))
+    shares = jnp.ones(len(bins)) if weights is None else _relative(weights)
+    excess = weight_by_class(bins, shares * (happened - confidence), n_bins)
+    return jnp.abs(excess).sum() / _total(shares), checks + check_weights(weights)
 
 
 def _at_end_of_run(passed: Array, is_end: Array) -> Array:

@@ -83,7 +83,9 @@ class ElasticNet:
 
     @property
     def unpenalized(self) -> Array:
-        return (self.l2 == 0) if self.l1 is None else (self.l2 == 0) & (self.l1 == 0)
+        if self.l1 is None:
+            return self.l2 == 0
+        return along_rows(self.l2 == 0, self.l1) & along_rows(self.l1 == 0, self.l2)
 
     def box(self, like: Array) -> tuple[Array, Array]:
         if self.lower is None or self.upper is None:

@@ -34,6 +34,7 @@ from jaxlogit._src.numerics.arrays import (
     TRUE,
     along_rows,
     as_float,
+    by_row,
     class_mean,
     cross,
     diagonal_of,
@@ -170,7 +171,7 @@ class Objective:
 
     @property
     def unpenalized(self) -> Array:
-        return self.penalty.unpenalized & ~self.held_by(self.terms)
+        return by_row(self.penalty.unpenalized) & ~self.held_by(self.terms)
 
     def has_free_feature(self) -> Array:
         """Whether some feature has neither `l2` nor `l1`, so that it may be aliased."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,17 +29,24 @@ from jaxlogit._src.results import Params, Result, Status, is_printable
 from jaxlogit._src.stages.solving import Controls, nan_if_invalid
 from jaxlogit._src.stages.working_set import picks_columns
 from jaxlogit._src.sweeps import batches
+from jaxlogit._src.sweeps import per_label as by_label
 from jaxlogit._src.sweeps.failures import failed, report_lanes
 from jaxlogit._src.sweeps.folds import assign_folds
 from jaxlogit._src.sweeps.grids import carried_grid, prepare_grid
 from jaxlogit._src.sweeps.refits import fit_lanes, without_start
 from jaxlogit._src.sweeps.scoring import Score, as_metric, over_folds
 
+T = TypeVar("T")
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class CrossValidation:
-    """What `cross_validate` returns: a pytree."""
+    """What `cross_validate` returns: a pytree.
+
+    Under `per_label`, `scores`, `best` and `best_1se` have a last axis over the labels. So does
+    `fold_weights`, if the weights have one.
+    """
 
     scores: Array
     """`(grid, folds)` held-out scores; NaN where a fit diverged or the score is undefined."""
@@ -67,10 +74,9 @@ class CrossValidation:
 
     @in_standard_modes
     def __repr__(self) -> str:
-        if not is_printable((self.scores, self)) or self.scores.ndim != 2:
+        if not is_printable((self.scores, self)) or self.fits.status.ndim != 2:
             return f"CrossValidation(scores of shape {np.shape(self.scores)}, ...)"
         cv, status = jax.tree.map(np.asarray, self), np.asarray(self.fits.status)
-        mean, error = over_folds(cv.scores, cv.fold_weights)
         lines = [
             f"CrossValidation of {len(status)} penalties in {status.shape[1]} folds: "
             f"{np.sum(status == Status.CONVERGED)} of {status.size} fits converged"
@@ -79,15 +85,24 @@ class CrossValidation:
             ("best", cv.best, cv.result),
             ("best_1se", cv.best_1se, cv.result_1se),
         ]:
-            strength = "" if cv.grid is None else f" (penalty {cv.grid[at]:.3g})"
             lines.append(
-                f"{name:8} {at}{strength}: score {mean[at]:.4g} +- {error[at]:.2g}, "
+                f"{name:8} {cv._describe(at)}, "
                 f"{np.count_nonzero(fit.params.coef)} of {fit.params.coef.size} coefficients, "
                 f"{Status(int(fit.status)).name}"
             )
-        if cv.grid is not None and len(cv.grid) > 1 and cv.best == cv.grid.argmin():
-            lines.append("The weakest penalty is the best, so a weaker one may be better still.")
+        if cv.grid is not None and len(cv.grid) > 1 and np.any(cv.best == cv.grid.argmin()):
+            whose = " for some labels" if cv.best.ndim else ""
+            lines.append(
+                f"The weakest penalty is the best{whose}, so a weaker one may be better still."
+            )
         return "\n  ".join(lines)
+
+    def _describe(self, at: Array) -> str:
+        if at.ndim:
+            return f"{np.array2string(np.asarray(at), threshold=12)} by label"
+        mean, error = over_folds(self.scores, self.fold_weights)
+        strength = "" if self.grid is None else f" (penalty {self.grid[at]:.3g})"
+        return f"{at}{strength}: score {mean[at]:.4g} +- {error[at]:.2g}"
 
 
 def cross_validate(
@@ -104,6 +119,7 @@ def cross_validate(
     groups: Labels | None = None,
     key: Array | None = None,
     metric: str | Callable[[Array, Array, Array], Array] = "nll",
+    per_label: bool = False,
     mesh: Mesh | None = None,
     **options: Any,
 ) -> CrossValidation:
@@ -123,6 +139,8 @@ def cross_validate(
         metric: "nll", "accuracy", "brier_score", "roc_auc", "average_precision", the same by
             their names in `jaxlogit.metrics`, or a traceable `fn(y, logits, weights)` for which
             lower is better. It is given all rows, with a weight of zero for those that trained.
+        per_label: For `OneVsAll`, each label chooses its own penalty, by the metric of its own
+            binary problem. `result`, `result_1se` and `logits` have each label at its choice.
         mesh: Spreads the fits over its devices; under `l1`, the folds.
         options: `fit`'s other keywords. Each fold finds its `class_weight` from its training
             rows, and the scores have none.
@@ -141,16 +159,22 @@ def cross_validate(
     )
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
     # An unsuitable metric raises here, before anything is fitted.
-    as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)
+    if per_label:
+        by_label.check(settings.model, inputs)
+        by_label.metric_of_each(metric, settings.model)
+    else:
+        as_metric(metric, settings.model, np.ndim(inputs.weights) == 2)
     inputs, numbers, n_folds = assign_folds(
         settings.model, inputs, folds, groups, options.get("strata"), key
     )
-    found = _choose_and_refit(settings, inputs, controls, numbers, n_folds, metric)
+    found = _choose_and_refit(settings, inputs, controls, numbers, n_folds, metric, bool(per_label))
     report_lanes(settings, inputs, controls, found.fits, X)
     _report_undefined_scores(found, metric)
     if not is_concrete(found.scores) or not np.isnan(found.scores).all():
         report_lanes(settings, inputs, controls, found.result, X, "refits on all rows")
-        if is_readable(found.best, found.best_1se) and int(found.best) != int(found.best_1se):
+        if is_readable(found.best, found.best_1se) and not np.array_equal(
+            found.best, found.best_1se
+        ):
             report_lanes(settings, inputs, controls, found.result_1se, X, "refits at `best_1se`")
     found = replace(found, **carried_grid(grid, inputs, found.scores))
     return naming.attach(found, naming.of_data(X, y, options.get("offset"), options.get("init")))
@@ -170,9 +194,10 @@ class _Choice(NamedTuple):
 
 def _choose_and_refit(
     settings: Settings, inputs: Inputs, controls: Controls, folds: Array, n_folds: int,
-    metric: str | Score,
+    metric: str | Score, per_label: bool,
 ) -> CrossValidation:  # fmt: skip
-    how, size, n = Static((n_folds, metric), callable(metric)), len(inputs.l2), len(inputs.y)
+    how = Static((n_folds, metric, per_label), callable(metric))
+    size, n = len(inputs.l2), len(inputs.y)
     lanes = n_folds * (1 if batches.has_kinks(inputs) else size)
 
     def cut(found: tuple[_Choice, Array]) -> tuple[_Choice, Array]:
@@ -198,7 +223,9 @@ def _report_undefined_scores(found: CrossValidation, metric: str | Score) -> Non
     scores, status = primals(found.scores), found.fits.status
     if not is_concrete(scores, status):
         return
-    undefined = np.isnan(scores) & (np.asarray(status) == Status.CONVERGED)
+    undefined = np.isnan(np.atleast_3d(scores)).any(axis=2) & (
+        np.asarray(status) == Status.CONVERGED
+    )
     folds = np.flatnonzero(undefined.any(axis=0))
     message = (
         f"The metric {metric!r} is NaN in fold {folds[:10].tolist()}. "
@@ -240,9 +267,10 @@ def _choose_on_folds(
     settings: Settings, unstaged: Inputs, controls: Controls, folds: Array, static: Static
 ) -> tuple[_Choice, Array]:
     """The choice, and the best status that the refit at each of its two penalties may claim."""
-    (n_folds, metric), size = static.value, len(unstaged.l2)
+    (n_folds, name, per_label), size = static.value, len(unstaged.l2)
     most = batches.lanes_per_chunk(settings, unstaged, controls)
-    inputs, metric = unstaged.staged(settings, "whole"), as_metric(metric, settings.model)
+    inputs = unstaged.staged(settings, "whole")
+    metric = (by_label.metric_of_each if per_label else as_metric)(name, settings.model)
     y, quiet = _labels(settings.model, inputs.y), replace(settings, progress=False)
 
     def one_fold(fold: Array) -> Result:
@@ -262,24 +290,33 @@ def _choose_on_folds(
         index, fold = lane // n_folds, lane % n_folds
         params = jax.tree.map(lambda a: a[index, fold], fits.params)
         held_out = jnp.where(along_rows(folds == fold, inputs.weights), inputs.weights, 0)
-        return metric.score(y, _logits(settings.model, inputs, params), held_out), held_out.sum()
+        held = held_out.sum(axis=0 if per_label else None)
+        return metric.score(y, _logits(settings.model, inputs, params), held_out), held
 
-    scores, held = (
-        a.reshape(size, n_folds) for a in batches.side_by_side(quiet, score, size * n_folds, most)
-    )
+    def by_penalty_and_fold(function: Callable[[Array], T]) -> T:
+        found = batches.side_by_side(quiet, function, size * n_folds, most)
+        return jax.tree.map(lambda a: a.reshape(size, n_folds, *a.shape[1:]), found)
+
+    def is_spared(lane: Array) -> Array:
+        training = _at_lane(folds, Static(n_folds), inputs, lane)
+        return by_label.is_spared(settings.model, training, fits.status.ravel()[lane])
+
+    scores, held = by_penalty_and_fold(score)
     lost = (fits.status == Status.DIVERGED.value) | (fits.status > Status.SEPARATED.value)
-    scores = jnp.where(lost, np.nan, scores)
+    scores = jnp.where(along_rows(lost, scores), np.nan, scores)
     if (given := batches.is_given(inputs)) is not None:
-        scores = jnp.where(given[:, None], scores, np.nan)
-    unusable = failed(fits.status, floats(controls.tol)) | jnp.isnan(scores)
-    losses, strengths = metric.sign * scores, batches.strength(settings, inputs)
-    best, best_1se, weights, sound = _choose(losses, held[0], unusable, strengths)
-    # If no penalty was eligible, a refit must not look like a success.
-    worst = fits.status[jnp.stack([best, best_1se])].max(axis=1)
-    least_status = jnp.where(sound, Status.CONVERGED.value, worst)
+        scores = jnp.where(along_rows(given, scores), scores, np.nan)
+    losses, has_failed = metric.sign * scores, failed(fits.status, floats(controls.tol))
+    if per_label:
+        has_failed = has_failed[..., None] & ~by_penalty_and_fold(is_spared)
+        choose, strength, params_at = _choose_by_label, by_label.strengths, by_label.params_at
+    else:
+        choose, strength, params_at = _choose, batches.strength, _params_at
+    best, best_1se, weights, least_status = choose(
+        losses, held[0], has_failed | jnp.isnan(scores), strength(settings, inputs), fits.status
+    )
     least_status = jnp.where(jnp.isnan(scores).all(), Status.INVALID_INPUT.value, least_status)
-    chosen = jax.tree.map(lambda leaf: leaf[best], fits.params)
-    logits = _out_of_fold(settings.model, chosen, inputs, folds)
+    logits = _out_of_fold(settings.model, params_at(fits.params, best), inputs, folds)
     return _Choice(scores, fits, best, best_1se, logits, folds, weights), least_status
 
 
@@ -290,7 +327,8 @@ def _refits(
     inputs = inputs.staged(settings, "whole")
 
     def refit(item: tuple[Array, Array]) -> Result:
-        result = batches.one_fit(settings, batches.at_penalty(inputs, item[0]), controls)
+        at_choice = by_label.inputs_at if best.ndim else batches.at_penalty
+        result = batches.one_fit(settings, at_choice(inputs, item[0]), controls)
         status = jnp.maximum(result.status, item[1])
         return replace(result, params=nan_if_invalid(result.params, status), status=status)
 
@@ -299,9 +337,9 @@ def _refits(
 
 
 def _choose(
-    losses: Array, held_out: Array, unusable: Array, strength: Array
+    losses: Array, held_out: Array, unusable: Array, strength: Array, status: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """Return `best`, `best_1se`, `fold_weights`, and whether any penalty was eligible.
+    """Return `best`, `best_1se`, `fold_weights`, and the best status that each refit may claim.
 
     A fold counts unless it holds out no weight or is unusable at every penalty. A penalty is
     eligible if it is usable in every fold that counts.
@@ -314,7 +352,24 @@ def _choose(
     mean = jnp.where((eligible | ~sound) & ~jnp.isnan(mean), mean, np.inf)
     best = mean.argmin()
     within = mean <= mean[best] + jnp.nan_to_num(error[best])
-    return best, jnp.where(within, strength, -np.inf).argmax(), weights, sound
+    best_1se = jnp.where(within, strength, -np.inf).argmax()
+    # If no penalty was eligible, a refit must not look like a success.
+    worst = status[jnp.stack([best, best_1se])].max(axis=1)
+    return best, best_1se, weights, jnp.where(sound, Status.CONVERGED.value, worst)
+
+
+def _choose_by_label(
+    losses: Array, held_out: Array, unusable: Array, strength: Array, status: Array
+) -> tuple[Array, Array, Array, Array]:
+    """`_choose` for each label. If they share weights, a fold counts where it does for any."""
+    has_own = held_out.ndim == 2
+    each = jax.vmap(_choose, (2, 1 if has_own else None, 2, 1, None), -1)
+    best, best_1se, weights, least_status = each(losses, held_out, unusable, strength, status)
+    return best, best_1se, weights if has_own else weights.max(axis=1), least_status.max(axis=1)
+
+
+def _params_at(params: Params, best: Array) -> Params:
+    return jax.tree.map(lambda leaf: leaf[best], params)
 
 
 def _out_of_fold(model: Model, params: Params, inputs: Inputs, folds: Array) -> Array:
