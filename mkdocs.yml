@@ -20,6 +20,7 @@ nav:
       - training.md
       - inference.md
       - posterior.md
+      - recipes.md
       - formulas.md
       - models.md
       - extending.md

@@ -125,12 +125,17 @@ def score_test(
     null, row = fit.run(score.null_of, cut), None
     if fit_intercept and is_readable(fit.inputs.weights):
         row = int(diagnosis.counted_rows(fit.inputs)[:1].sum())
+
+    def scores_of(block: Any) -> score.Scores:
+        return run(score.scores, null, *_converted(block, row), cache=SMALL)
+
     if is_plain() and is_concrete(table) and not isinstance(table, jax.Array):
-        parts = [run(score.scores, null, *_converted(a, row), cache=SMALL) for a in _blocks(table)]
+        # Each block is waited for, or JAX would run ahead and hold them all.
+        parts = [jax.block_until_ready(scores_of(block)) for block in _blocks(table)]
         library = np if is_readable(parts) else jnp
         found = jax.tree.map(lambda *each: library.concatenate(each), *parts)
     else:
-        found = run(score.scores, null, *_converted(table, row), cache=SMALL)
+        found = scores_of(table)
     if is_readable(found.is_finite) and (bad := np.flatnonzero(~np.asarray(found.is_finite))).size:
         column = frames.describe_column(bad[0], conversion.column_names(candidates))
         raise ValueError(
