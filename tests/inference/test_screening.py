@@ -110,6 +110,15 @@ def test_a_large_mean_costs_no_digits_and_its_rounding_is_no_column():
     np.testing.assert_allclose(found.z, np.r_[by_hand(COUNTS), np.nan], atol=1e-5)
 
 
+def test_rows_that_the_fit_has_separated_count_for_nothing():
+    certain = (np.arange(N) % 10 == 0) & (Y == 1)
+    with pytest.warns(jl.SeparationWarning) as caught:
+        found = screen(np.c_[COUNTS, certain], np.c_[X, certain])
+    assert "firth" not in str(caught[-1].message)
+    expected = by_hand(COUNTS[~certain], X[~certain], Y[~certain])
+    np.testing.assert_allclose(found.z, np.r_[expected, np.nan], atol=1e-5)
+
+
 def test_log_p_holds_far_in_the_tail():
     candidates = Y[:, None] + np.logspace(-1, 1, 7) * COUNTS
     found = screen(candidates, weights=np.full(N, 1000))

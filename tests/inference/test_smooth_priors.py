@@ -123,6 +123,22 @@ def test_two_smooths_beside_other_columns_under_a_mean(dtype, standardize):
     np.testing.assert_allclose(found.covariance, covariance, atol=close * covariance.max())
 
 
+@pytest.mark.slow
+def test_derivatives_in_the_data_under_standardize():
+    X, y = simulate()
+
+    def evidence(a):
+        options = {"weights": 1 + a[0] * (1 + np.cos(np.arange(N))), "standardize": True, **SUM}
+        penalty = jl.Quadratic(p_spline(D)[1])
+        return posterior(X * (1 + a[1] * np.arange(D)), y, penalty=penalty, **options).log_evidence
+
+    at = np.array([0.2, 0.1])
+    found = jax.grad(evidence)(at)
+    with jax.enable_x64(True):
+        expected = np.array([evidence(at + m) - evidence(at - m) for m in 1e-4 * np.eye(2)]) / 2e-4
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
 def test_standardize_is_a_prior_by_each_columns_variance():
     X, y = simulate()
     X = X * [1, 100, 0.01, 1, 1] + 2

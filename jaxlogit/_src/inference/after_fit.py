@@ -174,6 +174,7 @@ class FinishedFit:
         names: Sequence[str] | None = None, level: Numbers = 0.95, **of_the_fit: object,
     ) -> None:  # fmt: skip
         self.params = params = single_fit(params)
+        self.takes_firth = "firth" in of_the_fit
         self.settings, self.inputs, controls = prepare_at(params, X, y, **of_the_fit)
         arguments.check_problem(params.model, self.inputs.X)
         if is_concrete(params):
@@ -205,16 +206,17 @@ class FinishedFit:
         if is_concrete(valid, separated):
             if not valid:
                 check_values(settings, inputs, self.names)
+                firth = ", `firth`" if self.takes_firth else ""
                 raise ValueError(
                     "`params` is not the optimum for this data and these arguments. The likely "
                     "cause is a penalty or bounds in the fit: refit without them, or use "
                     "`jaxlogit.bootstrap`. Otherwise pass the `weights` (times any class weights), "
-                    "`offset`, `fit_intercept` and `firth` of a fit that converged on these rows."
+                    f"`offset`{firth} and `fit_intercept` of a fit that converged on these rows."
                 )
             if (separated := np.asarray(separated)).any():
                 features = separated[len(separated) - job.inputs.X.shape[1] :][: inputs.X.shape[1]]
                 given = primals((settings, inputs, self.params))
-                with offering(*["firth"] * (not errors.sampling)):
+                with offering(*["firth"] if self.takes_firth and not errors.sampling else []):
                     reporting.warn_of_separation(*given, features, self.names)
         arguments.warn_of_few_clusters(*counts)
         return answer

@@ -34,11 +34,12 @@ _MODERATE = 2.0**30
 
 
 class Null(NamedTuple):
-    """What the tests need of the fit. The rows come last, and their weights are shares."""
+    """What the tests need of the fit. The rows' weights are shares of their total."""
 
     basis: Array
-    """The fit's columns, made orthonormal under the `curvatures`."""
+    """The fit's columns, made orthonormal under the `curvatures`, as `(columns, rows)`."""
     residuals: Array
+    """These and the `curvatures` include the weights."""
     curvatures: Array
     shares: Array
     amounts: Array

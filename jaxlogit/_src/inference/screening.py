@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxlogit._src.aliases import AnyArray, Features, Numbers
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_concrete, is_plain, is_readable, run
+from jaxlogit._src.execution.running import is_concrete, is_plain, is_readable, primals, run
 from jaxlogit._src.inference import arguments, printing, score
 from jaxlogit._src.inference.after_fit import FinishedFit
 from jaxlogit._src.inference.finished_fit import single_fit
@@ -58,10 +58,9 @@ class ScoreTest:
         if not is_readable(self.z):
             raise TypeError("`to_frame` reads the values. Call it outside any transformation.")
         *lanes, count = self.z.shape
-        coef, se, z, log_p = (
-            np.asarray(a, float) for a in (self.coef, self.se, self.z, self.log_p)
-        )
-        columns = {"coef": coef, "se": se, "z": z, "p": np.exp(log_p), "log_p": log_p}
+        names = "coef", "se", "z", "p", "log_p"
+        columns = {name: np.asarray(getattr(self, name), float) for name in names}
+        columns["p"] = np.exp(columns["log_p"])
         labels = printing.Labels("", "", cast(tuple[str, ...], self.names or range(count)), ())
         return printing.frame(labels, tuple(lanes), columns)
 
@@ -114,17 +113,13 @@ def score_test(
     arguments.check_cells(fit.inputs.X, "`score_test` holds a number")
 
     def cut(null: score.Null) -> score.Null:
-        return null._replace(
-            **{
-                name: padding.first(getattr(null, name), n)
-                for name in ("residuals", "curvatures", "shares")
-            },
-            basis=padding.first(null.basis, n, axis=1),
-        )
+        residuals, curvatures, shares = padding.first_lanes(null[1:4], n)
+        basis = padding.first(null.basis, n, axis=1)
+        return null._replace(basis=basis, residuals=residuals, curvatures=curvatures, shares=shares)
 
-    null, row = fit.run(score.null_of, cut), None
-    if fit_intercept and is_readable(fit.inputs.weights):
-        row = int(diagnosis.counted_rows(fit.inputs)[:1].sum())
+    null, row, weights = fit.run(score.null_of, cut), None, primals(fit.inputs.weights)
+    if fit_intercept and is_readable(weights):
+        row = 0 if weights is None else int(np.argmax(weights))
 
     def scores_of(block: Any) -> score.Scores:
         return run(score.scores, null, *_converted(block, row), cache=SMALL)
@@ -148,9 +143,9 @@ def score_test(
 
 def _checked(candidates: Features, n: int) -> Any:
     """The candidates as something of `n` rows that can be sliced, with no copy of a large table."""
-    table: Any = (
-        diagnosis.on_host(candidates) if isinstance(candidates, FactorTable) else candidates
-    )
+    table: Any = candidates
+    if isinstance(table, FactorTable):
+        table = diagnosis.on_host(table)
     if not (is_sparse(table) or isinstance(table, np.ndarray) or frames.column_labels(table)):
         table = conversion.numeric(table, "candidates", may_miss=True)
     if len(table.shape) != 2 or table.shape[0] != n or table.shape[1] == 0:
