@@ -75,6 +75,8 @@ def test_the_variance_of_a_random_intercept_against_lme4_and_mgcv(x64):
     # gam(yg ~ dose + s(g, bs = "re"), binomial, method = "REML"), whose variance is 1 / sp
     found = best_logarithm(lambda variance: joint(variance).log_evidence)
     np.testing.assert_allclose(found, [1.012356468, -384.8366276], atol=1e-5)
+    fixed = joint(found[0]).params.to_vector()[:2]
+    np.testing.assert_allclose(fixed, [-0.4366119559, 1.062373512], atol=1e-5)
     # The joint mode is what glmer reports under nAGQ = 0, at the variance that it finds.
     found = joint(0.9637390349).params.to_vector()[:2]
     np.testing.assert_allclose(found, [-0.4350679699, 1.058554097], atol=1e-6)
