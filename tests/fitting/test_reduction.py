@@ -63,6 +63,20 @@ def test_every_penalty_is_divided_by_the_total_weight(kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["l1", "groups"])
+def test_a_working_set_sees_the_divided_penalty(kind):
+    X, y = simulate(n=200, d=3000)
+
+    def fitted(strength, **options):
+        groups = jl.GroupLasso(0.6 * strength, np.arange(3000) // 3)
+        return jl.fit(X, y, **{"l1": strength} if kind == "l1" else {"penalty": groups}, **options)
+
+    summed, mean = fitted(12.0, **SUM), fitted(12.0 / 200)
+    assert 10 < np.count_nonzero(mean.params.coef) < 300
+    np.testing.assert_allclose(summed.loss, 200 * mean.loss, rtol=3e-6)
+
+
+@pytest.mark.slow
 def test_each_label_has_its_own_total_weight():
     X, y = simulate(jl.Softmax(K))
     weights = np.column_stack([WEIGHTS, np.ones(N), np.zeros(N)])

@@ -95,7 +95,8 @@ def _ratios(objective: Objective, gradient: Array, doubt: Array | float = 0.0) -
         term = objective.terms[0]
         pull = pull if l1 is None else jnp.maximum(pull - along_rows(l1, pull), 0)
         norms = groups.relative_norms(pull[term.rows] / along_rows(term.unit, pull))
-        return objective.design.per_column(divide(norms[groups.groups], groups.strength))
+        strength = term.scaled(groups.strength)
+        return objective.design.per_column(divide(norms[groups.groups], strength))
     assert l1 is not None
     return divide(by_row(pull), l1)
 
