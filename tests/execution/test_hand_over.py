@@ -24,8 +24,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxlogit as jl
 from jaxlogit._src.execution import costs
+from jaxlogit._src.execution.alignment import aligned_zeros
 from jaxlogit._src.execution.programs import PLAIN
-from jaxlogit._src.execution.running import aligned_zeros
 
 X, y = simulate()
 GRID = np.float32([0.1, 0.003, 0.02])

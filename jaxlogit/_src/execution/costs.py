@@ -12,6 +12,8 @@ EQUATION = 2e-6
 """Python's time for one equation, whatever the size of its arrays."""
 COMPILING_AN_EQUATION, COMPILING_A_LAUNCH = 2e-3, 2e-2
 """XLA's time on a CPU is about this much for each equation, and this much more for each program."""
+CALLS_IN_PARTS = 3000
+"""A fit's launches cost 3 ms, so this many fits lose the 10 s that compiling it whole takes."""
 _LAUNCH = 3e-5
 """The time to call compiled code and wait for it."""
 

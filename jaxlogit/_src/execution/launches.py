@@ -8,7 +8,7 @@ a stream can be read between two launches.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby
 from typing import TypeVar
 
 import jax
@@ -20,6 +20,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
+from jaxlogit._src.execution import costs
 from jaxlogit._src.execution.alignment import aligned
 from jaxlogit._src.execution.jaxprs import (
     CONTROL_FLOW,
@@ -34,7 +35,7 @@ from jaxlogit._src.execution.jaxprs import (
 )
 from jaxlogit._src.execution.modes import current_mode
 from jaxlogit._src.execution.primitive import Body, call, call_p
-from jaxlogit._src.execution.programs import PLAIN, traceable, without_collecting
+from jaxlogit._src.execution.programs import LARGE, PLAIN, Static, traceable, without_collecting
 from jaxlogit._src.execution.stretches import Call, Stretch, current_call
 from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code, refuse_checks
 
@@ -189,6 +190,8 @@ class _Call:
     def __call__(self, *values: Value) -> Sequence[Value]:
         if self.body.function is _unchanged:
             return values
+        if self._is_worth_one_launch():
+            return LARGE.call(_whole, Static(self.body), current_call.get().placed(values))
         with self.body.scope():
             if self.program is None:
 
@@ -199,3 +202,17 @@ class _Call:
                 key = self.body, self.types
                 self.program = trace() if self.body.has_user_code else PLAIN.traced(key, trace)
             return self.program(*values)
+
+    def _is_worth_one_launch(self) -> bool:
+        """Whether to compile every stage at once, as `jit` does, and save the launches between."""
+        body, mode = self.body, current_call.get().mode
+        # Lanes can make a launch too long for Ctrl-C, and a user's code is traced for each call.
+        if not body.is_repeated or body.maps or body.has_user_code:
+            return False
+        if mode == "auto":
+            return next(LARGE.kept((body, self.types), count)) >= costs.CALLS_IN_PARTS
+        return mode == "always"
+
+
+def _whole(body: Static[Body], values: Sequence[Array]) -> list[Array]:
+    return call_p.bind(*values, body=body.value)

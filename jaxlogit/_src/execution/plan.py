@@ -24,6 +24,11 @@ def steps_per_launch(work: int) -> int:
     return min(max(2**29 // max(work, 1), 1), MOST_STEPS)
 
 
+def is_brief(work: int) -> bool:
+    """Whether one launch could hold the few dozen steps of a whole fit."""
+    return steps_per_launch(work) >= 64
+
+
 def epoch_work(rows: int, batch_size: int) -> int:
     """What minibatches add to a pass: 0.3 microseconds to shuffle a row, and 5 for each update."""
     return rows * 2**9 + rows // batch_size * 2**13

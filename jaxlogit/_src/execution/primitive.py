@@ -48,6 +48,8 @@ class Body:
     mesh: AbstractMesh
     widens: bool = False
     """Whether `x64` is on only in here. Then a platform without float64 does without it."""
+    is_repeated: bool = False
+    """Whether it is one of many brief calls, which a plain call may therefore launch whole."""
     maps: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
     """The size and `in_axes` of each `vmap`, from the innermost."""
 
@@ -76,7 +78,10 @@ class Body:
         return [jnp.asarray(a, like.dtype) for a, like in zip(found, self.results, strict=True)]
 
 
-def call(function: Callable[..., T], *args: object, like: T, x64: bool | None = None) -> T:
+def call(
+    function: Callable[..., T], *args: object, like: T, x64: bool | None = None,
+    is_repeated: bool = False,
+) -> T:  # fmt: skip
     """`function(lanes, *args)`, with the shapes and dtypes of `like`. It must close over no array.
 
     A user's function among `args` is traced at once, with what it closes over as further
@@ -92,6 +97,7 @@ def call(function: Callable[..., T], *args: object, like: T, x64: bool | None = 
         is_x64() if x64 is None else x64,
         jax.sharding.get_abstract_mesh(),
         widens=bool(x64) and not is_x64(),
+        is_repeated=is_repeated,
     )
     if holds_user_code(args):
         with body.scope():

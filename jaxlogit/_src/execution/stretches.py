@@ -34,6 +34,9 @@ class Call:
     mode: Mode
     evaluated: set["Stretch"] = field(default_factory=set)
 
+    def placed(self, values: Sequence[Value]) -> Sequence[Value]:
+        return values if self.home is None else jax.device_put(values, self.home)
+
 
 current_call: ContextVar[Call] = ContextVar("current_call")
 
@@ -54,8 +57,7 @@ class Stretch:
             # What it has done so far is dropped, and takes compiled code a moment to do again.
             with suppress(OverBudget):
                 return self._evaluator(values, self._budget)
-        compiled = self._compiled(call.platform)
-        return compiled(*(values if call.home is None else jax.device_put(values, call.home)))
+        return self._compiled(call.platform)(*call.placed(values))
 
     def _is_worth_evaluating(self, call: Call) -> bool:
         if self._jaxpr.effects:  # which must not happen twice

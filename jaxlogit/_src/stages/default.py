@@ -57,17 +57,16 @@ def solve_by_default(
         skips = can_factor and objective.smooth and objective.is_plain
         stages += [_without_hessian] * (not skips) + [with_hessian] * can_factor
     for stage in stages:
-        # With a `tol` of 0, all the steps belong to the first stage that takes any.
-        wanted = (search.criterion.tol != 0) | (solution.n_iter == 0) | (not has_begun)
-        wanted &= solution.unfinished
         # Where float32's products are too coarse, the last stage still has float64's.
         mixes = stage is not stages[-1] and objective.convex and not objective.smooth
         own = replace(search, problem=replace(objective, mixed_precision=mixes))
         go_on = partial(call, stage, own, solution, like=solution, x64=objective.wide)
-        solution = (
-            only_if(wanted, go_on, solution) if has_begun else select(wanted, go_on(), solution)
-        )
-        has_begun = True
+        if has_begun:
+            # With a `tol` of 0, all the steps belong to the first stage that takes any.
+            has_steps = (search.criterion.tol != 0) | (solution.n_iter == 0)
+            solution = only_if(has_steps & solution.unfinished, go_on, solution)
+        else:
+            solution, has_begun = go_on(), True
     return solution
 
 

@@ -153,7 +153,10 @@ def _solve(
                 replace(search, problem=known, resumed=None),
                 start._replace(state=state),
             )
-        found = call(solve_by_default, search, start, is_cold, Static(precise), like=start)
+        # With another `tol`, such as 0, nothing says that a fit of a path ends soon.
+        is_repeated = state is not None and controls.tol is None and plan.is_brief(objective.work)
+        arguments = search, start, is_cold, Static(precise)
+        found = call(solve_by_default, *arguments, like=start, is_repeated=is_repeated)
     else:
         # Ctrl-C cannot stop a scan, and a bar cannot follow one.
         short = settings.length <= plan.steps_per_launch(objective.work) and tick is None
