@@ -60,7 +60,11 @@ class Columns(Matrix):
         return [_if_used(self.count, band, partial(product, x, band)) for x, band in bands]
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
-        return reduce(jnp.add, self._each(lambda x, band: cross(theta[band], cell(as_float(x))).T))
+        by_class = reduce(
+            jnp.add, self._each(lambda x, band: cross(theta[band], cell(as_float(x))))
+        )
+        # Folded into the products, this transpose would halve their speed.
+        return by_class if theta.ndim == 1 else lax.optimization_barrier(by_class).T
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
         return jnp.concatenate(self._each(lambda x, _: matmul(cell(as_float(x)), response)))
