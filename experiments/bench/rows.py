@@ -16,7 +16,7 @@ from experiments.bench.grid_search import measure_grid_search
 from experiments.bench.many_shapes import measure_many_shapes
 from experiments.bench.matched import measure_matched
 from experiments.bench.measure import measure
-from experiments.bench.peers import OPTAX, TORCH
+from experiments.bench.peers import ADELIE, GLMNET, OPTAX, TORCH
 from experiments.bench.per_variable import measure_per_variable, per_variable_call
 from experiments.bench.records import Measurement, MissingDataError, Settings
 from experiments.bench.scale import measure_growth, measure_stream
@@ -178,13 +178,15 @@ ROWS = {
     ),
     "screening": Row(1 / 2, measure_screening),
     "wide-path": timed(0.5, generated(workloads.wide), tasks.l1_path),
-    "wider-path": timed(0.5, generated(workloads.wide, n=2_000, d=25_000), tasks.l1_path),
+    "wider-path": timed(
+        0.5, generated(workloads.wide, n=2_000, d=25_000), tasks.l1_path, peers=(GLMNET, ADELIE)
+    ),
     "leukemia-path": timed(0.5, stored("leukemia"), tasks.l1_path),
     "group-path": replace(
         timed(None, generated(workloads.wide, n=1_000, d=500), groups.task), recipe=None
     ),
     "wide-group-path": replace(
-        timed(None, generated(workloads.wide, n=200, d=5_000), groups.task), recipe=None
+        timed(None, generated(workloads.wide, n=200, d=2_000), groups.task), recipe=None
     ),
     "matched": Row(5, measure_matched),
     "text": timed(1.5, generated(workloads.text), tasks.sparse, l2=1e-5),

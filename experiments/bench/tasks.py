@@ -153,9 +153,11 @@ def bootstrap(X: np.ndarray, y: np.ndarray, *, l2: float, n_resamples: int) -> T
     return Task(Problem(X, lanes), y, call, [SKLEARN])
 
 
-def l1_path(X: np.ndarray, y: np.ndarray) -> Task:
+def l1_path(
+    X: np.ndarray, y: np.ndarray, *, peers: Sequence[Peer] = (SKGLM, GLMNET, ADELIE, GLUM_PATH)
+) -> Task:
     """50 values down from the smallest l1 that zeroes every coefficient, given to all alike."""
     grid = np.abs(X.T @ (y - y.mean())).max() / len(y) * np.logspace(0, -1.5, 50)
     lanes = [Lane(y, l1=l1) for l1 in grid]
     call = partial(jl.path, l1=grid)
-    return Task(Problem(X, lanes), y, call, [SKGLM, GLMNET, ADELIE, GLUM_PATH])
+    return Task(Problem(X, lanes), y, call, peers)

@@ -148,12 +148,16 @@ def folds_rows(rows: int, width: int) -> bool:
     return 0 < width <= NARROW and rows % FOLD == 0 and 8192 < rows <= FOLD * MAX_BLOCK_ROWS
 
 
-def has_few_lanes(lanes: int, rows: int, width: int) -> bool:
-    """Whether the lanes' logits are so few beside X that it pays to transpose them for a product.
+FEW_LANES = 16
+"""With more, transposing their slopes for a product costs what it saves."""
 
-    With the lanes first, a CPU repacks all of X, which takes half as long again.
+
+def puts_lanes_last(rows: int, width: int) -> bool:
+    """Whether X so outweighs the lanes' logits that it pays to transpose those for a product.
+
+    With the lanes first, a CPU repacks all of X on one core, which takes half as long again.
     """
-    return 1 < lanes <= 16 and width >= 128 and rows * width >= 2**20
+    return width >= 128 and rows * width >= 2**20
 
 
 def block_rows(rows: int, count: int, runs: int = 1) -> int:

@@ -94,7 +94,7 @@ class Dense(Matrix):
 
         def kernel(x: Array, _: None) -> tuple[Array, None]:
             block = self._centred(x) if plain else cell(self._features(x))
-            return _product(block, coef, self.precision) + level, None
+            return self._product(block, coef) + level, None
 
         if self.in_place and plain:
             return kernel(self.X, None)[0]
@@ -111,6 +111,15 @@ class Dense(Matrix):
             return self._join(*kernel(self.X, response)[1])
         return self._join(*self.scan_rows(kernel, _LEAST_SWEEP_ROWS, response)[1])
 
+    def _product(self, block: Array, coef: Array) -> Array:
+        if coef.ndim == 2:
+            return matmul(block, coef, precision=self.precision)
+        is_known = not jax.export.is_symbolic_dim(block.shape[0])
+        if self.platform == "cpu" and is_known and plan.puts_lanes_last(*block.shape):
+            return lax.optimization_barrier(matmul(block, coef, precision=self.precision))
+        # With a vector on the left, a `vmap`'s lanes come out untransposed.
+        return lax.dot_general(coef, block, (((0,), (1,)), ((), ())), precision=self.precision)
+
     def _sum_rows(self, response: Array, x: Array) -> Array:
         exact = self.precision == PRECISION
         return sum_rows(response, x) if exact else cross(response, x, self.precision)
@@ -120,7 +129,7 @@ class Dense(Matrix):
 
         def kernel(x: Array, *rows: PyTree) -> tuple[None, PyTree]:
             centred = self._centred(x)
-            z = _product(centred, coef, self.precision) + level
+            z = self._product(centred, coef) + level
             response, totals = respond(z, *rows)
             return None, (response.sum(axis=0), self._sum_rows(response, centred), totals)
 
@@ -150,7 +159,7 @@ class Dense(Matrix):
         def kernel(x: Array, _: None) -> tuple[Array, None]:
             # A CPU's product is three times as quick as its sum along rows.
             squares = jnp.square(self._centred(x) * per_feature)
-            return _product(squares, jnp.ones_like(per_feature), self.precision) + level**2, None
+            return self._product(squares, jnp.ones_like(per_feature)) + level**2, None
 
         return self.scan_rows(kernel, _LEAST_SWEEP_ROWS, None)[0]
 
@@ -277,10 +286,3 @@ def cut_block(index: Array | int, size: int, X: Array, weights: Array | None, *r
     if w is not None:
         w = jnp.where(along_rows(start + jnp.arange(size) >= index * size, w), w, 0)
     return start, x, w, *others
-
-
-def _product(block: Array, coef: Array, precision: lax.Precision | None) -> Array:
-    """`block @ coef`. With a vector on the left, a `vmap`'s lanes come out untransposed."""
-    if coef.ndim == 2:
-        return matmul(block, coef, precision=precision)
-    return lax.dot_general(coef, block, (((0,), (1,)), ((), ())), precision=precision)

@@ -33,7 +33,8 @@ def _in_short_runs(response: Array, x: Array) -> Array:
 @_in_short_runs.def_vmap
 def _over_lanes(size: int, batched: list[bool], response: Array, x: Array) -> tuple[Array, bool]:
     if not batched[1]:
-        if response.ndim == x.ndim == 2 and plan.has_few_lanes(size, *x.shape):
+        are_few = response.ndim == x.ndim == 2 and 1 < size <= plan.FEW_LANES
+        if are_few and plan.puts_lanes_last(*x.shape):
             return cross(lax.optimization_barrier(response.T), x), True
         return jnp.einsum("l...n,...nd->l...d", response, x, precision=PRECISION), True
     return _in_short_runs(jnp.broadcast_to(response, x.shape[:-1]), x), True
