@@ -25,7 +25,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 import jaxlogit as jl
 from jaxlogit._src.execution import costs
 from jaxlogit._src.execution.alignment import aligned_zeros
-from jaxlogit._src.execution.programs import PLAIN
+from jaxlogit._src.execution.programs import LARGE, PLAIN
 
 X, y = simulate()
 GRID = np.float32([0.1, 0.003, 0.02])
@@ -348,3 +348,13 @@ def test_grad_of_a_map_and_a_map_of_grad_without_jit():
     np.testing.assert_allclose(jax.vmap(jax.grad(loss))(GRID), expected, rtol=1e-4)
     found = jax.grad(lambda grid: jax.vmap(loss)(grid).sum())(GRID)
     np.testing.assert_allclose(found, expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_path_that_is_run_often_is_launched_whole_and_gives_the_same(compiled, monkeypatch):
+    in_parts = jl.path(X, y, l1=GRID)
+    assert not LARGE._held
+    monkeypatch.setattr(costs, "CALLS_IN_PARTS", len(GRID) + 1)
+    whole = jl.path(X, y, l1=GRID)
+    assert LARGE._held == 1 and whole.converged.all()
+    np.testing.assert_allclose(whole.params.coef, in_parts.params.coef, atol=1e-5)

@@ -189,3 +189,14 @@ def test_a_warm_start_from_an_invalid_fit_is_the_default_start():
     invalid = fit(np.zeros(len(y)), jl.Params(jnp.zeros(X.shape[1]), jnp.zeros(())))
     after = fit(np.ones(len(y)), invalid.params)
     assert after.converged and reference.true_gap(after.params, X, y, l2=0.1) < 1e-6
+
+
+@pytest.mark.parametrize("lanes", [3, 120])
+def test_lanes_on_a_large_table_are_each_solved(lanes):
+    """A few lanes come last in the products, and many take the rows in blocks."""
+    X, y = simulate(n=8200, d=130)
+    X, grid = X.astype(np.float32), np.geomspace(1, 1e-4, lanes)
+    fits = jl.path(X, y, l2=grid)
+    assert fits.converged.all()
+    for index in (0, lanes - 1):
+        assert reference.true_gap(fits[index].params, X, y, l2=grid[index]) <= 1e-6
