@@ -204,6 +204,30 @@ def test_a_basis_beside_an_intercept_is_refused_with_the_remedy(stored):
         posterior(B, Y, penalty=jl.Quadratic((1.3e4 * S).astype(stored)), **SUM)
 
 
+@pytest.mark.slow_except("150")
+@pytest.mark.parametrize("size", [130, 150, 200])
+def test_a_null_space_that_rounding_has_blurred_is_refused(size):
+    basis, matrix = p_spline(size)
+    exact, rounded = 13.1 * matrix, (13.1 * matrix).astype(np.float32)
+    with pytest.raises(ValueError, match=r"null space is unclear.*float64 NumPy"):
+        posterior(basis, Y, penalty=jl.Quadratic(rounded), **BASIS)
+    found = posterior(basis, Y, penalty=jl.Quadratic(exact), **BASIS)
+    assert abs(found.log_evidence - exact_laplace(basis, Y, exact, 2)[2]) < 1e-3
+    # Beside a ridge, the rank does not matter.
+    found = posterior(basis, Y, l2=1.0, penalty=jl.Quadratic(rounded), **BASIS)
+    assert abs(found.log_evidence - exact_laplace(basis, Y, exact + np.eye(size), 0)[2]) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_blurred_null_space_gives_nan_if_traced():
+    basis, matrix = p_spline(150)
+
+    def evidence(strength):
+        return posterior(basis, Y, penalty=jl.Quadratic(strength * matrix), **BASIS).log_evidence
+
+    assert np.isnan(jax.jit(jax.value_and_grad(evidence))(13.1)).all()
+
+
 def test_other_penalties_are_refused():
     params, groups = smooth(10.0).params, jl.GroupLasso(0.1, np.arange(20) // 2)
     with pytest.raises(TypeError, match="must be a `Quadratic`, not a GroupLasso"):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxlogit._src.execution.running import is_concrete, on_device, run
 from jaxlogit._src.inference import arguments
 from jaxlogit._src.inference.finished_fit import prepare_at, single_fit
 from jaxlogit._src.inference.limit import is_separated
-from jaxlogit._src.inference.prior import gaussian_prior
+from jaxlogit._src.inference.prior import gaussian_prior, is_resolved
 from jaxlogit._src.inference.ranges import check_values, staged_in_range
 from jaxlogit._src.inference.sandwich import Covariance
 from jaxlogit._src.inputs import conversion, options
@@ -218,15 +218,22 @@ def laplace(
     settings, inputs, controls = prepare_at(**locals())
     arguments.check_size(params.model, inputs.X)
     job = Job.of(settings, inputs, controls)
-    found, optimal, proper = job.run(_laplace, cut=lambda a: (_unpadded(job, *a[0]), *a[1:]))
-    if is_concrete(optimal, proper) and not (optimal and proper):
+    found, checks = job.run(_laplace, cut=lambda a: (_unpadded(job, *a[0]), a[1]))
+    if is_concrete(checks) and not all(checks):
         check_values(settings, inputs, conversion.column_names(X))
-        if not optimal:
+        if not checks.resolved:
+            raise ValueError(_UNRESOLVED)
+        if not checks.optimal:
             raise ValueError(_NOT_OPTIMAL)
         raise ValueError(_IMPROPER if penalty is None else f"{_IMPROPER} {_SPANS_INTERCEPT}")
     return Laplace(on_device(params, None), *found)
 
 
+_UNRESOLVED = (
+    "The small eigenvalues of the matrix in `penalty` run on into its rounding, so its null space "
+    "is unclear, and the evidence depends on that. Pass the matrix as a float64 NumPy array, or "
+    "enable x64 if JAX computes it. Otherwise use fewer knots, or differences of a lower order."
+)
 _NOT_OPTIMAL = (
     "`params` is not the optimum for this data and these arguments. The likely cause is a penalty, "
     "weights or an offset that differ from the fit's. Pass the `l2`, `intercept_l2`, `penalty`, "
@@ -245,10 +252,16 @@ _SPANS_INTERCEPT = (
 )
 
 
+class _Checks(NamedTuple):
+    resolved: Array
+    optimal: Array
+    proper: Array
+
+
 def _laplace(
     settings: Settings, inputs: Inputs, controls: Controls
-) -> tuple[tuple[Array, Array, Array], Array, Array]:
-    """The fields of a `Laplace` after `params`; whether those are optimal; and if it is proper."""
+) -> tuple[tuple[Array, Array, Array], _Checks]:
+    """The fields of a `Laplace` after `params`, which are NaN unless all the checks hold."""
     objective, params = staged_in_range(settings, inputs).objective(settings), floats(controls.init)
     shape, weight = objective.shape, objective.summary.weight
     divisor = weight if objective.divisor is None else objective.divisor
@@ -269,7 +282,10 @@ def _laplace(
     log_evidence -= divisor * objective.evaluate(theta).value + weight * normalizer
     root = _users_root(objective, factor, prior.root, centred) / jnp.sqrt(divisor)
     found = Covariance.of(root).matrix, log_evidence, root
-    return jax.tree.map(lambda a: jnp.where(optimal & proper, a, np.nan), found), optimal, proper
+    checks = _Checks(is_resolved(objective), optimal, proper)
+    # A product spoils the derivatives too. A slope of zero would pass for the best strength.
+    spoiler = jnp.where(checks.resolved, 1, np.nan)
+    return jax.tree.map(lambda a: spoiler * jnp.where(optimal & proper, a, np.nan), found), checks
 
 
 def _unpadded(job: Job, covariance: Array, log_evidence: Array, root: Array) -> tuple[Any, ...]:

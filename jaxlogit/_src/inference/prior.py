@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.numerics.arrays import (
+    TRUE,
     cross,
     diagonal_matrix,
     diagonal_of,
@@ -25,6 +26,9 @@ from jaxlogit._src.penalties.quadratic import FactoredQuadratic
 from jaxlogit._src.problem.objective import Objective, widened
 from jaxlogit._src.problem.terms import Term
 
+_NEGLIGIBLE = 1e-3
+"""A curvature of this share of a ridge moves the evidence by half as much."""
+
 
 class Prior(NamedTuple):
     """The prior of one class's parameters. Every class has the same."""
@@ -33,6 +37,16 @@ class Prior(NamedTuple):
     """One for each row of `theta`. Those that a `Quadratic` ties share their log-determinant."""
     root: Array
     """`root @ root.T` is the covariance, without the null space."""
+
+
+def is_resolved(objective: Objective) -> Array:
+    """Whether a `Quadratic`'s null space is clear, or else a ridge outweighs what is in doubt."""
+    found = TRUE
+    for term in objective.terms:
+        if isinstance(term.penalty, FactoredQuadratic):
+            doubt = term.scaled(term.penalty.factors.unresolved * term.unit**2)
+            found &= ~(doubt > _NEGLIGIBLE * objective.penalty.l2[term.rows]).any()
+    return found
 
 
 def gaussian_prior(objective: Objective, divisor: Array) -> Prior:
@@ -68,7 +82,8 @@ def _whitened(lanes: Lanes, term: Term, l2: Array, scale: Array) -> tuple[Array,
     singular values of a root keep a weak ridge beside a strong penalty, as eigenvalues would not.
     """
     term, l2, scale = widened((term, l2, scale))
-    own = cast(FactoredQuadratic, term.penalty).resolved_root() * term.unit
+    factors = cast(FactoredQuadratic, term.penalty).factors
+    own = (factors.root + factors.remainder) * term.unit
     own = jnp.pad(own * jnp.sqrt(term.scaled(jnp.ones(()))), ((0, 0), (term.start, 0)))
     assert term.held is not None
     stacked = jnp.concatenate([own, diagonal_matrix(jnp.sqrt(l2) * term.held)])

@@ -13,7 +13,7 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.limits import MAX_ENTRIES, check_size
-from jaxlogit._src.numerics.arrays import as_float, diagonal_of, divide, epsilon, inner, matmul
+from jaxlogit._src.numerics.arrays import as_float, diagonal_of, epsilon, inner, matmul
 from jaxlogit._src.numerics.factorizations import eigh
 from jaxlogit._src.penalties.base import Penalty
 
@@ -23,6 +23,8 @@ _EXACT_BITS = 19
 """A matrix whose cells all leave float32's last four bits unused has not been rounded."""
 _APART = 6
 """A null space's eigenvalues lie this factor below the next. A spline's own are closer together."""
+_CLEARLY_APART = 16
+"""A spline's two least eigenvalues differ by less: by 8 for second differences, 13 for fourth."""
 _LEAST_EPSILONS = 32
 """Float64's own rounding of a matrix and of its eigenvalues stays within this many epsilons."""
 _BOUND_OVER_LIKELY = 10
@@ -94,7 +96,8 @@ class SplitQuadratic(Quadratic):
 
     def factored(self, platform: str) -> "FactoredQuadratic":
         matrix, has_float64 = as_float(self.matrix), plan.has_float64(platform)
-        like = _Factors(matrix, matrix, matrix, matrix[0, :], matrix[0, :], matrix[0, 0])
+        row = matrix[0, :]
+        like = _Factors(matrix, matrix, matrix, row, row, row[0], row)
         found = call(_factors, matrix, self.remainder, self.resolution, like=like, x64=has_float64)
         change = matrix - lax.stop_gradient(matrix)
         return FactoredQuadratic(found, (change + change.T) / 2)
@@ -117,6 +120,8 @@ class _Factors(NamedTuple):
     """For each coefficient, the curvature that rounding may have added to the smoothest curves."""
     tilt: Array
     """The angle by which rounding may have turned the null space."""
+    unresolved: Array
+    """For each coefficient, the curvature that may be real or rounding, if the rank is unclear."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,13 +144,6 @@ class FactoredQuadratic(Penalty):
         # This is `coef @ change @ coef / 2`, less the null space's product with itself.
         return inner(rows, rows) / 2 + inner(penalized, matmul(self.change, coef - penalized / 2))
 
-    def resolved_root(self) -> Array:
-        """The root, without the eigenvalues that are within the matrix's rounding of zero."""
-        root, doubt = as_float(self.factors.root) + self.factors.remainder, self.factors.doubt
-        squares = (root**2).sum(axis=0)
-        values, noise = divide(root**2, squares).sum(axis=1), divide(doubt, squares).max()
-        return jnp.where(values[:, None] > _BOUND_OVER_LIKELY * noise, root, 0)
-
 
 def _factors(_: Lanes, matrix: Array, remainder: Array, resolution: Array) -> _Factors:
     """The root is NaN if the matrix curves down."""
@@ -164,7 +162,8 @@ def _factors(_: Lanes, matrix: Array, remainder: Array, resolution: Array) -> _F
     # Where small eigenvalues run on into the rest, some are real, and all are kept as they are.
     following = jnp.append(values[1:], np.inf)
     stands_apart = following >= _APART * jnp.maximum(values, -values[0])
-    runs_on = ((values <= noise) & (following > noise) & ~stands_apart).any()
+    is_last_small = (values <= noise) & (following > noise)
+    runs_on = (is_last_small & ~stands_apart).any()
     last_null = jnp.where((values <= noise) & stands_apart, values, 0).max()
     kept = values > jnp.maximum(last_null, finest * values[-1])
 
@@ -183,7 +182,10 @@ def _factors(_: Lanes, matrix: Array, remainder: Array, resolution: Array) -> _F
     tilt = noise / least / _BOUND_OVER_LIKELY + stored.eps / jnp.sqrt(least)
     tilt = jnp.where((~kept).sum() > (squares == 0).sum(), tilt, 0)
     doubt = jnp.where(runs_on, noise / _BOUND_OVER_LIKELY, 0) * squares
-    return _Factors(rounded, root - rounded, projection, least * squares, doubt, tilt)
+    # A fit can spare a curvature that small, but an evidence depends on the exact rank.
+    may_be_real = following < _CLEARLY_APART * (values - jnp.minimum(values[0], 0))
+    unresolved = jnp.where((is_last_small & may_be_real).any(), noise, 0) * squares
+    return _Factors(rounded, root - rounded, projection, least * squares, doubt, tilt, unresolved)
 
 
 def _is_semi_definite(matrix: ArrayLike) -> bool:
