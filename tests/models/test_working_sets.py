@@ -68,3 +68,13 @@ def test_a_path_reads_X_less_than_twice_a_penalty(kind):
     grid = np.geomspace(0.2, 0.04, 20)
     options = {"l1": grid} if kind == "l1" else {"penalty": jl.GroupLasso(grid / 1.5, GROUPS)}
     assert 20 <= count_passes(lambda: jl.path(X, y, **options), X.shape) < 40
+
+
+@pytest.mark.slow
+def test_counts_of_very_different_sizes_take_few_steps():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(60, 600))
+    y = rng.poisson(np.exp(X[:, :4] @ [2, -2, 1, 1] + 3))
+    result = jl.fit(X, y, model=jl.Poisson(), l1=0.01)
+    # With curvatures in float32 it takes 200.
+    assert result.converged and result.n_iter <= 160

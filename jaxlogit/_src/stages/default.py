@@ -56,9 +56,11 @@ def solve_by_default(
         # After a cheap check that has failed, nothing less than the Hessian is likely to pass.
         skips = can_factor and objective.smooth and objective.is_plain
         stages += [_without_hessian] * (not skips) + [with_hessian] * can_factor
+    # An exponential loss spreads the rows' curvatures over more digits than float32 has.
+    may_mix = objective.convex and not objective.smooth and not objective.model._overflows
     for stage in stages:
         # Where float32's products are too coarse, the last stage still has float64's.
-        mixes = stage is not stages[-1] and objective.convex and not objective.smooth
+        mixes = may_mix and stage is not stages[-1]
         own = replace(search, problem=replace(objective, mixed_precision=mixes))
         go_on = partial(call, stage, own, solution, like=solution, x64=objective.wide)
         if has_begun:

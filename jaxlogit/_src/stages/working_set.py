@@ -196,7 +196,9 @@ def solve_on_working_sets(
             status=jnp.where(converged & complete, own.status, Status.MAX_ITER.value),
             separating=scatter(own.separating),
         )
-        goes_on = converged & ~complete & has_room(solution.theta) & (last.rounds < _MAX_ROUNDS)
+        # A stronger penalty is only a stop on the way, so a rough solution of it will do.
+        will_do = converged | ((found.status == Status.STALLED.value) & (factor > 1))
+        goes_on = will_do & ~complete & has_room(solution.theta) & (last.rounds < _MAX_ROUNDS)
         return _Round(solution, gradient, ratios, factor, goes_on, last.rounds + 1)
 
     wanted = objective.summary.valid & has_room(before.theta) & (search.criterion.tol > 0)
