@@ -188,7 +188,7 @@ def holds_logits(logits: int, wide: bool, lanes: int, platform: str) -> bool:
 def logit_block_count(rows: int, width: int, logits: int, platform: str, wide: bool) -> int:
     """The number of blocks if logits are not stored. Each must keep an accelerator busy."""
     if platform == "cpu":
-        size = min((2**18 if wide else 2**21) // width, _CACHED_LOGITS // logits)
+        size = min((2**18 if wide else 2**21) // max(width, 1), _CACHED_LOGITS // logits)
     else:
         size = _DEVICE_BLOCK_CELLS // 4 // max(width, logits)
     # With fewer rows, adding a block's gradient to the total costs as much as computing it.
