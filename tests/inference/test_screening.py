@@ -110,6 +110,13 @@ def test_a_large_mean_costs_no_digits_and_its_rounding_is_no_column():
     np.testing.assert_allclose(found.z, np.r_[by_hand(COUNTS), np.nan], atol=1e-5)
 
 
+@pytest.mark.parametrize(("mean", "kind"), [(30_000, np.int16), (1e6, np.float32)])
+def test_a_large_mean_costs_no_digits_in_a_narrow_dtype(mean, kind):
+    counts = np.random.default_rng(5).binomial(2, 0.3, (len(X), 4))
+    found = screen((counts + mean).astype(kind))
+    np.testing.assert_allclose(found.z, screen(counts.astype(np.int8)).z, atol=1e-5)
+
+
 def test_rows_that_the_fit_has_separated_count_for_nothing():
     certain = (np.arange(N) % 10 == 0) & (Y == 1)
     with pytest.warns(jl.SeparationWarning) as caught:

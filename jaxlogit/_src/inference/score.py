@@ -45,6 +45,7 @@ class Null(NamedTuple):
     amounts: Array
     """From a column's coordinates in the basis, to the sizes of the terms that make it up."""
     n_obs: Array
+    has_intercept: Array
 
 
 class Scores(NamedTuple):
@@ -68,6 +69,7 @@ def null_of(info: Information, inputs: Inputs, errors: Errors) -> Null:
         shares,
         lax.stop_gradient(jnp.sqrt(squares)[:, None] * info.factor),
         errors.copies(inputs).sum(),
+        jnp.asarray(design.intercept),
     )
 
 
@@ -103,6 +105,9 @@ def _of_block(null: Null, block: Array, origin: Array | None = None) -> Scores:
         # A NaN would reach the other columns' derivatives, and extreme units would overflow.
         unit = 1 / power_of_two(jnp.where(is_finite, jnp.abs(lax.stop_gradient(columns)).max(0), 1))
         columns = jnp.where(is_finite, columns * unit, 0)
+    # A byte's mean is too small to cost digits, and a scan of bytes should be quick.
+    shift = _shift(null, columns) if block.dtype.itemsize > 1 else jnp.zeros_like(unit)
+    columns -= shift
     weighted = null.basis * null.curvatures[None]
     coordinates = matmul(weighted, columns)
     left = columns - matmul(null.basis.T, coordinates)
@@ -111,10 +116,19 @@ def _of_block(null: Null, block: Array, origin: Array | None = None) -> Scores:
     information = matmul(null.curvatures, left * left) - (again[1:] ** 2).sum(axis=0)
     sizes = (coordinates**2 + matmul(null.amounts, coordinates) ** 2).sum(axis=0)
     noise = max(_SPANNED_ROUNDINGS * epsilon(), FINEST_RESOLUTION) ** 2 * sizes
+    if jnp.issubdtype(block.dtype, jnp.floating):  # it was rounded before it was shifted
+        noise += (max(epsilon(), FINEST_RESOLUTION) * shift) ** 2 * null.curvatures.sum()
     if origin is not None:
         noise += (FINEST_RESOLUTION * origin * unit) ** 2 * null.curvatures.sum()
     found = _standardized(null, again[0], information, information > noise)
     return Scores(found.z, found.se * unit, is_finite)
+
+
+def _shift(null: Null, columns: Array) -> Array:
+    """Beside an intercept, the point of each column's range that is nearest zero."""
+    columns = lax.stop_gradient(columns)
+    counted = jnp.where(null.shares[:, None] > 0, columns, columns[null.shares.argmax()])
+    return jnp.where(null.has_intercept, jnp.clip(0, counted.min(axis=0), counted.max(axis=0)), 0)
 
 
 def _of_sparse(null: Null, candidates: SparseMatrix) -> Scores:
