@@ -288,7 +288,8 @@ def test_programs_that_are_only_evaluated_are_bounded(empty_caches, monkeypatch)
 def test_numpy_holds_little_beside_a_large_table(masked, compiled):
     """NumPy reports its arrays to `tracemalloc`, and XLA does not."""
     rng = np.random.default_rng(0)
-    table = rng.standard_normal((500_000, 100), np.float32)
+    # Any other table is first copied for the device, and that copy is NumPy's.
+    table = rng.standard_normal(dtype=np.float32, out=aligned_zeros((500_000, 100)))
     labels, weights = table[:, 0] > rng.logistic(size=len(table)), np.arange(len(table)) % 9
     tracemalloc.start()
     try:
