@@ -20,7 +20,7 @@ def _bands(size: int) -> list[slice]:
     """Cut `size` columns into bands that grow, so that they are few and little of one is idle."""
     ends = [0, BAND]
     while ends[-1] < size:
-        ends.append(ends[-1] + max(ends[-1] // 2, min(ends[-1], 2 * BAND)))
+        ends.append(ends[-1] + max(ends[-1] // 2, min(ends[-1], 4 * BAND)))
     return [slice(start, min(stop, size)) for start, stop in pairwise(ends)]
 
 
