@@ -8,39 +8,49 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from jaxlogit import metrics
-from jaxlogit._src import pickles as _pickles
-from jaxlogit._src.curvature.base import Preconditioner
+from jaxlogit._src.api import pickles as _pickles
+from jaxlogit._src.api.features import polynomial_features
+from jaxlogit._src.api.fitting import fit
+from jaxlogit._src.api.inference.after_fit import (
+    Diagnostics,
+    covariance,
+    diagnostics,
+    marginal_effects,
+)
+from jaxlogit._src.api.inference.inferring import infer
+from jaxlogit._src.api.inference.laplace import Laplace, laplace
+from jaxlogit._src.api.inference.leave_one_out import loo_logits
+from jaxlogit._src.api.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
+from jaxlogit._src.api.inference.screening import ScoreTest, score_test
+from jaxlogit._src.api.inference.tables import Estimates, Inference
+from jaxlogit._src.api.least_squares import normal_equation
+from jaxlogit._src.api.losses import loss, nll
+from jaxlogit._src.api.minimizing import minimize
+from jaxlogit._src.api.placement import shard_rows
+from jaxlogit._src.api.prediction import logits, predict, predict_log_proba, predict_proba
+from jaxlogit._src.api.storage import load, load_metadata, save
+from jaxlogit._src.api.streaming.fitting import fit_stream
+from jaxlogit._src.api.sweeps.cross_validation import CrossValidation, cross_validate
+from jaxlogit._src.api.sweeps.grids import l1_max
+from jaxlogit._src.api.sweeps.paths import path
+from jaxlogit._src.api.sweeps.resampling import bootstrap, bootstrap_weights
 from jaxlogit._src.execution import boundary as _boundary
 from jaxlogit._src.execution.modes import compile_mode
-from jaxlogit._src.fitting import fit
-from jaxlogit._src.inference.after_fit import Diagnostics, covariance, diagnostics, marginal_effects
-from jaxlogit._src.inference.inferring import infer
-from jaxlogit._src.inference.laplace import Laplace, laplace
-from jaxlogit._src.inference.leave_one_out import loo_logits
-from jaxlogit._src.inference.likelihood_ratio import LikelihoodRatio, likelihood_ratio_test
-from jaxlogit._src.inference.screening import ScoreTest, score_test
-from jaxlogit._src.inference.tables import Estimates, Inference
-from jaxlogit._src.inputs.categorical import CategoricalMatrix
-from jaxlogit._src.inputs.features import polynomial_features
-from jaxlogit._src.inputs.labels import encode_labels
-from jaxlogit._src.inputs.placement import shard_rows
-from jaxlogit._src.least_squares import normal_equation
-from jaxlogit._src.losses import loss, nll
-from jaxlogit._src.minimizing import minimize
-from jaxlogit._src.models.base import Model
-from jaxlogit._src.models.cloglog import CLogLog
-from jaxlogit._src.models.conditional import Conditional
-from jaxlogit._src.models.links import logit, odds, sigmoid, softmax
-from jaxlogit._src.models.logistic import Binary, Linear, OneVsAll, Softmax
-from jaxlogit._src.models.ordinal import Ordinal
-from jaxlogit._src.models.poisson import Poisson
-from jaxlogit._src.models.probit import Probit
-from jaxlogit._src.penalties.base import Penalty
-from jaxlogit._src.penalties.group_lasso import GroupLasso
-from jaxlogit._src.penalties.quadratic import Quadratic
-from jaxlogit._src.prediction import logits, predict, predict_log_proba, predict_proba
+from jaxlogit._src.host.inputs.categorical import CategoricalMatrix
+from jaxlogit._src.host.inputs.labels import encode_labels
+from jaxlogit._src.problem.models.base import Model
+from jaxlogit._src.problem.models.cloglog import CLogLog
+from jaxlogit._src.problem.models.conditional import Conditional
+from jaxlogit._src.problem.models.links import logit, odds, sigmoid, softmax
+from jaxlogit._src.problem.models.logistic import Binary, Linear, OneVsAll, Softmax
+from jaxlogit._src.problem.models.ordinal import Ordinal
+from jaxlogit._src.problem.models.poisson import Poisson
+from jaxlogit._src.problem.models.probit import Probit
 from jaxlogit._src.problem.objective import Point
-from jaxlogit._src.results import (
+from jaxlogit._src.problem.penalties.base import Penalty
+from jaxlogit._src.problem.penalties.group_lasso import GroupLasso
+from jaxlogit._src.problem.penalties.quadratic import Quadratic
+from jaxlogit._src.problem.results import (
     ConvergenceWarning,
     Params,
     Path,
@@ -49,20 +59,15 @@ from jaxlogit._src.results import (
     SeparationWarning,
     Status,
 )
-from jaxlogit._src.solvers.base import Problem, Solver, Step
-from jaxlogit._src.solvers.bfgs import BFGS
-from jaxlogit._src.solvers.conjugate_gradient import ConjugateGradient
-from jaxlogit._src.solvers.gradient_descent import GradientDescent
-from jaxlogit._src.solvers.lbfgs import LBFGS
-from jaxlogit._src.solvers.newton import IRLS, Newton
-from jaxlogit._src.solvers.newton_cg import NewtonCG
-from jaxlogit._src.solvers.optax_adapter import Optax
-from jaxlogit._src.storage import load, load_metadata, save
-from jaxlogit._src.streaming.fitting import fit_stream
-from jaxlogit._src.sweeps.cross_validation import CrossValidation, cross_validate
-from jaxlogit._src.sweeps.grids import l1_max
-from jaxlogit._src.sweeps.paths import path
-from jaxlogit._src.sweeps.resampling import bootstrap, bootstrap_weights
+from jaxlogit._src.solving.curvature.base import Preconditioner
+from jaxlogit._src.solving.solvers.base import Problem, Solver, Step
+from jaxlogit._src.solving.solvers.bfgs import BFGS
+from jaxlogit._src.solving.solvers.conjugate_gradient import ConjugateGradient
+from jaxlogit._src.solving.solvers.gradient_descent import GradientDescent
+from jaxlogit._src.solving.solvers.lbfgs import LBFGS
+from jaxlogit._src.solving.solvers.newton import IRLS, Newton
+from jaxlogit._src.solving.solvers.newton_cg import NewtonCG
+from jaxlogit._src.solving.solvers.optax_adapter import Optax
 
 __version__ = "0.4.0.dev0"
 

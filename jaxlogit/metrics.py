@@ -14,13 +14,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxlogit._src.execution.boundary import guard_exports
-from jaxlogit._src.execution.running import is_readable
-from jaxlogit._src.fitting import fit
-from jaxlogit._src.inputs.options import count
-from jaxlogit._src.limits import MAX_BINS, MAX_CONFUSION_CLASSES, check_size
-from jaxlogit._src.metrics import scores
-from jaxlogit._src.metrics.arguments import (
+from jaxlogit._src.api.fitting import fit
+from jaxlogit._src.api.metrics import scores
+from jaxlogit._src.api.metrics.arguments import (
     Values,
     as_labels,
     as_probabilities,
@@ -28,7 +24,11 @@ from jaxlogit._src.metrics.arguments import (
     lane_axes,
     paired,
 )
-from jaxlogit._src.metrics.checks import checked
+from jaxlogit._src.api.metrics.checks import checked
+from jaxlogit._src.execution.boundary import guard_exports
+from jaxlogit._src.execution.running import is_readable
+from jaxlogit._src.host.inputs.options import count
+from jaxlogit._src.limits import MAX_BINS, MAX_CONFUSION_CLASSES, check_size
 from jaxlogit._src.numerics.arrays import library_of
 
 __all__ = [

@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 import jaxlogit as jl
 from jaxlogit import metrics
 from jaxlogit._src.aliases import Features, Numbers
-from jaxlogit._src.inputs import naming
-from jaxlogit._src.inputs.labels import refuse_masked
+from jaxlogit._src.api.sweeps.scoring import over_folds
+from jaxlogit._src.host.inputs import naming
+from jaxlogit._src.host.inputs.labels import refuse_masked
 from jaxlogit._src.limits import check_size
-from jaxlogit._src.sweeps.scoring import over_folds
 
 try:
     from matplotlib import colormaps, pyplot

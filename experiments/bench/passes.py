@@ -11,8 +11,8 @@ import jax
 
 import jaxlogit as jl
 from jaxlogit._src.execution import programs
-from jaxlogit._src.matrices.columns import Columns
-from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.numerics.matrices.columns import Columns
+from jaxlogit._src.numerics.matrices.design import Design
 from jaxlogit._src.problem.objective import Objective
 
 

@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from jaxlogit._src.matrices.staging import pilot_rows
+from jaxlogit._src.numerics.matrices.staging import pilot_rows
 from jaxlogit.formula import _frames, _syntax
 from jaxlogit.formula._evaluation import Evaluated, Evaluator, Scope
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from jaxlogit._src.inputs.warn import warn
+from jaxlogit._src.host.inputs.warn import warn
 from jaxlogit.formula import _frames, _syntax
 from jaxlogit.formula._encoding import Encoding
 from jaxlogit.formula._means import Means

@@ -11,8 +11,8 @@ from formulaic import FactorValues, ModelSpec, SimpleFormula
 from formulaic.errors import DataMismatchWarning, FormulaicError
 from formulaic.parser.types import Factor, Term
 
-from jaxlogit._src.inputs import frames as host_frames
-from jaxlogit._src.inputs.categorical import CategoricalMatrix
+from jaxlogit._src.host.inputs import frames as host_frames
+from jaxlogit._src.host.inputs.categorical import CategoricalMatrix
 from jaxlogit.formula import _frames, _precision, _sizes, _syntax
 from jaxlogit.formula._across_rows import reads_other_rows
 from jaxlogit.formula._evaluation import Evaluated, Scope

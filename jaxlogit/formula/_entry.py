@@ -10,9 +10,9 @@ import pandas as pd
 
 import jaxlogit as jl
 from jaxlogit._src.aliases import Grid, Numbers
-from jaxlogit._src.inputs.cancellation import LostDifference
-from jaxlogit._src.inputs.warn import naming_references
-from jaxlogit._src.sweeps.grids import FACTOR_IS_IDLE
+from jaxlogit._src.api.sweeps.grids import FACTOR_IS_IDLE
+from jaxlogit._src.host.inputs.cancellation import LostDifference
+from jaxlogit._src.host.inputs.warn import naming_references
 from jaxlogit.formula._fitted import FormulaCrossValidation, FormulaFit
 from jaxlogit.formula._frames import DataFrame
 from jaxlogit.formula._inferred import FormulaInference

@@ -8,7 +8,7 @@ import pandas as pd
 
 import jaxlogit as jl
 from jaxlogit._src.aliases import Labels, Numbers
-from jaxlogit._src.inference import printing
+from jaxlogit._src.api.inference import printing
 from jaxlogit.formula import _pickles
 from jaxlogit.formula._frames import DataFrame
 from jaxlogit.formula._precision import float64

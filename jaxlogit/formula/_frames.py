@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from jaxlogit._src.aliases import Frame
-from jaxlogit._src.inputs.frames import declared_levels
+from jaxlogit._src.host.inputs.frames import declared_levels
 
 TIME_REMEDY = "A time has no unit: make a column of numbers, as by `.dt.year` or `.dt.days`."
 EXACT_IN_FLOAT64 = 2**53

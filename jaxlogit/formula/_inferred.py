@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 import jaxlogit as jl
 from jaxlogit._src.aliases import Labels, Numbers
-from jaxlogit._src.inference import printing
-from jaxlogit._src.inputs.warn import warn
+from jaxlogit._src.api.inference import printing
+from jaxlogit._src.host.inputs.warn import warn
 from jaxlogit.formula import _effects, _frames, _hypotheses, _precision
 from jaxlogit.formula._encoding import DesignMatrix
 from jaxlogit.formula._evaluation import Evaluated

@@ -13,7 +13,7 @@ import jaxlogit as jl
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.programs import SMALL
 from jaxlogit._src.execution.running import run
-from jaxlogit._src.inputs.padding import is_cheap
+from jaxlogit._src.host.inputs.padding import is_cheap
 from jaxlogit.formula._encoding import DesignMatrix
 from jaxlogit.formula._precision import float64
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 import jaxlogit as jl
-from jaxlogit._src.inputs.conversion import check_model
+from jaxlogit._src.host.inputs.conversion import check_model
 from jaxlogit.formula import _frames
 
 

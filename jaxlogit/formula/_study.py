@@ -16,8 +16,8 @@ from formulaic.transforms import TRANSFORMS
 from formulaic.utils.context import capture_context
 
 from jaxlogit._src.aliases import Labels, Numbers
-from jaxlogit._src.inputs import frames as host_frames
-from jaxlogit._src.inputs.options import MAX_DENSE_PARAMETERS, refuse_per_example
+from jaxlogit._src.host.inputs import frames as host_frames
+from jaxlogit._src.host.inputs.options import MAX_DENSE_PARAMETERS, refuse_per_example
 from jaxlogit.formula import _frames, _outcome, _precision, _syntax
 from jaxlogit.formula._across_rows import reads_other_rows
 from jaxlogit.formula._encoding import DesignMatrix, Encoding

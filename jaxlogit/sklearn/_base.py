@@ -16,7 +16,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxlogit._src.aliases import Bounds, Features, Labels, Numbers
-from jaxlogit._src.inputs.labels import refuse_masked
+from jaxlogit._src.host.inputs.labels import refuse_masked
 from jaxlogit.sklearn import _parameters
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array | sparse.csr_matrix

@@ -10,7 +10,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
 from jaxlogit._src.aliases import Bounds, Features, Labels, Numbers
-from jaxlogit._src.inputs.labels import refuse_masked
+from jaxlogit._src.host.inputs.labels import refuse_masked
 from jaxlogit.sklearn import _parameters
 from jaxlogit.sklearn._base import BEFORE_1_10, LinearClassifier, row_weights
 from jaxlogit.sklearn._parameters import ClassWeight, Folds, Scoring, Seed

@@ -11,8 +11,8 @@ from sklearn.model_selection import BaseCrossValidator, BaseShuffleSplit
 from sklearn.utils import check_scalar
 
 from jaxlogit._src.aliases import Numbers
-from jaxlogit._src.inputs.warn import warn
-from jaxlogit._src.stopping.convergence import default_tol
+from jaxlogit._src.host.inputs.warn import warn
+from jaxlogit._src.solving.stopping.convergence import default_tol
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from scipy import sparse
 import jaxlogit as jl
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.running import platform_of
-from jaxlogit._src.inputs import frames
-from jaxlogit._src.inputs.warn import offering, substituting, warn
+from jaxlogit._src.host.inputs import frames
+from jaxlogit._src.host.inputs.warn import offering, substituting, warn
 from jaxlogit._src.numerics.arrays import float_dtype
 from jaxlogit.sklearn import _parameters, _warnings
 from jaxlogit.sklearn._base import LinearClassifier, Matrix

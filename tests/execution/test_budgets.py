@@ -8,7 +8,7 @@ from problems import simulate
 
 import jaxlogit as jl
 from experiments.bench.passes import count_passes
-from jaxlogit._src.matrices.design import Design
+from jaxlogit._src.numerics.matrices.design import Design
 
 TALL, SOFTMAX = simulate(n=20_000, d=80), simulate(jl.Softmax(6), n=4_000, d=40)
 WIDE = simulate(n=200, d=600)

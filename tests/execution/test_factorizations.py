@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxlogit as jl
-from jaxlogit._src.matrices.whitening import least_damped
 from jaxlogit._src.numerics.factorizations import inverse_cholesky, solve_small
+from jaxlogit._src.numerics.matrices.whitening import least_damped
 
 
 def positive_definite(*lanes, size):

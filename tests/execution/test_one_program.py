@@ -95,7 +95,7 @@ def test_without_float64_a_fit_may_stall_but_never_claims_falsely(
 
 @pytest.mark.core
 def test_a_program_for_a_tpu_has_no_float64(monkeypatch):
-    monkeypatch.setattr("jaxlogit._src.fitting.platform_of", lambda _: "tpu")
+    monkeypatch.setattr("jaxlogit._src.api.fitting.platform_of", lambda _: "tpu")
     slope = jax.jit(jax.grad(lambda l2, X, y: jl.fit(X, y, l2=l2).params.coef[0]))
     assert "f64" not in jax.export.export(slope, platforms=["tpu"])(0.1, *simulate()).mlir_module()
 

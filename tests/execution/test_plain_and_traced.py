@@ -23,8 +23,8 @@ from sklearn import metrics
 
 import jaxlogit as jl
 from jaxlogit._src.execution import plan
-from jaxlogit._src.matrices.staging import pilot_rows
-from jaxlogit._src.stopping.convergence import DualityGap
+from jaxlogit._src.numerics.matrices.staging import pilot_rows
+from jaxlogit._src.solving.stopping.convergence import DualityGap
 
 BINARY, SOFTMAX, ONE_VS_ALL, LINEAR = MODELS
 GRID = np.array([0.1, 0.003, 0.02])

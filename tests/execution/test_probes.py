@@ -134,7 +134,7 @@ def test_rough_products_change_the_way_and_not_the_answer(
 @pytest.mark.parametrize("model", [jl.Binary(), MODEL], ids=["binary", "softmax"])
 def test_an_accelerators_plan_gives_the_optimum_on_a_cpu(empty_caches, monkeypatch, way, model):
     """X is read in two blocks of eight runs each."""
-    monkeypatch.setattr("jaxlogit._src.fitting.platform_of", lambda _: "gpu")
+    monkeypatch.setattr("jaxlogit._src.api.fitting.platform_of", lambda _: "gpu")
     monkeypatch.setattr(plan, "stores_working_matrix", lambda cells: False)
     monkeypatch.setattr(plan, "takes_newton_steps", lambda *sizes: False)
     monkeypatch.setattr(plan, "MAX_BLOCK_ROWS", 100)
@@ -151,7 +151,7 @@ def test_an_accelerators_plan_gives_the_optimum_on_a_cpu(empty_caches, monkeypat
 def test_an_accelerator_gets_rough_products_first_and_exact_ones_last(
     monkeypatch, platform, target
 ):
-    monkeypatch.setattr("jaxlogit._src.fitting.platform_of", lambda _: platform)
+    monkeypatch.setattr("jaxlogit._src.api.fitting.platform_of", lambda _: platform)
     fit = jax.jit(lambda X, y: jl.fit(X, y, model=jl.Softmax(1000), l2=1e-4).params.coef)
     X = jax.ShapeDtypeStruct((1_280_000, 768), jnp.bfloat16)
     exported = jax.export.export(fit, platforms=[target])(

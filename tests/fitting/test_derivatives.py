@@ -219,7 +219,7 @@ def test_minimize_differentiates_what_redundant_parameters_determine():
 
 @pytest.mark.slow
 def test_a_derivative_of_a_fit_whose_steps_run_out_is_nan(monkeypatch):
-    monkeypatch.setattr("jaxlogit._src.derivatives.implicit._MAX_STEPS", 2)
+    monkeypatch.setattr("jaxlogit._src.solving.derivatives.implicit._MAX_STEPS", 2)
     X, y = simulate(n=70, d=300)
     slope = jax.jit(jax.grad(lambda l1: jl.fit(X, y, l1=l1, l2=1e-4).params.coef.sum()))
     assert np.isnan(slope(1e-3))

@@ -11,7 +11,7 @@ import reference
 
 import jaxlogit as jl
 from jaxlogit import metrics
-from jaxlogit._src.inputs import conversion
+from jaxlogit._src.host.inputs import conversion
 
 ROWS = 80
 RNG = np.random.default_rng(0)

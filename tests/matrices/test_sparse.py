@@ -9,7 +9,7 @@ from jax.experimental.sparse import BCOO, BCSR
 from problems import MODELS, name, simulate
 
 import jaxlogit as jl
-from jaxlogit._src.inputs import conversion
+from jaxlogit._src.host.inputs import conversion
 
 pytestmark = pytest.mark.usefixtures("kept_sparse")
 

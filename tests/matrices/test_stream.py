@@ -17,7 +17,7 @@ from fuzz.judge import judge
 import jaxlogit as jl
 from experiments.bench import workloads
 from experiments.bench.reference import binary_gap
-from jaxlogit._src.streaming.source import Source
+from jaxlogit._src.api.streaming.source import Source
 
 MODELS = [jl.Binary(), jl.Linear(), jl.Softmax(3), jl.OneVsAll(3)]
 BINARY = MODELS[0]

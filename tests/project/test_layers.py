@@ -5,23 +5,32 @@ from pathlib import Path
 
 import jaxlogit as jl
 
+SOURCE = Path(jl.__file__).parent / "_src"
+# A folder that is listed by its own name stands for the files that are in none of its subfolders.
 LAYERS = """
-    execution limits exporting pytrees numerics models penalties results aliases matrices problem
-    curvature stopping solvers stages derivatives null_model inputs reports fitting prediction
-    losses minimizing least_squares storage metrics sweeps inference streaming pickles
+    aliases limits
+    execution
+    numerics numerics.matrices
+    problem.models problem.penalties problem
+    solving.curvature solving.stopping solving.solvers solving.stages solving.derivatives solving
+    host.inputs host.reports
+    api.metrics api api.sweeps api.inference api.streaming api.pickles
 """.split()  # noqa: SIM905
-RESTATE_A_PROBLEM = {"models/ordinal.py", "models/conditional.py"}
+RESTATE_A_PROBLEM = {"problem.models.ordinal", "problem.models.conditional"}
+
+
+def rank(module):
+    return LAYERS.index(max((a for a in LAYERS if f"{module}.".startswith(f"{a}.")), key=len))
 
 
 def test_each_layer_imports_only_those_before_it():
-    source = Path(jl.__file__).parent / "_src"
-    files = [file.relative_to(source) for file in source.rglob("[!_]*.py")]
-    assert {Path(file.parts[0]).stem for file in files} == set(LAYERS)
-    for file in files:
-        own = "problem" if file.as_posix() in RESTATE_A_PROBLEM else Path(file.parts[0]).stem
-        text = (source / file).read_text()
-        imported = set(re.findall(r"from jaxlogit\._src(?:\.| import )(\w+)", text))
-        assert imported <= set(LAYERS[: LAYERS.index(own) + 1]), file
+    for file in SOURCE.rglob("[!_]*.py"):
+        module = ".".join(file.relative_to(SOURCE).with_suffix("").parts)
+        own = "problem" if module in RESTATE_A_PROBLEM else module
+        for home, name in re.findall(
+            r"from jaxlogit\._src\.(\S+) import \W*(\w+)", file.read_text()
+        ):
+            assert rank(f"{home}.{name}") <= rank(own), (module, home)
 
 
 def test_the_manual_has_every_public_member_of_the_classes_that_users_extend():

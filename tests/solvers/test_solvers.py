@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.multiclass import OneVsRestClassifier
 
 import jaxlogit as jl
-from jaxlogit._src.matrices.whitening import inverse_factor
+from jaxlogit._src.numerics.matrices.whitening import inverse_factor
 
 SOLVERS = [
     None,

@@ -10,7 +10,7 @@ from scipy.special import expit
 from sklearn import metrics
 
 import jaxlogit as jl
-from jaxlogit._src.sweeps.scoring import as_metric
+from jaxlogit._src.api.sweeps.scoring import as_metric
 
 X, y = simulate()
 GRID = np.array([1e-2, 10, 1e-4, 0.1])

@@ -1,1 +1,1 @@
-"""Array operations, factorizations and conjugate gradients, which know nothing of a fit."""
+"""Array operations, factorizations, conjugate gradients and products with X. None knows a loss."""

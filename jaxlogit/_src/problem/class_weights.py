@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.models.base import Model
 from jaxlogit._src.numerics.arrays import along_rows, divide
+from jaxlogit._src.problem.models.base import Model
 
 
 def weighted_by_class(

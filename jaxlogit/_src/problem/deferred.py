@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.blocks import Deferred
-from jaxlogit._src.matrices.dense import Dense, cut_block
-from jaxlogit._src.matrices.factors import Factored
-from jaxlogit._src.matrices.matrix import Matrix
 from jaxlogit._src.numerics.arrays import float_dtype
+from jaxlogit._src.numerics.matrices.dense import Dense, cut_block
+from jaxlogit._src.numerics.matrices.factors import Factored
+from jaxlogit._src.numerics.matrices.matrix import Matrix
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.rows import Rows
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.matrices.whitening import whiten
 from jaxlogit._src.numerics.factorizations import inverse_cholesky
+from jaxlogit._src.numerics.matrices.whitening import whiten
 from jaxlogit._src.problem.objective import Objective, Point
 
 

@@ -14,23 +14,23 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxlogit._src.aliases import PyTree
-from jaxlogit._src.matrices.design import Design
-from jaxlogit._src.matrices.masked_rows import (
+from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, epsilon, is_half, real
+from jaxlogit._src.numerics.matrices.design import Design
+from jaxlogit._src.numerics.matrices.masked_rows import (
     broken_rows,
     is_kept,
     rows_in_use,
     with_masked_rows_cleared,
 )
-from jaxlogit._src.matrices.staging import Layout, Ranges, stage, typical_difference
-from jaxlogit._src.models.base import Model
-from jaxlogit._src.models.several_logits import SeveralLogits
-from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, epsilon, is_half, real
-from jaxlogit._src.penalties.base import Penalty
-from jaxlogit._src.penalties.elastic_net import ElasticNet
-from jaxlogit._src.penalties.quadratic import SplitQuadratic
+from jaxlogit._src.numerics.matrices.staging import Layout, Ranges, stage, typical_difference
 from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
+from jaxlogit._src.problem.models.base import Model
+from jaxlogit._src.problem.models.several_logits import SeveralLogits
 from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.penalties.base import Penalty
+from jaxlogit._src.problem.penalties.elastic_net import ElasticNet
+from jaxlogit._src.problem.penalties.quadratic import SplitQuadratic
 from jaxlogit._src.problem.reduction import per_unit_weight
 from jaxlogit._src.problem.rows import Rows, RowSummary
 from jaxlogit._src.problem.terms import Term

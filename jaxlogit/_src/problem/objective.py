@@ -20,15 +20,6 @@ from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.blocks import Totals, row_map, row_totals
 from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.programs import Static
-from jaxlogit._src.matrices.columns import Columns
-from jaxlogit._src.matrices.dense import Dense
-from jaxlogit._src.matrices.design import MIDDLING, Design
-from jaxlogit._src.matrices.sparse import SparseMatrix
-from jaxlogit._src.matrices.staging import pilot_rows
-from jaxlogit._src.matrices.whitening import FINEST_RESOLUTION
-from jaxlogit._src.models.base import Model
-from jaxlogit._src.models.logistic import Binary
-from jaxlogit._src.models.several_logits import SeveralLogits
 from jaxlogit._src.numerics.arrays import (
     FALSE,
     TRUE,
@@ -44,8 +35,18 @@ from jaxlogit._src.numerics.arrays import (
     pick,
 )
 from jaxlogit._src.numerics.linear_cg import Operator
-from jaxlogit._src.penalties.elastic_net import ElasticNet
+from jaxlogit._src.numerics.matrices.columns import Columns
+from jaxlogit._src.numerics.matrices.dense import Dense
+from jaxlogit._src.numerics.matrices.design import MIDDLING, Design
+from jaxlogit._src.numerics.matrices.sparse import SparseMatrix
+from jaxlogit._src.numerics.matrices.staging import pilot_rows
+from jaxlogit._src.numerics.matrices.whitening import FINEST_RESOLUTION
+from jaxlogit._src.problem.models.base import Model
+from jaxlogit._src.problem.models.logistic import Binary
+from jaxlogit._src.problem.models.several_logits import SeveralLogits
+from jaxlogit._src.problem.penalties.elastic_net import ElasticNet
 from jaxlogit._src.problem.proximal import Proximal
+from jaxlogit._src.problem.results import Params
 from jaxlogit._src.problem.rows import (
     Curvature,
     Rows,
@@ -56,7 +57,6 @@ from jaxlogit._src.problem.rows import (
     slopes_and_loss,
 )
 from jaxlogit._src.problem.terms import Term
-from jaxlogit._src.results import Params
 
 T = TypeVar("T")
 _Cells = Dense | SparseMatrix | Columns

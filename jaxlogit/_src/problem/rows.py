@@ -10,9 +10,9 @@ from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.blocks import row_map
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.user_code import traced_once_a_shape
-from jaxlogit._src.models.base import Model
-from jaxlogit._src.models.links import across_classes
 from jaxlogit._src.numerics.arrays import along_rows
+from jaxlogit._src.problem.models.base import Model
+from jaxlogit._src.problem.models.links import across_classes
 
 
 class Rows(NamedTuple):

@@ -22,8 +22,8 @@ from jaxlogit._src.numerics.arrays import (
     matmul,
 )
 from jaxlogit._src.numerics.factorizations import eigh
-from jaxlogit._src.penalties.base import Penalty
-from jaxlogit._src.penalties.quadratic import FactoredQuadratic
+from jaxlogit._src.problem.penalties.base import Penalty
+from jaxlogit._src.problem.penalties.quadratic import FactoredQuadratic
 
 _PROBES = 32
 """This many probes give a diagonal exactly if the matrix's bandwidth is less."""

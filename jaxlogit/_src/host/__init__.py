@@ -1,0 +1,1 @@
+"""What runs in Python around a fit: users' data becomes arrays, and a status becomes words."""
