@@ -156,7 +156,7 @@ class Objective:
         return self.penalty.smooth and self.prox_term is None
 
     @property
-    def is_plain(self) -> bool:
+    def is_elastic_net(self) -> bool:
         """Whether it is convex with at most an elastic net, as the quickest methods need."""
         return self.convex and not self.terms
 
@@ -356,7 +356,7 @@ class Objective:
         if self.penalty.smooth:
             return self.centre(point.gradient), None
         orthant = self.penalty.orthant(point.theta, point.gradient)
-        return orthant.open * self.centre(point.gradient + orthant.slope), orthant.open
+        return orthant.free * self.centre(point.gradient + orthant.slope), orthant.free
 
     @property
     def centre(self) -> "Centring":

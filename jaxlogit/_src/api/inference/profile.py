@@ -26,8 +26,8 @@ from jaxlogit._src.numerics.arrays import (
 )
 from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.solving.curvature.base import Preconditioner
+from jaxlogit._src.solving.curvature.cholesky import Cholesky
 from jaxlogit._src.solving.curvature.exact import exact
-from jaxlogit._src.solving.curvature.factored import Factor
 from jaxlogit._src.solving.solvers.driver import Search, drive
 from jaxlogit._src.solving.solvers.lbfgs import PreconditionedLBFGS
 from jaxlogit._src.solving.stopping.criteria import Criterion
@@ -171,7 +171,7 @@ class _Profile:
         """
         objective, matrix = self.objective, self.objective.design.matrix
         z, (weights, y, _) = objective.logits_at(theta), objective.rows
-        free = logit_covariances(matrix, cast(Factor, holding.free).factor)[:, 0, 0]
+        free = logit_covariances(matrix, cast(Cholesky, holding.free).factor)[:, 0, 0]
         own = inner(self.contrast, holding.free.solve(self.contrast))
         variance = (weights > 0) * (free - own * matrix.times(holding.direction) ** 2) / self.count
         is_loose = variance > _LOOSE_VARIANCE

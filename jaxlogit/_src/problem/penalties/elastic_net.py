@@ -18,7 +18,7 @@ class Orthant(NamedTuple):
     upper: Array
     slope: Array
     """What L1 adds to the gradient in the box."""
-    open: Array
+    free: Array
     """The coefficients that are free to move: not held at zero or at a bound."""
 
 
@@ -80,6 +80,12 @@ class ElasticNet:
         if self.lower is None:
             return plain
         return plain & (self.lower == -np.inf) & (self.upper == np.inf)
+
+    def pull(self, gradient: Array, doubt: Array | float = 0.0) -> Array:
+        """How hard a `gradient` that may be off by `doubt` pulls each zero, within the bounds."""
+        lower, upper = self.box(gradient)
+        down, up = doubt + gradient, doubt - gradient
+        return jnp.maximum(jnp.where(lower < 0, down, 0), jnp.where(upper > 0, up, 0))
 
     @property
     def unpenalized(self) -> Array:

@@ -26,8 +26,8 @@ class Preconditioner:
         """`solve` from the columns' means and spreads alone, for solvers that learn the rest."""
         return self.solve(r)
 
-    def within(self, open: Array | None) -> "Preconditioner":
-        """The preconditioner restricted to the `open` parameters, if this kind can be."""
+    def within(self, free: Array | None) -> "Preconditioner":
+        """The preconditioner restricted to the `free` parameters, if this kind can be."""
         return self
 
     def damped(self, damping: Array) -> "Preconditioner":

@@ -53,10 +53,10 @@ class Diagonal(Preconditioner):
         factors = level_columns(design.width, levels)
         return replace(plain, together=tuple(map(together, factors)), levels=levels)
 
-    def within(self, open: Array | None) -> "Diagonal":
-        if open is None:
+    def within(self, free: Array | None) -> "Diagonal":
+        if free is None:
             return self
-        return replace(self, inverse=open * self.inverse, levels=())
+        return replace(self, inverse=free * self.inverse, levels=())
 
     def damped(self, damping: Array) -> "Diagonal":
         return replace(self, inverse=divide(1, divide(1, self.inverse) + damping))

@@ -38,7 +38,7 @@ from jaxlogit._src.problem.models.base import Model
 from jaxlogit._src.problem.objective import Centring, Objective, Point
 from jaxlogit._src.problem.rows import Curvature, respond_to_move
 from jaxlogit._src.solving.curvature.base import Builder, Preconditioner
-from jaxlogit._src.solving.curvature.factored import Factor
+from jaxlogit._src.solving.curvature.cholesky import Cholesky
 
 _ALIASED_EPSILONS = 10
 """A combination of columns that cancels to this many of X's roundings counts as exactly zero."""
@@ -141,7 +141,7 @@ def _combined_rounding(objective: Objective, aliases: Array) -> Array:
     return by_row(matmul(rounding, aliases**2).reshape(objective.shape))
 
 
-def _whitened(objective: Objective, data: Gram, matrices: list[Array]) -> Factor:
+def _whitened(objective: Objective, data: Gram, matrices: list[Array]) -> Cholesky:
     """Factor the Hessian of the `data`, the ridge and the further penalties' `matrices`."""
     of_data, gram = data(None), with_matrices(data, matrices)
     first, rounding = sum(matrices, of_data), _rounding(objective, of_data, matrices)
@@ -152,21 +152,21 @@ def _whitened(objective: Objective, data: Gram, matrices: list[Array]) -> Factor
 
     coupled = objective.size // objective.design.width if objective.model._coupled else 1
     found = whitening(in_basis, ridge_of(objective), pinned(first, pins), rounding, coupled)
-    return Factor(objective.centre, found.vectors, _combined_rounding(objective, found.aliases))
+    return Cholesky(objective.centre, found.vectors, _combined_rounding(objective, found.aliases))
 
 
 def _aliased_in_active_set(
     objective: Objective, point: Point, matrix: Array, rounding: Array
 ) -> tuple[Array, Array]:
-    """The open parameters that earlier ones make up for, and their `combined_rounding`.
+    """The free parameters that earlier ones make up for, and their `combined_rounding`.
 
     A combination along which L1 has a slope is not among them, since a step must follow it.
     """
-    (residual, open), centre = objective.residual(point), objective.centre
-    assert open is not None
+    (residual, free), centre = objective.residual(point), objective.centre
+    assert free is not None
     centred = centre(jnp.ones(objective.shape)) < 0.5
-    matrix = pinned(matrix, pins_for(objective.model, matrix, open & centred))
-    matrix = (matrix + diagonal_matrix(rounding)) * open.ravel() * open.ravel()[:, None]
+    matrix = pinned(matrix, pins_for(objective.model, matrix, free & centred))
+    matrix = (matrix + diagonal_matrix(rounding)) * free.ravel() * free.ravel()[:, None]
     (vectors, damping), norms = least_damped(matrix), diagonal_of(matrix)
     flat, aliases = aliases_in(vectors, rounding + damping * norms, norms)
     combined = _combined_rounding(objective, aliases)
@@ -195,17 +195,17 @@ class WholeHessian(Preconditioner):
     def _diagonal(self, shape: tuple[int, ...]) -> Array:
         return diagonal_of(self.matrix).reshape(shape)
 
-    def within(self, open: Array | None) -> Factor:
-        if open is not None and self.aliased is not None:
-            open &= ~self.aliased
-        matrix = pinned(self.matrix, pins_for(self.centre.model, self.matrix, open))
-        if open is not None:
-            matrix = matrix * open.ravel() * open.ravel()[:, None]
+    def within(self, free: Array | None) -> Cholesky:
+        if free is not None and self.aliased is not None:
+            free &= ~self.aliased
+        matrix = pinned(self.matrix, pins_for(self.centre.model, self.matrix, free))
+        if free is not None:
+            matrix = matrix * free.ravel() * free.ravel()[:, None]
         factor, damping = least_damped(matrix)
         flat = damping * inner(diagonal_of(matrix), (factor**2).sum(axis=1))
         too_many = flat > _FLAT_COLUMNS * math.prod(self.centre.model.logit_shape)
         factor = only_if(too_many, lambda: inverse_factor(matrix, _WIDE_DAMPING)[0], factor)
-        return Factor(self.centre, factor)
+        return Cholesky(self.centre, factor)
 
 
 def exact(objective: Objective, has_lanes: bool = False) -> Builder:

@@ -54,26 +54,26 @@ class Manifold:
         response = self.hessian(root * along) + self.damping * root * along
         return self.tangent(root * response + u - along)
 
-    def preconditioner(self, stand_in: Preconditioner) -> Operator:
+    def preconditioner(self, preconditioner: Preconditioner) -> Operator:
         root = self.root
-        if isinstance(stand_in, WholeHessian):
+        if isinstance(preconditioner, WholeHessian):
             jacobian, flat = as_matrix(self.jacobian, root.shape), root.ravel()
-            scaled = flat[:, None] * stand_in.matrix * flat
+            scaled = flat[:, None] * preconditioner.matrix * flat
             scaled += diagonal_matrix((self.damping * root**2).ravel())
             inner = matmul(scaled, jacobian) + jnp.eye(len(flat)) - jacobian
             factor = least_damped(matmul(jacobian, inner))[0]
             return lambda r: self.centre(
                 matmul(factor, cross(factor, self.centre(r).ravel())).reshape(r.shape)
             )
-        assert isinstance(stand_in, Diagonal)
+        assert isinstance(preconditioner, Diagonal)
 
         def squared_and_bend(u: Array) -> tuple[Array, Array]:
             twice = self.jacobian(once := self.jacobian(u))
             return twice, once - twice
 
         squares, bend = rough_diagonal(squared_and_bend, root.shape)
-        curvature = squares * (stand_in._diagonal(root.shape) + self.damping) + bend / root**2
-        scaling = replace(stand_in, inverse=divide(1, curvature), levels=())
+        curvature = squares * (preconditioner._diagonal(root.shape) + self.damping) + bend / root**2
+        scaling = replace(preconditioner, inverse=divide(1, curvature), levels=())
         return lambda r: scaling.solve(r / root) / root
 
     def newton(
@@ -90,8 +90,8 @@ class Manifold:
 
 
 def remaining_gap(
-    objective: Objective, gradient: Array, prox_point: ProximalPoint, stand_in: Preconditioner
+    objective: Objective, gradient: Array, prox_point: ProximalPoint, preconditioner: Preconditioner
 ) -> Array:
     """What a Newton step would gain, if the Hessian were its diagonal."""
     residual = objective.centre(gradient + prox_point.subgradient)
-    return inner(residual, divide(residual, stand_in._diagonal(objective.shape))) / 2
+    return inner(residual, divide(residual, preconditioner._diagonal(objective.shape))) / 2

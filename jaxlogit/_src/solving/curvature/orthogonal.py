@@ -11,7 +11,7 @@ from jaxlogit._src.numerics.matrices.whitening import ALIASED_EPSILONS
 from jaxlogit._src.problem.models.links import log_softmax_tangent
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solving.curvature.base import Builder, Preconditioner
-from jaxlogit._src.solving.curvature.factored import Factor
+from jaxlogit._src.solving.curvature.cholesky import Cholesky
 
 
 def _triangular_factor(matrix: Dense, weights: Array, p: Array | None) -> Array:
@@ -52,6 +52,6 @@ def orthogonal(objective: Objective) -> Builder:
         kept = singular > 2 * ALIASED_EPSILONS * objective.resolution * singular[0]
         stretch = divide(1, jnp.where(kept, singular, 0))
         factor = scale[:, None] * right.T * stretch
-        return Factor(objective.centre, factor)
+        return Cholesky(objective.centre, factor)
 
     return build

@@ -25,9 +25,9 @@ from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.problem.proximal import Proximal
 from jaxlogit._src.problem.results import Params, Result, Status
 from jaxlogit._src.solving.curvature.base import Preconditioner
+from jaxlogit._src.solving.curvature.cholesky import by_class
 from jaxlogit._src.solving.curvature.diagonal import diagonal
 from jaxlogit._src.solving.curvature.exact import exact
-from jaxlogit._src.solving.curvature.factored import by_class
 from jaxlogit._src.solving.curvature.manifold import Manifold, proximal_of
 from jaxlogit._src.solving.stages.methods import (
     factors_each_class,

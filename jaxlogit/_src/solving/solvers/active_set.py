@@ -1,7 +1,7 @@
 """Newton's method for L1 and bounds, after Lin and More (SIAM J. Optimization 9, 1999).
 
 Around a point the objective is smooth within a box: each coefficient keeps its sign and its
-bounds. A step minimizes the quadratic model over that box, by conjugate gradients on the open
+bounds. A step minimizes the quadratic model over that box, by conjugate gradients on the free
 coefficients, and closes those that reach a side. That is where exact zeros come from.
 """
 
@@ -32,7 +32,7 @@ class _Model(NamedTuple):
 
     theta: Array
     gradient: Array
-    open: Array
+    free: Array
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ class ActiveSet(Solver):
 def _minimize_model(
     objective: Objective, point: Point, orthant: Orthant, preconditioner: Preconditioner
 ) -> Array:
-    start = _Model(point.theta, objective.centre(point.gradient + orthant.slope), orthant.open)
-    damping = damping_for(objective, point.theta, orthant.open * start.gradient)
+    start = _Model(point.theta, objective.centre(point.gradient + orthant.slope), orthant.free)
+    damping = damping_for(objective, point.theta, orthant.free * start.gradient)
     undamped, preconditioner = objective.hessian(point), preconditioner.damped(damping)
 
     def hessian(direction: Array) -> Array:
         return undamped(direction) + objective.centre(damping * direction)
 
-    size = inner(start.gradient, preconditioner.within(orthant.open).solve(start.gradient))
+    size = inner(start.gradient, preconditioner.within(orthant.free).solve(start.gradient))
     enough = forcing(size)
 
     def cycle(cycles: Trials[_Model]) -> Trials[_Model]:
@@ -78,15 +78,15 @@ def _minimize_model(
             inside = inner(cut, cut) < 0.25 * inner(progress.solution, progress.solution)
             return (progress.remaining > enough) & inside
 
-        rhs, solve = -model.gradient * model.open, preconditioner.within(model.open).solve
-        newton = conjugate_gradients(hessian, rhs, solve, unfinished, _MAX_INNER_STEPS, model.open)
+        rhs, solve = -model.gradient * model.free, preconditioner.within(model.free).solve
+        newton = conjugate_gradients(hessian, rhs, solve, unfinished, _MAX_INNER_STEPS, model.free)
         # Along a flat direction, as in a dummy trap, only L1 has a slope, and the curvature is
         # rounding of either sign. Its size still gives a step that reaches a side.
         onward = divide(newton.remaining, -newton.curvature) * newton.direction
         newton = newton._replace(solution=newton.solution + onward)
         after, count = _projected_search(hessian, model, orthant, newton), cycles.tries + 1
-        closed_some = (after.open != model.open).any()
-        return Trials(after, cycles.length, count, closed_some & (count < _MAX_CYCLES))
+        fixed_some = (after.free != model.free).any()
+        return Trials(after, cycles.length, count, fixed_some & (count < _MAX_CYCLES))
 
     return best_trial(cycle, start).theta
 
@@ -102,20 +102,20 @@ def _projected_search(
 
     def at(length: Array) -> tuple[Array, Array]:
         stopped = room <= length
-        return jnp.where(stopped, side, model.theta + length * direction), model.open & ~stopped
+        return jnp.where(stopped, side, model.theta + length * direction), model.free & ~stopped
 
     def trial(trials: Trials[_Model]) -> Trials[_Model]:
-        theta, still_open = at(trials.length)
+        theta, still_free = at(trials.length)
         move = theta - model.theta
         change, slope = hessian(move), inner(model.gradient, move)
         # It must gain a hundredth of what its slope promises.
         lower = (slope < 0) & (inner(move, change) / 2 < -0.99 * slope)
-        best = select(lower, _Model(theta, model.gradient + change, still_open), trials.best)
+        best = select(lower, _Model(theta, model.gradient + change, still_free), trials.best)
         # Any shorter, and the straight step to the first side does as well.
         goes_on = ~lower & (trials.length > jnp.maximum(3 * first_side, 0.01))
         return Trials(best, trials.length / 3, trials.tries, goes_on)
 
     # Up to the first side the path is straight, and needs no product.
-    theta, still_open = at(first_side)
-    straight = _Model(theta, model.gradient + first_side * newton.image, still_open)
+    theta, still_free = at(first_side)
+    straight = _Model(theta, model.gradient + first_side * newton.image, still_free)
     return best_trial(trial, straight, first_side < 1)

@@ -55,18 +55,18 @@ class ProximalNewton(Solver):
         return Step(after, state, moved.any())
 
 
-def _minimize_model(objective: Objective, point: Point, stand_in: Preconditioner) -> Array:
-    undamped, longest = objective.hessian(point), proximal_of(objective, stand_in)
+def _minimize_model(objective: Objective, point: Point, preconditioner: Preconditioner) -> Array:
+    undamped, longest = objective.hessian(point), proximal_of(objective, preconditioner)
     subgradient = longest.point_from(point.theta, point.gradient).subgradient
     damping = damping_for(objective, point.theta, objective.centre(point.gradient + subgradient))
-    stand_in = stand_in.damped(damping)
-    longest = proximal_of(objective, stand_in)
+    preconditioner = preconditioner.damped(damping)
+    longest = proximal_of(objective, preconditioner)
 
     def hessian(direction: Array) -> Array:
         return undamped(direction) + objective.centre(damping * direction)
 
     def gap_at(model: _Model) -> Array:
-        return remaining_gap(objective, model.gradient, longest.point_from(*model), stand_in)
+        return remaining_gap(objective, model.gradient, longest.point_from(*model), preconditioner)
 
     start = _Model(point.theta, point.gradient)
     first_gap = gap_at(start)
@@ -74,7 +74,7 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Preconditioner
     # With more coefficients in play than rows, the model is flat along some moves. A wild cell
     # must not set the scale, or the moves that it has no part in would crawl.
     typical = along_rows(objective.typical_squares(), point.theta)
-    curvature = jnp.minimum(stand_in._diagonal(objective.shape), typical)
+    curvature = jnp.minimum(preconditioner._diagonal(objective.shape), typical)
     if_flat = jnp.minimum(jnp.sqrt(first_gap), 0.1) / 10 * curvature
 
     def unfinished(progress: Progress) -> Array:
@@ -86,7 +86,7 @@ def _minimize_model(objective: Objective, point: Point, stand_in: Preconditioner
         manifold = Manifold(*proximal.lengthened(prox_point), hessian, objective.centre, if_flat)
         residual = gradient + prox_point.subgradient
         move = manifold.newton(
-            manifold.preconditioner(stand_in), residual, unfinished, _MAX_INNER_STEPS
+            manifold.preconditioner(preconditioner), residual, unfinished, _MAX_INNER_STEPS
         )[0]
         model = _projected_search(hessian, proximal, prox_point, gradient, move)
         changed = ((model.theta == 0) != (last.theta == 0)).any()

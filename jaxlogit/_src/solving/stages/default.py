@@ -58,7 +58,7 @@ def solve_by_default(
         elif picks_columns(objective) and lanes.sharing == 1 and not search.recorder.history:
             stages = [_on_working_sets]
         # After a cheap check that has failed, nothing less than the Hessian is likely to pass.
-        skips = can_factor and objective.smooth and objective.is_plain
+        skips = can_factor and objective.smooth and objective.is_elastic_net
         stages += [_without_hessian] * (not skips) + [with_hessian] * can_factor
     # An exponential loss spreads the rows' curvatures over more digits than float32 has.
     may_mix = objective.convex and not objective.smooth and not objective.model._overflows

@@ -54,7 +54,9 @@ def default_solver(objective: Objective, has_hessian: bool) -> Solver:
 
 def summing_hessian(objective: Objective) -> Objective:
     """Have each pass sum the Hessian, so an active set's many products need not each be a pass."""
-    applies = objective.is_plain and not objective.smooth and objective.design.matrix.has_blocks
+    applies = (
+        objective.is_elastic_net and not objective.smooth and objective.design.matrix.has_blocks
+    )
     return replace(objective, sums="hessian") if applies else objective
 
 

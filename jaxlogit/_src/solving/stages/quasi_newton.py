@@ -33,8 +33,8 @@ from jaxlogit._src.problem.objective import Objective, Point, widened
 from jaxlogit._src.problem.results import Params, Status
 from jaxlogit._src.problem.rows import Curvature
 from jaxlogit._src.solving.curvature.base import Preconditioner, likely_gap
+from jaxlogit._src.solving.curvature.cholesky import Cholesky, by_class
 from jaxlogit._src.solving.curvature.exact import data_gram, exact, pinned, pins_for, ridge_of
-from jaxlogit._src.solving.curvature.factored import Factor, by_class
 from jaxlogit._src.solving.curvature.sampling import Sample, draw_sample
 from jaxlogit._src.solving.solvers.driver import Search, drive
 from jaxlogit._src.solving.solvers.lbfgs import PreconditionedLBFGS
@@ -124,7 +124,7 @@ def optimum_of_sample(sample: Objective, theta: Array) -> Array:
 
 
 def has_cheap_check(objective: Objective) -> bool:
-    return objective.is_plain and (objective.model._elementwise or objective.model._coupled)
+    return objective.is_elastic_net and (objective.model._elementwise or objective.model._coupled)
 
 
 def quasi_newton(
@@ -144,7 +144,7 @@ def quasi_newton(
     cheap, early_goal, starts_early = None, real(0), TRUE
     logits = lanes.sharing * size // objective.design.width
     precision = plan.rough_precision(lanes.sharing * objective.work, logits, objective.platform)
-    if objective.is_plain and matrix.has_blocks and not search.recorder.history:
+    if objective.is_elastic_net and matrix.has_blocks and not search.recorder.history:
         if precision is not None:
             design = replace(objective.design, matrix=replace(matrix, precision=precision))
             cheap = in_blocks_if_needed(replace(objective, design=design))
@@ -204,7 +204,7 @@ def _check(
         matrix = data_gram(part, curvature, lanes.total > 1)(None)
         matrix = pinned(matrix, pins_for(part.model, matrix)) + diagonal_matrix(ridge_of(part))
         factor, hidden = inverse_factor(matrix, least_damping_for(len(matrix)))
-        step = -Factor(part.centre, factor).solve(point.gradient)
+        step = -Cholesky(part.centre, factor).solve(point.gradient)
         regular = (hidden < _HARMLESS_DAMPING) & (diagonal_of(matrix) > 0).all()
         tolerated = part.tolerated_gradient(point)
         inverse = (factor**2).sum(axis=1).reshape(step.shape)

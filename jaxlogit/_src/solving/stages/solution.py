@@ -12,7 +12,7 @@ from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.numerics.arrays import divide, epsilon, float_dtype, inner, integer
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.results import Params, Status
-from jaxlogit._src.solving.curvature.factored import Factor
+from jaxlogit._src.solving.curvature.cholesky import Cholesky
 from jaxlogit._src.solving.solvers import history
 from jaxlogit._src.solving.solvers.driver import Outcome, Search
 from jaxlogit._src.solving.stopping.duality import subgradient
@@ -85,7 +85,7 @@ class _Rounding(NamedTuple):
 def rounded(search: Search[Objective], outcome: Outcome) -> Solution:
     """Take the check's Newton step and round it. It converges only if the rounded parameters do."""
     objective, tol = search.problem, search.criterion.tol
-    point, check, n_iter, status, records, stand_in, _ = outcome
+    point, check, n_iter, status, records, preconditioner, _ = outcome
     converged = status == Status.CONVERGED.value
     steps = converged & (n_iter < search.max_iter)
     target = jnp.where(steps, check.target, point.theta)
@@ -100,9 +100,11 @@ def rounded(search: Search[Objective], outcome: Outcome) -> Solution:
         # Later tries shrink it by a few roundings, which costs nothing and rounds it another way.
         theta *= 1 - _SHRINKAGE * jnp.maximum(best.tries - 3, 0).astype(theta.dtype)
         theta = objective.centred_where_free(theta)
-        if isinstance(stand_in, Factor) and objective.dtype != float_dtype():
+        if isinstance(preconditioner, Cholesky) and objective.dtype != float_dtype():
             with_care = (best.tries == 1) | (best.tries > 3)
-            theta = only_if(with_care, partial(_nearest_plane, objective, stand_in, theta), theta)
+            theta = only_if(
+                with_care, partial(_nearest_plane, objective, preconditioner, theta), theta
+            )
         params = objective.rounded_params(theta, follows=best.tries != 3)
         there = objective.evaluate(objective.from_tree(params))
         gap = jnp.maximum(check.gap + _rise(objective, point, there), 0)
@@ -126,7 +128,7 @@ def rounded(search: Search[Objective], outcome: Outcome) -> Solution:
     )
 
 
-def _nearest_plane(objective: Objective, inverse: Factor, theta: Array) -> Array:
+def _nearest_plane(objective: Objective, inverse: Cholesky, theta: Array) -> Array:
     """Babai's rounding: from the last parameter on, the earlier ones make up for each one's error.
 
     Nearly collinear columns have large coefficients, of which only the sum needs its digits.

@@ -87,10 +87,7 @@ def _ratios(objective: Objective, gradient: Array, doubt: Array | float = 0.0) -
 
     The gradient may be off by `doubt`, and the ratio is the largest that this allows.
     """
-    (lower, upper), l1 = objective.penalty.box(gradient), objective.penalty.l1
-    pull = jnp.maximum(
-        jnp.where(lower < 0, doubt + gradient, 0), jnp.where(upper > 0, doubt - gradient, 0)
-    )
+    pull, l1 = objective.penalty.pull(gradient, doubt), objective.penalty.l1
     if groups := _group_lasso(objective):
         term = objective.terms[0]
         pull = pull if l1 is None else jnp.maximum(pull - along_rows(l1, pull), 0)

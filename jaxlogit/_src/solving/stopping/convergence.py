@@ -28,8 +28,8 @@ from jaxlogit._src.numerics.matrices.matrix import unchanged
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import Curvature
 from jaxlogit._src.solving.curvature.base import Preconditioner, likely_gap
+from jaxlogit._src.solving.curvature.cholesky import Cholesky
 from jaxlogit._src.solving.curvature.exact import ALIASED_GRADIENT, WholeHessian
-from jaxlogit._src.solving.curvature.factored import Factor
 from jaxlogit._src.solving.curvature.manifold import Manifold, proximal_of, remaining_gap
 from jaxlogit._src.solving.stopping import duality
 from jaxlogit._src.solving.stopping.criteria import Check, Criterion
@@ -96,8 +96,8 @@ class DualityGap(Criterion[Objective]):
                 point.theta, point.gradient
             )
             return remaining_gap(objective, point.gradient, prox_point, preconditioner)
-        gradient, open = objective.residual(point)
-        return likely_gap(gradient, preconditioner.within(open))
+        gradient, free = objective.residual(point)
+        return likely_gap(gradient, preconditioner.within(free))
 
     def check(
         self, objective: Objective, point: Point, preconditioner: Preconditioner, estimate: Array,
@@ -112,7 +112,7 @@ class DualityGap(Criterion[Objective]):
         # Where the Hessian is out of reach, a gradient of one rounding has to pass.
         inverse, doubtful = None, TRUE
         factor: Array | int = 1 if objective.can_factor_hessian(self.has_lanes) else 100
-        if isinstance(preconditioner, Factor):
+        if isinstance(preconditioner, Cholesky):
             squares = preconditioner.factor**2
             inverse = squares.sum(axis=1).reshape(objective.shape)
             drops = (squares.sum(axis=0) == 0).any()
@@ -168,32 +168,32 @@ def _newton_step(
 ) -> _Newton:  # fmt: skip
     # A coefficient that the solver holds at zero by rounding must move here, or it would cost more.
     strict = replace(objective, penalty=replace(objective.penalty, rounding=0.0))
-    residual, open = strict.residual(point)
-    hessian, solve = objective.hessian(point, curvature), preconditioner.within(open).solve
+    residual, free = strict.residual(point)
+    hessian, solve = objective.hessian(point, curvature), preconditioner.within(free).solve
 
     def unfinished(progress: Progress) -> Array:
-        # What the step releases from a kink is beyond its reach, so only the open part counts.
+        # What the step releases from a kink is beyond its reach, so only the free part counts.
         repair = duality.bound(objective, point, 0.0, progress.residual, tolerated)
         return ~((repair <= goal / 50) | _is_beyond(progress, goal) | _is_spent(progress))
 
-    if isinstance(preconditioner, Factor) and objective.convex and objective.centre.rows is None:
+    if isinstance(preconditioner, Cholesky) and objective.convex and objective.centre.rows is None:
         step = -solve(residual)
         decrement = -inner(step, residual) / 2
     else:
-        last = conjugate_gradients(hessian, -residual, solve, unfinished, wanted * _MAX_STEPS, open)
+        last = conjugate_gradients(hessian, -residual, solve, unfinished, wanted * _MAX_STEPS, free)
         step = last.solution
         decrement = last.decrease + inner(last.residual, solve(last.residual))
     dual, target = duality.dual_point(objective, point, logits, curvature, step), point.theta + step
     found = decrement, dual, duality.subgradient(objective, point, dual.gradient), 0.0
-    if open is None:
+    if free is None:
         return _Newton(target, *found, hessian, solve, unchanged)
     orthant = objective.penalty.orthant(point.theta, point.gradient)
     if (l1 := objective.penalty.l1) is not None:
         # A coefficient that entered on the way may end as only the rounding of its penalty.
         is_rounding = jnp.abs(target) <= objective.penalty.rounding * along_rows(l1, target)
         target = jnp.where(is_rounding, 0, target)
-    target = jnp.where(orthant.open, jnp.clip(target, orthant.lower, orthant.upper), point.theta)
-    return _Newton(target, *found, lambda v: open * hessian(open * v), solve, lambda v: open * v)
+    target = jnp.where(orthant.free, jnp.clip(target, orthant.lower, orthant.upper), point.theta)
+    return _Newton(target, *found, lambda v: free * hessian(free * v), solve, lambda v: free * v)
 
 
 def _step_along_kinks(

@@ -34,7 +34,7 @@ def _no_descent(_: Lanes, objective: Objective, params: Params, factor: Array) -
     allowed += 4 * epsilon() * jnp.abs(start.value)
 
     # Newton's step leaves out a coefficient at a kink, and one whose curvature has underflowed.
-    gradient = (orthant.open * (start.gradient + orthant.slope)).ravel()
+    gradient = (orthant.free * (start.gradient + orthant.slope)).ravel()
     newton = jnp.where(factor.any(axis=1), matmul(factor, cross(factor, gradient)), gradient)
     # One row with a wild cell can block that step, but not the undoing of a penalty's shrinkage.
     stretch = jnp.sign(inner(gradient, theta.ravel())) * theta.ravel()

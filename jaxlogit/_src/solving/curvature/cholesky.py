@@ -24,7 +24,7 @@ _DAMPING = 0.1
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Factor(Preconditioner):
+class Cholesky(Preconditioner):
     """`M^-1 = factor @ factor.T`, over `theta.ravel()`. A direction left out has a zero column."""
 
     centre: Centring
@@ -56,7 +56,7 @@ def by_class(objective: Objective) -> Builder:
         blocks = objective.design.gram(objective.curvature_at(point).variance)
         ridge = diagonal_matrix(objective.penalty.l2)
         if not objective.model._coupled:
-            return Factor(objective.centre, damped_factor(blocks + ridge))
+            return Cholesky(objective.centre, damped_factor(blocks + ridge))
         total = blocks.sum(axis=0)
         distance = jnp.sqrt(divide(point.gradient.T**2, diagonal_of(total + ridge)).sum())
         blocks += _DAMPING * distance * total + ridge
