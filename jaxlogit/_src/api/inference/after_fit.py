@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,16 @@ from jaxlogit._src.aliases import ErrorKind, Features, Numbers, PyTree, WeightKi
 from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.api.inference import arguments, estimation, goodness, information
 from jaxlogit._src.api.inference.coefficients import Quantities, coefficients
-from jaxlogit._src.api.inference.finished_fit import prepare_at, single_fit
+from jaxlogit._src.api.inference.finished_fit import NOT_OPTIMAL, FinishedFit, single_fit
 from jaxlogit._src.api.inference.information import Information
 from jaxlogit._src.api.inference.printing import Labels
-from jaxlogit._src.api.inference.ranges import check_values, staged_in_range
+from jaxlogit._src.api.inference.ranges import staged_in_range
 from jaxlogit._src.api.inference.sandwich import Errors, covariance_of
 from jaxlogit._src.api.inference.tables import Estimates, wald, without_last
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_concrete, primals
 from jaxlogit._src.host.inputs import padding
 from jaxlogit._src.host.inputs.frames import check_rows_aligned
-from jaxlogit._src.host.inputs.jobs import Job
 from jaxlogit._src.host.inputs.warn import offering
 from jaxlogit._src.host.reports import reporting
 from jaxlogit._src.numerics.arrays import along_rows, as_float, by_row, matmul
@@ -77,14 +76,15 @@ def covariance(
     >>> round(float(covariance(params, X, y, weights=trials)[1, 1]), 3)
     0.225
     """
-    fit = FinishedFit(**locals())
-    spare = fit.job.spare_columns * (
-        params.model.logit_shape[0] - 1 if params.model._coupled else 1
-    )
+    fit = UnpenalizedFit(
+        params, X, y, kind=kind, clusters=clusters, weight_kind=weight_kind, weights=weights,
+        offset=offset, strata=strata, fit_intercept=fit_intercept, firth=firth,
+    )  # fmt: skip
+    spare = fit.padded.spare_columns * arguments.coefficients_per_column(params.model)
 
-    def cut(found: tuple[Array, Array]) -> tuple[np.ndarray, Array]:
+    def cut(found: tuple[Array, Array]) -> tuple[Array, Array]:
         size = len(found[0]) - spare
-        return np.asarray(found[0])[:size, :size], found[1]
+        return padding.first(found[0], size)[:, :size], found[1]
 
     matrix, is_beyond = fit.run(_covariance, cut)
     if is_concrete(is_beyond) and is_beyond:
@@ -124,14 +124,17 @@ def marginal_effects(
     >>> round(float(marginal_effects(fit(X, y).params, X, y).coef[0]), 2)
     0.18
     """
-    fit = FinishedFit(**locals())
+    fit = UnpenalizedFit(
+        params, X, y, kind=kind, clusters=clusters, weight_kind=weight_kind, names=names,
+        level=level, weights=weights, offset=offset, fit_intercept=fit_intercept, firth=firth,
+    )  # fmt: skip
     arguments.require_rows(
         params.model, "`marginal_effects`", "Use `jaxlogit.formula`, or `predict_proba`."
     )
     terms = arguments.terms(fit.names, fit.inputs.X.shape[1], intercept=False)
     classes = tuple(range(getattr(params.model, "k", 0)))
     labels = Labels("Average marginal effects", fit.errors.describe(), terms, classes)
-    arrays = fit.run(_effects, lambda a: a | without_last(a, fit.job.spare_columns), fit.level)
+    arrays = fit.run(_effects, lambda a: a | without_last(a, fit.padded.spare_columns), fit.level)
     return Estimates(**arrays, _labels=labels)
 
 
@@ -161,26 +164,32 @@ def diagnostics(
     arguments.require_rows(
         single_fit(params).model, "`diagnostics`", "Use `nll` with `reduce=False`."
     )
-    fit = FinishedFit(**locals())
+    fit = UnpenalizedFit(
+        params, X, y, weights=weights, offset=offset, fit_intercept=fit_intercept, firth=firth
+    )
     return fit.run(_diagnostics, lambda rows: padding.first_lanes(rows, len(fit.inputs.y)))
 
 
-class FinishedFit:
-    """The user's parameters with their data, checked and ready for inference."""
+class UnpenalizedFit(FinishedFit):
+    """A finished fit without a penalty, and the standard errors that are asked of it."""
 
     def __init__(
-        self, params: Params, X: Features, y: Numbers, kind: ErrorKind = "model",
-        clusters: RowLabels | None = None, weight_kind: WeightKind | None = None,
-        names: Sequence[str] | None = None, level: Numbers = 0.95, **of_the_fit: object,
+        self, params: Params, X: Features, y: Numbers, *, weights: Numbers | None,
+        offset: Numbers | None, fit_intercept: bool, strata: RowLabels | None = None,
+        firth: bool = False, kind: ErrorKind = "model", clusters: RowLabels | None = None,
+        weight_kind: WeightKind | None = None, names: Sequence[str] | None = None,
+        level: Numbers = 0.95,
     ) -> None:  # fmt: skip
-        self.params = params = single_fit(params)
-        self.takes_firth = "firth" in of_the_fit
-        self.settings, self.inputs, controls = prepare_at(params, X, y, **of_the_fit)
+        params = single_fit(params)
+        super().__init__(
+            params, X, y, weights=weights, offset=offset, fit_intercept=fit_intercept,
+            strata=strata, firth=firth,
+        )  # fmt: skip
         arguments.check_problem(params.model, self.inputs.X)
         if is_concrete(params):
             if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
                 raise ValueError("`params` holds NaN or infinity. Pass `result.params` of a fit.")
-            if not of_the_fit["fit_intercept"] and np.any(params.intercept):
+            if not fit_intercept and np.any(params.intercept):
                 raise ValueError(
                     "`params.intercept` is not zero, but `fit_intercept` is false. Pass the "
                     "`fit_intercept` of the fit."
@@ -191,32 +200,34 @@ class FinishedFit:
         )
         self.names = arguments.feature_names(names, X, len(params.coef))
         self.level = arguments.level(level)
-        self.job = Job.of(self.settings, self.inputs, controls, self.errors, self.level)
+        self.padded = self.job(self.errors, self.level)
 
-    def run(self, finish: Callable[..., T], cut: Callable[[Any], Any], *more: Array) -> T:
+    def run(
+        self, finish: Callable[..., T], cut: Callable[[T], T], *more: Array,
+        takes_firth: bool = True,
+    ) -> T:  # fmt: skip
         """Return `finish(info, inputs, errors, *more)`. Raise or warn if the fit is unsuitable.
 
-        `cut` removes any padding from that answer.
+        `cut` removes any padding from that answer. The messages name `firth` only if the entry
+        point `takes_firth`.
         """
-        settings, inputs, job = self.settings, self.inputs, self.job
+        settings, inputs, job = self.settings, self.inputs, self.padded
         errors = replace(self.errors, clusters=job.by_row(self.errors.clusters, axis=1))
         answer, valid, separated, counts = job.run(
             _answer, errors, Static(finish), *more, cut=lambda found: (cut(found[0]), *found[1:])
         )
         if is_concrete(valid, separated):
-            if not valid:
-                check_values(settings, inputs, self.names)
-                firth = ", `firth`" if self.takes_firth else ""
-                raise ValueError(
-                    "`params` is not the optimum for this data and these arguments. The likely "
-                    "cause is a penalty or bounds in the fit: refit without them, or use "
-                    "`jaxlogit.bootstrap`. Otherwise pass the `weights` (times any class weights), "
-                    f"`offset`{firth} and `fit_intercept` of a fit that converged on these rows."
-                )
+            firth = ", `firth`" if takes_firth else ""
+            advice = (
+                "The likely cause is a penalty or bounds in the fit: refit without them, or use "
+                "`jaxlogit.bootstrap`. Otherwise pass the `weights` (times any class weights), "
+                f"`offset`{firth} and `fit_intercept` of a fit that converged on these rows."
+            )
+            self.require((valid, f"{NOT_OPTIMAL} {advice}"))
             if (separated := np.asarray(separated)).any():
                 features = separated[len(separated) - job.inputs.X.shape[1] :][: inputs.X.shape[1]]
                 given = primals((settings, inputs, self.params))
-                with offering(*["firth"] if self.takes_firth and not errors.sampling else []):
+                with offering("firth") if takes_firth and not errors.sampling else offering():
                     reporting.warn_of_separation(*given, features, self.names)
         arguments.warn_of_few_clusters(*counts)
         return answer
@@ -230,7 +241,7 @@ def _answer(
     finish: Static,
     *more: Array,
 ) -> tuple[PyTree, Array, Array, tuple[Array | None, Array]]:
-    """The traced part of `FinishedFit.run`.
+    """The traced part of `UnpenalizedFit.run`.
 
     Returns the answer, whether it is valid, which columns separate the data, and the numbers of
     clusters and of parameters.

@@ -41,8 +41,14 @@ def check_problem(model: Model, X: Table) -> None:
         check_cells(X, "Inference with `strata` holds a number")
 
 
+def coefficients_per_column(model: Model) -> int:
+    """Softmax has one for each class but class 0."""
+    logits = math.prod(model.logit_shape)
+    return logits - 1 if model._coupled else logits
+
+
 def check_size(model: Model, X: Table) -> None:
-    size = X.shape[1] * (math.prod(model.logit_shape) - model._coupled)
+    size = X.shape[1] * coefficients_per_column(model)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"A covariance matrix is dense, and is limited to {MAX_DENSE_PARAMETERS:,} "

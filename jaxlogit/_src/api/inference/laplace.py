@@ -13,15 +13,15 @@ from jax import Array, lax
 from jaxlogit._src.aliases import Features, Numbers, Reduction, Table
 from jaxlogit._src.api import prediction
 from jaxlogit._src.api.inference import arguments
-from jaxlogit._src.api.inference.finished_fit import prepare_at, single_fit
+from jaxlogit._src.api.inference.finished_fit import NOT_OPTIMAL, FinishedFit, single_fit
 from jaxlogit._src.api.inference.limit import is_separated
 from jaxlogit._src.api.inference.prior import gaussian_prior, is_resolved
-from jaxlogit._src.api.inference.ranges import check_values, staged_in_range
+from jaxlogit._src.api.inference.ranges import staged_in_range
 from jaxlogit._src.api.inference.sandwich import Covariance
 from jaxlogit._src.execution import exporting
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
-from jaxlogit._src.execution.running import is_concrete, on_device, run
+from jaxlogit._src.execution.running import on_device, run
 from jaxlogit._src.host.inputs import conversion, options
 from jaxlogit._src.host.inputs.jobs import Job
 from jaxlogit._src.limits import check_lanes
@@ -216,17 +216,18 @@ def laplace(
             f"{type(penalty).__name__}. For a matrix, pass `Quadratic(matrix)`. For any other "
             "penalty, use `jaxlogit.bootstrap`."
         )
-    settings, inputs, controls = prepare_at(**locals())
-    arguments.check_size(params.model, inputs.X)
-    job = Job.of(settings, inputs, controls)
+    fit = FinishedFit(
+        params, X, y, l2=l2, intercept_l2=intercept_l2, penalty=penalty, reduction=reduction,
+        weights=weights, offset=offset, fit_intercept=fit_intercept, standardize=standardize,
+    )  # fmt: skip
+    arguments.check_size(params.model, fit.inputs.X)
+    job = fit.job()
     found, checks = job.run(_laplace, cut=lambda a: (_unpadded(job, *a[0]), a[1]))
-    if is_concrete(checks) and not all(checks):
-        check_values(settings, inputs, conversion.column_names(X))
-        if not checks.resolved:
-            raise ValueError(_UNRESOLVED)
-        if not checks.optimal:
-            raise ValueError(_NOT_OPTIMAL)
-        raise ValueError(_IMPROPER if penalty is None else f"{_IMPROPER} {_SPANS_INTERCEPT}")
+    fit.require(
+        (checks.resolved, _UNRESOLVED),
+        (checks.optimal, _NOT_OPTIMAL),
+        (checks.proper, _IMPROPER if penalty is None else f"{_IMPROPER} {_SPANS_INTERCEPT}"),
+    )
     return Laplace(on_device(params, None), *found)
 
 
@@ -236,10 +237,10 @@ _UNRESOLVED = (
     "enable x64 if JAX computes it. Otherwise use fewer knots, or differences of a lower order."
 )
 _NOT_OPTIMAL = (
-    "`params` is not the optimum for this data and these arguments. The likely cause is a penalty, "
-    "weights or an offset that differ from the fit's. Pass the `l2`, `intercept_l2`, `penalty`, "
-    "`reduction`, `weights` (times any class weights), `offset`, `fit_intercept` and `standardize` "
-    "of a fit that converged on these rows, without `l1` or `bounds`."
+    f"{NOT_OPTIMAL} The likely cause is a penalty, weights or an offset that differ from the "
+    "fit's. Pass the `l2`, `intercept_l2`, `penalty`, `reduction`, `weights` (times any class "
+    "weights), `offset`, `fit_intercept` and `standardize` of a fit that converged on these rows, "
+    "without `l1` or `bounds`."
 )
 _IMPROPER = (
     "The posterior is improper: some parameter without a penalty is not determined by the data, as "

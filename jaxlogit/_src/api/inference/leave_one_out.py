@@ -11,21 +11,14 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxlogit._src.aliases import Bounds, Features, Numbers, PyTree, Reduction
-from jaxlogit._src.api.inference.finished_fit import (
-    logit_covariances,
-    logit_moves,
-    prepare_at,
-    single_fit,
-    without_own_row,
-)
-from jaxlogit._src.api.inference.ranges import check_values, staged_in_range
+from jaxlogit._src.api.inference.finished_fit import NOT_OPTIMAL, FinishedFit, single_fit
+from jaxlogit._src.api.inference.information import logit_covariances, logit_moves, without_own_row
+from jaxlogit._src.api.inference.ranges import staged_in_range
 from jaxlogit._src.api.sweeps.batches import one_fit
 from jaxlogit._src.api.sweeps.refits import each_wanted, where_wanted
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import only_if
-from jaxlogit._src.execution.running import is_concrete
 from jaxlogit._src.host.inputs import conversion, padding
-from jaxlogit._src.host.inputs.jobs import Job
 from jaxlogit._src.host.inputs.options import MAX_DENSE_PARAMETERS
 from jaxlogit._src.numerics.arrays import along_rows, by_row, cross, epsilon, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
@@ -44,6 +37,12 @@ In a wide one all leverages are high, and the step serves well.
 """
 _ROUNDINGS = 1e3
 """It is also refitted below this many roundings, which leave the step fewer than three digits."""
+_NOT_OPTIMAL = (
+    f"{NOT_OPTIMAL} The likely cause is a penalty, weights or an offset that differ from the "
+    "fit's. Pass the `l2`, `l1`, `penalty`, `reduction`, `weights` (times any class weights), "
+    "`offset`, `fit_intercept`, `standardize` and `bounds` of a fit that converged on these rows. "
+    "For any other, use `cross_validate`."
+)
 
 
 def loo_logits(
@@ -87,26 +86,22 @@ def loo_logits(
             f"`loo_logits` needs a smooth `penalty`, and {type(penalty).__name__} has a prox. Use "
             "`cross_validate`."
         )
-    settings, inputs, controls = prepare_at(**locals())
+    fit = FinishedFit(
+        params, X, y, l2=l2, l1=l1, intercept_l2=intercept_l2, penalty=penalty, reduction=reduction,
+        weights=weights, offset=offset, fit_intercept=fit_intercept, standardize=standardize,
+        bounds=bounds,
+    )  # fmt: skip
     size = len(params.coef) if params.model._per_class and penalty is None else params.coef.size
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "
             f"{size:,}. Use `cross_validate`."
         )
-    conversion.require_dense(inputs.X, "`loo_logits`", "Use `cross_validate`.")
-    logits, valid = Job.of(settings, inputs, controls).run(
-        _loo_logits, cut=lambda found: (padding.first(found[0], len(inputs.y)), found[1])
+    conversion.require_dense(fit.inputs.X, "`loo_logits`", "Use `cross_validate`.")
+    logits, valid = fit.job().run(
+        _loo_logits, cut=lambda found: (padding.first(found[0], len(fit.inputs.y)), found[1])
     )
-    if is_concrete(valid) and not valid:
-        check_values(settings, inputs, conversion.column_names(X))
-        raise ValueError(
-            "`params` is not the optimum for this data and these arguments. The likely cause is a "
-            "penalty, weights or an offset that differ from the fit's. Pass the `l2`, `l1`, "
-            "`penalty`, `reduction`, `weights` (times any class weights), `offset`, "
-            "`fit_intercept`, `standardize` and `bounds` of a fit that converged on these rows. "
-            "For any other, use `cross_validate`."
-        )
+    fit.require((valid, _NOT_OPTIMAL))
     return logits
 
 

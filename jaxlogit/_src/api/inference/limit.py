@@ -15,7 +15,6 @@ from jax import Array, lax
 
 from jaxlogit._src.api.inference import information
 from jaxlogit._src.api.inference.aliasing import unused
-from jaxlogit._src.api.inference.finished_fit import logit_covariances
 from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.numerics.arrays import TRUE, along_rows, as_float, cross, matmul, real
@@ -80,7 +79,7 @@ def _suspects(objective: Objective, logits: Array, factor: Array) -> Array:
     """The rows, or under softmax their classes, whose margins are wide enough to be separated."""
     model, rows = objective.model, objective.rows
     # With rare events most margins are wide, but only separated rows also have a large variance.
-    covariances = logit_covariances(objective.design.matrix, factor)
+    covariances = information.logit_covariances(objective.design.matrix, factor)
     variance = jnp.trace(covariances, axis1=1, axis2=2) / jnp.sum(rows.weights > 0)
     needed = jnp.where(variance > _LOOSE_VARIANCE, SATURATED_MARGIN, _CERTAIN_MARGIN)
     return model._certainty(logits, model._targets(rows.y)) > along_rows(needed, logits)

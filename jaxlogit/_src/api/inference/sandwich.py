@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxlogit._src.api.inference.finished_fit import without_own_row
-from jaxlogit._src.api.inference.information import Information, free_classes
+from jaxlogit._src.api.inference.information import Information, free_classes, without_own_row
 from jaxlogit._src.numerics.arrays import cross, epsilon, matmul, power_of_two
 from jaxlogit._src.problem.inputs import Inputs
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxlogit._src.aliases import AnyArray, Features, Numbers
 from jaxlogit._src.api.inference import arguments, printing, score
-from jaxlogit._src.api.inference.after_fit import FinishedFit
+from jaxlogit._src.api.inference.after_fit import UnpenalizedFit
 from jaxlogit._src.api.inference.finished_fit import single_fit
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.programs import SMALL
@@ -106,7 +106,7 @@ def score_test(
             f"`score_test` needs one logit a row and no strata, so it does not support {model}. "
             "Compare two fits with `likelihood_ratio_test`."
         )
-    fit = FinishedFit(params, X, y, weights=weights, offset=offset, fit_intercept=fit_intercept)
+    fit = UnpenalizedFit(params, X, y, weights=weights, offset=offset, fit_intercept=fit_intercept)
     n, names = len(fit.inputs.y), frames.column_labels(candidates)
     frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset, candidates=candidates)
     table = _checked(candidates, n)
@@ -117,7 +117,8 @@ def score_test(
         basis = padding.first(null.basis, n, axis=1)
         return null._replace(basis=basis, residuals=residuals, curvatures=curvatures, shares=shares)
 
-    null, row, weights = fit.run(score.null_of, cut), None, primals(fit.inputs.weights)
+    null = fit.run(score.null_of, cut, takes_firth=False)
+    row, weights = None, primals(fit.inputs.weights)
     if fit_intercept and is_readable(weights):
         row = 0 if weights is None else int(np.argmax(weights))
 
