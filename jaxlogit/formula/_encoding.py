@@ -14,8 +14,7 @@ from formulaic.parser.types import Factor, Term
 from jaxlogit._src.host.inputs import frames as host_frames
 from jaxlogit._src.host.inputs.categorical import CategoricalMatrix
 from jaxlogit.formula import _frames, _precision, _sizes, _syntax
-from jaxlogit.formula._across_rows import reads_other_rows
-from jaxlogit.formula._evaluation import Evaluated, Scope
+from jaxlogit.formula._evaluation import Evaluated, Scope, reads_other_rows
 
 DesignMatrix: TypeAlias = np.ndarray | CategoricalMatrix
 

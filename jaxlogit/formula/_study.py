@@ -19,9 +19,8 @@ from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.host.inputs import frames as host_frames
 from jaxlogit._src.host.inputs.options import MAX_DENSE_PARAMETERS, refuse_per_example
 from jaxlogit.formula import _frames, _outcome, _precision, _syntax
-from jaxlogit.formula._across_rows import reads_other_rows
 from jaxlogit.formula._encoding import DesignMatrix, Encoding
-from jaxlogit.formula._evaluation import Evaluated, Evaluator, Scope
+from jaxlogit.formula._evaluation import Evaluated, Evaluator, Scope, reads_other_rows
 from jaxlogit.formula._frames import DataFrame
 
 _BY_ROW = ("weights", "offset", "clusters", "strata", "groups", "folds")

@@ -38,7 +38,7 @@ def by_hand(candidates, X=X, y=Y, weights=1.0):
 
 @pytest.fixture
 def small_blocks(monkeypatch, empty_caches):
-    monkeypatch.setattr("jaxlogit._src.api.inference.score.block_width", lambda rows: 3)
+    monkeypatch.setattr("jaxlogit._src.api.inference.screening._block_width", lambda rows: 3)
     monkeypatch.setattr("jaxlogit._src.api.inference.screening._SPARSE_ENTRIES", 300)
 
 

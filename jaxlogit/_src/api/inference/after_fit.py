@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxlogit._src.aliases import ErrorKind, Features, Numbers, PyTree, WeightKind
 from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.api.inference import arguments, estimation, goodness, information
-from jaxlogit._src.api.inference.coefficients import Quantities, coefficients
+from jaxlogit._src.api.inference.estimation import Quantities, coefficients
 from jaxlogit._src.api.inference.finished_fit import NOT_OPTIMAL, FinishedFit, single_fit
 from jaxlogit._src.api.inference.information import Information
 from jaxlogit._src.api.inference.printing import Labels

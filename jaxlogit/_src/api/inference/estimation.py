@@ -1,6 +1,7 @@
-"""The information at the optimum, or at parameters that the user brings."""
+"""The coefficients and their information, at the optimum or at parameters that the user brings."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ from jax import Array, lax
 from jaxlogit._src.api.inference import aliasing, information
 from jaxlogit._src.api.inference.information import Information
 from jaxlogit._src.api.inference.limit import Limit, find_limit, is_separated
+from jaxlogit._src.api.inference.sandwich import Covariance
 from jaxlogit._src.execution.control import select
-from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, integer
+from jaxlogit._src.numerics.arrays import FALSE, along_rows, as_float, integer, matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.results import Params, Result, Status
@@ -108,3 +110,43 @@ def _information(objective: Objective, theta: Array, limit: Limit, aliased: Arra
     logits = objective.logits_at(theta)
     factor = information.refined_factor(objective, theta + limit.stretch, logits, limit.factor)
     return Information(objective, theta, logits, factor, aliased, limit.flat)
+
+
+class Quantities(NamedTuple):
+    """Functions of the parameters, and which of them the data does not identify."""
+
+    values: Array
+    jacobian: Array
+    """It has a row for each of the `values`, raveled."""
+    aliased: Array
+    separated: Array
+
+    @classmethod
+    def of(cls, info: Information, values: Array, jacobian: Array, aliased: Array) -> "Quantities":
+        """`aliased` has an entry for each row of `values`."""
+        aliased = jnp.broadcast_to(along_rows(aliased, values), values.shape)
+        separated = info.undetermined(jacobian).reshape(values.shape) & ~aliased
+        return cls(values, jacobian, aliased, separated)
+
+    def masked(self, covariance: Covariance) -> Covariance:
+        missing = (self.aliased | self.separated).ravel()
+        return covariance.unless(missing[:, None] | missing)
+
+
+def to_user(objective: Objective) -> tuple[Array, int]:
+    """The linear map from working parameters to the table's rows, and how many are intercepts."""
+    coef, intercept = objective.source._to_user(
+        *objective.design.to_user(jnp.eye(objective.design.width))
+    )
+    rows = jnp.vstack([intercept, coef]) if objective.design.intercept else coef
+    return rows, len(rows) - len(coef)
+
+
+def coefficients(info: Information) -> Quantities:
+    """The coefficients in the user's units, against class 0 and with any intercepts first."""
+    design, (rows, intercepts) = info.objective.design, to_user(info.objective)
+    theta = info.theta if info.theta.ndim == 1 else info.theta[:, 1:] - info.theta[:, :1]
+    jacobian = jnp.kron(rows, jnp.eye(len(info.factor) // design.width))
+    first = int(design.intercept)
+    aliased = jnp.concatenate([jnp.repeat(info.aliased[:first], intercepts), info.aliased[first:]])
+    return Quantities.of(info, matmul(rows, theta), jacobian, aliased[: len(rows)])

@@ -13,7 +13,7 @@ from jaxlogit._src.aliases import ErrorKind, Features, Numbers, Transformation, 
 from jaxlogit._src.aliases import Labels as RowLabels
 from jaxlogit._src.api import fitting
 from jaxlogit._src.api.inference import arguments, estimation, goodness, sketch
-from jaxlogit._src.api.inference.coefficients import coefficients
+from jaxlogit._src.api.inference.estimation import coefficients
 from jaxlogit._src.api.inference.printing import Labels
 from jaxlogit._src.api.inference.profile import profile
 from jaxlogit._src.api.inference.ranges import check_values, staged_in_range

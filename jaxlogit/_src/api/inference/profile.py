@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.api.inference.coefficients import to_user
+from jaxlogit._src.api.inference.estimation import to_user
 from jaxlogit._src.api.inference.information import logit_covariances
 from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.execution.primitive import Lanes, call
