@@ -3,6 +3,10 @@
 Here the parameters are one flat vector: each column of the design in turn, and within it each
 softmax class but class 0. The information is never formed in those coordinates, since float32
 would lose twice the digits that the columns' correlation costs.
+
+`curvature/penalized.py` factors by the same `whitening` and `refined`, but keeps every class, since
+a penalty tells them apart. Without one, leaving out class 0 makes every matrix smaller, and leaves
+a triangular factor whose zero columns show the parameters that separation has left undetermined.
 """
 
 from typing import Any, NamedTuple

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxlogit._src.api.inference.estimation import to_user
 from jaxlogit._src.api.inference.information import logit_covariances
+from jaxlogit._src.api.inference.tables import p_value
 from jaxlogit._src.execution.control import only_if, select
 from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.numerics.arrays import (
@@ -243,8 +244,7 @@ def profile(
     )
     found = lax.map(lambda item: _follow(objective, theta, count, quantile, *item), (*items, sides))
     lower, upper, z = (found[kind::3].reshape(se.shape) for kind in range(3))
-    p = lax.erfc(jnp.abs(z) / 2**0.5)
-    return {"lower": units * lower, "upper": units * upper, "z": z, "p": p}
+    return {"lower": units * lower, "upper": units * upper, "z": z, "p": p_value(z)}
 
 
 def _follow(

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxlogit._src.execution.control import only_if
 from jaxlogit._src.execution.running import primals, run
+from jaxlogit._src.host.inputs.frames import describe_column
 from jaxlogit._src.host.reports import diagnosis
 from jaxlogit._src.numerics.arrays import by_row, float_dtype
 from jaxlogit._src.problem.inputs import Inputs, Settings
@@ -47,9 +48,10 @@ def check_values(settings: Settings, inputs: Inputs, names: list[str] | None) ->
     """Raise if the data is the reason that inference has failed."""
     settings, inputs = primals((settings, inputs))
     diagnosis.check_values(settings.model, inputs, names)
-    for column in np.flatnonzero(run(_beyond_range, settings, inputs))[:1]:
+    if (beyond := np.flatnonzero(run(_beyond_range, settings, inputs))).size:
+        column = describe_column(beyond[0], names)
         raise ValueError(
-            f"Column {repr(names[column]) if names else column} of `X` is in units so extreme that "
+            f"{column[0].upper()}{column[1:]} of `X` is in units so extreme that "
             f"{np.dtype(float_dtype())} cannot hold its information. Multiply it by a constant "
             "that brings it near 1."
         )

@@ -21,6 +21,7 @@ from jaxlogit._src.api.inference.after_fit import UnpenalizedFit
 from jaxlogit._src.api.inference.finished_fit import single_fit
 from jaxlogit._src.api.inference.information import Information
 from jaxlogit._src.api.inference.sandwich import Errors
+from jaxlogit._src.api.inference.tables import p_value
 from jaxlogit._src.api.sweeps.refits import each_wanted
 from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.control import only_if
@@ -314,7 +315,10 @@ def _of_block(null: _Null, block: Array, origin: Array | None = None) -> _Scores
 
 
 def _shift(null: _Null, columns: Array) -> Array:
-    """Beside an intercept, the point of each column's range that is nearest zero."""
+    """Beside an intercept, the point of each column's range that is nearest zero.
+
+    It serves the blocks that `_converted` cannot centre, as they are traced or rounded already.
+    """
     columns = lax.stop_gradient(columns)
     counted = jnp.where(null.shares[:, None] > 0, columns, columns[null.shares.argmax()])
     return jnp.where(null.has_intercept, jnp.clip(0, counted.min(axis=0), counted.max(axis=0)), 0)
@@ -365,5 +369,5 @@ def _tests(z: Array, se: Array) -> tuple[Array, Array, Array, Array, Array]:
     missing = jnp.isnan(z)
     z, se = jnp.where(missing, 0, z), jnp.where(missing, 1, se)
     log_p = jnp.minimum(math.log(2) + log_ndtr(-jnp.abs(z)), 0)
-    found = z, lax.erfc(jnp.abs(z) / 2**0.5), log_p, z * se, se
+    found = z, p_value(z), log_p, z * se, se
     return jax.tree.map(lambda a: jnp.where(missing, np.nan, a), found)

@@ -198,6 +198,11 @@ def quantile(level: Array) -> Array:
     return 2**0.5 * lax.erf_inv(jnp.where((level > 0) & (level < 1), level, jnp.nan))
 
 
+def p_value(z: Array) -> Array:
+    """The two-sided p-value of a standard normal statistic."""
+    return lax.erfc(jnp.abs(z) / 2**0.5)
+
+
 def wald(
     coef: Array, covariance: Covariance, level: Array, aliased: Array, separated: Array
 ) -> dict[str, Array]:
@@ -209,7 +214,7 @@ def wald(
     units = covariance.units.reshape(coef.shape)
     z, se = coef * (1 / units) / se, se * units
     reach = se * quantile(level)
-    p = lax.erfc(jnp.abs(z) / 2**0.5)
+    p = p_value(z)
     arrays = {"coef": coef, "se": se, "z": z, "p": p, "lower": coef - reach, "upper": coef + reach}
     arrays = {name: jnp.where(missing, jnp.nan, array) for name, array in arrays.items()}
     return arrays | {"level": level, "aliased": aliased, "separated": separated}
