@@ -378,8 +378,8 @@ def odds_ratios(table: jl.Inference, *, ax: Axes | None = None) -> Axes:
             np.exp(np.asarray(a, float)[-features:].ravel())
             for a in (table.coef, table.lower, table.upper)
         )
-    for flag in ("aliased", "separated"):
-        marked = np.asarray(getattr(table, flag))[-features:].ravel()
+    for flag, of_table in [("aliased", table.aliased), ("separated", table.separated)]:
+        marked = np.asarray(of_table)[-features:].ravel()
         names = [
             f"{name}: {flag}" if mark else name for name, mark in zip(names, marked, strict=True)
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -23,9 +23,9 @@ T = TypeVar("T")
 
 
 def _run(function: Callable[..., T], study: Study, options: dict[str, Any]) -> T:
+    """Fit in JAX's own dtype, unless that would lose differences within a column."""
     with naming_references(study.recipe.encoding.references):
-        # A covariance in the columns' own units would lose float32's digits to a column of years.
-        if not (study.needs_float64 or function is jl.infer):
+        if not study.needs_float64:
             with suppress(LostDifference):
                 return function(study.X, study.y, **options)
         return in_float64(function, study.X, study.y, options)
@@ -50,8 +50,10 @@ def infer(
     4.0
     """
     study = Study.of(formula, data, event, options, for_inference=True)
-    table, outcome = _run(jl.infer, study, study.options), study.recipe.outcome
-    labels = table._labels._replace(notes=study.recipe.notes())
+    with naming_references(study.recipe.encoding.references):
+        # A covariance in the columns' own units would lose float32's digits to a column of years.
+        table = in_float64(jl.infer, study.X, study.y, study.options)
+    labels, outcome = table._labels._replace(notes=study.recipe.notes()), study.recipe.outcome
     if labels.classes:
         classes = tuple(outcome.classes or ())
         labels = labels._replace(title="Softmax regression", classes=classes[1:])
@@ -112,12 +114,12 @@ def cross_validate(
 
 def _penalized(study: Study, group_lasso: Grid | None, grid: bool = False) -> dict[str, Any]:
     options, terms = dict(study.options), study.recipe.encoding.terms
-    for name, default in [("l2", 0.0), ("l1", 0.0), ("penalty_factor", 1.0)]:
-        value = options.get(name, default)
-        has_labels = isinstance(value, pd.Series) and value.index.inferred_type == "string"
-        if has_labels or isinstance(value, Mapping):
-            values = _by_column(name, dict(value.items()), default, terms)
-            options[name] = values[None] if grid and name != "penalty_factor" else values
+    for name in ("l2", "l1"):
+        if _is_by_name(options.get(name)):
+            values = _by_column(name, options[name], 0.0, terms)
+            options[name] = values[None] if grid else values
+    if _is_by_name(factor := options.get("penalty_factor")):
+        options["penalty_factor"] = _by_column("penalty_factor", factor, 1.0, terms)
     if not grid and (factor := options.pop("penalty_factor", None)) is not None:
         given = options.keys() & {"l2", "l1"}
         has_other = group_lasso is not None or options.get("penalty") is not None
@@ -132,9 +134,15 @@ def _penalized(study: Study, group_lasso: Grid | None, grid: bool = False) -> di
     return options
 
 
+def _is_by_name(value: object) -> TypeGuard[Mapping[str, float] | pd.Series]:
+    has_labels = isinstance(value, pd.Series) and value.index.inferred_type == "string"
+    return has_labels or isinstance(value, Mapping)
+
+
 def _by_column(
-    name: str, given: Mapping[str, float], default: float, terms: dict[str, list[str]]
+    name: str, by_name: Mapping[str, float] | pd.Series, default: float, terms: dict[str, list[str]]
 ) -> np.ndarray:
+    given = dict(by_name.items())
     for key in given.keys() - terms.keys() - {c for columns in terms.values() for c in columns}:
         raise ValueError(
             f"`{name}` names {key!r}, which is no term or column. The terms are {list(terms)}."

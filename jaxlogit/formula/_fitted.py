@@ -22,12 +22,6 @@ _NO_EXPOSURE = -(2.0**100)
 class FormulaModel:
     _recipe: Recipe
 
-    def __getstate__(self) -> dict[str, Any]:
-        return _pickles.flattened(vars(self))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_pickles.restored(state))
-
     @property
     def formula(self) -> str:
         return self._recipe.formula
@@ -70,6 +64,12 @@ class FormulaFit(FormulaModel):
 
     def __getattr__(self, name: str) -> Any:
         return delegated(self, "result", name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_recipe": _pickles.flattened_recipe(self._recipe)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _recipe=_pickles.restored_recipe(state["_recipe"]))
 
     def predict(
         self, data: DataFrame, *, offset: Numbers | None = None, strata: Labels | None = None

@@ -60,8 +60,8 @@ def wald_test(table: jl.Inference, matrix: np.ndarray, values: np.ndarray) -> Wa
     classes = np.size(table.coef) // len(table.names)
     matrix, values = np.kron(matrix, np.eye(classes)), np.repeat(values, classes)
     used = matrix.any(axis=0)
-    for flag in ("aliased", "separated"):
-        if (unknown := used & np.ravel(getattr(table, flag))).any():
+    for flag, marked in [("aliased", table.aliased), ("separated", table.separated)]:
+        if (unknown := used & np.ravel(marked)).any():
             raise ValueError(
                 f"{table.names[unknown.argmax() // classes]!r} is {flag}, so it has no Wald test. "
                 "Leave it out, or use `drop1`."

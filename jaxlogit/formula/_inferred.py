@@ -14,7 +14,7 @@ import jaxlogit as jl
 from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.api.inference import printing
 from jaxlogit._src.host.inputs.warn import warn
-from jaxlogit.formula import _effects, _frames, _hypotheses, _precision
+from jaxlogit.formula import _effects, _frames, _hypotheses, _pickles, _precision
 from jaxlogit.formula._encoding import DesignMatrix
 from jaxlogit.formula._evaluation import Evaluated
 from jaxlogit.formula._fitted import FormulaModel, delegated
@@ -44,6 +44,12 @@ class FormulaInference(FormulaModel):
 
     def __getattr__(self, name: str) -> Any:
         return delegated(self, "table", name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_study": _pickles.flattened_study(self._study)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _study=_pickles.restored_study(state["_study"]))
 
     def __repr__(self) -> str:
         return repr(self.table)

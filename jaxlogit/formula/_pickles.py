@@ -3,7 +3,7 @@
 import ast
 import importlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -17,15 +17,10 @@ from jaxlogit.formula._evaluation import Scope
 from jaxlogit.formula._outcome import Outcome
 from jaxlogit.formula._study import Recipe, Study
 
-_PARTS: dict[str, Any] = {
-    "_study": Study, "_recipe": Recipe, "recipe": Recipe, "encoding": Encoding, "outcome": Outcome,
-    "scope": Scope,
-}  # fmt: skip
-
 
 @dataclass
 class _Import:
-    """Stands in for a module, which cannot be pickled. Unpickling it imports the module."""
+    """A module cannot be pickled, so this takes its place. Unpickling it imports the module."""
 
     name: str
 
@@ -33,27 +28,31 @@ class _Import:
         return importlib.import_module, (self.name,)
 
 
-def flattened(fields: dict[str, Any]) -> dict[str, Any]:
-    def flat(name: str, value: Any) -> object:
-        if name in _PARTS:
-            return flattened(value._asdict() if name == "outcome" else vars(value))
-        if name == "context":
-            return {
-                n: _Import(v.__name__) if isinstance(v, ModuleType) else v for n, v in value.items()
-            }
-        return np.asarray(value) if name == "X" else value
-
-    return {name: flat(name, value) for name, value in fields.items()}
+def flattened_recipe(recipe: Recipe) -> dict[str, object]:
+    scope = recipe.encoding.scope
+    context = {
+        name: _Import(value.__name__) if isinstance(value, ModuleType) else value
+        for name, value in scope.context.items()
+    }
+    encoding = vars(recipe.encoding) | {"scope": vars(scope) | {"context": context}}
+    return vars(recipe) | {"encoding": encoding, "outcome": recipe.outcome._asdict()}
 
 
-def restored(fields: dict[str, Any]) -> dict[str, Any]:
-    def whole(name: str, value: object) -> object:
-        if name not in _PARTS or isinstance(value, Outcome):
-            return value
-        own = value if isinstance(value, dict) else vars(value)  # version 0.2 stored the objects
-        return _from_specs(**own) if "spec" in own else _PARTS[name](**restored(own))
+def flattened_study(study: Study) -> dict[str, object]:
+    return vars(study) | {"recipe": flattened_recipe(study.recipe), "X": np.asarray(study.X)}
 
-    return {name: whole(name, value) for name, value in fields.items()}
+
+def restored_recipe(stored: dict[str, Any] | Recipe) -> Recipe:
+    """Version 0.2 stored the objects themselves, and later versions store their fields."""
+    if isinstance(stored, Recipe):
+        return replace(stored, encoding=_from_specs(**vars(stored.encoding)))
+    encoding = replace(Encoding(**stored["encoding"]), scope=Scope(**stored["encoding"]["scope"]))
+    return replace(Recipe(**stored), encoding=encoding, outcome=Outcome(**stored["outcome"]))
+
+
+def restored_study(stored: dict[str, Any] | Study) -> Study:
+    fields = stored if isinstance(stored, dict) else vars(stored)
+    return replace(Study(**fields), recipe=restored_recipe(fields["recipe"]))
 
 
 def _from_specs(

@@ -203,7 +203,7 @@ class UnpenalizedFit(FinishedFit):
         self.padded = self.job(self.errors, self.level)
 
     def run(
-        self, finish: Callable[..., T], cut: Callable[[T], T], *more: Array,
+        self, finish: Callable[..., T], cut: Callable[[PyTree], PyTree], *more: Array,
         takes_firth: bool = True,
     ) -> T:  # fmt: skip
         """Return `finish(info, inputs, errors, *more)`. Raise or warn if the fit is unsuitable.

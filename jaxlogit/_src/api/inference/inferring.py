@@ -101,7 +101,7 @@ def infer(
     names = arguments.feature_names(names, X, d)
     level = arguments.level(level)
     chosen = arguments.profiled_columns(profiled, profiles, arguments.terms(names, d, False), X)
-    arrays, causes = _run(settings, inputs, controls, errors, level, Static(profiles), chosen)
+    arrays, causes = _run(settings, inputs, controls, errors, level, profiles, chosen)
     if is_concrete(status := arrays["result"].status) and int(status) == Status.INVALID_INPUT:
         check_values(settings, inputs, names)
     with offering("x64", *["firth"] * (not errors.sampling)):
@@ -126,10 +126,12 @@ def infer(
 
 
 def _run(
-    settings: Settings, inputs: Inputs, controls: Controls, errors: Errors, *more: object
-) -> tuple[dict[str, Any], Causes]:
+    settings: Settings, inputs: Inputs, controls: Controls, errors: Errors, level: Array,
+    profiles: bool, chosen: np.ndarray | None,
+) -> tuple[dict[str, Any], Causes]:  # fmt: skip
     """Run `_infer`, and cut any padding from the table."""
-    job, d = Job.of(settings, inputs, controls, errors, *more).with_defaults(), inputs.X.shape[1]
+    job = Job.of(settings, inputs, controls, errors, level, chosen).with_defaults()
+    d = inputs.X.shape[1]
 
     def cut(found: tuple[dict[str, Any], Causes]) -> tuple[dict[str, Any], Causes]:
         table, causes = found
@@ -138,7 +140,7 @@ def _run(
         return table, causes._replace(separating=padding.first(causes.separating, d))
 
     errors = replace(errors, clusters=job.by_row(errors.clusters, axis=1))
-    return job.run(_infer, errors, *more, cut=cut)
+    return job.run(_infer, errors, level, Static(profiles), chosen, cut=cut)
 
 
 def _infer(
@@ -147,7 +149,7 @@ def _infer(
     controls: Controls,
     errors: Errors,
     level: Array,
-    profiles: Static,
+    profiles: Static[bool],
     chosen: Array | None,
 ) -> tuple[dict[str, Any], Causes]:
     inputs = staged_in_range(settings, given)

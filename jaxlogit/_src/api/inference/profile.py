@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ from jaxlogit._src.solving.solvers.driver import Search, drive
 from jaxlogit._src.solving.solvers.lbfgs import PreconditionedLBFGS
 from jaxlogit._src.solving.stopping.criteria import Criterion
 
-_GOAL, _USABLE = 1e-7, 1e-3
+_AIM, _USABLE = 1e-7, 1e-3
 """The log-likelihood that a constrained fit may fall short by.
 
 The first is the aim. The second is still accepted, since it changes no printed end of an interval.
@@ -70,6 +70,16 @@ class _Holding(Preconditioner):
     def solve(self, r: Array) -> Array:
         step = self.free.solve(r - self.contrast * inner(self.direction, r))
         return step - self.direction * inner(self.contrast, step)
+
+
+class _Goal(NamedTuple):
+    """What one search looks for, on the profile of the coefficient `contrast @ theta`."""
+
+    contrast: Array
+    se: Array
+    aliased: Array
+    side: Array
+    """-1 or 1 for that end of the interval, or 0 for the signed root at zero."""
 
 
 class _Held(NamedTuple):
@@ -151,7 +161,7 @@ class _Profile:
 
     def descend(self, start: Array) -> tuple[_Held, _Holding]:
         """Minimize from `start`, with the coefficient held where it is."""
-        criterion: Criterion[Objective] = Criterion(_GOAL / self.count)
+        criterion: Criterion[Objective] = Criterion(_AIM / self.count)
         search = Search(
             self.objective, criterion, PreconditionedLBFGS(), integer(_MAX_STEPS), patience=6
         )
@@ -238,22 +248,20 @@ def profile(
     units = power_of_two(jnp.abs(rows).max(axis=1)).reshape(se.shape)
     rows, se = rows / units.reshape(-1, 1), se * (1 / units)
     sides = as_float(np.tile([-1.0, 1.0, 0.0], len(rows)))
-    items = (
+    contrasts, errors, skipped = (
         jnp.repeat(a, 3, axis=0)
         for a in (rows.reshape(-1, *theta.shape), se.ravel(), aliased.ravel())
     )
-    found = lax.map(lambda item: _follow(objective, theta, count, quantile, *item), (*items, sides))
+    goals = _Goal(contrasts, errors, skipped, sides)
+    found = lax.map(partial(_follow, objective, theta, count, quantile), goals)
     lower, upper, z = (found[kind::3].reshape(se.shape) for kind in range(3))
     return {"lower": units * lower, "upper": units * upper, "z": z, "p": p_value(z)}
 
 
-def _follow(
-    given: Objective, theta: Array, count: Array, quantile: Array, contrast: Array, se: Array,
-    aliased: Array, side: Array,
-) -> Array:  # fmt: skip
-    """The interval's end on this `side`; or for a `side` of 0, the signed root at zero."""
-    like = theta, count, count, jnp.zeros((), bool)
-    arguments = given, theta, count, quantile, contrast, se, aliased, side
+def _follow(given: Objective, theta: Array, count: Array, quantile: Array, goal: _Goal) -> Array:
+    """The interval's end, or the signed root, that `goal` asks for."""
+    like, side = (theta, count, count, jnp.zeros((), bool)), goal.side
+    arguments = given, theta, count, quantile, goal
     # The search runs in float64: the statistic is a difference of two mean losses times the number
     # of rows, which soon uses up float32's digits.
     held, found, slope, settled = call(_search, *arguments, like=like, x64=given.wide)
@@ -267,13 +275,16 @@ def _follow(
     return jnp.where(settled, found, np.nan)
 
 
-def _search(lanes: Lanes, *arguments: Any) -> tuple[Array, Array, Array, Array]:
+def _search(
+    lanes: Lanes, objective: Objective, theta: Array, count: Array, target: Array, goal: _Goal
+) -> tuple[Array, Array, Array, Array]:
     """Find an interval's end by Newton's method on the signed root, safeguarded by bisection.
 
     Returns the constrained fit's parameters, the value for `_follow`, the profile's slope there,
     and whether the search converged.
     """
-    objective, theta, count, target, contrast, se, aliased, side = widened(arguments)
+    objective, theta, count, target, goal = widened((objective, theta, count, target, goal))
+    contrast, se, aliased, side = goal
     along, best = _Profile(objective, count, contrast), objective.evaluate(theta)
     estimate, logit = inner(contrast, theta), jnp.abs(contrast).max()
     has_error = se < np.inf

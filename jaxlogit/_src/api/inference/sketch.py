@@ -140,13 +140,16 @@ def _bucketed(values: Array, shares: Array, bits: Array) -> Array:
     return jax.ops.segment_sum(scaled, (bits % _MOST_BUCKETS).astype(jnp.int32), _MOST_BUCKETS)
 
 
-def _of_columns(matrix: Any, *rows: Array) -> tuple[Array, Array, Array]:
+def _of_columns(
+    matrix: Any, shares: Array, bits: Array, targets: Array
+) -> tuple[Array, Array, Array]:
     """Each column's sketch, its mean square, and its weighted total within each class."""
 
     def of_block(block: Array, shares: Array, bits: Array, targets: Array) -> tuple[Array, ...]:
         by_class = cross(block, shares[:, None] * targets)
         return _bucketed(block, shares, bits), cross(shares, block * block), by_class
 
+    rows = shares, bits, targets
     if matrix.has_blocks:
         return matrix.total(of_block, *rows)
     buckets, squares, by_class = matrix.each_column(lambda a: of_block(a[:, None], *rows))

@@ -22,7 +22,6 @@ from jaxlogit._src.problem.results import Result, Status, at_lane, is_printable
 
 Parts: TypeAlias = tuple[Array, Array]
 """A float64 number as two of JAX's floats: its rounded value, and the remainder."""
-_TUPLES: dict[str, type] = {"_labels": Labels, "_sketch": Sketch}
 
 
 @jax.tree_util.register_dataclass
@@ -49,11 +48,11 @@ class Estimates:
     _labels: Labels = field(metadata={"static": True})
 
     def __getstate__(self) -> dict[str, Any]:
-        """Store named tuples as plain ones, so that a pickle names no private class."""
-        return {name: tuple(a) if name in _TUPLES else a for name, a in vars(self).items()}
+        """Store named tuples as built-in ones, so that a pickle names no private class."""
+        return vars(self) | {"_labels": tuple(self._labels)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({n: _TUPLES[n](*a) if n in _TUPLES else a for n, a in state.items()})
+        vars(self).update(state, _labels=Labels(*state["_labels"]))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -151,12 +150,17 @@ class Inference(Estimates):
             return rounded
         return np.asarray(rounded, np.float64) + np.asarray(remainder, np.float64)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_sketch": tuple(self._sketch)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_measures" not in state:  # version 0.2 pickled each as a field, with no remainder
             names = "deviance", "null_deviance", "log_likelihood", "aic", "bic", "mcfadden_r2"
             values = {name: state.pop(name) for name in names}
             state["_measures"] = {name: (a, np.zeros_like(a)) for name, a in values.items()}
         super().__setstate__(state)
+        if "_sketch" in state:  # version 0.1 had none
+            vars(self).update(_sketch=Sketch(*state["_sketch"]))
 
     @property
     def odds_ratio(self) -> Array:
