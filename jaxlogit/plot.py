@@ -42,6 +42,9 @@ __all__ = [
 _GRID_POINTS = 300
 _MARKERS = "o^sDvP*X<>"
 _NAMED_FEATURES = 10
+"""Matplotlib's cycle has this many colours."""
+_MARKED_POINTS, _NAMED_CURVES = 30, 12
+"""With more, the markers would merge into the line, and the legend would cover the curves."""
 _MAX_BINS = 10**6
 """This is far more bins than a figure has pixels."""
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -162,12 +165,12 @@ def convergence(
 
     ax = _axes(ax)
     for label, values in curves.items():
-        ax.plot(values, marker="." if len(values) <= 30 else None, **_named(label))
+        ax.plot(values, marker="." if len(values) <= _MARKED_POINTS else None, **_named(label))
     ax.set(xlabel="iteration", ylabel="objective J")
     if minimum is not None:
         ax.set(ylabel="J above its minimum", yscale="log")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-    if any(curves) and len(curves) <= 12:
+    if any(curves) and len(curves) <= _NAMED_CURVES:
         _legend(ax, fontsize="small")
     return ax
 
@@ -292,7 +295,7 @@ def coefficient_path(
 
     ax = _penalty_axes(ax, grid, failed, "coefficient")
     for rank, j in enumerate(ranked[:_NAMED_FEATURES]):  # C7 is grey, like the unnamed ones
-        line = ax.plot(grid, coef[:, j], color=f"C{rank + (rank >= 7)}")[0]
+        line = ax.plot(grid, coef[:, j], color=f"C{rank if rank < 7 else rank + 1}")[0]
         line.set(**_named(str(titles[j])))
     if len(ranked) > _NAMED_FEATURES:
         rest = coef[:, ranked[_NAMED_FEATURES:]].reshape(len(grid), -1)

@@ -45,13 +45,14 @@ def by_variable(
         values = frame[variable].to_numpy(float, na_value=np.nan)
         has = ~np.isnan(values)  # a missing value that the formula fills in has no slope
         spread, bounds = values[has].std(), (values[has].min(), values[has].max())
-        # The step is also small relative to the value itself, as a logarithm needs. It stays
-        # within the observed range, outside which a spline is undefined.
+        # The step is also small relative to the value itself, as a logarithm needs, down to
+        # 1e-4 of the spread, below which the difference would be mostly rounding. It stays within
+        # the observed range, outside which a spline is undefined.
         size = np.clip(np.where(values == 0, np.inf, np.abs(values)), 1e-4 * spread, spread)
         ends = [np.clip(values + steps * _STEP * size, *bounds) for steps in (-1, 1, -10, 10)]
         step, stride = (np.where(has, ends[i + 1] - ends[i], np.inf) for i in (0, 2))
         # A step ten times as long detects jumps: the difference quotient of a smooth term stays
-        # the same, while that of a jump falls tenfold.
+        # the same, while that of a jump falls tenfold. A factor of 2 tells them apart.
         low, high, lower, higher = (at(variable, end) for end in ends)
         near = (high.design - low.design) / step[:, None]
         far = (higher.design - lower.design) / stride[:, None]

@@ -109,13 +109,13 @@ class Encoding:
             return column.astype(object).astype(dtype)
         if isinstance(dtype, pd.CategoricalDtype):
             # A new category has no place in the order, and no code.
-            is_closed = dtype.ordered or any(".codes" in e for e in self.expressions.values())
+            is_fixed = dtype.ordered or any(".codes" in e for e in self.expressions.values())
             levels = [*dtype.categories, *self.levels[name]]
-            if not is_closed:
+            if not is_fixed:
                 levels.extend(column.unique())
             return _frames.coded(name, column, list(dict.fromkeys(levels)), dtype.ordered)
         if isinstance(column.dtype, pd.CategoricalDtype):
-            column = _frames.plain(column.astype(object))
+            column = _frames.canonical(column.astype(object))
         if dtype.kind == "b":
             return _frames.coded(name, column, [False, True]).astype(bool)
         if dtype == np.dtype(object):

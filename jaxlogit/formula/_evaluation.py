@@ -183,7 +183,7 @@ class Evaluator(ast.NodeTransformer):
             values = values.dropna()
         elif pd.api.types.is_scalar(value) or _is_column(value, rows):
             value = value.sort_index() if isinstance(value, pd.Series) else value
-            values = _frames.plain(pd.Series(value, pd.RangeIndex(len(rows))).set_axis(rows))
+            values = _frames.canonical(pd.Series(value, pd.RangeIndex(len(rows))).set_axis(rows))
         else:
             raise ValueError("It does not give one value for each row.")
         return Evaluated(values.reindex(_frames.shared_rows(self.rows, [values])), metadata)
@@ -240,6 +240,7 @@ def reads_other_rows(
                 return True
         else:
             allowed = _AGREEMENT * np.ptp(np.nan_to_num(values.to_numpy(float)), axis=0)
+            # The relative 1e-12 allows for float64's rounding in a column with a large mean.
             if not np.isclose(found.to_numpy(float), wanted.to_numpy(float), 1e-12, allowed).all():
                 return True
     return False

@@ -1,4 +1,4 @@
-"""Conversion of users' columns to plain pandas series.
+"""Conversion of users' columns to pandas series of one canonical form.
 
 Such a series leaves out its missing values, and its index holds the positions of the other rows.
 So integers stay exact and booleans stay booleans, whatever is missing.
@@ -55,16 +55,16 @@ def select(data: DataFrame, names: Iterable[str]) -> Columns:
 
 
 def series(values: object) -> pd.Series:
-    """Convert any sequence with a value for each row to a plain series."""
+    """Convert any sequence with a value for each row to a `canonical` series."""
     polars = sys.modules.get("polars")
     if polars and isinstance(values, polars.Series):
-        return plain(_from_polars(values))
+        return canonical(_from_polars(values))
     arrow = sys.modules.get("pyarrow")
     if arrow and isinstance(values, arrow.Array | arrow.ChunkedArray):
         values = pd.arrays.ArrowExtensionArray(values)
     # Left to itself, pandas makes floats of a list's integers if one is missing.
     column = pd.Series(values, dtype=object if isinstance(values, list | tuple) else None)
-    return plain(column.reset_index(drop=True))
+    return canonical(column.reset_index(drop=True))
 
 
 def _from_polars(column: Any) -> pd.Series:
@@ -79,7 +79,7 @@ def _from_polars(column: Any) -> pd.Series:
     return values.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else values
 
 
-def plain(column: pd.Series) -> pd.Series:
+def canonical(column: pd.Series) -> pd.Series:
     """Drop missing values, and convert to a dtype that does not depend on the column's storage."""
     column = column.dropna()
     if isinstance(column.dtype, pd.ArrowDtype):
@@ -144,6 +144,6 @@ def coded(
         raise ValueError(
             f"{name!r} has the level {column[new].tolist()[0]!r}, which the fit did not see; "
             f"{new.sum()} rows have such a level. Drop them, or use one of "
-            f"{levels[:10]}{' and so on' * (len(levels) > 10)}."
+            f"{levels[:10]}{' and so on' if len(levels) > 10 else ''}."
         )
     return pd.Series(pd.Categorical.from_codes(codes, levels, ordered), column.index)

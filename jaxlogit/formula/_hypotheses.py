@@ -14,7 +14,10 @@ from jaxlogit.formula import _precision
 from jaxlogit.formula._study import Study
 
 _REDUNDANT = 1e-10
-"""A combination of constraints with less than this share of their variance repeats the others."""
+"""A combination of constraints with less than this share of their variance repeats the others.
+
+So little is only the rounding of a float64 covariance.
+"""
 
 
 class WaldTest(NamedTuple):
@@ -39,7 +42,7 @@ def constraints(
     if hypothesis.strip() in terms:
         rows = [places[column] for column in terms[hypothesis.strip()]]
         return np.eye(len(names))[rows], np.zeros(len(rows))
-    # Names such as `a:b` and `C(g)[T.x]` would be read as arithmetic, so each gets a plain one.
+    # Names such as `a:b` and `C(g)[T.x]` would be read as arithmetic, so each gets an alias.
     known = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
     text = re.sub(
         rf"`({known})`|(?<![\w.:])({known})(?![\w.:\[])",
@@ -51,7 +54,7 @@ def constraints(
     except (FormulaicError, KeyError, RuntimeError, ValueError):
         raise ValueError(
             f"The hypothesis {hypothesis!r} must be linear equations, with commas between them, in "
-            f"the names {names[:20]}{' and so on' * (len(names) > 20)}."
+            f"the names {names[:20]}{' and so on' if len(names) > 20 else ''}."
         ) from None  # a traceback would print formulaic's colours
     return np.asarray(found.constraint_matrix, float), np.asarray(found.constraint_values, float)
 
@@ -103,7 +106,7 @@ def drop_each(study: Study, table: jl.Inference) -> pd.DataFrame:
     def by_wald(dropped: np.ndarray) -> dict[str, Any]:
         full, n_terms = table, len(table.names)
         if np.any(table.aliased):
-            # With its columns last, a term keeps only what the other terms cannot stand in for.
+            # With its columns last, a term keeps only what the other terms do not span.
             order = np.argsort(dropped, kind="stable")
             full, dropped = refit(order), dropped[order]
         tested = np.pad(dropped, (n_terms - len(dropped), 0))

@@ -28,7 +28,12 @@ _ROWS_AT_ONCE = 4096
 _POINTS = 100
 """The number of rows in a profile, which is enough for a smooth curve."""
 _ESTIMABLE = 1e-6
-"""A row is estimable if it obeys the design's linear dependencies to this relative tolerance."""
+"""A row is estimable if it obeys the design's linear dependencies to this relative tolerance.
+
+That is far above the rounding of the float64 least squares that finds them.
+"""
+_TINY = 1e-300
+"""A floor under a size, which only keeps a column of zeros from dividing by zero."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -186,14 +191,14 @@ class FormulaInference(FormulaModel):
         if strata is not None:  # a stratum with one outcome carries no information
             design = design[pd.Series(self._study.y).groupby(strata).transform("nunique") > 1]
         aliased = aliased.reshape(len(aliased), -1)[len(aliased) - design.shape[1] :, 0]
-        size = np.maximum(np.linalg.norm(design[:, ~aliased], axis=0), 1e-300)
+        size = np.maximum(np.linalg.norm(design[:, ~aliased], axis=0), _TINY)
         combinations = np.eye(len(aliased))[:, aliased]
         combinations[~aliased] = (
             -np.linalg.lstsq(design[:, ~aliased] / size, design[:, aliased])[0] / size[:, None]
         )
         # The scale comes from the columns' typical sizes and not from each row's own, or rounding
         # error alone would make a row of zeros look inestimable.
-        return combinations / np.maximum(typical @ np.abs(combinations), 1e-300)
+        return combinations / np.maximum(typical @ np.abs(combinations), _TINY)
 
     def _is_estimable(self, design: np.ndarray, strata: np.ndarray | None = None) -> np.ndarray:
         if not self._aliases.size:

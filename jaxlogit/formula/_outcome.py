@@ -39,7 +39,7 @@ class Outcome(NamedTuple):
         if isinstance(self.model, jl.Ordinal):
             return f"Outcome {self.name}, in the order {' < '.join(map(str, self.classes))}"
         if self.model.logit_shape:
-            against = f", against {self.classes[0]}" * self.model._coupled
+            against = f", against {self.classes[0]}" if self.model._coupled else ""
             return f"Outcome {self.name}, with {len(self.classes)} classes{against}"
         return f"Outcome {self.name}: the event is {self.classes[1]}, against {self.classes[0]}"
 

@@ -108,7 +108,7 @@ def in_float64(
 
 @contextmanager
 def float64(wanted: bool = True, mesh: Mesh | None = None) -> Iterator[None]:
-    """Set x64 as `wanted`. A TPU has no float64, so the CPU stands in for it where it can."""
+    """Set x64 as `wanted`. A TPU has no float64, so the CPU is used instead if there is one."""
     platform = platform_of(()) if mesh is None else mesh.devices.flat[0].platform
     with ExitStack() as stack:
         if not wanted or plan.has_float64(platform):

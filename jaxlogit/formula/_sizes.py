@@ -41,7 +41,7 @@ def check(
             for subset in combinations(categorical, count):
                 contrasts = math.prod(levels[factor] - 1 for factor in subset)
                 blocks[frozenset([*numerical, *subset])] = width * contrasts
-    columns = sum(blocks.values()) - ("1" in terms)
+    columns = sum(blocks.values()) - (1 if "1" in terms else 0)  # the intercept does not count
     if columns > max_columns or n_rows * columns > MAX_CELLS:
         limit = f"{max_columns:,} columns" if columns > max_columns else f"{MAX_CELLS:,} cells"
         raise ValueError(

@@ -33,8 +33,8 @@ def alias(name: str) -> str:
     """A Python name unique to this column. Those that formulaic makes can collide."""
     is_python = name.isidentifier() and not keyword.iskeyword(name)
     # Python would read the micro sign as the Greek letter.
-    is_plain = is_python and unicodedata.is_normalized("NFKC", name)
-    return name if is_plain else f"_quoted_{name.encode().hex()}_"
+    is_usable = is_python and unicodedata.is_normalized("NFKC", name)
+    return name if is_usable else f"_quoted_{name.encode().hex()}_"
 
 
 def unaliased(text: str, quote: str = "") -> str:
@@ -54,8 +54,8 @@ def sides(formula: object) -> tuple[str, str]:
     found = re.fullmatch(pattern, formula, re.S) if isinstance(formula, str) else None
     if not found or not found[1].strip():
         raise ValueError(f"`formula` must be text such as 'outcome ~ a + b', not {formula!r:.80}.")
-    plain = re.fullmatch(r"`([^`]*)`|C\((\w+)\)|\{(.*)\}", found[1])
-    return found[1] if not plain else next(filter(None, plain.groups())), found[2]
+    wrapped = re.fullmatch(r"`([^`]*)`|C\((\w+)\)|\{(.*)\}", found[1])
+    return found[1] if not wrapped else next(filter(None, wrapped.groups())), found[2]
 
 
 def terms(right: str, unused: Collection[object]) -> Terms:
@@ -106,7 +106,8 @@ def _has_bar(right: str) -> bool:
 def _as_written(factor: Factor) -> Factor:
     # A column named 1 keeps its backticks, which tell it from the intercept.
     is_quoted = factor.eval_method is Factor.EvalMethod.PYTHON or factor.expr == alias("1")
-    return Factor(unaliased(factor.expr, "`" * is_quoted), eval_method=factor.eval_method)
+    text = unaliased(factor.expr, "`" if is_quoted else "")
+    return Factor(text, eval_method=factor.eval_method)
 
 
 def tree(expression: str) -> ast.AST:

@@ -256,8 +256,10 @@ def feature_names(names: Sequence[str] | None, X: Features, d: int) -> list[str]
 
 def terms(names: list[str] | None, d: int, intercept: bool, cuts: int = 0) -> tuple[str, ...]:
     """The names of the table's rows: the intercept or the ordinal cuts, then the features."""
-    first = tuple(f"cut {j}|{j + 1}" for j in range(cuts)) or ("intercept",) * intercept
-    return first + tuple(names or (f"x{index}" for index in range(d)))
+    features = tuple(names or (f"x{index}" for index in range(d)))
+    if cuts:
+        return *(f"cut {j}|{j + 1}" for j in range(cuts)), *features
+    return ("intercept", *features) if intercept else features
 
 
 def level(value: Numbers) -> Array:

@@ -46,7 +46,6 @@ def at_optimum(
     settings: Settings, inputs: Inputs, controls: Controls
 ) -> tuple[Information, Result, Causes]:
     """Fit without the aliased columns, to the dtype's precision, and find the information there."""
-    plain = replace(settings, firth=False)
     *_, basis = aliasing.compare_columns(settings.model, inputs)
     aliased = aliasing.unused(basis)
     inputs = without_columns(inputs, aliased)
@@ -69,7 +68,7 @@ def at_optimum(
 
     # The value stays that of the working parameters, which have digits that the user's intercept
     # may lack. Only the derivative comes from the result.
-    objective = fixed_if_invalid(inputs, result).objective(plain)
+    objective = fixed_if_invalid(inputs, result).objective(replace(settings, firth=False))
     tracked = objective.from_tree(result.params)
     theta = theta + (tracked - lax.stop_gradient(tracked))
     return _information(objective, theta, limit, aliased), result, causes

@@ -104,7 +104,7 @@ def infer(
     arrays, causes = _run(settings, inputs, controls, errors, level, profiles, chosen)
     if is_concrete(status := arrays["result"].status) and int(status) == Status.INVALID_INPUT:
         check_values(settings, inputs, names)
-    with offering("x64", *["firth"] * (not errors.sampling)):
+    with offering("x64") if errors.sampling else offering("x64", "firth"):
         fitting.report(settings, inputs, controls, arrays["result"], causes, names)
     arrays["result"] = naming.attach(arrays["result"], naming.of_data(X, y, offset, init, names))
     arguments.warn_of_few_clusters(arrays["n_clusters"], arrays["n_params"])

@@ -81,7 +81,10 @@ class Information(NamedTuple):
 
 
 def resolution() -> float:
-    """The share of a flat direction's largest entry below which another entry is rounding."""
+    """The share of a flat direction's largest entry below which another entry is rounding.
+
+    It lies between the rounding itself and its square root, since correlated columns magnify it.
+    """
     return epsilon() ** 0.6
 
 

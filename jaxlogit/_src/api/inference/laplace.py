@@ -285,7 +285,8 @@ def _laplace(
     root = _users_root(objective, factor, prior.root, centred) / jnp.sqrt(divisor)
     found = Covariance.of(root).matrix, log_evidence, root
     checks = _Checks(is_resolved(objective), optimal, proper)
-    # A product spoils the derivatives too. A slope of zero would pass for the best strength.
+    # Multiplying by NaN makes the derivatives NaN too. With `where` they would be zero, which would
+    # pass for the optimum of the prior's strength.
     spoiler = jnp.where(checks.resolved, 1, np.nan)
     return jax.tree.map(lambda a: spoiler * jnp.where(optimal & proper, a, np.nan), found), checks
 

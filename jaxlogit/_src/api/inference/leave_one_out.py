@@ -151,7 +151,10 @@ def _refitted_jvp(most: int, primals: PyTree, tangents: PyTree) -> tuple[Array, 
 
 
 def _slope_of_shared_penalties(objective: Objective, theta: Array) -> Array:
-    """Beside a mean, a row takes its share of the penalties away with it. Beside a sum, none."""
+    """The gradient of the penalties that lose weight when a row is left out.
+
+    Under `reduction="mean"` each row carries its share of them. Under "sum" they stay as they are.
+    """
     if objective.divisor is not None:
         return jnp.zeros_like(theta)
     slope, l1 = objective.penalties_at(theta)[1], objective.penalty.l1

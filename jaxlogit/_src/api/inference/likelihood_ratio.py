@@ -103,6 +103,7 @@ def _test(
     flaws = jnp.stack(
         [
             unsolved(reduced) | unsolved(full),
+            # The same weights, summed in another order, differ by a few roundings.
             jnp.abs(reduced.n_obs - full.n_obs) > 4 * epsilon() * full.n_obs,
             df <= 0,
             ~same_outcomes,

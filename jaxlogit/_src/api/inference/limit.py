@@ -46,11 +46,11 @@ class Limit(NamedTuple):
     stretch: Array | float = 0.0
     """A shift of the parameters that takes the gaps between separated ordinal cuts to infinity."""
 
-    def objective(self, plain: Objective) -> Objective:
+    def objective(self, ordinary: Objective) -> Objective:
         if self.push is None:
-            return plain
-        offset = add_offset(self.push, plain.rows.offset)
-        return replace(plain, rows=plain.rows._replace(offset=offset))
+            return ordinary
+        offset = add_offset(self.push, ordinary.rows.offset)
+        return replace(ordinary, rows=ordinary.rows._replace(offset=offset))
 
 
 def is_separated(objective: Objective, theta: Array) -> Array:
@@ -102,6 +102,7 @@ def _rule_out(
     model, y = objective.model, objective.rows.y
     suspects, stretch = _suspects(objective, logits, factor), jnp.zeros(theta.shape)
     for term in objective.terms:
+        # A gap between ordinal cuts counts as infinite if it leaves both sides a saturated margin.
         wide = (jnp.arange(len(theta)) >= term.start) & (theta < -2 * SATURATED_MARGIN)
         stretch = stretch - _RULED_OUT * wide
     theta, without_suspects = theta + stretch, add_offset(logits, _push(model, y, suspects))

@@ -41,7 +41,7 @@ class Labels(NamedTuple):
 
 
 class Page(NamedTuple):
-    """Plain text, in blocks whose first row is their heading."""
+    """Text, in blocks whose first row is their heading."""
 
     title: str
     blocks: list[list[list[str]]]
@@ -79,7 +79,7 @@ def frame(labels: Labels, lanes: tuple[int, ...], columns: dict[str, np.ndarray]
 def _p_value(z: float) -> str:
     """Format the p-value of `z` from its logarithm, which does not underflow."""
     log10 = float(_log_p(np.asarray(z))) / math.log(10)
-    if not -math.inf < log10 < -300:
+    if not -math.inf < log10 < -300:  # below that, float64 is about to underflow
         return f"{10**log10:.3g}"
     return f"{10 ** (log10 % 1):.3g}e{math.floor(log10)}"
 
@@ -138,10 +138,8 @@ def _one_line(text: str) -> str:
 
 def _width(text: str) -> int:
     """The number of terminal cells that `text` takes up."""
-    return sum(
-        0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF")
-        for c in text
-    )
+    spacing = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)
 
 
 def as_text(page: Page) -> str:
@@ -153,9 +151,8 @@ def as_text(page: Page) -> str:
         return space + cell if at else cell + space
 
     body = ["  ".join(itertools.starmap(padded, enumerate(row))) for row in rows]
-    return "\n".join(
-        [_one_line(page.title), *body, *[""] * bool(page.notes), *map(_one_line, page.notes)]
-    )
+    notes = ["", *map(_one_line, page.notes)] if page.notes else []
+    return "\n".join([_one_line(page.title), *body, *notes])
 
 
 def as_html(page: Page) -> str:

@@ -61,7 +61,8 @@ def gaussian_prior(objective: Objective, divisor: Array) -> Prior:
     (term,), tied = objective.terms, objective.held_by(objective.terms)
     like = root, flat
     rough, log_determinant = call(_whitened, term, l2, scale, like=like, x64=objective.wide)
-    # In that basis the precision is the identity, but only this form of it has derivatives.
+    # `rough` has no derivative. The precision in that basis is the identity, but is computed again
+    # here so that the correction carries its derivative.
     images = jax.vmap(term.hessian_times, 1, 1)(rough, rough) + l2[:, None] * rough
     unused = ~rough.any(axis=0)
     near_identity = cross(rough, images)
@@ -91,7 +92,7 @@ def _whitened(lanes: Lanes, term: Term, l2: Array, scale: Array) -> tuple[Array,
     sizes = jnp.sqrt((stacked**2).sum(axis=0))
     sizes = jnp.where(sizes > 0, sizes, scale)
     _, values, vectors = thin_svd(stacked / sizes)
-    # A root's null space is exact to a few roundings, and its other values exceed their root.
+    # Singular values are a few roundings in the null space, and above `sqrt(epsilon)` elsewhere.
     kept = values > epsilon() ** (2 / 3) * values[0]
     in_users_units = vectors.T * (scale / sizes)[:, None]
 

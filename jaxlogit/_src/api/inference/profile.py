@@ -43,6 +43,9 @@ _ROOT_ERROR = 1e-4
 """The tolerance for an interval's end, in standard errors. One more Newton step squares it."""
 
 _MAX_STEPS, _MAX_TRIALS = 200, 60
+"""Backstops for one constrained fit, and for one end: 60 bisections exhaust float64's digits."""
+_GROWTH = 3
+"""Until an end is bracketed, a trial goes at most this many times as far, so its start is near."""
 
 _ROWS_OUT, _ROWS_IN, _PUSH, _STRETCH = 5, 2, 6, 10
 """The rival starts under Firth's penalty: see `_Profile.rivals`.
@@ -50,7 +53,7 @@ _ROWS_OUT, _ROWS_IN, _PUSH, _STRETCH = 5, 2, 6, 10
 Over simulated small tables, more rows or other lengths found next to no further optimum.
 """
 _LOOSE_VARIANCE = 0.5
-"""A row's curvature hardly changes within an error of its logit, if that has less variance."""
+"""If a row's logit has less variance, its curvature hardly changes within a standard error."""
 
 _ENDLESS = 1e3
 """If the likelihood has not fallen enough after a move of this many logits, the end is infinite."""
@@ -101,7 +104,7 @@ class _Attempts(NamedTuple):
     left: Array
     """Which of the `starts` are still to be tried."""
     gains: Array
-    """How many have led lower than all before them, the first included."""
+    """How many starts have improved on the best so far. The first always counts."""
 
 
 class _Trial(NamedTuple):
@@ -125,7 +128,7 @@ class _Profile:
     contrast: Array
 
     @property
-    def plain(self) -> Array:
+    def simple_direction(self) -> Array:
         """A direction that raises the coefficient by 1, by the intercept alone if that can do it.
 
         For an ordinal cut, this moves all the cuts together.
@@ -139,7 +142,9 @@ class _Profile:
         response = free.solve(self.contrast)
         variance = inner(self.contrast, response)
         return _Holding(
-            free, self.contrast, select(variance > 0, divide(response, variance), self.plain)
+            free,
+            self.contrast,
+            select(variance > 0, divide(response, variance), self.simple_direction),
         )
 
     def onward(self, value: Array, near: _Held) -> Array:
@@ -154,7 +159,7 @@ class _Profile:
         # Far from a separated fit, the null model is the better start.
         lines = (
             [near.theta, near.theta, self.objective.base_rate()],
-            [near.direction, self.plain, self.plain],
+            [near.direction, self.simple_direction, self.simple_direction],
         )
         starts, values = lax.map(moved, tuple(map(jnp.stack, lines)))
         return starts[values.argmin()]
@@ -176,7 +181,7 @@ class _Profile:
     def rivals(self, theta: Array, holding: _Holding) -> tuple[Array, Array]:
         """Starts that may lead to other optima than `theta`, and which are worth a try.
 
-        Firth's penalty rewards a few far-flung rows for being uncertain, and each choice of those
+        Firth's penalty rewards a few outlying rows for being uncertain, and each choice of those
         can be a local optimum. So the rows of most leverage are each made certain, the loosest are
         each made uncertain, and all logits are shrunk or stretched at once.
         """
@@ -200,7 +205,7 @@ class _Profile:
 
         changes, chosen = jnp.concatenate([push[rows[0]], -z[rows[1]]]), jnp.concatenate(rows)
         by_rows = lax.map(lambda item: moved(*item), (chosen, changes))
-        at_once = jnp.stack([scaled(_STRETCH, holding.direction), scaled(0, self.plain)])
+        at_once = jnp.stack([scaled(_STRETCH, holding.direction), scaled(0, self.simple_direction)])
         worth = jnp.concatenate([jnp.repeat(is_loose.any(), 2), is_loose[chosen]])
         return jnp.concatenate([at_once, by_rows]), worth
 
@@ -209,7 +214,8 @@ class _Profile:
     ) -> tuple[_Held, Array]:
         """Minimize with the coefficient held at `value`, starting from a fit that is `near`.
 
-        If the objective `is_last` at that minimum, rivals are tried. Also returns whether one won.
+        Under Firth's penalty, the `rivals` are tried too if `is_last` says that this minimum would
+        end the search. Also returns whether one of them won.
         """
         start = self.onward(value, near)
         if not self.objective.has_prior:
@@ -288,7 +294,7 @@ def _search(
     along, best = _Profile(objective, count, contrast), objective.evaluate(theta)
     estimate, logit = inner(contrast, theta), jnp.abs(contrast).max()
     has_error = se < np.inf
-    direction = select(has_error, along.holding(best).direction, along.plain)
+    direction = select(has_error, along.holding(best).direction, along.simple_direction)
 
     def root(value: Array) -> Array:
         return jnp.sqrt(2 * count * jnp.maximum(value - best.value, 0))
@@ -312,15 +318,14 @@ def _search(
         reached, (inside, outside) = root(held.value), bracket(held.value)
         settled = is_last(held.value)
         if objective.has_prior:
-            # What seemed to lie outside was found at a local optimum, and a better one is known.
-            reopens = (has_jumped | settled) & (reached < target - _ROOT_ERROR) & (side != 0)
-            outside, settled = jnp.where(reopens, np.inf, outside), settled & ~reopens
+            # The bracket's outer end came from a local optimum. With a better one known, drop it.
+            is_stale = (has_jumped | settled) & (reached < target - _ROOT_ERROR) & (side != 0)
+            outside, settled = jnp.where(is_stale, np.inf, outside), settled & ~is_stale
         newton = distance + (target - reached) * reached / (count * side * held.slope)
-        bisected = jnp.where(outside < np.inf, (inside + outside) / 2, 3 * distance)
-        # At the optimum, the slope that Newton's step divides by is only rounding.
-        sound = (
-            (inside <= newton) & (newton <= jnp.minimum(outside, 3 * distance)) & (reached > 0.01)
-        )
+        bisected = jnp.where(outside < np.inf, (inside + outside) / 2, _GROWTH * distance)
+        sound = (inside <= newton) & (newton <= jnp.minimum(outside, _GROWTH * distance))
+        # So near the optimum, the slope that Newton's step divides by is only rounding.
+        sound &= reached > 0.01
         endless = jnp.isinf(outside) & ~has_error & (distance > _ENDLESS * logit) & ~settled
         onward = jnp.where(
             endless, np.inf, jnp.where(sound, newton, jnp.where(settled, distance, bisected))

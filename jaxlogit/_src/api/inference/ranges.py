@@ -15,7 +15,7 @@ from jaxlogit._src.numerics.arrays import by_row, float_dtype
 from jaxlogit._src.problem.inputs import Inputs, Settings
 
 _SPARE_BITS = 20
-"""Each of a million rows adds this many bits less than the mean square, and must not underflow."""
+"""A row's share of a mean square must not underflow. Among a million rows it is 2**-20 of it."""
 
 
 def staged_in_range(settings: Settings, inputs: Inputs) -> Inputs:
@@ -31,15 +31,16 @@ def _beyond_range(settings: Settings, inputs: Inputs) -> Array:
 
     def measured() -> Array:
         shares = by_row(inputs.summarized(settings.model)[0].weights)
-        # A typical size leaves out wild cells, whose rows saturate.
+        # A typical size leaves out outlying cells, whose rows saturate.
         typical, squares = design.typical_sizes(shares)[0], design.moments(shares)[2]
+        # Its square must stay finite, with four bits to spare for larger cells.
         is_huge = typical > 2.0 ** (limits.maxexp / 2 - 2)
         is_tiny = (typical > 0) & (squares < 2.0 ** (limits.minexp + _SPARE_BITS))
         # A penalty leaves a tiny column no effect to lose.
         is_tiny &= by_row(inputs.penalties(settings, None)[0].unpenalized)
         return (is_huge | is_tiny)[int(design.intercept) :]
 
-    # A column is far from 1 only if its scale has met a limit, and those are beyond this.
+    # Scaling brings a column near 1, unless the scale has met its limit of 2**40 or more.
     is_extreme = (jnp.abs(jnp.log2(design.scale)) > 32).any()
     return only_if(is_extreme, measured, jnp.zeros(len(design.scale), bool))
 

@@ -44,7 +44,7 @@ class Errors:
 
     def describe(self) -> str:
         if self.clusters is not None:
-            return f"{'two-way ' * self.two_way}cluster-robust ({self.kind})"
+            return f"{'two-way ' if self.two_way else ''}cluster-robust ({self.kind})"
         return "model-based" if self.kind == "model" else f"robust ({self.kind})"
 
 

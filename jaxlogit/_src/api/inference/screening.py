@@ -58,7 +58,7 @@ _MODERATE = 2.0**30
 _SPARSE_ENTRIES = 2**22
 """A sparse block of this many entries takes about 200 MB while it is converted."""
 _FILLED_SHARE = 1 / 25
-"""A stored entry costs about as much as 25 cells, so a block with more than this is filled in."""
+"""A stored entry costs far more than a dense cell, so a block fuller than this is filled in."""
 
 
 @jax.tree_util.register_dataclass
@@ -105,7 +105,7 @@ class _Null(NamedTuple):
     curvatures: Array
     shares: Array
     amounts: Array
-    """From a column's coordinates in the basis, to the sizes of the terms that make it up."""
+    """Maps a column's coordinates in the basis to the size of each column of X within it."""
     n_obs: Array
     has_intercept: Array
 
@@ -268,7 +268,7 @@ def _block_width(rows: int) -> int:
 
 
 def _scores(null: _Null, candidates: Array | SparseMatrix, origin: Array | None = None) -> _Scores:
-    """`origin` is what has been subtracted from each column before it was rounded."""
+    """Score each candidate. `origin` was subtracted from each column before it was rounded."""
     if isinstance(candidates, SparseMatrix):
         return _of_sparse(null, candidates)
     m, width = candidates.shape[1], _block_width(candidates.shape[0])
@@ -301,7 +301,7 @@ def _of_block(null: _Null, block: Array, origin: Array | None = None) -> _Scores
     weighted = null.basis * null.curvatures[None]
     coordinates = matmul(weighted, columns)
     left = columns - matmul(null.basis.T, coordinates)
-    # Rounding leaves a little of the basis in it, which would pass for information.
+    # Rounding leaves a little of the basis in `left`, which would pass for information.
     again = matmul(jnp.concatenate([null.residuals[None], weighted]), left)
     information = matmul(null.curvatures, left * left) - (again[1:] ** 2).sum(axis=0)
     sizes = (coordinates**2 + matmul(null.amounts, coordinates) ** 2).sum(axis=0)
@@ -325,7 +325,7 @@ def _shift(null: _Null, columns: Array) -> Array:
 
 
 def _of_sparse(null: _Null, candidates: SparseMatrix) -> _Scores:
-    """From products with the stored entries. The few columns that need more are filled in."""
+    """Score by products with the stored entries. A column that would lose digits is made dense."""
     m, platform = candidates.shape[1], platform_of(candidates)
     counted = null.shares[candidates.rows][:, None] > 0
     X = replace(candidates, values=jnp.where(counted, candidates.values, 0))

@@ -186,7 +186,7 @@ class Inference(Estimates):
             f"McFadden's R2 {self.mcfadden_r2:.4f}",
         ]
         if self.n_clusters is not None:
-            few = ": too few for these parameters" * bool(self.n_clusters <= self.n_params)
+            few = ": too few for these parameters" if self.n_clusters <= self.n_params else ""
             lines[0] += f", clusters {int(self.n_clusters):,}{few}"
         if np.isfinite(self.aic):
             lines.append(

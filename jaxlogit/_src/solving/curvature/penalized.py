@@ -14,7 +14,7 @@ from jaxlogit._src.problem.terms import Term
 from jaxlogit._src.solving.curvature.exact import data_gram, least_curvatures, pinned, ridge_of
 
 _TILT_MARGIN = 10
-"""A null space's turn is an estimate. The solver allows this multiple of it, and so must this."""
+"""How far rounding has turned a null space is an estimate. The solver allows this multiple too."""
 
 
 class InverseHessian(NamedTuple):
@@ -33,6 +33,7 @@ def inverse_hessian(
 ) -> InverseHessian:
     """Invert the Hessian at `theta`, over the parameters that are `free` to move."""
     size, shape, kept = objective.size, objective.shape, free.ravel()
+    # Centring turns a row of ones into zeros, and leaves the other rows alone.
     centred = by_row(objective.centre(jnp.ones(shape))) < 0.5
     fixed = lax.stop_gradient((objective, theta, logits))
 
