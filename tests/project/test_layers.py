@@ -11,12 +11,11 @@ LAYERS = """
     aliases limits
     execution
     numerics numerics.matrices
-    problem.models problem.penalties problem
+    problem.penalties problem.models problem
     solving.curvature solving.stopping solving.solvers solving.stages solving.derivatives solving
     host.inputs host.reports
     api.metrics api api.sweeps api.inference api.streaming api.pickles
 """.split()  # noqa: SIM905
-RESTATE_A_PROBLEM = {"problem.models.ordinal", "problem.models.conditional"}
 
 
 def rank(module):
@@ -26,11 +25,10 @@ def rank(module):
 def test_each_layer_imports_only_those_before_it():
     for file in SOURCE.rglob("[!_]*.py"):
         module = ".".join(file.relative_to(SOURCE).with_suffix("").parts)
-        own = "problem" if module in RESTATE_A_PROBLEM else module
         for home, name in re.findall(
             r"from jaxlogit\._src\.(\S+) import \W*(\w+)", file.read_text()
         ):
-            assert rank(f"{home}.{name}") <= rank(own), (module, home)
+            assert rank(f"{home}.{name}") <= rank(module), (module, home)
 
 
 def test_the_manual_has_every_public_member_of_the_classes_that_users_extend():

@@ -21,7 +21,7 @@ from jaxlogit._src.problem.models.base import Model
 from jaxlogit._src.problem.penalties.base import Penalty
 from jaxlogit._src.problem.penalties.elastic_net import ElasticNet
 from jaxlogit._src.problem.results import Params
-from jaxlogit._src.problem.rows import Rows, add_offset, row_logits, weighted_losses
+from jaxlogit._src.problem.rows import Rows, add_offset, row_logits
 
 _Reduction: TypeAlias = Reduction | Literal["none"]
 
@@ -38,7 +38,7 @@ def _losses(
     def losses(model: Model, z: Array) -> Array:
         z = row_logits(model, z, Rows(weights, y, None))
         # Multiplying by NaN makes the gradient NaN too, so invalid input cannot look stationary.
-        return weighted_losses(model, z, weights, y) * jnp.where(summary.valid, 1, jnp.nan)
+        return model._weighted_losses(z, weights, y) * jnp.where(summary.valid, 1, jnp.nan)
 
     def penalties(coef: Array, intercept: Array) -> Array:
         further = 0 if inputs.penalty is None else inputs.penalty.value(coef)

@@ -23,10 +23,10 @@ class FirthObjective(Objective):
     has_prior = True
 
     @classmethod
-    def of(cls, plain: Objective) -> "FirthObjective":
-        design, weights = lax.stop_gradient((plain.design, plain.rows.weights))
+    def of(cls, likelihood: Objective) -> "FirthObjective":
+        design, weights = lax.stop_gradient((likelihood.design, likelihood.rows.weights))
         basis = whiten(partial(design.gram, weights), jnp.zeros(design.width))
-        return cls(**vars(plain), basis=basis)
+        return cls(**vars(likelihood), basis=basis)
 
     def _prior(self, theta: Array) -> Array:
         design, weight = self.design, self.summary.weight

@@ -23,15 +23,15 @@ from jaxlogit._src.numerics.matrices.masked_rows import (
     with_masked_rows_cleared,
 )
 from jaxlogit._src.numerics.matrices.staging import Layout, Ranges, stage, typical_difference
-from jaxlogit._src.problem.class_weights import weighted_by_class
 from jaxlogit._src.problem.firth import FirthObjective
 from jaxlogit._src.problem.models.base import Model
+from jaxlogit._src.problem.models.class_weights import weighted_by_class
 from jaxlogit._src.problem.models.several_logits import SeveralLogits
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.penalties.base import Penalty
 from jaxlogit._src.problem.penalties.elastic_net import ElasticNet
 from jaxlogit._src.problem.penalties.quadratic import SplitQuadratic
-from jaxlogit._src.problem.reduction import per_unit_weight
+from jaxlogit._src.problem.restating import restated
 from jaxlogit._src.problem.rows import Rows, RowSummary
 from jaxlogit._src.problem.terms import Term
 
@@ -127,7 +127,7 @@ class Inputs(NamedTuple):
         return Inputs(design, y, weights, sound.offset, *floats(self[4:]))
 
     def with_sound_rows(self, model: Model, known: bool = False) -> tuple["Inputs", Array | None]:
-        """Convert labels, weights and offsets to floats, with stand-ins for bad ones.
+        """Convert labels, weights and offsets to floats, with placeholders for bad ones.
 
         A row that has a weight, and anything bad in it, gets a weight of NaN. Also returns the rows
         that X must be right in, or None for all, as when all are `known` to count.
@@ -142,13 +142,14 @@ class Inputs(NamedTuple):
         def by_weight(flags: Array) -> Array:
             return along_rows(flags if flags.ndim <= weights.ndim else flags.all(axis=1), weights)
 
-        valid = jnp.asarray((model._per_class if by_cell else model).valid_labels(y))  # type: ignore[union-attr]
-        valid &= is_kept(y, used) if y.ndim == 1 else True
-        stand_in = real(0)
+        valid = jnp.asarray((model._one_class if by_cell else model).valid_labels(y))
+        if y.ndim == 1:
+            valid &= is_kept(y, used)
+        placeholder = real(0)
         if not by_cell:  # the first good label, by a sum, since an index would gather sharded rows
             first = (jnp.arange(y.shape[0]) == valid.argmax()) & valid
-            stand_in = lax.stop_gradient(jnp.where(along_rows(first, y), y, 0).sum(axis=0))
-        y = jnp.where(along_rows(valid, y), y, stand_in)
+            placeholder = lax.stop_gradient(jnp.where(along_rows(first, y), y, 0).sum(axis=0))
+        y = jnp.where(along_rows(valid, y), y, placeholder)
         good = by_weight(valid) & by_weight(~broken_rows(self.X))
         if offset is not None:
             kept = is_kept(offset, along_rows(used, offset))
@@ -191,11 +192,11 @@ class Inputs(NamedTuple):
         variance = self.X.column_variance(rows.weights) if settings.standardize else None
         net, terms = self.penalties(settings, variance)
         n = real(self.X.n_rows) if self.unpadded is None else self.unpadded[0]
-        plain = Objective(
+        given = Objective(
             self.X, rows, summary, net, model, terms=terms, n_rows=n, wide=settings.wide
         )
-        plain = model._restate(per_unit_weight(plain) if settings.summed else plain)
-        return FirthObjective.of(plain) if settings.firth else plain
+        objective = restated(given, settings.summed)
+        return FirthObjective.of(objective) if settings.firth else objective
 
     def penalties(
         self, settings: Settings, variance: Array | None

@@ -26,10 +26,7 @@ from jaxlogit._src.numerics.arrays import (
     along_rows,
     as_float,
     by_row,
-    class_mean,
-    cross,
     diagonal_of,
-    divide,
     float_dtype,
     matmul,
     pick,
@@ -42,6 +39,7 @@ from jaxlogit._src.numerics.matrices.sparse import SparseMatrix
 from jaxlogit._src.numerics.matrices.staging import pilot_rows
 from jaxlogit._src.numerics.matrices.whitening import FINEST_RESOLUTION
 from jaxlogit._src.problem.models.base import Model
+from jaxlogit._src.problem.models.centring import Centring
 from jaxlogit._src.problem.models.logistic import Binary
 from jaxlogit._src.problem.models.several_logits import SeveralLogits
 from jaxlogit._src.problem.penalties.elastic_net import ElasticNet
@@ -61,6 +59,8 @@ from jaxlogit._src.problem.terms import Term
 T = TypeVar("T")
 _Cells = Dense | SparseMatrix | Columns
 
+ONE_ROUNDING = 100
+"""The tolerated gradient is a hundredth of what one rounding of a column could cause."""
 _LEAST_TOLERATED = 1e-14
 """The least tolerance, as a share of a column's largest gradient: dozens of float64 roundings."""
 
@@ -173,6 +173,11 @@ class Objective:
     def unpenalized(self) -> Array:
         return by_row(self.penalty.unpenalized) & ~self.held_by(self.terms)
 
+    @property
+    def first_separating_row(self) -> int:
+        """A classifier's intercept alone separates only an empty class, which is known already."""
+        return 1 if self.design.intercept and self.model._has_classes else 0
+
     def has_free_feature(self) -> Array:
         """Whether some feature has neither `l2` nor `l1`, so that it may be aliased."""
         return self.penalty.unpenalized[int(self.design.intercept) :].any()
@@ -211,7 +216,7 @@ class Objective:
         return max(float(np.finfo(self.dtype).eps), FINEST_RESOLUTION)
 
     def typical_squares(self) -> Array:
-        """Each column's mean square, if none of its cells were wild. A rare one may get 0."""
+        """Each column's mean square, if none of its cells were outlying. A rare one may get 0."""
         if self.typical is not None:
             return self.typical
         design, weights = self._pilot()
@@ -243,7 +248,7 @@ class Objective:
         scale, rounding = self.model._loss_scale(self.summary.labels), self.rounding_squares()
         rounding = rounding if combined is None else jnp.maximum(rounding, combined)
         # A row's squared slope is at most about its loss.
-        squares = rounding / 100**2 * jnp.minimum(jnp.abs(point.value), scale)
+        squares = rounding / ONE_ROUNDING**2 * jnp.minimum(jnp.abs(point.value), scale)
         return along_rows(jnp.sqrt(jnp.maximum(squares, _LEAST_TOLERATED**2 * scale)), point.theta)
 
     def with_typical_squares(self) -> "Objective":
@@ -286,7 +291,7 @@ class Objective:
         theta = theta if self.penalty.smooth else self.penalty.prox(theta, 0)
         if self.prox_term is None:
             return theta
-        # A step of exactly 0 could make a plain formula divide 0 by 0.
+        # A step of exactly 0 could make a naive formula divide 0 by 0.
         proximal = Proximal(self.prox_term, None, jnp.full(len(theta), 1e-20))
         return proximal.point_from(theta, jnp.zeros(theta.shape)).theta
 
@@ -295,13 +300,14 @@ class Objective:
 
     def curvature_at(self, point: Point) -> Curvature:
         """The rows' curvature for a step: never negative, even where the loss is not convex."""
-        kind = "_curvature" if self.model.convex else "_positive_curvature"
+        kind = type(self.model)
+        method = kind._curvature if kind.convex else kind._positive_curvature
         product = in_dtype(self.curvature_dtype, Design.times, self.design, point.theta)
         logits = row_logits(self.model, product, self.rows)
-        return curvature_of_rows(self.model, logits, self.rows, kind)
+        return curvature_of_rows(self.model, logits, self.rows, method)
 
     def curvature_of(self, logits: Array) -> Curvature:
-        return curvature_of_rows(self.model, logits, self.rows)
+        return curvature_of_rows(self.model, logits, self.rows, type(self.model)._curvature)
 
     def data_hessian_times(self, curvature: Curvature, direction: Array) -> Array:
         """The Hessian of the loss alone, without any penalty, times `direction`."""
@@ -359,13 +365,13 @@ class Objective:
         return orthant.free * self.centre(point.gradient + orthant.slope), orthant.free
 
     @property
-    def centre(self) -> "Centring":
+    def centre(self) -> Centring:
         if isinstance(self.model, SeveralLogits):
             return Centring(self.model, self.summary.labels & self.unpenalized)
         # Like the ridge, a sum of squares is least where the classes have nothing in common.
         squares = self.penalty.smooth and all(term.is_factored for term in self.terms)
         restricted = self.model._coupled and not squares
-        rows = self.penalty.plain & ~self.held_by(self.terms) if restricted else None
+        rows = self.penalty.smooth_rows & ~self.held_by(self.terms) if restricted else None
         return Centring(self.model, rows, self.movable)
 
     def in_the_limit(self) -> "Objective":
@@ -392,12 +398,11 @@ class Objective:
         return replace(self, design=self.design.take(rows), rows=taken)
 
     def of_class(self, c: Array) -> "Objective":
-        """The binary problem of class `c`, for a model that has `_per_class`."""
+        """The binary problem of class `c`, for a model that has a `_class_axis`."""
 
         def own(a: Array) -> Array:
             return _class_column(self.model, a, c)
 
-        assert self.model._per_class is not None
         (weights, y, offset), summary = self.rows, self.summary
         if summary.mean_offset is not None:
             summary = summary._replace(mean_offset=pick(summary.mean_offset, c))
@@ -408,24 +413,23 @@ class Objective:
             rows=Rows(weights, own(y), None if offset is None else own(offset)),
             summary=summary._replace(labels=pick(summary.labels, c)),
             penalty=jax.tree.map(lambda a: pick(a.T, c) if a.ndim == 2 else a, self.penalty),
-            model=self.model._per_class,
+            model=self.model._one_class,
             divisor=jax.tree.map(lambda a: pick(a, c) if a.ndim else a, self.divisor),
             sample=self.sample and self.sample.of_class(c),
         )
 
     def has_empty_class(self) -> Array:
         """Whether an intercept has no finite optimum."""
-        if not (self.can_separate and self.model._has_classes and self.design.intercept):
+        if not (self.can_separate and self.design.intercept):
             return FALSE
-        return (self.summary.labels == 0).any() & (self.penalty.l2[0] == 0).all()
+        return self.model._lacks_class(self.summary.labels, self.penalty.l2[0])
 
     @property
     def present(self) -> Array:
         """For each logit of a row, whether its intercept has a finite optimum."""
-        if not (self.can_separate and self.model._has_classes and self.design.intercept):
+        if not (self.can_separate and self.design.intercept):
             return TRUE
-        counts = (self.summary.labels > 0) | (self.penalty.l2[0] > 0).any()
-        return counts if self.model._coupled else counts.sum(axis=-1) > 1
+        return self.model._present(self.summary.labels, self.penalty.l2[0])
 
     def base_rate(self) -> Array:
         """The best parameters that use no feature, if there is no offset."""
@@ -453,11 +457,7 @@ class Objective:
 
     def _centred_params(self, centred: Array) -> Params:
         coef, intercept = self.design.to_user(centred)
-        if self.model._coupled:
-            intercept -= intercept.mean()
-        elif (rows := self.centre.rows) is not None:
-            intercept -= rows[0] * intercept.mean()
-        return self._reported(coef, intercept)
+        return self._reported(coef, self.centre.of_intercept(intercept))
 
     def rounded(self, a: Array) -> Array:
         """Round `a` to the caller's precision. XLA would drop a pair of conversions."""
@@ -494,30 +494,6 @@ class Objective:
         return self.design.to_working(*self.source._from_user(tree.coef, tree.intercept))
 
 
-class Centring(NamedTuple):
-    """Softmax sees only differences between classes: this drops the part common to all."""
-
-    model: Model
-    rows: Array | None
-    """The rows of `theta` in which the common part is free, or None for all."""
-    movable: Array | None = None
-    """The entries that take part, or None for all. The others become 0."""
-
-    @property
-    def applies(self) -> bool:
-        return self.model._coupled or self.rows is not None
-
-    def __call__(self, theta: Array) -> Array:
-        if not self.applies:
-            return theta
-        if self.movable is None:
-            common = class_mean(theta)
-        else:
-            theta, share = jnp.where(self.movable, theta, 0), class_mean(1.0 * self.movable)
-            common = self.movable * divide(class_mean(theta), share)
-        return theta - (common if self.rows is None else self.rows[:, None] * common)
-
-
 def widened(tree: T) -> T:
     """Convert every float to the dtype in force, except X, which each product widens."""
 
@@ -551,24 +527,15 @@ def _hessian_times(
 
 @row_totals
 def _hessian(model: Model, matrix: Dense, factors: tuple[Array, Array | None]) -> Totals:
-    def of_block(block: Array, weights: Array, own: Array) -> Array:
-        def against(one_class: Array) -> Array:
-            response = weights[:, None] * model._hessian_times(own, one_class)
-            return cross(block, block[:, :, None] * response[:, None, :])
-
-        return lax.map(against, jnp.eye(own.shape[1])).swapaxes(0, 1)
-
-    if not model._coupled:
-        return Totals(matrix.gram(factors[0]))
-    by_class = matrix.total(of_block, *factors)
-    return Totals(by_class.reshape(math.prod(by_class.shape[:2]), -1))
+    return Totals(model._hessian(matrix, *factors))
 
 
 @row_totals
 def _evaluate(model: Model, sums: Static[str], matrix: Dense, rows: Rows, theta: Array) -> Totals:
     z = matrix.times(theta)
     slopes, value = slopes_and_loss(model, z, *rows)
-    curvature = curvature_of_rows(model, row_logits(model, z, rows), rows, "_positive_curvature")
+    logits = row_logits(model, z, rows)
+    curvature = curvature_of_rows(model, logits, rows, type(model)._positive_curvature)
     hessian = _hessian(model, matrix, curvature.factors).sums if sums.value == "hessian" else None
     moments = matrix.moments(curvature.variance) if hessian is None else None
     found = CurvatureSums(curvature.variance.sum(axis=0), hessian, moments)

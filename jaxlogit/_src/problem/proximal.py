@@ -59,7 +59,7 @@ class Proximal(NamedTuple):
         lengths = self.lengths(theta)
         aimed = theta - lengths * gradient
         after = self.apply(aimed)
-        after = jnp.where(jnp.isnan(after) & (aimed == 0), 0, after)  # 0 / 0, in a plain formula
+        after = jnp.where(jnp.isnan(after) & (aimed == 0), 0, after)  # 0 / 0, in a naive formula
         by_prox, by_value = (aimed - after) / lengths, jax.grad(self.value)(after)
         # A short step loses the subgradient's digits, which the value's own derivative still has.
         agree = jnp.abs(by_value - by_prox) <= 8 * epsilon() * jnp.abs(aimed) / lengths
@@ -67,7 +67,7 @@ class Proximal(NamedTuple):
 
     def jacobian(self, aimed: Array) -> Linear:
         root, change = jnp.sqrt(self.lengths(aimed)), jax.linearize(self.apply, aimed)[1]
-        # A plain formula for a norm has no derivative at zero, where a prox is flat.
+        # A naive formula for a norm has no derivative at zero, where a prox is flat.
         sound = jnp.isfinite(change(jnp.ones_like(aimed)))
         return lambda u: jnp.where(sound, change(root * u), 0) / root
 

@@ -1,5 +1,6 @@
 """What follows from each row's logits: its loss, slope and curvature. Nothing here reads X."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,9 @@ from jaxlogit._src.execution.user_code import traced_once_a_shape
 from jaxlogit._src.numerics.arrays import along_rows
 from jaxlogit._src.problem.models.base import Model
 from jaxlogit._src.problem.models.links import across_classes
+
+CurvatureMethod = Callable[[Model, Array, Array], PyTree]
+"""`Model._curvature`, or one that gives the same form."""
 
 
 class Rows(NamedTuple):
@@ -68,22 +72,13 @@ def _tamed(model: Model, z: Array, weights: Array | None, y: Array) -> Array:
     return jnp.where(along_rows((weights > 0) | finite, z), z, 0)
 
 
-def weighted_losses(model: Model, z: Array, weights: Array, y: Array) -> Array:
-    """Each row's loss times its weight. One-vs-all may have a weight for each class."""
-    targets = model._weighted_targets(y, weights)
-    if weights.ndim == 2:
-        assert model._per_class is not None
-        return jnp.sum(weights * model._per_class.loss(z, targets), axis=-1)
-    return weights * model.loss(z, targets)
-
-
 @traced_once_a_shape
 def slopes_and_loss(
     model: Model, z: Array, weights: Array, y: Array, offset: Array | None
 ) -> tuple[Array, Array]:
     def mean_loss(z: Array) -> Array:
         z = row_logits(model, z, Rows(weights, y, offset))
-        return jnp.sum(weighted_losses(model, z, weights, y))
+        return jnp.sum(model._weighted_losses(z, weights, y))
 
     value, slope = jax.value_and_grad(mean_loss)(z)
     return slope, value
@@ -94,21 +89,20 @@ def respond_to_move(model: Model, dz: Array, weights: Array, own: PyTree) -> tup
     return along_rows(weights, dz) * (dz if own is None else model._hessian_times(own, dz)), None
 
 
-def curvature_of_rows(model: Model, z: Array, rows: Rows, kind: str = "_curvature") -> Curvature:
-    """The rows' weighted Hessians at the logits `z`, by the model's method named `kind`."""
-    found = _row_curvatures(model, z, rows.weights, rows.y, Static(kind))
-    if model._elementwise and not model.logit_shape:
-        return Curvature(found, found, (found, None))
-    factors = (found[0], None) if model._elementwise else (rows.weights, found[2])
-    return Curvature(found[0], found[1], factors)
+def curvature_of_rows(model: Model, z: Array, rows: Rows, method: CurvatureMethod) -> Curvature:
+    """The rows' weighted Hessians at the logits `z`, by one of the model's methods."""
+    found = _row_curvatures(model, z, rows.weights, rows.y, Static(method))
+    variance = found[0]
+    total = found[1] if model.logit_shape else variance
+    factors = (variance, None) if model._elementwise else (rows.weights, found[2])
+    return Curvature(variance, total, factors)
 
 
 @row_map
 @traced_once_a_shape
-def _row_curvatures(model: Model, z: Array, weights: Array, y: Array, kind: Static[str]) -> PyTree:
-    own = getattr(model, kind.value)(z, model._targets(y))
+def _row_curvatures(
+    model: Model, z: Array, weights: Array, y: Array, method: Static[CurvatureMethod]
+) -> tuple[Array, Array | None, PyTree]:
+    own = method.value(model, z, model._targets(y))
     variance = along_rows(weights, z) * model._variance(own)
-    if model._elementwise and z.ndim == 1:
-        return variance
-    total = variance if z.ndim == 1 else across_classes(jnp.add, variance)[:, 0]
-    return variance, total, None if model._elementwise else own
+    return variance, across_classes(jnp.add, variance)[:, 0] if z.ndim == 2 else None, own

@@ -35,7 +35,7 @@ def null_theta(settings: Settings, inputs: Inputs, objective: Objective) -> Arra
 
 
 def _fitted(settings: Settings, inputs: Inputs, objective: Objective, theta: Array) -> Array:
-    plain = Settings(
+    own = Settings(
         settings.model,
         True,
         settings.platform,
@@ -47,5 +47,5 @@ def _fitted(settings: Settings, inputs: Inputs, objective: Objective, theta: Arr
     rows = inputs.y, inputs.weights, inputs.offset
     alone = Inputs(inputs.X.intercept_only(), *rows, real(0), class_weight=inputs.class_weight)
     alone = alone._replace(intercept_l2=inputs.intercept_l2)
-    result = with_derivatives(plain, *solve(plain, alone.objective(plain), Controls()), alone)
+    result = with_derivatives(own, *solve(own, alone.objective(own), Controls()), alone)
     return objective.from_tree(replace(objective.params(theta), intercept=result.params.intercept))

@@ -25,7 +25,7 @@ from jaxlogit._src.numerics.matrices.staging import coordinates
 from jaxlogit._src.problem.deferred import DeferredMatrix
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.objective import Objective
-from jaxlogit._src.problem.reduction import per_unit_weight
+from jaxlogit._src.problem.restating import restated
 from jaxlogit._src.problem.rows import Rows, RowSummary
 from jaxlogit._src.solving.stages.quasi_newton import with_prior
 
@@ -85,7 +85,7 @@ class Stream(NamedTuple):
             net, terms = given._replace(X=design).penalties(settings, self.variance)
             more |= {"terms": terms, "n_rows": self.n_rows, "wide": settings.wide}
             objective = Objective(design, rows, self.summary, net, model, **more)
-            return model._restate(per_unit_weight(objective) if settings.summed else objective)
+            return restated(objective, settings.summed)
 
         block, width = Deferred(blocks), blocks.columns + settings.intercept
         entries = blocks.length * width if blocks.segments is None else blocks.segments * SEGMENT

@@ -14,7 +14,6 @@ from jaxlogit._src.execution.manual_axes import call_user
 from jaxlogit._src.numerics.arrays import divide, library_of
 from jaxlogit._src.problem.models.base import Model
 from jaxlogit._src.problem.models.several_logits import SeveralLogits
-from jaxlogit._src.problem.rows import weighted_losses
 
 Score: TypeAlias = Callable[[Array, Array, Array], Array]
 """A function of the labels, the logits and the weights."""
@@ -31,7 +30,7 @@ def _mean(rows: Array, weights: Array) -> Array:
 
 
 def _nll(model: Model, y: Array, z: Array, weights: Array) -> Array:
-    total = weighted_losses(model, z, divide(weights, weights.sum(axis=0)), y).sum()
+    total = model._weighted_losses(z, divide(weights, weights.sum(axis=0)), y).sum()
     return jnp.where(weights.any(), total, jnp.nan)
 
 

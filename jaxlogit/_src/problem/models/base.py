@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.pytrees import Pytree
-from jaxlogit._src.numerics.arrays import along_rows, divide, library_of
+from jaxlogit._src.numerics.arrays import FALSE, TRUE, along_rows, divide, library_of
+from jaxlogit._src.numerics.matrices.dense import Dense
 from jaxlogit._src.problem.models import links
 
 LEAST_SHARE = 1e-15
@@ -63,6 +64,8 @@ class Model(Pytree):
     """Whether `_start` is exactly the optimum of the model without features."""
     _elementwise: ClassVar[bool] = True
     """Whether each logit has a loss of its own."""
+    _has_row_hessians: ClassVar[bool] = True
+    """Whether each row's Hessian in logit space is its own, and is known in closed form."""
     _coupled: ClassVar[bool] = False
     """Whether a row's logits act together, and only through their differences."""
     _has_classes: ClassVar[bool] = False
@@ -84,10 +87,10 @@ class Model(Pytree):
         super().__init_subclass__()
         if not cls._is_built_in and {"loss", "mean"} & vars(cls).keys():
             # What a parent knows of its own loss does not hold for another.
-            plain = Classifier if cls._has_classes else Model
+            generic = Classifier if cls._has_classes else Model
             for name in _FOLLOW_FROM_THE_LOSS:
                 if next(base for base in cls.__mro__ if name in vars(base))._is_built_in:  # type: ignore[attr-defined]
-                    setattr(cls, name, getattr(plain, name))
+                    setattr(cls, name, getattr(generic, name))
 
     def loss(self, z: Array, y: Array) -> Array:
         """Each row's negative log-likelihood, `(n,)`, from its logits and its label."""
@@ -126,6 +129,27 @@ class Model(Pytree):
         return features * math.prod(self.logit_shape) + math.prod(self.intercept_shape)
 
     @property
+    def _class_axis(self) -> tuple[int, ...]:
+        """The further axis that weights and penalties may have, if classes are problems apart."""
+        return self.logit_shape if self._per_class else ()
+
+    @property
+    def _one_class(self) -> "Model":
+        """The model of one such problem. Any other model is a single problem."""
+        return self._per_class or self
+
+    @property
+    def _hessian_block(self) -> int:
+        """How many of a row's logits have second derivatives in common."""
+        return self.logit_shape[0] if self._coupled else 1
+
+    @property
+    def _identified_logits(self) -> range:
+        """The logits that the data determine. Softmax measures them against its first class."""
+        count = math.prod(self.logit_shape)
+        return range(1, count) if self._coupled else range(count)
+
+    @property
     def _has_threshold(self) -> bool:
         """Whether each logit is a yes or no of its own."""
         return False
@@ -152,12 +176,8 @@ class Model(Pytree):
         """X, or one with the same loss that float32 holds better."""
         return X
 
-    def _restate(self, objective: Any) -> Any:
-        """The same problem in the form in which it is solved."""
-        return objective
-
     def _to_user(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
-        """Map the restated problem's parameters to the user's. This and `_from_user` are linear."""
+        """From the parameters that solvers see to the user's. This and `_from_user` are linear."""
         return coef, intercept
 
     def _from_user(self, coef: Array, intercept: Array) -> tuple[Array, Array]:
@@ -173,9 +193,9 @@ class Model(Pytree):
         """The labels, corrected for any rounding to half precision."""
         return y
 
-    def _weighted_targets(self, y: Array, weights: Array) -> Array:
-        """Like `_targets`, for a model in which a row's loss depends on which other rows count."""
-        return self._targets(y)
+    def _weighted_losses(self, z: Array, weights: Array, y: Array) -> Array:
+        """Each row's loss times its weight."""
+        return weights * self.loss(z, self._targets(y))
 
     def _class_targets(self, y: Array) -> Array:
         """The labels with a column for each class."""
@@ -202,6 +222,14 @@ class Model(Pytree):
         """The intercept that a search starts from."""
         return jnp.zeros(self.intercept_shape)
 
+    def _lacks_class(self, summary: Array, intercept_l2: Array) -> Array:
+        """Whether a class without rows leaves some intercept with no finite optimum."""
+        return FALSE
+
+    def _present(self, summary: Array, intercept_l2: Array) -> Array:
+        """For each logit, whether its intercept has a finite optimum."""
+        return TRUE
+
     def _loss_scale(self, summary: Array) -> Array | float:
         """The scale of the loss, by which `tol` is multiplied."""
         return 1.0
@@ -223,6 +251,10 @@ class Model(Pytree):
     def _variance(self, curvature: Any) -> Array:
         """The diagonal of each row's Hessian in logit space."""
         return curvature
+
+    def _hessian(self, matrix: Dense, weights: Array, curvature: Any) -> Array:
+        """The Hessian of the rows' losses over `theta.ravel()`, if it `_has_row_hessians`."""
+        return matrix.gram(weights)
 
     def _positive_curvature(self, z: Array, y: Array) -> Any:
         """A non-negative curvature, which for an unknown loss is positive where it slopes."""
@@ -259,11 +291,15 @@ class Model(Pytree):
 
     # What the test for separation needs.
 
+    def _may_separate(self, summary: Array) -> Array:
+        """Whether the test for separation suits this loss."""
+        return TRUE
+
     def _recession(self, y: Array) -> Array:
         """1 or -1 if the loss falls for ever as the logit moves that way, and otherwise 0."""
 
         def falls(sign: int) -> Array:
-            # Further out it may have underflowed, or in a plain formula be NaN.
+            # Further out it may have underflowed, or in a naive formula be NaN.
             near, *far = (self.loss(jnp.full_like(y, sign * z), y) for z in (2, 4, 1e4, 1e18))
             return reduce(jnp.logical_and, [~(a > far[0]) for a in far[1:]], far[0] < near)
 
@@ -341,6 +377,13 @@ class Classifier(Model):
 
     def _class_shares(self, summary: Array) -> Array:
         return summary
+
+    def _lacks_class(self, summary: Array, intercept_l2: Array) -> Array:
+        return (summary == 0).any() & (intercept_l2 == 0).all()
+
+    def _present(self, summary: Array, intercept_l2: Array) -> Array:
+        counts = (summary > 0) | (intercept_l2 > 0).any()
+        return counts if self._coupled else counts.sum(axis=-1) > 1
 
     def _start(self, summary: Array) -> Array:
         level = jnp.log(jnp.maximum(summary, LEAST_SHARE))

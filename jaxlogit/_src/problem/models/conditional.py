@@ -16,10 +16,8 @@ from jax import Array, lax
 from jaxlogit._src.numerics.arrays import divide
 from jaxlogit._src.numerics.matrices.dense import Dense
 from jaxlogit._src.numerics.matrices.design import Design
-from jaxlogit._src.numerics.matrices.matrix import Masked
 from jaxlogit._src.problem.models import links
 from jaxlogit._src.problem.models.base import Model, towards_label
-from jaxlogit._src.problem.objective import Objective
 
 _NEVER = -1e30
 """Stands for the logarithm of 0, but keeps differences finite."""
@@ -96,12 +94,10 @@ class Conditional(Model):
 
     _strata: Strata | None = field(default=None, metadata={"static": False})
 
-    convex, _elementwise, _overflows, _starts_at_optimum = True, False, False, True
-    _supports, title, _ratio = (
-        ("inference", "rates"),
-        "Conditional logistic regression",
-        "odds_ratio",
-    )
+    convex, _overflows, _starts_at_optimum = True, False, True
+    _elementwise = _has_row_hessians = False
+    _supports = ("inference", "rates")
+    title, _ratio = "Conditional logistic regression", "odds_ratio"
 
     def __repr__(self) -> str:
         return "Conditional()"
@@ -152,22 +148,15 @@ class Conditional(Model):
     def describe_labels(self) -> str:
         return "1 for a case and 0 for a control. Give each subject or alternative its own row."
 
-    def _weighted_targets(self, y: Array, weights: Array) -> Array:
+    def _counted_labels(self, y: Array, weights: Array) -> Array:
+        """A row's loss depends on which other rows of its stratum count."""
         return jnp.where(weights > 0, y, _LEFT_OUT)
+
+    def _weighted_losses(self, z: Array, weights: Array, y: Array) -> Array:
+        return weights * self.loss(z, self._counted_labels(y, weights))
 
     def _features(self, X: Any, used: Array | None) -> Any:
         return _within(self.strata, X, used) if isinstance(X, Array) else X
-
-    def _restate(self, objective: Objective) -> Objective:
-        weights, y, _ = objective.rows
-        uneven = jnp.any((weights > 0) & (weights != self.strata.largest(weights, weights > 0)))
-        return replace(
-            objective,
-            # Blocks of rows would cut through strata.
-            design=replace(objective.design, matrix=Masked(objective.design.matrix)),
-            rows=objective.rows._replace(y=self._weighted_targets(y, weights)),
-            summary=objective.summary._replace(valid=objective.summary.valid & ~uneven),
-        )
 
     def _visible(self, design: Design, y: Array, weights: Array) -> Design:
         columns = _contrasts(self.strata, design.times(jnp.eye(design.width)), y, weights)

@@ -81,7 +81,7 @@ def binary_cross_entropy(z: Array, y: Array | float) -> Array:
 
 
 def _class_inner(a: Array, b: Array) -> Array:
-    # Where lanes share one factor, XLA's sum of a product is up to 400 times as slow on a CPU.
+    # Where lanes share one factor, XLA's sum of a product is very slow on a CPU.
     return einsum("...k,...k->...", a, b)
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.limits import MAX_CLASSES, check_size
-from jaxlogit._src.numerics.arrays import library_of, weight_by_class
+from jaxlogit._src.numerics.arrays import cross, library_of, weight_by_class
+from jaxlogit._src.numerics.matrices.dense import Dense
 from jaxlogit._src.problem.models import links
 from jaxlogit._src.problem.models.base import Bernoulli, Classifier, Model, divergence
 
@@ -167,6 +168,18 @@ class Softmax(Multiclass, _Logistic):
         rest = links.across_classes(jnp.add, jnp.where(likely, 0, curvature))
         return curvature * jnp.where(likely, rest, 1 - curvature)
 
+    def _hessian(self, matrix: Dense, weights: Array, curvature: Array) -> Array:
+        def of_block(block: Array, weights: Array, p: Array) -> Array:
+            def against(one_class: Array) -> Array:
+                response = weights[:, None] * self._hessian_times(p, one_class)
+                return cross(block, block[:, :, None] * response[:, None, :])
+
+            return lax.map(against, jnp.eye(self.k)).swapaxes(0, 1)
+
+        return matrix.total(of_block, weights, curvature).reshape(matrix.shape[1] * self.k, -1)
+
+    _held_curvature = _curvature
+
     def _limit_move(self, z: Array, y: Array, dz: Array) -> Array:
         p = links.softmax(z)
         # Cutting class by class spares the others. It shifts the mean, so it leaves a little room.
@@ -221,6 +234,11 @@ class OneVsAll(Multiclass, _Logistic):
 
     def loss(self, z: Array, y: Array) -> Array:
         return links.binary_cross_entropy(z, y).sum(axis=-1)
+
+    def _weighted_losses(self, z: Array, weights: Array, y: Array) -> Array:
+        if weights.ndim == 1:
+            return super()._weighted_losses(z, weights, y)
+        return jnp.sum(weights * links.binary_cross_entropy(z, self._targets(y)), axis=-1)
 
     def log_probabilities(self, z: Array) -> Array:
         each = super().log_probabilities(z)

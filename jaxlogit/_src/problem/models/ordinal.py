@@ -2,28 +2,23 @@
 
 With `u` and `l` the logits of a row's two cuts, `sigmoid(u) - sigmoid(l)` is the product of
 `sigmoid(u)`, `sigmoid(-l)` and `1 - exp(l - u)`. So it is solved as a binary model with two rows
-for each, and a penalty that keeps the cuts apart.
+for each, and a penalty that keeps the cuts apart: see `problem/restating.py`.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxlogit._src.execution.blocks import row_map
 from jaxlogit._src.limits import MAX_ORDERED_CLASSES
 from jaxlogit._src.numerics.arrays import along_rows, matmul
 from jaxlogit._src.numerics.matrices.matrix import Cell, Matrix, unchanged
-from jaxlogit._src.problem.deferred import derived_matrix
 from jaxlogit._src.problem.models import links
 from jaxlogit._src.problem.models.base import LEAST_SHARE
-from jaxlogit._src.problem.models.logistic import Binary, Multiclass
-from jaxlogit._src.problem.objective import Objective
+from jaxlogit._src.problem.models.logistic import Multiclass
 from jaxlogit._src.problem.penalties.base import Penalty
-from jaxlogit._src.problem.rows import Rows
-from jaxlogit._src.problem.terms import Term
 
 
 @dataclass(frozen=True)
@@ -92,39 +87,6 @@ class Ordinal(Multiclass):
         slopes = jax.grad(Spacing(cuts.present).value)(fitted.theta[cuts.width :])
         by_class = jnp.pad(slopes[:, None] * fitted.factor[cuts.width :], ((1, 1), (0, 0)))
         return pairs + by_class[cuts.y.astype(int)], weights.reshape(-1, 2).max(axis=1)
-
-    def _restate(self, objective: Objective) -> Objective:
-        design, shares, extra = objective.design, objective.summary.labels, self.k - 2
-        width, between = design.width, shares[1:-1]
-        rows = _doubled(self, objective.rows)
-        matrix = derived_matrix(
-            Cuts,
-            (design.matrix, objective.rows.y, 1.0 * (between > 0)),
-            (2 * design.matrix.shape[0], width + extra),
-        )
-        shift, scale = (
-            jnp.concatenate([a, jnp.full(extra, value)])
-            for a, value in [(design.shift, 0.0), (design.scale, 1.0)]
-        )
-        spacing = [Term(Spacing(between), jnp.ones(extra), width)] if extra else []
-        return replace(
-            objective,
-            design=replace(design, matrix=matrix, shift=shift, scale=scale),
-            rows=Rows(rows[0], rows[1], None if objective.rows.offset is None else rows[2]),
-            penalty=objective.penalty.extended(extra),
-            model=Binary(),
-            terms=(*objective.terms, *spacing),
-            restated=self,
-        )
-
-
-@row_map
-def _doubled(model: Ordinal, rows: Rows) -> tuple[Array, Array, Array | None]:
-    """Each row is not above its own cut, and is above the one before. The end classes have one."""
-    counts = jnp.stack([rows.y < model.k - 1, rows.y > 0], axis=1)
-    above = jnp.tile(jnp.arange(2, dtype=rows.y.dtype), len(rows.y))
-    offset = None if rows.offset is None else jnp.repeat(rows.offset, 2)
-    return (rows.weights[:, None] * counts).ravel(), above, offset
 
 
 @dataclass(frozen=True)

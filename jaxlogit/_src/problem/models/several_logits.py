@@ -35,7 +35,7 @@ class SeveralLogits(Model):
     whole_labels: bool
     """Whether `y` came as one integer a row, which is then how the user's methods get it."""
 
-    _elementwise, _supports = False, ("rows", "rates")
+    _elementwise, _has_row_hessians, _supports = False, False, ("rows", "rates")
 
     def __repr__(self) -> str:
         return repr(self.own)
@@ -138,6 +138,9 @@ class SeveralLogits(Model):
         return line._limit_move(jnp.zeros_like(length), y, length)[:, None] * line.direction
 
     # Separation is tested as for softmax, which suits a loss of the logits' differences.
+
+    def _may_separate(self, summary: Array) -> Array:
+        return summary
 
     def _recession(self, y: Array) -> Array:
         """The classes towards which a row's loss falls for ever; or all, if it does not."""

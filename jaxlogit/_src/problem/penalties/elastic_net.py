@@ -1,7 +1,7 @@
 """The penalties and bounds of the objective."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,12 +45,13 @@ class ElasticNet:
 
     def extended(self, count: int) -> "ElasticNet":
         """The same penalty with `count` more rows, which are free."""
-        absent = {"l2": 0.0, "l1": 0.0, "lower": -np.inf, "upper": np.inf}
-        given = {name: a for name in absent if (a := getattr(self, name)) is not None}
-        longer: dict[str, Any] = {
-            name: jnp.concatenate([a, jnp.full(count, absent[name])]) for name, a in given.items()
-        }
-        return replace(self, **longer)
+
+        def longer(rows: Array | None, absent: float) -> Array | None:
+            return None if rows is None else jnp.concatenate([rows, jnp.full(count, absent)])
+
+        l2, l1 = jnp.pad(self.l2, (0, count)), longer(self.l1, 0.0)
+        lower, upper = longer(self.lower, -np.inf), longer(self.upper, np.inf)
+        return replace(self, l2=l2, l1=l1, lower=lower, upper=upper)
 
     def value(self, coef: Array) -> Array:
         if self.l1 is None:
@@ -74,12 +75,12 @@ class ElasticNet:
         return along_rows(self.l2, direction) * direction
 
     @property
-    def plain(self) -> Array:
+    def smooth_rows(self) -> Array:
         """The rows with no kink and no bound."""
-        plain = jnp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
+        no_kink = jnp.ones(self.l2.shape, bool) if self.l1 is None else self.l1 == 0
         if self.lower is None:
-            return plain
-        return plain & (self.lower == -np.inf) & (self.upper == np.inf)
+            return no_kink
+        return no_kink & (self.lower == -np.inf) & (self.upper == np.inf)
 
     def pull(self, gradient: Array, doubt: Array | float = 0.0) -> Array:
         """How hard a `gradient` that may be off by `doubt` pulls each zero, within the bounds."""

@@ -1,4 +1,4 @@
-"""Stand-ins for the inverse Hessian, one kind a file.
+"""Preconditioners, one kind a file.
 
-Each preconditions a solver's steps, and the check that says whether a problem is solved.
+Each approximates the Hessian for a solver's steps, and for the check that a problem is solved.
 """

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxlogit._src.numerics.arrays import along_rows, inner
+from jaxlogit._src.numerics.linear_cg import Operator
 from jaxlogit._src.problem.objective import Objective, Point
 
 _REACH = 30
@@ -51,6 +52,11 @@ def damping_for(objective: Objective, theta: Array, residual: Array) -> Array:
     sizes = along_rows(jnp.sqrt(jnp.where(squares > 0, squares, 1)), theta)
     logits = _REACH * objective.model._loss_scale(objective.summary.labels) ** 0.5
     return jnp.abs(residual) * sizes / (jnp.abs(theta) * sizes + logits)
+
+
+def damped_hessian(objective: Objective, point: Point, damping: Array) -> Operator:
+    undamped = objective.hessian(point)
+    return lambda direction: undamped(direction) + objective.centre(damping * direction)
 
 
 def likely_gap(gradient: Array, preconditioner: Preconditioner) -> Array:

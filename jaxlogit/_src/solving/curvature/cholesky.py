@@ -15,11 +15,12 @@ from jaxlogit._src.numerics.arrays import (
     matmul,
 )
 from jaxlogit._src.numerics.matrices.whitening import damped_factor
-from jaxlogit._src.problem.objective import Centring, Objective, Point
+from jaxlogit._src.problem.models.centring import Centring
+from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solving.curvature.base import Builder, Preconditioner
 
 _DAMPING = 0.1
-"""Far from the optimum, a class whose rows look saturated would take a wild step."""
+"""Far from the optimum, a class whose rows look saturated would take far too long a step."""
 
 
 @jax.tree_util.register_dataclass
@@ -55,7 +56,7 @@ def by_class(objective: Objective) -> Builder:
     def build(point: Point) -> Preconditioner:
         blocks = objective.design.gram(objective.curvature_at(point).variance)
         ridge = diagonal_matrix(objective.penalty.l2)
-        if not objective.model._coupled:
+        if not objective.model.logit_shape:
             return Cholesky(objective.centre, damped_factor(blocks + ridge))
         total = blocks.sum(axis=0)
         distance = jnp.sqrt(divide(point.gradient.T**2, diagonal_of(total + ridge)).sum())

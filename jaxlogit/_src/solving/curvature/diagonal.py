@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxlogit._src.numerics.arrays import along_rows, divide
 from jaxlogit._src.numerics.matrices.factors import level_columns
-from jaxlogit._src.problem.objective import Centring, Objective, Point
+from jaxlogit._src.problem.models.centring import Centring
+from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.solving.curvature.base import Builder, Preconditioner
 
 _SHARE_ROUNDING = 100
@@ -40,9 +41,9 @@ class Diagonal(Preconditioner):
             # The difference cancels, and is rounding below a few epsilons of its terms.
             spread = jnp.maximum(second - mean * first, 16 * epsilon * second)
         spread, ridge = spread + terms, along_rows(objective.penalty.l2, spread)
-        plain = cls(objective.centre, mean, divide(1, spread + ridge))
+        by_column = cls(objective.centre, mean, divide(1, spread + ridge))
         if mean is None or not (levels := design.matrix.levels):
-            return plain
+            return by_column
 
         def together(factor: slice) -> Array:
             # The intercept undoes such a move, so the levels' own curvatures say nothing of it.
@@ -51,7 +52,7 @@ class Diagonal(Preconditioner):
             return divide(curvature > _SHARE_ROUNDING * epsilon * total, curvature)
 
         factors = level_columns(design.width, levels)
-        return replace(plain, together=tuple(map(together, factors)), levels=levels)
+        return replace(by_column, together=tuple(map(together, factors)), levels=levels)
 
     def within(self, free: Array | None) -> "Diagonal":
         if free is None:

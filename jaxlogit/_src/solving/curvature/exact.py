@@ -35,17 +35,21 @@ from jaxlogit._src.numerics.matrices.whitening import (
     whitening,
 )
 from jaxlogit._src.problem.models.base import Model
-from jaxlogit._src.problem.objective import Centring, Objective, Point
+from jaxlogit._src.problem.models.centring import Centring, pinned, pins_for
+from jaxlogit._src.problem.objective import ONE_ROUNDING, Objective, Point
 from jaxlogit._src.problem.rows import Curvature, respond_to_move
 from jaxlogit._src.solving.curvature.base import Builder, Preconditioner
 from jaxlogit._src.solving.curvature.cholesky import Cholesky
 
 _ALIASED_EPSILONS = 10
 """A combination of columns that cancels to this many of X's roundings counts as exactly zero."""
-ALIASED_GRADIENT = 400
-"""Such a column keeps a gradient of up to four roundings, which is this many tolerated ones."""
+ALIASED_GRADIENT = 4 * ONE_ROUNDING
+"""Such a column keeps a gradient of up to four roundings, in units of the tolerated gradient."""
 _FLAT_COLUMNS, _WIDE_DAMPING = 2.5, 0.1
-"""A step along a flat direction closes one coefficient. With more of them, that is too slow."""
+"""A step along a flat direction fixes one coefficient, which is too slow for more than two.
+
+With more such directions, the factor is damped by a tenth of its diagonal.
+"""
 
 
 def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gram:
@@ -58,7 +62,7 @@ def data_gram(objective: Objective, curvature: Curvature, has_lanes: bool) -> Gr
 
     def gram(basis: Array | None) -> Array:
         if basis is None and design.matrix.has_blocks and model._coupled and not has_lanes:
-            return objective.data_hessian(curvature)  # ten times as quick as the products
+            return objective.data_hessian(curvature)  # one pass, not a product for each parameter
         vectors = jnp.eye(size) if basis is None else basis
         images = _products(model, at_once, design.matrix, curvature.factors, vectors).sums
         found = images if basis is None else matmul(images, basis)
@@ -96,35 +100,12 @@ def ridge_of(objective: Objective) -> Array:
     return objective.penalty.hessian_times(jnp.ones(objective.shape)).ravel()
 
 
-def pinned(matrix: Array, pins: Array | None, basis: Array | None = None) -> Array:
-    """Add a curvature of `pins` along the move, in each row, that all softmax classes share."""
-    if pins is None:
-        return matrix
-    vectors = jnp.eye(len(matrix)) if basis is None else basis
-    common = vectors.reshape(len(pins), -1, len(matrix)).sum(axis=1)
-    return matrix + cross(common, pins[:, None] * common) * (len(pins) / len(matrix))
-
-
-def pins_for(model: Model, matrix: Array, kept: Array | None = None) -> Array | None:
-    """Pin each row whose classes are all `kept` at its least curvature, so that all keep digits."""
-    if not model._coupled:
-        return None
-    shape = len(matrix) // model.logit_shape[0], *model.logit_shape
-    return least_curvatures(matrix, jnp.ones(shape, bool) if kept is None else kept)
-
-
-def least_curvatures(matrix: Array, kept: Array) -> Array:
-    diagonal = diagonal_of(matrix).reshape(kept.shape)
-    least = jnp.where(diagonal > 0, diagonal, np.inf).min(axis=1)
-    return jnp.where((least < np.inf) & kept.all(axis=1), least, 0)
-
-
 def _rounding(objective: Objective, first: Array, matrices: list[Array]) -> Array:
     """The curvature that rounding could give each parameter. `first` is the data's Hessian."""
     classes, norms = objective.size // objective.design.width, diagonal_of(first)
-    # Without an intercept, the fullest column stands in for a column of ones.
+    # Without an intercept, the fullest column takes the place of a column of ones.
     mean_curvature = (norms[:classes] if objective.design.intercept else norms).max()
-    # Neither wild cells nor a large mean may hide what the other rows say of a column.
+    # Neither outlying cells nor a large mean may hide what the other rows say of a column.
     sizes = objective.typical_squares() * mean_curvature
     if objective.design.intercept:
         totals = (first[:classes] * np.tile(np.eye(classes, dtype=bool), len(sizes))).sum(axis=0)
@@ -150,8 +131,8 @@ def _whitened(objective: Objective, data: Gram, matrices: list[Array]) -> Choles
     def in_basis(basis: Array | None) -> Array:
         return pinned(gram(basis), pins, basis)
 
-    coupled = objective.size // objective.design.width if objective.model._coupled else 1
-    found = whitening(in_basis, ridge_of(objective), pinned(first, pins), rounding, coupled)
+    classes = objective.model._hessian_block
+    found = whitening(in_basis, ridge_of(objective), pinned(first, pins), rounding, classes)
     return Cholesky(objective.centre, found.vectors, _combined_rounding(objective, found.aliases))
 
 

@@ -13,7 +13,8 @@ from jax import Array
 from jaxlogit._src.numerics.arrays import cross, diagonal_matrix, divide, inner, matmul
 from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients
 from jaxlogit._src.numerics.matrices.whitening import least_damped
-from jaxlogit._src.problem.objective import Centring, Objective
+from jaxlogit._src.problem.models.centring import Centring
+from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.proximal import Proximal, ProximalPoint
 from jaxlogit._src.problem.terms import as_matrix, rough_diagonal
 from jaxlogit._src.solving.curvature.base import Preconditioner

@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from jaxlogit._src.numerics.arrays import by_row, cross, diagonal_matrix, diagonal_of, matmul
 from jaxlogit._src.numerics.matrices.whitening import refined, whitening
+from jaxlogit._src.problem.models.centring import least_curvatures, pinned
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.terms import Term
-from jaxlogit._src.solving.curvature.exact import data_gram, least_curvatures, pinned, ridge_of
+from jaxlogit._src.solving.curvature.exact import data_gram, ridge_of
 
 _TILT_MARGIN = 10
 """How far rounding has turned a null space is an estimate. The solver allows this multiple too."""

@@ -1,6 +1,6 @@
-"""A sample of rows that stands in for all of them in a Hessian.
+"""A sample of rows whose Hessian approximates that of all.
 
-A uniform sample misses rare dummies and wild cells. Here a row's chance grows with its share of
+A uniform sample misses rare dummies and outliers. Here a row's chance grows with its share of
 each column's sum of squares, so every column is covered.
 """
 

@@ -39,12 +39,12 @@ class SharedBasis(Preconditioner):
     inverse: Array
     """1 over the curvature along each of its vectors."""
     columns: Diagonal
-    """The lane's own diagonal, which covers what the basis hides: wild cells and masked rows."""
+    """The lane's own diagonal, which covers what the basis hides: outliers and masked rows."""
     present: Array
     """The columns that the lane has rows of. The basis would move the others along with them."""
 
     def solve(self, r: Array) -> Array:
-        # Folded into the product, the transpose would halve its speed.
+        # Folded into the product, the transpose would slow it down.
         along = lax.optimization_barrier(cross(self.present * r, self.basis)).T
         step = self.present * matmul(self.basis, self.inverse * along)
         return self.columns.centre(step) + self.columns.solve(r) / jnp.where(

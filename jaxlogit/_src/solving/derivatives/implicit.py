@@ -98,7 +98,7 @@ def _optimum_jvp(primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
 
 
 def harmless(inputs: Inputs, usable: Array) -> Inputs:
-    """Finite stand-ins for a failed lane, since a derivative of zero times NaN is still NaN."""
+    """Finite placeholders for a failed lane, since a derivative of zero times NaN is still NaN."""
     rest = inputs._replace(X=None)
     ones = jax.tree.map(jnp.ones_like, rest)
     # X is cleaned cell by cell, which makes no copy for each lane.
@@ -158,7 +158,7 @@ def _solve_along_kinks(
 ) -> Array:
     objective, point, step, aimed, rhs = widened((objective, point, step, aimed, rhs))
     system = _manifold(objective, point, step, aimed)
-    precondition = system.preconditioner(_stand_in(lanes, objective, point))
+    precondition = system.preconditioner(_preconditioner(lanes, objective, point))
     return _precisely(system.operator, rhs, precondition, objective.resolution)
 
 
@@ -213,7 +213,7 @@ def _solve_hessian(objective: Objective, point: Point, free: Array | None, rhs: 
     return lax.custom_linear_solve(hessian, rhs, solve, symmetric=True)
 
 
-def _stand_in(lanes: Lanes, objective: Objective, point: Point) -> Preconditioner:
+def _preconditioner(lanes: Lanes, objective: Objective, point: Point) -> Preconditioner:
     if takes_whole_hessian(objective, lanes):
         return exact(objective, lanes.total > 1)(point)
     by_blocks = objective.smooth and factors_each_class(objective, lanes)
@@ -226,7 +226,7 @@ def _iterate(
     """Solve in float64, since float32 loses as many digits as the condition number has."""
     objective, point, free, rhs = widened((objective, point, free, rhs))
     precondition = _restricted(
-        objective, free, _stand_in(lanes, objective, point).within(free).solve
+        objective, free, _preconditioner(lanes, objective, point).within(free).solve
     )
     hessian, rhs = _hessian(objective, point, free), _restrict(objective, free, rhs)
     return _precisely(hessian, rhs, precondition, objective.resolution)

@@ -73,7 +73,8 @@ def _solve(hessian: Operator, rhs: Array) -> Array:
         return (solution, rhs - scale * hessian(scale * solution)), None
 
     # A second turn takes out the rounding of the matrix, which an iteration never forms.
-    (solution, residual), _ = lax.scan(refine, (jnp.zeros_like(rhs), rhs), length=1 + is_small)
+    turns = 2 if is_small else 1
+    (solution, residual), _ = lax.scan(refine, (jnp.zeros_like(rhs), rhs), length=turns)
     # Rounding explains a residual of up to 1,000 epsilons of the solution, or the square root of
     # one where `tol` has left a flat direction slightly curved. Above 1%, no digit is safe.
     rounding = 1000 * epsilon() * norm(solution) + epsilon() ** 0.5 * norm(rhs)

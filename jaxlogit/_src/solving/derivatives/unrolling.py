@@ -20,6 +20,7 @@ from jaxlogit._src.solving.stages.solving import (
     each_class,
     history_in_users_units,
     history_of_classes,
+    own_start,
     recorder_of,
     recorder_of_class,
     solver_state,
@@ -39,7 +40,7 @@ def with_unrolled_derivatives(
     recorder = recorder_of_class(settings) if by_class else recorder_of(settings)
 
     def replay(objective: Objective, init: Params | None, count: Array, state: PyTree) -> PyTree:
-        theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
+        theta = own_start(objective, init)
         solver = cast(Solver, controls.solver)
         end = take_steps(objective, solver, theta, settings.length, recorder, state, count)
         params = objective.params(end.point.theta)

@@ -2,7 +2,7 @@
 
 Around a point the objective is smooth within a box: each coefficient keeps its sign and its
 bounds. A step minimizes the quadratic model over that box, by conjugate gradients on the free
-coefficients, and closes those that reach a side. That is where exact zeros come from.
+coefficients, and fixes those that reach a side. That is where exact zeros come from.
 """
 
 from dataclasses import dataclass
@@ -13,18 +13,20 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.aliases import PyTree
-from jaxlogit._src.execution.control import select
 from jaxlogit._src.numerics.arrays import divide, inner
 from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients, forcing
+from jaxlogit._src.numerics.trials import Trials, backtrack, best_trial
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.penalties.elastic_net import Orthant
-from jaxlogit._src.solving.curvature.base import Preconditioner, damping_for
+from jaxlogit._src.solving.curvature.base import Preconditioner, damped_hessian, damping_for
 from jaxlogit._src.solving.solvers.base import Need, Problem, Solver, Step
-from jaxlogit._src.solving.solvers.line_search import Trials, best_trial, line_search
+from jaxlogit._src.solving.solvers.line_search import line_search
 
 _MAX_CYCLES = 10
 _MAX_INNER_STEPS = 100
 """At these two limits a step is rough, not wrong: the next goes on from it."""
+_SHORTEST = 1 / 300
+"""Six trials lead down to this length, below which the straight step does as well."""
 
 
 class _Model(NamedTuple):
@@ -60,11 +62,8 @@ def _minimize_model(
 ) -> Array:
     start = _Model(point.theta, objective.centre(point.gradient + orthant.slope), orthant.free)
     damping = damping_for(objective, point.theta, orthant.free * start.gradient)
-    undamped, preconditioner = objective.hessian(point), preconditioner.damped(damping)
-
-    def hessian(direction: Array) -> Array:
-        return undamped(direction) + objective.centre(damping * direction)
-
+    hessian = damped_hessian(objective, point, damping)
+    preconditioner = preconditioner.damped(damping)
     size = inner(start.gradient, preconditioner.within(orthant.free).solve(start.gradient))
     enough = forcing(size)
 
@@ -104,18 +103,15 @@ def _projected_search(
         stopped = room <= length
         return jnp.where(stopped, side, model.theta + length * direction), model.free & ~stopped
 
-    def trial(trials: Trials[_Model]) -> Trials[_Model]:
-        theta, still_free = at(trials.length)
+    def attempt(length: Array) -> tuple[_Model, Array]:
+        theta, still_free = at(length)
         move = theta - model.theta
         change, slope = hessian(move), inner(model.gradient, move)
         # It must gain a hundredth of what its slope promises.
         lower = (slope < 0) & (inner(move, change) / 2 < -0.99 * slope)
-        best = select(lower, _Model(theta, model.gradient + change, still_free), trials.best)
-        # Any shorter, and the straight step to the first side does as well.
-        goes_on = ~lower & (trials.length > jnp.maximum(3 * first_side, 0.01))
-        return Trials(best, trials.length / 3, trials.tries, goes_on)
+        return _Model(theta, model.gradient + change, still_free), lower
 
     # Up to the first side the path is straight, and needs no product.
     theta, still_free = at(first_side)
     straight = _Model(theta, model.gradient + first_side * newton.image, still_free)
-    return best_trial(trial, straight, first_side < 1)
+    return backtrack(attempt, straight, jnp.maximum(first_side, _SHORTEST))

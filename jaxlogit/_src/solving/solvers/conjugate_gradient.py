@@ -42,7 +42,7 @@ class ConjugateGradient(Solver):
         direction = jnp.maximum(share, 0) * state.direction - scaled
         direction = select(inner(direction, gradient) < 0, direction, -scaled)
         length = jnp.where(state.gain > 0, divide(state.gain, -inner(direction, gradient)), 1)
-        # Conjugacy needs a nearly exact search. The guess, from the last gain, can be wild.
+        # Conjugacy needs a nearly exact search. The guess, from the last gain, can be far too long.
         after, moved = line_search(problem, point, jnp.minimum(length, 10) * direction, 0.1)
         gain = inner(gradient, point.theta - after.theta)
-        return Step(after, _Previous(moved * direction, gradient, gain), moved)
+        return Step(after, _Previous(jnp.where(moved, direction, 0), gradient, gain), moved)

@@ -120,10 +120,11 @@ def _step(search: Search[P], solver: Solver, run: _Run) -> _Walk:
         return select(solver._can_go_on(point), after, walk._replace(diverged=TRUE))
     # Rounding alone seldom lowers the estimate by a tenth.
     better = (point.value < walk.least_value) | (run.estimate < 0.9 * walk.least_estimate)
+    idle = jnp.where(better, 0, walk.idle + 1)
     return after._replace(
         least_value=jnp.minimum(point.value, walk.least_value),
         least_estimate=jnp.minimum(run.estimate, walk.least_estimate),
-        idle=jnp.where(moved, ~better * (walk.idle + 1), walk.idle + _setback(search)),
+        idle=jnp.where(moved, idle, walk.idle + _setback(search)),
     )
 
 

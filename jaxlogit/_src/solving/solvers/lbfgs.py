@@ -76,7 +76,7 @@ class LBFGS(Solver):
 
 @dataclass(frozen=True)
 class PreconditionedLBFGS(LBFGS):
-    """L-BFGS from the driver's best stand-in for the Hessian: the default on large problems."""
+    """L-BFGS from the driver's best preconditioner: the default on large problems."""
 
     def _first_guess(self, preconditioner: Preconditioner) -> Operator:
         return preconditioner.solve

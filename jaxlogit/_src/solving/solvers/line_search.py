@@ -3,8 +3,7 @@
 Near the optimum, values differ only by rounding, while slopes still have their digits.
 """
 
-from collections.abc import Callable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,6 @@ from jax import Array, lax
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.numerics.arrays import (
     FALSE,
-    TRUE,
     as_float,
     divide,
     epsilon,
@@ -23,8 +21,6 @@ from jaxlogit._src.numerics.arrays import (
 )
 from jaxlogit._src.problem.objective import Point
 from jaxlogit._src.solving.solvers.base import Problem
-
-T = TypeVar("T")
 
 _MAX_TRIALS = 40
 """A trial can move by a factor of ten, so these span the range of float32."""
@@ -44,19 +40,6 @@ class _Bracket(NamedTuple):
 def _packed(bracket: _Bracket) -> Array:
     """Pack the bracket into one array, since XLA compiles a kernel for each that a loop carries."""
     return jnp.stack([as_float(part) for part in bracket])
-
-
-class Trials(NamedTuple, Generic[T]):
-    best: T
-    length: Array
-    tries: Array
-    goes_on: Array
-
-
-def best_trial(trial: Callable[[Trials[T]], Trials[T]], first: T, wanted: Array = TRUE) -> T:
-    """Repeat `trial` from a length of 1 for as long as it goes on, and return the best it found."""
-    start = Trials(first, real(1), integer(0), wanted)
-    return lax.while_loop(lambda trials: trials.goes_on, trial, start).best
 
 
 def falls_enough(point: Point, tried: Point, first_order: Array) -> Array:

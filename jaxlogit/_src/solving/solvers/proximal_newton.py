@@ -14,14 +14,13 @@ from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.control import select
 from jaxlogit._src.numerics.arrays import along_rows, divide, epsilon, inner, real
 from jaxlogit._src.numerics.linear_cg import Operator, Progress, forcing
+from jaxlogit._src.numerics.trials import Trials, backtrack, best_trial
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.proximal import Proximal, ProximalPoint
-from jaxlogit._src.solving.curvature.base import Preconditioner, damping_for
+from jaxlogit._src.solving.curvature.base import Preconditioner, damped_hessian, damping_for
 from jaxlogit._src.solving.curvature.manifold import Manifold, proximal_of, remaining_gap
 from jaxlogit._src.solving.solvers.base import Need, Problem, Solver, Step
 from jaxlogit._src.solving.solvers.line_search import (
-    Trials,
-    best_trial,
     falls_enough,
     longest_useful,
 )
@@ -49,21 +48,19 @@ class ProximalNewton(Solver):
         self, problem: Problem, point: Point, state: PyTree, preconditioner: Preconditioner
     ) -> Step:
         objective = cast(Objective, problem)
-        after = _backtrack(objective, point, _minimize_model(objective, point, preconditioner))
+        after = _towards(objective, point, _minimize_model(objective, point, preconditioner))
         # Even in float64, thousands of steps so short would gain nothing.
         moved = jnp.abs(after.theta - point.theta) > 1e-11 * jnp.abs(point.theta).max()
         return Step(after, state, moved.any())
 
 
 def _minimize_model(objective: Objective, point: Point, preconditioner: Preconditioner) -> Array:
-    undamped, longest = objective.hessian(point), proximal_of(objective, preconditioner)
-    subgradient = longest.point_from(point.theta, point.gradient).subgradient
+    undamped = proximal_of(objective, preconditioner)
+    subgradient = undamped.point_from(point.theta, point.gradient).subgradient
     damping = damping_for(objective, point.theta, objective.centre(point.gradient + subgradient))
     preconditioner = preconditioner.damped(damping)
+    hessian = damped_hessian(objective, point, damping)
     longest = proximal_of(objective, preconditioner)
-
-    def hessian(direction: Array) -> Array:
-        return undamped(direction) + objective.centre(damping * direction)
 
     def gap_at(model: _Model) -> Array:
         return remaining_gap(objective, model.gradient, longest.point_from(*model), preconditioner)
@@ -71,7 +68,7 @@ def _minimize_model(objective: Objective, point: Point, preconditioner: Precondi
     start = _Model(point.theta, point.gradient)
     first_gap = gap_at(start)
     enough = forcing(first_gap)
-    # With more coefficients in play than rows, the model is flat along some moves. A wild cell
+    # With more coefficients in play than rows, the model is flat along some moves. An outlier
     # must not set the scale, or the moves that it has no part in would crawl.
     typical = along_rows(objective.typical_squares(), point.theta)
     curvature = jnp.minimum(preconditioner._diagonal(objective.shape), typical)
@@ -143,21 +140,17 @@ def _projected_search(
         best = select(rise <= trials.best[1], (_Model(theta, gradient + change), rise), trials.best)
         # A whole Newton step gains half of this, and half of that spares the straight try.
         good = jnp.minimum(inner(gradient + prox_point.subgradient, part), 0) / 4
-        enough = best[1] < good * retracts
+        enough = best[1] < jnp.where(retracts, good, 0)
         return Trials(best, trials.length, trials.tries + 1, ~enough & (trials.tries < _MAX_CUTS))
 
     return best_trial(trial, (_Model(prox_point.theta, gradient), real(0)))[0]
 
 
-def _backtrack(objective: Objective, point: Point, target: Array) -> Point:
-    longest = longest_useful(point, inner(point.gradient, target - point.theta))
+def _towards(objective: Objective, point: Point, target: Array) -> Point:
+    def attempt(length: Array) -> tuple[Point, Array]:
+        between = point.theta + length * (target - point.theta)
+        tried = objective.evaluate(select(length == 1, target, between))
+        return tried, tried.finite & falls_enough(point, tried, real(0))
 
-    def trial(trials: Trials[Point]) -> Trials[Point]:
-        between = point.theta + trials.length * (target - point.theta)
-        tried = objective.evaluate(select(trials.tries == 0, target, between))
-        accepted = tried.finite & falls_enough(point, tried, real(0))
-        goes_on = ~accepted & (trials.tries < _MAX_CUTS)
-        length = jnp.minimum(trials.length / 3, longest)
-        return Trials(select(accepted, tried, point), length, trials.tries + 1, goes_on)
-
-    return best_trial(trial, point)
+    second = jnp.minimum(longest_useful(point, inner(point.gradient, target - point.theta)), 1 / 3)
+    return backtrack(attempt, point, 2 * second / 3.0**_MAX_CUTS, second=second)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from jax import Array
 
@@ -24,14 +25,55 @@ from jaxlogit._src.solving.stages.methods import (
     takes_whole_hessian,
 )
 from jaxlogit._src.solving.stages.quasi_newton import (
+    FIRST_ROUND,
+    from_sample,
     has_cheap_check,
-    optimum_of_sample,
-    quasi_newton,
+    lbfgs_alone,
+    lbfgs_and_check,
 )
 from jaxlogit._src.solving.stages.solution import Solution, rounded
 from jaxlogit._src.solving.stages.working_set import picks_columns, solve_on_working_sets
 
 Stage = Callable[[Lanes, Search[Objective], Solution], Solution]
+
+
+class Plan(NamedTuple):
+    stages: list[Stage]
+    """Each can prove a lane solved, and gets only the lanes that the last has not."""
+    warm_up: Stage | None = None
+    """It comes first, and only brings the start nearer."""
+
+
+def plan_for(search: Search[Objective], lanes: Lanes, is_cold: Array | None, precise: bool) -> Plan:
+    """Which stages a problem gets: the table of the default solver in docs/architecture.md."""
+    objective = search.problem
+    can_factor = objective.can_factor_hessian(lanes.sharing > 1)
+    factored, unfactored = _in_float64(with_hessian), _in_float64(_without_hessian)
+
+    # A small problem is cheapest with the Hessian from the first step.
+    if takes_whole_hessian(objective, lanes):
+        return Plan([factored], warm_up=partial(from_sample, is_cold))
+
+    # A large smooth one takes most of its steps in the caller's dtype.
+    if objective.smooth:
+        if not can_factor:
+            if_need_be = [unfactored]
+        elif objective.is_elastic_net:
+            # After a cheap check that has failed, nothing less than the Hessian is likely to pass.
+            if_need_be = [factored]
+        else:
+            if_need_be = [unfactored, factored]
+        if has_cheap_check(objective) and not precise:
+            return Plan([partial(lbfgs_and_check, is_cold), *if_need_be])
+        return Plan(if_need_be, warm_up=partial(lbfgs_alone, is_cold))
+
+    # Under `l1`, bounds or a prox, all stages but the last may take curvatures in the caller's
+    # dtype. An exponential loss spreads those over more digits than float32 has.
+    mixed = objective.convex and not objective.model._overflows
+    stages = [_in_float64(_without_hessian, mixed), factored] if can_factor else [unfactored]
+    if picks_columns(objective) and lanes.sharing == 1 and not search.recorder.history:
+        return Plan([_in_float64(_on_working_sets, mixed), *stages])
+    return Plan(stages)
 
 
 def solve_by_default(
@@ -42,43 +84,31 @@ def solve_by_default(
     precise: Static[bool],
 ) -> Solution:
     """`is_cold` is None if the start is known to be warm. A `precise` fit ends by Newton."""
-    objective = search.problem
-    can_factor, has_begun = objective.can_factor_hessian(lanes.sharing > 1), False
-    stages: list[Stage] = []
-    if takes_whole_hessian(objective, lanes):
-        stages = [with_hessian]
-        if objective.sample is not None and objective.smooth and is_cold is not None:
-            from_sample = partial(optimum_of_sample, objective.sample, solution.theta)
-            saves = is_cold & (objective.n_rows > objective.sample.design.n_rows)
-            solution = solution._replace(theta=only_if(saves, from_sample, solution.theta))
-    else:
-        if objective.smooth:
-            has_begun = has_cheap_check(objective) and not precise.value
-            solution = quasi_newton(lanes, search, solution, is_cold, checks=has_begun)
-        elif picks_columns(objective) and lanes.sharing == 1 and not search.recorder.history:
-            stages = [_on_working_sets]
-        # After a cheap check that has failed, nothing less than the Hessian is likely to pass.
-        skips = can_factor and objective.smooth and objective.is_elastic_net
-        stages += [_without_hessian] * (not skips) + [with_hessian] * can_factor
-    # An exponential loss spreads the rows' curvatures over more digits than float32 has.
-    may_mix = objective.convex and not objective.smooth and not objective.model._overflows
-    for stage in stages:
-        # Where float32's products are too coarse, the last stage still has float64's.
-        mixes = may_mix and stage is not stages[-1]
-        own = replace(search, problem=replace(objective, mixed_precision=mixes))
-        go_on = partial(call, stage, own, solution, like=solution, x64=objective.wide)
-        if has_begun:
-            # With a `tol` of 0, all the steps belong to the first stage that takes any.
-            has_steps = (search.criterion.tol != 0) | (solution.n_iter == 0)
-            solution = only_if(has_steps & solution.unfinished, go_on, solution)
-        else:
-            solution, has_begun = go_on(), True
+    (first, *later), warm_up = plan_for(search, lanes, is_cold, precise.value)
+    if warm_up is not None:
+        solution = warm_up(lanes, search, solution)
+    solution = first(lanes, search, solution)
+    for stage in later:
+        # With a `tol` of 0, all the steps belong to the first stage that takes any.
+        has_steps = (search.criterion.tol != 0) | (solution.n_iter == 0)
+        go_on = partial(stage, lanes, search, solution)
+        solution = only_if(has_steps & solution.unfinished, go_on, solution)
     return solution
 
 
-def _planned(
+def _in_float64(stage: Stage, mixed_precision: bool = False) -> Stage:
+    def run(_: Lanes, search: Search[Objective], before: Solution) -> Solution:
+        objective = replace(search.problem, mixed_precision=mixed_precision)
+        own = replace(search, problem=objective)
+        return call(stage, own, before, like=before, x64=objective.wide)
+
+    return run
+
+
+def _with_solver(
     lanes: Lanes, search: Search[Objective], has_hessian: bool
 ) -> tuple[Search[Objective], Builder]:
+    """A stage's search, with its solver and its limit on steps; and its preconditioner."""
     objective, has_lanes = search.problem, lanes.sharing > 1
     most = plan.PROXIMAL_STEPS if objective.prox_term else None
     if has_hessian:
@@ -96,7 +126,7 @@ def _planned(
     planned = replace(
         search, problem=objective, solver=solver, most_steps=most,
         criterion=replace(search.criterion, has_lanes=has_lanes),  # type: ignore[call-arg]
-        first_round=2 if has_hessian else 12,
+        first_round=2 if has_hessian else FIRST_ROUND,
         leaves_saddles=not (objective.convex or objective.has_prior),
     )  # fmt: skip
     return planned, build
@@ -108,7 +138,7 @@ def _descend(
     search = widened(search)
     objective = search.problem.with_typical_squares()
     search = replace(search, problem=in_blocks_if_needed(objective, lanes.sharing))
-    search, build = _planned(lanes, search, has_hessian)
+    search, build = _with_solver(lanes, search, has_hessian)
     start = search.problem.evaluate(before.theta)
     valid = search.problem.summary.valid & before.unfinished
     found = drive(search, build, start, valid, before.n_iter, before.history)
@@ -130,7 +160,7 @@ def _without_hessian(lanes: Lanes, search: Search[Objective], before: Solution) 
 
 def _on_working_sets(lanes: Lanes, search: Search[Objective], before: Solution) -> Solution:
     def solve_part(part: Search[Objective], theta: Array, n_iter: Array) -> Outcome:
-        planned, build = _planned(lanes, part, has_hessian=False)
+        planned, build = _with_solver(lanes, part, has_hessian=False)
         return drive(planned, build, part.problem.evaluate(theta), n_iter=n_iter)
 
     return solve_on_working_sets(search, before, solve_part)

@@ -1,4 +1,4 @@
-"""A known number of steps: a plain `scan`, which JAX can differentiate if they have no search."""
+"""A known number of steps: one `scan`, which JAX can differentiate if they have no search."""
 
 from typing import NamedTuple
 

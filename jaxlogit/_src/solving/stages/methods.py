@@ -1,4 +1,4 @@
-"""The solver and the stand-in for the Hessian that the plan's choices name."""
+"""Which solver and which preconditioner suit a problem, by the thresholds of `plan.py`."""
 
 from dataclasses import replace
 
@@ -63,16 +63,14 @@ def summing_hessian(objective: Objective) -> Objective:
 def matrix_free(objective: Objective, lanes: int = 1) -> Builder:
     design = objective.design
     has_basis = design.matrix.has_blocks and plan.shares_a_basis(design.n_rows, design.width)
-    return (
-        shared(objective, lanes)
-        if has_basis and objective.smooth and not objective.terms
-        else diagonal(objective)
-    )
+    if has_basis and objective.smooth and not objective.terms:
+        return shared(objective, lanes)
+    return diagonal(objective)
 
 
 def factors_each_class(objective: Objective, lanes: Lanes) -> bool:
-    design, model = objective.design, objective.model
-    by_rows = design.matrix.has_blocks and (model._elementwise or model._coupled)
+    design = objective.design
+    by_rows = design.matrix.has_blocks and objective.model._has_row_hessians
     fits = plan.factors_each_class(design.n_rows, design.width, objective.size)
     return by_rows and fits and lanes.sharing == 1 and not objective.terms
 

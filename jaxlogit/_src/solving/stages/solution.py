@@ -3,13 +3,14 @@
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution.control import only_if, select
-from jaxlogit._src.numerics.arrays import divide, epsilon, float_dtype, inner, integer
+from jaxlogit._src.numerics.arrays import divide, epsilon, float_dtype, inner, integer, pick
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.results import Params, Status
 from jaxlogit._src.solving.curvature.cholesky import Cholesky
@@ -17,10 +18,10 @@ from jaxlogit._src.solving.solvers import history
 from jaxlogit._src.solving.solvers.driver import Outcome, Search
 from jaxlogit._src.solving.stopping.duality import subgradient
 
-_MAX_TRIES = 20
-"""Each try at rounding is a pass, which only a fit that would otherwise stall makes."""
 _SHRINKAGE = 2.0**-22
-"""Each later try shrinks the parameters by this share: two to four steps of float32."""
+"""A share of two to four steps of float32, which costs nothing and rounds another way."""
+_SHRUNK_TRIES = 16
+"""Each try at rounding is a pass, which only a fit that would otherwise stall makes."""
 
 
 class Solution(NamedTuple):
@@ -75,6 +76,29 @@ class Solution(NamedTuple):
         return (self.status == Status.MAX_ITER.value) | (self.status == Status.STALLED.value)
 
 
+class _Way(NamedTuple):
+    """A way to round the parameters to the caller's dtype."""
+
+    takes_step: bool = True
+    """Whether it starts from where the check's Newton step leads."""
+    by_nearest_plane: bool = False
+    intercept_follows: bool = True
+    shrinkage: float = 0.0
+
+
+_AFTER_THE_STEP = _Way()
+_WITH_CARE = _Way(by_nearest_plane=True)
+_WITHOUT_THE_STEP = _Way(takes_step=False)  # in case the step has harmed an outlying row
+_EACH_ALONE = _Way(intercept_follows=False)
+_SHRUNK = [_WITH_CARE._replace(shrinkage=i * _SHRINKAGE) for i in range(1, _SHRUNK_TRIES + 1)]
+
+
+def _ways_to_try(objective: Objective) -> list[_Way]:
+    ways = [_AFTER_THE_STEP, _WITH_CARE, _WITHOUT_THE_STEP, _EACH_ALONE]
+    # Shrinking could cross a bound.
+    return ways + _SHRUNK if objective.smooth and objective.dtype == np.float32 else ways
+
+
 class _Rounding(NamedTuple):
     params: tuple[Array, Array]
     value: Array
@@ -90,31 +114,24 @@ def rounded(search: Search[Objective], outcome: Outcome) -> Solution:
     steps = converged & (n_iter < search.max_iter)
     target = jnp.where(steps, check.target, point.theta)
 
-    # Shrinking could cross a bound.
-    most = _MAX_TRIES if objective.smooth and objective.dtype == np.float32 else 4
+    ways = _ways_to_try(objective)
 
     def attempt(best: _Rounding) -> _Rounding:
-        # In turn: the target, the same rounded with care, the point itself in case the step has
-        # harmed a wild row, and the target with each parameter rounded alone.
-        theta = jnp.where(best.tries == 2, point.theta, target)
-        # Later tries shrink it by a few roundings, which costs nothing and rounds it another way.
-        theta *= 1 - _SHRINKAGE * jnp.maximum(best.tries - 3, 0).astype(theta.dtype)
+        way = jax.tree.map(lambda *column: pick(np.array(column), best.tries), *ways)
+        theta = jnp.where(way.takes_step, target, point.theta) * (1 - way.shrinkage)
         theta = objective.centred_where_free(theta)
         if isinstance(preconditioner, Cholesky) and objective.dtype != float_dtype():
-            with_care = (best.tries == 1) | (best.tries > 3)
-            theta = only_if(
-                with_care, partial(_nearest_plane, objective, preconditioner, theta), theta
-            )
-        params = objective.rounded_params(theta, follows=best.tries != 3)
+            with_care = partial(_nearest_plane, objective, preconditioner, theta)
+            theta = only_if(way.by_nearest_plane, with_care, theta)
+        params = objective.rounded_params(theta, way.intercept_follows)
         there = objective.evaluate(objective.from_tree(params))
         gap = jnp.maximum(check.gap + _rise(objective, point, there), 0)
         tried = _Rounding((params.coef, params.intercept), there.value, gap, best.tries)
-        return select((best.tries == 0) | ~(best.gap <= gap), tried, best)._replace(
-            tries=best.tries + 1
-        )
+        is_better = (best.tries == 0) | ~(best.gap <= gap)
+        return select(is_better, tried, best)._replace(tries=best.tries + 1)
 
     def goes_on(best: _Rounding) -> Array:
-        return (best.tries == 0) | (converged & ~(best.gap <= tol) & (best.tries < most))
+        return (best.tries == 0) | (converged & ~(best.gap <= tol) & (best.tries < len(ways)))
 
     params = objective.params(point.theta)
     start = _Rounding((params.coef, params.intercept), point.value, check.gap, integer(0))
@@ -139,13 +156,14 @@ def _nearest_plane(objective: Objective, inverse: Cholesky, theta: Array) -> Arr
         error = objective.rounded(flat[index]) - flat[index]
         return flat + column * divide(error, column[index]), None
 
-    first = theta[0].size * objective.design.intercept
+    first = theta[0].size if objective.design.intercept else 0
     items = jnp.arange(first, theta.size), inverse.factor.T[first:]
     return lax.scan(round_one, theta.ravel(), items, reverse=True)[0].reshape(theta.shape)
 
 
 def _rise(objective: Objective, start: Point, end: Point) -> Array:
     """An upper bound on how much the objective rises from `start` to `end`."""
+    # Each of the two values is taken to be off by two last digits.
     by_values = end.value - start.value + 4 * epsilon() * jnp.abs(start.value)
     if float_dtype() == np.float64 or not objective.convex or objective.prox_term:
         return by_values

@@ -25,7 +25,7 @@ from jaxlogit._src.problem.results import Params, Result, Status
 from jaxlogit._src.solving.solvers.base import ANOTHER_STATE, Solver
 from jaxlogit._src.solving.solvers.driver import Search, Tick
 from jaxlogit._src.solving.solvers.history import Recorder
-from jaxlogit._src.solving.solvers.optax_adapter import is_per_example
+from jaxlogit._src.solving.solvers.optax_adapter import Optax, is_per_example
 from jaxlogit._src.solving.stages.chosen import solve_by_chosen
 from jaxlogit._src.solving.stages.default import solve_by_default
 from jaxlogit._src.solving.stages.solution import Solution
@@ -114,49 +114,18 @@ def _solve(
     settings: Settings, objective: Objective, controls: Controls, recorder: Recorder, tick: Tick,
     precise: bool,
 ) -> tuple[Result, Causes]:  # fmt: skip
-    solver, init, tol, state, given = controls
+    solver, state = controls.solver, controls.state
     if is_per_example(solver):
-        # Later a loss may overflow, which must not stop such a fit. So bad input shows here.
-        valid = objective.summary.valid & objective.evaluate(jnp.zeros(objective.shape)).finite
-        if state is not None:
-            valid &= solver.can_resume(objective.as_tree(jnp.zeros(objective.shape)), state)
-        objective = replace(objective, summary=objective.summary._replace(valid=valid))
+        objective = _checked_at_zero(objective, solver, state)
     if settings.own_units:
-        theta = jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
+        theta = own_start(objective, controls.init)
     else:
-        theta = objective.base_rate()
-        if init is not None:
-            # In a chain of warm starts, an invalid fit must not spoil all that follow.
-            warm = objective.centre(objective.from_tree(init))
-            theta = jnp.where(jnp.isnan(init.intercept).all(), theta, warm)
-        objective = objective.in_the_limit()
-        theta = objective.feasible(objective.settled(theta))
-    if given is None:
-        is_cold, has_default_tol = TRUE if init is None else None, TRUE if tol is None else FALSE
-    else:
-        is_cold, has_default_tol = ~given.init, ~given.tol
-    if tol is None:
-        tol = default_tol(objective.n_rows)
-    elif objective.divisor is not None:
-        tol = jnp.where(has_default_tol, tol, tol / objective.divisor)
-    criterion = DualityGap.of(objective, tol, has_default_tol if solver is None else FALSE)
-    if precise:
-        criterion = replace(
-            criterion, aim=jnp.minimum(criterion.aim, _PRECISE_AIMS[objective.dtype])
-        )
+        objective, theta = _start(objective, controls.init)
+    criterion = _criterion(objective, controls, precise)
     search = Search(objective, criterion, solver, settings.max_iter, recorder, tick, resumed=state)
     start = Solution.at_start(search, theta)
     if solver is None:
-        if state is not None:
-            known = replace(objective, typical=state.typical)
-            search, start = (
-                replace(search, problem=known, resumed=None),
-                start._replace(state=state),
-            )
-        # With another `tol`, such as 0, nothing says that a fit of a path ends soon.
-        is_repeated = state is not None and controls.tol is None and plan.is_brief(objective.work)
-        arguments = search, start, is_cold, Static(precise)
-        found = call(solve_by_default, *arguments, like=start, is_repeated=is_repeated)
+        found = _by_default(search, start, controls, precise)
     else:
         # Ctrl-C cannot stop a scan, and a bar cannot follow one.
         short = settings.length <= plan.steps_per_launch(objective.work) and tick is None
@@ -185,6 +154,64 @@ def _solve(
     return result, Causes(rose, separating, found.status, found.n_iter, at_limit, found.theta)
 
 
+def _checked_at_zero(objective: Objective, solver: Optax, state: PyTree) -> Objective:
+    """Later a loss may overflow, which must not stop a per-example fit. So bad input shows here."""
+    zeros = jnp.zeros(objective.shape)
+    valid = objective.summary.valid & objective.evaluate(zeros).finite
+    if state is not None:
+        valid &= solver.can_resume(objective.as_tree(zeros), state)
+    return replace(objective, summary=objective.summary._replace(valid=valid))
+
+
+def own_start(objective: Objective, init: Params | None) -> Array:
+    """A solver with a learning rate starts where a hand-written loop would."""
+    return jnp.zeros(objective.shape) if init is None else objective.from_tree(init)
+
+
+def _start(objective: Objective, init: Params | None) -> tuple[Objective, Array]:
+    """The objective without the parameters that cannot move, and a feasible start."""
+    theta = objective.base_rate()
+    if init is not None:
+        # In a chain of warm starts, an invalid fit must not spoil all that follow.
+        warm = objective.centre(objective.from_tree(init))
+        theta = jnp.where(jnp.isnan(init.intercept).all(), theta, warm)
+    objective = objective.in_the_limit()
+    return objective, objective.feasible(objective.settled(theta))
+
+
+def _criterion(objective: Objective, controls: Controls, precise: bool) -> DualityGap:
+    tol: ArrayLike
+    if controls.tol is None:
+        tol, is_default = default_tol(objective.n_rows), TRUE
+    else:
+        tol, is_default = controls.tol, FALSE if controls.given is None else ~controls.given.tol
+        if objective.divisor is not None:  # the user's own `tol` is in the units of the sum
+            tol = jnp.where(is_default, tol, tol / objective.divisor)
+    criterion = DualityGap.of(objective, tol, is_default if controls.solver is None else FALSE)
+    if not precise:
+        return criterion
+    return replace(criterion, aim=jnp.minimum(criterion.aim, _PRECISE_AIMS[objective.dtype]))
+
+
+def _by_default(
+    search: Search[Objective], start: Solution, controls: Controls, precise: bool
+) -> Solution:
+    is_cold: Array | None
+    if controls.given is not None:
+        is_cold = ~controls.given.init
+    else:
+        is_cold = TRUE if controls.init is None else None
+    is_repeated = False
+    if (screening := controls.state) is not None:  # one fit of a path
+        objective = replace(search.problem, typical=screening.typical)
+        search = replace(search, problem=objective, resumed=None)
+        start = start._replace(state=screening)
+        # With another `tol`, such as 0, nothing says that the fit ends soon.
+        is_repeated = controls.tol is None and plan.is_brief(objective.work)
+    arguments = search, start, is_cold, Static(precise)
+    return call(solve_by_default, *arguments, like=start, is_repeated=is_repeated)
+
+
 def history_in_users_units(objective: Objective, recorder: Recorder, records: PyTree) -> PyTree:
     return objective.in_users_units(records) if recorder.history is True else records
 
@@ -202,7 +229,7 @@ def solver_state(objective: Objective, theta: Array, state: PyTree) -> dict[str,
 
 def splits_by_class(objective: Objective, solver: Solver | None) -> bool:
     """Whether to solve each class alone. Copies of a private optimizer would share its noise."""
-    alone = objective.model._per_class is not None and not objective.terms
+    alone = bool(objective.model._class_axis) and not objective.terms
     return alone and not is_per_example(solver)
 
 
@@ -215,13 +242,12 @@ def nan_if_invalid(params: Params, status: Array) -> Params:
 def each_class(
     function: Callable[..., PyTree], objective: Objective, params: Params | None, *own: PyTree
 ) -> PyTree:
-    """Map `function(objective, params, *own)` over the problems of a `_per_class` model.
+    """Map `function(objective, params, *own)` over the classes of a one-vs-all model.
 
     Each of `own` has a last axis over the classes, which what it returns gains too.
     """
-    assert objective.model._per_class is not None
     if params is not None:
-        params = Params(params.coef.T, params.intercept, objective.model._per_class)
+        params = Params(params.coef.T, params.intercept, objective.model._one_class)
     if any(np.shape(a)[-1:] != objective.model.logit_shape for a in jax.tree.leaves(own)):
         raise ValueError(ANOTHER_STATE)
     axes = (0, 0, *[-1] * len(own))

@@ -42,7 +42,7 @@ class Screening(NamedTuple):
     typical: Array
     """`Objective.typical_squares`."""
     squares: Array
-    """The mean square, wild cells included."""
+    """The mean square, outlying cells included."""
     gradient: Array
     """The gradient at the last solution, or NaN if that is not known."""
 

@@ -25,7 +25,7 @@ from jaxlogit._src.numerics.arrays import (
 )
 from jaxlogit._src.numerics.linear_cg import Operator, Progress, conjugate_gradients, least_residual
 from jaxlogit._src.numerics.matrices.matrix import unchanged
-from jaxlogit._src.problem.objective import Objective, Point
+from jaxlogit._src.problem.objective import ONE_ROUNDING, Objective, Point
 from jaxlogit._src.problem.rows import Curvature
 from jaxlogit._src.solving.curvature.base import Preconditioner, likely_gap
 from jaxlogit._src.solving.curvature.cholesky import Cholesky
@@ -43,6 +43,10 @@ _RELATIVE_GAP = 1e-5
 """Where J is tiny, this share of it keeps gradients through the fit accurate."""
 _KINKED_AIM = 0.01
 """A last Newton step adds digits to a smooth fit. Beside kinks they must come from going on."""
+_NEGLIGIBLE = 0.02
+"""A Newton step need not be solved further for this share of the goal, or of the gap itself."""
+_ALONG_KINKS = 1e-12
+"""Six digits of a step along kinks are enough, since the penalty's own bend leaves more."""
 
 
 def default_tol(rows: ArrayLike) -> Array:
@@ -82,7 +86,7 @@ class DualityGap(Criterion[Objective]):
         features = objective.unpenalized[int(objective.design.intercept) :]
         asked = relative & objective.has_no_negative_part
         applies = asked & (~features.any() & ~objective.has_empty_class())
-        aim = tol / 2 * (1 if objective.smooth else _KINKED_AIM)
+        aim = tol / 2 if objective.smooth else tol / 2 * _KINKED_AIM
         return cls(tol, aim, jnp.where(applies, real(_RELATIVE_GAP), np.inf))
 
     def goal(self, point: Point) -> Array:
@@ -109,31 +113,19 @@ class DualityGap(Criterion[Objective]):
         find = _newton_step if objective.prox_term is None else _step_along_kinks
         newton = find(objective, point, logits, curvature, preconditioner, tolerated, goal, wanted)
 
-        # Where the Hessian is out of reach, a gradient of one rounding has to pass.
-        inverse, doubtful = None, TRUE
-        factor: Array | int = 1 if objective.can_factor_hessian(self.has_lanes) else 100
-        if isinstance(preconditioner, Cholesky):
-            squares = preconditioner.factor**2
-            inverse = squares.sum(axis=1).reshape(objective.shape)
-            drops = (squares.sum(axis=0) == 0).any()
-            factor = jnp.where(drops & ~newton.dual.outran, ALIASED_GRADIENT, 1)
-            doubtful = newton.dual.outran | drops
-        elif isinstance(preconditioner, WholeHessian) and preconditioner.aliased is not None:
-            factor = jnp.where(preconditioner.aliased & ~newton.dual.outran, ALIASED_GRADIENT, 1)
+        trust = _trust_in(preconditioner, objective, newton.dual.outran, self.has_lanes)
         bound = duality.bound(
-            objective, point, newton.dual.distance, newton.left, factor * tolerated
+            objective, point, newton.dual.distance, newton.left, trust.slack * tolerated
         )
         bound += newton.excess
         # A whole Newton step that no row outruns and that leaves no gradient rules out separation.
-        doubtful |= ~(bound <= self.tol)
+        doubtful = trust.may_hide_separation | ~(bound <= self.tol)
         if objective.has_no_negative_part:
             bound = jnp.fmin(bound, point.value)
-        bound += duality.rounding_allowance(objective, point, logits, inverse)
-        bound += sum(
-            t.hidden_gap(point.theta, objective.typical_squares())
-            for t in objective.terms
-            if t.is_factored
-        )
+        bound += duality.rounding_allowance(objective, point, logits, trust.inverse_diagonal)
+        for term in objective.terms:
+            if term.is_factored:
+                bound += term.hidden_gap(point.theta, objective.typical_squares())
         separating = separating_rows(
             objective, point.theta, newton.target - point.theta, wanted & doubtful & (self.tol != 0)
         )
@@ -153,9 +145,35 @@ class DualityGap(Criterion[Objective]):
         return select(saddle, refused, found)._replace(saddle=saddle)
 
 
+class _Trust(NamedTuple):
+    """What a check can conclude, given the preconditioner that has led its step."""
+
+    slack: Array | int
+    """The multiple of the tolerated gradient that may be left."""
+    may_hide_separation: Array = TRUE
+    inverse_diagonal: Array | None = None
+
+
+def _trust_in(
+    preconditioner: Preconditioner, objective: Objective, outran: Array, has_lanes: bool
+) -> _Trust:
+    """The first two rows of "Where there is no bound", in docs/derivation.md."""
+    if isinstance(preconditioner, Cholesky):
+        squares = preconditioner.factor**2
+        has_aliases = (squares.sum(axis=0) == 0).any()
+        slack = jnp.where(has_aliases & ~outran, ALIASED_GRADIENT, 1)
+        return _Trust(slack, outran | has_aliases, squares.sum(axis=1).reshape(objective.shape))
+    if isinstance(preconditioner, WholeHessian) and preconditioner.aliased is not None:
+        return _Trust(jnp.where(preconditioner.aliased & ~outran, ALIASED_GRADIENT, 1))
+    if objective.can_factor_hessian(has_lanes):
+        return _Trust(1)
+    # Where the Hessian is out of reach, no later stage could do better.
+    return _Trust(ONE_ROUNDING)
+
+
 def _is_beyond(progress: Progress, goal: Array) -> Array:
-    """Past the goal the answer is no, and a size within 2% is all that is of use."""
-    return (progress.decrease > goal) & (progress.remaining < 0.02 * progress.decrease)
+    """Past the goal the answer is no, and a rough size is all that is of use."""
+    return (progress.decrease > goal) & (progress.remaining < _NEGLIGIBLE * progress.decrease)
 
 
 def _is_spent(progress: Progress) -> Array:
@@ -174,13 +192,14 @@ def _newton_step(
     def unfinished(progress: Progress) -> Array:
         # What the step releases from a kink is beyond its reach, so only the free part counts.
         repair = duality.bound(objective, point, 0.0, progress.residual, tolerated)
-        return ~((repair <= goal / 50) | _is_beyond(progress, goal) | _is_spent(progress))
+        return ~((repair <= _NEGLIGIBLE * goal) | _is_beyond(progress, goal) | _is_spent(progress))
 
     if isinstance(preconditioner, Cholesky) and objective.convex and objective.centre.rows is None:
         step = -solve(residual)
         decrement = -inner(step, residual) / 2
     else:
-        last = conjugate_gradients(hessian, -residual, solve, unfinished, wanted * _MAX_STEPS, free)
+        steps = jnp.where(wanted, _MAX_STEPS, 0)
+        last = conjugate_gradients(hessian, -residual, solve, unfinished, steps, free)
         step = last.solution
         decrement = last.decrease + inner(last.residual, solve(last.residual))
     dual, target = duality.dual_point(objective, point, logits, curvature, step), point.theta + step
@@ -210,14 +229,14 @@ def _step_along_kinks(
     residual = point.gradient + hessian(prox_point.theta - theta) + prox_point.subgradient
 
     def unfinished(progress: Progress) -> Array:
-        # Six digits, since the penalty's own bend leaves more than that.
-        has_digits = progress.remaining <= 1e-12 * progress.decrease
+        has_digits = progress.remaining <= _ALONG_KINKS * progress.decrease
         # Half of what is tolerated is left for that bend.
         passes = (jnp.abs(progress.residual) <= manifold.root * tolerated / 2).all()
         return ~(has_digits | passes | _is_beyond(progress, goal))
 
     precondition = manifold.preconditioner(preconditioner)
-    move, found = manifold.newton(precondition, residual, unfinished, wanted * _MAX_STEPS)
+    steps = jnp.where(wanted, _MAX_STEPS, 0)
+    move, found = manifold.newton(precondition, residual, unfinished, steps)
     step = prox_point.theta - theta + move
     dual = duality.dual_point(objective, point, logits, curvature, step)
     tangent = proximal.point_from(theta + step, dual.gradient)

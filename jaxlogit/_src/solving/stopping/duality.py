@@ -27,6 +27,19 @@ from jaxlogit._src.problem.models.base import Model
 from jaxlogit._src.problem.objective import Objective, Point
 from jaxlogit._src.problem.rows import Curvature, Rows, respond_to_move
 
+_REAL_CUT = 0.1
+"""A step along a separating direction is cut by half, and rounding by far less than this share."""
+_LAST_DIGITS = 2
+"""A sum in float32 is taken to be off by this many last digits of its terms."""
+_LEAST_CURVATURE = 1e-4
+"""Without the Hessian, a column is taken to keep this share of its mean square as curvature."""
+_OUTLYING = 1e4
+"""A column whose mean square is this many times its typical cell's has outlying cells."""
+_MOST_CURVATURE = 0.25
+"""`p * (1 - p)` at its peak, to which rounding may move any row."""
+_SETTLED_MARGIN = 30
+"""At this many logits from its boundary, a row's loss is below 1e-13."""
+
 
 class DualPoint(NamedTuple):
     gradient: Array
@@ -59,8 +72,7 @@ def _limited_response(
     dz = jnp.where(along_rows(weights > 0, dz), dz, 0)
     move = model._limit_move(z, model._targets(y), dz)
     response, whole = (respond_to_move(model, a, factor, own)[0] for a in (move, dz))
-    # A step along a separating direction is cut by half, and rounding by far less than a tenth.
-    cut = by_row(jnp.abs(response - whole)) > by_row(jnp.abs(whole)) / 10
+    cut = by_row(jnp.abs(response - whole)) > _REAL_CUT * by_row(jnp.abs(whole))
     return response, (jnp.sum(response * move), cut.sum(dtype=response.dtype))
 
 
@@ -78,6 +90,7 @@ def bound(
         rest = jnp.where(by_l1 < by_ridge, by_l1, 0).max()
         by_ridge = jnp.where(by_l1 < by_ridge, 0, by_ridge)
     if objective.model._coupled:
+        # Dropping what the classes share would save its sums of squares too.
         common = point.theta - objective.centre(point.theta)
         rest += penalty.ridge(common) + sum(t(common) for t in objective.terms if t.is_factored)
     return (jnp.sqrt(distance) + jnp.sqrt(by_ridge.sum())) ** 2 + rest
@@ -95,7 +108,7 @@ def rounding_allowance(
 ) -> Array | float:
     """The gap that float32 may hide, where no wider dtype is at hand.
 
-    `inverse` is the diagonal of the inverse Hessian. Without it the ridge stands in, and a column
+    `inverse` is the diagonal of the inverse Hessian. Without it the ridge serves, and a column
     that has none is taken to be far from collinear.
     """
     if float_dtype() == np.float64:
@@ -104,27 +117,27 @@ def rounding_allowance(
     squares = objective.moments_at(point)[2]
     typical = along_rows(objective.typical_squares(), theta)
     if inverse is None:
-        inverse = divide(1, along_rows(objective.penalty.l2, theta) + 1e-4 * typical)
-    # A direction that was left out may be real, if a column's wild cells outweigh its others.
-    wild = squares > 1e4 * typical * squares[0]
-    inverse = jnp.where(wild & (inverse == 0), np.inf, inverse)
+        inverse = divide(1, along_rows(objective.penalty.l2, theta) + _LEAST_CURVATURE * typical)
+    # A direction that was left out may be real, if a column's outlying cells outweigh its others.
+    outlying = squares > _OUTLYING * typical * squares[0]
+    inverse = jnp.where(outlying & (inverse == 0), np.inf, inverse)
     scale = objective.model._loss_scale(objective.summary.labels)
     sizes = by_row(jnp.abs(theta))
     shifted = inner(design.per_column(jnp.abs(design.shift * design.scale)), sizes)
     error = design.times(sizes, jnp.abs)
     blur = _blur(objective.model, objective.rows, logits, error, shifted).sums
-    # Each sum is taken to be off by two last digits of its terms.
-    return blur + (2 * epsilon()) ** 2 * scale * jnp.where(squares > 0, squares * inverse, 0).sum()
+    leverage = jnp.where(squares > 0, squares * inverse, 0).sum()
+    return blur + (_LAST_DIGITS * epsilon()) ** 2 * scale * leverage
 
 
 @row_totals
 def _blur(model: Model, rows: Rows, z: Array, terms: Array, shifted: Array) -> Totals:
     """What the rounding of the logits may add to the loss."""
-    error, y = 2 * epsilon() * (terms + shifted), model._targets(rows.y)
+    error, y = _LAST_DIGITS * epsilon() * (terms + shifted), model._targets(rows.y)
     margins = model._certainty(z, y)
     if z.ndim == 2:
         margins = jnp.where(model._class_targets(y) > 0, np.inf, margins).min(axis=1)
-    curvature = jnp.maximum(by_row(jnp.abs(model._variance(model._curvature(z, y)))), 0.25)
-    # At a margin of 30, a row has no say.
-    counts = (rows.weights > 0) & ~(margins - 2 * error > 30)
+    curvature = by_row(jnp.abs(model._variance(model._curvature(z, y))))
+    curvature = jnp.maximum(curvature, _MOST_CURVATURE)
+    counts = (rows.weights > 0) & ~(margins - 2 * error > _SETTLED_MARGIN)
     return Totals(jnp.where(counts, rows.weights * curvature * error**2, 0).sum())

@@ -5,10 +5,12 @@ such point exists beside a fit that has converged, however rough the Hessian tha
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxlogit._src.execution.primitive import Lanes, call
-from jaxlogit._src.numerics.arrays import FALSE, cross, epsilon, inner, matmul, real
+from jaxlogit._src.numerics.arrays import FALSE, TRUE, cross, epsilon, inner, matmul
+from jaxlogit._src.numerics.trials import backtrack
 from jaxlogit._src.problem.objective import Objective, widened
 from jaxlogit._src.problem.results import Params
 
@@ -36,24 +38,20 @@ def _no_descent(_: Lanes, objective: Objective, params: Params, factor: Array) -
     # Newton's step leaves out a coefficient at a kink, and one whose curvature has underflowed.
     gradient = (orthant.free * (start.gradient + orthant.slope)).ravel()
     newton = jnp.where(factor.any(axis=1), matmul(factor, cross(factor, gradient)), gradient)
-    # One row with a wild cell can block that step, but not the undoing of a penalty's shrinkage.
+    # One outlying row can block that step, but not the undoing of a penalty's shrinkage.
     stretch = jnp.sign(inner(gradient, theta.ravel())) * theta.ravel()
 
     def falls_along(step: Array) -> Array:
+        def attempt(length: Array) -> tuple[Array, Array]:
+            moved = theta - length * step.reshape(theta.shape)
+            there = objective.evaluate(jnp.clip(moved, orthant.lower, orthant.upper))
+            return TRUE, there.value < start.value - allowed
+
+        # A convex function stays above its tangent, so at an optimum little need be tried.
         slope = inner(gradient, step)
-
-        def may_fall(state: tuple[Array, Array]) -> Array:
-            # A convex function stays above its tangent, so at an optimum little need be tried.
-            length, fell = state
-            return ~fell & (length * slope > allowed)
-
-        def backtrack(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            moved = jnp.clip(
-                theta - state[0] * step.reshape(theta.shape), orthant.lower, orthant.upper
-            )
-            return state[0] / 2, objective.evaluate(moved).value < start.value - allowed
-
-        return lax.while_loop(may_fall, backtrack, (real(1), ~jnp.isfinite(slope)))[1]
+        is_finite = jnp.isfinite(slope)
+        shortest = jnp.where(is_finite & (slope > 0), allowed / slope, np.inf)
+        return backtrack(attempt, ~is_finite, shortest, ratio=2)
 
     fell = lax.map(falls_along, jnp.stack([newton, stretch])).any()
     beyond = jnp.abs(theta - jnp.clip(theta, *objective.penalty.box(theta)))

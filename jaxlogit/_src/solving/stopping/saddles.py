@@ -43,7 +43,8 @@ def way_down(
         return progress.remaining > 1e-9 * progress.decrease
 
     rhs = hessian(as_float(arbitrary(gradient.shape)))
-    found = conjugate_gradients(hessian, rhs, precondition, unfinished, wanted * _MAX_STEPS)
+    steps = jnp.where(wanted, _MAX_STEPS, 0)
+    found = conjugate_gradients(hessian, rhs, precondition, unfinished, steps)
     side = jnp.where(inner(gradient, found.direction) > 0, -1, 1)
     length = jnp.sqrt(divide(2 * _FALL * tol, -found.curvature))
     return found.curvature < -_ROUNDING * found.remaining, side * length * found.direction

@@ -18,7 +18,6 @@ from jaxlogit._src.execution.primitive import Lanes, call
 from jaxlogit._src.numerics.arrays import FALSE, TRUE, along_rows, by_row, inner, integer
 from jaxlogit._src.numerics.linear_cg import Progress, conjugate_gradients, least_residual
 from jaxlogit._src.problem.models.base import Model
-from jaxlogit._src.problem.models.several_logits import SeveralLogits
 from jaxlogit._src.problem.objective import Objective, widened
 from jaxlogit._src.problem.rows import Rows, curvature_of_rows
 
@@ -41,24 +40,18 @@ class _Search(NamedTuple):
 
 def separating_rows(objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
     """The rows of `theta` that a separating direction uses: none, if none is found."""
-    may_be_free = not objective.penalty.on_every_feature
-    may_be_free |= objective.design.intercept > _first_row(objective)
+    has_free_intercept = objective.design.intercept and objective.first_separating_row == 0
+    may_be_free = has_free_intercept or not objective.penalty.on_every_feature
     if not (objective.can_separate and may_be_free):
         return jnp.zeros(len(theta), bool)
     return by_row(separating_direction(objective, theta, step, wanted) != 0)
 
 
-def _first_row(objective: Objective) -> int:
-    """A classifier's intercept alone separates only if a class is empty, as its summary shows."""
-    return int(objective.design.intercept and objective.model._has_classes)
-
-
 def separating_direction(objective: Objective, theta: Array, step: Array, wanted: Array) -> Array:
     """A separating direction in the working parameters, or zeros if none is found."""
     nothing = jnp.zeros_like(theta)
-    wanted &= _unpenalized(objective)[_first_row(objective) :].any()
-    if isinstance(objective.model, SeveralLogits):
-        wanted &= objective.summary.labels
+    wanted &= _unpenalized(objective)[objective.first_separating_row :].any()
+    wanted &= objective.model._may_separate(objective.summary.labels)
 
     def search() -> Array:
         return call(_search, objective, theta, step, wanted, like=nothing, x64=objective.wide)
@@ -89,8 +82,7 @@ def _search(_: Lanes, objective: Objective, theta: Array, step: Array, wanted: A
 
     def project(direction: Array, held: Array, steps: Array) -> Array:
         """`direction`, less the part that moves the `held` rows."""
-        kind = "_curvature" if model._logistic else "_held_curvature"
-        curvature = curvature_of_rows(model, held, rows, kind)
+        curvature = curvature_of_rows(model, held, rows, type(model)._held_curvature)
 
         def operator(v: Array) -> Array:
             return free * (objective.data_hessian_times(curvature, v) + _bend(objective, v))
@@ -112,16 +104,17 @@ def _search(_: Lanes, objective: Objective, theta: Array, step: Array, wanted: A
 
     def attempt(search: _Search) -> _Search:
         # The first round tries the fit itself, and the second holds only the unsaturated rows.
-        least = jnp.where(search.rounds > 1, _LEAST_GAIN, -np.inf)
+        projects, holds_harmed = search.rounds > 0, search.rounds > 1
+        least = jnp.where(holds_harmed, _LEAST_GAIN, -np.inf)
         held = _holding_logits(model, rows.y, logits, design.times(search.direction), least)
         # Rounding makes conjugate gradients take a few times the steps that would do in theory.
-        steps = (search.rounds > 0) * search.searching * min(10 * objective.size, 500)
+        steps = jnp.where(projects & search.searching, min(10 * objective.size, 500), 0)
         direction = project(search.direction, held, steps)
         # Without this, rounding left in other columns could hide the harm that a real one does.
         size = by_row(jnp.abs(direction))
-        size = jnp.where((size < 10 * precision * size.max()) & (search.rounds > 0), 0, size)
+        size = jnp.where((size < 10 * precision * size.max()) & projects, 0, size)
         direction = jnp.where(along_rows(size > 0, direction), direction, 0)
-        slack = design.times((search.rounds > 0) * precision * size, jnp.abs)
+        slack = design.times(jnp.where(projects, precision * size, 0), jnp.abs)
         lift, harms = _effect(model, rows, design.times(direction), slack, objective.present).maxima
         allowed = (direction == 0) | jnp.isinf(jnp.where(direction > 0, upper, lower))
         bend = inner(direction, _bend(objective, direction))
