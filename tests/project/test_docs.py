@@ -1,9 +1,10 @@
-"""Every example in the README, the manual and the docstrings runs."""
+"""Every example in the README, the manual and the docstrings runs, and prints what is shown."""
 
 import doctest
 import inspect
 import re
 import typing
+from decimal import Decimal
 from pathlib import Path
 
 import jax
@@ -16,11 +17,14 @@ import jaxlogit as jl
 from jaxlogit import formula, metrics, plot, sklearn
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = {
-    page.name: blocks
+# An example, and the fence titled "Output" that follows it, if there is one.
+EXAMPLE = re.compile(r'(?ms)^```python\n(.*?)^```\n(?:\n```text title="Output"\n(.*?)^```)?')
+PAGES = {
+    page.name: page.read_text()
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 }
+EXAMPLES = {name: blocks for name, text in PAGES.items() if (blocks := EXAMPLE.findall(text))}
+NUMBER = re.compile(r"(-?\d+\.?\d*(?:e[-+]\d+)?)")
 MODULES = jl, formula, metrics, plot, sklearn
 DOCUMENTED = {
     f"{module.__name__}.{name}": (module, item)
@@ -38,12 +42,54 @@ def scratch(tmp_path, monkeypatch):
     matplotlib.pyplot.close("all")
 
 
+def agree(shown, printed):
+    """Whether two outputs differ only by spacing and by what rounding can change."""
+
+    def split(text):
+        parts = NUMBER.split(re.sub(r"after \d+ iterations", "after some iterations", text))
+        return ["".join(words.split()) for words in parts[::2]], [*map(Decimal, parts[1::2])]
+
+    def close(a, b):
+        place = min(a.as_tuple().exponent, b.as_tuple().exponent)
+        # Two solved fits differ a little, and a gap may be anything up to the default `tol`.
+        slack = max(Decimal(2).scaleb(place), abs(a) / 1000, Decimal("1e-6"))
+        return a == b or (place < 0 and abs(a - b) <= slack)  # whole numbers are counts
+
+    (words, numbers), (printed_words, printed_numbers) = split(shown), split(printed)
+    return words == printed_words and all(map(close, numbers, printed_numbers))
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected"),
+    [
+        ("CONVERGED after 9 iterations: loss 0.102998, gap 4e-10, 30  not zero", True),
+        ("CONVERGED after 8 iterations: loss 0.103997, gap 2.1e-07, 30 not zero", False),
+        ("CONVERGED after 8 iterations: loss 0.102997, gap 2.1e-05, 30 not zero", False),
+        ("CONVERGED after 8 iterations: loss 0.102997, gap 2.1e-07, 29 not zero", False),
+        ("STALLED after 8 iterations: loss 0.102997, gap 2.1e-07, 30 not zero", False),
+        ("", False),
+    ],
+)
+def test_outputs_may_differ_only_by_rounding(printed, expected):
+    shown = "CONVERGED after 8 iterations: loss 0.102997, gap 2.1e-07, 30 not zero"
+    assert agree(shown, printed) == expected
+
+
+def test_every_output_follows_an_example_and_the_readme_opens_with_one():
+    for name, text in PAGES.items():
+        checked = [shown for _, shown in EXAMPLES.get(name, []) if shown]
+        assert len(checked) == text.count('title="Output"'), name
+    assert "CONVERGED" in EXAMPLES["README.md"][0][1]
+
+
 @pytest.mark.slow_except("README.md")
 @pytest.mark.parametrize("page", EXAMPLES)
-def test_page_runs_from_top_to_bottom(page):
+def test_page_runs_from_top_to_bottom_and_prints_what_it_shows(page, capsys):
     namespace = {"__name__": "example"}
-    for number, block in enumerate(EXAMPLES[page], 1):
+    for number, (block, shown) in enumerate(EXAMPLES[page], 1):
         exec(compile(block, f"{page}, example {number}", "exec"), namespace)
+        printed = capsys.readouterr().out
+        assert not shown or agree(shown, printed), f"{page}, example {number} prints\n{printed}"
     assert len(namespace) > 2
 
 
