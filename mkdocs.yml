@@ -7,7 +7,7 @@ theme:
   features: [content.code.copy, navigation.sections]
 
 nav:
-  - index.md
+  - Home: index.md
   - Tutorials:
       - tutorials/probe.md
       - tutorials/study.md
@@ -51,6 +51,9 @@ markdown_extensions:
             kwds: {mode: generic}
   - toc:
       permalink: true
+      toc_depth: 3 # the reference's attributes would bury its functions
+
+extra_css: [style.css]
 
 extra_javascript:
   - https://unpkg.com/mathjax@3/es5/tex-mml-chtml.js
@@ -66,7 +69,9 @@ plugins:
             docstring_section_style: list # a table would call each such group required
             extensions: [docs/fence_examples.py]
             heading_level: 2
+            merge_init_into_class: true
             separate_signature: true
+            show_bases: false # many are private
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
