@@ -67,7 +67,7 @@ plugins:
             # Keywords that several functions share are described once.
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
             docstring_section_style: list # a table would call each such group required
-            extensions: [docs/fence_examples.py]
+            extensions: [docs/fence_examples.py, docs/hide_constructors.py]
             heading_level: 2
             merge_init_into_class: true
             separate_signature: true
