@@ -31,6 +31,12 @@ def test_each_layer_imports_only_those_before_it():
             assert rank(f"{home}.{name}") <= rank(module), (module, home)
 
 
+def test_few_places_outside_the_models_ask_what_kind_a_model_is():
+    files = [file for file in SOURCE.parent.rglob("*.py") if file.parent.name != "models"]
+    kinds = re.compile(r"\._(?:coupled|per_class|elementwise|has_classes)\b")
+    assert sum(len(kinds.findall(file.read_text())) for file in files) <= 25
+
+
 def test_the_manual_has_every_public_member_of_the_classes_that_users_extend():
     manual = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
     for base in (jl.Model, jl.Penalty, jl.Solver):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 import reference
@@ -45,6 +46,28 @@ def test_results_of_0_1_open_whole():
     for result in jax.device_get(list(results)):
         assert result.converged and result.solver_state is None
         assert reference.true_gap(result.params, X.to_numpy(), Y, l2=0.1) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_of_0_3_open_whole():
+    found = pickle.loads((FIXTURES / "results_0.3.0.pickle").read_bytes())
+    rows = np.arange(60)
+    X = pd.DataFrame({"age": np.sin(rows), "dose": np.cos(2.0 * rows)})
+    y = (X.age + np.sin(7.0 * rows) > 0).to_numpy()
+    assert {name: str(found[name]) for name in found["texts"]} == found["texts"]
+    assert reference.true_gap(found["result"].params, X.to_numpy(), y, l2=0.1) < 1e-6
+    assert found["strata"].params.model == jl.Conditional()
+    assert found["ordinal"].params.model == jl.Ordinal(3)
+    anew = jl.laplace(found["result"].params, X, y, l2=0.1)
+    np.testing.assert_allclose(found["laplace"].logit_variance(X), anew.logit_variance(X), 1e-4)
+    adam = {"l2": 0.1, "solver": optax.adam(0.1), "tol": 0}
+    resumed = jl.fit(X, y, init=found["adam"], max_iter=5, **adam)
+    whole = jl.fit(X, y, max_iter=10, **adam)
+    np.testing.assert_allclose(resumed.params.coef, whole.params.coef, 1e-4)
+    for estimator in found["estimators"]:
+        np.testing.assert_array_equal(
+            estimator.predict(X), X @ estimator.coef_[0] + estimator.intercept_ > 0
+        )
 
 
 def test_a_pickle_of_0_2_opens_before_the_library_is_imported():
