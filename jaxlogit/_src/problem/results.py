@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 T = TypeVar("T")
-_BINARY = Binary()
+BINARY = Binary()
 _CHILDREN = [GetAttrKey(name) for name in ("coef", "intercept", "model")]
 
 
@@ -49,7 +49,7 @@ class Params:
 
     coef: Array
     intercept: Array
-    model: Model = _BINARY
+    model: Model = BINARY
     feature_names: list[Hashable] | None = field(default=None, kw_only=True, repr=False)
     """The columns of the frame that was fitted, against which later frames are checked."""
     classes: list[Hashable] | None = field(default=None, kw_only=True, repr=False)
@@ -79,7 +79,7 @@ class Params:
 
     @classmethod
     @in_standard_modes
-    def from_vector(cls, theta: ArrayLike, model: Model = _BINARY) -> "Params":
+    def from_vector(cls, theta: ArrayLike, model: Model = BINARY) -> "Params":
         """The inverse of `to_vector`."""
         axis = -1 - len(model.logit_shape)
         cuts = n_cuts(model)
