@@ -56,7 +56,9 @@ def accuracy_score(
     >>> float(accuracy_score([0, 1, 2, 2], [0, 1, 2, 0]))
     0.75
     """
-    return checked(scores.accuracy, *paired(y_true, "y_pred", y_pred, sample_weight))
+    return checked(
+        scores.accuracy, *paired(y_true, "y_pred", y_pred, sample_weight, are_labels=True)
+    )
 
 
 def log_loss(
@@ -266,7 +268,7 @@ def confusion_matrix(
     >>> confusion_matrix([0, 1, 1], [0, 0, 1]).tolist()
     [[1, 0], [1, 1]]
     """
-    true, predicted, weights = paired(y_true, "y_pred", y_pred, sample_weight)
+    true, predicted, weights = paired(y_true, "y_pred", y_pred, sample_weight, are_labels=True)
     if true.ndim != 1:
         raise ValueError(f"y_true must have shape (n,), not {true.shape}. Use .argmax(axis=1).")
     if labels is None:

@@ -1,5 +1,7 @@
 """Paths, cross-validation, the bootstrap and leave-one-out."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from scipy.special import expit
 from sklearn import metrics
 
 import jaxlogit as jl
+from jaxlogit._src.api.fitting import prepare
 from jaxlogit._src.api.sweeps.scoring import as_metric
 
 X, y = simulate()
@@ -259,3 +262,20 @@ def test_an_invalid_penalty_leaves_the_gradient_of_the_other_scores_alone():
     slope = jax.jit(jax.grad(score))
     beside_invalid, beside_valid = (slope(1.0, np.float32([0.1, other])) for other in (-1, 1))
     assert beside_valid < 0 and beside_invalid == pytest.approx(float(beside_valid), rel=1e-3)
+
+
+@pytest.mark.parametrize("keyword", ["weight", "at"])
+def test_a_sweep_takes_the_keywords_of_fit_and_lists_them(keyword):
+    for sweep, *key in [(jl.path,), (jl.cross_validate,), (jl.bootstrap, jax.random.key(0))]:
+        with pytest.raises(TypeError, match=f"no keyword `{keyword}`.*'weights'"):
+            sweep(*key, X, y, **{keyword: None})
+
+
+def test_a_sweep_has_the_defaults_of_fit():
+    of_sweeps = inspect.signature(prepare).parameters
+    assert all(of_sweeps[key] == one for key, one in inspect.signature(jl.fit).parameters.items())
+
+
+def test_a_list_of_penalties_cannot_start_with_none():
+    with pytest.raises(ValueError, match="must be of one class"):
+        jl.path(X, y, l2=[0.1, 0.2], penalty=[None, jl.GroupLasso(0.1, np.arange(D))])

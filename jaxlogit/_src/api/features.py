@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.execution.running import run
 from jaxlogit._src.host.inputs.conversion import matrix, numeric
+from jaxlogit._src.host.inputs.frames import FOR_FEATURES
 from jaxlogit._src.host.inputs.options import count
 from jaxlogit._src.limits import MAX_ENTRIES
 
@@ -38,7 +39,7 @@ def polynomial_features(X: ArrayLike, degree: int) -> Array:
         raise ValueError(f"`degree` must be at most {_MAX_DEGREE}, not {degree}.")
     if hasattr(X, "todense"):
         raise TypeError("The features are dense, so X must be too. Pass X.todense().")
-    shape = numeric(X, "X").shape
+    shape = numeric(X, "X", remedies=FOR_FEATURES).shape
     if len(shape) == 2:
         _check_size(1 if jax.export.is_symbolic_dim(shape[0]) else shape[0], shape[1], degree)
     return run(_monomials, matrix(X), Static(degree), cache=SMALL)

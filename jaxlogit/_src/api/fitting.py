@@ -1,9 +1,9 @@
 """`fit`, which checks its arguments, runs the solver and reports how it ended."""
 
+import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Literal, cast
 
 import numpy as np
@@ -120,7 +120,13 @@ def fit(
     >>> bool(result.converged), round(float(result.params.coef[0]), 3)
     (True, 0.693)
     """
-    settings, inputs, controls = _prepare(True, None, **locals())
+    settings, inputs, controls = prepare(
+        X, y, model=model, l2=l2, l1=l1, intercept_l2=intercept_l2, penalty=penalty,
+        reduction=reduction, weights=weights, class_weight=class_weight, offset=offset,
+        strata=strata, fit_intercept=fit_intercept, standardize=standardize, bounds=bounds,
+        firth=firth, init=init, solver=solver, tol=tol, max_iter=max_iter, derivative=derivative,
+        history=history, progress=progress, takes_per_example=True,
+    )  # fmt: skip
     traced = not (is_concrete(settings, inputs) or settings.unrolled)
     if traced and is_plain(values := primals((settings, inputs, controls))):
         # Under an eager `grad`, only the derivative has to be traced.
@@ -133,95 +139,135 @@ def fit(
     return naming.attach(result, naming.of_data(X, y, offset, init))
 
 
+def check_keywords(names: Iterable[str]) -> None:
+    """Refuse a keyword that `fit` lacks, for an entry point that passes its `**options` on."""
+    parameters = inspect.signature(fit).parameters.values()
+    known = [one.name for one in parameters if one.kind is one.KEYWORD_ONLY]
+    for name in names:
+        if name not in known:
+            raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {known}.")
+
+
 def prepare(
-    X: object, y: object, at: Params | None = None, **keywords: object
+    X: Features,
+    y: Numbers,
+    *,
+    model: Model | None = None,
+    l2: Numbers = 0.0,
+    l1: Numbers | None = None,
+    intercept_l2: Numbers = 0.0,
+    penalty: Penalty | None = None,
+    reduction: Reduction = "mean",
+    weights: Numbers | None = None,
+    class_weight: ClassWeight | None = None,
+    offset: Numbers | None = None,
+    strata: Labels | None = None,
+    fit_intercept: bool = True,
+    standardize: bool = False,
+    bounds: Bounds | None = None,
+    firth: bool = False,
+    init: Params | Result | None = None,
+    solver: Solver | Transformation | None = None,
+    tol: Numbers | None = None,
+    max_iter: int | None = None,
+    derivative: Literal["implicit", "unrolled"] = "implicit",
+    history: bool | Callable[[Params], PyTree] = False,
+    progress: bool = False,
+    at: Params | None = None,
+    takes_per_example: bool = False,
 ) -> tuple[Settings, Inputs, Controls]:
     """Check the shapes, types and names of `fit`'s arguments, and convert them to arrays.
 
     Functions that start from a finished fit pass its parameters as `at`, so that the data's column
-    names and offset are checked against them.
+    names and offset are checked against them. Only `fit` itself `takes_per_example` solvers.
     """
-    return _prepare(False, at, X, y, **keywords)
-
-
-def _prepare(
-    takes_per_example: bool, at: Params | None, /, X: object, y: object, **keywords: object
-) -> tuple[Settings, Inputs, Controls]:
-    defaults = fit.__kwdefaults__ or {}
-    for name in keywords.keys() - defaults.keys():
-        raise TypeError(f"There is no keyword `{name}`. Those of `fit` are {list(defaults)}.")
-    given = SimpleNamespace(**defaults | keywords)
-    model = user_defined.checked_model(conversion.check_model(given.model), y)
-    intercept = bool(given.fit_intercept) and given.strata is None
-    solver = options.as_solver(given.solver, takes_per_example)
-    init, state = options.start_of(given.init, solver)
-    init = None if init is None else conversion.parameters(init, "init")[0]
-    naming.check_columns(at or init, X, "params" if at else "init")
-    naming.check_penalties(X, given.penalty, at or init)
-    naming.require_offset(at, given.offset)
-
+    # The model, the solver and the start.
+    model = user_defined.checked_model(conversion.check_model(model), y)
+    intercept = bool(fit_intercept) and strata is None
+    solver = options.as_solver(solver, takes_per_example)
     own_units = solver is not None and solver.has_learning_rate
-    intercept_l2 = options.intercept_penalty(given.intercept_l2) if intercept else None
-    centres = intercept and not own_units and intercept_l2 is None
-    matrix, origin, exact = conversion.centred_matrix(X, None, given.weights, centres)
+    start, state = options.start_of(init, solver)
+    start = None if start is None else conversion.parameters(start, "init")[0]
+    naming.check_columns(at or start, X, "params" if at else "init")
+    naming.check_penalties(X, penalty, at or start)
+    naming.require_offset(at, offset)
+
+    # The data and the penalties.
+    intercept_ridge = options.intercept_penalty(intercept_l2) if intercept else None
+    centres = intercept and not own_units and intercept_ridge is None
+    matrix, origin, exact = conversion.centred_matrix(X, None, weights, centres)
     n, d = matrix.shape
     shape = (d, *model.logit_shape)
     check_size(model._n_parameters(d), MAX_ENTRIES, "parameters", "Use fewer columns or classes.")
-    penalty = user_defined.checked_penalty(given.penalty, shape)
-    names = "weights", "offset", "strata", "l2", "l1", "bounds"
-    arrays = {name: getattr(given, name) for name in names}
-    inputs = conversion.gather(model, X, matrix, y, penalty=penalty, params=at or init, **arrays)
-    model = stratified(model, given.strata, n, inputs.y, inputs.weights)
+    penalty = user_defined.checked_penalty(penalty, shape)
+    inputs = conversion.gather(
+        model, X, matrix, y, weights=weights, offset=offset, strata=strata, l2=l2, l1=l1,
+        bounds=bounds, penalty=penalty, params=at or start,
+    )  # fmt: skip
+    model = stratified(model, strata, n, inputs.y, inputs.weights)
     if isinstance(model, Conditional):
         check_informative(model, inputs.y)
     inputs = inputs._replace(
-        class_weight=options.class_factors(given.class_weight, model, frames.column_labels(y)),
-        intercept_l2=intercept_l2,
+        class_weight=options.class_factors(class_weight, model, frames.column_labels(y)),
+        intercept_l2=intercept_ridge,
         origin=cast(Array | None, origin),
     )
     if d == 0 and not intercept:
         raise ValueError("`X` has no columns and `fit_intercept` is false: nothing can be fitted.")
 
-    tol = None if given.tol is None else options.amount(given.tol, "tol")
+    # The search.
+    tolerance = None if tol is None else options.amount(tol, "tol")
     if is_per_example(solver):
-        tol = check_per_example(given.standardize, given.class_weight, tol)
-    if given.progress:
+        tolerance = check_per_example(standardize, class_weight, tolerance)
+    if progress:
         require_tqdm()
     platform = platform_of(inputs)
     widens = user_defined.take_float64(model, penalty, shape, inputs.y.shape)
-    max_iter = options.iteration_limit(given.max_iter, solver)
-    history = options.history_option(given.history, naming.of_data(X, y, given.offset, init))
-    unrolled = options.is_unrolled(given.derivative)
+    max_iter = options.iteration_limit(max_iter, solver)
+    history = options.history_option(history, naming.of_data(X, y, offset, start))
+    unrolled = options.is_unrolled(derivative)
     if unrolled:
         check_size(max_iter, MAX_RECORDED_STEPS, "steps to differentiate", "Lower `max_iter`.")
-    fixed_steps = solver is not None and options.is_known_zero(tol) and max_iter <= plan.MOST_STEPS
+    takes_every_step = solver is not None and options.is_known_zero(tolerance)
+    fixed_steps = takes_every_step and max_iter <= plan.MOST_STEPS
     settings = Settings(
         model,
         intercept,
         platform,
         integer(max_iter),
-        bool(given.standardize),
-        bool(given.firth),
+        bool(standardize),
+        bool(firth),
         history,
-        bool(given.progress),
+        bool(progress),
         own_units=own_units,
         unrolled=unrolled,
-        balanced=isinstance(given.class_weight, str),
-        summed=options.is_summed(given.reduction),
+        balanced=isinstance(class_weight, str),
+        summed=options.is_summed(reduction),
         wide=float_dtype() == np.float64 or (plan.has_float64(platform) and widens),
         fixed_steps=fixed_steps,
         length=max_iter if history or unrolled or fixed_steps else 0,
     )
+
+    # Whether they all go together.
     check_combination(settings, inputs, solver)
-    classes = model.logit_shape if not model._per_class or given.penalty else ()
-    options.check_solver_size(solver, (d + intercept) * math.prod(classes))
+    options.check_solver_size(solver, _parameters_per_search(settings, inputs))
     if not is_per_example(solver):
-        columns, divisor = conversion.column_names(X), _total(inputs) if settings.summed else 1.0
+        divisor = _total_weight(inputs) if settings.summed else 1.0
+        columns = conversion.column_names(X)
         check_differences(exact, model, inputs, settings.standardize, columns, divisor)
-    return settings, inputs, Controls(solver, _starting_point(init, model, d), tol, state)
+    return settings, inputs, Controls(solver, _starting_point(start, model, d), tolerance, state)
 
 
-def _total(inputs: Inputs) -> float:
+def _parameters_per_search(settings: Settings, inputs: Inputs) -> int:
+    """One-vs-all solves each class on its own, unless a `penalty` ties them together."""
+    d = inputs.X.shape[1]
+    width = d + 1 if settings.intercept else d
+    if settings.model._per_class and not inputs.penalty:
+        return width
+    return width * math.prod(settings.model.logit_shape)
+
+
+def _total_weight(inputs: Inputs) -> float:
     """Roughly the total weight. Weights that cannot be read count as 1 each."""
     if inputs.weights is None or not running.is_readable(inputs.weights):
         return inputs.X.shape[0]

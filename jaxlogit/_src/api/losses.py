@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxlogit._src.api.prediction import check_logits, each_model, from_logits
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host.inputs import conversion, naming, options, user_defined, widening
+from jaxlogit._src.host.inputs.frames import FOR_LABELS
 from jaxlogit._src.host.inputs.strata import stratified
 from jaxlogit._src.host.reports import diagnosis
 from jaxlogit._src.problem.inputs import Inputs
@@ -55,16 +56,19 @@ def _losses(
 
 
 def _evaluate(
-    reduction: _Reduction, given: Params, X: Features, y: Numbers, **others: Any
-) -> Array:
+    reduction: _Reduction, given: Params, X: Features, y: Numbers, weights: Numbers | None,
+    offset: Numbers | None, strata: Labels | None, l2: Numbers = 0.0, l1: Numbers | None = None,
+    intercept_l2: Numbers = 0.0, penalty: Penalty | None = None,
+) -> Array:  # fmt: skip
+    others = weights, offset, strata, l2, l1, intercept_l2, penalty
     params, batch = conversion.parameters(given)
     shape = params.coef.shape[len(batch) :]
     naming.check_columns(params, X)
-    naming.require_offset(params, others["offset"])
-    naming.check_penalties(X, others.get("penalty"), params)
-    matrix = conversion.matrix(X, features=shape[0], weights=others["weights"])
+    naming.require_offset(params, offset)
+    naming.check_penalties(X, penalty, params)
+    matrix = conversion.matrix(X, features=shape[0], weights=weights)
     check_logits(params, matrix)
-    penalty = user_defined.checked_penalty(others.get("penalty"), shape)
+    penalty = user_defined.checked_penalty(penalty, shape)
     labels: Any = [y] if matrix.ndim == 1 else y
 
     def takes_float64(model: Model) -> bool:
@@ -72,21 +76,21 @@ def _evaluate(
         model = user_defined.with_several_logits(model, labels)
         return user_defined.take_float64(model, penalty, shape, y_shape)
 
-    if widening.needs_float64(
-        takes_float64, (given, X), params, matrix, others["weights"], y, others
-    ):
-        return widening.in_float64(partial(_evaluate, reduction, given, X, y, **others))
-    others["penalty"], model = penalty, user_defined.with_several_logits(params.model, labels)
+    if widening.needs_float64(takes_float64, (given, X), params, matrix, weights, y, others):
+        return widening.in_float64(partial(_evaluate, reduction, given, X, y, *others))
+    model = user_defined.with_several_logits(params.model, labels)
     if matrix.ndim == 1:
-        matrix, y = matrix[None], conversion.floating(y, "y")[None]
-        if others["weights"] is not None:
-            others["weights"] = conversion.floating(others["weights"], "weights")[None]
-        if np.ndim(others["offset"]):
-            others["offset"] = conversion.floating(others["offset"], "offset")[None]
-    intercept_l2 = options.intercept_penalty(others.pop("intercept_l2", 0.0))
-    inputs = conversion.gather(params.model, X, matrix, y, params=params, **others)
-    inputs = inputs._replace(intercept_l2=intercept_l2)
-    model = stratified(model, others["strata"], matrix.shape[0], inputs.y, inputs.weights)
+        matrix, y = matrix[None], conversion.floating(y, "y", FOR_LABELS)[None]
+        if weights is not None:
+            weights = conversion.floating(weights, "weights")[None]
+        if np.ndim(cast(Any, offset)):
+            offset = conversion.floating(offset, "offset")[None]
+    intercept_ridge = options.intercept_penalty(intercept_l2)
+    inputs = conversion.gather(
+        params.model, X, matrix, y, weights=weights, offset=offset, strata=strata, l2=l2, l1=l1,
+        penalty=penalty, params=params,
+    )._replace(intercept_l2=intercept_ridge)  # fmt: skip
+    model = stratified(model, strata, matrix.shape[0], inputs.y, inputs.weights)
     params = replace(params, model=model)
     rows, total = from_logits(_losses, params, inputs, Static(reduction))
     value = rows if reduction == "none" else total
@@ -118,7 +122,7 @@ def nll(
     0.6931
     """
     reduction: _Reduction = "mean" if reduce else "none"
-    return _evaluate(reduction, params, X, y, weights=weights, offset=offset, strata=strata)
+    return _evaluate(reduction, params, X, y, weights, offset, strata)
 
 
 def loss(
@@ -144,7 +148,7 @@ def loss(
     >>> round(float(loss(Params.from_vector([0.0, 2.0]), [[0.0], [0.0]], [0, 1], l2=0.5)), 4)
     1.6931
     """
-    penalties = {"l2": l2, "l1": l1, "intercept_l2": intercept_l2, "penalty": penalty}
-    rows = {"weights": weights, "offset": offset, "strata": strata}
     reduction = "sum" if options.is_summed(reduction) else "mean"
-    return _evaluate(reduction, params, X, y, **rows, **penalties)
+    return _evaluate(
+        reduction, params, X, y, weights, offset, strata, l2, l1, intercept_l2, penalty
+    )

@@ -53,14 +53,17 @@ def shard_rows(
     if n == 0:
         raise ValueError("`X` has no rows. Give every process at least one.")
     naming.check_per_class(**given)
-    given["weights"] = np.ones(n) if weights is None else weights
-    exact = {}
-    for name, value in given.items():
-        array = conversion.numeric(value, name)
-        row = () if name == "weights" and array.shape[1:] == (1,) else array.shape[1:]
-        exact[name] = conversion.exact_per_row(array, name, n, row)
-    _check_rounding(*list(exact.values())[:-1])
-    y, *rest, weights = (conversion.floating(array, name) for name, array in exact.items())
+
+    def with_rows(value: object, name: str, remedies: frames.Remedies | None = None) -> AnyArray:
+        array = conversion.numeric(value, name, remedies=remedies)
+        return conversion.with_rows(array, name, n, array.shape[1:])
+
+    exact_y = with_rows(y, "y", frames.FOR_LABELS)
+    exact_others = [with_rows(other, name) for name, other in others_by_name.items()]
+    weights = with_rows(np.ones(n) if weights is None else weights, "weights")
+    weights = weights[:, 0] if weights.shape[1:] == (1,) else weights
+    _check_rounding(exact_y, *exact_others)
+    y, *rest, weights = (conversion.floating(a, "rows") for a in (exact_y, *exact_others, weights))
     y = y if jnp.issubdtype(y.dtype, jnp.floating) else np.asarray(y, float_dtype())
 
     names = mesh.axis_names if axis is None else (axis,) if isinstance(axis, str) else tuple(axis)
@@ -76,6 +79,7 @@ def shard_rows(
         padded = lengthened(array, each * mine, fill) if each * mine > n else np.asarray(array)
         if padded is array and mesh.devices.flat[0].platform == "cpu":
             # A CPU device may take the array's own memory, which the caller can still change.
+            # `aligned` is no help, since it makes no copy of just those arrays.
             padded = aligned_zeros(array.shape, array.dtype)
             padded[:] = array
         shape = (each * shards, *array.shape[1:])

@@ -92,12 +92,13 @@ def lane_axes(true: tuple[int, ...], predicted: tuple[int, ...]) -> int | None:
 
 
 def paired(
-    y_true: ArrayLike, name: str, predictions: ArrayLike, sample_weight: ArrayLike | None
-) -> tuple[Values, Values, Values | None]:
-    """A metric's arguments as arrays. Predictions named `y_pred` are labels, and others scores."""
+    y_true: ArrayLike, name: str, predictions: ArrayLike, sample_weight: ArrayLike | None,
+    are_labels: bool = False,
+) -> tuple[Values, Values, Values | None]:  # fmt: skip
+    """A metric's arguments as arrays. The predictions are scores, unless they `are_labels`."""
     check_rows_aligned(y_true=y_true, **{name: predictions}, sample_weight=sample_weight)
     check_per_class(None, y_true=y_true, **{name: predictions})
-    true, are_labels = as_labels("y_true", y_true), name == "y_pred"
+    true = as_labels("y_true", y_true)
     predicted = (as_labels if are_labels else _numbers)(name, predictions)
     if true.ndim not in (1, 2) or true.size == 0:
         raise ValueError(

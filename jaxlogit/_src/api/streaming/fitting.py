@@ -67,8 +67,6 @@ def fit_stream(
     >>> bool(result.converged), round(float(result.params.coef[0]), 3)
     (True, 0.693)
     """
-    options = dict(locals())
-    del options["chunks"], options["progress"]
     if not is_plain(model, l2, l1, penalty, bounds, init, tol):
         raise TypeError(
             "`fit_stream` reads data on the host, so it cannot run under `jit`, `vmap` or `grad`. "
@@ -94,8 +92,10 @@ def fit_stream(
         settings, inputs, controls = prepare(
             frames.labelled(row.X, source.labels.features),
             frames.labelled(row.y, source.labels.classes),
-            **options,
-        )
+            model=model, l2=l2, l1=l1, penalty=penalty, reduction=reduction,
+            fit_intercept=fit_intercept, standardize=standardize, bounds=bounds, init=init,
+            tol=tol, max_iter=max_iter, history=history,
+        )  # fmt: skip
         diagnosis.check_values(model, inputs)
 
         found = gather_statistics(chain([first], first_pass), model, settings.standardize)

@@ -119,14 +119,16 @@ class Source:
         frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset)
         naming.check_per_class(y=y, offset=offset)
         labels = naming.of_data(X, y)
-        lenient = weights is not None
-        X = conversion.exact_matrix(X, may_miss=lenient)
+        may_miss = weights is not None
+        X = conversion.exact_matrix(X, may_miss=may_miss)
         n, classes = X.shape[0], self._model.logit_shape
-        y = conversion.exact_per_row(y, "y", n, *dict.fromkeys([(), classes]), may_miss=lenient)
+        y = conversion.exact_labels(y, n, classes, may_miss)
         labels_read: Any = np.asarray(y, np.float32 if is_half(y) else None)
         y = self._model._exact_labels(labels_read)
         weights = conversion.per_row(np.ones(n) if weights is None else weights, "weights", n, ())
-        offset = None if offset is None else conversion.exact_per_row(offset, "offset", n, classes)
+        if offset is not None:
+            offset = conversion.numeric(offset, "offset")
+            offset = conversion.with_rows(offset, "offset", n, classes)
         rest = (a if a is None else np.asarray(a) for a in (y, weights, offset))
         original = Chunk(canonical(X) if is_sparse(X) else np.asarray(X), *rest)
         self._check_layout(original, labels)

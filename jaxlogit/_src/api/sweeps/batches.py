@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, PartitionSpec
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.api.fitting import fit_once
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import only_if, select, traced_once
@@ -94,10 +95,15 @@ def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, mos
     return jax.tree.map(lambda a: a.reshape(chunks * size, *a.shape[2:])[:count], stacked)
 
 
+def map_grids(function: Callable[[Array], AnyArray], inputs: Inputs) -> Inputs:
+    """Apply `function` to every array of `inputs` that has a leading grid axis."""
+    l1, l2, penalty = jax.tree.map(function, (inputs.l1, inputs.l2, inputs.penalty))
+    return inputs._replace(l2=l2, l1=l1, penalty=penalty)
+
+
 def at_penalty(inputs: Inputs, index: Array) -> Inputs:
-    """The problem at one `index` of the grid, from inputs whose penalties have a grid axis."""
-    grids = {"l2": inputs.l2, "l1": inputs.l1, "penalty": inputs.penalty}
-    return inputs._replace(**jax.tree.map(lambda grid: pick(grid, index), grids))
+    """The problem at one `index` of the grid."""
+    return map_grids(lambda grid: pick(grid, index), inputs)
 
 
 def is_given(inputs: Inputs) -> Array | None:

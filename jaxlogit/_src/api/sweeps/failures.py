@@ -1,11 +1,11 @@
 """The errors and warnings for the fits of a sweep that failed."""
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxlogit._src.aliases import Features
+from jaxlogit._src.api.sweeps.batches import map_grids
 from jaxlogit._src.execution.running import is_readable, primals
 from jaxlogit._src.host.inputs import conversion, rounding
 from jaxlogit._src.host.inputs.warn import warn
@@ -91,8 +91,7 @@ def _separating_columns(
     if separated[lane[:has_grid]].mean() < 0.5:
         return ""
     if has_grid:
-        grids = {"l2": inputs.l2, "l1": inputs.l1, "penalty": inputs.penalty}
-        inputs = inputs._replace(**jax.tree.map(lambda a: np.asarray(a)[lane[0]], grids))
+        inputs = map_grids(lambda grid: np.asarray(grid)[lane[0]], inputs)
     coef, intercept = (np.asarray(a)[lane] for a in (params.coef, params.intercept))
     columns = culprits.describe(settings, inputs, Params(coef, intercept), names)
     return f" The data is separated along {columns}." if columns else ""

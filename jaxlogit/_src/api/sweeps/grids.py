@@ -1,17 +1,27 @@
 """The penalties of a sweep: as the user gives them, or chosen from the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import length_hint
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxlogit._src.aliases import Bounds, ClassWeight, Features, Grid, Labels, Numbers, Reduction
+from jaxlogit._src.aliases import (
+    AnyArray,
+    Bounds,
+    ClassWeight,
+    Features,
+    Grid,
+    Labels,
+    Numbers,
+    Reduction,
+)
 from jaxlogit._src.api import fitting
+from jaxlogit._src.api.sweeps.batches import map_grids
 from jaxlogit._src.execution.programs import Static
 from jaxlogit._src.execution.running import (
     home_of,
@@ -35,6 +45,8 @@ from jaxlogit._src.problem.penalties.group_lasso import GroupLasso
 from jaxlogit._src.problem.results import Status
 from jaxlogit._src.solving.null_model import null_theta
 from jaxlogit._src.solving.stages.solving import Controls
+
+T = TypeVar("T")
 
 _SPAN_IF_TALL, _SPAN_IF_WIDE = 1e-4, 1e-2
 """The ratio of an automatic grid's weakest penalty to its strongest, as in glmnet.
@@ -60,75 +72,69 @@ FACTOR_IS_IDLE = (
 def prepare_grid(
     X: Features, y: Numbers, l2: Grid, l1: Grid | None, penalty: Penalty | Sequence[Penalty] | None,
     l1_ratio: Numbers | None, penalty_factor: Numbers | None, count: int, keywords: dict[str, Any],
-) -> tuple[Settings, Inputs, Controls, Array | np.ndarray | None]:  # fmt: skip
+) -> tuple[Settings, Inputs, Controls, AnyArray | None]:  # fmt: skip
     """Check a sweep's arguments, replace "auto" by values, and give all grids one length.
 
-    The inputs' penalties have a leading grid axis. The last result is `_strengths` of the grid.
+    The inputs' penalties have a leading grid axis. The last result holds the strengths that vary
+    along it, if each is one number.
     """
-    given = {"l2": 0.0 if l2 is None else l2} | ({} if l1 is None else {"l1": l1})
+    l2 = 0.0 if l2 is None else l2
     listed = penalty.strength if isinstance(penalty, GroupLasso) else penalty
-    for name, value in (given | {"penalty": listed}).items():
+    for name, value in [("l2", l2), ("l1", l1), ("penalty", listed)]:
         check_size(length_hint(value), MAX_GRID, f"values of `{name}`", _SHORTER_GRID)
-    by_groups = isinstance(penalty, GroupLasso) and _is_auto(penalty.strength, "strength")
-    wanted = [name for name, value in given.items() if _is_auto(value, name)]
-    penalties = _each(
-        replace(penalty, strength=1.0) if by_groups and isinstance(penalty, GroupLasso) else penalty
-    )
+    auto_groups = isinstance(penalty, GroupLasso) and _is_auto(penalty.strength, "strength")
+    auto_l2, auto_l1 = _is_auto(l2, "l2"), _is_auto(l1, "l1")
+    is_auto = auto_groups or auto_l2 or auto_l1
+    # An "auto" penalty has a strength of 1 until its grid is found.
+    l2, l1 = 1.0 if auto_l2 else l2, 1.0 if auto_l1 else l1
+    penalties = _each(replace(cast(GroupLasso, penalty), strength=1.0) if auto_groups else penalty)
+
+    # All but the grids is checked as for one fit, whose weak ridge hides no column from the checks.
+    fitting.check_keywords(keywords)
     settings, inputs, controls = fitting.prepare(
         X, y, l2=ASSUMED_L2, l1=None if l1 is None else 0.0, penalty=penalties[0], **keywords
     )
-    shape, model = (inputs.X.shape[1], *settings.model.logit_shape), settings.model
-    given = {name: _by_labels(X, value, name, shape[0]) for name, value in given.items()}
-    grids: dict[str, Any] = {
-        name: _as_grid(1.0 if name in wanted else value, name, shape[: 1 + bool(model._per_class)])
-        for name, value in given.items()
-    }
-    naming.check_grids(X, **given)
+    inputs = _with_grids(settings.model, inputs, X, l2, l1)
     naming.check_penalties(X, penalty)
-    if inputs.penalty is not None:
-        grids["penalty"] = _stacked(inputs.penalty, penalties, shape)
-    sizes = {name: len(grid) for name, grid in grids.items() if name != "penalty"}
-    sizes["penalty"], factor = len(penalties), _factors(X, penalty_factor, shape[0])
-    longest = max(sizes, key=sizes.__getitem__)
-    for name, size in sizes.items():
-        if size not in (1, sizes[longest]):
-            first, second = sorted([name, longest], key=list(sizes).index)
-            raise ValueError(
-                f"`{first}` has {sizes[first]} values and `{second}` has {sizes[second]}, but they "
-                "are paired, not crossed. For every combination, flatten `jnp.meshgrid(l2, l1)`."
-            )
-    size, grid = sizes[longest], _strengths(grids, sizes)
-    if wanted or by_groups:
-        if size > 1 or (wanted and by_groups):
+    d = inputs.X.shape[1]
+    inputs = inputs._replace(penalty=_stacked(inputs.penalty, penalties, d))
+    factor = _penalty_factor(X, penalty_factor, d)
+    size = _paired_length(
+        l2=len(inputs.l2), l1=1 if inputs.l1 is None else len(inputs.l1), penalty=len(penalties)
+    )
+    grid = _strengths(inputs, len(penalties))
+    if is_auto:
+        if size > 1 or (auto_groups and (auto_l2 or auto_l1)):
             raise ValueError("With a grid of 'auto', give each of the other penalties one value.")
         size = options.count(count, "n_penalties", 1)
         check_size(size, MAX_GRID, "values in `n_penalties`", _SHORTER_GRID)
-    check_lanes(size, model._n_parameters(shape[0]), _SHORTER_GRID)
-    if l1_ratio is not None and len(wanted) < 2:
+    check_lanes(size, settings.model._n_parameters(d), _SHORTER_GRID)
+
+    if auto_l2 and auto_l1:
+        ratio = _ratio(l1_ratio)
+        inputs = inputs._replace(l1=ratio * cast(Array, inputs.l1), l2=(1 - ratio) * inputs.l2)
+    elif l1_ratio is not None:
         raise ValueError(
             "`l1_ratio` splits one grid between `l1='auto'` and `l2='auto'`. Pass both."
         )
-    if len(wanted) == 2:
-        ratio = _ratio(l1_ratio)
-        grids |= {"l1": ratio * grids["l1"], "l2": (1 - ratio) * grids["l2"]}
     if factor is not None:
-        has_no_net = l1 is None and is_readable(grids["l2"]) and not np.any(grids["l2"])
-        if penalty is not None and has_no_net:
-            raise ValueError(FACTOR_IS_IDLE)
-        grids |= {name: _by_feature(grids[name], factor) for name in given}
-    if wanted or by_groups:
-        kind = "groups" if by_groups else wanted[-1]
-        one = inputs._replace(**jax.tree.map(lambda a: a[0], grids))
-        one = one._replace(l2=0 * one.l2) if len(wanted) == 2 else one
-        grid = _spaced(*Job.of(settings, one, controls).run(_ends_of_grid, Static(kind)), size)
-        _check_top(settings, one, X, grid[0], must_be_positive=True)
-        for name in wanted or ["penalty"]:
-            grids[name] = jax.tree.map(lambda a: along_rows(grid, a) * a, grids[name])
-    grids = jax.tree.map(lambda a: library_of(a).broadcast_to(a, (size, *a.shape[1:])), grids)
-    return settings, inputs._replace(**grids), controls, grid
+        inputs = _times_factor(inputs, factor)
+    if is_auto:
+        find_ends = _group_ends if auto_groups else _lasso_ends if auto_l1 else _ridge_ends
+        one = map_grids(lambda a: a[0], inputs)
+        if auto_l2 and auto_l1:  # the lasso alone decides where an elastic net's grid starts
+            one = one._replace(l2=0 * one.l2)
+        grid = _automatic_grid(settings, one, controls, X, find_ends, size)
+        inputs = inputs._replace(
+            l2=_along(grid, inputs.l2) if auto_l2 else inputs.l2,
+            l1=_along(grid, inputs.l1) if auto_l1 else inputs.l1,
+            penalty=_along(grid, inputs.penalty) if auto_groups else inputs.penalty,
+        )
+    inputs = map_grids(lambda a: library_of(a).broadcast_to(a, (size, *a.shape[1:])), inputs)
+    return settings, inputs, controls, grid
 
 
-def carried_grid(grid: Array | np.ndarray | None, inputs: Inputs, beside: Array) -> dict[str, Any]:
+def carried_grid(grid: AnyArray | None, inputs: Inputs, beside: Array) -> dict[str, Any]:
     """The `grid`, `l2` and `l1` fields of a result, on the same device as `beside`."""
     fields = {"grid": grid, "l2": inputs.l2, "l1": inputs.l1}
     return on_device(fields, home_of(beside) if is_plain(beside, fields) else None)
@@ -146,6 +152,18 @@ def _each(penalty: object) -> list[Any]:
     if isinstance(several, list | tuple) and not several:
         raise ValueError("`penalty` is an empty grid. Give at least one value.")
     return list(several) if isinstance(several, list | tuple) else [penalty]
+
+
+def _with_grids(model: Model, inputs: Inputs, X: Features, l2: Grid, l1: Grid | None) -> Inputs:
+    """The `inputs`, with the user's `l2` and `l1` as arrays that have a leading grid axis."""
+    d = inputs.X.shape[1]
+    shape = (d, *model.logit_shape) if model._per_class else (d,)
+    l2, l1 = _by_labels(X, l2, "l2", d), _by_labels(X, l1, "l1", d)
+    inputs = inputs._replace(
+        l2=_as_grid(l2, "l2", shape), l1=None if l1 is None else _as_grid(l1, "l1", shape)
+    )
+    naming.check_grids(X, l2=l2, l1=l1)
+    return inputs
 
 
 def _by_labels(X: Features, value: Any, name: str, d: int) -> Any:
@@ -169,7 +187,7 @@ def _by_labels(X: Features, value: Any, name: str, d: int) -> Any:
 
 
 def _as_grid(value: Grid, name: str, shape: tuple[int, ...]) -> Array:
-    grid = conversion.floating(value, name)
+    grid = conversion.floating(value, name, frames.FOR_STRENGTHS)
     if grid.shape[1:] not in ((), shape[:1], shape) or grid.size == 0:
         raise ValueError(
             f"`{name}` must be a scalar, (grid,) or (grid, {shape[0]}), with at least one value, "
@@ -178,11 +196,11 @@ def _as_grid(value: Grid, name: str, shape: tuple[int, ...]) -> Array:
     return grid if grid.ndim else grid[None]
 
 
-def _stacked(first: Penalty, penalties: list[Penalty], shape: tuple[int, ...]) -> Penalty:
+def _stacked(first: Penalty | None, penalties: list[Penalty | None], d: int) -> Penalty | None:
     """The penalties as one pytree like `first`, whose arrays have a leading grid axis."""
     for penalty in penalties:
         if isinstance(penalty, Penalty):
-            penalty.check(shape[0])
+            penalty.check(d)
     if len({jax.tree.structure(penalty) for penalty in penalties}) > 1:
         raise ValueError(
             "The penalties of a grid must be of one class, and differ only in fields that hold "
@@ -193,10 +211,28 @@ def _stacked(first: Penalty, penalties: list[Penalty], shape: tuple[int, ...]) -
     return jax.tree.unflatten(jax.tree.structure(first), stacked)
 
 
-def _strengths(grids: dict[str, Any], sizes: dict[str, int]) -> Array | np.ndarray | None:
+def _paired_length(**lengths: int) -> int:
+    """The length that the grids share. One of length 1 goes with any other."""
+    longest = max(lengths, key=lengths.__getitem__)
+    for name, length in lengths.items():
+        if length not in (1, lengths[longest]):
+            first, second = sorted([name, longest], key=list(lengths).index)
+            raise ValueError(
+                f"`{first}` has {lengths[first]} values and `{second}` has {lengths[second]}, but "
+                "they are paired, not crossed. For every combination, flatten "
+                "`jnp.meshgrid(l2, l1)`."
+            )
+    return lengths[longest]
+
+
+def _strengths(inputs: Inputs, n_listed: int) -> AnyArray | None:
     """The values that vary along the grid, for a plot's axis; None unless each is one number."""
-    varying = [name for name in ("penalty", "l1", "l2") if sizes.get(name, 1) > 1] or ["l1", "l2"]
-    leaves = jax.tree.leaves(next(grids[name] for name in varying if name in grids))
+    if inputs.penalty is not None and n_listed > 1:
+        leaves = jax.tree.leaves(inputs.penalty)
+    elif inputs.l1 is not None and len(inputs.l1) >= len(inputs.l2):
+        leaves = [inputs.l1]
+    else:
+        leaves = [inputs.l2]
     return leaves[0] if len(leaves) == 1 and leaves[0].ndim == 1 else None
 
 
@@ -207,11 +243,11 @@ def _ratio(l1_ratio: Numbers | None) -> Array:
     return ratio
 
 
-def _factors(X: Features, given: Numbers | None, d: int) -> Array | None:
+def _penalty_factor(X: Features, given: Numbers | None, d: int) -> Array | None:
     if given is None:
         return None
-    given = naming.by_label(given, features := frames.column_labels(X))
-    naming.check_per_feature("X", features, penalty_factor=given)
+    given = naming.by_label(given, frames.column_labels(X))
+    naming.check_per_feature(X, None, penalty_factor=given)
     factor = conversion.per_feature(given, "penalty_factor", d) + np.zeros(d, np.float32)
     if is_readable(factor) and not (np.isfinite(factor).all() and np.min(factor) >= 0):
         raise ValueError(
@@ -220,9 +256,23 @@ def _factors(X: Features, given: Numbers | None, d: int) -> Array | None:
     return factor
 
 
-def _by_feature(grid: Array, factor: Array) -> Array:
-    grid = grid[:, None] if grid.ndim == 1 else grid
-    return grid * along_rows(factor[None], grid)
+def _times_factor(inputs: Inputs, factor: Array) -> Inputs:
+    """Multiply the grids of `l2` and `l1` by each feature's `factor`."""
+    has_no_net = inputs.l1 is None and is_readable(inputs.l2) and not np.any(inputs.l2)
+    if inputs.penalty is not None and has_no_net:
+        raise ValueError(FACTOR_IS_IDLE)
+
+    def by_feature(grid: Array) -> Array:
+        grid = grid[:, None] if grid.ndim == 1 else grid
+        return grid * along_rows(factor[None], grid)
+
+    l2, l1 = jax.tree.map(by_feature, (inputs.l2, inputs.l1))
+    return inputs._replace(l2=l2, l1=l1)
+
+
+def _along(grid: AnyArray, unit: T) -> T:
+    """A penalty of `unit` strength, times each value of the `grid`."""
+    return jax.tree.map(lambda a: along_rows(grid, a) * a, unit)
 
 
 def l1_max(
@@ -265,7 +315,7 @@ def l1_max(
         intercept_l2=intercept_l2, reduction=reduction,
     )  # fmt: skip
     if penalty_factor is not None:
-        inputs = inputs._replace(l1=_factors(X, penalty_factor, inputs.X.shape[1]))
+        inputs = inputs._replace(l1=_penalty_factor(X, penalty_factor, inputs.X.shape[1]))
     largest = Job.of(settings, inputs, controls).run(_l1_max)
     _check_top(settings, inputs, X, largest)
     return largest
@@ -335,41 +385,67 @@ def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
     return jnp.where(found, needed.max(initial=0), np.nan)
 
 
-def _spaced(top: Array, span: Array, size: int) -> Array:
-    """The values of an "auto" grid, evenly spaced in the logarithm from strong to weak."""
-    top, span = jax.device_get((top, span)) if is_concrete(top, span) else (top, span)
+def _automatic_grid(
+    settings: Settings, inputs: Inputs, controls: Controls, X: Features,
+    find_ends: Callable[[Settings, Inputs, Controls], tuple[Array, Array]], size: int,
+) -> Array:  # fmt: skip
+    """The values of an "auto" grid, evenly spaced in the logarithm from strong to weak.
+
+    `find_ends` gives the strongest penalty, and the weakest as a share of that.
+    """
+    ends = Job.of(settings, inputs, controls).run(_constant_ends, Static(find_ends))
+    top, span = jax.device_get(ends) if is_concrete(ends) else ends
     with np.errstate(all="ignore"):
-        return top * span ** np.linspace(0, 1, size, dtype=top.dtype)
+        grid = top * span ** np.linspace(0, 1, size, dtype=top.dtype)
+    _check_top(settings, inputs, X, grid[0], must_be_positive=True)
+    return grid
 
 
-def _ends_of_grid(
-    settings: Settings, inputs: Inputs, controls: Controls, how: Static
+def _constant_ends(
+    settings: Settings, inputs: Inputs, controls: Controls, find_ends: Static
 ) -> tuple[Array, Array]:
-    """The strongest penalty of an "auto" grid, and the weakest as a share of that."""
-    kind, (n, d) = how.value, inputs.X.shape if inputs.unpadded is None else inputs.unpadded[:2]
+    """A grid has no derivative, and is the same for every solver."""
     settings, inputs = lax.stop_gradient((replace(settings, own_units=False), inputs))
-    span = jnp.where(n > d, _SPAN_IF_TALL, _SPAN_IF_WIDE)
-    if kind == "l1":
-        top = _l1_max(settings, inputs, controls)
-    elif kind == "groups":
-        assert isinstance(inputs.penalty, GroupLasso)
-        objective, point, found = _at_top(settings, inputs, None)
-        slope = objective.penalty.subgradient(point.theta, point.gradient)[0]
-        slope = _features(objective, inputs, slope) / along_rows(objective.terms[0].unit, slope)
-        slope = objective.in_users_units(slope)
-        # The factor is just large enough that rounding lets no group become active.
-        top = jnp.where(found, 1.0001 * inputs.penalty.relative_norms(slope).max(), np.nan)
-    else:
-        objective, point, found = _at_top(replace(settings, firth=False), inputs, None)
-        total, first, second = objective.moments_at(point)
-        spread = second - settings.intercept * divide(first**2, total)
-        each = _features(
-            objective, inputs, by_row(divide(spread, along_rows(objective.penalty.l2, spread)))
-        )
-        # With many rows, even the columns in small units have effects that can be estimated. The
-        # median then keeps the largest columns from setting the weak end.
-        middle = jnp.nanmedian(jnp.where(each > 0, each, np.nan))
-        typical = jnp.where(n > 10 * d, middle, each.sum() / d)
-        top = jnp.where(found, _STRONGEST_RIDGE * each.sum(), np.nan)
-        span = _WEAKEST_RIDGE * typical * d / n / top
+    top, span = find_ends.value(settings, inputs, controls)
     return as_float(top), as_float(span)
+
+
+def _own_shape(inputs: Inputs) -> tuple[int, int] | Array:
+    return inputs.X.shape if inputs.unpadded is None else inputs.unpadded[:2]
+
+
+def _glmnet_span(inputs: Inputs) -> Array:
+    n, d = _own_shape(inputs)
+    return jnp.where(n > d, _SPAN_IF_TALL, _SPAN_IF_WIDE)
+
+
+def _lasso_ends(settings: Settings, inputs: Inputs, controls: Controls) -> tuple[Array, Array]:
+    span = _glmnet_span(inputs)
+    return _l1_max(settings, inputs, controls), span
+
+
+def _group_ends(settings: Settings, inputs: Inputs, _: Controls) -> tuple[Array, Array]:
+    assert isinstance(inputs.penalty, GroupLasso)
+    span = _glmnet_span(inputs)
+    objective, point, found = _at_top(settings, inputs, None)
+    slope = objective.penalty.subgradient(point.theta, point.gradient)[0]
+    slope = _features(objective, inputs, slope) / along_rows(objective.terms[0].unit, slope)
+    slope = objective.in_users_units(slope)
+    # The factor is just large enough that rounding lets no group become active.
+    return jnp.where(found, 1.0001 * inputs.penalty.relative_norms(slope).max(), np.nan), span
+
+
+def _ridge_ends(settings: Settings, inputs: Inputs, _: Controls) -> tuple[Array, Array]:
+    n, d = _own_shape(inputs)
+    objective, point, found = _at_top(replace(settings, firth=False), inputs, None)
+    total, first, second = objective.moments_at(point)
+    spread = second - divide(first**2, total) if settings.intercept else second
+    each = _features(
+        objective, inputs, by_row(divide(spread, along_rows(objective.penalty.l2, spread)))
+    )
+    # From ten rows a column, even the columns in small units have effects that can be estimated.
+    # The median then keeps the largest columns from setting the weak end.
+    middle = jnp.nanmedian(jnp.where(each > 0, each, np.nan))
+    typical = jnp.where(n > 10 * d, middle, each.sum() / d)
+    top = jnp.where(found, _STRONGEST_RIDGE * each.sum(), np.nan)
+    return top, _WEAKEST_RIDGE * typical * d / n / top

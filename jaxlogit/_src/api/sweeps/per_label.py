@@ -57,9 +57,8 @@ def strengths(settings: Settings, inputs: Inputs) -> Array:
     """`batches.strength` of each label's own grids, `(grid, k)`."""
 
     def of_label(label: Array) -> Array:
-        grids = {"l2": inputs.l2, "l1": inputs.l1}
-        own = jax.tree.map(lambda a: pick(a.T, label).T if a.ndim == 3 else a, grids)
-        return batches.strength(settings, inputs._replace(**own))
+        own = batches.map_grids(lambda a: pick(a.T, label).T if a.ndim == 3 else a, inputs)
+        return batches.strength(settings, own)
 
     return jax.vmap(of_label, out_axes=1)(jnp.arange(settings.model.logit_shape[0]))
 
@@ -77,7 +76,7 @@ def inputs_at(inputs: Inputs, best: Array) -> Inputs:
         whole = jnp.broadcast_to(grid.reshape(grid.shape + (1,) * (3 - grid.ndim)), shape)
         return _own(whole, best)
 
-    return inputs._replace(**jax.tree.map(chosen, {"l2": inputs.l2, "l1": inputs.l1}))
+    return batches.map_grids(chosen, inputs)
 
 
 def _own(a: Array, best: Array) -> Array:

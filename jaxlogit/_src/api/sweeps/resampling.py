@@ -179,6 +179,7 @@ def bootstrap(
     ((8, 1), True)
     """
     key = random_key(key)
+    fitting.check_keywords(options)
     settings, inputs, controls = fitting.prepare(X, y, **options)
     settings, controls = (
         batches.over_mesh(settings, mesh),

@@ -91,7 +91,10 @@ class CategoricalMatrix(FactorTable):
                 "`frame` has no categorical or text column. Pass it as `X` itself, or give columns "
                 "of codes a categorical dtype."
             )
-        dense = conversion.numeric(frame[[by_name[n] for n in numbers]], "X") if numbers else None
+        dense = None
+        if numbers:
+            table = frame[[by_name[name] for name in numbers]]
+            dense = conversion.numeric(table, "X", remedies=frames.FOR_FEATURES)
         parts = [
             _renumbered(frames.factor(frame[factors[name]]), name, known, unseen)
             for name, known in wanted.items()

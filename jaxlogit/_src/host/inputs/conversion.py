@@ -11,6 +11,7 @@ from jaxlogit._src.aliases import AnyArray, Table
 from jaxlogit._src.execution.alignment import aligned
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host.inputs import frames, naming, rounding
+from jaxlogit._src.host.inputs.frames import FOR_FEATURES, FOR_LABELS, FOR_STRENGTHS, Remedies
 from jaxlogit._src.host.inputs.sparse_input import canonical, is_sparse, sparse_matrix
 from jaxlogit._src.numerics.arrays import by_row, float_dtype, is_half, library_of, native
 from jaxlogit._src.numerics.matrices.factors import FactorTable
@@ -39,13 +40,15 @@ def column_names(X: object) -> list[str] | None:
     return None if labels is None else [str(label) for label in labels]
 
 
-def numeric(given: object, name: str, may_miss: bool = False) -> Any:
+def numeric(
+    given: object, name: str, may_miss: bool = False, remedies: Remedies | None = None
+) -> Any:
     """Convert to a JAX or NumPy array of real numbers, keeping the dtype.
 
     A frame with a missing value is refused at once, unless `may_miss` is true. Callers set that
     when some rows may have zero weight, since those can hold anything.
     """
-    value = frames.unwrap(given, name, may_miss)
+    value = frames.unwrap(given, name, may_miss, remedies)
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
     ):
@@ -62,15 +65,14 @@ def numeric(given: object, name: str, may_miss: bool = False) -> Any:
                 value = value.astype(np.float64)
     if value.dtype.kind in "biuf" or jnp.issubdtype(value.dtype, jnp.floating):
         return value
-    remedy = frames.LABEL_REMEDY if name == "y" else "Convert it to real numbers first."
-    if name in ("l1", "l2") and value.dtype.kind == "U":
-        remedy = "'auto' is a grid, for `path` and `cross_validate`."
+    is_text = value.dtype.kind == "U"
+    remedy = frames.remedy_for("array of strings" if is_text else "not real numbers", remedies)
     raise TypeError(f"`{name}` must hold real numbers, but its dtype is {value.dtype}. {remedy}")
 
 
-def floating(given: object, name: str) -> Any:
+def floating(given: object, name: str, remedies: Remedies | None = None) -> Any:
     """Convert NumPy values straight to floats, so that 64-bit integers never wrap in JAX's 32."""
-    value = numeric(given, name)
+    value = numeric(given, name, remedies=remedies)
     if isinstance(value, jax.Array):
         return value
     with np.errstate(over="ignore"):
@@ -139,7 +141,7 @@ def _counted(rows: object, dropping: AnyArray | None) -> Any:
 
 
 def exact_matrix(X: object, features: int | None = None, may_miss: bool = False) -> Any:
-    given: Any = X if is_sparse(X) else numeric(X, "X", may_miss)
+    given: Any = X if is_sparse(X) else numeric(X, "X", may_miss, FOR_FEATURES)
     if features is not None and given.shape == (features,) and not is_sparse(given):
         return given
     if given.ndim == 1:
@@ -171,7 +173,15 @@ def require_dense(X: object, what: str, remedy: str) -> None:
 
 
 def per_row(value: object, name: str, n: int, *shapes: tuple[int, ...]) -> Any:
-    return floating(exact_per_row(value, name, n, *shapes), name)
+    return floating(with_rows(numeric(value, name), name, n, *shapes), name)
+
+
+def exact_labels(y: object, n: int, classes: tuple[int, ...], may_miss: bool) -> Any:
+    """`y` with a label or a row of labels for each row, in its own dtype."""
+    array, hint = numeric(y, "y", may_miss, FOR_LABELS), ""
+    if array.ndim == 2 and not classes:
+        hint = " For several classes, pass `model=Softmax(k)` or `OneVsAll(k)`."
+    return with_rows(array, "y", n, (), classes, hint=hint)
 
 
 def exact_offset(offset: object, n: int, classes: tuple[int, ...], may_miss: bool = False) -> Any:
@@ -180,30 +190,32 @@ def exact_offset(offset: object, n: int, classes: tuple[int, ...], may_miss: boo
     if array.ndim == 0:
         library = jnp if jax.export.is_symbolic_dim(n) else library_of(array)
         return library.full((n, *classes), array)
-    return exact_per_row(array, "offset", n, classes, may_miss=may_miss)
+    return with_rows(array, "offset", n, classes)
 
 
-def exact_per_row(
-    value: object, name: str, n: int, *shapes: tuple[int, ...], may_miss: bool = False
-) -> Any:
-    """Check for `n` rows of one of `shapes`, keeping the dtype. One column counts as a vector."""
-    array = numeric(value, name, may_miss)
+def with_rows(array: AnyArray, name: str, n: int, *shapes: tuple[int, ...], hint: str = "") -> Any:
+    """Check for `n` rows of one of `shapes`. One column counts as a vector."""
     if () in shapes and array.shape[1:] == (1,):
         array = array[:, 0]
     if array.ndim and array.shape[0] != n:
         raise ValueError(f"`{name}` has {len(array)} rows, but `X` has {n}: give one for each row.")
     if array.ndim == 0 or array.shape[1:] not in shapes:
         wanted = " or ".join(str((n, *shape)) for shape in dict.fromkeys(shapes))
-        hint = " For several classes, pass `model=Softmax(k)` or `OneVsAll(k)`." * (
-            name == "y" and not any(shapes) and array.ndim == 2
-        )
         raise ValueError(f"`{name}` must have shape {wanted}, not {array.shape}.{hint}")
     return array
 
 
-def per_feature(value: object, name: str, d: int, classes: tuple[int, ...] = ()) -> Any:
-    """Check for a scalar, a value for each feature, or one for each feature and class."""
-    array = floating(value, name)
+def per_feature(
+    value: object,
+    name: str,
+    d: int,
+    classes: tuple[int, ...] = (),
+    remedies: Remedies | None = None,
+) -> Any:
+    """Check for None, a scalar, a value for each feature, or one for each feature and class."""
+    if value is None:
+        return None
+    array = floating(value, name, remedies)
     if array.shape not in ((), (d,), (d, *classes)):
         shapes = " or ".join(map(str, dict.fromkeys([(d,), (d, *classes)])))
         raise ValueError(
@@ -270,11 +282,11 @@ def gather(
     naming.check_per_class(names_of(params).classes, y=y, offset=offset, weights=weights)
     lower, upper = (None, None) if bounds is None else _sides(bounds)
     by_feature = {"l2": 0.0 if l2 is None else l2, "l1": l1, "bounds[0]": lower, "bounds[1]": upper}
-    l2, l1, lower, upper = (
-        None if value is None else per_feature(value, name, d, own)
-        for name, value in naming.in_order_of_features(X, params, by_feature).items()
-    )
-    y = exact_per_row(y, "y", n, (), classes, may_miss=may_miss)
+    l2, l1, lower, upper = naming.in_order_of_features(X, params, by_feature)
+    l2 = per_feature(l2, "l2", d, own, FOR_STRENGTHS)
+    l1 = per_feature(l1, "l1", d, own, FOR_STRENGTHS)
+    lower, upper = per_feature(lower, "bounds[0]", d, own), per_feature(upper, "bounds[1]", d, own)
+    y = exact_labels(y, n, classes, may_miss)
     if offset is not None:
         offset = exact_offset(offset, n, classes, may_miss)
     rounding.check_rows(model, _counted(y, dropping), _counted(offset, dropping))

@@ -4,9 +4,10 @@ Neither library is imported here: a caller who holds a frame has imported it alr
 """
 
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, TypeGuard
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Protocol, TypeGuard, get_args
 
 import numpy as np
 
@@ -16,17 +17,26 @@ from jaxlogit._src.numerics.matrices.factors import FactorTable
 if TYPE_CHECKING:
     import pandas as pd
 
+Content = Literal["text", "categorical", "a date or time", "not real numbers", "array of strings"]
+"""What an argument can hold in place of numbers. The first three are said of a frame's columns."""
+Remedies = Mapping[Content, str]
+"""Advice on what an argument holds, where there is better than to convert it to real numbers."""
+_Refuse = Callable[[Any, Content], NoReturn]
+
 _TO_DUMMIES = (
     "Pass `jaxlogit.CategoricalMatrix.from_frame(X)`, turn it into 0/1 columns with "
     "`pandas.get_dummies` or polars' `to_dummies`"
 )
-_REMEDIES = {
+FOR_FEATURES: Remedies = {
     "text": f"{_TO_DUMMIES}, parse it if it holds numbers, or drop it.",
     "categorical": f"{_TO_DUMMIES}, or drop it.",
     "a date or time": "Turn it into a number, such as days since a recent date, or drop it.",
 }
-LABEL_REMEDY = "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`."
-_LABEL_ARGUMENTS = ("y", "y_true", "y_pred")
+FOR_LABELS: Remedies = dict.fromkeys(
+    get_args(Content),
+    "Turn labels into class numbers with `codes, classes = jaxlogit.encode_labels(y)`.",
+)
+FOR_STRENGTHS: Remedies = {"array of strings": "'auto' is a grid, for `path` and `cross_validate`."}
 _NUMBER_OBJECTS = ("boolean", "integer", "floating", "mixed-integer-float", "decimal", "empty")
 _TIME_OBJECTS = ("date", "datetime", "datetime64", "time", "timedelta", "timedelta64", "period")
 
@@ -64,14 +74,15 @@ def _is_pandas(value: object) -> TypeGuard["pd.DataFrame | pd.Series"]:
     return _is(value, "pandas", "DataFrame", "Series")
 
 
-def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
+def unwrap(value: Any, name: str, may_miss: bool, remedies: Remedies | None) -> Any:
     """Convert a frame or series to an array of its columns' common dtype; pass others through."""
+    refuse = partial(_refuse_type, name, remedies)
     if _is_pandas(value):
-        array = _from_pandas(value, name)
+        array = _from_pandas(value, refuse)
     elif _is(value, "polars", "Series"):
-        array = _polars_column(value, name)
+        array = _polars_column(value, refuse)
     elif _is(value, "polars", "DataFrame"):
-        columns = [_polars_column(column, name) for column in value.get_columns()]
+        columns = [_polars_column(column, refuse) for column in value.get_columns()]
         array = np.stack(columns).T if columns else np.zeros(value.shape)
     elif _is(value, "polars", "LazyFrame"):
         raise TypeError(f"`{name}` is a LazyFrame. Pass `{name}.collect()`.")
@@ -82,43 +93,43 @@ def unwrap(value: Any, name: str, may_miss: bool = False) -> Any:
     return array
 
 
-def _from_pandas(value: "pd.DataFrame | pd.Series", name: str) -> np.ndarray:
+def _from_pandas(value: "pd.DataFrame | pd.Series", refuse: _Refuse) -> np.ndarray:
     dtypes = [value.dtype] if value.ndim == 1 else value.dtypes.tolist()
     if all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
         # Left to itself, pandas makes objects of booleans that sit beside numbers.
         return value.to_numpy(np.result_type(bool, *set(dtypes)))
     if value.ndim == 1:
-        return _pandas_column(value, name)
-    return np.stack([_pandas_column(column, name) for _, column in value.items()]).T
+        return _pandas_column(value, refuse)
+    return np.stack([_pandas_column(column, refuse) for _, column in value.items()]).T
 
 
-def _pandas_column(column: "pd.Series", name: str) -> np.ndarray:
+def _pandas_column(column: "pd.Series", refuse: _Refuse) -> np.ndarray:
     dtype = column.dtype
     if dtype.kind in "biuf":
         plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
         if not column.hasnans:
             return column.to_numpy(plain)
     elif dtype.name.startswith(("category", "dictionary")):
-        _refuse_type(column, name, "categorical")
+        refuse(column, "categorical")
     else:
         holds = sys.modules["pandas"].api.types.infer_dtype(column.dropna().astype(object))
         if dtype.kind in "mM" or holds in _TIME_OBJECTS:
-            _refuse_type(column, name, "a date or time")
+            refuse(column, "a date or time")
         # A series that is one row of a frame may mix booleans and numbers, which is allowed.
         if holds not in _NUMBER_OBJECTS and not all(isinstance(c, Real | np.bool_) for c in column):
             is_text = any(isinstance(cell, str) for cell in column)
-            _refuse_type(column, name, "text" if is_text else "not real numbers")
+            refuse(column, "text" if is_text else "not real numbers")
     return column.astype(object).where(column.notna(), np.nan).to_numpy(np.float64)
 
 
-def _polars_column(column: Any, name: str) -> np.ndarray:
+def _polars_column(column: Any, refuse: _Refuse) -> np.ndarray:
     polars, dtype = sys.modules["polars"], column.dtype
     if dtype.is_temporal():
-        _refuse_type(column, name, "a date or time")
+        refuse(column, "a date or time")
     if dtype in (polars.Categorical, polars.Enum):
-        _refuse_type(column, name, "categorical")
+        refuse(column, "categorical")
     if not (dtype.is_numeric() or dtype in (polars.Boolean, polars.Null)):
-        _refuse_type(column, name, "text" if dtype == polars.String else "not real numbers")
+        refuse(column, "text" if dtype == polars.String else "not real numbers")
     beyond_numpy = dtype.is_decimal() or str(dtype).endswith("Int128") or column.has_nulls()
     return (column.cast(polars.Float64) if beyond_numpy else column).to_numpy()
 
@@ -209,12 +220,14 @@ def _subject(name: str, column: Hashable) -> str:
     return f"`{name}`" if column in (None, "") else f"`{name}`, column {str(column)!r},"
 
 
-def _refuse_type(column: Any, name: str, what: str) -> NoReturn:
-    remedy = _REMEDIES.get(what) if name == "X" else None
-    remedy = LABEL_REMEDY if name in _LABEL_ARGUMENTS else remedy
+def remedy_for(content: Content, remedies: Remedies | None) -> str:
+    return (remedies or {}).get(content, "Convert it to real numbers first.")
+
+
+def _refuse_type(name: str, remedies: Remedies | None, column: Any, content: Content) -> NoReturn:
     raise TypeError(
-        f"{_subject(name, column.name)} is {what} (dtype {column.dtype}). "
-        f"{remedy or 'Convert it to real numbers first.'}"
+        f"{_subject(name, column.name)} is {content} (dtype {column.dtype}). "
+        f"{remedy_for(content, remedies)}"
     )
 
 

@@ -85,17 +85,16 @@ def by_label(value: Any, features: Labels | None) -> Any:
     return value.iloc[[place[label] for label in wanted]]
 
 
-def in_order_of_features(X: object, params: Params | None, given: dict[str, Any]) -> dict[str, Any]:
+def in_order_of_features(X: object, params: Params | None, given: dict[str, Any]) -> list[Any]:
     """Reorder these per-feature values to match `X`, or else `params`; or refuse their labels."""
-    columns = frames.column_labels(X)
-    features = columns or names_of(params).features
+    features = frames.column_labels(X) or names_of(params).features
     ordered = {name: by_label(value, features) for name, value in given.items()}
     for_one_class = {  # A frame has a row for each feature, and a column for each class.
         name: value.iloc[:, 0] if hasattr(value, "iloc") and value.ndim == 2 else value
         for name, value in ordered.items()
     }
-    check_per_feature("X" if columns else "params", features, **for_one_class)
-    return ordered
+    check_per_feature(X, params, **for_one_class)
+    return list(ordered.values())
 
 
 def check_columns(params: Params | None, X: object, name: str = "params") -> None:
@@ -115,30 +114,33 @@ def check_columns(params: Params | None, X: object, name: str = "params") -> Non
         )
 
 
-def check_per_feature(owner: str, features: Labels | None, **arguments: Any) -> None:
-    """Refuse frames and series of per-feature values whose labels are not `features`.
+def check_per_feature(X: object, params: Params | None, **arguments: Any) -> None:
+    """Refuse per-feature frames and series that are labelled unlike `X`, or else `params`.
 
-    If `features` is None, the first argument that has labels sets them for the rest.
+    If neither has names, the first argument that has labels sets them for the rest.
     """
+    owner, features, in_code = "X", frames.column_labels(X), "X.columns"
+    if not features:
+        owner, features, in_code = "params", names_of(params).features, "params.feature_names"
     for name, value in arguments.items():
         given = frames.last_axis_labels(value)
         if given is None or frames.are_positions(given):
             continue
         if features is None:
-            owner, features = name, given
-        is_series = len(value.shape) == 1
-        wanted = {"X": "X.columns", "params": "params.feature_names"}.get(owner)
-        remedy = f"Give `{name}` the names of `{owner}`, in order"
-        if wanted:
-            remedy = f"Pass `{name}.loc[{wanted}]`" if is_series else f"Pass `{name}[{wanted}]`"
+            owner, features, in_code = name, given, ""
+        if not in_code:
+            remedy = f"Give `{name}` the names of `{owner}`, in order"
+        elif len(value.shape) == 1:
+            remedy = f"Pass `{name}.loc[{in_code}]`"
+        else:
+            remedy = f"Pass `{name}[{in_code}]`"
         _check_features(name, given, owner, features, remedy)
 
 
 def check_grids(X: object, **grids: object) -> None:
     """Check the columns of each grid that is a frame. Its rows are fits, its columns features."""
-    features = frames.column_labels(X)
     tables = {name: grid for name, grid in grids.items() if frames.column_labels(grid)}
-    check_per_feature("X", features, **tables)
+    check_per_feature(X, None, **tables)
 
 
 def check_penalties(X: object, penalty: object, params: Params | None = None) -> None:

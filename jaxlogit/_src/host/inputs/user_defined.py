@@ -18,6 +18,7 @@ from jaxlogit._src.execution.programs import traceable
 from jaxlogit._src.execution.pytrees import Pytree
 from jaxlogit._src.execution.user_code import fingerprint
 from jaxlogit._src.host.inputs.conversion import numeric, with_arrays
+from jaxlogit._src.host.inputs.frames import FOR_LABELS
 from jaxlogit._src.numerics.arrays import as_float, float_dtype
 from jaxlogit._src.problem.models.base import Model
 from jaxlogit._src.problem.models.several_logits import SeveralLogits
@@ -73,7 +74,7 @@ def with_several_logits(model: Model, y: object) -> Model:
             f"{model} has a field `k`, which is its number of logits a row and must be at least "
             "2. For one logit, give that field another name."
         )
-    labels = numeric(y, "y", may_miss=True)
+    labels = numeric(y, "y", may_miss=True, remedies=FOR_LABELS)
     whole_labels = labels.dtype.kind in "biu" and labels.shape[1:] != model.logit_shape
     return SeveralLogits(model, whole_labels)
 

@@ -103,18 +103,23 @@ def _check_labels(model: Model, y: Any, counts: np.ndarray) -> None:
     raise ValueError(f"{found}, but {model} takes booleans or numbers in [0, 1]. {remedy}")
 
 
+def _check_not_negative(given: AnyArray | None, name: str, unit: str) -> None:
+    if given is None:
+        return
+    values = np.asarray(given, float)
+    if (bad := ~(np.isfinite(values) & (values >= 0))).any():
+        found = _first(name, values, bad, unit)
+        raise ValueError(f"{found}. Use finite values that are zero or more.")
+
+
 def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -> None:
     """Raise for the first value that cannot be fitted or scored."""
     counts = _weights(inputs) != 0
     check_finite_matrix(inputs.X, names, by_row(counts))
     _check_labels(model, np.asarray(inputs.y, float), counts)
-    for name, unit in [("weights", "row"), ("l2", "index"), ("l1", "index")]:
-        if getattr(inputs, name) is not None:
-            values = np.asarray(getattr(inputs, name), float)
-            bad = ~(np.isfinite(values) & (values >= 0))
-            if bad.any():
-                found = _first(name, values, bad, unit)
-                raise ValueError(f"{found}. Use finite values that are zero or more.")
+    _check_not_negative(inputs.weights, "weights", "row")
+    _check_not_negative(inputs.l2, "l2", "index")
+    _check_not_negative(inputs.l1, "l1", "index")
     if inputs.weights is not None and not np.any(inputs.weights):
         prior = offered(
             intercept_l2=" A fit gives the prior only under `reduction='sum'`, with a penalty on "
