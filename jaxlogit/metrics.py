@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.api.fitting import fit
 from jaxlogit._src.api.metrics import scores
 from jaxlogit._src.api.metrics.arguments import (
-    Values,
     as_labels,
     as_probabilities,
     as_ranks,
@@ -116,7 +116,7 @@ def roc_auc_score(
     Args:
         y_true: Class numbers, or `(n, k)` multiple labels.
         y_score: Probabilities or logits. If it is `(n, k)`, each class is scored against the rest.
-        average: Over the classes: their plain mean, their mean by weight, or None to keep all `k`.
+        average: Over the classes: their mean, their mean by weight, or None to keep all `k`.
         sample_weight: A weight for each row.
         multi_class: Only "ovr", one class against the rest, is supported.
 
@@ -292,10 +292,10 @@ def confusion_matrix(
     return checked(scores.confusion, true, predicted, weights, classes)
 
 
-def _occurring(labels: Values, weights: Values | None) -> np.ndarray:
+def _occurring(labels: AnyArray, weights: AnyArray | None) -> np.ndarray:
     """The labels that occur, except padding: NaN, or one such as -100 in a row of no weight."""
     # Rounding lets probabilities, passed by mistake, raise their error before they size a matrix.
-    whole = np.round(np.asarray(labels) * 1)
+    whole = np.round(np.asarray(labels) * 1)  # the product turns booleans into integers
     counts = True if weights is None or not is_readable(weights) else np.asarray(weights) != 0
     kept = np.isfinite(whole) & (counts | (whole >= 0))
     # If no label is left, a placeholder lets the check of the values report the cause.

@@ -93,8 +93,7 @@ def from_logits(finish: Callable[..., Any], params: Params, inputs: Inputs, *mor
     `finish` returns a pair: a value for each row, or None, and a summary of all rows. A plain call
     pads a small table, so that tables of similar size share a compiled program.
     """
-    sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
-    params, how = bare(params), Static((finish, sound_rows))
+    params, how = bare(params), Static((finish, options.all_rows_count(inputs.weights)))
     inputs = inputs._replace(X=padding.trimmed(inputs.X, params.intercept.size))
     is_single = not _batch(params.model, params.intercept)
     if not (is_single and is_plain(params, inputs, more) and padding.can_pad(params.model, inputs)):
@@ -183,7 +182,7 @@ def _classes(model: Model, z: Array, threshold: Array) -> Array:
     return model.predict(z, threshold)
 
 
-def classifier(model: Model) -> Any:
+def classifier(model: Model) -> Model:
     if not model._has_probabilities:
         raise TypeError(f"A {model} model has no probabilities: use `predict`.")
     return model

@@ -82,10 +82,10 @@ def save(
     model = params.model
     name = _MODEL_NAMES.get(type(model))
     if name is None:
-        stand_in = f"Softmax({model.logit_shape[0]})" if model.logit_shape else "Linear()"
+        placeholder = f"Softmax({model.logit_shape[0]})" if model.logit_shape else "Linear()"
         raise TypeError(
             f"{type(model).__name__} is your own model, and a file holds no code. Save "
-            f"`dataclasses.replace(params, model={stand_in})`, and after `load`, put your model "
+            f"`dataclasses.replace(params, model={placeholder})`, and after `load`, put your model "
             "back in the same way."
         )
     name = _MULTILABEL if getattr(model, "multilabel", False) else name
@@ -160,13 +160,13 @@ def _as_labels(array: np.ndarray | None) -> tuple[Hashable, ...] | None:
     return tuple(array if array.dtype.kind in "Mm" else array.tolist())
 
 
-def _is_plain_float(array: np.ndarray) -> bool:
+def _is_numpy_float(array: np.ndarray) -> bool:
     return array.dtype in (np.float16, np.float32, np.float64)
 
 
 def _stored_floats(leaf: AnyArray) -> np.ndarray:
     array = np.asarray(conversion.numeric(leaf, "params"))
-    if _is_plain_float(array):
+    if _is_numpy_float(array):
         return array
     # The .npy format has no bfloat16 or float8, but float32 holds all their values.
     return array.astype(np.float32 if array.itemsize <= 2 else np.float64)
@@ -285,15 +285,17 @@ def _version(arrays: dict[str, np.ndarray]) -> int | None:
 
 def _parameters(arrays: dict[str, Any]) -> Params:
     name, coef, intercept = str(arrays["model"]), arrays["coef"], arrays["intercept"]
-    if not (_is_plain_float(coef) and _is_plain_float(intercept)):
+    if not (_is_numpy_float(coef) and _is_numpy_float(intercept)):
         raise TypeError(f"the dtypes are {coef.dtype} and {intercept.dtype}")
     model: Model
     if name == _MULTILABEL:
         model = OneVsAll(coef.shape[-1], multilabel=True)
     else:
         kind = {word: kind for kind, word in _MODEL_NAMES.items()}[name]
-        has_k = issubclass(kind, Multiclass)
-        model = kind(intercept.shape[-1] + (kind is Ordinal)) if has_k else kind()
+        if kind is Ordinal:  # which has one cut fewer than classes
+            model = Ordinal(intercept.shape[-1] + 1)
+        else:
+            model = kind(intercept.shape[-1]) if issubclass(kind, Multiclass) else kind()
     params = Params(coef, intercept, model)
     batch = conversion.parameters(params)[1]
     lengths = {

@@ -8,30 +8,29 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
+from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host.inputs.conversion import numeric
 from jaxlogit._src.host.inputs.frames import check_rows_aligned
 from jaxlogit._src.host.inputs.labels import refuse_masked
 from jaxlogit._src.host.inputs.naming import check_per_class
 
-Values = Array | np.ndarray
 _ENCODE = "jaxlogit.encode_labels turns labels of any kind into class numbers."
 
 
 class Probabilities(NamedTuple):
-    value: Values
-    complement: Values | None = None
+    value: AnyArray
+    complement: AnyArray | None = None
     """`1 - value`, where rounding `value` to JAX's dtype would lose it."""
 
 
-def _is_too_wide(array: Values) -> bool:
+def _is_too_wide(array: AnyArray) -> bool:
     return array.dtype != jax.dtypes.canonicalize_dtype(array.dtype)
 
 
-def _numbers(name: str, values: ArrayLike) -> Values:
+def _numbers(name: str, values: ArrayLike) -> AnyArray:
     """Convert to an array of numbers. As in `fit`, a single column counts as a vector."""
     refuse_masked(**{name: values})
     array = numeric(values, name)
@@ -40,7 +39,7 @@ def _numbers(name: str, values: ArrayLike) -> Values:
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 
-def _floats(array: Values) -> Values:
+def _floats(array: AnyArray) -> AnyArray:
     if array.dtype in (np.float32, np.float64):
         return array
     is_half = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
@@ -48,14 +47,14 @@ def _floats(array: Values) -> Values:
     return array.astype(np.float64 if stays_on_host else jnp.result_type(float))
 
 
-def as_probabilities(scores: Values) -> tuple[Probabilities, float]:
+def as_probabilities(scores: AnyArray) -> tuple[Probabilities, float]:
     """The scores as probabilities, and the machine epsilon of the dtype that they came in."""
     value = _floats(scores)
     complement = 1 - value if _is_too_wide(value) else None
     return Probabilities(value, complement), float(np.finfo(value.dtype).eps)
 
 
-def as_ranks(scores: Values) -> Values:
+def as_ranks(scores: AnyArray) -> AnyArray:
     """Numbers that JAX can hold, with the order, the ties and the NaNs of `scores`."""
     if not _is_too_wide(scores) and scores.dtype.itemsize <= 8:
         return scores if scores.dtype.itemsize >= 4 else _floats(scores).astype(np.float32)
@@ -65,7 +64,7 @@ def as_ranks(scores: Values) -> Values:
     return np.where(np.isnan(scores), np.nan, (ranks + 2**23).astype(np.int32).view(np.float32))
 
 
-def as_labels(name: str, values: ArrayLike) -> Values:
+def as_labels(name: str, values: ArrayLike) -> AnyArray:
     try:
         array = _numbers(name, values)
     except TypeError:
@@ -88,13 +87,13 @@ def lane_axes(true: tuple[int, ...], predicted: tuple[int, ...]) -> int | None:
     by_class = len(true) == 1 and predicted[-2:-1] == true
     if (predicted[-len(true) :] == true) == by_class or 0 in predicted:
         return None
-    return len(predicted) - len(true) - by_class
+    return len(predicted) - (2 if by_class else len(true))
 
 
 def paired(
     y_true: ArrayLike, name: str, predictions: ArrayLike, sample_weight: ArrayLike | None,
     are_labels: bool = False,
-) -> tuple[Values, Values, Values | None]:  # fmt: skip
+) -> tuple[AnyArray, AnyArray, AnyArray | None]:  # fmt: skip
     """A metric's arguments as arrays. The predictions are scores, unless they `are_labels`."""
     check_rows_aligned(y_true=y_true, **{name: predictions}, sample_weight=sample_weight)
     check_per_class(None, y_true=y_true, **{name: predictions})

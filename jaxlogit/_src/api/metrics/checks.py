@@ -75,7 +75,7 @@ def _raise_first(checks: list[Check], remedy: str) -> None:
         if not isinstance(check.passed, Tracer) and not np.asarray(check.passed).all():
             lane = np.unravel_index(np.argmin(check.passed), check.passed.shape)
             row, value = (np.asarray(a)[lane].item() for a in (check.row, check.value))
-            where = f"In lane {list(map(int, lane))}: " * bool(lane)
+            where = f"In lane {list(map(int, lane))}: " if lane else ""
             raise ValueError(where + check.message.format(row=row, value=value) + remedy)
 
 
@@ -100,7 +100,7 @@ def checked(score_of: Callable[..., Scored], *arrays: PyTree, **options: Hashabl
     how = Static((score_of, tuple(options.items()), lanes))
     score, checks = run(_evaluate, how, true, predicted, weights, *rest, cache=SMALL)
     score = score if home is None or not is_concrete(score) else jax.device_put(score, home)
-    _raise_first(checks, " For as many lanes as rows, use jax.vmap." * is_square)
+    _raise_first(checks, " For as many lanes as rows, use jax.vmap." if is_square else "")
     return score
 
 
@@ -160,7 +160,7 @@ def outcomes(true: Array, proba: Array) -> tuple[Array, list[Check]]:
     if proba.ndim == 1:
         return member, [known, in_range]
     remedy = " sums to {value:g} in row {row}, not to 1. Score multiple labels a column at a time."
-    # Wide enough for probabilities that were once held in bfloat16.
+    # The tolerance of 0.01 is wide enough for probabilities that were once held in bfloat16.
     return member, [known, in_range] + [
         require(jnp.abs(total - 1) <= 0.01, total, name + remedy)
         for name, total in [("y_true", member.sum(axis=1)), ("y_proba", proba.sum(axis=1))]

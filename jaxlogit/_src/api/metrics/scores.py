@@ -127,7 +127,7 @@ def ranking(
     totals = positive.sum(axis=1)
     both_sides = require(
         (totals > 0) & ((negative.sum(axis=1) > 0) | (area is not roc_area)),
-        jnp.arange(len(member)) + (scores.ndim == 1),
+        jnp.arange(len(member)) + (1 if scores.ndim == 1 else 0),  # a vector scores class 1
         ("ROC AUC" if area is roc_area else "Average precision")
         + " is undefined, because class {value} has none or all of the weight in y_true. "
         "Score rows in which every class occurs; stratified folds ensure that.",

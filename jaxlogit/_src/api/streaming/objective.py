@@ -87,7 +87,7 @@ class Stream(NamedTuple):
             objective = Objective(design, rows, self.summary, net, model, **more)
             return restated(objective, settings.summed)
 
-        block, width = Deferred(blocks), blocks.columns + settings.intercept
+        block, width = Deferred(blocks), _width(settings, blocks.columns)
         entries = blocks.length * width if blocks.segments is None else blocks.segments * SEGMENT
         matrix = DeferredMatrix(
             blocks, _matrix, (block[0], *layout), shape=(blocks.length, width), entries=entries,
@@ -105,18 +105,23 @@ class Stream(NamedTuple):
         X, y, weights, offset = self.sample
         sample = over(_matrix(X, *layout), Rows(weights, y, offset), len(y))
         if has_hessian:
-            # A rare column can separate the sample. A weak prior keeps a start from it where the
-            # whole stream still has curvature.
+            # A rare column can separate the sample. A weak prior keeps the sample's optimum, from
+            # which the search starts, where the whole stream still has curvature.
             _, sizes, squares = sample.design.moments(weights, jnp.abs)
             typical = jnp.where(sizes > 0, divide(squares, sizes), 1)[int(settings.intercept) :]
             sample = with_prior(sample, (typical / _PRIOR_LOGIT_SPREAD) ** 2 / len(y))
         return replace(whole, sample=sample)
 
 
+def _width(settings: Settings, d: int) -> int:
+    return d + 1 if settings.intercept else d
+
+
 def _sums_hessian(settings: Settings, given: Inputs, d: int, sparse: bool) -> bool:
     """Whether each pass sums the whole Hessian, which needs a dense X with few parameters."""
     model, k = settings.model, math.prod(settings.model.logit_shape)
-    fits = plan.stream_sums_hessian((d + settings.intercept) ** 2 * k ** (1 + model._coupled))
+    n_blocks = k**2 if model._coupled else k
+    fits = plan.stream_sums_hessian(_width(settings, d) ** 2 * n_blocks)
     return fits and not sparse and given.penalty is None and "rows" in model._supports
 
 

@@ -57,7 +57,7 @@ class Source:
         self._chunks, self._model, self._bar = chunks, model, bar
         self._passes = self._digest = 0
         self._layout: dict[str, object] | None = None
-        self._factors: np.ndarray = np.zeros(0, np.uint64)
+        self._multipliers: np.ndarray = np.zeros(0, np.uint64)
         self.n_rows = 0
         self.labels = Names()
 
@@ -86,10 +86,15 @@ class Source:
             if read is None:
                 continue
             chunk, original = read
-            if not len(self._factors):
+            if not len(self._multipliers):
                 width = max(chunk.X.shape[1], *self._model.logit_shape, 1)
-                self._factors = np.random.default_rng(0).integers(2**64, size=width, dtype="u8") | 1
-            n_rows, digest = n_rows + len(chunk.y), (digest + _digest(chunk, self._factors)) % 2**64
+                self._multipliers = (
+                    np.random.default_rng(0).integers(2**64, size=width, dtype="u8") | 1
+                )
+            n_rows, digest = (
+                n_rows + len(chunk.y),
+                (digest + _digest(chunk, self._multipliers)) % 2**64,
+            )
             if not first and n_rows > self.n_rows:
                 raise self._changed(f"more than its {self.n_rows:,} rows")
             if self._bar is not None:
@@ -170,16 +175,16 @@ class Source:
             diagnosis.check_values(self._model, Inputs(X, *chunk[1:], 0.0), self.names)
 
 
-def _digest(chunk: Chunk, factors: np.ndarray) -> int:
+def _digest(chunk: Chunk, multipliers: np.ndarray) -> int:
     """The total of the rows' hashes. Integers keep it exact, however rows are ordered or cut.
 
-    A row's 32-bit words are summed in 64 bits, each times a random factor for its column. Two rows
-    that differ then have the same sum for at most one in 2**32 choices of the factors.
+    A row's 32-bit words are summed in 64 bits, each times a random multiplier for its column. Two
+    rows that differ then have the same sum for at most one in 2**32 choices of the multipliers.
     """
     rows = np.zeros(len(chunk.y), np.uint64)
     for array in (array for array in chunk if array is not None):
         cells = array.data if is_sparse(array) else array.reshape(len(rows), -1)
-        own = factors.take(array.indices) if is_sparse(array) else factors[: cells.shape[1]]
+        own = multipliers.take(array.indices) if is_sparse(array) else multipliers[: cells.shape[1]]
         bits = cells.view(f"u{cells.itemsize}")
         # A product modulo 2**64 keeps too little of a float64's upper half, so that half is also
         # hashed on its own.

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.api.streaming.source import Chunk, stack
-from jaxlogit._src.host.inputs.sparse_input import is_sparse
+from jaxlogit._src.host.inputs.sparse_input import dense, is_sparse
 from jaxlogit._src.problem.inputs import summarize_rows
 from jaxlogit._src.problem.models.base import Model
 from jaxlogit._src.problem.models.logistic import Linear
@@ -41,7 +41,7 @@ def gather_statistics(
         reservoir.add(original)
         longest = max(longest, np.diff(X.indptr).max() if is_sparse(X) else 0)
         shares, its_summary = summarize_rows(model, weights, chunk.y.astype(float), chunk.offset)
-        its_low, its_high = (_dense_row(a) for a in (X.min(axis=0), X.max(axis=0)))
+        its_low, its_high = (dense(a).ravel() for a in (X.min(axis=0), X.max(axis=0)))
         its_columns = _mean_and_variance(X, shares) if with_variance else np.zeros(2)
         if summary is None:
             summary, low, high, columns = its_summary, its_low, its_high, its_columns
@@ -61,10 +61,6 @@ def gather_statistics(
     return Statistics(
         summary, np.stack([low, high]).astype(float), variance, reservoir.rows(), int(longest)
     )
-
-
-def _dense_row(row: Any) -> np.ndarray:
-    return row.toarray().ravel() if is_sparse(row) else row
 
 
 def _mean_and_variance(X: Any, shares: Array) -> np.ndarray:

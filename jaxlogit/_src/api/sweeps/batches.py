@@ -29,17 +29,21 @@ T = TypeVar("T")
 
 
 def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> int:
-    """How many fits can run side by side in memory, from a count of the numbers each holds."""
+    """How many fits can run side by side in memory, from a rough count of what each holds."""
     (n, d), k = inputs.X.shape, math.prod(settings.model.logit_shape)
+    block = min(n * d, 2**21)  # the cells of X that a pass reads at once, as in `plan.block_count`
+    # A search holds a few dozen arrays like the logits, and with its memory of past steps about a
+    # hundred like the parameters.
     numbers = 24 * n * k + 100 * d * k
-    if settings.firth or (
-        controls.solver is not None and "few parameters" in controls.solver.needs
-    ):
-        numbers += 8 * (d * k) ** 2 + 2 * min(n * d, 2**21) * k
+    has_dense_hessian = controls.solver is not None and "few parameters" in controls.solver.needs
+    if settings.firth or has_dense_hessian:
+        # The Hessian, what its factorization holds, and the weighted blocks that it is summed from.
+        numbers += 8 * (d * k) ** 2 + 2 * block * k
     if inputs.penalty is not None or "rows" not in settings.model._supports:
+        # Hessian products, and a Hessian of the size that `plan.can_factor_hessian` allows a lane.
         numbers += 16 * n * k + 8 * min(d * k, 256) ** 2
     if settings.standardize:
-        numbers += 2 * min(n * d, 2**21)
+        numbers += 2 * block  # each lane finds the columns' variances under its own weights
     return plan.lanes_per_chunk(numbers * np.dtype(float_dtype()).itemsize, settings.platform)
 
 
@@ -62,7 +66,7 @@ def over_mesh(settings: Settings, mesh: Mesh | None) -> Settings:
 
 
 def over_lanes(lane: Callable[[Array], T], indices: Array) -> T:
-    """A `vmap`, which one lane does without."""
+    """Map `lane` over `indices` with `vmap`, or call it directly if there is only one."""
     if len(indices) == 1:
         return jax.tree.map(lambda leaf: leaf[None], lane(indices[0]))
     return jax.vmap(lane)(indices)
@@ -162,8 +166,8 @@ def warm_started(settings: Settings, inputs: Inputs, controls: Controls) -> Resu
     order = jnp.argsort(-strengths if given is None else jnp.where(given, -strengths, np.nan))
     levels = jnp.log(strengths[order])
     strides = jnp.concatenate([jnp.zeros(2), levels[:-1] - levels[1:]])
-    # The step onward is a share of the last move, in proportion to the gaps in log strength. It is
-    # at most 1, because the path is not trusted to stay straight for longer.
+    # Each start continues the last move, scaled by the ratio of the gaps in log strength. The ratio
+    # is at most 1, because the path is not trusted to stay straight for longer.
     onward = jnp.clip(jnp.nan_to_num(divide(strides[1:], strides[:-1])), 0, 1)
     bar = ProgressBar(len(order), "fit") if settings.progress else None
 

@@ -153,10 +153,8 @@ def cross_validate(
     settings, inputs, controls, grid = prepare_grid(
         X, y, l2, l1, penalty, l1_ratio, penalty_factor, n_penalties, options
     )
-    settings, controls = (
-        batches.over_mesh(settings, mesh),
-        without_start(settings, inputs, controls),
-    )
+    settings = batches.over_mesh(settings, mesh)
+    controls = without_start(settings, inputs, controls)
     frames.check_rows_aligned(X=X, y=y, folds=folds, groups=groups)
     # An unsuitable metric raises here, before anything is fitted.
     if per_label:
@@ -206,8 +204,8 @@ def _choose_and_refit(
         return found[0]._replace(scores=scores, fits=fits, logits=logits, folds=folds), found[1]
 
     job = Job.of(settings, inputs, controls, folds, how, fits=lanes, has_grid=True)
-    always_train = job.by_row(folds, -1)
-    choice, least_status = job.with_longer_grid().run(_choose_on_folds, always_train, how, cut=cut)
+    padded_folds = job.by_row(folds, -1)  # no fold holds out a row of padding
+    choice, least_status = job.with_longer_grid().run(_choose_on_folds, padded_folds, how, cut=cut)
     del job  # which holds a copy of X
     # The refits are padded as a single fit is, so that they share its program.
     chosen = choice.best, choice.best_1se, least_status
@@ -226,15 +224,16 @@ def _report_undefined_scores(found: CrossValidation, metric: str | Score) -> Non
     undefined = np.isnan(np.atleast_3d(scores)).any(axis=2) & (
         np.asarray(status) == Status.CONVERGED
     )
+    if not undefined.any():
+        return
     folds = np.flatnonzero(undefined.any(axis=0))
     message = (
         f"The metric {metric!r} is NaN in fold {folds[:10].tolist()}. "
         "Give every fold held-out rows of positive weight, and for 'roc_auc' of every class."
     )
-    if undefined.any() and np.isnan(scores).all():
+    if np.isnan(scores).all():
         raise ValueError(message)
-    if undefined.any():
-        warn(f"{message} Those scores are left out of the choice.", UserWarning)
+    warn(f"{message} Those scores are left out of the choice.", UserWarning)
 
 
 def _labels(model: Model, y: Array) -> Array:
@@ -361,7 +360,7 @@ def _choose(
 def _choose_by_label(
     losses: Array, held_out: Array, unusable: Array, strength: Array, status: Array
 ) -> tuple[Array, Array, Array, Array]:
-    """`_choose` for each label. If they share weights, a fold counts where it does for any."""
+    """`_choose` for each label. If the labels share weights, a fold counts if it does for any."""
     has_own = held_out.ndim == 2
     each = jax.vmap(_choose, (2, 1 if has_own else None, 2, 1, None), -1)
     best, best_1se, weights, least_status = each(losses, held_out, unusable, strength, status)

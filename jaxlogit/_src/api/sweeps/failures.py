@@ -10,6 +10,7 @@ from jaxlogit._src.execution.running import is_readable, primals
 from jaxlogit._src.host.inputs import conversion, rounding
 from jaxlogit._src.host.inputs.warn import warn
 from jaxlogit._src.host.reports import culprits, diagnosis, reporting, stalls
+from jaxlogit._src.numerics.arrays import library_of
 from jaxlogit._src.problem.inputs import Inputs, Settings
 from jaxlogit._src.problem.results import (
     ConvergenceWarning,
@@ -31,8 +32,10 @@ _REMEDIES = {
 
 def failed(status: Array | np.ndarray, tol: ArrayLike | None) -> Array | np.ndarray:
     """Which fits failed. With `tol=0`, reaching `max_iter` was asked for and is no failure."""
-    counted = False if tol is None else tol == 0
-    return status > counted * Status.MAX_ITER.value
+    converged, ran_out = Status.CONVERGED.value, Status.MAX_ITER.value
+    if tol is None:
+        return status > converged
+    return status > library_of(tol).where(tol == 0, ran_out, converged)
 
 
 def report_lanes(
@@ -87,8 +90,10 @@ def _separating_columns(
     if not (separated.ndim and separated.any() and is_readable(inputs, params)):
         return ""
     lane = tuple(np.argwhere(separated)[0])
-    # If all the rows are separated, so is every fold, and every resample that draws those at fault.
-    if separated[lane[:has_grid]].mean() < 0.5:
+    # If the whole data is separated, so is every fold, and so are most resamples. Where fewer than
+    # half are, the cause lies in the rows that they lack.
+    at_this_penalty = separated[lane[0]] if has_grid else separated
+    if at_this_penalty.mean() < 0.5:
         return ""
     if has_grid:
         inputs = map_grids(lambda grid: np.asarray(grid)[lane[0]], inputs)

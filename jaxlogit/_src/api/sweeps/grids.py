@@ -89,7 +89,8 @@ def prepare_grid(
     l2, l1 = 1.0 if auto_l2 else l2, 1.0 if auto_l1 else l1
     penalties = _each(replace(cast(GroupLasso, penalty), strength=1.0) if auto_groups else penalty)
 
-    # All but the grids is checked as for one fit, whose weak ridge hides no column from the checks.
+    # The other arguments are checked as for one fit. The check for cancelling columns needs a
+    # ridge, and assumes a weak one for any grid.
     fitting.check_keywords(keywords)
     settings, inputs, controls = fitting.prepare(
         X, y, l2=ASSUMED_L2, l1=None if l1 is None else 0.0, penalty=penalties[0], **keywords
@@ -294,7 +295,7 @@ def l1_max(
 ) -> Array:
     """The smallest `l1` at which every penalized coefficient is zero: where an L1 path starts.
 
-    It is `max(|gradient| / penalty_factor)` at the fit without those coefficients; in the plainest
+    It is `max(|gradient| / penalty_factor)` at the fit without those coefficients; in the simplest
     case, `max(|X.T @ (y - mean(y))|) / n`. Invalid input raises, or gives NaN under a
     transformation.
 
@@ -360,8 +361,8 @@ def _at_top(
         held = inputs._replace(
             l1=None, lower=jnp.where(free, lower, 0), upper=jnp.where(free, upper, 0), penalty=None
         )
-        plain = replace(settings, penalizes_all=False, history=False, progress=False)
-        result = fitting.fit_once(plain, held, Controls())[0]
+        restricted = replace(settings, penalizes_all=False, history=False, progress=False)
+        result = fitting.fit_once(restricted, held, Controls())[0]
         theta, found = objective.from_tree(result.params), result.status <= Status.STALLED.value
     point = objective.evaluate(theta)
     return objective, point, found & point.finite
@@ -379,9 +380,9 @@ def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:
     objective, point, found = _at_top(settings, inputs, free)
     (lower, upper), l1 = objective.penalty.box(point.theta), objective.penalty.l1
     assert l1 is not None
-    descent = jnp.maximum(point.gradient * (lower < 0), -point.gradient * (upper > 0))
-    descent = jnp.where((lower > 0) | (upper < 0), np.inf, descent)
-    needed = _features(objective, inputs, divide(descent, along_rows(l1, descent)))
+    # No penalty holds a coefficient at zero if its bounds exclude zero.
+    pull = jnp.where((lower > 0) | (upper < 0), np.inf, objective.penalty.pull(point.gradient))
+    needed = _features(objective, inputs, divide(pull, along_rows(l1, pull)))
     return jnp.where(found, needed.max(initial=0), np.nan)
 
 

@@ -43,9 +43,9 @@ def metric_of_each(metric: str | Score, model: Model) -> Metric:
 
 
 def is_spared(model: Model, training: Inputs, status: Array) -> Array:
-    """The labels of a fit that only others have made `SEPARATED`, by lacking a class.
+    """Which labels of a `SEPARATED` fit are sound, since the status is that of another label.
 
-    Where every feature is penalized, nothing else can separate a label.
+    With every feature penalized, a label can be separated only by lacking one of its two classes.
     """
     has_both = (training.summarized(model)[1].labels > 0).all(axis=-1)
     strengths = [a for a in (training.l2, training.l1) if a is not None]

@@ -34,14 +34,15 @@ T = TypeVar("T")
 _CANCELLED = 1e-5
 """Columns count as collinear if they cancel to this share, some ten times the solver's limit."""
 _AT_ONCE = 32
-"""So few lanes take Newton's steps if a single fit does, and then end where it would."""
+"""How many lanes are refitted together. So few use Newton's method if a single fit does, and
+therefore end at the same optimum."""
 
 
 def without_start(settings: Settings, inputs: Inputs, controls: Controls) -> Controls:
     """The controls for fits to some of the rows, without an `init` that may have seen them all.
 
-    It stays where it is a part of what was asked for: where it picks a local optimum, or the steps
-    from it are the answer.
+    `init` is kept if the answer depends on it: the objective may have several local optima, or the
+    user asked for a solver's own steps from there.
     """
     is_convex = settings.model.convex and (inputs.penalty is None or inputs.penalty.convex)
     if not is_convex or settings.firth or settings.own_units or is_known_zero(controls.tol):
@@ -118,7 +119,8 @@ def _has_aliased_columns(
         return for_label(shares) if shares.ndim == 1 else lax.map(for_label, shares.T).any()
 
     design = settings.model._visible(whole.X, whole.y, whole.summarized(settings.model)[0].weights)
-    # A few rows a column are enough to clear most designs, at a fraction of the cost.
+    # Columns that are independent in a sample of the rows are so in all. A few rows a column show
+    # that for most designs, at a fraction of the cost.
     few = 4 * design.width + 64
     if design.n_rows < 2 * few or not design.matrix.can_take_rows:
         return in_rows(design, shares)
@@ -136,9 +138,9 @@ def _alone(
 
 
 def where_wanted(function: Partial, wanted: Array, otherwise: T, most: int, at_once: int = 1) -> T:
-    """`otherwise`, with `function(i)` in each of the lanes that are `wanted`, `most` at most.
+    """Replace lane `i` of `otherwise` by `function(i)` wherever `wanted`, in up to `most` lanes.
 
-    It has no derivative, and a plain call that wants none does not even trace it.
+    The result has no derivative. A plain call in which no lane is wanted never traces `function`.
     """
     sizes, otherwise = Static((most, at_once)), lax.stop_gradient(otherwise)
     each = partial(call, _in_primitive, function, wanted, otherwise, sizes, like=otherwise)

@@ -64,7 +64,7 @@ def _is_no_count(weights: Array | np.ndarray) -> Array:
     """Which positive weights are not whole counts. A row's weights by class must also be equal."""
     xp = library_of(weights)
     whole = along_rows(xp.maximum(xp.round(by_row(weights)), 1), weights)
-    # The tolerance allows for a count that was computed as a share times a total.
+    # The tolerance allows for the rounding in a count that was computed as a share times a total.
     return (abs(whole - weights) > 1e-3 + 1e-6 * whole) & (weights > 0)
 
 
@@ -79,7 +79,10 @@ def _units(clusters: Labels | None, n: int) -> tuple[Array | np.ndarray | None, 
 
 
 def _draw(key: Array, resample: Array, units: Array | None, rows: Array | int, draws: int) -> Array:
-    """How often each row is drawn. Of the `draws`, only one for each cluster or row counts."""
+    """How often each row is drawn in one resample.
+
+    `draws` is static and may include padding, so only as many count as there are clusters or rows.
+    """
     present = rows if units is None else units.max() + 1
     drawn = jax.random.randint(jax.random.fold_in(key, resample), (draws,), 0, present, jnp.int32)
     counts = jnp.zeros(draws).at[drawn].add(jnp.arange(draws) < present, mode="promise_in_bounds")
@@ -92,7 +95,7 @@ def _has_same_first_draws(key: Array) -> bool:
     return is_partitionable and str(jax.random.key_impl(key)) == "threefry2x32"
 
 
-@partial(jax.jit, static_argnums=0)  # one sampler, like those of `jax.random`
+@partial(jax.jit, static_argnums=0)  # compiled as a whole, as the samplers of `jax.random` are
 def _draw_repeats(_: Lanes, key: Array, counts: Array) -> Array:
     """Resample rows that stand for `counts` repeats each, and return how often each is drawn.
 
@@ -181,13 +184,11 @@ def bootstrap(
     key = random_key(key)
     fitting.check_keywords(options)
     settings, inputs, controls = fitting.prepare(X, y, **options)
-    settings, controls = (
-        batches.over_mesh(settings, mesh),
-        without_start(settings, inputs, controls),
-    )
+    settings = batches.over_mesh(settings, mesh)
+    controls = without_start(settings, inputs, controls)
     check_rows_aligned(X=X, y=y, clusters=clusters)
-    repeats = checked_weight_kind(weight_kind) == "frequency"
-    repeats &= clusters is None and inputs.weights is not None
+    are_counts = checked_weight_kind(weight_kind) == "frequency"
+    repeats = are_counts and clusters is None and inputs.weights is not None
     if inputs.weights is not None:
         _check_weights(inputs.weights, weight_kind, repeats)
     clusters = options.get("strata") if clusters is None else clusters

@@ -125,7 +125,10 @@ def over_folds(scores: Array | np.ndarray, weights: Array | np.ndarray) -> tuple
     A fold of no weight is left out, whatever its score. One fold alone has an error of zero.
     """
     xp = library_of(scores, weights)
-    counted, shares = (weights > 0)[None], (weights / (weights.sum() + ~weights.any()))[None]
+    counted, shares = (
+        (weights > 0)[None],
+        (weights / xp.where(weights.any(), weights.sum(), 1))[None],
+    )
     mean = xp.where(counted, shares * scores, 0).sum(axis=1)
     variance = xp.where(counted, shares * (scores - mean[:, None]) ** 2, 0).sum(axis=1)
     mean = xp.where(counted.any(), mean, jnp.nan)

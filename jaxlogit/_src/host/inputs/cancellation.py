@@ -32,9 +32,10 @@ if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _MOST_COLUMNS, _FIRST_ROWS = 256, 128
-"""A first look takes the largest columns, and two rows for each: a few milliseconds at most."""
+"""Every fit pays for the first look, so it reads only the largest columns, and two rows for each
+beyond the first rows."""
 _SECOND_CELLS = 2**19
-"""A second look, which few tables need, shows a correlation with `y` of a few percent."""
+"""The second look, which is rare, reads enough to show a correlation with `y` of a few percent."""
 _MOST_CLASSES = 32
 """The labels of more classes are pooled into this many."""
 _FALSE_ALARMS = 1e-4
@@ -42,7 +43,7 @@ _FALSE_ALARMS = 1e-4
 _BLURRED = 0.03
 """From this ratio of rounding error to spread, an exact difference is refused whatever `y` is."""
 ASSUMED_L2 = 1e-6
-"""What a penalty that is traced, a grid or a `Penalty` counts as: weaker than most in use."""
+"""The ridge assumed for a traced strength, a grid or a `Penalty`: weaker than most in use."""
 
 
 class _Rows(NamedTuple):
@@ -67,7 +68,7 @@ def check_differences(
 ) -> None:  # fmt: skip
     """Raise if rounding the `given` X loses a combination of its columns that may matter.
 
-    Beside the mean loss, the penalties are those of `inputs` over the `divisor`.
+    The penalties of `inputs` are divided by `divisor`, to put them on the scale of the mean loss.
     """
     is_csr = hasattr(given, "indptr")
     X: Any = given
@@ -89,7 +90,7 @@ def check_differences(
         if is_csr and not standardize and EPSILON * abs(X.data).max() < REFUSED * hidden.min():
             return
         rows = some_rows(_FIRST_ROWS + 2 * min(X.shape[1], _MOST_COLUMNS))
-        if len(rows) < 4:
+        if len(rows) < 4:  # two columns need four rows, or they could cancel by chance
             return
         sample = X[rows]
         sizes = _dense(abs(sample).max(axis=0)).ravel()
@@ -107,6 +108,7 @@ def check_differences(
         def read(rows: np.ndarray) -> _Rows:
             exact = _dense(X[:, columns][rows] if is_csr else X[np.ix_(rows, columns)])
             exact = np.where(np.isfinite(exact), exact, 0)
+            # A column counts in ones if most of its numbers have a last whole digit other than 0.
             has_ones = (np.floor(exact) % 10 != 0).mean(axis=0) > 0.5
             values = exact - origin
             sizes = np.abs(values).max(axis=0) + np.finfo(np.float32).tiny
@@ -118,7 +120,7 @@ def check_differences(
                 centred, errors, hidden[columns] / sizes, np.where(has_ones, 1 / sizes, np.nan)
             )
 
-        # Strata compare rows that lie together, which a few rows spread over the table would not.
+        # The first look is no use with strata: its few scattered rows seldom share a stratum.
         if strata is None and _is_clear(read(rows)):
             return
         rows = some_rows(_SECOND_CELLS // len(columns))
@@ -166,6 +168,7 @@ def _targets(model: Model, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
     if y.ndim == 1 and model._has_classes and model.logit_shape:
         y = y[:, None] % _MOST_CLASSES == np.arange(min(*model.logit_shape, _MOST_CLASSES))
     elif isinstance(model, Linear | Poisson):
+        # Adding a half gives a count of 0 a logarithm.
         y = np.log(y + 0.5) if isinstance(model, Poisson) else y
         y = y if inputs.offset is None else y - np.asarray(inputs.offset)[rows]
     return np.nan_to_num(y.astype(float)).reshape(len(y), -1)
@@ -191,6 +194,7 @@ def _lost_columns(rows: _Rows, targets: np.ndarray | None, alone: bool) -> np.nd
     # Where float64 has nothing left either, the columns are exactly collinear.
     vectors = (vectors.T / spreads)[:, spreads > FINEST_RESOLUTION]
     parts = np.abs(vectors) * centred.std(axis=0)[:, None]
+    # A combination's main columns are those with at least a tenth of its largest part.
     main, basis = parts > parts.max(axis=0) / 10, centred @ vectors
     blur = np.minimum((errors @ vectors).std(axis=0), 1)
     harmed = (blur > REFUSED) & (alone | (main.sum(axis=0) > 1)) & (basis.std(axis=0) > REFUSED)
@@ -204,6 +208,7 @@ def _lost_columns(rows: _Rows, targets: np.ndarray | None, alone: bool) -> np.nd
         effects = basis.T @ targets / n
         unexplained = (targets - basis @ effects).var(axis=0)
         tests = harmed.sum() * targets.shape[1]
+        # A Bonferroni bound on the squared z-scores of all the effects.
         is_real = n * effects**2 > 2 * np.log(tests / _FALSE_ALARMS) * unexplained
         is_blurred = (blur[:, None] * effects) ** 2 > REFUSED**2 * unexplained
         matters |= (is_real & is_blurred).any(axis=1)

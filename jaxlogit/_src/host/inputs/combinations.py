@@ -41,9 +41,10 @@ def check_combination(settings: Settings, inputs: Inputs, solver: Solver | None)
         _check_solver(solver, model, inputs, smooth)
     if settings.unrolled and not isinstance(solver, GradientDescent | Optax):
         takes_one = is_accepted(settings, inputs, GradientDescent(1.0))
+        other = ", or pass `solver=GradientDescent(rate)`" if takes_one else ""
         raise ValueError(
             "`derivative='unrolled'` follows the steps of gradient descent or of optax. Leave it "
-            "'implicit'" + ", or pass `solver=GradientDescent(rate)`" * takes_one + "."
+            f"'implicit'{other}."
         )
     if not firth:
         return

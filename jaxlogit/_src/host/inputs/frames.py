@@ -106,9 +106,9 @@ def _from_pandas(value: "pd.DataFrame | pd.Series", refuse: _Refuse) -> np.ndarr
 def _pandas_column(column: "pd.Series", refuse: _Refuse) -> np.ndarray:
     dtype = column.dtype
     if dtype.kind in "biuf":
-        plain = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+        numpy_dtype = getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
         if not column.hasnans:
-            return column.to_numpy(plain)
+            return column.to_numpy(numpy_dtype)
     elif dtype.name.startswith(("category", "dictionary")):
         refuse(column, "categorical")
     else:
@@ -255,7 +255,7 @@ def check_rows_aligned(**arguments: object) -> None:
     named = [(name, index) for name, index in indexes.items() if index is not None]
     for name, index in named[1:]:
         first, wanted = named[0]
-        # A different number of rows is reported elsewhere, with a plainer message.
+        # A different number of rows is reported elsewhere, with a clearer message.
         if len(index) == len(wanted) and not index.equals(wanted):
             raise ValueError(
                 f"The indexes of `{first}` and `{name}` differ, so their rows may not match. Pass "
@@ -297,5 +297,5 @@ def _is_frame(value: object) -> TypeGuard[_FrameWithColumns]:
 
 
 def _as_labels(index: Iterable[Hashable]) -> Labels:
-    # Iterating over a pandas index takes ten times as long as `tolist`.
+    # Iterating over a pandas index is slower than its `tolist`.
     return tuple(index.tolist() if hasattr(index, "tolist") else index)

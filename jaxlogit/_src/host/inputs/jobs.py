@@ -46,11 +46,10 @@ class Job:
         """
         if settings.history:
             _check_histories(settings, inputs, max(fits, len(inputs.l2) if has_grid else 1))
-        sound_rows = inputs.weights is None or options.is_known_positive(inputs.weights)
-        settings = replace(settings, sound_rows=sound_rows)
+        settings = replace(settings, sound_rows=options.all_rows_count(inputs.weights))
         is_plain = settings.mesh is None and running.is_plain(settings, inputs, controls, more)
         # With every coefficient penalized, the tests for separation and for aliased lanes need not
-        # be traced. A single plain fit traces only the stages that it reaches anyway.
+        # be traced. A plain call of one fit traces only the stages that it reaches anyway.
         if not is_plain or fits > 1:
             settings = with_known_penalties(settings, inputs)
         if not is_plain:
@@ -73,7 +72,7 @@ class Job:
             return self
         given = Given(*cast(list[Array], [np.bool_(init is not None), np.bool_(tol is not None)]))
         if init is None:
-            # Parameters of NaN stand for the default start.
+            # NaN is a placeholder, which the solver replaces by its default start.
             model = self.settings.model
             shapes = (self.inputs.X.shape[1], *model.logit_shape), model.intercept_shape
             coef, intercept = (cast(Array, np.full(s, np.nan, float_dtype())) for s in shapes)
@@ -93,7 +92,7 @@ class Job:
         return replace(self, inputs=inputs._replace(l2=l2, l1=l1))
 
     def count(self, fits: int) -> int:
-        """How many fits to run for this many. A progress bar should count only the user's."""
+        """The number of `fits` after padding. A progress bar counts them, so it allows none."""
         if self.own_shape is None or self.settings.progress:
             return fits
         return plan.padded_count(fits, *self.inputs.X.shape)
@@ -132,7 +131,7 @@ def with_known_penalties(settings: Settings, inputs: Inputs) -> Settings:
 
 
 def _check_histories(settings: Settings, inputs: Inputs, fits: int) -> None:
-    """Refuse histories that are too large together. A search sees only its own lane or class."""
+    """Refuse histories that are too large together. Each search checks only its own."""
     model, recorder = settings.model, recorder_of(settings)
     shapes = (inputs.X.shape[1], *model.logit_shape), model.intercept_shape
     coef, intercept = (cast(Array, jax.ShapeDtypeStruct(s, float_dtype())) for s in shapes)

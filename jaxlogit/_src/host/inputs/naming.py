@@ -22,7 +22,7 @@ def of_data(
 ) -> Names:  # fmt: skip
     """The names that parameters fitted to this data will carry.
 
-    Plain arrays have no names, so they inherit those of `init`. That keeps the pytree's structure
+    Arrays have no names, so they inherit those of `init`. That keeps the pytree's structure
     the same from `init` to the result, which the carry of a `scan` requires.
     """
     init = init.params if isinstance(init, Result) else init
@@ -189,7 +189,7 @@ def check_order(
 
 
 def _check_features(name: str, given: Labels, owner: str, wanted: Labels, remedy: str) -> None:
-    # A different number of columns is reported elsewhere, with a plainer message.
+    # A different number of columns is reported elsewhere, with a clearer message.
     if len(given) != len(wanted) or given == wanted:
         return
     for at, (one, other) in enumerate(zip(_text(given), _text(wanted), strict=True)):
@@ -207,4 +207,5 @@ def _text(labels: Iterable[Hashable]) -> tuple[str, ...]:
 
 
 def _shown(labels: tuple[str, ...]) -> str:
-    return "[" + ", ".join(map(repr, labels[:8])) + ", ..." * (len(labels) > 8) + "]"
+    more = ", ..." if len(labels) > 8 else ""
+    return f"[{', '.join(map(repr, labels[:8]))}{more}]"

@@ -59,6 +59,10 @@ def is_known_positive(values: object) -> bool:
     return is_readable(values) and bool((np.asarray(values) > 0).all())
 
 
+def all_rows_count(weights: object) -> bool:
+    return weights is None or is_known_positive(weights)
+
+
 def intercept_penalty(value: object) -> Any:
     """The strength `intercept_l2`, or None if it is known to be 0.
 

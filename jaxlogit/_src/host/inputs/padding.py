@@ -53,12 +53,11 @@ def can_pad(model: Model, inputs: Inputs) -> bool:
 
 
 def _adds_little(model: Model, X: AnyArray | SparseMatrix) -> bool:
-    logits, is_dense = math.prod(model.intercept_shape), not isinstance(X, SparseMatrix)
-    own, padded = (
-        (rows + columns) * logits + is_dense * rows * columns
-        for rows, columns in (X.shape, _padded_shape(X, math.prod(model.logit_shape)))
-    )
-    return is_cheap(own, padded)
+    def numbers(rows: int, columns: int) -> int:
+        cells = 0 if isinstance(X, SparseMatrix) else rows * columns
+        return cells + (rows + columns) * math.prod(model.intercept_shape)
+
+    return is_cheap(numbers(*X.shape), numbers(*_padded_shape(X, math.prod(model.logit_shape))))
 
 
 def is_cheap(own: int, padded: int) -> bool:
@@ -86,10 +85,10 @@ def trimmed(X: T, logits: int) -> T:
 def padded(model: Model, inputs: Inputs, fits: int = 1, has_grid: bool = False) -> Inputs:
     """Pad the inputs to a shape that suits this many `fits` in one batch.
 
-    If it `has_grid`, `l2` and `l1` have a leading axis over the penalties. What a fit may leave out
-    is filled in, so that giving it traces nothing anew.
+    If it `has_grid`, `l2` and `l1` have a leading axis over the penalties. Absent weights and
+    offsets are filled in, so that fits with and without them share a program.
     """
-    X, (n, d), grid_axes = inputs.X, inputs.X.shape, int(has_grid)
+    X, (n, d), grid_axes = inputs.X, inputs.X.shape, 1 if has_grid else 0
     logits, l2, offset = fits * math.prod(model.logit_shape), inputs.l2, inputs.offset
     if isinstance(X, SparseMatrix):
         X = replace(X, shape=_padded_shape(X, logits))

@@ -22,7 +22,7 @@ HARMFUL = 1e-4
 REFUSED = 1e-3
 """The square of this ratio is the default `tol`, so more could move the optimum beyond that."""
 _BEYOND_CENTRING = 0.03
-"""Past this ratio centring is no help: the intercept is rounded too coarsely for any real slope."""
+"""Past this ratio centring is no help: float32 rounds the intercept too coarsely for any slope."""
 ENABLE_X64 = "enable x64 with `jax.config.update('jax_enable_x64', True)`"
 FEWEST_VALUES = 10
 """Fewer values than this can lie close by chance, as in the many rare columns of a sparse X."""
@@ -51,7 +51,10 @@ def rounding_error(values: np.ndarray) -> np.ndarray:
 
 
 def _lie_close(first: np.ndarray, last: np.ndarray) -> np.ndarray:
-    """A quick screen: a column is safe if two of its values differ by about 1% or more."""
+    """A quick screen: a column is safe if two of its values differ by about 1% or more.
+
+    Rounding is then under a tenth of `HARMFUL`, as a share of that difference.
+    """
     return np.abs(first) * EPSILON > 1e-5 * np.abs(first - last)
 
 
@@ -136,7 +139,7 @@ def check_sparse(X: "csr_array") -> None:
 
 
 def check_outcome(y: AnyArray, offset: AnyArray | None = None) -> None:
-    """Check that float32 keeps the variation of a real `y` less its offset, which is fitted."""
+    """Check that float32 keeps the variation of `y - offset`, which a linear model fits."""
     if not _can_inspect(y):
         return
     with np.errstate(all="ignore"):

@@ -21,7 +21,7 @@ from jaxlogit._src.problem.models.base import Model
 from jaxlogit._src.problem.results import Params
 
 _SAMPLED_CELLS = 2**17
-"""Reading this many cells takes a tenth of a millisecond."""
+"""Every prediction reads up to this many cells, so they must cost little beside the call."""
 
 
 def needs_float64(

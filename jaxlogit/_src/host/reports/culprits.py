@@ -1,8 +1,8 @@
 """Finding the few columns that cause a separation.
 
 Where columns are collinear, many directions move the logits alike, and the one that a fit takes may
-use every column. The one to report uses least of the rows that it leaves unchanged. A level that
-was left out as the reference counts as a column too.
+use every column. The one reported has the least cancellation in the rows whose logits it leaves
+unchanged. A level that was left out as the reference counts as a column too.
 """
 
 from dataclasses import replace
@@ -30,7 +30,8 @@ _MOST_COLUMNS, _MOST_STORED, _MOST_CELLS = 2048, 2**23, 2**28
 _FLAT = 1e-11
 """A correlation matrix's eigenvalue below this is what float32 leaves of an exact dependence."""
 _UNUSED = 1e-3
-"""A direction is right to a tenth of this share of its largest part."""
+"""A part of a direction below this share of the largest counts as zero. It is ten times the
+direction's error."""
 
 
 def describe(
@@ -52,13 +53,14 @@ def describe(
 
 
 def _listed(columns: list[str]) -> str:
-    return ", ".join(columns[:10]) + f" and {len(columns) - 10} more" * (len(columns) > 10)
+    shown = ", ".join(columns[:10])
+    return f"{shown} and {len(columns) - 10} more" if len(columns) > 10 else shown
 
 
 def _fewest(
     settings: Settings, inputs: Inputs, params: Params, names: list[str] | None, marked: np.ndarray
 ) -> list[str]:
-    """Empty if no other columns can stand in for the `marked` ones."""
+    """The fewest columns that separate as the `marked` ones do; empty if those are not aliased."""
     free = np.flatnonzero(marked | _unpenalized(inputs))
     X = diagnosis.on_host(inputs.X)[diagnosis.counted_rows(inputs)][:, free].astype(float)
     described = [describe_column(int(index), names) for index in free]
@@ -93,9 +95,9 @@ def _unpenalized(inputs: Inputs) -> np.ndarray:
 
 def _direction(settings: Settings, inputs: Inputs, params: Params) -> tuple[np.ndarray, float]:
     """The `coef` and `intercept` of a separating direction, which are zero if none is found."""
-    plain = replace(settings, history=False, length=0, mesh=None, own_units=False)
+    single = replace(settings, history=False, length=0, mesh=None, own_units=False)
     start = Params(params.coef, params.intercept, settings.model._reported)
-    found = Job.of(plain, inputs, Controls(init=start)).run(_traced_direction)
+    found = Job.of(single, inputs, Controls(init=start)).run(_traced_direction)
     coef, intercept = (np.asarray(a, float) for a in (found.coef, found.intercept))
     if coef.ndim == 1:  # ordered cuts enter the logits with the other sign
         return coef, -np.median(intercept) if intercept.ndim else float(intercept)
@@ -146,10 +148,10 @@ def _with_columns(X: Any, columns: list[np.ndarray]) -> Any:
 
 
 def _null_space(X: Any, ignores_constants: bool) -> np.ndarray:
-    """A basis of the coefficients that change no logit, or else all alike."""
+    """A basis of the directions that change no logit; or if it `ignores_constants`, all alike."""
     if ignores_constants and not is_sparse(X):
         X = X - X[0]  # or a large mean would cancel the Gram matrix's digits
-    total = ignores_constants * X.sum(axis=0)
+    total = X.sum(axis=0) if ignores_constants else np.zeros(X.shape[1])
     gram = dense(X.T @ X) - np.outer(total, total) / X.shape[0]
     spread = np.sqrt(np.where(np.diagonal(gram) > 0, np.diagonal(gram), 1))
     values, vectors = np.linalg.eigh(gram / np.outer(spread, spread))
@@ -158,11 +160,11 @@ def _null_space(X: Any, ignores_constants: bool) -> np.ndarray:
 
 
 def _cheapest(coef: np.ndarray, null: np.ndarray, costs: np.ndarray) -> np.ndarray:
-    """The `coef + null @ t` of least `costs @ abs(...)`. The dual linear program is the smaller."""
+    """Minimize `costs @ abs(coef + null @ t)`, by the dual linear program, which is smaller."""
     from scipy.optimize import linprog
 
     own, moves = costs * coef, costs[:, None] * null
-    scales = np.abs(moves).max(axis=0) + (costs @ np.abs(null) == 0)
+    scales = np.where(costs @ np.abs(null) == 0, 1, np.abs(moves).max(axis=0))
     dual = linprog(
         own / np.abs(own).max(), A_eq=(moves / scales).T, b_eq=0 * scales, bounds=(-1, 1)
     )

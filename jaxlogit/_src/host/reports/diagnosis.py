@@ -180,9 +180,11 @@ def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
 def empty_classes(model: Model, inputs: Inputs) -> str:
     """A sentence that names the classes without rows, or "" if every class has some."""
     empty = np.flatnonzero(class_shares(model, inputs) == 0 if model._has_classes else [])
+    if not len(empty):
+        return ""
     which = "Each of the classes" if len(empty) > 1 else "Class"
-    prior = offered(intercept_l2=", or set `intercept_l2`" * (not n_cuts(model)))
-    return bool(len(empty)) * (
+    prior = [] if n_cuts(model) else offered(intercept_l2=", or set `intercept_l2`")
+    return (
         f"{which} {', '.join(map(str, empty))} has no rows, so its intercept has no finite "
         "optimum; it is given a probability near 0. Add rows of it, or number only the "
         f"other classes and lower k{''.join(prior)}."

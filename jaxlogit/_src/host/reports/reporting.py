@@ -26,11 +26,10 @@ from jaxlogit._src.solving.solvers.base import Solver
 
 def stall_remedy(cause: str, dtype: np.dtype, has_gap: bool = True) -> str:
     """Advice for a stalled fit, which starts with the `cause` if one was found."""
-    widens = dtype == np.float32 and plan.has_float64(platform_of(()))
-    looser = "raise `tol`" if has_gap else ""
-    options = " or ".join(
-        offered(tol=looser, x64=ENABLE_X64 * widens, dtype="pass `X` as float64" * widens)
-    )
+    remedies = offered(tol="raise `tol`") if has_gap else []
+    if dtype == np.float32 and plan.has_float64(platform_of(())):
+        remedies += offered(x64=ENABLE_X64, dtype="pass `X` as float64")
+    options = " or ".join(remedies)
     if cause:
         return f"{cause} Or {options}." if options else cause
     return _sentence(options or "centre the columns, and drop any that are nearly collinear")
@@ -53,14 +52,14 @@ def warn_unless_converged(
     status, steps = int(result.status), int(result.n_iter)
     has_gap = bool(np.isfinite(result.gap))
     left = f"{measure} is about {float(result.gap):.2g}" if has_gap else f"{measure} has no bound"
-    default = ", or leave `solver=None`" * (not needs_solver)
+    default = "" if needs_solver else ", or leave `solver=None`"
     lower_rate = f"The learning rate is too large: lower it{default}."
     if status == Status.DIVERGED:
         message = f"The objective stopped being finite after {steps} iterations. {lower_rate}"
     elif status == Status.MAX_ITER and has_rate and rose:
         message = f"The objective was rising when `max_iter` ({steps}) ran out. {lower_rate}"
     elif status == Status.MAX_ITER:
-        remedy = f", change the learning rate or scale the columns{default}" * has_rate
+        remedy = f", change the learning rate or scale the columns{default}" if has_rate else ""
         message = f"Not solved after {steps} iterations: {left}. Raise `max_iter`{remedy}."
     elif status == Status.STALLED:
         remedy = stall_remedy(cause, result.loss.dtype, has_gap)
@@ -103,10 +102,10 @@ def warn_of_separation(
         remedies = offered(
             l2="add a penalty with `l2`",
             C="pass a finite `C`",
-            firth="fit with `firth=True`" * takes_firth,
+            firth="fit with `firth=True`" if takes_firth else "",
         ) or ["drop those columns, or merge their levels with others"]
     else:
-        prior = "add a penalty with `intercept_l2`" * (not n_cuts(settings.model))
+        prior = "" if n_cuts(settings.model) else "add a penalty with `intercept_l2`"
         remedies = ["add rows with other labels", *offered(intercept_l2=prior)]
     warn(
         f"The data is separated along {columns or 'the intercept'}, so no finite optimum "

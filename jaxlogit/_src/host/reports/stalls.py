@@ -55,27 +55,27 @@ def _cause_in_data(
     described = [describe_column(int(index), names) for index in suspects]
 
     terms = columns @ coef[suspects]
-    causes, tame = [], np.ones(len(columns), bool)
+    causes, typical = [], np.ones(len(columns), bool)
     for index, values, name in zip(suspects, columns.T, described, strict=True):
         centre, spread = _centre_and_spread(values)
-        tame &= np.abs(values - centre) <= _HARMFUL * spread
+        typical &= np.abs(values - centre) <= _HARMFUL * spread
         if not spread:
             continue
         extremes = values if ranges is None else ranges[:, index]
         farthest = np.abs(extremes - centre).argmax()
         where = f"row {rows[farthest]}, {name}" if ranges is None else name
-        wild = (
+        outlying = (
             f"`X` is {extremes[farthest]:.9g} at {where}, whose other values are near "
             f"{centre:.3g} +- {spread:.2g}. If that stands for a missing value, fill it in or drop "
             "such rows; otherwise clip the column or take its logarithm."
         )
         far = f"In `X`, {name} lies at {centre:.6g} +- {spread:.2g}. Subtract its mean."
-        # Float32 copes with an outlier far longer than with a large mean.
-        causes += [((abs(extremes[farthest] - centre) / spread) ** 0.5, wild)]
+        # Float32 copes with an outlier far better than with a large mean, hence the square root.
+        causes += [((abs(extremes[farthest] - centre) / spread) ** 0.5, outlying)]
         causes += [(abs(centre) / spread, far)]
-    if tame.any():
+    if typical.any():
         # Rows with outliers are left out: a shared missing-value code makes columns look collinear.
-        causes += [_cancelling(columns[tame], sizes[suspects], terms[tame], described)]
+        causes += [_cancelling(columns[typical], sizes[suspects], terms[typical], described)]
     harm, cause = max(causes, default=(0, ""))
     return cause if harm >= _HARMFUL else ""
 
@@ -109,7 +109,7 @@ def _cancelling(
     The measure is the spread of the largest column's term over the spread of the terms' sum.
     """
     parts = columns.std(axis=0) * sizes
-    large = np.flatnonzero(parts > parts.max() / 10)
+    large = np.flatnonzero(parts > parts.max() / 10)  # only terms of like size can cancel
     if len(large) < 2:
         return 0.0, ""
     listed = " and ".join(described[index] for index in large)
