@@ -24,7 +24,7 @@ from jaxlogit._src.api.metrics.arguments import (
     lane_axes,
     paired,
 )
-from jaxlogit._src.api.metrics.checks import checked
+from jaxlogit._src.api.metrics.scores import checked
 from jaxlogit._src.execution.boundary import guard_exports
 from jaxlogit._src.execution.running import is_readable
 from jaxlogit._src.host.inputs.options import count
