@@ -6,15 +6,14 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-_ALIGNMENT = 64
-"""XLA asks for an address that is a multiple of this many bytes."""
+from jaxlogit._src.execution.jax_internals import ALIGNMENT
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> np.ndarray:
     """Zeros, by default floats, at an address that lets a CPU device take them without a copy."""
     size = math.prod(shape)
-    spare = np.zeros(size + _ALIGNMENT, dtype or jax.dtypes.canonicalize_dtype(float))
-    start = -spare.ctypes.data % _ALIGNMENT // spare.itemsize
+    spare = np.zeros(size + ALIGNMENT, dtype or jax.dtypes.canonicalize_dtype(float))
+    start = -spare.ctypes.data % ALIGNMENT // spare.itemsize
     return spare[start : start + size].reshape(shape)
 
 
@@ -23,7 +22,7 @@ def aligned(a: np.ndarray, dtype: DTypeLike) -> np.ndarray:
 
     NumPy asks for large pages, so its copy is several times as quick as the device's own.
     """
-    if a.dtype == dtype and a.flags.c_contiguous and a.ctypes.data % _ALIGNMENT == 0:
+    if a.dtype == dtype and a.flags.c_contiguous and a.ctypes.data % ALIGNMENT == 0:
         return a
     copy = aligned_zeros(a.shape, dtype)
     copy[...] = a

@@ -10,6 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from jaxlogit._src.execution.jax_internals import is_thread_of_xla
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -55,12 +57,16 @@ def _has_lost_threads(process: int) -> bool:
     folder = Path(f"/proc/{process}")
     if not folder.exists():
         return False
-    if not int((folder / "stat").read_text().rpartition(")")[2].split()[6]) & _FORKED_WITHOUT_EXEC:
+    # The flags are the seventh field after the command's name, which is in brackets.
+    flags = int((folder / "stat").read_text().rpartition(")")[2].split()[6])
+    if not flags & _FORKED_WITHOUT_EXEC:
         return False
     threads = set(folder.glob("task/*"))
-    has_named = any((thread / "comm").read_text().startswith("tf_") for thread in threads)
+    if any(map(is_thread_of_xla, threads)):
+        return False
+    # If JAX had not started before the fork, this starts it, and new threads appear.
     jax.devices()
-    return not has_named and threads >= set(folder.glob("task/*"))
+    return threads >= set(folder.glob("task/*"))
 
 
 def refuse_if_forked() -> None:

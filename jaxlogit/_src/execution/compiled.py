@@ -7,12 +7,10 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr
 
 from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.jax_internals import QUICK_TO_COMPILE
 from jaxlogit._src.execution.jaxprs import Value, with_own_constants
 from jaxlogit._src.execution.programs import PLAIN
 from jaxlogit._src.execution.user_code import digest
-
-_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
-"""JAX 0.10 still has XLA's older code generator for CPUs, which compiles in half the time."""
 
 
 class Compiled:
@@ -27,7 +25,7 @@ class Compiled:
             return [lax.convert_element_type(a, a.dtype) if _is_weak(a) else a for a in found]
 
         largest = max((getattr(var.aval, "size", 0) for var in jaxpr.invars), default=0)
-        options = None if plan.needs_quick_code(largest) else _OPTIONS
+        options = None if plan.needs_quick_code(largest) else QUICK_TO_COMPILE
         self._jitted = jax.jit(stretch, keep_unused=True, compiler_options=options)
         self._results = tuple(var.aval for var in jaxpr.outvars)
         self._is_new = True

@@ -16,7 +16,16 @@ from jax.extend.core.primitives import scan_p
 
 from jaxlogit._src.execution import blas, costs, rules
 from jaxlogit._src.execution.compiled import Compiled
+from jaxlogit._src.execution.jax_internals import (
+    CALLEES,
+    bare,
+    constants_of,
+    is_known_call_or_loop,
+    part,
+    scanned,
+)
 from jaxlogit._src.execution.jaxprs import (
+    CONTROL_FLOW,
     Atom,
     Constant,
     Function,
@@ -25,28 +34,9 @@ from jaxlogit._src.execution.jaxprs import (
     control_flow,
     in_turn,
     named,
-    part,
-    scanned,
     variables,
 )
 from jaxlogit._src.execution.programs import without_collecting
-
-_CALLS = {
-    "jit": "jaxpr name inline keep_unused donated_invars ctx_mesh compiler_options_kvs "
-    "in_shardings out_shardings in_layouts out_layouts",
-    "closed_call": "call_jaxpr",
-    "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
-    "custom_vjp_call": "call_jaxpr fwd_jaxpr_thunk bwd out_trees num_consts symbolic_zeros",
-    "custom_vmap_call": "call rule in_tree out_tree",
-    "remat2": "jaxpr prevent_cse differentiated policy",
-}
-"""Primitives that only call their first parameter. The others do not change the values."""
-_LOOPS_AND_BRANCHES = {
-    "cond": "branches branches_platforms",
-    "scan": "jaxpr length reverse unroll num_consts num_carry ft_in ft_out",
-    "while": "cond_jaxpr cond_nconsts body_jaxpr body_nconsts",
-}
-_PARAMETERS = {name: set(known.split()) for name, known in (_CALLS | _LOOPS_AND_BRANCHES).items()}
 
 
 class OverBudget(Exception):
@@ -108,13 +98,9 @@ def _metered(traced: ClosedJaxpr | Jaxpr) -> Function:
 
 
 def _priced(traced: ClosedJaxpr | Jaxpr) -> _Priced:
-    recipe, inputs = _Recipe(), [object() for _ in _open(traced).invars]
+    recipe, inputs = _Recipe(), [object() for _ in bare(traced).invars]
     outputs = recipe.add(traced, inputs)
     return _Priced(in_turn(inputs, recipe.steps, outputs), recipe.cost)
-
-
-def _open(traced: ClosedJaxpr | Jaxpr) -> Any:
-    return getattr(traced, "jaxpr", traced)
 
 
 @dataclass
@@ -126,9 +112,9 @@ class _Recipe:
 
     def add(self, traced: ClosedJaxpr | Jaxpr, arguments: Sequence[Hashable]) -> list[Hashable]:
         """Add a call of `traced`, and return the names of its results."""
-        jaxpr = _open(traced)
+        jaxpr = bare(traced)
         inputs, types = [*jaxpr.constvars, *jaxpr.invars], [var.aval for var in jaxpr.constvars]
-        constants = map(Constant, map(_on_the_host, getattr(traced, "consts", ()), types))
+        constants = map(Constant, map(_on_the_host, constants_of(traced), types))
         arguments = [*constants, *arguments]
         if any(type(var.aval) is not ShapedArray for each in jaxpr.eqns for var in each.outvars):
             # A mutable reference cannot pass from one launch to the next.
@@ -156,14 +142,14 @@ class _Recipe:
             if is_bare and len(values) == len(inputs) and costs.is_worth_keeping(equation):
                 return [Constant(kernel(*values))]
             return self._append(_Priced(kernel, cost), inputs, count, is_bare)
-        if name not in _PARAMETERS or not params.keys() <= _PARAMETERS[name]:
+        if not is_known_call_or_loop(equation):
             return None
-        if name in _LOOPS_AND_BRANCHES:
+        if equation.primitive in CONTROL_FLOW:
             loop = _loop_or_branch(equation)
             return loop and self._append(loop, inputs, count)
         # Each sampler of `jax.random` is a `jit` of a key. Only XLA's arithmetic gives its bits.
         draws = name == "jit" and any(rules.is_key(atom.aval) for atom in equation.invars)
-        return None if draws else self.add(params[_CALLS[name].split()[0]], inputs)
+        return None if draws else self.add(params[CALLEES[name]], inputs)
 
     def _append(
         self, priced: _Priced, inputs: Sequence[Hashable], count: int, is_bare: bool = False

@@ -17,6 +17,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.core.primitives import cond_p, scan_p, while_p
 from jax.lax import Precision, dot_general_p
 
+from jaxlogit._src.execution.jax_internals import bare, constants_of, part, scanned
+
 AnyJaxpr = TypeVar("AnyJaxpr", Jaxpr, ClosedJaxpr)
 Value = Any
 """An array of JAX's or of NumPy's, or a scalar."""
@@ -52,16 +54,9 @@ def variables(atoms: Iterable[Atom]) -> dict[Var, None]:
     return dict.fromkeys(atom for atom in atoms if not isinstance(atom, Literal))
 
 
-def part(
-    whole: Jaxpr, inputs: Any, outputs: Sequence[Atom], equations: Sequence[JaxprEqn]
-) -> Jaxpr:
-    effects = frozenset().union(*(each.effects for each in equations))
-    return Jaxpr((), inputs, outputs, equations, effects, whole.debug_info.with_unknown_names())
-
-
 def opened(traced: ClosedJaxpr) -> Jaxpr:
     """The jaxpr with its constants as its first inputs. It does not keep their values alive."""
-    jaxpr = traced.jaxpr
+    jaxpr = bare(traced)
     return part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
 
 
@@ -85,8 +80,7 @@ def _rewritten(
         is_same = all(map(is_, params.values(), equation.params.values()))
         return equation if is_same else equation.replace(params=params)
 
-    jaxpr: Any = getattr(param, "jaxpr", param)
-    given = getattr(param, "consts", ())
+    jaxpr, given = bare(param), constants_of(param)
     constants, equations = [*map(constant, given)], [*map(rewritten, jaxpr.eqns)]
     if all(map(is_, [*constants, *equations], [*given, *jaxpr.eqns])):
         return param
@@ -202,17 +196,6 @@ def _where(goes_on: Array, after: list[Array], before: list[Array]) -> list[Arra
         jnp.where(jnp.expand_dims(goes_on, range(goes_on.ndim, a.ndim)), a, b)
         for a, b in zip(after, before, strict=True)
     ]
-
-
-def scanned(equation: JaxprEqn) -> tuple[list[Any], list[Any]]:
-    """The types of what a scan runs over, and of what it stacks."""
-
-    # Versions of JAX name the counts differently, but these have one axis more than in the body.
-    def longer(outer: Sequence[Any], inner: Sequence[Any]) -> list[Any]:
-        return [a.aval for a, b in zip(outer, inner, strict=True) if a.aval.ndim > b.ndim]
-
-    body = equation.params["jaxpr"]
-    return longer(equation.invars, body.in_avals), longer(equation.outvars, body.out_avals)
 
 
 def _scan(equation: JaxprEqn, body: Function) -> Function:

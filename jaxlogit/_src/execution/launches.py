@@ -16,12 +16,17 @@ import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var, jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import Sharding
 from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution import costs
 from jaxlogit._src.execution.alignment import aligned
+from jaxlogit._src.execution.jax_internals import (
+    bare,
+    outside_transformations,
+    part,
+    without_dead_code,
+)
 from jaxlogit._src.execution.jaxprs import (
     CONTROL_FLOW,
     Function,
@@ -30,7 +35,6 @@ from jaxlogit._src.execution.jaxprs import (
     control_flow,
     in_turn,
     named,
-    part,
     variables,
 )
 from jaxlogit._src.execution.modes import current_mode
@@ -62,7 +66,7 @@ def launch(
         Call(home, platform, current_mode() if platform == "cpu" else "always")
     )
     try:
-        with jax.disable_jit(False), jax.core.eval_context():
+        with jax.disable_jit(False), outside_transformations():
             key = function, structure, types
             program, results = trace() if holds_user_code(args) else PLAIN.traced(key, trace)
             found = program(*leaves)
@@ -89,7 +93,7 @@ def flat_jaxpr(
         return traceable(function)(*jax.tree.unflatten(structure, leaves))
 
     traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
-    refuse_checks(traced.jaxpr)
+    refuse_checks(bare(traced))
     return traced, jax.tree.structure(shapes)
 
 
@@ -128,10 +132,10 @@ def _program(traced: ClosedJaxpr) -> Function:
             "A function that you passed closes over a traced value, but this call runs on the "
             "host. Make it outside `jit`, `vmap` and `grad`."
         )
-    jaxpr = traced.jaxpr
+    jaxpr = bare(traced)
     # As arguments, closed-over arrays can change without a new program.
     flat = part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], *_without_copies(jaxpr))
-    jaxpr = dce_jaxpr(flat, True, instantiate=True)[0]
+    jaxpr = without_dead_code(flat)
     groups: list[list[JaxprEqn]] = []
     for in_python, equations in groupby(jaxpr.eqns, _needs_python):
         stretch = list(equations)

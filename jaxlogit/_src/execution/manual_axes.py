@@ -14,8 +14,8 @@ from typing import NamedTuple, TypeVar
 
 import jax
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from jaxlogit._src.execution.jax_internals import bare, varying_axes, with_varying_axes
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ def with_constants_shed(
         return function
     traced = jax.make_jaxpr(function)(example)
     constants = [(from_user(constant), _varying(constant)) for constant in traced.consts]
-    return lambda a: jax.core.eval_jaxpr(traced.jaxpr, [*starmap(_restore, constants)], a)[0]
+    return lambda a: jax.core.eval_jaxpr(bare(traced), [*starmap(_restore, constants)], a)[0]
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def _is_untouched(node: object) -> bool:
 
 def _varying(tree: object) -> frozenset[Hashable]:
     arrays = filter(_is_array, jax.tree.leaves(tree, _is_untouched))
-    return frozenset().union(*(jax.typeof(a).manual_axis_type.varying for a in arrays))
+    return frozenset().union(*map(varying_axes, arrays))
 
 
 def _is_array(leaf: object) -> bool:
@@ -111,26 +111,10 @@ def _shed(tree: T, axes: frozenset[Hashable]) -> T:
     def shed(a: Array) -> Array:
         # The transpose of this cast adds up the devices' derivatives to a value that they share.
         a = lax.pcast(a, tuple(axes - _varying(a)), to="varying")
-        return _retype.bind(a, varying=frozenset())
+        return with_varying_axes(a, frozenset())
 
     return _each_array(shed, tree, axes)
 
 
 def _restore(tree: T, axes: frozenset[Hashable]) -> T:
-    return _each_array(partial(_retype.bind, varying=axes), tree, axes)
-
-
-_retype = Primitive("retype")
-"""Changes only a type. Unlike `lax.pcast` it can drop axes, and its transpose is no `psum`."""
-_retype.def_impl(lambda a, varying: a)
-_retype.def_abstract_eval(
-    lambda a, varying: a.update(
-        sharding=a.sharding.update(mesh=jax.sharding.get_abstract_mesh()),
-        manual_axis_type=a.manual_axis_type.update(varying=varying),
-    )
-)
-ad.deflinear2(
-    _retype, lambda back, a, varying: [_retype.bind(back, varying=a.aval.manual_axis_type.varying)]
-)
-batching.defvectorized(_retype)
-mlir.register_lowering(_retype, lambda context, a, varying: [a])
+    return _each_array(partial(with_varying_axes, axes=axes), tree, axes)

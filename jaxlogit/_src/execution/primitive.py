@@ -4,7 +4,7 @@ Its function is traced only when it is lowered, or when a plain call reaches it.
 float64 whatever the caller's setting, and it knows how many lanes it serves. It has no derivative.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,13 +15,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Effects, Jaxpr, Primitive, no_effects
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution.boundary import in_standard_modes
+from jaxlogit._src.execution.jax_internals import (
+    Axes,
+    LoweringContext,
+    bare,
+    lowered,
+    register_batching,
+    register_lowering,
+)
 from jaxlogit._src.execution.jaxprs import for_a_cpu, opened
 from jaxlogit._src.execution.programs import is_x64
 from jaxlogit._src.execution.user_code import holds_user_code, refuse_checks
@@ -50,7 +55,7 @@ class Body:
     """Whether `x64` is on only in here. Then a platform without float64 does without it."""
     is_repeated: bool = False
     """Whether it is one of many brief calls, which a plain call may therefore launch whole."""
-    maps: tuple[tuple[int, tuple[int | None, ...]], ...] = ()
+    maps: tuple[tuple[int, Axes], ...] = ()
     """The size and `in_axes` of each `vmap`, from the innermost."""
 
     @property
@@ -102,7 +107,7 @@ def call(
     if holds_user_code(args):
         with body.scope():
             traced = jax.make_jaxpr(body.__call__)(*leaves)
-        refuse_checks(traced.jaxpr)
+        refuse_checks(bare(traced))
         leaves = [*map(lax.stop_gradient, traced.consts), *leaves]
         is_closed = not any(isinstance(a, jax.core.Tracer) for a in traced.consts)
         known = Traced(opened(traced), source=body if is_closed else None)
@@ -146,26 +151,18 @@ def _result_types(*leaves: ShapedArray, body: Body) -> tuple[list[ShapedArray], 
     return types, body.function.jaxpr.effects if isinstance(body.function, Traced) else no_effects
 
 
-def _lower(
-    context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body, on_cpu: bool = False
-) -> Any:
+def _lower(context: LoweringContext, *leaves: object, body: Body, on_cpu: bool = False) -> Any:
     def function(*leaves: Array) -> list[Array]:
         if not on_cpu:
             return body(*leaves)
         traced = for_a_cpu(jax.make_jaxpr(body.__call__)(*leaves))
-        return jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *leaves)
+        return jax.core.eval_jaxpr(bare(traced), traced.consts, *leaves)
 
-    # An export for several platforms passes the platform's index, in the default integer type.
-    index = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64 if body.x64 else 32))
-    indices = [stablehlo.convert(index, value) for value in context.dim_var_values]
     with body.scope():
-        inner = context.replace(dim_var_values=indices)
-        found = mlir.lower_fun(function, multiple_results=True)(inner, *leaves)
-    context.set_tokens_out(inner.tokens_out)
-    return found
+        return lowered(context, function, leaves)
 
 
-def _lower_for_tpu(context: mlir.LoweringRuleContext, *leaves: ir.Value, body: Body) -> Any:
+def _lower_for_tpu(context: LoweringContext, *leaves: object, body: Body) -> Any:
     """An export is traced on another platform, for which the fit has asked for float64."""
     if body.widens:
         function = body.function.traced_anew if isinstance(body.function, Traced) else body.function
@@ -174,10 +171,9 @@ def _lower_for_tpu(context: mlir.LoweringRuleContext, *leaves: ir.Value, body: B
 
 
 def _batch(
-    leaves: list[Array], axes: tuple[int | None, ...], *, body: Body
+    size: int, leaves: Sequence[Array], axes: Axes, *, body: Body
 ) -> tuple[list[Array], list[int]]:
-    size = next(a.shape[axis] for a, axis in zip(leaves, axes, strict=True) if axis is not None)
-    body = replace(body, maps=(*body.maps, (size, tuple(axes))))
+    body = replace(body, maps=(*body.maps, (size, axes)))
     if size == 0:
         found = [jnp.zeros(a.shape, a.dtype) for a in _result_types(body=body)[0]]
     else:
@@ -185,7 +181,7 @@ def _batch(
     return found, [0] * len(found)
 
 
-mlir.register_lowering(call_p, _lower)
-mlir.register_lowering(call_p, partial(_lower, on_cpu=True), platform="cpu")
-mlir.register_lowering(call_p, _lower_for_tpu, platform="tpu")
-batching.primitive_batchers[call_p] = _batch
+register_lowering(call_p, _lower)
+register_lowering(call_p, partial(_lower, on_cpu=True), platform="cpu")
+register_lowering(call_p, _lower_for_tpu, platform="tpu")
+register_batching(call_p, _batch)

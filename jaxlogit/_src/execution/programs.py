@@ -11,10 +11,9 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend import linear_util
-from jax.extend.core import DebugInfo
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
+from jaxlogit._src.execution.jax_internals import compilations, trace_context
 from jaxlogit._src.execution.manual_axes import as_on_one_device
 
 T = TypeVar("T")
@@ -29,17 +28,6 @@ class Static(Generic[T]):
     _calls_user_code: bool = False
 
 
-@linear_util.cache
-def _trace_context(_: linear_util.WrappedFun) -> object:
-    """A token for all that JAX keys its own traces on, such as x64, the mesh and the device.
-
-    JAX does not publish that key, but this cache of its own uses it.
-    """
-    return object()
-
-
-_NOTHING = linear_util.wrap_init(object, debug_info=DebugInfo("key", "jaxlogit", None, None))
-
 _ENTRIES_A_PLACE = 10
 """Entries that take no place, such as the counts of work, are small but need a bound too."""
 
@@ -47,16 +35,13 @@ _ENTRIES_A_PLACE = 10
 class Cache:
     """A bounded cache. It is emptied whole, because `jit` cannot drop one shape of a function."""
 
-    _compilations = 0
-    """The process's count, since an eager `vmap` compiles for each size without tracing again."""
-
     def __init__(self, capacity: int) -> None:
         self._capacity, self._held = capacity, 0
         self._entries: dict[Hashable, Any] = {}
 
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave for this `key` under JAX's present settings, if that is still held."""
-        key = key, _trace_context(_NOTHING), jax.config.jax_default_prng_impl  # type: ignore[attr-defined]
+        key = key, trace_context()
         if self._held >= self._capacity or len(self._entries) >= _ENTRIES_A_PLACE * self._capacity:
             self._entries, self._held = {}, 0
         if (entry := self._entries.get(key)) is None:
@@ -74,22 +59,18 @@ class Cache:
 
     def counted(self, jitted: Callable[..., T], *args: object) -> T:
         """`jitted(*args)`. If that compiles, it takes one of this cache's places."""
-        before = Cache._compilations
+        # Counting traces would not do: an eager `vmap` compiles for each size without tracing.
+        before = compilations()
         try:
             return jitted(*args)
         finally:
-            self._held += Cache._compilations > before
+            if compilations() > before:
+                self._held += 1
 
     def call(self, function: Callable[..., T], *args: object) -> T:
         """`jax.jit(function)(*args)`."""
         return self.counted(self.kept(function, lambda: jax.jit(traceable(function))), *args)
 
-    @staticmethod
-    def count(event: str, duration_secs: float, **_: object) -> None:
-        Cache._compilations += event.endswith("backend_compile_duration")
-
-
-jax.monitoring.register_event_duration_secs_listener(Cache.count)
 
 SMALL = Cache(300)
 """Small programs hold up to about 40 memory maps each."""

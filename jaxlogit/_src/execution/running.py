@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr
@@ -13,6 +12,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import PyTreeDef
 
 from jaxlogit._src.execution.boundary import refuse_if_forked
+from jaxlogit._src.execution.jax_internals import (
+    all_lanes,
+    is_outside_transformations,
+    known_primal,
+)
 from jaxlogit._src.execution.jaxprs import opened
 from jaxlogit._src.execution.launches import flat_jaxpr, launch
 from jaxlogit._src.execution.primitive import Body, Traced, call_p
@@ -20,9 +24,6 @@ from jaxlogit._src.execution.programs import LARGE, PLAIN, SMALL, Cache, Static,
 from jaxlogit._src.execution.user_code import ClosesOverTracer, holds_user_code
 
 T = TypeVar("T")
-
-with jax.core.eval_context():
-    _NO_TRACE = jax.extend.core.find_top_trace(())
 
 
 def is_concrete(*values: object) -> bool:
@@ -33,8 +34,9 @@ def primals(tree: T) -> T:
     """Under an eager `grad` the arguments are tracers, but their values can still be read."""
 
     def value(leaf: object) -> object:
-        known = leaf.to_concrete_value() if isinstance(leaf, jax.core.Tracer) else None
-        return leaf if known is None else np.asarray(known) if isinstance(known, float) else known
+        if (known := known_primal(leaf)) is None:
+            return leaf
+        return np.asarray(known) if isinstance(known, float) else known
 
     return jax.tree.map(value, tree)
 
@@ -51,7 +53,7 @@ def is_plain(*values: object) -> bool:
     if not is_concrete(values) or not all(a.is_fully_addressable for a in _on_devices(values)):
         return False
     # Under `jit`, even a function of constants is traced.
-    return jax.extend.core.find_top_trace(()) is _NO_TRACE or is_concrete(SMALL.call(_constant))
+    return is_outside_transformations() or is_concrete(SMALL.call(_constant))
 
 
 def _constant() -> jax.Array:
@@ -95,7 +97,7 @@ def run(function: Callable[..., T], *args: object, whole: bool = False, cache: C
     refuse_if_forked()
     if not whole:
         is_mapped = not is_concrete(args)
-        values = jax.tree.map(_all_lanes, args) if is_mapped else args
+        values = jax.tree.map(all_lanes, args) if is_mapped else args
         if is_plain(values) and not isinstance(home := home_of(values), NamedSharding):
             if not is_mapped:
                 with suppress(ClosesOverTracer):  # which shows only once the user's code is traced
@@ -103,13 +105,6 @@ def run(function: Callable[..., T], *args: object, whole: bool = False, cache: C
             if platform_of(values) == "cpu" and (mapped := _mapped(function, args)) is not None:
                 return mapped()
     return once(function, *args) if holds_user_code(args) else cache.call(function, *args)
-
-
-def _all_lanes(leaf: Any) -> object:
-    """What a value of `vmap` holds. It is concrete if no other transformation has traced it."""
-    while isinstance(leaf, jax.core.Tracer) and hasattr(leaf, "batch_dim"):
-        leaf = leaf.val
-    return leaf
 
 
 def _mapped(function: Callable[..., T], args: tuple[object, ...]) -> Callable[[], T] | None:
@@ -132,7 +127,7 @@ def _mapped(function: Callable[..., T], args: tuple[object, ...]) -> Callable[[]
 
     key = _mapped, function, structure, types
     traced, body, results = trace() if has_user_code else PLAIN.traced(key, trace)
-    if traced.effects or not is_concrete([*map(_all_lanes, traced.consts)]):
+    if traced.effects or not is_concrete([*map(all_lanes, traced.consts)]):
         return None
     return lambda: jax.tree.unflatten(results, call_p.bind(*traced.consts, *leaves, body=body))
 

@@ -1,7 +1,6 @@
 """Users' functions are traced anew at every call, because what they close over may have changed."""
 
 import hashlib
-import re
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
@@ -11,12 +10,10 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.stages import Lowered
 
+from jaxlogit._src.execution.jax_internals import BEYOND_THE_TEXT, bare, is_check
 from jaxlogit._src.execution.jaxprs import with_own_constants
 
 T = TypeVar("T")
-
-_BEYOND_THE_TEXT = re.compile(r"callback|jax\.const")
-"""Python callbacks and hoisted constants are named by the lowered text, but are not in it."""
 
 
 class ClosesOverTracer(TypeError):
@@ -34,7 +31,7 @@ def holds_user_code(tree: object) -> bool:
 
 def refuse_checks(jaxpr: Jaxpr) -> None:
     for each in jaxpr.eqns if jaxpr.effects else ():
-        if each.primitive.name == "check" and not each.params["debug"]:
+        if is_check(each):
             raise TypeError(
                 "A function of yours calls `checkify.check`, which cannot run here: `checkify` "
                 "does not see into the solver, which also tries points that it then rejects. Check "
@@ -59,13 +56,13 @@ def traced_once_a_shape(function: Callable[..., T]) -> Callable[..., T]:
 def digest(lowered: Lowered) -> bytes | None:
     """A hash that two programs share only if they compute the same; None if that cannot be told."""
     text = lowered.as_text()
-    return None if _BEYOND_THE_TEXT.search(text) else hashlib.sha256(text.encode()).digest()
+    return None if BEYOND_THE_TEXT.search(text) else hashlib.sha256(text.encode()).digest()
 
 
 def fingerprint(function: Callable[..., Any], *shapes: object) -> bytes | None:
     """The `digest` of a function, with the values that it closes over."""
     traced = jax.make_jaxpr(function)(*shapes)
-    refuse_checks(traced.jaxpr)
+    refuse_checks(bare(traced))
     # JAX keeps its copy of a NumPy array for as long as a program does, and misses changes to it.
     if with_own_constants(traced) is not traced or not all(
         isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer) for a in traced.consts
@@ -73,7 +70,7 @@ def fingerprint(function: Callable[..., Any], *shapes: object) -> bytes | None:
         return None
 
     def program(constants: list[jax.Array], leaves: list[jax.Array]) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(traced.jaxpr, constants, *leaves)
+        return jax.core.eval_jaxpr(bare(traced), constants, *leaves)
 
     code = digest(jax.jit(program, keep_unused=True).lower(traced.consts, jax.tree.leaves(shapes)))
     values = b"".join(np.asarray(constant).tobytes() for constant in traced.consts)
