@@ -263,12 +263,12 @@ def test_results_are_jaxs_arrays_and_share_no_memory_with_the_callers(name, mode
 
 @pytest.mark.core
 def test_numpys_error_state_and_the_processs_settings_are_left_alone(empty_caches):
-    wild = X.copy()
-    wild[0, 0], wild[1, 1] = 1e30, -1e25
+    outlying = X.copy()
+    outlying[0, 0], outlying[1, 1] = 1e30, -1e25
     with threadpool_limits(2), np.errstate(all="raise"), warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         pools = threadpool_info()
-        p = jl.predict_proba(PARAMS, wild.astype(np.float32))
+        p = jl.predict_proba(PARAMS, outlying.astype(np.float32))
         jl.fit(X, y, l2=0.1, offset=1e3 * (np.arange(N) == 0))
         assert set(np.geterr().values()) == {"raise"}
         assert gc.isenabled() and all(pool in threadpool_info() for pool in pools)

@@ -14,7 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from rule_cases import CASES, CELLWISE
 
-from jaxlogit._src.execution.evaluator import Budget, Evaluator
+from jaxlogit._src.execution.costs import Budget
+from jaxlogit._src.execution.evaluator import Evaluator
 from jaxlogit._src.execution.rules import RULES, for_equation
 
 pytestmark = pytest.mark.core

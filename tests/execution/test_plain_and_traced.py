@@ -327,7 +327,7 @@ def test_padded_rows_change_no_answer(dtype, n, new_programs):
 
 @pytest.mark.parametrize("code", [1e4, 999_999, 999_999_999])
 @pytest.mark.parametrize("label", [0, 1])
-def test_a_wild_cell_outside_the_pilot_rows_is_solved(code, label):
+def test_an_outlying_cell_outside_the_pilot_rows_is_solved(code, label):
     """The row is not among those that the columns' ranges are taken from."""
     X, y = simulate(n=5000)
     row = np.setdiff1d(np.arange(5000), pilot_rows(5000))[0]

@@ -20,7 +20,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike | None = None) -> np.
 def aligned(a: np.ndarray, dtype: DTypeLike) -> np.ndarray:
     """`a` in this `dtype`, laid out as `aligned_zeros` are.
 
-    NumPy asks for large pages, so its copy is several times as quick as the device's own.
+    NumPy asks for large pages, so its copy is quicker than the device's own.
     """
     if a.dtype == dtype and a.flags.c_contiguous and a.ctypes.data % ALIGNMENT == 0:
         return a

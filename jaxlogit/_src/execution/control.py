@@ -34,7 +34,7 @@ def _any_over_lanes(size: int, batched: list[bool], flags: Array) -> tuple[Array
 
 @custom_vmap
 def own_lane(flag: Array) -> Array:
-    """Return a `flag` that holds in some lane. With no lanes it is a constant, which XLA folds."""
+    """`flag`, where it is known to hold in some lane. Outside `vmap` that is a constant True."""
     return jnp.ones((), bool)
 
 

@@ -4,6 +4,7 @@ They are counted from shapes and never timed, so a script makes the same choices
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 from jax.extend.core import JaxprEqn
@@ -12,6 +13,8 @@ EQUATION = 2e-6
 """Python's time for one equation, whatever the size of its arrays."""
 COMPILING_AN_EQUATION, COMPILING_A_LAUNCH = 2e-3, 2e-2
 """XLA's time on a CPU is about this much for each equation, and this much more for each program."""
+SHARE_BEFORE_A_CALL = 1 / 2
+"""A call that is repeated may be repeated often, so it compiles at this share of the cost."""
 CALLS_IN_PARTS = 3000
 """A fit's launches cost 3 ms, so this many fits lose the 10 s that compiling it whole takes."""
 _LAUNCH = 3e-5
@@ -29,12 +32,33 @@ _SLOWER_CELLS = {
     **dict.fromkeys(["scatter", "scatter-add", "scatter-max", "scatter-min"], 6e-9),
     "sort": 6e-8,
 }
+"""That time for the primitives that are slower."""
 _PRODUCT = 3e-11
 """The time for each multiplication inside a matrix product or a factorization."""
+_COLUMN = 4 * EQUATION
+"""Python's time for each column of a factorization or a triangular solve."""
 _VIEWS = {
     "broadcast_in_dim", "copy", "dynamic_slice", "iota", "optimization_barrier", "reshape", "rev",
     "slice", "split", "squeeze", "stop_gradient", "transpose", "unstack",
 }  # fmt: skip
+"""The primitives whose time does not grow with their arrays."""
+
+
+@dataclass
+class Budget:
+    """How much may be spent on a slower way of running something, before it is compiled."""
+
+    limit: float
+    spent: float = 0.0
+
+    def spend(self, cost: float) -> bool:
+        """Count the `cost`, and return whether the total is still within the limit."""
+        self.spent += cost
+        return self.spent <= self.limit
+
+
+def compiling(equations: int) -> float:
+    return COMPILING_A_LAUNCH + COMPILING_AN_EQUATION * equations
 
 
 def evaluating(equation: JaxprEqn) -> float:
@@ -53,7 +77,7 @@ def evaluating(equation: JaxprEqn) -> float:
         summed = equation.params["dimension_numbers"][0][0]
         return cost + _PRODUCT * output.size * math.prod(inputs[0].shape[a] for a in summed)
     if name in ("cholesky", "triangular_solve"):
-        return cost + (_PRODUCT * output.size + 4 * EQUATION) * inputs[0].shape[-1]
+        return cost + (_PRODUCT * output.size + _COLUMN) * inputs[0].shape[-1]
     return cost
 
 

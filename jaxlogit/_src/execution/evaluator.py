@@ -4,18 +4,22 @@ An equation that it has no rule for is compiled alone, so a new JAX costs time a
 """
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+import threading
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 from jax.extend.core.primitives import scan_p
+from threadpoolctl import ThreadpoolController
 
-from jaxlogit._src.execution import blas, costs, rules
-from jaxlogit._src.execution.compiled import Compiled
+from jaxlogit._src.execution import costs, rules
+from jaxlogit._src.execution.costs import Budget
 from jaxlogit._src.execution.jax_internals import (
     CALLEES,
     bare,
@@ -36,22 +40,11 @@ from jaxlogit._src.execution.jaxprs import (
     named,
     variables,
 )
-from jaxlogit._src.execution.programs import without_collecting
+from jaxlogit._src.execution.programs import Compiled, without_collecting
 
 
 class OverBudget(Exception):
     """An evaluation was about to cost more than it may. It has changed nothing."""
-
-
-@dataclass
-class Budget:
-    limit: float
-    spent: float = 0.0
-
-    def spend(self, cost: float) -> None:
-        self.spent += cost
-        if self.spent > self.limit:
-            raise OverBudget
 
 
 _budget: ContextVar[Budget] = ContextVar("budget")
@@ -69,7 +62,7 @@ class Evaluator:
         outer = _budget.set(budget)
         try:
             # XLA reports no overflow either, and the algorithms rely on infinities and NaN.
-            with np.errstate(all="ignore"), blas.one_thread():
+            with np.errstate(all="ignore"), _one_blas_thread():
                 return self._run(*map(_on_the_host, values, self._types))
         finally:
             _budget.reset(outer)
@@ -88,10 +81,12 @@ class _Priced(NamedTuple):
 
 @without_collecting()
 def _metered(traced: ClosedJaxpr | Jaxpr) -> Function:
+    """The jaxpr as a function that pays from the present budget before it runs."""
     function, cost = _priced(traced)
 
     def run(*values: Value) -> Sequence[Value]:
-        _budget.get().spend(cost)
+        if not _budget.get().spend(cost):
+            raise OverBudget
         return function(*values)
 
     return run
@@ -105,7 +100,7 @@ def _priced(traced: ClosedJaxpr | Jaxpr) -> _Priced:
 
 @dataclass
 class _Recipe:
-    """The steps of a jaxpr, with its calls written out and its small constants worked out."""
+    """The steps of a jaxpr, with its calls inlined and its small constants folded."""
 
     steps: list[Step] = field(default_factory=list)
     cost: float = 0.0
@@ -146,10 +141,11 @@ class _Recipe:
             return None
         if equation.primitive in CONTROL_FLOW:
             loop = _loop_or_branch(equation)
-            return loop and self._append(loop, inputs, count)
-        # Each sampler of `jax.random` is a `jit` of a key. Only XLA's arithmetic gives its bits.
-        draws = name == "jit" and any(rules.is_key(atom.aval) for atom in equation.invars)
-        return None if draws else self.add(params[CALLEES[name]], inputs)
+            return None if loop is None else self._append(loop, inputs, count)
+        if name == "jit" and any(rules.is_key(atom.aval) for atom in equation.invars):
+            # Each sampler of `jax.random` is a `jit` of a key, and only XLA gives its exact bits.
+            return None
+        return self.add(params[CALLEES[name]], inputs)
 
     def _append(
         self, priced: _Priced, inputs: Sequence[Hashable], count: int, is_bare: bool = False
@@ -182,6 +178,7 @@ def _loop_or_branch(equation: JaxprEqn) -> _Priced | None:
 
 
 def _by_jax(jaxpr: Jaxpr) -> _Priced:
+    """Equations that NumPy cannot run, as one call of compiled code."""
     compiled, types = Compiled(jaxpr), [var.aval for var in jaxpr.outvars]
 
     def run(*values: Value) -> Sequence[Value]:
@@ -189,3 +186,34 @@ def _by_jax(jaxpr: Jaxpr) -> _Priced:
 
     cells = max([math.prod(getattr(a, "shape", ())) for a in types], default=0)
     return _Priced(run, costs.launching(cells))
+
+
+_blas_lock = threading.Lock()
+_blas_limit = ExitStack()
+_blas_users: set[object] = set()
+
+
+@cache
+def _blas_libraries() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def _one_blas_thread() -> Iterator[None]:
+    """A BLAS's threads wait for one another by spinning, which is slow beside any busy process.
+
+    Work that needs more cores is soon compiled. The setting is the whole process's, so the first
+    user sets it and the last restores it.
+    """
+    user = object()
+    try:
+        with _blas_lock:
+            if not _blas_users:
+                _blas_limit.enter_context(_blas_libraries().limit(limits=1))
+            _blas_users.add(user)
+        yield
+    finally:
+        with _blas_lock:
+            _blas_users.discard(user)
+            if not _blas_users:
+                _blas_limit.close()

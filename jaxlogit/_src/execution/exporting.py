@@ -17,7 +17,7 @@ def register(
 ) -> None:  # fmt: skip
     """Serialize the pytree `kind` under `name`. Exported programs hold that, so it must not change.
 
-    `describe` turns its static part into tuples of plain values, and `restore` turns them back.
+    `describe` turns its static part into tuples of literals, and `restore` turns them back.
     """
     # JAX takes each name once, and a class may be defined again, as in a notebook.
     _USES[name] += 1

@@ -91,8 +91,8 @@ def _rewritten(
 def with_own_constants(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """A jaxpr with copies of the NumPy arrays that any `jit` in it holds; itself if there are none.
 
-    While JAX's float32 copy of an array lives, it stands for that array in every later trace, even
-    if the array has changed. So a program that is kept must not hold it.
+    As long as JAX's float32 copy of an array lives, every later trace reuses it, even if the array
+    has changed. So a program that is kept must not hold that copy.
     """
     return _rewritten(
         jaxpr,
@@ -104,7 +104,7 @@ def with_own_constants(jaxpr: AnyJaxpr) -> AnyJaxpr:
 def for_a_cpu(jaxpr: AnyJaxpr) -> AnyJaxpr:
     """A jaxpr whose products do not ask for the highest precision, which a CPU gives anyway.
 
-    In JAX 0.12, asking for it makes a CPU's matrix-vector products up to 20 times as slow.
+    In JAX 0.12, asking for it makes a CPU's matrix-vector products far slower.
     """
 
     def setting(equation: JaxprEqn, name: str) -> object:
@@ -119,9 +119,13 @@ def for_a_cpu(jaxpr: AnyJaxpr) -> AnyJaxpr:
 def in_turn(
     inputs: Sequence[Hashable], steps: Sequence[Step], outputs: Sequence[Hashable | Constant]
 ) -> Function:
-    """A function that takes the `steps` in turn, and lets go of each value after its last use."""
+    """A function that takes the `steps` in turn, and lets go of each value after its last use.
+
+    The values live in one list. Each name gets its place there now, so that a run looks nothing up.
+    """
     places = {name: place for place, name in enumerate(inputs)}
     blank: list[Value] = [None] * len(inputs)
+    # Each step has a list of the places that it is `done` with. This maps a place to that list.
     last_use: dict[int, list[int]] = {}
 
     def place_of(name: Hashable | Constant, done: list[int]) -> int:
@@ -175,7 +179,12 @@ def control_flow(equation: JaxprEqn, build: Build) -> Function:
         return lambda index, *values: branches[int(index)](*values)
     if equation.primitive is scan_p:
         return _scan(equation, lazily(params["jaxpr"]))
-    test, body = lazily(params["cond_jaxpr"]), lazily(params["body_jaxpr"])
+    return _while(equation, lazily(params["cond_jaxpr"]), lazily(params["body_jaxpr"]), build)
+
+
+def _while(equation: JaxprEqn, test: Function, body: Function, build: Build) -> Function:
+    """Its inputs are the test's constants, the body's, and the state. Each lane has a flag."""
+    params = equation.params
     tested, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     flags, types = params["cond_jaxpr"].out_avals[0], params["body_jaxpr"].out_avals
     merge = cache(lambda: build(jax.make_jaxpr(_where)(flags, types, types)))
@@ -199,10 +208,13 @@ def _where(goes_on: Array, after: list[Array], before: list[Array]) -> list[Arra
 
 
 def _scan(equation: JaxprEqn, body: Function) -> Function:
+    """Its inputs are the constants, the state and the items; its results, the state and stacks."""
     item_types, stacked_types = scanned(equation)
     whole = len(equation.invars) - len(item_types)
     carried = len(equation.outvars) - len(stacked_types)
-    steps = range(equation.params["length"])[:: -1 if equation.params["reverse"] else 1]
+    steps = range(equation.params["length"])
+    if equation.params["reverse"]:
+        steps = steps[::-1]
 
     def scan(*values: Value) -> Sequence[Value]:
         constants, state = values[: whole - carried], values[whole - carried : whole]

@@ -8,7 +8,7 @@ a stream can be read between two launches.
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, groupby
+from itertools import groupby
 from typing import TypeVar
 
 import jax
@@ -62,9 +62,8 @@ def launch(
         traced, results = flat_jaxpr(function, structure, types)
         return _program(traced), results
 
-    outer = current_call.set(
-        Call(home, platform, current_mode() if platform == "cpu" else "always")
-    )
+    mode = current_mode() if platform == "cpu" else "always"
+    outer = current_call.set(Call(home, platform, mode))
     try:
         with jax.disable_jit(False), outside_transformations():
             key = function, structure, types
@@ -72,14 +71,16 @@ def launch(
             found = program(*leaves)
     finally:
         current_call.reset(outer)
-    # On a CPU, a placed array can be a view of the caller's, and must not pass for one of ours.
+    # On a CPU, a placed array can be a view of the caller's. If that is among the results, it is
+    # returned as NumPy's, so that `on_device` copies it.
     views = {id(a) for a, own in zip(leaves, given, strict=True) if a is not own}
     return jax.tree.unflatten(results, [np.asarray(a) if id(a) in views else a for a in found])
 
 
 def _placed(a: np.ndarray, home: Sharding | None, platform: str) -> Value:
-    """Each launch would copy a host array again, and NumPy's sums would depend on its layout."""
+    """Move a large host array to the device now, or each launch would copy it again."""
     if a.size <= _SMALL:
+        # NumPy's sums would otherwise depend on the caller's layout.
         return np.asarray(a, order="C")
     return jax.device_put(aligned(a, a.dtype) if platform == "cpu" else a, home)
 
@@ -136,12 +137,9 @@ def _program(traced: ClosedJaxpr) -> Function:
     # As arguments, closed-over arrays can change without a new program.
     flat = part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], *_without_copies(jaxpr))
     jaxpr = without_dead_code(flat)
-    groups: list[list[JaxprEqn]] = []
-    for in_python, equations in groupby(jaxpr.eqns, _needs_python):
-        stretch = list(equations)
-        groups += [[each] for each in stretch] if in_python else [stretch]
+    # Going backwards shows which of a stretch's values are read later.
     steps, needed = [], variables(jaxpr.outvars)
-    for group in reversed(groups):
+    for group in reversed(_groups(jaxpr)):
         made = dict.fromkeys(var for each in group for var in each.outvars)
         read = variables(var for each in group for var in each.invars)
         if _needs_python(group[0]):
@@ -154,6 +152,15 @@ def _program(traced: ClosedJaxpr) -> Function:
         needed |= read
     run = in_turn(jaxpr.invars, steps[::-1], [*map(named, jaxpr.outvars)])
     return partial(run, *traced.consts)
+
+
+def _groups(jaxpr: Jaxpr) -> list[list[JaxprEqn]]:
+    """The equations in order: each that needs Python alone, and those between them together."""
+    groups: list[list[JaxprEqn]] = []
+    for in_python, equations in groupby(jaxpr.eqns, _needs_python):
+        stretch = list(equations)
+        groups += [[each] for each in stretch] if in_python else [stretch]
+    return groups
 
 
 def _without_copies(jaxpr: Jaxpr) -> tuple[list[Var | Literal], list[JaxprEqn]]:
@@ -187,6 +194,8 @@ def _in_python(equation: JaxprEqn) -> Function:
 
 @dataclass
 class _Call:
+    """A use of the library's primitive, which is traced when a plain call first reaches it."""
+
     body: Body
     types: tuple[Hashable, ...]
     program: Function | None = None
@@ -197,15 +206,15 @@ class _Call:
         if self._is_worth_one_launch():
             return LARGE.call(_whole, Static(self.body), current_call.get().placed(values))
         with self.body.scope():
-            if self.program is None:
-
-                @without_collecting()
-                def trace() -> Function:
-                    return _program(jax.make_jaxpr(self.body.__call__)(*self.types))
-
-                key = self.body, self.types
-                self.program = trace() if self.body.has_user_code else PLAIN.traced(key, trace)
+            if self.program is None and self.body.has_user_code:
+                self.program = self._trace()
+            elif self.program is None:
+                self.program = PLAIN.traced((self.body, self.types), self._trace)
             return self.program(*values)
+
+    @without_collecting()
+    def _trace(self) -> Function:
+        return _program(jax.make_jaxpr(self.body.__call__)(*self.types))
 
     def _is_worth_one_launch(self) -> bool:
         """Whether to compile every stage at once, as `jit` does, and save the launches between."""
@@ -214,7 +223,8 @@ class _Call:
         if not body.is_repeated or body.maps or body.has_user_code:
             return False
         if mode == "auto":
-            return next(LARGE.kept((body, self.types), count)) >= costs.CALLS_IN_PARTS
+            calls = LARGE.kept((body, self.types), lambda: costs.Budget(costs.CALLS_IN_PARTS))
+            return not calls.spend(1)
         return mode == "always"
 
 

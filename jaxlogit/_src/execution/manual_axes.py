@@ -47,10 +47,11 @@ def as_on_one_device(
         with _tracing(axes):
             return _restore(function(*_shed(args, axes)), axes), _program.met
 
-    axes = [_varying(args)]
-    if has_user_code:  # which may close over a device's own values
-        jax.eval_shape(lambda: axes.append(shedding(axes[0])[1]))
-    return shedding(frozenset().union(*axes))[0]
+    axes = set(_varying(args))
+    if has_user_code:
+        # It may close over a device's own values, so a first trace finds their axes.
+        jax.eval_shape(lambda: axes.update(shedding(frozenset(axes))[1]))
+    return shedding(frozenset(axes))[0]
 
 
 def call_user(function: Callable[..., T], *args: object) -> T:

@@ -4,6 +4,7 @@ Its function is traced only when it is lowered, or when a plain call reaches it.
 float64 whatever the caller's setting, and it knows how many lanes it serves. It has no derivative.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -70,10 +71,11 @@ class Body:
 
     @in_standard_modes
     def __call__(self, *leaves: Array) -> list[Array]:
-        count = sharing = 1
-        for size, axes in self.maps:
-            count, sharing = count * size, sharing * (size if axes[0] is None else 1)
-        mapped = partial(self._one_lane, Lanes(count, sharing))
+        lanes = Lanes(
+            total=math.prod(size for size, _ in self.maps),
+            sharing=math.prod(size for size, axes in self.maps if axes[0] is None),
+        )
+        mapped = partial(self._one_lane, lanes)
         for size, axes in self.maps:
             mapped = jax.vmap(mapped, axes, axis_size=size)
         return mapped(*leaves)
@@ -109,8 +111,8 @@ def call(
             traced = jax.make_jaxpr(body.__call__)(*leaves)
         refuse_checks(bare(traced))
         leaves = [*map(lax.stop_gradient, traced.consts), *leaves]
-        is_closed = not any(isinstance(a, jax.core.Tracer) for a in traced.consts)
-        known = Traced(opened(traced), source=body if is_closed else None)
+        holds_tracer = any(isinstance(a, jax.core.Tracer) for a in traced.consts)
+        known = Traced(opened(traced), source=None if holds_tracer else body)
         body = replace(body, function=known, structure=jax.tree.structure(leaves))
     return jax.tree.unflatten(result_structure, call_p.bind(*leaves, body=body))
 
@@ -137,7 +139,7 @@ class Traced:
 
 
 call_p = Primitive("jaxlogit")
-"""`running.py` says what it does outside `jit`."""
+"""Its rule for concrete arguments is `running._run_body`."""
 call_p.multiple_results = True
 
 
@@ -163,7 +165,7 @@ def _lower(context: LoweringContext, *leaves: object, body: Body, on_cpu: bool =
 
 
 def _lower_for_tpu(context: LoweringContext, *leaves: object, body: Body) -> Any:
-    """An export is traced on another platform, for which the fit has asked for float64."""
+    """A TPU has no float64, but a fit that was exported from another platform has asked for it."""
     if body.widens:
         function = body.function.traced_anew if isinstance(body.function, Traced) else body.function
         body = replace(body, function=function, x64=False)

@@ -1,20 +1,25 @@
-"""Programs, of which only so many are kept.
+"""Compiled programs, and the bounded caches that keep them.
 
-A compiled one holds memory maps while it lives, and a process dies when it has Linux's 65,530.
+Each holds memory maps while it lives, and a process dies when it reaches Linux's limit of 65,530.
 """
 
 import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Jaxpr
 from jax.sharding import NamedSharding, PartitionSpec, auto_axes
 
-from jaxlogit._src.execution.jax_internals import compilations, trace_context
+from jaxlogit._src.execution import plan
+from jaxlogit._src.execution.jax_internals import QUICK_TO_COMPILE, compilations, trace_context
+from jaxlogit._src.execution.jaxprs import Value, with_own_constants
 from jaxlogit._src.execution.manual_axes import as_on_one_device
+from jaxlogit._src.execution.user_code import digest
 
 T = TypeVar("T")
 
@@ -28,8 +33,8 @@ class Static(Generic[T]):
     _calls_user_code: bool = False
 
 
-_ENTRIES_A_PLACE = 10
-"""Entries that take no place, such as the counts of work, are small but need a bound too."""
+_ENTRIES_PER_PLACE = 10
+"""A cache's capacity counts programs. Its other entries, such as budgets, need a bound too."""
 
 
 class Cache:
@@ -42,14 +47,15 @@ class Cache:
     def kept(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gave for this `key` under JAX's present settings, if that is still held."""
         key = key, trace_context()
-        if self._held >= self._capacity or len(self._entries) >= _ENTRIES_A_PLACE * self._capacity:
+        most_entries = _ENTRIES_PER_PLACE * self._capacity
+        if self._held >= self._capacity or len(self._entries) >= most_entries:
             self._entries, self._held = {}, 0
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = make()
         return entry
 
     def traced(self, key: Hashable, trace: Callable[[], T]) -> T:
-        """`kept`, for a jaxpr. It takes a place even if it is never compiled, for its megabytes."""
+        """`kept`, for a jaxpr. That holds megabytes, so it takes a place even if never compiled."""
 
         def make() -> T:
             self._held += 1
@@ -80,9 +86,39 @@ LARGE = Cache(16)
 """Whole fits hold up to about 1,000 memory maps each."""
 
 
+class Compiled:
+    """A jaxpr that is compiled when it is first called."""
+
+    def __init__(self, jaxpr: Jaxpr) -> None:
+        jaxpr = with_own_constants(jaxpr)
+
+        def stretch(*values: Array) -> list[Array]:
+            return [*map(_strongly_typed, jax.core.eval_jaxpr(jaxpr, (), *values))]
+
+        largest = max((getattr(var.aval, "size", 0) for var in jaxpr.invars), default=0)
+        options = None if plan.needs_quick_code(largest) else QUICK_TO_COMPILE
+        self._jitted = jax.jit(stretch, keep_unused=True, compiler_options=options)
+        self._results = tuple(var.aval for var in jaxpr.outvars)
+        self._is_new = True
+
+    def __call__(self, *values: Value) -> Sequence[Array]:
+        if self._is_new:
+            # Programs that differ in a detail, or were traced anew, have most stretches in common.
+            if code := digest(self._jitted.lower(*values)):
+                key = code, *map(jax.typeof, values), self._results
+                self._jitted = PLAIN.kept(key, lambda: self._jitted)
+            self._is_new = False
+        return PLAIN.counted(self._jitted, *values)
+
+
+def _strongly_typed(a: Array) -> Array:
+    """A weak type would make the next stretch compile twice."""
+    return lax.convert_element_type(a, a.dtype) if jax.typeof(a).weak_type else a
+
+
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """Pause Python's collector, which would spend a tenth of a trace on objects that all stay."""
+    """Pause Python's collector, which would search a trace's many objects and find no garbage."""
     if not gc.isenabled():
         yield
         return

@@ -70,6 +70,8 @@ class Pytree:
 
 @dataclasses.dataclass(frozen=True)
 class _Layout:
+    """The names of a pytree's traced fields, and its static ones, which compare by their `key`."""
+
     traced: tuple[str, ...]
     key: Hashable
     static: tuple[tuple[str, object], ...] = dataclasses.field(compare=False)
@@ -92,7 +94,7 @@ class _Layout:
 
 
 def _own(value: Any) -> object:
-    """A program may be traced from a layout long after the user has changed what it was made of."""
+    """Copy lists, dicts and arrays, since the user may change them before a program is traced."""
     if type(value) in (list, tuple):
         return type(value)(map(_own, value))
     if type(value) is dict:

@@ -52,7 +52,7 @@ def is_plain(*values: object) -> bool:
     """Whether a call with these arguments is under no transformation that matters."""
     if not is_concrete(values) or not all(a.is_fully_addressable for a in _on_devices(values)):
         return False
-    # Under `jit`, even a function of constants is traced.
+    # An eager `grad` or `vmap` leaves a function of constants concrete, and `jit` traces it.
     return is_outside_transformations() or is_concrete(SMALL.call(_constant))
 
 
@@ -69,7 +69,7 @@ def platform_of(X: object) -> str:
 
 
 def home_of(tree: object) -> Sharding | None:
-    """Where results belong: whole on the devices of the first array that is tied to any."""
+    """Where results belong: replicated on the devices of the first committed array, if any."""
     home = next((a.sharding for a in _on_devices(tree) if is_concrete(a) and a.committed), None)
     return NamedSharding(home.mesh, PartitionSpec()) if isinstance(home, NamedSharding) else home
 
@@ -95,22 +95,29 @@ def _on_devices(tree: object) -> list[jax.Array]:
 def run(function: Callable[..., T], *args: object, whole: bool = False, cache: Cache = LARGE) -> T:
     """`function(*args)`. Unless `whole`, it is launched in parts where no `jit` or mesh forbids."""
     refuse_if_forked()
-    if not whole:
-        is_mapped = not is_concrete(args)
-        values = jax.tree.map(all_lanes, args) if is_mapped else args
-        if is_plain(values) and not isinstance(home := home_of(values), NamedSharding):
-            if not is_mapped:
-                with suppress(ClosesOverTracer):  # which shows only once the user's code is traced
-                    return on_device(launched(function, args, home), home)
-            if platform_of(values) == "cpu" and (mapped := _mapped(function, args)) is not None:
-                return mapped()
+    if whole:
+        return _as_one_program(function, args, cache)
+    is_mapped = not is_concrete(args)
+    values = jax.tree.map(all_lanes, args) if is_mapped else args
+    if not is_plain(values) or isinstance(home := home_of(values), NamedSharding):
+        return _as_one_program(function, args, cache)
+    if not is_mapped:
+        # A user's code may turn out to close over a tracer. That of a `vmap` is handled below.
+        with suppress(ClosesOverTracer):
+            return on_device(launched(function, args, home), home)
+    if platform_of(values) == "cpu" and (mapped := _mapped(function, args)) is not None:
+        return mapped()
+    return _as_one_program(function, args, cache)
+
+
+def _as_one_program(function: Callable[..., T], args: tuple[object, ...], cache: Cache) -> T:
     return once(function, *args) if holds_user_code(args) else cache.call(function, *args)
 
 
 def _mapped(function: Callable[..., T], args: tuple[object, ...]) -> Callable[[], T] | None:
     """The call as one use of the library's primitive, which gathers the `vmap`s and then launches.
 
-    That has no derivative and no effect, such as a sum over a named axis. None if it needs those.
+    None if the call needs a derivative or has an effect, such as a sum over a named axis.
     """
     leaves, structure = jax.tree.flatten(args)
     types, has_user_code = tuple(map(jax.typeof, leaves)), holds_user_code(args)
@@ -119,10 +126,8 @@ def _mapped(function: Callable[..., T], args: tuple[object, ...]) -> Callable[[]
     def trace() -> tuple[ClosedJaxpr, Body, PyTreeDef]:
         with jax.disable_jit(False):
             traced, results = flat_jaxpr(function, structure, types)
-        flat, known = (
-            jax.tree.structure([*traced.consts, *types]),
-            Traced(opened(traced), has_user_code),
-        )
+        flat = jax.tree.structure([*traced.consts, *types])
+        known = Traced(opened(traced), has_user_code)
         return traced, Body(known, flat, tuple(traced.out_avals), x64, mesh), results
 
     key = _mapped, function, structure, types

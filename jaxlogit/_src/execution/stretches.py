@@ -12,17 +12,11 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jax.sharding import Sharding
 
 from jaxlogit._src.execution import costs
-from jaxlogit._src.execution.compiled import Compiled
-from jaxlogit._src.execution.evaluator import Budget, Evaluator, OverBudget
+from jaxlogit._src.execution.costs import Budget
+from jaxlogit._src.execution.evaluator import Evaluator, OverBudget
 from jaxlogit._src.execution.jaxprs import Value, for_a_cpu
 from jaxlogit._src.execution.modes import Mode
-from jaxlogit._src.execution.programs import PLAIN
-
-_SHARE_BEFORE_A_CALL = 1 / 2
-"""A call that comes again may come many times, so it compiles at this share of the cost.
-
-What NumPy has then taken beyond compiled code is about a third of the time to compile.
-"""
+from jaxlogit._src.execution.programs import PLAIN, Compiled
 
 
 @dataclass(frozen=True)
@@ -33,6 +27,7 @@ class Call:
     platform: str
     mode: Mode
     evaluated: set["Stretch"] = field(default_factory=set)
+    """The stretches that this call has started in NumPy."""
 
     def placed(self, values: Sequence[Value]) -> Sequence[Value]:
         return values if self.home is None else jax.device_put(values, self.home)
@@ -54,7 +49,7 @@ class Stretch:
             return self._evaluator(values, Budget(inf))
         if call.mode == "auto" and self._is_worth_evaluating(call):
             call.evaluated.add(self)
-            # What it has done so far is dropped, and takes compiled code a moment to do again.
+            # If the budget runs out, NumPy's work is dropped and compiled code starts again.
             with suppress(OverBudget):
                 return self._evaluator(values, self._budget)
         return self._compiled(call.platform)(*call.placed(values))
@@ -62,8 +57,9 @@ class Stretch:
     def _is_worth_evaluating(self, call: Call) -> bool:
         if self._jaxpr.effects:  # which must not happen twice
             return False
-        share = 1 if self in call.evaluated else _SHARE_BEFORE_A_CALL
-        return self._budget.spent < share * self._budget.limit
+        if self in call.evaluated:
+            return self._budget.spent < self._budget.limit
+        return self._budget.spent < costs.SHARE_BEFORE_A_CALL * self._budget.limit
 
     @cached_property
     def _budget(self) -> Budget:
@@ -72,8 +68,7 @@ class Stretch:
         Stretches that look alike share it, so it outlasts a user's code being traced anew.
         """
         outline = _outline(self._jaxpr)
-        price = costs.COMPILING_A_LAUNCH + costs.COMPILING_AN_EQUATION * len(outline)
-        return PLAIN.kept(hash(tuple(outline)), lambda: Budget(price))
+        return PLAIN.kept(hash(tuple(outline)), lambda: Budget(costs.compiling(len(outline))))
 
     @cached_property
     def _evaluator(self) -> Evaluator:

@@ -1,6 +1,6 @@
 """How NumPy computes each primitive that is simple and common.
 
-A missing rule costs a hundredth of a second, and a wrong one costs an answer. Each gives XLA's
+A missing rule costs only a small compilation, but a wrong one costs an answer. Each gives XLA's
 values up to rounding, to the sign of a zero, and to subnormal numbers, which XLA takes for zero.
 """
 

@@ -9,7 +9,7 @@ from jax import lax
 from jaxlogit._src.execution.jaxprs import Value
 from jaxlogit._src.execution.rules.table import Kernel, Type, Types, rule
 
-# On scalars, Python's operators are ten times as quick as NumPy's functions.
+# On scalars, Python's operators are much quicker than NumPy's functions.
 _OF_ONE_DTYPE: dict[str, Callable[..., Value]] = {
     "add": operator.add, "add_any": np.add, "sub": operator.sub, "mul": operator.mul,
     "neg": operator.neg, "abs": operator.abs, "sign": np.sign, "square": np.square,

@@ -143,7 +143,7 @@ def _register_scatter(name: str, update: Callable[[Value, Value, Value], None]) 
             a, new = a.transpose(order).copy(), new.transpose(by_row).reshape(-1, width)
             if mode != GatherScatterMode.CLIP and not inside.all():
                 rows, new = rows[inside], new[inside]
-            # NumPy is ten times as quick with one index for each cell.
+            # NumPy is much quicker with one index for each cell.
             cells = rows[:, None] * width + np.arange(width)
             update(a.reshape(-1), cells.ravel(), new.ravel())
             return a.transpose(np.argsort(order))

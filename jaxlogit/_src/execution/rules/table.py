@@ -1,5 +1,6 @@
 """The table of rules, and the test of whether one applies."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,7 +25,9 @@ _PLACEMENT = frozenset({"sharding", "out_sharding"})
 class Rule(NamedTuple):
     make: Callable[..., Kernel]
     read: frozenset[str]
+    """The parameters that `make` takes."""
     known: frozenset[str]
+    """Those, and the ones that it may ignore."""
 
 
 RULES: dict[str, Rule] = {}
@@ -37,11 +40,9 @@ def rule(*names: str, ignores: str = "") -> Callable[[F], F]:
     """
 
     def register(make: F) -> F:
-        code = make.__code__
-        read = frozenset(code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount])
-        RULES.update(
-            dict.fromkeys(names, Rule(make, read, read.union(_PLACEMENT, ignores.split())))
-        )
+        read = frozenset(inspect.getfullargspec(make).kwonlyargs)
+        for name in names:
+            RULES[name] = Rule(make, read, read.union(_PLACEMENT, ignores.split()))
         return make
 
     return register
