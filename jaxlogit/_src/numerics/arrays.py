@@ -61,6 +61,11 @@ def cross(a: Array, b: Array, precision: lax.PrecisionLike = PRECISION) -> Array
     return lax.dot_general(a.astype(dtype), b.astype(dtype), (((0,), (0,)), ((), ())), precision)
 
 
+def transposed(product: Array) -> Array:
+    """The transpose of a product's result. XLA would fold it into the product, and slow that."""
+    return product if product.ndim == 1 else lax.optimization_barrier(product).T
+
+
 def inner(a: Array, b: Array) -> Array:
     return jnp.sum(a * b)
 
@@ -71,8 +76,12 @@ def pick(a: ArrayLike, index: ArrayLike) -> Array:
 
 
 def class_mean(a: Array) -> Array:
-    # A CPU's product is several times as quick as its sum along a short last axis.
+    # A CPU's product is quicker than its sum along a short last axis.
     return matmul(a, jnp.full(a.shape[-1], 1 / a.shape[-1], a.dtype))[..., None]
+
+
+_INDICATORS_AT_ONCE = 2**22
+"""A CPU stores the indicators of the classes, and this many take 16 MB."""
 
 
 def weight_by_class(y: Array, weights: Array, k: int) -> Array:
@@ -83,9 +92,8 @@ def weight_by_class(y: Array, weights: Array, k: int) -> Array:
     def total(label: Array) -> Array:
         return jnp.where(y == label, weights, 0).sum()
 
-    # A CPU stores the indicators, so it takes no more than 2**22 at once.
     labels, n = jnp.arange(k, dtype=y.dtype), y.shape[0]
-    at_once = k if jax.export.is_symbolic_dim(n) else max(2**22 // n, 1)
+    at_once = k if jax.export.is_symbolic_dim(n) else max(_INDICATORS_AT_ONCE // n, 1)
     if k <= at_once:
         return jax.vmap(total)(labels)
     in_turn = partial(in_batches, total, at_once=at_once)
@@ -132,8 +140,9 @@ def norm(a: Array) -> Array:
 def power_of_two(size: Array) -> Array:
     """The largest power of two that is at most `size`, well within the range of its dtype."""
     limits, bits = np.finfo(size.dtype), np.dtype(f"i{size.dtype.itemsize}")
-    # The least still has a normal number for its last digit.
+    # Even the last digit of the least result is a normal number, which XLA does not flush to 0.
     clipped = jnp.clip(size, 2.0 ** (limits.minexp + limits.nmant + 3), 2.0 ** (limits.maxexp - 1))
+    # This clears the mantissa.
     return (clipped.view(bits) & -(2**limits.nmant)).view(size.dtype)
 
 
@@ -153,7 +162,7 @@ def diagonal_matrix(vector: Array) -> Array:
 
 
 def diagonal_of(matrix: Array) -> Array:
-    """The diagonal, without the gather of `jnp.diagonal`, which takes two kernels more."""
+    """The diagonal, without the gather of `jnp.diagonal`, which takes more kernels."""
     return jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), matrix, 0).sum(axis=-1)
 
 

@@ -24,11 +24,11 @@ T = TypeVar("T")
 _WORK_AT_ONCE = 2**13
 """The size of a batch, in rows x columns x columns. JAX spreads one from 200,000 operations."""
 _INVERTED_BY_PRODUCTS = range(32, 129)
-"""At these sizes a BLAS wakes its threads, which can take a hundred times as long as the solve."""
+"""At these sizes a BLAS wakes its threads, which can take far longer than the solve."""
 
 
 def few_at_a_time(factorize: Callable[[Array], T], matrix: Array) -> T:
-    """`factorize(matrix)`, of which a `vmap` on a CPU is a loop. It has no reverse mode."""
+    """`factorize(matrix)`. On a CPU, a `vmap` of it becomes a loop. It has no reverse mode."""
 
     @custom_vmap
     @in_standard_modes
@@ -119,6 +119,7 @@ def _by_substitution(lower: Array) -> Array:
 
 
 def _by_products(lower: Array) -> Array:
+    """Invert diagonal blocks of size 1, 2, 4 and so on, each from its two halves."""
     size = len(lower)
     # Two indices first fall into one diagonal block at the level of their highest differing bit.
     apart = jnp.arange(size)[:, None] ^ jnp.arange(size)

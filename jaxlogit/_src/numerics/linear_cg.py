@@ -10,6 +10,9 @@ from jaxlogit._src.numerics.arrays import divide, epsilon, inner, integer, real
 
 Operator = Callable[[Array], Array]
 
+_TIGHTEST_FORCING = 1e-4
+"""This share of the squared residual is two digits. A Newton step seldom repays more."""
+
 
 class Progress(NamedTuple):
     solution: Array
@@ -28,12 +31,11 @@ class Progress(NamedTuple):
 
 
 def forcing(size: Array, loosest: float = 1e-2) -> Array:
-    """How far to solve for a Newton step, from a first residual of this squared `size`.
+    """The squared residual at which to stop a Newton step, if the first had this squared `size`.
 
-    The share shrinks with the residual, which keeps convergence superlinear. More than two digits a
-    step are seldom repaid.
+    Its share of `size` shrinks with the residual, which keeps convergence superlinear.
     """
-    return size * jnp.clip(jnp.sqrt(size), 1e-4, loosest)
+    return size * jnp.clip(jnp.sqrt(size), _TIGHTEST_FORCING, loosest)
 
 
 def least_residual() -> float:
@@ -47,9 +49,9 @@ def conjugate_gradients(
     precondition: Operator,
     unfinished: Callable[[Progress], Array],
     max_steps: Array | int,
-    open: Array | None = None,
+    free: Array | None = None,
 ) -> Progress:
-    """Solve `operator(x) = rhs` in the `open` rows: one step, then more while `unfinished` holds.
+    """Solve `operator(x) = rhs` in the `free` rows: one step, then more while `unfinished` holds.
 
     A `max_steps` of 0 skips the work, which `lax.cond` cannot do under `vmap`.
     """
@@ -59,12 +61,12 @@ def conjugate_gradients(
         remaining = inner(guess, before.residual)
         direction = guess + divide(remaining, before.remaining) * before.direction
         whole = operator(direction)
-        product = whole if open is None else open * whole
+        product = whole if free is None else free * whole
         curvature = inner(direction, product)
         length = divide(remaining, curvature)
         after = Progress(
             solution=before.solution + length * direction,
-            image=None if open is None else before.image + length * whole,
+            image=None if free is None else before.image + length * whole,
             residual=before.residual - length * product,
             direction=direction,
             remaining=remaining,
@@ -76,6 +78,6 @@ def conjugate_gradients(
         return after._replace(goes_on=after.goes_on & unfinished(after))
 
     nothing, zero, steps = jnp.zeros_like(rhs), real(0), integer(0)
-    image = None if open is None else nothing
+    image = None if free is None else nothing
     start = Progress(nothing, image, rhs, nothing, zero, zero, steps, max_steps > steps, zero)
     return lax.while_loop(lambda progress: progress.goes_on, step, start)

@@ -11,13 +11,13 @@ from jax import Array, lax
 
 from jaxlogit._src.execution.control import placeholder
 from jaxlogit._src.execution.plan import BAND
-from jaxlogit._src.numerics.arrays import as_float, cross, matmul
+from jaxlogit._src.numerics.arrays import as_float, cross, matmul, transposed
 from jaxlogit._src.numerics.matrices.dense import Dense
 from jaxlogit._src.numerics.matrices.matrix import Cell, Matrix, unchanged
 
 
 def _bands(size: int) -> list[slice]:
-    """Cut `size` columns into bands that grow, so that they are few and little of one is idle."""
+    """Cut `size` columns into bands that grow, so that they are few and waste little room."""
     ends = [0, BAND]
     while ends[-1] < size:
         ends.append(ends[-1] + max(ends[-1] // 2, min(ends[-1], 4 * BAND)))
@@ -60,11 +60,8 @@ class Columns(Matrix):
         return [_if_used(self.count, band, partial(product, x, band)) for x, band in bands]
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
-        by_class = reduce(
-            jnp.add, self._each(lambda x, band: cross(theta[band], cell(as_float(x))))
-        )
-        # Folded into the products, this transpose would halve their speed.
-        return by_class if theta.ndim == 1 else lax.optimization_barrier(by_class).T
+        by_band = self._each(lambda x, band: cross(theta[band], cell(as_float(x))))
+        return transposed(reduce(jnp.add, by_band))
 
     def transpose_times(self, response: Array, cell: Cell = unchanged) -> Array:
         return jnp.concatenate(self._each(lambda x, _: matmul(cell(as_float(x)), response)))

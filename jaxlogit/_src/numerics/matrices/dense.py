@@ -16,16 +16,17 @@ from jaxlogit._src.numerics.arrays import (
     PRECISION,
     along_rows,
     cross,
-    epsilon,
     float_dtype,
     is_half,
     matmul,
+    transposed,
 )
 from jaxlogit._src.numerics.matrices.matrix import (
     Cell,
     Matrix,
     Respond,
     join,
+    rounding_variance,
     split,
     square,
     unchanged,
@@ -96,15 +97,16 @@ class Dense(Matrix):
         return jnp.where(chosen < self.intercept, 1, working).T
 
     def times(self, theta: Array, cell: Cell = unchanged) -> Array:
-        # A cell gets scaled values, whose squares are in range whatever the user's units.
-        plain = cell is unchanged
-        coef, level = split(theta, self.scale if plain else None, self.intercept)
+        # A `cell` is given scaled values, whose squares cannot overflow. Without one, it is
+        # cheaper to scale the coefficients.
+        is_linear = cell is unchanged
+        coef, level = split(theta, self.scale if is_linear else None, self.intercept)
 
         def kernel(x: Array, _: None) -> tuple[Array, None]:
-            block = self._centred(x) if plain else cell(self._features(x))
+            block = self._centred(x) if is_linear else cell(self._features(x))
             return self._product(block, coef) + level, None
 
-        if self.in_place and plain:
+        if self.in_place and is_linear:
             return kernel(self.X, None)[0]
         return self.scan_rows(kernel, _LEAST_SWEEP_ROWS, None)[0]
 
@@ -146,9 +148,7 @@ class Dense(Matrix):
         return self._join(summed, by_class), totals
 
     def _join(self, summed: Array, by_class: Array) -> Array:
-        # Folded into the product, this transpose would halve a fit's speed.
-        by_column = by_class if by_class.ndim == 1 else lax.optimization_barrier(by_class).T
-        return join(summed, by_column, self.scale, self.intercept)
+        return join(summed, transposed(by_class), self.scale, self.intercept)
 
     def moments(self, weights: Array, cell: Cell = unchanged) -> tuple[Array, Array]:
         def kernel(x: Array, w: Array) -> tuple[None, tuple[Array, Array, Array]]:
@@ -156,16 +156,15 @@ class Dense(Matrix):
             return None, (w.sum(axis=0), cross(w, a), cross(w, square(a)))
 
         summed, first, second = self.scan_rows(kernel, _LEAST_SWEEP_ROWS, weights)[1]
-        return join(summed, first.T, None, self.intercept), join(
-            summed, second.T, None, self.intercept
-        )
+        with_intercept = partial(join, summed, scale=None, intercept=self.intercept)
+        return with_intercept(first.T), with_intercept(second.T)
 
     def squared_lengths(self, units: Array) -> Array:
         """The squared norm of each row of `A * units`."""
         per_feature, level = split(units, self.scale, self.intercept)
 
         def kernel(x: Array, _: None) -> tuple[Array, None]:
-            # A CPU's product is three times as quick as its sum along rows.
+            # A CPU's product is quicker than its sum along rows.
             squares = jnp.square(self._centred(x) * per_feature)
             return self._product(squares, jnp.ones_like(per_feature)) + level**2, None
 
@@ -177,7 +176,7 @@ class Dense(Matrix):
             lambda a, w: (cross(w, a - mean), cross(w, square(a - mean))), weights
         )
         variance = second - first**2
-        return jnp.where(variance > (4 * epsilon() * mean) ** 2, variance, 0)
+        return jnp.where(variance > rounding_variance(mean), variance, 0)
 
     def gram(self, weights: Array, basis: Array | None = None) -> Array:
         """`B.T @ diag(w) @ B`, for `B = A @ basis` and for each column `w` of `weights`."""
@@ -217,13 +216,17 @@ class Dense(Matrix):
         merge: Merge = jnp.add,
         in_runs: bool = True,
     ) -> tuple[PyTree, PyTree]:
-        """Like `scan`, over blocks of X itself. `in_runs` suits kernels that need little room."""
+        """Like `scan`, over blocks of X itself.
+
+        With `in_runs` an accelerator takes several at once, which suits a kernel of little memory.
+        """
         n = self.X.shape[0]
         # An export for any number of rows cannot count its blocks.
         if jax.export.is_symbolic_dim(n) or (count := self._block_count(least_rows)) == 1:
             return kernel(self.X, weights, *rows)
         runs = plan.runs_per_block(count, self.X.size, self.platform) if in_runs else 1
-        count, kernel = -(-count // runs), kernel if runs == 1 else over_runs(kernel, runs, merge)
+        if runs > 1:
+            count, kernel = plan.ceil_div(count, runs), over_runs(kernel, runs, merge)
 
         def visit(index: Array) -> tuple[Array, PyTree, PyTree]:
             start, *block = cut_block(
@@ -233,16 +236,13 @@ class Dense(Matrix):
 
         def accumulate(index: Array, carried: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
             start, per_row, totals = visit(index)
-            return (
-                jax.tree.map(
-                    lambda whole, part: lax.dynamic_update_slice_in_dim(
-                        whole, part, start, 0, allow_negative_indices=False
-                    ),
-                    carried[0],
-                    per_row,
-                ),
-                jax.tree.map(merge, carried[1], totals),
+            write = partial(
+                lax.dynamic_update_slice_in_dim,
+                start_index=start,
+                axis=0,
+                allow_negative_indices=False,
             )
+            return jax.tree.map(write, carried[0], per_row), jax.tree.map(merge, carried[1], totals)
 
         _, per_row, totals = placeholder(visit, 0)
         per_row = jax.tree.map(lambda a: jnp.zeros((n, *a.shape[1:]), a.dtype), per_row)

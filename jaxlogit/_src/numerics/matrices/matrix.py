@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxlogit._src.aliases import PyTree
 from jaxlogit._src.execution import plan
-from jaxlogit._src.numerics.arrays import along_rows, matmul
+from jaxlogit._src.numerics.arrays import along_rows, epsilon, matmul
 
 Cell = Callable[[Array], Array]
 """A function applied to each entry of A. It must fix 0 and 1, and be multiplicative."""
@@ -25,6 +25,11 @@ def unchanged(a: Array) -> Array:
 def square(a: Array) -> Array:
     """The square, capped so that a no-data value in a row of zero weight counts for nothing."""
     return jnp.minimum(a * a, jnp.finfo(a.dtype).max / 2**10)
+
+
+def rounding_variance(mean: Array) -> Array:
+    """The variance that a few roundings could give to a constant column of this `mean`."""
+    return (4 * epsilon() * mean) ** 2
 
 
 class Matrix:
@@ -65,9 +70,8 @@ class Matrix:
 
     def moments(self, weights: Array, cell: Cell = unchanged) -> tuple[Array, Array]:
         """`B.T @ weights` and `(B**2).T @ weights`, for `B = cell(A)`."""
-        return self.transpose_times(weights, cell), self.transpose_times(
-            weights, lambda a: square(cell(a))
-        )
+        first = self.transpose_times(weights, cell)
+        return first, self.transpose_times(weights, lambda a: square(cell(a)))
 
     def column_variance(self, weights: Array) -> Array:
         """The variance of each column of A, under weights that sum to 1; exactly 0 if constant."""
@@ -130,5 +134,6 @@ def split(theta: Array, scale: Array | None, intercept: bool) -> tuple[Array, Ar
 
 
 def join(first: Array, others: Array, scale: Array | None, intercept: bool) -> Array:
+    """The transpose of `split`: scale the features' entries, and put the intercept's `first`."""
     others = others if scale is None else others * along_rows(scale, others)
     return jnp.concatenate([first[None], others]) if intercept else others

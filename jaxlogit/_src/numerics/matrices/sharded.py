@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxlogit._src.aliases import PyTree
-from jaxlogit._src.numerics.matrices.dense import Dense, Kernel, over_runs
+from jaxlogit._src.numerics.matrices.dense import Dense, Kernel, Merge, over_runs
 
 
 def shard_count(X: Array | np.ndarray) -> int:
@@ -33,10 +33,16 @@ class Sharded(Dense):
         return True
 
     def scan_rows(
-        self, kernel: Kernel, least_rows: int, *rows: PyTree, **options: Any
+        self,
+        kernel: Kernel,
+        least_rows: int,
+        weights: Array | None,
+        *rows: PyTree,
+        merge: Merge = jnp.add,
+        in_runs: bool = True,
     ) -> tuple[PyTree, PyTree]:
         def one_shard(X: Array, *local: PyTree) -> tuple[PyTree, PyTree]:
-            return Dense.scan_rows(replace(self, X=X), kernel, least_rows, *local, **options)
+            shard = replace(self, X=X)
+            return Dense.scan_rows(shard, kernel, least_rows, *local, merge=merge, in_runs=in_runs)
 
-        merge = options.get("merge", jax.numpy.add)
-        return over_runs(one_shard, shard_count(self.X), merge)(self.X, *rows)
+        return over_runs(one_shard, shard_count(self.X), merge)(self.X, weights, *rows)

@@ -1,4 +1,4 @@
-"""Sparse X, as segments of equal length: products are plain gathers and scatters."""
+"""Sparse X, as segments of equal length: products are simple gathers and scatters."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -10,8 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxlogit._src.execution import plan
-from jaxlogit._src.numerics.arrays import along_rows, as_float, epsilon
-from jaxlogit._src.numerics.matrices.matrix import Cell, Matrix, join, split, unchanged
+from jaxlogit._src.numerics.arrays import along_rows, as_float
+from jaxlogit._src.numerics.matrices.matrix import (
+    Cell,
+    Matrix,
+    join,
+    rounding_variance,
+    split,
+    unchanged,
+)
 
 SEGMENT = 8
 """This many entries fill a vector register, and are so few that short rows waste little."""
@@ -61,20 +68,26 @@ class SparseMatrix:
 
     def largest(self, cell: Cell, platform: str) -> Array:
         """The maximum of `cell(values)` in each column."""
-        return self._reduce("max", cell, jnp.full(self.shape[1], -jnp.inf), platform)
+
+        def update(found: Array, values: Array, columns: Array) -> Array:
+            return found.at[columns].max(cell(values).astype(found.dtype), **_UNCHECKED)
+
+        return self._reduce(update, jnp.full(self.shape[1], -jnp.inf), platform)
 
     def counts(self, platform: str) -> Array:
         """The number of nonzero entries in each column."""
-        return self._reduce("add", jnp.bool_, jnp.zeros(self.shape[1], jnp.int32), platform)
 
-    def _reduce(self, how: str, cell: Cell, start: Array, platform: str) -> Array:
-        def visit(found: Array, block: tuple[Array, ...]) -> tuple[Array, None]:
-            cells = cell(block[0]).astype(start.dtype)
-            return getattr(found.at[block[1]], how)(cells, **_UNCHECKED), None
+        def update(found: Array, values: Array, columns: Array) -> Array:
+            return found.at[columns].add((values != 0).astype(found.dtype), **_UNCHECKED)
 
+        return self._reduce(update, jnp.zeros(self.shape[1], jnp.int32), platform)
+
+    def _reduce(
+        self, update: Callable[[Array, Array, Array], Array], start: Array, platform: str
+    ) -> Array:
         size = plan.scatter_sizes(len(self.rows), self.shape[1], platform)[1]
         blocks = tuple(a.reshape(-1, size, SEGMENT) for a in (self.values, self.columns))
-        return lax.scan(visit, start, blocks)[0]
+        return lax.scan(lambda found, block: (update(found, *block), None), start, blocks)[0]
 
     def shifted(self, shift: Array) -> "SparseMatrix":
         """Subtract a `shift`, which must be zero in every column that has a zero."""
@@ -135,5 +148,5 @@ class Sparse(Matrix):
         second = self._total(squares, weights) + empty * mean**2
         variance = second - first**2
         # Below the rounding of the mean, or of its correction, the column is constant.
-        variance = jnp.where(variance > (4 * epsilon() * mean) ** 2 + 1e-3 * first**2, variance, 0)
+        variance = jnp.where(variance > rounding_variance(mean) + 1e-3 * first**2, variance, 0)
         return join(jnp.zeros(()), variance, self.scale**2, self.intercept)

@@ -30,6 +30,8 @@ from jaxlogit._src.numerics.matrices.sparse import Sparse, SparseMatrix
 
 Ranges = Literal["pilot", "whole", "none"]
 """Which rows the coordinates come from. With "none" they are the user's own."""
+_GOLDEN_RATIO = 0.6180339887
+"""The fractional parts of its multiples are spread evenly, and have no period."""
 
 
 class Layout(NamedTuple):
@@ -47,9 +49,9 @@ def pilot_rows(n: int, count: int = plan.PILOT_ROWS) -> np.ndarray:
     """Rows spread over the whole table, at uneven steps so that no period hides a group."""
     if n <= count:
         return np.arange(n)
-    stretch = np.arange(count)
-    golden = stretch * 0.6180339887 % 1
-    return ((stretch + golden) * (n / count)).astype(np.int32)
+    steps = np.arange(count)
+    jitter = steps * _GOLDEN_RATIO % 1
+    return ((steps + jitter) * (n / count)).astype(np.int32)
 
 
 def coordinates(low: Array, high: Array, shifted: Array | bool) -> tuple[Array, Array]:
@@ -99,10 +101,11 @@ def typical_difference(before: Array, after: Array, used: Array | None) -> Array
 
 
 def _stage_dense(
-    X: Array, layout: Layout, used: Array | None,
-    origin: Array | None = None,
-) -> Design:  # fmt: skip
-    (n, d), sharded, (intercept, _, platform, ranges) = X.shape, shard_count(X) > 1, layout
+    X: Array, layout: Layout, used: Array | None, origin: Array | None = None
+) -> Design:
+    n, d = X.shape
+    intercept, _, platform, ranges = layout
+    sharded = shard_count(X) > 1
     X = X if is_half(X) else as_float(X)
     shift, scale, limit = jnp.zeros(d), jnp.ones(d), None
     if used is not None:

@@ -42,7 +42,7 @@ def _over_lanes(size: int, batched: list[bool], response: Array, x: Array) -> tu
 
 @jax.custom_jvp
 def _differentiable(response: Array, x: Array) -> Array:
-    """`custom_vmap` has no reverse mode, so tangents go through the plain product."""
+    """`custom_vmap` has no reverse mode, so tangents go through an ordinary product."""
     return _in_short_runs(response, x)
 
 

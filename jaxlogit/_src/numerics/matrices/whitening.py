@@ -35,7 +35,15 @@ _MORE_DAMPING = 30
 _HARMLESS = 0.05
 """The damping's share of the weakest direction, up to which a factor is right to a few percent."""
 _MAX_ROUNDS = 8
-"""A round is a pass. Two or three resolve all that float32 can, and the rest allow restarts."""
+"""A round is a pass. Those beyond `_ROUNDS_TO_RESOLVE` allow restarts."""
+_ROUNDS_TO_RESOLVE = 3
+"""This many resolve all that float32 can, so a restart must leave room for them."""
+_NEAR_NOISE, _MOSTLY_NOISE = 0.01, 0.5
+"""The share of a unit vector that rounding makes up, from which it may be aliased, or is."""
+_CANCELLED = 1e3
+"""A column has all but cancelled if its squared norm is this many times what is left of it."""
+_STRETCHED = 2
+"""A round that multiplies a vector's squared length by more is too coarse to judge that vector."""
 ALIASED_EPSILONS = 3
 """A combination of columns that cancels to this many roundings counts as exactly zero."""
 FINEST_RESOLUTION = 1e-13
@@ -71,9 +79,8 @@ def inverse_factor(matrix: Array, damping: Array | float) -> tuple[Array, Array]
     inverse = inverse_cholesky(unit)
     squares = (inverse**2).sum(axis=0)
     # Over many lanes, a CPU's `max` passes over NaN.
-    return scale[:, None] * inverse, damping * jnp.where(
-        jnp.isnan(squares.sum()), np.nan, squares.max()
-    )
+    largest = jnp.where(jnp.isnan(squares.sum()), np.nan, squares.max())
+    return scale[:, None] * inverse, damping * largest
 
 
 def damped_factor(matrix: Array) -> Array:
@@ -137,10 +144,9 @@ def whitening(
         if classes > 1:
             # One class alone would still span the aliased direction, once it is centred.
             kept &= jnp.repeat(kept.reshape(-1, classes).sum(axis=1) > 1, classes)
-        # A round that stretches a direction is too coarse to tell whether it is aliased.
-        unsure = ((nearness > 0.01) & ((factor**2).sum(axis=0) > 2)).any()
+        unsure = ((nearness > _NEAR_NOISE) & ((factor**2).sum(axis=0) > _STRETCHED)).any()
         # Later columns were made orthogonal to an aliased one's rounding, so begin again.
-        restart = aliased.any() & (basis.rounds < _MAX_ROUNDS - 3)
+        restart = aliased.any() & (basis.rounds < _MAX_ROUNDS - _ROUNDS_TO_RESOLVE)
         return Whitening(
             select(failed, basis.vectors, kept * select(restart, identity, vectors)),
             jnp.where(aliased, aliases, basis.aliases),
@@ -158,8 +164,7 @@ def whitening(
 def aliases_in(vectors: Array, noise: Array, norms: Array) -> tuple[Array, Array]:
     """Which columns a triangular basis shows to be aliased, and their `Whitening.aliases`."""
     own = diagonal_of(vectors)
-    # Rounding alone could make up the vector, and its own column has all but cancelled in it.
-    aliased = (matmul(noise, vectors**2) > 0.5) & (norms * own**2 > 1e3)
+    aliased = (matmul(noise, vectors**2) > _MOSTLY_NOISE) & (norms * own**2 > _CANCELLED)
     return aliased, jnp.where(aliased, vectors / own, 0)
 
 
