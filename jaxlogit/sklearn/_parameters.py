@@ -101,12 +101,13 @@ def grid(Cs: Numbers, alphas: Numbers) -> tuple[np.ndarray, np.ndarray]:
     if not is_default(Cs) and not is_default(alphas):
         raise ValueError("Both `Cs` and `alphas` are set. Set one: alphas = 1 / Cs.")
     name, values = ("Cs", Cs) if is_default(alphas) else ("alphas", alphas)
-    if isinstance(values, Integral):
-        name, values = "Cs", np.logspace(-4, 4, check_scalar(values, name, Integral, min_val=1))
-    if name == "Cs":
-        Cs = _inverse_strengths(values, name, 1)
+    if isinstance(values, Integral):  # A count gives the same grid under either name.
+        Cs = np.logspace(-4, 4, check_scalar(values, name, Integral, min_val=1))
         return Cs, 1 / Cs
-    alphas = _strengths(values, name, 1)
+    if is_default(alphas):
+        Cs = _inverse_strengths(Cs, "Cs", 1)
+        return Cs, 1 / Cs
+    alphas = _strengths(alphas, "alphas", 1)
     with np.errstate(divide="ignore"):
         return 1 / alphas, alphas
 

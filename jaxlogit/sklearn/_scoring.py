@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,21 +22,22 @@ def fold_scorer(scoring: Scoring, classes: np.ndarray) -> Callable[..., float]:
     The later of two classes is then the positive one. Keywords that the user has set are kept.
     """
     scorer = metrics.get_scorer(scoring)
-    # Only a scorer's `repr` says which metric it has, and which keywords were set.
-    if not (made := re.match(r"make_scorer\((\w*)(.*)", repr(scorer), re.DOTALL)):
+    if not hasattr(scorer, "_score_func"):  # a function of the user's
         return scorer
-    given = dict(re.findall(r", (\w+)=(\w*)", made[2]))
-    takes = set(scorer.get_metadata_routing().score.requests)
-    if sklearn.get_config()["enable_metadata_routing"] and made[1] in metrics.__all__:
-        # `set_score_request` leaves only the keywords that it names.
-        takes |= set(inspect.signature(getattr(metrics, made[1])).parameters)
-    told = {"labels": classes} if "labels" in takes - given.keys() else {}
+    # Nothing public gives a scorer's metric and keywords. scikit-learn's own class reads these too.
+    metric = scorer._score_func
+    given = (metric.keywords if isinstance(metric, partial) else {}) | scorer._kwargs
+    # The first two are the true and the predicted values, whatever their names.
+    takes = list(inspect.signature(metric).parameters)[2:]
+    unset = set(takes) - given.keys()
+    told = {"labels": classes} if "labels" in unset else {}
     later_is_positive = (
         len(classes) == 2
-        and "pos_label" in takes - given.keys()
+        and "pos_label" in unset
         and ("labels" in takes or 1 not in classes.tolist())
     )
-    if later_is_positive and not ("labels" in takes and given.get("average", "binary") != "binary"):
+    averages_classes = "labels" in takes and given.get("average", "binary") != "binary"
+    if later_is_positive and not averages_classes:
         told["pos_label"] = classes[1]
 
     def score(model: LogisticRegression, X: Matrix, y: np.ndarray, **keywords: object) -> float:

@@ -2,6 +2,7 @@ import inspect
 import itertools
 import pickle
 import warnings
+from functools import partial
 
 import jax
 import numpy as np
@@ -369,6 +370,35 @@ def test_a_scorer_that_requests_weights_is_still_told_the_classes():
         scorer = metrics.make_scorer(metrics.recall_score).set_score_request(sample_weight=True)
         found = LogisticRegressionCV(scoring=scorer, **options).fit(X, y, weights).scores_
     assert_close(found, wanted, 0)
+
+
+@pytest.mark.core
+def test_a_scorer_still_shows_its_metric_and_its_keywords():
+    scorer = metrics.make_scorer(metrics.recall_score, average="macro")
+    found = getattr(scorer, "_score_func", None), getattr(scorer, "_kwargs", None)
+    assert found == (metrics.recall_score, {"average": "macro"}), (
+        "scikit-learn has renamed what `fold_scorer` reads, so no metric would be told the classes"
+    )
+
+
+@pytest.mark.core
+def test_a_metric_keeps_the_keywords_of_a_partial_and_may_call_the_truth_labels():
+    def scores(metric, **keywords):
+        scoring = metrics.make_scorer(metric, **keywords)
+        model = LogisticRegressionCV(Cs=[1.0], cv=2, scoring=scoring, use_legacy_attributes=False)
+        return model.fit(*table()).scores_
+
+    of_first = scores(metrics.recall_score, pos_label="ant")
+    assert_close(scores(partial(metrics.recall_score, pos_label="ant")), of_first, 0)
+    accuracy = scores(lambda labels, predicted: np.mean(labels == predicted))
+    assert_close(accuracy, scores(metrics.accuracy_score), 0)
+
+
+@pytest.mark.core
+def test_an_estimators_warning_points_at_the_users_line():
+    with pytest.warns(jl.ConvergenceWarning) as caught:
+        LogisticRegression(max_iter=1).fit(*table())
+    assert caught.pop(jl.ConvergenceWarning).filename == __file__
 
 
 @pytest.mark.parametrize("k", [2, 3])

@@ -55,6 +55,7 @@ def reference_level(column: str) -> str | None:
 
 
 def warn(message: str, category: type[Warning]) -> None:
+    # From Python 3.12, `warnings.warn` does this itself if given `skip_file_prefixes`.
     level, frame = 1, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_OWN_CODE):
         level, frame = level + 1, frame.f_back
