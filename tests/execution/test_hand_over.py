@@ -353,9 +353,9 @@ def test_grad_of_a_map_and_a_map_of_grad_without_jit():
 
 @pytest.mark.slow
 def test_a_path_that_is_run_often_is_launched_whole_and_gives_the_same(compiled, monkeypatch):
+    monkeypatch.setattr(costs, "CALLS_IN_PARTS", len(GRID) + 1)
     in_parts = jl.path(X, y, l1=GRID)
     assert not LARGE._held
-    monkeypatch.setattr(costs, "CALLS_IN_PARTS", len(GRID) + 1)
     whole = jl.path(X, y, l1=GRID)
     assert LARGE._held == 1 and whole.converged.all()
     np.testing.assert_allclose(whole.params.coef, in_parts.params.coef, atol=1e-5)
