@@ -7,6 +7,7 @@ would lose twice the digits that the columns' correlation costs.
 `curvature/penalized.py` factors by the same `whitening` and `refined`, but keeps every class, since
 a penalty tells them apart. Without one, leaving out class 0 makes every matrix smaller, and leaves
 a triangular factor whose zero columns show the parameters that separation has left undetermined.
+Softmax's information is also formed here as a sum of squares, which keeps more digits.
 """
 
 from typing import Any, NamedTuple
