@@ -4,16 +4,18 @@ As in R's `model.frame`, every term is evaluated first. Then the rows with a mis
 dropped, and then the levels that no remaining row has.
 """
 
+import inspect
+import os
 import re
 from collections.abc import Hashable, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from formulaic.transforms import TRANSFORMS
-from formulaic.utils.context import capture_context
 
 from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.host.inputs import frames as host_frames
@@ -25,8 +27,7 @@ from jaxlogit.formula._frames import DataFrame
 
 _BY_ROW = ("weights", "offset", "clusters", "strata", "groups", "folds")
 _ARRAYS = np.ndarray, pd.Series, pd.DataFrame
-_CALLER = 4
-"""The stack depth of the user's code from `Study.of`, past the entry point and its two guards."""
+_PACKAGE = os.path.join(Path(__file__).parents[1], "")
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Study:
         cls, formula: str, data: DataFrame, event: Hashable, options: dict[str, Any],
         for_inference: bool = False,
     ) -> "Study":  # fmt: skip
-        context = capture_context(_CALLER) or {}
+        context = _callers_variables()
         refuse_per_example(options.get("solver"))
         if "fit_intercept" in options or "names" in options:
             raise TypeError("The formula names the columns, and drops the intercept by `- 1`.")
@@ -147,6 +148,14 @@ class Study:
         needs_float64 = any(map(_precision.is_lost_in_float32, numbers))
         X = _checked(X, encoding.columns, data, rows)
         return cls(recipe, frame, X, y, options, needs_float64)
+
+
+def _callers_variables() -> Mapping[str, object]:
+    """The variables of the user's code, which is the first frame outside this package."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return {} if frame is None else {**frame.f_globals, **frame.f_locals}
 
 
 def _model_frame(
