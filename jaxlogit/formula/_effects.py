@@ -1,6 +1,9 @@
 """Average effects by variable: the frame is changed, and the formula is applied to it again."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,6 +16,8 @@ from jaxlogit.formula._study import Study
 
 _STEP = 1e-5
 """The step, relative to a variable's size. A float64 central difference then has nine digits."""
+_STEEPER = 10
+"""Between two rows, a smooth term is taken to be at most this much steeper than at any row."""
 
 Effect = tuple[np.ndarray, np.ndarray]
 """The effect on each mean, and the gradient of that effect in the coefficients."""
@@ -43,21 +48,10 @@ def by_variable(
 
     def slope(variable: str) -> Effect:
         values = frame[variable].to_numpy(float, na_value=np.nan)
-        has = ~np.isnan(values)  # a missing value that the formula fills in has no slope
-        spread, bounds = values[has].std(), (values[has].min(), values[has].max())
-        # The step is also small relative to the value itself, as a logarithm needs, down to
-        # 1e-4 of the spread, below which the difference would be mostly rounding. It stays within
-        # the observed range, outside which a spline is undefined.
-        size = np.clip(np.where(values == 0, np.inf, np.abs(values)), 1e-4 * spread, spread)
-        ends = [np.clip(values + steps * _STEP * size, *bounds) for steps in (-1, 1, -10, 10)]
-        step, stride = (np.where(has, ends[i + 1] - ends[i], np.inf) for i in (0, 2))
-        # A step ten times as long detects jumps: the difference quotient of a smooth term stays
-        # the same, while that of a jump falls tenfold. A factor of 2 tells them apart.
-        low, high, lower, higher = (at(variable, end) for end in ends)
-        near = (high.design - low.design) / step[:, None]
-        far = (higher.design - lower.design) / stride[:, None]
-        if near.any() and (np.abs(near).max(axis=0) <= 2 * np.abs(far).max(axis=0)).all():
-            return change(low, high, per=step * shares[has].sum())
+        along = _Along(partial(at, variable), values)
+        low, high, step = along.around(values)
+        if along.is_smooth(low, high, step):
+            return change(low, high, per=step * shares[~np.isnan(values)].sum())
         return unknown(
             f"The formula jumps along {variable!r}, so it has no average slope, and its effect is "
             "NaN. Make the indicator or the bands a column of their own."
@@ -84,6 +78,69 @@ def by_variable(
         )
     effects, gradients = map(np.stack, zip(*found.values(), strict=True))
     return list(found), effects, gradients
+
+
+@dataclass(frozen=True)
+class _Along:
+    """The means as one variable changes, while the others keep each row's own values."""
+
+    at: Callable[[np.ndarray], Means]
+    values: np.ndarray
+    """A missing value that the formula fills in is NaN here, and has no slope."""
+
+    def around(self, centres: np.ndarray, steps: int = 1) -> tuple[Means, Means, np.ndarray]:
+        """The means just below and above `centres`, and the distance between the two."""
+        spread, bounds = np.nanstd(self.values), (np.nanmin(self.values), np.nanmax(self.values))
+        # The step is also small relative to the value itself, as a logarithm needs, down to
+        # 1e-4 of the spread, below which the difference would be mostly rounding. It stays within
+        # the observed range, outside which a spline is undefined.
+        size = np.clip(np.where(centres == 0, np.inf, np.abs(centres)), 1e-4 * spread, spread)
+        low, high = (np.clip(centres + side * steps * _STEP * size, *bounds) for side in (-1, 1))
+        return self.at(low), self.at(high), np.nan_to_num(high - low, nan=np.inf)
+
+    def is_smooth(self, low: Means, high: Means, step: np.ndarray) -> bool:
+        """Whether the design moves along the variable, and nowhere jumps. See `around`."""
+        steepest = _steepest(low, high, step)
+        # Over a step ten times as long, the difference quotient of a smooth term stays the same,
+        # while that of a jump at a row falls tenfold. A factor of 2 tells them apart.
+        if (
+            not steepest.any()
+            or not (steepest <= 2 * _steepest(*self.around(self.values, 10))).all()
+        ):
+            return False
+        # A longer move may leave the domain of a term, and then shows nothing.
+        has_step = is_too_steep = False
+        with np.errstate(all="ignore"):
+            with suppress(ValueError):
+                has_step = self._has_step(high, steepest)
+            with suppress(ValueError):
+                is_too_steep = self._jumps_between_rows(high, step, steepest)
+        return not (has_step or is_too_steep)
+
+    def _has_step(self, here: Means, steepest: np.ndarray) -> bool:
+        """Whether a column that has no slope at any row changes when the values are reversed."""
+        order, turned = (
+            np.argsort(self.values)[: np.isfinite(self.values).sum()],
+            self.values.copy(),
+        )
+        turned[order] = self.values[order[::-1]]
+        changes = np.abs(self.at(turned).design - here.design).max(axis=0) > 0
+        return bool((changes & (steepest == 0) & here.design.any(axis=0)).any())
+
+    def _jumps_between_rows(self, here: Means, step: np.ndarray, steepest: np.ndarray) -> bool:
+        """Whether a column changes too much on the way from each row's value to the next."""
+        distinct = np.unique(self.values[np.isfinite(self.values)])
+        places = np.minimum(np.searchsorted(distinct, self.values) + 1, len(distinct) - 1)
+        following = np.where(np.isnan(self.values), np.nan, distinct[places])
+        low, high, own_step = self.around(following)
+        distance = np.nan_to_num(following - self.values) + step + own_step
+        limit = _STEEPER * np.maximum(steepest, _steepest(low, high, own_step))
+        return bool((_steepest(here, high, distance) > limit).any())
+
+
+def _steepest(low: Means, high: Means, step: np.ndarray) -> np.ndarray:
+    """The largest difference quotient of each column of the design."""
+    return (np.abs(high.design - low.design) / step[:, None]).max(axis=0)
 
 
 def _in_order(encoding: Encoding) -> list[str]:

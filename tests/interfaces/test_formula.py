@@ -398,6 +398,46 @@ def test_marginal_effects_agree_with_statsmodels_and_with_differences():
         assert formula.infer("affair ~ I(age > 27)", DATA).marginal_effects()["coef"].isna().all()
 
 
+def continuous_data():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=200), rng.integers(0, 2, 200)
+    # The rows on both sides of 0 are left out of an interaction with `b`, and so is the outlier.
+    income = np.exp(a) + 1000 * (a == a.max())
+    b[np.argsort(np.abs(a))[:6]], b[a.argmax()], b[np.argsort(a)[-2]] = 0, 0, 1
+    y = a + rng.logistic(size=200) > 0
+    return pd.DataFrame({"a": a, "b": b, "income": income, "cap": a + 0.001, "y": y})
+
+
+@pytest.mark.parametrize(
+    "term", ["I(a > 0)", "I(a > 0):b", "I(a * (a > 1))", "pd.cut(a, [-9, 0, 9])", "np.floor(a)"]
+)
+def test_a_jump_between_two_rows_leaves_no_average_slope(term):
+    model = formula.infer(f"y ~ a + b + {term}", continuous_data())
+    with pytest.warns(UserWarning, match="jumps along 'a'"):
+        effects = model.marginal_effects()["coef"]
+    assert np.isnan(effects["a"]) and np.isfinite(effects["b"])
+
+
+@pytest.mark.parametrize(
+    ("variable", "terms"),
+    [
+        ("a", "a + I((a - 0.5) * (a > 0.5))"),
+        ("a", "np.abs(a) + np.tanh(5 * a)"),
+        ("a", "a + np.log(cap + b - a)"),
+        ("income", "np.log(income) + I(income**2):b"),
+    ],
+)
+def test_a_kink_or_a_steep_term_is_no_jump(variable, terms):
+    data = continuous_data()
+    model = formula.infer(f"y ~ {terms}", data)
+    low, high = (
+        model.predict(data.assign(**{variable: data[variable] + move}))["mean"]
+        for move in (-1e-7, 1e-7)
+    )
+    found = model.marginal_effects().loc[variable, "coef"]
+    assert found == pytest.approx((high - low).mean() / 2e-7, rel=1e-3)
+
+
 def test_hypotheses_agree_with_statsmodels():
     model, other = formula.infer(SPECIFICATION, DATA), peer()
     for ours, theirs in [
