@@ -1,4 +1,4 @@
-"""Tables, cross-validations and estimators that version 0.2.0 pickled, from the data below."""
+"""Tables, cross-validations and estimators that 0.1 and 0.2 pickled, from the data below."""
 
 import pickle
 from pathlib import Path
@@ -40,6 +40,24 @@ def test_a_table_opens_whole_and_is_compared_with_a_new_one():
     for table in (full, jl.infer(X, y)):
         test = jl.likelihood_ratio_test(found["reduced"], table)
         assert test.statistic == pytest.approx(wanted, abs=2e-5)
+
+
+def test_a_table_and_a_cross_validation_of_0_1_open_whole():
+    fixtures, peer = (
+        Path(__file__).parents[1] / "fixtures",
+        sm.Logit(y, sm.add_constant(X)).fit(disp=0),
+    )
+    table, cv = (
+        pickle.loads((fixtures / f"pickled_0.1_{name}.pkl").read_bytes())
+        for name in ("inference", "cross_validation")
+    )
+    for found in (table, cv):
+        assert str(found) == str(pickle.loads(pickle.dumps(jax.device_get(found))))
+    np.testing.assert_allclose(table.to_frame().se, peer.bse, 1e-4)
+    assert f"AIC {peer.aic:.3f}" in str(table)
+    with pytest.raises(ValueError, match="Call `infer` again"):
+        jl.likelihood_ratio_test(table, jl.infer(X, y))
+    assert cv.result.converged and f"score {cv.scores[cv.best].mean():.4g}" in str(cv)
 
 
 def test_a_cross_validation_opens_whole():

@@ -61,10 +61,16 @@ def likelihood_ratio_test(reduced: Inference, full: Inference) -> LikelihoodRati
                 f"`{name}` uses `firth`, `clusters` or sampling weights, under which the ratio "
                 "is not chi-square. Use the table's Wald tests, or refit without them."
             )
-    kinds = [
-        (t._labels.title, t._labels.classes, t._sketch.outcomes.shape[-1]) for t in (reduced, full)
-    ]
-    if kinds[0] != kinds[1]:
+    if reduced._sketch is None or full._sketch is None:
+        raise ValueError(
+            "A table that release 0.1 pickled holds nothing by which to check that the models are "
+            "nested. Call `infer` again, or compare their `deviance` yourself."
+        )
+    kinds = [(table._labels.title, table._labels.classes) for table in (reduced, full)]
+    if (
+        kinds[0] != kinds[1]
+        or reduced._sketch.outcomes.shape[-1] != full._sketch.outcomes.shape[-1]
+    ):
         raise ValueError(
             "`reduced` and `full` have different classes or models. Use one `model` for both."
         )

@@ -110,7 +110,8 @@ class Inference(Estimates):
     n_clusters: Array | None
     """The number of clusters of positive weight. If at most `n_params`, `covariance` is singular.
     """
-    _sketch: Sketch
+    _sketch: Sketch | None
+    """It is None only in a table that release 0.1 pickled."""
     _measures: dict[str, Parts]
 
     @property
@@ -151,16 +152,16 @@ class Inference(Estimates):
         return np.asarray(rounded, np.float64) + np.asarray(remainder, np.float64)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_sketch": tuple(self._sketch)}
+        return super().__getstate__() | {"_sketch": self._sketch and tuple(self._sketch)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_measures" not in state:  # version 0.2 pickled each as a field, with no remainder
             names = "deviance", "null_deviance", "log_likelihood", "aic", "bic", "mcfadden_r2"
             values = {name: state.pop(name) for name in names}
             state["_measures"] = {name: (a, np.zeros_like(a)) for name, a in values.items()}
-        super().__setstate__(state)
-        if "_sketch" in state:  # version 0.1 had none
-            vars(self).update(_sketch=Sketch(*state["_sketch"]))
+        # Version 0.1 had neither the count of clusters nor a sketch.
+        sketch = state.get("_sketch")
+        super().__setstate__({"n_clusters": None} | state | {"_sketch": sketch and Sketch(*sketch)})
 
     @property
     def odds_ratio(self) -> Array:

@@ -72,6 +72,12 @@ class CrossValidation:
     l1: Array | None
     """`l2` and `l1` have a first axis over the grid, so `l1[best]` can be passed to `fit`."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "fold_weights" not in state:  # release 0.1 counted the folds alike, and kept no more
+            alike = np.ones_like(state["scores"])[..., 0, :]
+            vars(self).update(fold_weights=alike, result_1se=None, grid=None, l2=None, l1=None)
+        vars(self).update(state)
+
     @in_standard_modes
     def __repr__(self) -> str:
         if not is_printable((self.scores, self)) or self.fits.status.ndim != 2:
@@ -85,11 +91,11 @@ class CrossValidation:
             ("best", cv.best, cv.result),
             ("best_1se", cv.best_1se, cv.result_1se),
         ]:
-            lines.append(
-                f"{name:8} {cv._describe(at)}, "
-                f"{np.count_nonzero(fit.params.coef)} of {fit.params.coef.size} coefficients, "
-                f"{Status(int(fit.status)).name}"
-            )
+            line = f"{name:8} {cv._describe(at)}"
+            if fit is not None:  # see `__setstate__`
+                coef, ending = fit.params.coef, Status(int(fit.status)).name
+                line += f", {np.count_nonzero(coef)} of {coef.size} coefficients, {ending}"
+            lines.append(line)
         if cv.grid is not None and len(cv.grid) > 1 and np.any(cv.best == cv.grid.argmin()):
             whose = " for some labels" if cv.best.ndim else ""
             lines.append(
