@@ -1,7 +1,7 @@
 """Fast, composable logistic regression in JAX.
 
 The names here are public, and so are the modules `jaxlogit.formula`, `jaxlogit.metrics`,
-`jaxlogit.plot` and `jaxlogit.sklearn`. Everything under `jaxlogit._src` may change.
+`jaxlogit.plot` and `jaxlogit.sklearn`. Anything else may change.
 """
 
 import importlib as _importlib

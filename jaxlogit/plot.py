@@ -74,7 +74,7 @@ def decision_boundary(
     """
     refuse_masked(X=X, y=y)
     points, labels = np.asarray(X, float), _rows(y)
-    if not (params.model._has_classes and params.model.exclusive):  # type: ignore[attr-defined]
+    if not params.model._has_one_class_a_row:
         raise ValueError(
             f"{params.model} does not put each row in one class, so it has no regions to draw. "
             "Use Binary(), Softmax(k) or OneVsAll(k)."

@@ -67,7 +67,7 @@ class Means:
         if isinstance(self.model, jl.Ordinal):
             by_cut = np.einsum(f"iml->{kept}ml", slopes)
             return np.concatenate([by_cut, -np.einsum(f"iml,ip->{kept}mp", slopes, design)], -1)
-        free = slopes[:, :, 1:] if self.model._coupled else slopes  # class 0 has no coefficients
+        free = slopes[:, :, self.model._identified_logits.start :]
         found = np.einsum(f"iml,ip->{kept}mpl", free, design, optimize=True)
         return found.reshape(*found.shape[:-2], -1)
 

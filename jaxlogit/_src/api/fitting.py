@@ -107,8 +107,8 @@ def fit(
             `solver_state`, and goes on as if it had never stopped.
         solver: A solver, or an optax transformation. None picks the fastest for the shape.
         tol: How far above its minimum the objective may end. The default is
-            `min(1e-6, 0.005 / n)`, or 1e-10 under x64; under "sum", times `sum(w)`. Zero runs
-            exactly `max_iter` steps.
+            `min(1e-6, 0.005 / n)`, with 1e-10 for 1e-6 under x64; under "sum", times `sum(w)`.
+            Zero runs exactly `max_iter` steps.
         max_iter: The most iterations. The default depends on the solver.
         derivative: "implicit" differentiates the optimum. "unrolled" differentiates the steps
             of `GradientDescent` or optax, and so also `init` and their rates.
@@ -262,9 +262,8 @@ def _parameters_per_search(settings: Settings, inputs: Inputs) -> int:
     """One-vs-all solves each class on its own, unless a `penalty` ties them together."""
     d = inputs.X.shape[1]
     width = d + 1 if settings.intercept else d
-    if settings.model._per_class and not inputs.penalty:
-        return width
-    return width * math.prod(settings.model.logit_shape)
+    model = settings.model if inputs.penalty else settings.model._one_class
+    return width * math.prod(model.logit_shape)
 
 
 def _total_weight(inputs: Inputs) -> float:

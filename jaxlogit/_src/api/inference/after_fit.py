@@ -80,7 +80,7 @@ def covariance(
         params, X, y, kind=kind, clusters=clusters, weight_kind=weight_kind, weights=weights,
         offset=offset, strata=strata, fit_intercept=fit_intercept, firth=firth,
     )  # fmt: skip
-    spare = fit.padded.spare_columns * arguments.coefficients_per_column(params.model)
+    spare = fit.padded.spare_columns * len(params.model._identified_logits)
 
     def cut(found: tuple[Array, Array]) -> tuple[Array, Array]:
         size = len(found[0]) - spare

@@ -1,6 +1,5 @@
 """Checks of the arguments that only inference takes, and its warnings."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
@@ -30,7 +29,7 @@ _MAX_SCORES = 2**29
 
 
 def check_problem(model: Model, X: Table) -> None:
-    if "inference" not in model._supports or (model.logit_shape and not model._coupled):
+    if "inference" not in model._supports or model._has_own_logits:
         remedy = "Use Softmax(k), or Binary() on `y == c` for each class c."
         raise ValueError(
             f"Inference does not support {model}. "
@@ -41,14 +40,8 @@ def check_problem(model: Model, X: Table) -> None:
         check_cells(X, "Inference with `strata` holds a number")
 
 
-def coefficients_per_column(model: Model) -> int:
-    """Softmax has one for each class but class 0."""
-    logits = math.prod(model.logit_shape)
-    return logits - 1 if model._coupled else logits
-
-
 def check_size(model: Model, X: Table) -> None:
-    size = X.shape[1] * coefficients_per_column(model)
+    size = X.shape[1] * len(model._identified_logits)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"A covariance matrix is dense, and is limited to {MAX_DENSE_PARAMETERS:,} "

@@ -67,8 +67,7 @@ def _measures(
     limit = replace(objective, rows=objective.rows._replace(offset=offset))
     deviance, loss = _mean_deviance_and_loss(limit, theta)
     null_deviance, null_loss = _mean_deviance_and_loss(objective, null)
-    has_groups = inputs.weights is not None and settings.model._has_classes
-    orderings = _log_orderings(settings.model, inputs) if has_groups else 0
+    orderings = 0 if inputs.weights is None else _log_orderings(settings.model, inputs)
     # With sampling weights, the objective is not a likelihood.
     log_likelihood = jnp.full_like(loss, np.nan) if errors.sampling else orderings - count * loss
     return {
@@ -93,7 +92,7 @@ def _mean_deviance_and_loss(objective: Objective, theta: Array) -> tuple[Array, 
 def _log_orderings(model: Model, inputs: Inputs) -> Array:
     """The sum of the log binomial or multinomial coefficients of rows that are groups of trials."""
     y, weights = inputs.y, inputs.weights
-    counts = weights[:, None] * model._class_targets(y)
+    counts = weights[:, None] * model._row_shares(y)
     # The tolerance allows for a share that was typed to a few digits, or rounded to float32.
     whole = jnp.all(jnp.abs(counts - jnp.round(counts)) <= 1e-3 + 1e-6 * weights[:, None], axis=1)
     grouped = whole & (counts.max(axis=1) < weights)

@@ -116,7 +116,7 @@ def infer(
         "Firth's logistic regression" if settings.firth else title,
         errors.describe(),
         terms,
-        tuple(range(1, *model.logit_shape)) if model._coupled else (),
+        tuple(model._identified_logits) if model.logit_shape else (),
         not (settings.firth or errors.sampling or errors.clusters is not None),
         model._ratio,
         profiles,

@@ -25,8 +25,9 @@ from jaxlogit._src.execution.running import on_device, run
 from jaxlogit._src.host.inputs import conversion, options
 from jaxlogit._src.host.inputs.jobs import Job
 from jaxlogit._src.limits import check_lanes
-from jaxlogit._src.numerics.arrays import class_mean, matmul
+from jaxlogit._src.numerics.arrays import matmul
 from jaxlogit._src.problem.inputs import Inputs, Settings, floats
+from jaxlogit._src.problem.models.centring import Centring
 from jaxlogit._src.problem.objective import Objective
 from jaxlogit._src.problem.penalties.quadratic import Quadratic
 from jaxlogit._src.problem.results import Params, bare
@@ -143,9 +144,8 @@ def _logit_variance(params: Params, root: Array, X: Table, *_: Array) -> Array:
         return jnp.square(prediction.batched_logits(_as_params(vectors, params), X)).sum(axis=0)
 
     vectors = jnp.pad(root.T, ((0, -len(root.T) % _AT_ONCE), (0, 0)))
-    if params.model._coupled:
-        by_class = vectors.reshape(len(vectors), -1, *params.model.logit_shape)
-        vectors = by_class - class_mean(by_class)
+    by_class = vectors.reshape(len(vectors), -1, *params.model.logit_shape)
+    vectors = Centring(params.model, None)(by_class)
     return _total(squares, vectors.reshape(-1, _AT_ONCE, len(root)))
 
 
@@ -205,7 +205,7 @@ def laplace(
     0.66
     """
     params = single_fit(params)
-    if params.model._per_class or "rows" not in params.model._supports:
+    if params.model._class_axis or "rows" not in params.model._supports:
         raise ValueError(
             f"`laplace` does not support {params.model}. Use `Softmax` or `Binary`, or "
             "`jaxlogit.bootstrap`."

@@ -91,7 +91,8 @@ def loo_logits(
         weights=weights, offset=offset, fit_intercept=fit_intercept, standardize=standardize,
         bounds=bounds,
     )  # fmt: skip
-    size = len(params.coef) if params.model._per_class and penalty is None else params.coef.size
+    solved_at_once = params.model._one_class if penalty is None else params.model
+    size = len(params.coef) * math.prod(solved_at_once.logit_shape)
     if size > MAX_DENSE_PARAMETERS:
         raise ValueError(
             f"`loo_logits` is limited to {MAX_DENSE_PARAMETERS:,} parameters, and this model has "

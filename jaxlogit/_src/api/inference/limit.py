@@ -92,7 +92,7 @@ def _moved(model: Model, y: Array, dz: Array, least: Array) -> Array:
 
 
 def _push(model: Model, y: Array, ruled_out: Array) -> Array:
-    return _RULED_OUT * ruled_out.astype(float) * (-1 if model._coupled else model._recession(y))
+    return _RULED_OUT * ruled_out.astype(float) * model._recession(model._targets(y))
 
 
 def _rule_out(

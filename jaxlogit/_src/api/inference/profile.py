@@ -247,9 +247,7 @@ def profile(
     log-likelihood over `-count`.
     """
     rows, se, aliased = (a[chosen] for a in (to_user(objective)[0], se, aliased))
-    if objective.model._coupled:
-        against_first = (jnp.eye(theta.shape[1]) - jnp.eye(theta.shape[1])[0])[1:]
-        rows = jnp.kron(rows, against_first)
+    rows = objective.model._contrasts(rows)
     # Each coefficient is followed in working units, since the square of its own may overflow.
     units = power_of_two(jnp.abs(rows).max(axis=1)).reshape(se.shape)
     rows, se = rows / units.reshape(-1, 1), se * (1 / units)

@@ -73,7 +73,7 @@ def fit_stream(
             "Call it in a Python loop, or use `fit`."
         )
     model = conversion.check_model(model)
-    if model.logit_shape and not (model._coupled or model._per_class):
+    if model._has_own_logits:
         raise ValueError(
             f"`fit_stream` cannot fit {model}, a loss of your own with several logits. Use `fit`."
         )
@@ -112,7 +112,7 @@ def fit_stream(
         check_differences(sample.X, model, in_sample, settings.standardize, source.names, divisor)
         found = found._replace(sample=sample.rounded())
         # Errors and warnings need only each class's total weight, so one row stands for a class.
-        shares = model._class_shares(found.summary.labels) if model._has_classes else np.ones(1)  # type: ignore[attr-defined]
+        shares = model._class_shares(found.summary.labels)
         by_class = Inputs(found.ranges, np.arange(len(shares)), shares, None, 0.0)
         if settings.intercept:
             diagnosis.check_two_classes(model, by_class)

@@ -120,8 +120,7 @@ def _width(settings: Settings, d: int) -> int:
 def _sums_hessian(settings: Settings, given: Inputs, d: int, sparse: bool) -> bool:
     """Whether each pass sums the whole Hessian, which needs a dense X with few parameters."""
     model, k = settings.model, math.prod(settings.model.logit_shape)
-    n_blocks = k**2 if model._coupled else k
-    fits = plan.stream_sums_hessian(_width(settings, d) ** 2 * n_blocks)
+    fits = plan.stream_sums_hessian(_width(settings, d) ** 2 * k * model._hessian_block)
     return fits and not sparse and given.penalty is None and "rows" in model._supports
 
 

@@ -158,7 +158,7 @@ def _each(penalty: object) -> list[Any]:
 def _with_grids(model: Model, inputs: Inputs, X: Features, l2: Grid, l1: Grid | None) -> Inputs:
     """The `inputs`, with the user's `l2` and `l1` as arrays that have a leading grid axis."""
     d = inputs.X.shape[1]
-    shape = (d, *model.logit_shape) if model._per_class else (d,)
+    shape = (d, *model._class_axis)
     l2, l1 = _by_labels(X, l2, "l2", d), _by_labels(X, l1, "l1", d)
     inputs = inputs._replace(
         l2=_as_grid(l2, "l2", shape), l1=None if l1 is None else _as_grid(l1, "l1", shape)

@@ -18,7 +18,7 @@ from jaxlogit._src.problem.results import Params, Status
 
 
 def check(model: Model, inputs: Inputs) -> None:
-    if model._per_class is None:
+    if not model._class_axis:
         raise ValueError(
             f"`per_label=True` needs labels that are problems of their own, which {model} does "
             "not have. Pass `model=OneVsAll(k)`, or drop `per_label`."
@@ -32,8 +32,7 @@ def check(model: Model, inputs: Inputs) -> None:
 
 def metric_of_each(metric: str | Score, model: Model) -> Metric:
     """A binary metric, which gives a score for each label."""
-    assert model._per_class is not None
-    binary = as_metric(metric, model._per_class)
+    binary = as_metric(metric, model._one_class)
 
     def scores(y: Array, z: Array, weights: Array) -> Array:
         axes = 1, 1, 1 if weights.ndim == 2 else None

@@ -13,7 +13,6 @@ from jaxlogit import metrics
 from jaxlogit._src.execution.manual_axes import call_user
 from jaxlogit._src.numerics.arrays import divide, library_of
 from jaxlogit._src.problem.models.base import Model
-from jaxlogit._src.problem.models.several_logits import SeveralLogits
 
 Score: TypeAlias = Callable[[Array, Array, Array], Array]
 """A function of the labels, the logits and the weights."""
@@ -107,10 +106,7 @@ def as_metric(metric: str | Score, model: Model, by_class: bool = False) -> Metr
             f"which lower is better, not {metric!r}."
         )
     function, sign = _NAMED[metric]
-    has_classes = model._has_probabilities
-    if isinstance(model, SeveralLogits):  # whose `y` may be reals, or several labels a row
-        has_classes = model.whole_labels or model.own._has_classes
-    if (by_class or not has_classes) and function is not _nll:
+    if (by_class or not model._can_be_scored_by_class) and function is not _nll:
         what = "weights by class" if by_class else model
         raise ValueError(
             f"`metric={metric!r}` is for classes. For {what}, leave it at 'nll', or "

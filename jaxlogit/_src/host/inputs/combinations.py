@@ -80,7 +80,7 @@ def _check_penalty(settings: Settings, inputs: Inputs, penalty: Penalty) -> None
 def _check_classes_alike(settings: Settings, inputs: Inputs, name: str, how: str = "") -> None:
     may_vary = inputs.weights, inputs.l2, inputs.l1, inputs.lower, inputs.upper
     by_class = [a for a in may_vary if a is not None and a.ndim == 2]
-    if settings.model._per_class and (by_class or settings.balanced):
+    if settings.model._class_axis and (by_class or settings.balanced):
         raise ValueError(
             f"{name} ties the classes of {settings.model} together, so weights, `l2`, `l1` and "
             f"`bounds` cannot differ by class. Call `fit` on each class{how}."
@@ -95,7 +95,7 @@ def _check_solver(solver: Solver, model: Model, inputs: Inputs, smooth: bool) ->
             "`bounds`, or a penalty with a prox. Leave `solver=None`, which can."
         )
     lacks_rows = "rows" in solver.needs and "rows" not in model._supports
-    lacks_rows |= solver.hessian == "qr" and not (model._elementwise or model._coupled)
+    lacks_rows |= solver.hessian == "qr" and not model._has_row_hessians
     if lacks_rows or (solver.has_learning_rate and "rates" not in model._supports):
         raise ValueError(f"{solver.name} cannot fit {model}. {remedy}")
     if "no penalty" in solver.needs and inputs.penalty is not None:

@@ -275,7 +275,7 @@ def gather(
     The labels of frames and series are checked against each other, and the names in `params`.
     """
     (n, d), classes, dropping = matrix.shape, model.logit_shape, _if_dropping(weights)
-    own, may_miss = classes if model._per_class else (), dropping is not None
+    own, may_miss = model._class_axis, dropping is not None
     if n == 0:
         raise ValueError("`X` has no rows: there is nothing to fit or score.")
     frames.check_rows_aligned(X=X, y=y, weights=weights, offset=offset, strata=strata)

@@ -135,7 +135,7 @@ def _check_histories(settings: Settings, inputs: Inputs, fits: int) -> None:
     model, recorder = settings.model, recorder_of(settings)
     shapes = (inputs.X.shape[1], *model.logit_shape), model.intercept_shape
     coef, intercept = (cast(Array, jax.ShapeDtypeStruct(s, float_dtype())) for s in shapes)
-    if model._per_class:  # each class records its own objective, or its parameters
+    if model._class_axis:  # each class records its own objective, or its parameters
         recorder.check_room(coef if callable(settings.history) else intercept, fits)
     if fits > 1 and callable(settings.history):
         params = Params(coef, intercept, model._reported)

@@ -179,7 +179,7 @@ def class_factors(class_weight: Any, model: Any, classes: Labels | None = None) 
             class_weight = [class_weight.get(label, 1.0) for label in labels]
     unusable = isinstance(class_weight, str | Mapping)
     factors = None if unusable else floating(class_weight, "class_weight")
-    if factors is None or factors.shape != (k,) or not model.exclusive:
+    if factors is None or factors.shape != (k,) or not model._has_one_class_a_row:
         raise ValueError(
             "`class_weight` must be 'balanced', or for exclusive classes a factor for each of 0 "
             f"to {k - 1}: a list, or a dictionary or series with those labels; not "

@@ -67,7 +67,7 @@ def checked_model(model: Model, y: Any) -> Model:
 
 def with_several_logits(model: Model, y: object) -> Model:
     """Wrap a user's model that has a field `k` in `SeveralLogits`, which is what solvers see."""
-    if not model.logit_shape or model._coupled or model._per_class:
+    if not model._has_own_logits:
         return model
     if model.logit_shape[0] < 2:
         raise ValueError(

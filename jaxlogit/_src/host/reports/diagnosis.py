@@ -1,8 +1,9 @@
 """Finding which value makes an input invalid. The status of a fit only says that one does."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from jax import Array
 
 from jaxlogit._src.aliases import AnyArray
 from jaxlogit._src.host.inputs.conversion import CheckedMatrix, stored_cells
@@ -146,16 +147,18 @@ def check_values(model: Model, inputs: Inputs, names: list[str] | None = None) -
             )
 
 
-def class_shares(model: Any, inputs: Inputs) -> np.ndarray:
+def class_shares(model: Model, inputs: Inputs) -> np.ndarray:
     """Numbers proportional to the total weight of each class. `Binary` has classes 0 and 1."""
+    if not model._has_classes:
+        return np.zeros(0)
     y, weights = np.asarray(inputs.y, float), _weights(inputs)
     y = np.where(along_rows(weights if y.ndim == 2 else by_row(weights), y) > 0, y, 0)
-    return model._class_shares(model._summarize(y, weights))
+    return np.asarray(model._class_shares(model._summarize(cast(Array, y), cast(Array, weights))))
 
 
-def check_two_classes(model: Any, inputs: Inputs) -> None:
-    present = np.flatnonzero(class_shares(model, inputs) if model._has_classes else [])
-    if len(present) == 1 and model.exclusive:
+def check_two_classes(model: Model, inputs: Inputs) -> None:
+    present = np.flatnonzero(class_shares(model, inputs))
+    if len(present) == 1 and model._has_one_class_a_row:
         among = "" if inputs.weights is None else " among the rows of positive weight"
         raise ValueError(
             f"`y` has one class only ({present[0]}){among}, so there is nothing to tell apart. "
@@ -179,7 +182,7 @@ def levels_of_one_class(model: Model, inputs: Inputs) -> np.ndarray:
 
 def empty_classes(model: Model, inputs: Inputs) -> str:
     """A sentence that names the classes without rows, or "" if every class has some."""
-    empty = np.flatnonzero(class_shares(model, inputs) == 0 if model._has_classes else [])
+    empty = np.flatnonzero(class_shares(model, inputs) == 0)
     if not len(empty):
         return ""
     which = "Each of the classes" if len(empty) > 1 else "Class"

@@ -139,6 +139,11 @@ class Model(Pytree):
         return self._per_class or self
 
     @property
+    def _has_own_logits(self) -> bool:
+        """Whether it is a user's loss of several logits, of which nothing more is known."""
+        return bool(self.logit_shape) and not (self._coupled or self._per_class)
+
+    @property
     def _hessian_block(self) -> int:
         """How many of a row's logits have second derivatives in common."""
         return self.logit_shape[0] if self._coupled else 1
@@ -158,6 +163,15 @@ class Model(Pytree):
     def _has_probabilities(self) -> bool:
         """Whether `mean` may be a probability, as that of any user's model may."""
         return self._has_classes or not self._is_built_in
+
+    @property
+    def _can_be_scored_by_class(self) -> bool:
+        """Whether metrics such as the accuracy apply."""
+        return self._has_probabilities
+
+    @property
+    def _has_one_class_a_row(self) -> bool:
+        return False
 
     @property
     def _reported(self) -> "Model":
@@ -201,6 +215,10 @@ class Model(Pytree):
         """The labels with a column for each class."""
         return jnp.stack([1 - y, y], axis=-1)
 
+    def _row_shares(self, y: Array) -> Array:
+        """Each row's share in each class. Without classes, all rows are of one."""
+        return jnp.ones((len(y), 1))
+
     def describe_labels(self) -> str:
         """The end of the error for a label that is not valid: which are, and the remedy."""
         return "only those that its `valid_labels` accepts. Drop or correct the others."
@@ -221,6 +239,10 @@ class Model(Pytree):
     def _start(self, summary: Array) -> Array:
         """The intercept that a search starts from."""
         return jnp.zeros(self.intercept_shape)
+
+    def _class_shares(self, summary: Array) -> Array | np.ndarray:
+        """Each class's share of the weight. Without classes, all rows are of one."""
+        return np.ones(1)
 
     def _lacks_class(self, summary: Array, intercept_l2: Array) -> Array:
         """Whether a class without rows leaves some intercept with no finite optimum."""
@@ -320,6 +342,10 @@ class Model(Pytree):
 
     # Inference.
 
+    def _contrasts(self, rows: Array) -> Array:
+        """From combinations of the rows of `theta`, those of the coefficients that are reported."""
+        return rows
+
     def _deviances(self, z: Array, y: Array) -> Array:
         """Twice each row's loss above that of a perfect fit, which here is taken to be 0."""
         return 2 * self.loss(z, y)
@@ -352,9 +378,11 @@ class Classifier(Model):
         return 2
 
     @property
-    def exclusive(self) -> bool:
-        """Whether each row has exactly one class."""
+    def _has_one_class_a_row(self) -> bool:
         return True
+
+    def _row_shares(self, y: Array) -> Array:
+        return self._class_targets(y)
 
     def predict(self, z: Array, threshold: Array) -> Array:
         if self._has_threshold:

@@ -205,6 +205,9 @@ class Softmax(Multiclass, _Logistic):
     def _margins(self, z: Array, y: Array) -> Array:
         return jnp.where(y > 0, z, jnp.inf).min(axis=1, keepdims=True) - z
 
+    def _contrasts(self, rows: Array) -> Array:
+        return jnp.kron(rows, (jnp.eye(self.k) - jnp.eye(self.k)[0])[1:])
+
     def _deviances(self, z: Array, y: Array) -> Array:
         return 2 * divergence(y, self.log_probabilities(z)).sum(axis=1)
 
@@ -229,7 +232,7 @@ class OneVsAll(Multiclass, _Logistic):
         return self.multilabel
 
     @property
-    def exclusive(self) -> bool:
+    def _has_one_class_a_row(self) -> bool:
         return not self.multilabel
 
     def loss(self, z: Array, y: Array) -> Array:

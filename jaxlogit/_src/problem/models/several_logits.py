@@ -48,6 +48,11 @@ class SeveralLogits(Model):
     def _reported(self) -> Model:
         return self.own._reported
 
+    @property
+    def _can_be_scored_by_class(self) -> bool:
+        # Otherwise `y` may be reals, or several labels a row.
+        return self.whole_labels or self.own._has_classes
+
     def _given(self, y: Array) -> Array:
         return jnp.asarray(y).astype(int) if self.whole_labels else y
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxlogit._src.execution import plan
 from jaxlogit._src.execution.control import largest_over_lanes, only_if
@@ -21,6 +21,7 @@ from jaxlogit._src.numerics.arrays import (
     divide,
     matmul,
     real,
+    transposed,
 )
 from jaxlogit._src.numerics.factorizations import eigh
 from jaxlogit._src.numerics.matrices.whitening import damped_factor
@@ -44,8 +45,7 @@ class SharedBasis(Preconditioner):
     """The columns that the lane has rows of. The basis would move the others along with them."""
 
     def solve(self, r: Array) -> Array:
-        # Folded into the product, the transpose would slow it down.
-        along = lax.optimization_barrier(cross(self.present * r, self.basis)).T
+        along = transposed(cross(self.present * r, self.basis))
         step = self.present * matmul(self.basis, self.inverse * along)
         return self.columns.centre(step) + self.columns.solve(r) / jnp.where(
             self.present, len(r), 1

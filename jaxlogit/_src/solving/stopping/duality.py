@@ -89,7 +89,7 @@ def bound(
         by_l1 = 2 * point.value * left / along_rows(penalty.l1, left)
         rest = jnp.where(by_l1 < by_ridge, by_l1, 0).max()
         by_ridge = jnp.where(by_l1 < by_ridge, 0, by_ridge)
-    if objective.model._coupled:
+    if objective.centre.applies:
         # Dropping what the classes share would save its sums of squares too.
         common = point.theta - objective.centre(point.theta)
         rest += penalty.ridge(common) + sum(t(common) for t in objective.terms if t.is_factored)
