@@ -4,13 +4,10 @@ As in R's `model.frame`, every term is evaluated first. Then the rows with a mis
 dropped, and then the levels that no remaining row has.
 """
 
-import inspect
-import os
 import re
 from collections.abc import Hashable, Mapping, Sized
 from dataclasses import dataclass
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +17,7 @@ from formulaic.transforms import TRANSFORMS
 from jaxlogit._src.aliases import Labels, Numbers
 from jaxlogit._src.host.inputs import frames as host_frames
 from jaxlogit._src.host.inputs.options import MAX_DENSE_PARAMETERS, refuse_per_example
+from jaxlogit._src.host.inputs.warn import users_frame
 from jaxlogit.formula import _frames, _outcome, _precision, _syntax
 from jaxlogit.formula._encoding import DesignMatrix, Encoding
 from jaxlogit.formula._evaluation import Evaluated, Evaluator, Scope, reads_other_rows
@@ -27,7 +25,6 @@ from jaxlogit.formula._frames import DataFrame
 
 _BY_ROW = ("weights", "offset", "clusters", "strata", "groups", "folds")
 _ARRAYS = np.ndarray, pd.Series, pd.DataFrame
-_PACKAGE = os.path.join(Path(__file__).parents[1], "")
 
 
 @dataclass(frozen=True)
@@ -151,10 +148,7 @@ class Study:
 
 
 def _callers_variables() -> Mapping[str, object]:
-    """The variables of the user's code, which is the first frame outside this package."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
+    frame = users_frame()[0]
     return {} if frame is None else {**frame.f_globals, **frame.f_locals}
 
 

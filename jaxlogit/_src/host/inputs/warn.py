@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 _OWN_CODE = os.path.join(Path(__file__).parents[3], ""), inspect.getfile(contextmanager)
@@ -54,9 +55,15 @@ def reference_level(column: str) -> str | None:
     return _REFERENCES.get({}).get(column)
 
 
-def warn(message: str, category: type[Warning]) -> None:
-    # From Python 3.12, `warnings.warn` does this itself if given `skip_file_prefixes`.
-    level, frame = 1, inspect.currentframe()
+def users_frame() -> tuple[FrameType | None, int]:
+    """The innermost frame outside this package, and its `stacklevel` as the caller sees it."""
+    level, frame = 0, inspect.currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_OWN_CODE):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, _SUBSTITUTES.get({}).get(category, category), stacklevel=level)
+    return frame, level
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    # From Python 3.12, `warnings.warn` finds the level itself if given `skip_file_prefixes`.
+    category = _SUBSTITUTES.get({}).get(category, category)
+    warnings.warn(message, category, stacklevel=users_frame()[1])
