@@ -69,7 +69,7 @@ from jaxlogit._src.solving.solvers.newton import IRLS, Newton
 from jaxlogit._src.solving.solvers.newton_cg import NewtonCG
 from jaxlogit._src.solving.solvers.optax_adapter import Optax
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BFGS",
