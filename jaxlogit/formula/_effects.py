@@ -16,8 +16,10 @@ from jaxlogit.formula._study import Study
 
 _STEP = 1e-5
 """The step, relative to a variable's size. A float64 central difference then has nine digits."""
-_STEEPER = 10
-"""Between two rows, a smooth term is taken to be at most this much steeper than at any row."""
+_HALVINGS, _REMAINING = 30, 1e-3
+"""So many halvings leave a billionth of a move. A change that keeps a thousandth is a jump."""
+_SPLIT = 0.49
+"""A move is cut beside its middle, since a formula's pole is often half-way between two values."""
 
 Effect = tuple[np.ndarray, np.ndarray]
 """The effect on each mean, and the gradient of that effect in the coefficients."""
@@ -100,47 +102,50 @@ class _Along:
 
     def is_smooth(self, low: Means, high: Means, step: np.ndarray) -> bool:
         """Whether the design moves along the variable, and nowhere jumps. See `around`."""
-        steepest = _steepest(low, high, step)
+        steepest = _quotients(low, high, step).max(axis=0)
         # Over a step ten times as long, the difference quotient of a smooth term stays the same,
         # while that of a jump at a row falls tenfold. A factor of 2 tells them apart.
-        if (
-            not steepest.any()
-            or not (steepest <= 2 * _steepest(*self.around(self.values, 10))).all()
-        ):
+        longer = _quotients(*self.around(self.values, 10)).max(axis=0)
+        if not (steepest.any() and (steepest <= 2 * longer).all()):
             return False
-        # A longer move may leave the domain of a term, and then shows nothing.
-        has_step = is_too_steep = False
-        with np.errstate(all="ignore"):
-            with suppress(ValueError):
-                has_step = self._has_step(high, steepest)
-            with suppress(ValueError):
-                is_too_steep = self._jumps_between_rows(high, step, steepest)
-        return not (has_step or is_too_steep)
+        # A jump between rows shows in a move to the next value. Only one row makes that move, and
+        # in an interaction it may not count. With the values reversed, many rows cross the jump.
+        order = np.argsort(self.values)[: np.isfinite(self.values).sum()]
+        distinct = np.unique(self.values[order])
+        following = distinct[np.searchsorted(distinct[:-2], self.values[order]) + 1]
+        for targets in (following, self.values[order[::-1]]):
+            ends = self.values.copy()
+            ends[order] = targets
+            # A move to an infinite cell is refused, and then shows nothing.
+            with np.errstate(all="ignore"), suppress(ValueError):
+                quotients = _quotients(high, self.at(ends), np.abs(ends - self.values) + step)
+                suspects = np.fmax.reduce(quotients) > 2 * steepest
+                if suspects.any() and self._keeps_changing(ends, suspects):
+                    return False
+        return True
 
-    def _has_step(self, here: Means, steepest: np.ndarray) -> bool:
-        """Whether a column that has no slope at any row changes when the values are reversed."""
-        order, turned = (
-            np.argsort(self.values)[: np.isfinite(self.values).sum()],
-            self.values.copy(),
-        )
-        turned[order] = self.values[order[::-1]]
-        changes = np.abs(self.at(turned).design - here.design).max(axis=0) > 0
-        return bool((changes & (steepest == 0) & here.design.any(axis=0)).any())
+    def _keeps_changing(self, ends: np.ndarray, columns: np.ndarray) -> bool:
+        """Bisect each row's move to its `ends`, keeping the half in which `columns` change more."""
+        starts = self.values
+        first, last = (self.at(values).design[:, columns] for values in (starts, ends))
+        scale = np.fmax.reduce(np.abs(last - first))
 
-    def _jumps_between_rows(self, here: Means, step: np.ndarray, steepest: np.ndarray) -> bool:
-        """Whether a column changes too much on the way from each row's value to the next."""
-        distinct = np.unique(self.values[np.isfinite(self.values)])
-        places = np.minimum(np.searchsorted(distinct, self.values) + 1, len(distinct) - 1)
-        following = np.where(np.isnan(self.values), np.nan, distinct[places])
-        low, high, own_step = self.around(following)
-        distance = np.nan_to_num(following - self.values) + step + own_step
-        limit = _STEEPER * np.maximum(steepest, _steepest(low, high, own_step))
-        return bool((_steepest(here, high, distance) > limit).any())
+        def change(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+            return (np.abs(b - a) / scale).max(axis=1)
+
+        for _ in range(_HALVINGS):
+            middles = starts + _SPLIT * (ends - starts)
+            middle = self.at(middles).design[:, columns]
+            early = change(first, middle) > change(middle, last)
+            starts, ends = np.where(early, starts, middles), np.where(early, middles, ends)
+            first = np.where(early[:, None], first, middle)
+            last = np.where(early[:, None], middle, last)
+        return bool((change(first, last) > _REMAINING).any())
 
 
-def _steepest(low: Means, high: Means, step: np.ndarray) -> np.ndarray:
-    """The largest difference quotient of each column of the design."""
-    return (np.abs(high.design - low.design) / step[:, None]).max(axis=0)
+def _quotients(low: Means, high: Means, step: np.ndarray) -> np.ndarray:
+    """The size of each cell's difference quotient. It is NaN where a term's domain was left."""
+    return np.abs(high.design - low.design) / step[:, None]
 
 
 def _in_order(encoding: Encoding) -> list[str]:

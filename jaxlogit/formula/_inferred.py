@@ -122,7 +122,9 @@ class FormulaInference(FormulaModel):
         def means(frame: pd.DataFrame) -> Means:
             complete, X, by_row = recipe.new_rows(frame, offset, None)
             if X is None or not complete.all():  # the change has left a term's domain
-                return self._means(np.full(np.shape(self._study.X), np.nan))
+                whole = np.full(np.shape(self._study.X), np.nan)
+                whole[complete] = np.nan if X is None else np.asarray(X)
+                return self._means(whole)
             return self._means(X, **by_row)
 
         names, effects, gradients = _effects.by_variable(self._study, means, self._is_estimable)

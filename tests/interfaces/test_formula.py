@@ -405,11 +405,20 @@ def continuous_data():
     income = np.exp(a) + 1000 * (a == a.max())
     b[np.argsort(np.abs(a))[:6]], b[a.argmax()], b[np.argsort(a)[-2]] = 0, 0, 1
     y = a + rng.logistic(size=200) > 0
-    return pd.DataFrame({"a": a, "b": b, "income": income, "cap": a + 0.001, "y": y})
+    more = {"cap": a + 0.001, "high": 1 * (a > 1), "quarter": rng.integers(1, 5, 200)}
+    return pd.DataFrame({"a": a, "b": b, "income": income, "y": y, **more})
 
 
 @pytest.mark.parametrize(
-    "term", ["I(a > 0)", "I(a > 0):b", "I(a * (a > 1))", "pd.cut(a, [-9, 0, 9])", "np.floor(a)"]
+    "term",
+    [
+        "I(a > 0)",
+        "I(a > 0):b",
+        "I(a * (a > 1))",
+        "pd.cut(a, [-9, 0, 9])",
+        "np.floor(a)",
+        "np.log(cap - a + b) + I(a > 0):b",
+    ],
 )
 def test_a_jump_between_two_rows_leaves_no_average_slope(term):
     model = formula.infer(f"y ~ a + b + {term}", continuous_data())
@@ -424,6 +433,8 @@ def test_a_jump_between_two_rows_leaves_no_average_slope(term):
         ("a", "a + I((a - 0.5) * (a > 0.5))"),
         ("a", "np.abs(a) + np.tanh(5 * a)"),
         ("a", "a + np.log(cap + b - a)"),
+        ("a", "a + np.minimum(a, 0.5) * high"),
+        ("quarter", "quarter + np.cos(np.pi * quarter)"),
         ("income", "np.log(income) + I(income**2):b"),
     ],
 )
