@@ -26,7 +26,7 @@ A = np.float32([1, 2, 3])
 
 
 def equations(function, *args):
-    return internals.bare(jax.make_jaxpr(function)(*args)).eqns
+    return internals.jaxpr_of(jax.make_jaxpr(function)(*args)).eqns
 
 
 def test_no_other_file_reaches_into_jax():
@@ -96,7 +96,7 @@ def test_the_trace_context_follows_a_setting(setting):
 
 def test_a_jaxpr_can_be_taken_apart_and_put_together():
     traced = jax.make_jaxpr(lambda a: (jnp.sin(a), a * A)[1])(A)
-    jaxpr, constants = internals.bare(traced), internals.constants_of(traced)
+    jaxpr, constants = internals.jaxpr_of(traced), internals.constants_of(traced)
     assert isinstance(jaxpr, Jaxpr) and len(constants) == len(jaxpr.constvars) == 1, (
         "a jaxpr no longer holds its constants in `consts` and `constvars`"
     )
@@ -144,7 +144,7 @@ def test_the_parameters_of_a_call_or_a_loop_are_known(name):
         "compiles it"
     )
     if name in internals.CALLEES:
-        callee = internals.bare(equation.params.get(internals.CALLEES[name]))
+        callee = internals.jaxpr_of(equation.params.get(internals.CALLEES[name]))
         assert isinstance(callee, Jaxpr), f"`{name}` holds its jaxpr in another parameter"
 
 

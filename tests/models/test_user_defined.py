@@ -48,6 +48,22 @@ class Robust(jl.Model):
 
 
 @dataclass(frozen=True)
+class Switched(Robust):
+    convex: bool = True
+
+
+@pytest.mark.parametrize("options", [{}, {"l1": 0.01}])
+def test_an_instance_can_say_that_its_loss_is_not_convex(options):
+    far = X @ np.arange(D) + 20
+    found, wanted = (
+        jl.fit(X, far, model=model, **options)
+        for model in (Switched("cauchy", False), Robust("cauchy"))
+    )
+    assert found.converged
+    assert_allclose(found.params.coef, wanted.params.coef, atol=1e-3)
+
+
+@dataclass(frozen=True)
 class Lasso(jl.Penalty):
     strength: float
 

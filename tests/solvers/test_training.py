@@ -1,6 +1,7 @@
 """Training that is resumed, and training on a gradient for each row."""
 
 import pickle
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -100,6 +101,20 @@ def test_private_training_follows_a_hand_written_loop(model):
     found = jl.fit(X, y, model=model, l2=0.1, solver=solver, max_iter=4)
     assert found.n_iter == 4
     assert_same(found.params, params)
+
+
+@pytest.mark.slow
+def test_a_per_example_fit_of_a_large_one_vs_all_has_the_optimum_s_derivative():
+    rng = np.random.default_rng(0)
+    rows, labels = rng.normal(size=(3000, 20)), rng.integers(0, 3, 3000)
+    mean = optax.stateless(lambda g, _: jax.tree.map(lambda a: a.mean(axis=0), g))
+    solver = jl.Optax(optax.chain(mean, optax.sgd(1.0)), per_example=True)
+
+    def slope(**options):
+        fit = partial(jl.fit, rows, labels, model=jl.OneVsAll(3), **options)
+        return jax.grad(lambda l2: fit(l2=l2).params.coef[0, 0])(0.1)
+
+    np.testing.assert_allclose(slope(solver=solver, max_iter=60), slope(), rtol=1e-2)
 
 
 def test_the_rows_gradients_average_to_the_batch_s():

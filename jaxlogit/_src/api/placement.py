@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxlogit._src.aliases import AnyArray, Features, Numbers
 from jaxlogit._src.execution.alignment import aligned_zeros
+from jaxlogit._src.execution.plan import ceil_div
 from jaxlogit._src.host.inputs import conversion, frames, naming, rounding
 from jaxlogit._src.host.inputs.labels import refuse_masked
 from jaxlogit._src.numerics.arrays import float_dtype, lengthened
@@ -73,13 +74,13 @@ def shard_rows(
     shards = math.prod(mesh.shape[name] for name in names)
     held = sharding.addressable_devices_indices_map((shards,)).values()
     mine = len({index[0].start for index in held if index})
-    each = _most_on_any_process(-(-n // mine), mesh)
+    each = _most_on_any_process(ceil_div(n, mine), mesh)
 
     def place(array: AnyArray, fill: float | None = None) -> Array:
         padded = lengthened(array, each * mine, fill) if each * mine > n else np.asarray(array)
         if padded is array and mesh.devices.flat[0].platform == "cpu":
             # A CPU device may take the array's own memory, which the caller can still change.
-            # `aligned` is no help, since it makes no copy of just those arrays.
+            # `aligned` would not copy an array that is aligned already.
             padded = aligned_zeros(array.shape, array.dtype)
             padded[:] = array
         shape = (each * shards, *array.shape[1:])

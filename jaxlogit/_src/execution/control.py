@@ -10,7 +10,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from jaxlogit._src.execution import plan
-from jaxlogit._src.execution.jax_internals import bare
+from jaxlogit._src.execution.jax_internals import jaxpr_of
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -80,7 +80,7 @@ def traced_once(function: Callable[[S], T], example: S) -> tuple[Callable[[S], T
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(example)
 
     def again(argument: S) -> T:
-        found = jax.core.eval_jaxpr(bare(traced), traced.consts, *jax.tree.leaves(argument))
+        found = jax.core.eval_jaxpr(jaxpr_of(traced), traced.consts, *jax.tree.leaves(argument))
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
     return again, jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)

@@ -22,9 +22,9 @@ from jaxlogit._src.execution import costs, rules
 from jaxlogit._src.execution.costs import Budget
 from jaxlogit._src.execution.jax_internals import (
     CALLEES,
-    bare,
     constants_of,
     is_known_call_or_loop,
+    jaxpr_of,
     part,
     scanned,
 )
@@ -93,7 +93,7 @@ def _metered(traced: ClosedJaxpr | Jaxpr) -> Function:
 
 
 def _priced(traced: ClosedJaxpr | Jaxpr) -> _Priced:
-    recipe, inputs = _Recipe(), [object() for _ in bare(traced).invars]
+    recipe, inputs = _Recipe(), [object() for _ in jaxpr_of(traced).invars]
     outputs = recipe.add(traced, inputs)
     return _Priced(in_turn(inputs, recipe.steps, outputs), recipe.cost)
 
@@ -107,7 +107,7 @@ class _Recipe:
 
     def add(self, traced: ClosedJaxpr | Jaxpr, arguments: Sequence[Hashable]) -> list[Hashable]:
         """Add a call of `traced`, and return the names of its results."""
-        jaxpr = bare(traced)
+        jaxpr = jaxpr_of(traced)
         inputs, types = [*jaxpr.constvars, *jaxpr.invars], [var.aval for var in jaxpr.constvars]
         constants = map(Constant, map(_on_the_host, constants_of(traced), types))
         arguments = [*constants, *arguments]

@@ -67,7 +67,7 @@ _NOTHING = linear_util.wrap_init(object, debug_info=DebugInfo("key", "jaxlogit",
 # Jaxprs.
 
 
-def bare(traced: ClosedJaxpr | Jaxpr) -> Any:
+def jaxpr_of(traced: ClosedJaxpr | Jaxpr) -> Any:
     """The `Jaxpr` of either class. In JAX 0.12 they are one, and `.jaxpr` is due to be deleted."""
     return getattr(traced, "jaxpr", traced)
 

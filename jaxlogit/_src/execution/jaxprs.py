@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.extend.core.primitives import cond_p, scan_p, while_p
 from jax.lax import Precision, dot_general_p
 
-from jaxlogit._src.execution.jax_internals import bare, constants_of, part, scanned
+from jaxlogit._src.execution.jax_internals import constants_of, jaxpr_of, part, scanned
 
 AnyJaxpr = TypeVar("AnyJaxpr", Jaxpr, ClosedJaxpr)
 Value = Any
@@ -56,7 +56,7 @@ def variables(atoms: Iterable[Atom]) -> dict[Var, None]:
 
 def opened(traced: ClosedJaxpr) -> Jaxpr:
     """The jaxpr with its constants as its first inputs. It does not keep their values alive."""
-    jaxpr = bare(traced)
+    jaxpr = jaxpr_of(traced)
     return part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns)
 
 
@@ -80,7 +80,7 @@ def _rewritten(
         is_same = all(map(is_, params.values(), equation.params.values()))
         return equation if is_same else equation.replace(params=params)
 
-    jaxpr, given = bare(param), constants_of(param)
+    jaxpr, given = jaxpr_of(param), constants_of(param)
     constants, equations = [*map(constant, given)], [*map(rewritten, jaxpr.eqns)]
     if all(map(is_, [*constants, *equations], [*given, *jaxpr.eqns])):
         return param

@@ -22,7 +22,7 @@ from jax.tree_util import PyTreeDef
 from jaxlogit._src.execution import costs
 from jaxlogit._src.execution.alignment import aligned
 from jaxlogit._src.execution.jax_internals import (
-    bare,
+    jaxpr_of,
     outside_transformations,
     part,
     without_dead_code,
@@ -94,7 +94,7 @@ def flat_jaxpr(
         return traceable(function)(*jax.tree.unflatten(structure, leaves))
 
     traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*types)
-    refuse_checks(bare(traced))
+    refuse_checks(jaxpr_of(traced))
     return traced, jax.tree.structure(shapes)
 
 
@@ -133,7 +133,7 @@ def _program(traced: ClosedJaxpr) -> Function:
             "A function that you passed closes over a traced value, but this call runs on the "
             "host. Make it outside `jit`, `vmap` and `grad`."
         )
-    jaxpr = bare(traced)
+    jaxpr = jaxpr_of(traced)
     # As arguments, closed-over arrays can change without a new program.
     flat = part(jaxpr, [*jaxpr.constvars, *jaxpr.invars], *_without_copies(jaxpr))
     jaxpr = without_dead_code(flat)

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 import jax
 from jax import Array, lax
 
-from jaxlogit._src.execution.jax_internals import bare, varying_axes, with_varying_axes
+from jaxlogit._src.execution.jax_internals import jaxpr_of, varying_axes, with_varying_axes
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ def with_constants_shed(
         return function
     traced = jax.make_jaxpr(function)(example)
     constants = [(from_user(constant), _varying(constant)) for constant in traced.consts]
-    return lambda a: jax.core.eval_jaxpr(bare(traced), [*starmap(_restore, constants)], a)[0]
+    return lambda a: jax.core.eval_jaxpr(jaxpr_of(traced), [*starmap(_restore, constants)], a)[0]
 
 
 @contextmanager

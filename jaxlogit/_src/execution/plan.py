@@ -4,9 +4,10 @@
 """
 
 import math
-from typing import SupportsInt
+from typing import SupportsInt, TypeVar
 
-from jax import lax
+import numpy as np
+from jax import Array, lax
 
 PILOT_ROWS = 2048
 """A sample of this many rows is enough to find a column's usual range."""
@@ -81,7 +82,10 @@ def fills_in(rows: int, width: int, entries: SupportsInt) -> bool:
     return stores_working_matrix(rows * width) and rows * width <= _CELLS_PER_ENTRY * int(entries)
 
 
-def ceil_div(top: int, bottom: int) -> int:
+Counts = TypeVar("Counts", int, np.ndarray, Array)
+
+
+def ceil_div(top: Counts, bottom: int) -> Counts:
     return -(-top // bottom)
 
 
@@ -287,7 +291,7 @@ def checks_on_sample(rows: int, sample: int, size: int) -> bool:
 
 
 def checks_with_hessian(work: int, size: int) -> bool:
-    """Whether the check forms a Hessian that the solver lacks: if that takes 0.1 s at most."""
+    """Whether the check forms a Hessian that the solver lacks: if that is no long wait."""
     return work * size <= 2**30
 
 

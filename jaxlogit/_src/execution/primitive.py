@@ -23,7 +23,7 @@ from jaxlogit._src.execution.boundary import in_standard_modes
 from jaxlogit._src.execution.jax_internals import (
     Axes,
     LoweringContext,
-    bare,
+    jaxpr_of,
     lowered,
     register_batching,
     register_lowering,
@@ -109,7 +109,7 @@ def call(
     if holds_user_code(args):
         with body.scope():
             traced = jax.make_jaxpr(body.__call__)(*leaves)
-        refuse_checks(bare(traced))
+        refuse_checks(jaxpr_of(traced))
         leaves = [*map(lax.stop_gradient, traced.consts), *leaves]
         holds_tracer = any(isinstance(a, jax.core.Tracer) for a in traced.consts)
         known = Traced(opened(traced), source=None if holds_tracer else body)
@@ -158,7 +158,7 @@ def _lower(context: LoweringContext, *leaves: object, body: Body, on_cpu: bool =
         if not on_cpu:
             return body(*leaves)
         traced = for_a_cpu(jax.make_jaxpr(body.__call__)(*leaves))
-        return jax.core.eval_jaxpr(bare(traced), traced.consts, *leaves)
+        return jax.core.eval_jaxpr(jaxpr_of(traced), traced.consts, *leaves)
 
     with body.scope():
         return lowered(context, function, leaves)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.stages import Lowered
 
-from jaxlogit._src.execution.jax_internals import BEYOND_THE_TEXT, bare, is_check
+from jaxlogit._src.execution.jax_internals import BEYOND_THE_TEXT, is_check, jaxpr_of
 from jaxlogit._src.execution.jaxprs import with_own_constants
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ def digest(lowered: Lowered) -> bytes | None:
 def fingerprint(function: Callable[..., Any], *shapes: object) -> bytes | None:
     """The `digest` of a function, with the values that it closes over."""
     traced = jax.make_jaxpr(function)(*shapes)
-    refuse_checks(bare(traced))
+    refuse_checks(jaxpr_of(traced))
     # JAX keeps its copy of a NumPy array for as long as a program does, and misses changes to it.
     if with_own_constants(traced) is not traced or not all(
         isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer) for a in traced.consts
@@ -70,7 +70,7 @@ def fingerprint(function: Callable[..., Any], *shapes: object) -> bytes | None:
         return None
 
     def program(constants: list[jax.Array], leaves: list[jax.Array]) -> list[jax.Array]:
-        return jax.core.eval_jaxpr(bare(traced), constants, *leaves)
+        return jax.core.eval_jaxpr(jaxpr_of(traced), constants, *leaves)
 
     code = digest(jax.jit(program, keep_unused=True).lower(traced.consts, jax.tree.leaves(shapes)))
     values = b"".join(np.asarray(constant).tobytes() for constant in traced.consts)

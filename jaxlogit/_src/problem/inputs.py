@@ -229,7 +229,7 @@ class Inputs(NamedTuple):
         # A solver with a learning rate takes the steps of a hand-written loop.
         if isinstance(penalty, SplitQuadratic) and len(scale) and not settings.own_units:
             penalty = penalty.factored(settings.platform)
-        return net, (Term.of(penalty, unit, int(design.intercept), shape),)
+        return net, (Term.of(penalty, unit, design.first_feature, shape),)
 
 
 def summarize_rows(

@@ -180,7 +180,7 @@ class Objective:
 
     def has_free_feature(self) -> Array:
         """Whether some feature has neither `l2` nor `l1`, so that it may be aliased."""
-        return self.penalty.unpenalized[int(self.design.intercept) :].any()
+        return self.penalty.unpenalized[self.design.first_feature :].any()
 
     def held_by(self, terms: Sequence[Term]) -> Array:
         """The rows of `theta` that any of these `terms` keeps bounded."""
@@ -301,7 +301,7 @@ class Objective:
     def curvature_at(self, point: Point) -> Curvature:
         """The rows' curvature for a step: never negative, even where the loss is not convex."""
         kind = type(self.model)
-        method = kind._curvature if kind.convex else kind._positive_curvature
+        method = kind._curvature if self.model.convex else kind._positive_curvature
         product = in_dtype(self.curvature_dtype, Design.times, self.design, point.theta)
         logits = row_logits(self.model, product, self.rows)
         return curvature_of_rows(self.model, logits, self.rows, method)

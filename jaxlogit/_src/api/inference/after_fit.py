@@ -294,7 +294,7 @@ def _mean_slopes(info: Information) -> Quantities:
     moves = jnp.eye(len(info.factor))
     here = jnp.zeros(len(moves))
     jacobian = lax.map(lambda move: jax.jvp(slopes, (here,), (move,))[1].ravel(), moves).T
-    return Quantities.of(info, slopes(here), jacobian, info.aliased[int(design.intercept) :])
+    return Quantities.of(info, slopes(here), jacobian, info.aliased[design.first_feature :])
 
 
 def _diagnostics(info: Information, inputs: Inputs, _: Errors) -> Diagnostics:

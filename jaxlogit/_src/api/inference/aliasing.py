@@ -76,7 +76,7 @@ def _column_basis(_: Lanes, design: Design, visible: Design, shares: Array) -> A
         # Only the first such column is dropped. The later ones were made orthogonal to its rounding
         # noise, so they are tested again.
         earliest = only_rounding & (jnp.cumsum(only_rounding) == 1)
-        dropped = (earliest & state.kept)[int(design.intercept) :].any()
+        dropped = (earliest & state.kept)[design.first_feature :].any()
         return _Elimination(basis, state.kept & ~earliest, dropped)
 
     start = _Elimination(jnp.eye(design.width), jnp.ones(design.width, bool), TRUE)

@@ -30,7 +30,7 @@ On separated data it takes a few dozen.
 def without_columns(inputs: Inputs, aliased: Array) -> Inputs:
     """Zero the `aliased` columns, and give them a ridge so that the Hessian stays invertible."""
     design = inputs.X
-    return inputs._replace(X=design.masked(~aliased), l2=as_float(aliased[int(design.intercept) :]))
+    return inputs._replace(X=design.masked(~aliased), l2=as_float(aliased[design.first_feature :]))
 
 
 def fixed_if_invalid(inputs: Inputs, result: Result) -> Inputs:
@@ -146,6 +146,6 @@ def coefficients(info: Information) -> Quantities:
     design, (rows, intercepts) = info.objective.design, to_user(info.objective)
     theta = info.theta if info.theta.ndim == 1 else info.theta[:, 1:] - info.theta[:, :1]
     jacobian = jnp.kron(rows, jnp.eye(len(info.factor) // design.width))
-    first = int(design.intercept)
+    first = design.first_feature
     aliased = jnp.concatenate([jnp.repeat(info.aliased[:first], intercepts), info.aliased[first:]])
     return Quantities.of(info, matmul(rows, theta), jacobian, aliased[: len(rows)])

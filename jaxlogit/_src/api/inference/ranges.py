@@ -38,7 +38,7 @@ def _beyond_range(settings: Settings, inputs: Inputs) -> Array:
         is_tiny = (typical > 0) & (squares < 2.0 ** (limits.minexp + _SPARE_BITS))
         # A penalty leaves a tiny column no effect to lose.
         is_tiny &= by_row(inputs.penalties(settings, None)[0].unpenalized)
-        return (is_huge | is_tiny)[int(design.intercept) :]
+        return (is_huge | is_tiny)[design.first_feature :]
 
     # Scaling brings a column near 1, unless the scale has met its limit of 2**40 or more.
     is_extreme = (jnp.abs(jnp.log2(design.scale)) > 32).any()

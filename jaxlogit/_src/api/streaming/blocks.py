@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxlogit._src.api.streaming.source import Chunk, stack
 from jaxlogit._src.execution.alignment import aligned_zeros
 from jaxlogit._src.execution.launches import from_python
+from jaxlogit._src.execution.plan import ceil_div
 from jaxlogit._src.host.inputs.sparse_input import from_csr, is_sparse
 from jaxlogit._src.numerics.arrays import FALSE, TRUE, float_dtype, integer
 from jaxlogit._src.numerics.matrices.sparse import SEGMENT, SparseMatrix
@@ -70,7 +71,7 @@ class Blocks:
         for chunk in chunks:
             chunk, start = chunk._replace(weights=chunk.weights.astype(float) / weight), 0
             if room is not None:
-                ends = np.pad(np.cumsum(-(-np.diff(chunk.X.indptr) // SEGMENT)), (1, 0))
+                ends = np.pad(np.cumsum(ceil_div(np.diff(chunk.X.indptr), SEGMENT)), (1, 0))
             while True:
                 stop = min(start + rows, len(chunk.y))
                 if room is not None:

@@ -57,8 +57,8 @@ class Stream(NamedTuple):
         blocks = Blocks(length, d, None, sample.y.shape[1:], offset, float_dtype())
         its_own = replace(blocks, length=plan.round_up(count, 1, 1024))
         if sparse:
-            needed = int((-(-np.diff(sample.X.indptr) // SEGMENT)).sum())
-            room = max(needed * length // count, -(-statistics.longest // SEGMENT))
+            needed = int(plan.ceil_div(np.diff(sample.X.indptr), SEGMENT).sum())
+            room = max(needed * length // count, plan.ceil_div(statistics.longest, SEGMENT))
             blocks = replace(blocks, segments=plan.segment_capacity(room, 2))
             its_own = replace(its_own, segments=plan.segment_capacity(needed, 1))
         shares = sample.weights / sample.weights.sum(dtype=float)

@@ -76,8 +76,8 @@ def side_by_side(settings: Settings, lane: Callable[[Array], T], count: int, mos
     """Stack `lane(i)` for each `i` below `count`, by `vmap`s of at most `most` lanes a device."""
     mesh = settings.mesh
     devices = 1 if mesh is None else mesh.size
-    chunks = -(-count // (most * devices))
-    size = devices * -(-count // (chunks * devices))
+    chunks = plan.ceil_div(count, most * devices)
+    size = devices * plan.ceil_div(count, chunks * devices)
     bar = ProgressBar(count, "fit") if settings.progress else None
     on_one_device = partial(over_lanes, lane)
 

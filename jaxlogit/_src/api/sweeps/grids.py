@@ -370,7 +370,7 @@ def _at_top(
 
 def _features(objective: Objective, inputs: Inputs, a: Array) -> Array:
     """The rows of `a` that belong to the columns of X, without those of intercepts."""
-    return a[int(objective.design.intercept) :][: inputs.X.shape[1]]
+    return a[objective.design.first_feature :][: inputs.X.shape[1]]
 
 
 def _l1_max(settings: Settings, inputs: Inputs, _: Controls) -> Array:

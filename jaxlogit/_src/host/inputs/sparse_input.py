@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxlogit._src.execution.alignment import aligned_zeros
-from jaxlogit._src.execution.plan import segment_capacity
+from jaxlogit._src.execution.plan import ceil_div, segment_capacity
 from jaxlogit._src.execution.programs import SMALL, Static
 from jaxlogit._src.host.inputs import rounding
 from jaxlogit._src.limits import MAX_ENTRIES, check_size
@@ -77,7 +77,7 @@ def from_csr(X: "csr_array", capacity: int | None = None) -> SparseMatrix:
     The default capacity is rounded up, so that matrices of similar size share a compiled program.
     """
     lengths = np.diff(X.indptr)
-    counts = -(-lengths // SEGMENT)
+    counts = ceil_div(lengths, SEGMENT)
     ends = np.cumsum(counts)
     used, capacity = counts.sum(), capacity or segment_capacity(int(counts.sum()), 8)
     remedy = "Fit a sample of its rows, or drop rare columns."
@@ -120,7 +120,7 @@ def _from_sorted_entries(data: Array, indices: Array, shape: Static) -> SparseMa
     (n, d), (entry_rows, columns) = shape.value, indices.T.astype(jnp.int32)
     starts = jnp.searchsorted(entry_rows, jnp.arange(n + 1)).astype(jnp.int32)
     capacity = segment_capacity(len(data) // SEGMENT + min(n, len(data)), 8)
-    counts = -(-jnp.diff(starts) // SEGMENT)
+    counts = ceil_div(jnp.diff(starts), SEGMENT)
     rows = jnp.repeat(jnp.arange(n, dtype=jnp.int32), counts, total_repeat_length=capacity)
     within = jnp.arange(capacity, dtype=jnp.int32) - (jnp.cumsum(counts) - counts)[rows]
     entries = (starts[rows] + SEGMENT * within)[:, None] + jnp.arange(SEGMENT, dtype=jnp.int32)

@@ -36,13 +36,13 @@ class Design:
     """For each feature, the typical size of any part that the model subtracted before staging."""
 
     @property
-    def _first_feature(self) -> int:
+    def first_feature(self) -> int:
         """The column of A at which those of X begin."""
         return 1 if self.intercept else 0
 
     @property
     def width(self) -> int:
-        return self._first_feature + len(self.scale)
+        return self.first_feature + len(self.scale)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -53,7 +53,7 @@ class Design:
         """One value a feature or one for all, with `first` put before them for the intercept."""
         classes = np.shape(per_feature)[1:]
         per_feature = per_feature + jnp.zeros((len(self.scale), *classes))
-        return jnp.concatenate([jnp.full((self._first_feature, *classes), first), per_feature])
+        return jnp.concatenate([jnp.full((self.first_feature, *classes), first), per_feature])
 
     def to_working(self, coef: Array, intercept: Array) -> Array:
         scaled = coef / along_rows(self.scale, coef)
@@ -62,7 +62,7 @@ class Design:
         return jnp.concatenate([(intercept + matmul(self.shift, coef))[None], scaled])
 
     def to_user(self, theta: Array) -> tuple[Array, Array]:
-        coef = theta[self._first_feature :] * along_rows(self.scale, theta)
+        coef = theta[self.first_feature :] * along_rows(self.scale, theta)
         if not self.intercept:
             return coef, jnp.zeros(theta.shape[1:])
         return coef, theta[0] - matmul(self.shift, coef)
@@ -103,7 +103,7 @@ class Design:
         """The variances of X under each column of weights summing to 1; exactly 0 if constant."""
         variance = self.matrix.column_variance
         working = lax.map(variance, weights.T).T if weights.ndim == 2 else variance(weights)
-        return working[self._first_feature :] / along_rows(self.scale**2, working)
+        return working[self.first_feature :] / along_rows(self.scale**2, working)
 
     def take(self, rows: ArrayLike) -> "Design":
         matrix = replace(self.matrix, X=pick(self.matrix.X, rows))
@@ -111,7 +111,7 @@ class Design:
 
     def masked(self, kept: Array) -> "Design":
         """The same design with zeros in the columns that are not `kept`."""
-        shift = self.shift * kept[self._first_feature :]
+        shift = self.shift * kept[self.first_feature :]
         return replace(self, matrix=self.matrix.masked(kept), shift=shift)
 
     def intercept_only(self) -> "Design":
@@ -120,8 +120,8 @@ class Design:
 
     def columns(self, chosen: Array, count: Array) -> "Design":
         """The first `count` of the `chosen` columns of A, of which any intercept is the first."""
-        features = jnp.maximum(chosen - self._first_feature, 0)[self._first_feature :]
-        used = jnp.arange(self._first_feature, len(chosen)) < count
+        features = jnp.maximum(chosen - self.first_feature, 0)[self.first_feature :]
+        used = jnp.arange(self.first_feature, len(chosen)) < count
         matrix = Columns.of(self.matrix, chosen, count)
         return replace(
             self, matrix=matrix, shift=used * self.shift[features], scale=self.scale[features]

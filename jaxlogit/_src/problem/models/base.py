@@ -171,6 +171,7 @@ class Model(Pytree):
 
     @property
     def _has_one_class_a_row(self) -> bool:
+        """False if it has no classes, or lets a row have several."""
         return False
 
     @property

@@ -40,7 +40,7 @@ class Cholesky(Preconditioner):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ClassBlocks(Preconditioner):
-    """Softmax's Hessian without its coupling between classes: one factor a class."""
+    """The Hessian without any coupling between classes: one factor a class."""
 
     centre: Centring
     factors: Array

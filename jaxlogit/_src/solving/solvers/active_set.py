@@ -26,7 +26,7 @@ _MAX_CYCLES = 10
 _MAX_INNER_STEPS = 100
 """At these two limits a step is rough, not wrong: the next goes on from it."""
 _SHORTEST = 1 / 300
-"""Six trials lead down to this length, below which the straight step does as well."""
+"""Six trials lead down to this length. Each is a product, and a shorter step gains too little."""
 
 
 class _Model(NamedTuple):
@@ -114,4 +114,5 @@ def _projected_search(
     # Up to the first side the path is straight, and needs no product.
     theta, still_free = at(first_side)
     straight = _Model(theta, model.gradient + first_side * newton.image, still_free)
+    # Below the first side, the straight step does as well.
     return backtrack(attempt, straight, jnp.maximum(first_side, _SHORTEST))

@@ -20,10 +20,7 @@ from jaxlogit._src.problem.proximal import Proximal, ProximalPoint
 from jaxlogit._src.solving.curvature.base import Preconditioner, damped_hessian, damping_for
 from jaxlogit._src.solving.curvature.manifold import Manifold, proximal_of, remaining_gap
 from jaxlogit._src.solving.solvers.base import Need, Problem, Solver, Step
-from jaxlogit._src.solving.solvers.line_search import (
-    falls_enough,
-    longest_useful,
-)
+from jaxlogit._src.solving.solvers.line_search import falls_enough, longest_useful
 
 _MAX_CYCLES, _MAX_INNER_STEPS, _MAX_CUTS = 10, 100, 20
 """At these limits a step is rough, not wrong: the next goes on from it."""
@@ -130,8 +127,8 @@ def _projected_search(
 
     def trial(trials: Trials[tuple[_Model, Array]]) -> Trials[tuple[_Model, Array]]:
         # Each length is tried straight too: the prox distorts a block whose units differ widely.
-        part = move / real(3) ** (trials.tries // 2)
-        retracts = trials.tries % 2 == 0
+        cuts, retracts = trials.tries // 2, trials.tries % 2 == 0
+        part = move / real(3) ** cuts
         theta = select(retracts, proximal.retract(prox_point, part), prox_point.theta + part)
         step = theta - prox_point.theta
         change = hessian(step)

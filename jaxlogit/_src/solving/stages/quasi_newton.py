@@ -112,7 +112,7 @@ class _LikelyBound(Criterion[_Levels]):
         likely = likely_gap(point.gradient, preconditioner)
         bound = self.looseness * likely
         if self.ridge is not None:
-            first = int(problem.whole.design.intercept)
+            first = problem.whole.design.first_feature
             gradient = problem.whole.centre(point.gradient)
             by_ridge = (gradient**2 / (2 * along_rows(self.ridge, gradient)))[first:].sum()
             bound = jnp.fmin(bound, by_ridge + _EXTRA_DIGIT * likely)

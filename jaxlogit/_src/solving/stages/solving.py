@@ -145,7 +145,7 @@ def _solve(
     loss, gap = objective.in_users_units(found.loss), objective.in_users_units(found.gap)
     records = history_in_users_units(objective, recorder, found.history)
     result = Result(params, loss, gap, found.n_iter, found.status, records, solver_state=state)
-    separating = found.separating[int(objective.design.intercept) :][: len(found.coef)]
+    separating = found.separating[objective.design.first_feature :][: len(found.coef)]
     lacks_class = objective.has_empty_class()
     if isinstance(objective.model, SeveralLogits):
         lacks_class = found.separating[0]

@@ -135,7 +135,7 @@ def solve_on_working_sets(
     search, before, dtype = widened(search), widened(before), search.problem.dtype
     screening = before.state or in_dtype(dtype, Screening.of, search.problem)
     objective = replace(search.problem, typical=screening.typical)
-    design, first = objective.design, int(objective.design.intercept)
+    design, first = objective.design, objective.design.first_feature
     capacity = _capacity(objective)
 
     def has_room(theta: Array) -> Array:
@@ -150,7 +150,7 @@ def solve_on_working_sets(
         ratios /= factor
         # Doubling keeps a cold start from filling the set with columns that soon drop out.
         wanted = jnp.minimum((kept | (ratios > _NEAR)).sum(), 2 * kept.sum() + BAND // 2)
-        count = jnp.clip(-(-wanted // BAND) * BAND, BAND, capacity).astype(np.int32)
+        count = jnp.clip(plan.ceil_div(wanted, BAND) * BAND, BAND, capacity).astype(np.int32)
         # XLA sorts every value if they are float64, or if it can merge later slices into this.
         merit = jnp.where(kept, np.inf, jnp.minimum(ratios, 1e30)).astype(np.float32)
         return lax.optimization_barrier(lax.top_k(merit, capacity))[1], count, factor

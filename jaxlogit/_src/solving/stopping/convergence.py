@@ -83,7 +83,7 @@ class DualityGap(Criterion[Objective]):
     def of(cls, objective: Objective, tol: ArrayLike, relative: Array) -> "DualityGap":
         """If `relative`, a penalized fit goes on to a small share of a tiny objective."""
         tol = as_float(tol) * objective.model._loss_scale(objective.summary.labels)
-        features = objective.unpenalized[int(objective.design.intercept) :]
+        features = objective.unpenalized[objective.design.first_feature :]
         asked = relative & objective.has_no_negative_part
         applies = asked & (~features.any() & ~objective.has_empty_class())
         aim = tol / 2 if objective.smooth else tol / 2 * _KINKED_AIM
