@@ -218,3 +218,19 @@ def test_mistakes_are_named(tmp_path):
         jl.fit(X, Y, model=Smoothed(K, 0.1), solver=jl.IRLS())
     with pytest.raises(ValueError, match="several logits"):
         jl.fit_stream(lambda: [(X, Y)], model=Smoothed(K, 0.1))
+
+
+LIMITS = np.array([np.inf, 0.2, 0.2, 0.2, 0.2])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"l1": [0, 0.01, 0.01, 0.01, 0.01]}, {"bounds": (-LIMITS, LIMITS)}, {"bounds": (0.5, None)}],
+)
+def test_kinks_and_bounds_without_a_ridge_are_solved(options):
+    found = jl.fit(X, Y, model=Smoothed(K, 0.1), **options)
+    expected = jl.fit(X, soft(0.1), model=jl.Softmax(K), **options)
+    assert found.converged
+    np.testing.assert_allclose(found.loss, expected.loss, atol=1e-6)
+    p, q = (jl.predict_proba(result.params, X) for result in (found, expected))
+    np.testing.assert_allclose(p, q, atol=1e-3)

@@ -35,7 +35,7 @@ from jaxlogit._src.numerics.matrices.whitening import (
     whitening,
 )
 from jaxlogit._src.problem.models.base import Model
-from jaxlogit._src.problem.models.centring import Centring, pinned, pins_for
+from jaxlogit._src.problem.models.centring import Centring, least_curvatures, pinned, pins_for
 from jaxlogit._src.problem.objective import ONE_ROUNDING, Objective, Point
 from jaxlogit._src.problem.rows import Curvature, respond_to_move
 from jaxlogit._src.solving.curvature.base import Builder, Preconditioner
@@ -146,7 +146,8 @@ def _aliased_in_active_set(
     (residual, free), centre = objective.residual(point), objective.centre
     assert free is not None
     centred = centre(jnp.ones(objective.shape)) < 0.5
-    matrix = pinned(matrix, pins_for(objective.model, matrix, free & centred))
+    if centre.applies:  # or the move that all classes share would pass for an aliased column
+        matrix = pinned(matrix, least_curvatures(matrix, free & centred))
     matrix = (matrix + diagonal_matrix(rounding)) * free.ravel() * free.ravel()[:, None]
     (vectors, damping), norms = least_damped(matrix), diagonal_of(matrix)
     flat, aliases = aliases_in(vectors, rounding + damping * norms, norms)
