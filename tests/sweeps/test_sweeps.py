@@ -127,7 +127,6 @@ def test_a_fold_that_lacks_a_class_keeps_its_shapes(hard_cases):
     assert found.fold_weights.tolist() == [0, *held_out] and found.result.converged
 
 
-@pytest.mark.slow
 def test_folds_are_stratified_and_keep_groups_whole():
     def sharpness(y, logits, weights):
         return -jnp.average(jnp.abs(logits), weights=weights)

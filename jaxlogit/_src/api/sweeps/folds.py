@@ -105,9 +105,8 @@ def _grouped(static: Static, model: Model, inputs: Inputs, groups: Array, order:
     """
     (shares, y, _), count, n_groups = floats(inputs).summarized(model)[0], static.value, len(order)
     shares = shares.reshape(len(y), -1)
-    held = jax.ops.segment_sum(
-        jnp.where(shares > 0, shares * model._row_shares(y), 0), groups, n_groups
-    )
+    y = model._row_shares(y)
+    held = jax.ops.segment_sum(jnp.where(shares > 0, shares * y, 0), groups, n_groups)
     held = divide(held, held.sum(axis=0))
     order = order[jnp.argsort(-held[order].sum(axis=1), stable=True)]
 
