@@ -367,8 +367,8 @@ class Objective:
     @property
     def centre(self) -> Centring:
         if isinstance(self.model, SeveralLogits):
-            rows = self.unpenalized & self.penalty.smooth_rows
-            return Centring(self.model, self.summary.labels & rows)
+            unheld = self.unpenalized & self.penalty.smooth_rows
+            return Centring(self.model, self.summary.labels & unheld)
         # Like the ridge, a sum of squares is least where the classes have nothing in common.
         squares = self.penalty.smooth and all(term.is_factored for term in self.terms)
         restricted = self.model._coupled and not squares
