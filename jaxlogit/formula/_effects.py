@@ -51,7 +51,7 @@ def by_variable(
     def slope(variable: str) -> Effect:
         values = frame[variable].to_numpy(float, na_value=np.nan)
         along = _Along(partial(at, variable), values)
-        low, high, step = along.around(values)
+        low, high, step = along.around()
         if along.is_smooth(low, high, step):
             return change(low, high, per=step * shares[~np.isnan(values)].sum())
         return unknown(
@@ -90,14 +90,15 @@ class _Along:
     values: np.ndarray
     """A missing value that the formula fills in is NaN here, and has no slope."""
 
-    def around(self, centres: np.ndarray, steps: int = 1) -> tuple[Means, Means, np.ndarray]:
-        """The means just below and above `centres`, and the distance between the two."""
-        spread, bounds = np.nanstd(self.values), (np.nanmin(self.values), np.nanmax(self.values))
+    def around(self, steps: int = 1) -> tuple[Means, Means, np.ndarray]:
+        """The means just below and above the values, and the distance between the two."""
+        values = self.values
+        spread, bounds = np.nanstd(values), (np.nanmin(values), np.nanmax(values))
         # The step is also small relative to the value itself, as a logarithm needs, down to
         # 1e-4 of the spread, below which the difference would be mostly rounding. It stays within
         # the observed range, outside which a spline is undefined.
-        size = np.clip(np.where(centres == 0, np.inf, np.abs(centres)), 1e-4 * spread, spread)
-        low, high = (np.clip(centres + side * steps * _STEP * size, *bounds) for side in (-1, 1))
+        size = np.clip(np.where(values == 0, np.inf, np.abs(values)), 1e-4 * spread, spread)
+        low, high = (np.clip(values + side * steps * _STEP * size, *bounds) for side in (-1, 1))
         return self.at(low), self.at(high), np.nan_to_num(high - low, nan=np.inf)
 
     def is_smooth(self, low: Means, high: Means, step: np.ndarray) -> bool:
@@ -105,7 +106,7 @@ class _Along:
         steepest = _quotients(low, high, step).max(axis=0)
         # Over a step ten times as long, the difference quotient of a smooth term stays the same,
         # while that of a jump at a row falls tenfold. A factor of 2 tells them apart.
-        longer = _quotients(*self.around(self.values, 10)).max(axis=0)
+        longer = _quotients(*self.around(steps=10)).max(axis=0)
         if not (steepest.any() and (steepest <= 2 * longer).all()):
             return False
         # A jump between rows shows in a move to the next value. Only one row makes that move, and

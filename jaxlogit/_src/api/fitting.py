@@ -260,10 +260,8 @@ def prepare(
 
 def _parameters_per_search(settings: Settings, inputs: Inputs) -> int:
     """One-vs-all solves each class on its own, unless a `penalty` ties them together."""
-    d = inputs.X.shape[1]
-    width = d + 1 if settings.intercept else d
     model = settings.model if inputs.penalty else settings.model._one_class
-    return width * math.prod(model.logit_shape)
+    return settings.width(inputs.X.shape[1]) * math.prod(model.logit_shape)
 
 
 def _total_weight(inputs: Inputs) -> float:

@@ -27,7 +27,7 @@ _FIT_STEPS = 64
 """A whole fit takes a few dozen steps."""
 _SHUFFLE_WORK, _UPDATE_WORK = 2**9, 2**13
 """The products that take as long as shuffling a row, and as an optimizer's update."""
-_CACHED_CELLS = 2**21
+CACHED_CELLS = 2**21
 """A block of this many cells, 8 MB in float32, stays in a CPU's cache."""
 _FEW_ROWS = 8192
 """Up to this many rows, the fixed costs of a pass outweigh its arithmetic."""
@@ -152,7 +152,7 @@ def level_copies(rows: int, levels: int) -> int:
 
 def block_count(rows: int, width: int, platform: str, least_rows: int) -> int:
     """How many blocks a pass cuts the rows into. On a CPU, each block fits the cache."""
-    cells = _CACHED_CELLS if platform == "cpu" else _DEVICE_BLOCK_CELLS
+    cells = CACHED_CELLS if platform == "cpu" else _DEVICE_BLOCK_CELLS
     return ceil_div(rows, min(max(cells // max(width, 1), least_rows), MAX_BLOCK_ROWS))
 
 
@@ -213,7 +213,7 @@ def holds_logits(logits: int, wide: bool, lanes: int, platform: str) -> bool:
 def logit_block_count(rows: int, width: int, logits: int, platform: str, wide: bool) -> int:
     """The number of blocks if logits are not stored. Each must keep an accelerator busy."""
     if platform == "cpu":
-        cells = _CACHED_CELLS // 8 if wide else _CACHED_CELLS
+        cells = CACHED_CELLS // 8 if wide else CACHED_CELLS
         size = min(cells // max(width, 1), _CACHED_LOGITS // logits)
     else:
         size = _DEVICE_BLOCK_CELLS // 4 // max(width, logits)

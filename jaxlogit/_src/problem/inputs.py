@@ -72,6 +72,10 @@ class Settings:
     sound_rows: bool = field(default=False, metadata=_STATIC)
     """Whether every row is known to count, or to be padding that holds only valid numbers."""
 
+    def width(self, features: int) -> int:
+        """The columns of the working matrix: the `features`, and any for the intercept."""
+        return features + 1 if self.intercept else features
+
     @property
     def _calls_user_code(self) -> bool:
         return callable(self.history)

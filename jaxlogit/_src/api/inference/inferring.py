@@ -136,7 +136,7 @@ def _run(
     def cut(found: tuple[dict[str, Any], Causes]) -> tuple[dict[str, Any], Causes]:
         table, causes = found
         table |= without_last(table, job.spare_columns)
-        table["_sketch"] = sketch.unpadded(table["_sketch"], d + settings.intercept)
+        table["_sketch"] = sketch.unpadded(table["_sketch"], settings.width(d))
         return table, causes._replace(separating=padding.first(causes.separating, d))
 
     errors = replace(errors, clusters=job.by_row(errors.clusters, axis=1))

@@ -296,7 +296,7 @@ def _unpadded(job: Job, covariance: Array, log_evidence: Array, root: Array) -> 
     k = math.prod(job.settings.model.logit_shape)
     spare, size = job.spare_columns, len(covariance) - k * job.spare_columns
     # The root has a column for each parameter, and under softmax then one for each feature.
-    solved = k * (job.inputs.X.shape[1] + job.settings.intercept)
+    solved = k * job.settings.width(job.inputs.X.shape[1])
     columns = np.r_[: solved - k * spare, solved : root.shape[1] - spare]
     return np.asarray(covariance)[:size, :size], log_evidence, np.asarray(root)[:size, columns]
 

@@ -87,7 +87,7 @@ class Stream(NamedTuple):
             objective = Objective(design, rows, self.summary, net, model, **more)
             return restated(objective, settings.summed)
 
-        block, width = Deferred(blocks), _width(settings, blocks.columns)
+        block, width = Deferred(blocks), settings.width(blocks.columns)
         entries = blocks.length * width if blocks.segments is None else blocks.segments * SEGMENT
         matrix = DeferredMatrix(
             blocks, _matrix, (block[0], *layout), shape=(blocks.length, width), entries=entries,
@@ -113,14 +113,10 @@ class Stream(NamedTuple):
         return replace(whole, sample=sample)
 
 
-def _width(settings: Settings, d: int) -> int:
-    return d + 1 if settings.intercept else d
-
-
 def _sums_hessian(settings: Settings, given: Inputs, d: int, sparse: bool) -> bool:
     """Whether each pass sums the whole Hessian, which needs a dense X with few parameters."""
     model, k = settings.model, math.prod(settings.model.logit_shape)
-    fits = plan.stream_sums_hessian(_width(settings, d) ** 2 * k * model._hessian_block)
+    fits = plan.stream_sums_hessian(settings.width(d) ** 2 * k * model._hessian_block)
     return fits and not sparse and given.penalty is None and "rows" in model._supports
 
 

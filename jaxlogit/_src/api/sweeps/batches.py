@@ -31,7 +31,7 @@ T = TypeVar("T")
 def lanes_per_chunk(settings: Settings, inputs: Inputs, controls: Controls) -> int:
     """How many fits can run side by side in memory, from a rough count of what each holds."""
     (n, d), k = inputs.X.shape, math.prod(settings.model.logit_shape)
-    block = min(n * d, 2**21)  # the cells of X that a pass reads at once, as in `plan.block_count`
+    block = min(n * d, plan.CACHED_CELLS)  # the cells of X that a pass reads at once
     # A search holds a few dozen arrays like the logits, and with its memory of past steps about a
     # hundred like the parameters.
     numbers = 24 * n * k + 100 * d * k
